@@ -1,0 +1,1 @@
+"""The benchmark: `python -m tests.bench --help`. `rows.py` lists what it measures."""

@@ -1,0 +1,1 @@
+"""Other job queues, each in its fastest setting, and each checked to have done its jobs."""

@@ -1,0 +1,91 @@
+"""The process that takes one measurement, and what all probes share.
+
+A probe is `function(url, **arguments)`. It returns a dict: the figure under "value", commits
+per job under "commits", and anything else worth printing under a name that explains it.
+"""
+
+import importlib
+import json
+import multiprocessing
+import random
+import statistics
+import sys
+import time
+from pathlib import Path
+
+LABEL = "a short string"
+BATCH = 1000
+PRODUCERS = 100
+IDLE_SECONDS = 1.5
+
+processes = multiprocessing.get_context("spawn")
+
+
+class Stopwatch:
+    def __enter__(self):
+        self.started = time.perf_counter()
+        return self
+
+    def __exit__(self, *exc_info):
+        self.seconds = time.perf_counter() - self.started
+
+    def rate(self, jobs):
+        return {"value": jobs / self.seconds}
+
+
+class Tally:
+    """Counts runs of a handler, and calls `on_last` at the last one expected."""
+
+    def __init__(self, expected, on_last):
+        self.expected = expected
+        self.on_last = on_last
+        self.count = 0
+
+    def tick(self):
+        self.count += 1
+        if self.count == self.expected:
+            self.on_last()
+
+
+def batches(jobs, size=BATCH):
+    return (range(start, min(start + size, jobs)) for start in range(0, jobs, size))
+
+
+def check(what, found, expected):
+    if found != expected:
+        raise AssertionError(f"{what}: {found}, but expected {expected}")
+
+
+def pauses(count):
+    """Idle times before each job of a latency run: uneven, so that no poll keeps in step."""
+    generator = random.Random(0)
+    return [generator.uniform(0.05, 0.15) for _ in range(count)]
+
+
+def idle_load():
+    """Block while the worker idles, and return the percentage of a core that it used."""
+    time.sleep(0.3)  # let its start-up finish
+    before = time.process_time()
+    time.sleep(IDLE_SECONDS)
+    return 100 * (time.process_time() - before) / IDLE_SECONDS
+
+
+def latency_result(nanoseconds, idle):
+    return {"value": statistics.median(nanoseconds) / 1e6, "idle % of a core": idle}
+
+
+def start_helper(function, *arguments):
+    process = processes.Process(target=function, args=arguments, daemon=True)
+    process.start()
+    return process
+
+
+def main():
+    probe, url, arguments, result_path = json.loads(sys.argv[1])
+    module, _, name = probe.rpartition(".")
+    function = getattr(importlib.import_module(f"tests.bench.{module}"), name)
+    Path(result_path).write_text(json.dumps(function(url, **arguments)))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,207 @@
+"""What is measured, against what, and the ratio that it should reach."""
+
+from dataclasses import dataclass
+from functools import partial
+
+from tests.bench.harness import Case, case
+
+JOBS = 50_000
+SLOTS = {"sqlite": 500, "postgres": 1000}
+
+
+@dataclass(frozen=True)
+class Row:
+    """`ours` over the best of `against`; for a "sooner" row, the best over ours."""
+
+    name: str
+    ours: Case
+    against: list[Case]
+    passes: float | None = None
+    aim: float | None = None
+    unit: str = "/s"
+    sense: str = "at least"  # or "sooner", or "at most"
+    idle_under: float | None = None  # percent of a core
+    context: tuple[Case, ...] = ()  # shown, but not judged against
+
+    @property
+    def cases(self):
+        return [self.ours, *self.against, *self.context]
+
+    @property
+    def group(self):
+        """The slow groups run only when they are asked for."""
+        first = self.name.split()[0]
+        return first if first in ("long", "wide") else ""
+
+    def chosen_by(self, substrings):
+        return any(text in self.name and self.group in text for text in substrings)
+
+
+def plain(database):
+    return case("plain drain", "ours.drain", database, jobs=JOBS, slots=SLOTS[database])
+
+
+def bulk(database, **arguments):
+    return case("plain enqueue_many", "ours.enqueue_many", database, jobs=2 * JOBS, **arguments)
+
+
+def memory(database, stored, jobs=10_000, **arguments):
+    backlog = case("", "ours.backlog", database, stored=stored)
+    label, slots = f"backlog of {stored:,}", SLOTS[database]
+    return case(label, "ours.memory", database, backlog, jobs=jobs, slots=slots, **arguments)
+
+
+def sqlite_against_peers():
+    drains = [
+        case("huey", "peers.huey.drain", jobs=15_000),
+        case("flexiq", "peers.flexiq.drain", jobs=4000),
+    ]
+    flexiq = case("flexiq", "peers.flexiq.enqueue_many", jobs=JOBS)
+    huey = case("huey", "peers.huey.enqueue", jobs=20_000, fsync=False)
+    huey_synced = case("huey with fsync", "peers.huey.enqueue", jobs=5000, fsync=True)
+    bare = case("bare aiosqlite", "peers.aiosqlite.enqueue", jobs=3000)
+    ours = partial(case, "")
+    return [
+        Row("sqlite drain, 500 slots", plain("sqlite"), drains, 2, 3.3),
+        Row("sqlite drain, defaults", ours("ours.drain", jobs=JOBS), drains, 2, 2.7),
+        Row("sqlite enqueue_many", bulk("sqlite"), [flexiq], 2, 4),
+        Row("sqlite enqueue, 100 at once", ours("ours.enqueue", jobs=JOBS), [huey], 1.5, 2.5),
+        Row(
+            "sqlite enqueue, serial", ours("ours.enqueue", jobs=3000, producers=1), [bare], 0.6, 0.9
+        ),
+        Row("sqlite enqueue_on", ours("ours.enqueue_on", jobs=5000), [huey_synced], 0.8, 1.2),
+        latency("same process", 10, 30, remote=False),
+        latency("other process", 3, 8, remote=True, idle_under=2),
+    ]
+
+
+def latency(name, passes, aim, remote, idle_under=None):
+    timed = partial(case, samples=15, remote=remote)
+    # The targets were not set against these two settings, which start a job much sooner.
+    busy = timed("huey polling every 1 ms", "peers.huey.latency", poll=0.001)
+    push = timed("flexiq with push_dispatch", "peers.flexiq.latency", push_dispatch=True)
+    return Row(
+        f"sqlite latency, {name}",
+        timed("", "ours.latency"),
+        [timed("flexiq", "peers.flexiq.latency"), timed("huey", "peers.huey.latency")],
+        passes,
+        aim,
+        unit=" ms",
+        sense="sooner",
+        idle_under=idle_under,
+        context=(busy,) if remote else (busy, push),  # a push stays within its process
+    )
+
+
+def postgres_against_peers():
+    on = partial(case, database="postgres")
+    drains = [
+        on("pgqueuer", "peers.pgqueuer.drain", jobs=30_000),
+        on("oban", "peers.oban.drain", jobs=5000),
+        on("procrastinate", "peers.procrastinate.drain", jobs=600),
+    ]
+    many = on("pgqueuer", "peers.pgqueuer.enqueue_many", jobs=JOBS)
+    singly = on("pgqueuer", "peers.pgqueuer.enqueue", jobs=3000)
+    return [
+        Row("postgres drain, 1,000 slots", plain("postgres"), drains, 2, 2.5),
+        Row("postgres enqueue_many", bulk("postgres"), [many], 2, 3),
+        Row("postgres enqueue, 100 at once", on("", "ours.enqueue", jobs=30_000), [singly], 4, 8),
+    ]
+
+
+def against_ourselves(database):
+    def drain(name, passes, fixture=None, jobs=JOBS, **arguments):
+        slots = SLOTS[database]
+        ours = case("", "ours.drain", database, fixture, jobs=jobs, slots=slots, **arguments)
+        return Row(f"{database} {name}", ours, [plain(database)], passes)
+
+    def at_most(name, large, small, passes, unit):
+        return Row(f"{database} {name}", large, [small], passes, unit=unit, sense="at most")
+
+    def snapshot(stored):
+        return case(f"{stored:,} jobs", "ours.snapshot", database, crowd(stored))
+
+    def crowd(stored):
+        return case("", "ours.crowd", database, stored=stored)
+
+    million, few = 1_000_000, 10_000
+    return [
+        drain("limits, not binding", 0.8, shape="limited"),
+        drain("10,000 keys, capped", 0.5, shape="keyed"),
+        drain("100 tasks, 10 queues", 0.7, shape="many"),
+        drain("every job fails once", 0.6, shape="flaky", jobs=JOBS // 2),
+        drain("timeout", 0.7, shape="timed"),
+        drain("unique key, draining", 0.7, shape="unique"),
+        Row(
+            f"{database} unique key, storing", bulk(database, shape="unique"), [bulk(database)], 0.7
+        ),
+        drain("tree, 1 x 100,000", 0.6, shape="tree", jobs=100_001, family=None),
+        drain("tree, 10,000 x 10", 0.5, shape="tree", jobs=110_000, family=11),
+        drain("crowd of 1,000,000", 0.8, crowd(million), shape="crowded"),
+        drain("dashboard open", 0.9, dashboard=True),
+        at_most("snapshot, 1,000,000", snapshot(million), snapshot(few), 3, " ms"),
+        at_most("memory, 1,000,000", memory(database, million), memory(database, few), 1.2, " MB"),
+    ]
+
+
+def fleets():
+    def fleet(workers):
+        return case("1 process", "fleet.drain", "postgres", jobs=JOBS, workers=workers, slots=1000)
+
+    return [Row(f"postgres processes: {n}", fleet(n), [fleet(1)]) for n in (1, 2, 4, 8)]
+
+
+def long_run(database):
+    ours = memory(database, 5_000_000, jobs=5_000_000, tenths=True)
+    name = f"long {database}, 5,000,000 jobs"
+    return Row(name, ours, [memory(database, 10_000)], 1.2, unit=" MB", sense="at most")
+
+
+# Name, probe, N and the probe's other arguments.
+WIDE = [
+    ("1 slot", "ours.drain", 500, {"slots": 1}),
+    ("10 slots", "ours.drain", 2000, {"slots": 10}),
+    ("thread handlers", "ours.drain", 2000, {"shape": "threaded"}),
+    ("jobs that sleep 10 ms", "ours.drain", 2000, {"shape": "sleepy"}),
+    ("nested arguments, draining", "ours.drain", 3000, {"shape": "nested"}),
+    ("nested arguments, storing", "ours.enqueue_many", 3000, {"shape": "nested"}),
+    ("100 KB payloads, draining", "ours.drain", 200, {"shape": "large"}),
+    ("100 KB payloads, storing", "ours.enqueue_many", 200, {"shape": "large"}),
+    ("awaiting results", "wide.results", 1000, {}),
+    ("enqueue while draining", "wide.enqueue_while_draining", 10_000, {}),
+    ("4 worker processes", "fleet.drain", 10_000, {"workers": 4, "slots": 100}),
+    ("middleware and subscriber", "wide.observed", 5000, {}),
+    ("one deep tree", "ours.drain", 100, {"shape": "chain", "family": None}),
+    ("trees 10 deep", "ours.drain", 2000, {"shape": "chain", "family": 10}),
+    ("cancel_all", "wide.cancel_all", 10_000, {}),
+    ("replay_all", "wide.replay_all", 10_000, {}),
+    ("purge", "wide.purge", 10_000, {}),
+    ("pruning", "wide.prune", 10_000, {}),
+    ("find, every page", "wide.find_pages", 10_000, {}),
+    ("find, no match", "wide.find_nothing", 10_000, {}),
+    ("start-up", "wide.start_up", 10_000, {}),
+    ("actors stats", "wide.command_stats", 10_000, {}),
+    ("actors worker", "wide.command_worker", 10_000, {}),
+]
+
+
+def wide():
+    """The rate at 10N over the rate at N: 1 is linear, and 0.1 is quadratic."""
+    for database in SLOTS:
+        for name, probe, size, arguments in WIDE:
+            small = case(f"N = {size:,}", probe, database, jobs=size, **arguments)
+            large = case("", probe, database, jobs=10 * size, **arguments)
+            yield Row(f"wide {database} {name}", large, [small])
+    ours, trio = (case(name, "wide.import_time", module=name) for name in ("actors", "trio"))
+    yield Row("wide import time", ours, [trio], unit=" ms", sense="at most")
+
+
+ROWS = [
+    *sqlite_against_peers(),
+    *against_ourselves("sqlite"),
+    *postgres_against_peers(),
+    *against_ourselves("postgres"),
+    *fleets(),
+    *map(long_run, SLOTS),
+    *wide(),
+]
