@@ -1,0 +1,6 @@
+"""`python -m actors`."""
+
+from actors.cli import main
+
+if __name__ == "__main__":
+    main(prog_name="actors")

@@ -1,0 +1,50 @@
+"""The `actors` command."""
+
+import difflib
+import pkgutil
+from typing import Any
+
+import click
+
+from actors.cli.exits import reported
+
+# Each is imported only when it is run, so that no command pays for another's libraries.
+_COMMANDS = {
+    "demo": "actors.cli.demo:demo",
+    "worker": "actors.cli.worker:worker",
+    "migrate": "actors.cli.steer:migrate",
+    "enqueue": "actors.cli.enqueue:enqueue",
+    "dashboard": "actors.cli.look:dashboard",
+    "stats": "actors.cli.look:stats",
+    "jobs": "actors.cli.look:jobs",
+    "show": "actors.cli.look:show",
+    "cancel": "actors.cli.steer:cancel",
+    "replay": "actors.cli.steer:replay",
+    "purge": "actors.cli.steer:purge",
+    "pause": "actors.cli.steer:pause",
+    "resume": "actors.cli.steer:resume",
+    "load": "actors.load.command:load",
+}
+
+
+class _LazyGroup(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name in _COMMANDS:
+            command: click.Command = pkgutil.resolve_name(_COMMANDS[cmd_name])
+            return command
+        if not ctx.resilient_parsing and (near := difflib.get_close_matches(cmd_name, _COMMANDS)):
+            ctx.fail(f"No such command {cmd_name!r}. Did you mean {near[0]!r}?")
+        return None
+
+    def invoke(self, ctx: click.Context) -> Any:
+        with reported():
+            return super().invoke(ctx)
+
+
+@click.group("actors", cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="trio-actors")
+def main() -> None:
+    """Run, watch and steer durable jobs. `actors demo` needs no set-up."""

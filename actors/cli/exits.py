@@ -1,0 +1,70 @@
+"""Exit codes, and the one place where an error becomes a message."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from enum import IntEnum
+
+import click
+
+import actors
+
+_PASSWORD = re.compile(r"(://[^\s:/@]*:)\S*(?=@)|(\bpassword=)[^\s&]+")
+
+
+class Exit(IntEnum):
+    OK = 0
+    REFUSED = 1
+    USAGE = 2
+    DATABASE = 3
+    NOT_FOUND = 4
+    IN_DOUBT = 5
+    FORCED = 6
+    INTERRUPTED = 130
+
+
+class Failure(click.ClickException):
+    def __init__(self, message: str, code: int = Exit.USAGE) -> None:
+        super().__init__(message)
+        self.exit_code = code  # type: ignore[misc]
+
+
+def code_for(error: actors.ActorsError) -> Exit:
+    if isinstance(error, actors.StoreError):
+        return Exit.IN_DOUBT if error.in_doubt else Exit.DATABASE
+    if isinstance(error, actors.ConfigError | actors.PayloadError):
+        return Exit.USAGE
+    return Exit.NOT_FOUND if isinstance(error, actors.JobNotFound) else Exit.REFUSED
+
+
+def safe(text: str) -> str:
+    """One line for a terminal. A URL typed in the wrong place is quoted back without its secret."""
+    return _PASSWORD.sub(r"\1\2***", actors.printable(text))
+
+
+def note(text: str) -> None:
+    """A remark for the person, kept out of the output that a script reads."""
+    click.echo(safe(text), err=True)
+
+
+def sole(error: BaseException) -> BaseException:
+    """What is inside the groups that users' own nurseries wrap round a single error."""
+    while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
+        error = error.exceptions[0]
+    return error
+
+
+@contextmanager
+def reported() -> Iterator[None]:
+    try:
+        yield
+    except BaseException as raised:
+        error = sole(raised)
+        if isinstance(error, KeyboardInterrupt):
+            raise click.exceptions.Exit(Exit.INTERRUPTED) from None
+        if isinstance(error, actors.ActorsError):
+            raise Failure(safe(str(error)), code_for(error)) from None
+        if isinstance(error, click.ClickException):
+            error.message = "\n".join(map(safe, error.message.split("\n")))
+            raise error from None
+        raise

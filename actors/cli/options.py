@@ -1,0 +1,106 @@
+"""Options and value types that several commands share."""
+
+import functools
+import re
+from collections.abc import Awaitable, Callable
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass
+from typing import Any
+
+import click
+import trio
+
+import actors
+
+Command = Callable[..., Any]
+
+JOB_ID = click.IntRange(1, 2**63 - 1)
+_UNITS = {"": 1.0, "ms": 0.001, "s": 1.0, "m": 60.0, "h": 3600.0, "d": 86400.0}
+
+
+@dataclass(frozen=True)
+class Database:
+    url: str
+    schema: str | None = None
+
+    def open(self, *, create: bool = False) -> AbstractAsyncContextManager[actors.Client]:
+        return actors.open_client(self.url, schema=self.schema, create=create)
+
+
+def duration(text: str) -> float:
+    match = re.fullmatch(r"(\d{1,10}(?:\.\d*)?|\.\d+) ?(ms|s|m|h|d|)", str(text).strip())
+    if not match:
+        raise ValueError(f"{text!r} is not a duration; write it as 90, 1.5s, 10m, 2h or 7d")
+    return float(match[1]) * _UNITS[match[2]]
+
+
+def name(text: str) -> str:
+    # An unset shell variable must not turn a filter into no filter.
+    if not text:
+        raise ValueError("it is empty")
+    return text
+
+
+def stack(*decorators: Callable[[Command], Command]) -> Callable[[Command], Command]:
+    """One decorator from several, which `--help` lists in this order."""
+    return lambda command: functools.reduce(lambda f, wrap: wrap(f), reversed(decorators), command)
+
+
+def given(options: dict[str, Any]) -> dict[str, Any]:
+    """The options that were set, so that the library's own defaults hold for the rest."""
+    return {option: value for option, value in options.items() if value not in (None, ())}
+
+
+def with_database(command: Command) -> Command:
+    """Adds --db and --schema, and passes them first, as a `Database`."""
+
+    @click.option(
+        "--db",
+        envvar="ACTORS_DB",
+        show_envvar=True,
+        required=True,
+        type=name,
+        metavar="URL",
+        help="A SQLite file, or postgresql://...",
+    )
+    @click.option(
+        "--schema",
+        envvar="ACTORS_SCHEMA",
+        show_envvar=True,
+        type=name,
+        help="The PostgreSQL schema that holds the tables.",
+    )
+    @functools.wraps(command)
+    def run(db: str, schema: str | None, **options: Any) -> Any:
+        return command(Database(db, schema), **options)
+
+    return run
+
+
+def in_trio(command: Callable[..., Awaitable[None]]) -> Command:
+    @functools.wraps(command)
+    def run(*arguments: Any, **options: Any) -> None:
+        trio.run(functools.partial(command, *arguments, **options))
+
+    return run
+
+
+as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+lane_filters = stack(
+    click.option("--queue", type=name, help="Only this queue."),
+    click.option("--task", type=name, help="Only this task, by its stored name (module.function)."),
+    click.option("--key", type=name, help="Only this key."),
+)
+
+
+def job_filters(*states: str) -> Callable[[Command], Command]:
+    return stack(
+        click.option(
+            "--state",
+            type=click.Choice([str(state) for state in states], case_sensitive=False),
+            help="Only jobs in this state.",
+        ),
+        lane_filters,
+        click.option("--parent", type=JOB_ID, metavar="ID", help="Only children of this job."),
+    )

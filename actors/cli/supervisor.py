@@ -1,0 +1,112 @@
+"""`actors worker --processes N`: keeps N worker processes running.
+
+Each child has a socket as its standard input. The child writes its stop timeout there once it is
+serving. The supervisor writes a byte for each signal, and its death closes the socket, which stops
+the child too.
+"""
+
+import contextlib
+import signal
+from collections.abc import Mapping, Sequence
+
+import trio
+
+import actors
+from actors.backoff import jitter
+from actors.cli.exits import Exit
+from actors.cli.logs import log
+from actors.cli.stopping import HURRIED_TIMEOUT, SIGNALS
+
+_FIRST_DELAY = 0.25
+_LONGEST_DELAY = 30.0
+# A process that lived this long was not in a crash loop.
+_STEADY = 30.0
+# Children keep their own deadlines. One that is frozen is killed this much later.
+_KILL_MARGIN = 2.0
+
+
+class Supervisor:
+    def __init__(self, command: Sequence[str], environment: Mapping[str, str]) -> None:
+        self._command = command
+        self._environment = environment
+        self._children: dict[trio.Process, trio.socket.SocketType] = {}
+        self._stopping = trio.Event()
+        self._started = trio.Event()
+        self._timeout = HURRIED_TIMEOUT
+        self._code: int = Exit.OK
+
+    async def run(self, count: int) -> int:
+        """The exit code, once every child has ended."""
+        with trio.open_signal_receiver(*SIGNALS) as signals:
+            async with actors.unwrapped_nursery() as background:
+
+                async def pass_on() -> None:
+                    async for _ in signals:
+                        timeout = HURRIED_TIMEOUT if self._stopping.is_set() else self._timeout
+                        background.start_soon(self._kill_after, timeout + _KILL_MARGIN)
+                        await self._request_stop()
+
+                background.start_soon(pass_on)
+                async with actors.unwrapped_nursery() as keepers:
+                    # One goes first, so that a mistake is reported once and not N times.
+                    keepers.start_soon(self._keep_one)
+                    await self._started.wait()
+                    for _ in range(count - 1):
+                        keepers.start_soon(self._keep_one)
+                background.cancel_scope.cancel()
+        return self._code
+
+    async def _keep_one(self) -> None:
+        delay = _FIRST_DELAY
+        while not self._stopping.is_set():
+            began = trio.current_time()
+            pid, code = await self._run_child()
+            if self._stopping.is_set() or not self._started.is_set():
+                # A signal kills a child that has not yet set its handlers, and had no jobs.
+                if code and -code not in SIGNALS:
+                    self._code = code if code > 0 else Exit.FORCED
+                self._stopping.set()
+                break
+            if trio.current_time() - began > _STEADY:
+                delay = _FIRST_DELAY
+            wait, delay = jitter(delay), min(2 * delay, _LONGEST_DELAY)
+            log.warning("process %d %s; starting another in %.1f s", pid, _fate(code), wait)
+            with trio.move_on_after(wait):
+                await self._stopping.wait()
+        self._started.set()
+
+    async def _run_child(self) -> tuple[int, int]:
+        ours, theirs = trio.socket.socketpair()
+        with ours:
+            with theirs:
+                child = await trio.lowlevel.open_process(
+                    self._command, stdin=theirs.fileno(), env=self._environment
+                )
+            self._children[child] = ours
+            if self._stopping.is_set():
+                child.terminate()
+            with contextlib.suppress(ConnectionError):
+                if ready := await ours.recv(64):
+                    self._timeout = float(ready)
+                    self._started.set()
+            code = await child.wait()
+            del self._children[child]
+        return child.pid, code
+
+    async def _request_stop(self) -> None:
+        self._stopping.set()
+        for link in list(self._children.values()):
+            with contextlib.suppress(OSError, trio.ClosedResourceError):
+                await link.send(b".")
+
+    async def _kill_after(self, seconds: float) -> None:
+        await trio.sleep(seconds)
+        for child in self._children:
+            log.error("process %d missed its deadline; killing it", child.pid)
+            child.kill()
+
+
+def _fate(code: int) -> str:
+    if code >= 0:
+        return f"exited with code {code}"
+    return f"died of signal {-code} ({signal.strsignal(-code)})"

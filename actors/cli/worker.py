@@ -1,0 +1,152 @@
+"""`actors worker`."""
+
+import functools
+import os
+import sys
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
+from types import ModuleType
+from typing import Any
+
+import click
+import trio
+
+import actors
+from actors.cli.exits import Failure, sole
+from actors.cli.logs import LEVELS, log, start_logging
+from actors.cli.modules import import_target, located, suggest, tasks_in
+from actors.cli.options import Database, duration, given, name, with_database
+from actors.cli.stopping import HURRIED_TIMEOUT, Stopper
+from actors.cli.supervisor import Supervisor
+
+Opener = Callable[[], AbstractAsyncContextManager[actors.Worker]]
+
+_count = functools.partial(click.option, type=click.IntRange(min=1), metavar="N")
+_time = functools.partial(click.option, type=duration)
+
+
+@click.command()
+@click.argument("target", metavar="MODULE[:NAME]")
+@with_database
+@_count("--processes", help="Run this many workers, and restart any that dies.")
+@_count("--concurrency", help="The most jobs that each worker runs at once.  [default: 100]")
+@click.option("--queue", "--queues", multiple=True, type=name, help="Serve only this; repeatable.")
+@_time("--lease", help="A worker silent for this long loses its jobs.  [default: 15s]")
+@_time("--grace", help="How long running jobs get to end after a signal.  [default: 30s]")
+@_time("--stop-timeout", help="Exit this long after a signal, regardless.  [default: grace+lease]")
+@_count("--keep", type=click.IntRange(min=0), help="Finished jobs to keep.  [default: 10000]")
+@_time("--min-age", help="Keep every finished job for this long.  [default: 1d]")
+@_count("--channel-capacity", help="The bound of the channels between actors.")
+@_count("--finalize-batch", help="The most results written in one transaction.")
+@click.option("--log-level", type=click.Choice(LEVELS, case_sensitive=False), default="info")
+@click.option("--supervised", is_flag=True, hidden=True)
+def worker(
+    database: Database,
+    target: str,
+    processes: int | None,
+    stop_timeout: float | None,
+    log_level: str,
+    supervised: bool,
+    **flags: Any,
+) -> None:
+    """Run jobs until stopped.
+
+    MODULE serves every task in that module. MODULE:NAME calls NAME(url) for an async context
+    manager that opens your own resources, client and worker, and yields the worker.
+
+    SIGTERM or Ctrl-C stops claiming and lets running jobs end. A second one hands them back now.
+    """
+    flags = given(flags)
+    if processes:
+        start_logging(log_level)
+        flags |= given({"stop_timeout": stop_timeout, "log_level": log_level})
+        sys.exit(_supervise(processes, database, target, flags))
+
+    stopper = Stopper(HURRIED_TIMEOUT)
+    if supervised:
+        stopper.follow_supervisor()
+    module, factory = import_target(target)
+    start_logging(log_level)
+    if factory:
+        opener = _users_opener(module, factory, database, flags)
+    else:
+        opener = functools.partial(_open_for_module, module, database, flags)
+    trio.run(_serve, opener, target, stopper, stop_timeout)
+
+
+def _flag(option: str) -> str:
+    return "--" + option.replace("_", "-")
+
+
+def _supervise(processes: int, database: Database, target: str, flags: dict[str, Any]) -> int:
+    command = [sys.executable, "-m", "actors", "worker", target, "--supervised"]
+    for option, value in flags.items():
+        for each in value if isinstance(value, tuple) else [value]:
+            command += [_flag(option), f"{each:f}" if isinstance(each, float) else str(each)]
+    # In the environment, the password stays out of the list of processes.
+    environment = os.environ | given({"ACTORS_DB": database.url, "ACTORS_SCHEMA": database.schema})
+    return trio.run(Supervisor(command, environment).run, processes)
+
+
+@asynccontextmanager
+async def _open_for_module(
+    module: ModuleType, database: Database, flags: dict[str, Any]
+) -> AsyncIterator[actors.Worker]:
+    tasks = list(dict.fromkeys(tasks_in(module).values()))
+    options = dict(flags)
+    if queues := options.pop("queue", None):
+        options["queues"] = queues
+    if bounds := {bound: options.pop(bound) for bound in ("keep", "min_age") if bound in options}:
+        options["retention"] = actors.Retention(**bounds)
+    async with (
+        database.open(create=True) as client,
+        actors.open_worker(client, tasks, **options) as opened,
+    ):
+        log.info("serving %s from %s", ", ".join(task.name for task in tasks), client.location)
+        yield opened
+
+
+def _users_opener(
+    module: ModuleType, factory: str, database: Database, flags: dict[str, Any]
+) -> Opener:
+    target = f"{module.__name__}:{factory}"
+    if unused := [*flags, *given({"schema": database.schema})]:
+        raise Failure(f"{_flag(unused[0])} has no effect on {target}; set it in {factory}() itself")
+    if not hasattr(module, factory):
+        public = (each for each in vars(module) if not each.startswith("_"))
+        raise Failure(f"{module.__name__} has no {factory!r}{suggest(factory, public)}")
+    function = getattr(module, factory)
+    if isinstance(function, actors.Task):
+        raise Failure(f"{target} is a task; serve it with `actors worker {module.__name__}`")
+
+    def open_it() -> AbstractAsyncContextManager[actors.Worker]:
+        manager = function(database.url)
+        if not isinstance(manager, AbstractAsyncContextManager):
+            getattr(manager, "close", lambda: None)()  # Or Python warns of an unawaited coroutine.
+            raise Failure(
+                f"{target} must return an async context manager: "
+                "decorate it with @contextlib.asynccontextmanager, and yield the worker"
+            )
+        return manager
+
+    return open_it
+
+
+async def _serve(opener: Opener, target: str, stopper: Stopper, timeout: float | None) -> None:
+    with stopper.cancellable():
+        async with AsyncExitStack() as stack:
+            try:
+                opened = await stack.enter_async_context(opener())
+            except Exception as error:
+                if isinstance(sole(error), actors.ActorsError | Failure):
+                    raise
+                log.debug("%s failed to start", target, exc_info=True)
+                raise Failure(f"{target} failed to start: {located(error)}") from None
+            if isinstance(opened, actors.Worker):
+                stopper.timeout = opened.grace + opened.lease if timeout is None else timeout
+                log.info("worker %d is ready, with concurrency %d", opened.id, opened.concurrency)
+                await stopper.serve()
+                log.info("stopping, with %d running; signal again to skip the wait", opened.running)
+        if not isinstance(opened, actors.Worker):
+            raise Failure(f"{target} must yield the worker, not {type(opened).__name__}")
+    log.info("stopped")
