@@ -1,0 +1,56 @@
+"""`actors demo`."""
+
+import logging
+import math
+import sys
+import tempfile
+from pathlib import Path
+
+import click
+import trio
+
+import actors
+from actors.cli import demo_tasks
+from actors.cli.options import duration, in_trio
+from actors.cli.stopping import SIGNALS
+
+# Long enough for a first dead job, an open breaker and a heartbeat that carries statistics.
+_PIPED_SECONDS = 3.0
+
+
+@click.command()
+@click.option("--seconds", type=duration, help="Stop after this long.  [default: never; piped, 3]")
+@in_trio
+async def demo(seconds: float | None) -> None:
+    """Run a mixed workload under the dashboard, with no set-up.
+
+    Two workers serve a temporary database, which is deleted at the end. If the output is not a
+    terminal, the workload runs for a few seconds and one snapshot is printed.
+    """
+    from actors.dashboard import run_dashboard
+
+    # Some jobs die on purpose, and their log records would land on the dashboard.
+    logging.getLogger("actors").addHandler(logging.NullHandler())
+    with (
+        trio.open_signal_receiver(*SIGNALS) as signals,
+        tempfile.TemporaryDirectory(prefix="actors-demo-") as directory,
+    ):
+        async with (
+            actors.open_client(str(Path(directory, "demo.db"))) as client,
+            actors.open_worker(client, demo_tasks.TASKS, concurrency=24, grace=0),
+            actors.open_worker(client, demo_tasks.TASKS, concurrency=12, grace=0),
+            actors.unwrapped_nursery() as nursery,
+        ):
+
+            async def stop_on_signal() -> None:
+                await anext(signals)
+                nursery.cancel_scope.cancel()
+
+            nursery.start_soon(stop_on_signal)
+            nursery.start_soon(demo_tasks.feed, client)
+            if not sys.stdout.isatty():
+                await trio.sleep(_PIPED_SECONDS if seconds is None else seconds)
+                seconds = None
+            with trio.move_on_after(math.inf if seconds is None else seconds):
+                await run_dashboard(client)
+            nursery.cancel_scope.cancel()

@@ -1,0 +1,144 @@
+"""The commands that only read: `stats`, `jobs`, `show` and `dashboard`."""
+
+import json
+from typing import Any
+
+import click
+
+import actors
+from actors.cli import options
+from actors.cli.exits import note
+from actors.cli.options import JOB_ID, Database, given, in_trio, with_database
+from actors.cli.output import note_unknown_names, plain, print_json, print_table
+
+_CHILDREN_SHOWN = 20
+_DETAIL_WIDTH = 60
+
+
+@click.command()
+@with_database
+@in_trio
+async def dashboard(database: Database) -> None:
+    """Watch and steer the whole cluster live.
+
+    Prints one snapshot if the output is not a terminal.
+    """
+    from actors.dashboard import run_dashboard
+
+    async with database.open() as client:
+        await run_dashboard(client)
+
+
+@click.command()
+@with_database
+@options.as_json
+@in_trio
+async def stats(database: Database, as_json: bool) -> None:
+    """Print counts by state, holds and workers."""
+    async with database.open() as client:
+        snapshot = await client.snapshot()
+    if as_json:
+        return print_json(snapshot)
+    states = list(actors.State)
+    lanes = [(each.queue, each.task, *map(each.counts.get, states)) for each in snapshot.lanes]
+    total = ("all", "all", *map(snapshot.counts.get, states))
+    print_table([("QUEUE", "TASK", *map(str.upper, states)), *lanes, total])
+    if oldest := snapshot.oldest_pending:
+        seconds = (snapshot.at - oldest).total_seconds()
+        click.echo(f"\nThe oldest pending job has waited {seconds:,.0f} s.")
+    if snapshot.holds:
+        click.echo()
+        holds = [
+            (hold.reason, hold.queue, hold.task, hold.key, hold.until, hold.detail)
+            for hold in snapshot.holds
+        ]
+        print_table([("HELD BY", "QUEUE", "TASK", "KEY", "UNTIL", "DETAIL"), *holds])
+    click.echo()
+    if not snapshot.workers:
+        return click.echo("No worker is running.")
+    workers = [
+        (w.id, w.name, "alive" if w.alive else "silent", w.running, w.concurrency, w.heartbeat_at)
+        for w in snapshot.workers
+    ]
+    print_table([("WORKER", "NAME", "STATUS", "RUNNING", "SLOTS", "HEARTBEAT"), *workers])
+
+
+@click.command()
+@with_database
+@options.job_filters(*actors.State)
+@click.option("--limit", type=click.IntRange(min=1), default=100, show_default=True, metavar="N")
+@click.option("--before", type=JOB_ID, metavar="ID", help="Only older jobs: the next page.")
+@options.as_json
+@in_trio
+async def jobs(database: Database, limit: int, as_json: bool, **filters: Any) -> None:
+    """List jobs, newest first."""
+    filters = given(filters)
+    async with database.open() as client:
+        found = await client.find(limit=limit, **filters)
+        if not found:
+            await note_unknown_names(client, filters)
+    if as_json:
+        print_json(found)
+    elif found:
+        _print_jobs(found)
+        if len(found) == limit:
+            note(f"For older jobs, add --before {found[-1].id}")
+    else:
+        note("No jobs match." if filters else "There are no jobs.")
+
+
+@click.command()
+@click.argument("job_id", metavar="ID", type=JOB_ID)
+@with_database
+@options.as_json
+@in_trio
+async def show(database: Database, job_id: int, as_json: bool) -> None:
+    """Print a job's arguments, result, errors and children."""
+    async with database.open() as client:
+        job = await client.job(job_id).info()
+        if as_json:
+            return print_json(job)
+        children = await client.find(parent=job_id, limit=_CHILDREN_SHOWN)
+    fields = {field: getattr(job, field) for field in plain(job) if field != "errors"} | {
+        "arguments": _json(job.arguments),
+        "result": _json(job.result) if job.state == actors.State.COMPLETED else None,
+        "progress": job.progress and _progress(job.progress),
+    }
+    print_table((row for row in fields.items() if row[1] is not None), heading=False)
+    for error in job.errors:
+        when = error.at.astimezone().isoformat(" ", "seconds")
+        click.secho(f"\nAttempt {error.attempt} ({error.phase}), {when}", bold=True)
+        for line in (error.traceback or str(error)).rstrip("\n").split("\n"):
+            click.echo(f"  {actors.printable(line)}")
+    if children:
+        click.secho("\nChildren", bold=True)
+        _print_jobs(children)
+        if len(children) == _CHILDREN_SHOWN:
+            note(f"For all of them: actors jobs --parent {job_id}")
+
+
+def _print_jobs(found: list[actors.JobInfo]) -> None:
+    rows = [
+        (job.id, job.state, job.queue, job.task, job.key, job.attempts, job.created_at, _gist(job))
+        for job in found
+    ]
+    print_table([("ID", "STATE", "QUEUE", "TASK", "KEY", "ATTEMPTS", "CREATED", "DETAIL"), *rows])
+
+
+def _gist(job: actors.JobInfo) -> str:
+    if job.state == actors.State.RUNNING and job.progress:
+        text = _progress(job.progress)
+    elif job.errors and job.state != actors.State.COMPLETED:
+        text = str(job.errors[-1])
+    else:
+        text = _json(job.arguments)
+    return text if len(text) <= _DETAIL_WIDTH else text[: _DETAIL_WIDTH - 3] + "..."
+
+
+def _progress(progress: actors.Progress) -> str:
+    total = "" if progress.total is None else f"/{progress.total:.12g}"
+    return f"{progress.done:.12g}{total} {progress.message}".rstrip()
+
+
+def _json(data: Any) -> str:
+    return json.dumps(data, ensure_ascii=False)

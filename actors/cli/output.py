@@ -1,0 +1,99 @@
+"""Tables, JSON and progress. Everything printed here may hold users' text."""
+
+import dataclasses
+import json
+import math
+import sys
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from datetime import datetime
+from typing import Any
+
+import click
+from rich.cells import cell_len
+
+import actors
+from actors.cli.exits import note
+from actors.cli.modules import suggest
+
+
+def plain(value: Any) -> Any:
+    """A record as JSON data."""
+    if dataclasses.is_dataclass(value):
+        return {each.name: plain(getattr(value, each.name)) for each in dataclasses.fields(value)}
+    if isinstance(value, Mapping):
+        return {key: plain(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(each) for each in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return json.dumps(value)  # JSON has no such numbers, so they become strings.
+    return value.isoformat() if isinstance(value, datetime) else value
+
+
+def print_json(value: Any) -> None:
+    click.echo(json.dumps(plain(value), indent=2))
+
+
+def print_table(rows: Iterable[Sequence[object]], *, heading: bool = True) -> None:
+    """Columns that hold numbers are set to the right. Nothing wraps, so a row suits grep."""
+    values = list(rows)
+    cells = [[_cell(value) for value in row] for row in values]
+    widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
+    numeric = [all(type(row[n]) is int for row in values[1:]) for n in range(len(widths))]
+    for number, row in enumerate(cells):
+        line = "  ".join(
+            " " * gap + cell if right else cell + " " * gap
+            for cell, width, right in zip(row, widths, numeric, strict=True)
+            for gap in [width - cell_len(cell)]
+        )
+        click.secho(line.rstrip(), bold=(heading and number == 0) or None)
+
+
+def _cell(value: object) -> str:
+    if isinstance(value, datetime):
+        return value.astimezone().isoformat(" ", "seconds")
+    return "-" if value is None else actors.printable(str(value))
+
+
+def counted(count: int) -> str:
+    return f"{count:,} job" + ("" if count == 1 else "s")
+
+
+@contextmanager
+def progress(verb: str) -> Iterator[Callable[[int], None]]:
+    """A running count on standard error: in place on a terminal, else a line each second."""
+    terminal = sys.stderr.isatty()
+    done, shown_at = 0, time.monotonic()
+
+    def update(count: int) -> None:
+        nonlocal done, shown_at
+        done = count
+        if terminal or time.monotonic() - shown_at >= 1:
+            shown_at = time.monotonic()
+            click.echo("\r" * terminal + f"{verb} {counted(done)}...", err=True, nl=not terminal)
+
+    try:
+        try:
+            yield update
+        finally:
+            if terminal:
+                click.echo("\r\x1b[K", err=True, nl=False)
+    except BaseException:
+        if done:
+            note(f"{verb} at least {counted(done)} before stopping.")
+        raise
+
+
+async def note_unknown_names(client: actors.Client, filters: Mapping[str, Any]) -> None:
+    """Point out a queue or task that may be misspelt."""
+    if "queue" not in filters and "task" not in filters:
+        return
+    snapshot = await client.snapshot()
+    known = {
+        "queue": {*snapshot.queues, *(q for each in snapshot.workers for q in each.queues or ())},
+        "task": {*snapshot.tasks, *(task for each in snapshot.workers for task in each.tasks)},
+    }
+    for kind, names in known.items():
+        if (name := filters.get(kind)) and name not in names:
+            note(f"Note: no job has the {kind} {name!r}{suggest(name, names)}")

@@ -1,0 +1,148 @@
+"""The commands that change what is stored: cancel, replay, purge, pause, resume and migrate."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Any
+
+import click
+
+import actors
+from actors import Client, Job, State
+from actors.cli import options
+from actors.cli.exits import Exit, code_for, note, safe
+from actors.cli.options import JOB_ID, Command, Database, given, in_trio, with_database
+from actors.cli.output import counted, note_unknown_names, progress
+
+
+@dataclass(frozen=True)
+class _Action:
+    done: str
+    one: Callable[[Job[Any]], Awaitable[bool]]
+    many: Callable[..., Awaitable[int]]
+    rule: str
+
+
+def _selects(*states: State) -> Callable[[Command], Command]:
+    return options.stack(
+        click.argument("ids", metavar="[ID]...", nargs=-1, type=JOB_ID),
+        with_database,
+        options.job_filters(*states),
+        click.option("--all", "everything", is_flag=True, help="Every such job, with no filter."),
+        in_trio,
+    )
+
+
+@click.command()
+@_selects(*(state for state in State if not state.finished))
+async def cancel(database: Database, **selection: Any) -> None:
+    """Cancel unfinished jobs and their descendants."""
+    rule = "only an unfinished job can be cancelled"
+    await _act(database, _Action("Cancelled", Job.cancel, Client.cancel_all, rule), **selection)
+
+
+@click.command()
+@_selects(State.DEAD, State.CANCELLED)
+async def replay(database: Database, **selection: Any) -> None:
+    """Run dead or cancelled jobs again."""
+    rule = "only a dead or cancelled job can be replayed"
+    await _act(database, _Action("Replayed", Job.replay, Client.replay_all, rule), **selection)
+
+
+@click.command()
+@_selects(*(state for state in State if state.finished))
+async def purge(database: Database, **selection: Any) -> None:
+    """Delete finished jobs and their descendants for good."""
+    rule = "only a finished job that no unfinished job needs can be purged"
+    await _act(database, _Action("Purged", Job.purge, Client.purge, rule), **selection)
+
+
+async def _act(
+    database: Database, action: _Action, ids: tuple[int, ...], everything: bool, **filters: Any
+) -> None:
+    filters = given(filters)
+    if sum(map(bool, (ids, filters, everything))) != 1:
+        raise click.UsageError("Give job ids, or filters, or --all: exactly one of the three.")
+    codes = [Exit.OK]
+    async with database.open() as client:
+        with progress(action.done) as update:
+            if ids:
+                count = 0
+                for job_id in dict.fromkeys(ids):
+                    codes.append(await _act_on_one(client.job(job_id), action))
+                    count += codes[-1] == Exit.OK
+                    update(count)
+            else:
+                count = await action.many(client, on_progress=update, **filters)
+        if not count:
+            await note_unknown_names(client, filters)
+    click.echo(f"{action.done} {counted(count)}.")
+    click.get_current_context().exit(max(codes))
+
+
+async def _act_on_one(job: Job[Any], action: _Action) -> Exit:
+    """A job that refuses does not keep the others from their turn."""
+    try:
+        if await action.one(job):
+            return Exit.OK
+        problem, code = f"job {job.id} is {(await job.info()).state}; {action.rule}", Exit.REFUSED
+    except (actors.JobNotFound, actors.DuplicateJob) as error:
+        problem, code = str(error), code_for(error)
+    except actors.ConfigError as error:
+        problem, code = str(error), Exit.REFUSED
+    note(f"Error: {problem}")
+    return code
+
+
+def _lane(filters: dict[str, Any]) -> tuple[dict[str, str], str]:
+    if not (lane := given(filters)):
+        raise click.UsageError("Give at least one of --queue, --task and --key.")
+    return lane, ", ".join(f"{part} {name!r}" for part, name in lane.items())
+
+
+@click.command()
+@with_database
+@options.lane_filters
+@in_trio
+async def pause(database: Database, **filters: Any) -> None:
+    """Stop all workers from starting matching jobs.
+
+    Running jobs carry on. The pause is stored, and lasts until `resume` with the same filters.
+    """
+    lane, label = _lane(filters)
+    async with database.open() as client:
+        await client.pause(**lane)
+        click.echo(safe(f"Paused {label}."))
+        await note_unknown_names(client, lane)
+
+
+@click.command()
+@with_database
+@options.lane_filters
+@in_trio
+async def resume(database: Database, **filters: Any) -> None:
+    """Lift the pause that has the same filters."""
+    lane, label = _lane(filters)
+    async with database.open() as client:
+        before = await _pauses(client)
+        await client.resume(**lane)
+        left = await _pauses(client)
+    click.echo(safe(f"Resumed {label}." if left != before else f"There was no pause on {label}."))
+    for other in left:
+        note(f"Still paused: {other}")
+
+
+async def _pauses(client: Client) -> list[str]:
+    return [
+        _lane({"queue": hold.queue, "task": hold.task, "key": hold.key})[1]
+        for hold in (await client.snapshot()).holds
+        if hold.reason == actors.HoldReason.PAUSE
+    ]
+
+
+@click.command()
+@with_database
+@in_trio
+async def migrate(database: Database) -> None:
+    """Create the tables, or bring them up to date."""
+    async with database.open(create=True) as client:
+        click.echo(safe(f"{client.location} is up to date."))

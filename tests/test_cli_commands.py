@@ -1,0 +1,231 @@
+"""Every command but `worker`. Most run in this process, for speed."""
+
+import json
+import os
+import subprocess
+import sys
+from contextlib import closing
+
+import pytest
+import trio
+from click.testing import CliRunner
+
+import actors
+from actors.cli import main
+from tests.support.command import MODULE, Shell
+
+
+@pytest.fixture
+def run(tmp_path, sqlite_url, monkeypatch):
+    (tmp_path / "shop.py").write_text(MODULE)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    monkeypatch.setenv("ACTORS_DB", sqlite_url)
+    monkeypatch.delenv("ACTORS_SCHEMA", raising=False)
+
+    def invoke(*arguments, code=0, stdin=None):
+        done = CliRunner().invoke(main, list(map(str, arguments)), stdin, catch_exceptions=False)
+        assert done.exit_code == code, done.output
+        return done
+
+    yield invoke
+    sys.modules.pop("shop", None)
+
+
+@pytest.fixture
+def filled(run, url, monkeypatch):
+    """Job 1 is completed, 2 is dead, and 3 and 4 are pending."""
+    monkeypatch.setenv("ACTORS_DB", url)
+    run("enqueue", "shop:add", '{"a": 41}')
+    run("enqueue", "shop:fail", json.dumps({"message": "[/x] \x1b[2J"}))
+
+    async def drain():
+        tasks = [sys.modules["shop"].add, sys.modules["shop"].fail]
+        async with actors.open_client(url) as client, actors.open_worker(client, tasks):
+            await client.wait_idle()
+
+    trio.run(drain)
+    run("enqueue", "shop:add", "--file", "-", "--queue", "slow", stdin='{"a": 1}\n{"a": 2}')
+
+
+def listed(run, *filters):
+    return json.loads(run("jobs", "--json", *filters).stdout)
+
+
+def states(run):
+    return {job["id"]: job["state"] for job in listed(run)}
+
+
+def test_looking(run, filled):
+    counts = json.loads(run("stats", "--json").stdout)["counts"]
+    assert (counts["completed"], counts["dead"], counts["pending"]) == (1, 1, 2)
+    assert "slow shop.add 0 0 2 0 0 0 0 0" in " ".join(run("stats").stdout.split())
+    assert [job["id"] for job in listed(run, "--task", "shop.add", "--before", 4)] == [3, 1]
+    assert "--before 4" in run("jobs", "--limit", 1).stderr
+    assert "did you mean 'shop.add'" in run("jobs", "--task", "add").stderr
+    assert json.loads(run("show", 1, "--json").stdout)["result"] == 42
+    for text in (run("show", 2).stdout, run("jobs", "--state", "DEAD").stdout):
+        assert r"ValueError: [/x] \x1b[2J" in text
+    assert "99" in run("show", 99, code=4).stderr
+    assert "slow" in run("dashboard").stdout
+
+
+def test_steering(run, filled):
+    refused = run("cancel", 1, 3, code=1)
+    assert (refused.stdout, "job 1 is completed" in refused.stderr) == ("Cancelled 1 job.\n", True)
+    run("cancel", 99, 4, code=4)
+    assert states(run) == {1: "completed", 2: "dead", 3: "cancelled", 4: "cancelled"}
+    assert run("replay", "--queue", "slow").stdout == "Replayed 2 jobs.\n"
+    run("replay", 2)
+    run("purge", 2, code=1)
+    run("purge", 1)
+    assert states(run) == {2: "pending", 3: "pending", 4: "pending"}
+    assert run("cancel", "--all").stdout == "Cancelled 3 jobs.\n"
+    assert run("purge", "--state", "cancelled").stdout == "Purged 3 jobs.\n"
+    assert states(run) == {}
+
+
+def test_pause_and_resume(run, filled):
+    def paused():
+        holds = json.loads(run("stats", "--json").stdout)["holds"]
+        return [hold["queue"] for hold in holds if hold["reason"] == "pause"]
+
+    run("pause", "--queue", "slow")
+    assert paused() == ["slow"]
+    assert "Still paused: queue 'slow'" in run("resume", "--queue", "slwo").stderr
+    assert "Resumed" in run("resume", "--queue", "slow").stdout
+    assert paused() == []
+
+
+@pytest.mark.parametrize("command", ["cancel", "replay", "purge", "pause", "resume"])
+@pytest.mark.parametrize("selection", [[], ["--task", ""], [1, "--queue", "q"], [1, "--all"]])
+def test_nothing_acts_on_everything_by_accident(run, command, selection):
+    assert "Error" in run(command, *selection, code=2).stderr
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "stats",
+        "jobs",
+        "show 1",
+        "dashboard",
+        "cancel 1",
+        "replay 1",
+        "purge --all",
+        "pause --key k",
+    ],
+)
+def test_a_mistyped_path_creates_nothing(run, command):
+    assert "jbos.db" in run(*command.split(), "--db", "jbos.db", code=3).stderr
+    assert os.listdir() == ["shop.py"]
+
+
+def test_migrate_makes_the_tables_in_a_schema(run, postgres_url, cluster):
+    where = ("--db", postgres_url, "--schema", "jobs")
+    run("stats", *where, code=3)
+    assert cluster.password not in run("migrate", *where).output
+    run("stats", *where)
+    run("stats", "--db", postgres_url, code=3)
+
+
+def test_a_url_in_the_wrong_place_is_not_echoed_with_its_password(run):
+    assert "hunter2" not in run("stats", "postgresql://me:hunter2@127.0.0.1/app", code=2).output
+
+
+def test_option_flags(run):
+    flags = ("--queue", "q", "--priority", -3, "--key", "k", "--unique-key", "u")
+    first = run("enqueue", "shop:add", '{"a": 1}', *flags, "--run-at", "2099-01-01T02:00+02:00")
+    again = run("enqueue", "shop:add", '{"a": 2}', *flags)
+    assert (first.stdout, again.stdout) == ("1\n", "1\n")
+    run("enqueue", "shop:add", '{"a": 3}', "--depends-on", 1)
+    blocked, job = listed(run)
+    assert blocked["state"] == "blocked"
+    assert (job["queue"], job["priority"], job["key"], job["unique_key"]) == ("q", -3, "k", "u")
+    assert job["run_at"] == "2099-01-01T00:00:00+00:00"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["shop:ad"], "did you mean 'add'"),
+        (["shop"], "MODULE:TASK"),
+        (["shop:add"], "'a' is missing"),
+        (["shop:add", "{a: 1}"], "not valid JSON at column 2"),
+        (["shop:add", '{"a": "1"}'], "argument 'a'"),
+        (["shop:add", '{"a": 1}', "--delay", "soon"], "not a duration"),
+        (["shop:add", '{"a": 1}', "--run-at", "2099-01-01"], "no time zone"),
+        (["shop:add", "--file", "-", "--unique-key", "u"], "merge all lines"),
+        (["shop:keyed"], "--key"),
+    ],
+)
+def test_a_bad_call_creates_nothing(run, sqlite_url, arguments, message):
+    assert message in run("enqueue", *arguments, code=2).stderr
+    assert not os.path.exists(sqlite_url)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+def test_lines_as_editors_save_them(run, encoding, newline):
+    lines = [
+        '{"task": "echo", "arguments": {"text": "é\u2028"}, "priority": 2}',
+        " ",
+        '{"task": "shop.add", "arguments": {"a": 1}, "delay": "1h"}',
+    ]
+    content = newline.join(lines).encode(encoding)
+    assert run("enqueue", "shop", "-f", "-", "--priority", 7, stdin=content).stdout == "1\n2\n"
+    assert [(job["arguments"], job["priority"], job["state"]) for job in listed(run)] == [
+        ({"a": 1}, 7, "scheduled"),
+        ({"text": "é\u2028"}, 2, "pending"),
+    ]
+
+
+def test_every_bad_line_is_named_and_nothing_is_stored(run):
+    run("migrate")
+    good = '{"task": "add", "arguments": {"a": 1}}'
+    bad = {
+        '{"task": "add"': "not valid JSON",
+        "[1]": "expected",
+        '{"task": "ad"}': "did you mean 'add'",
+        '{"task": "add", "arguments": {"a": 1.5}}': "argument 'a'",
+        '{"task": "add", "arguments": {"a": 1, "a": 2}}': "twice",
+        '{"task": "add", "arguments": {"a": NaN}}': "NaN",
+        '{"task": "add", "arguments": {"a": 1}, "priorty": 1}': "did you mean 'priority'",
+        '{"task": "add", "arguments": {"a": 1}, "run_at": "2099-01-01"}': "run_at",
+        "[" * 100_000: "nested",
+    }
+    done = run("enqueue", "shop", "-f", "-", stdin="\n".join([good, *bad]), code=2)
+    *reports, summary = done.stderr.splitlines()
+    for number, (report, cause) in enumerate(zip(reports, bad.values(), strict=True), 2):
+        assert f"line {number}: " in report
+        assert cause in report
+    assert "9 of 10" in summary
+
+    orphan = '{"task": "add", "arguments": {"a": 1}, "depends_on": [99]}'
+    assert "line 3" in run("enqueue", "shop", "-f", "-", stdin=f"{good}\n\n{orphan}", code=2).stderr
+    latin = f"{good}\né".encode("latin-1")
+    assert "line 2: not UTF-8" in run("enqueue", "shop", "-f", "-", stdin=latin, code=2).stderr
+    assert listed(run) == []
+
+
+def test_every_command_has_help_and_a_misspelt_one_a_suggestion(run):
+    for command in main.list_commands(None):
+        assert f"actors {command}" in run(command, "--help").stdout
+    assert "'stats'" in run("stast", code=2).stderr
+
+
+def test_a_command_loads_no_other():
+    code = "import sys, actors.cli; actors.cli.main.get_command(None, 'stats'); print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert not {"actors.dashboard", "actors.load", "actors.cli.worker", "rich.console"} & {*loaded}
+
+
+def test_the_demo_prints_a_snapshot_and_leaves_nothing(tmp_path, monkeypatch):
+    (scratch := tmp_path / "scratch").mkdir()
+    monkeypatch.setenv("TMPDIR", str(scratch))
+    with closing(Shell(tmp_path, "unused.db")) as shell:
+        done = shell.run("demo", "--seconds", 1.5)
+    assert "thumbnail" in done.stdout
+    assert done.stderr == ""
+    assert os.listdir(scratch) == []
+    assert not (tmp_path / "unused.db").exists()
