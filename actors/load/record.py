@@ -1,0 +1,183 @@
+"""The record that producers and handlers keep outside the queue, and the history read from it.
+
+Each process appends fixed-size entries to a file of its own, unbuffered, so that `kill -9` loses
+none. Times are `time.monotonic()`, which all processes of a machine share.
+"""
+
+import json
+import math
+import struct
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from enum import IntEnum
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+from actors import State
+
+PHASES = {"run": 0, "finalize": 1, "abort": 2}
+RUN, FINALIZE, ABORT = PHASES.values()
+
+# Kind, job, time, then what the kind needs of: another job, a value, lane, phase, attempt number.
+_ENTRY = struct.Struct("<BqdqdIBI")
+
+
+class Kind(IntEnum):
+    ACKNOWLEDGED = 1  # The time is the earliest start allowed, the value when the job was due.
+    DEPENDS = 2  # On the other job.
+    CANCEL = 3  # `cancel()` returned True.
+    STARTED = 4  # The other job is the parent.
+    RETURNED = 5
+    FAILED = 6
+    INTERRUPTED = 7
+    ENDED = 8  # This process committed the job's outcome.
+    STALL = 9  # The event loop stood still from the time until the value.
+    MEMORY = 10  # The value is the peak so far, in bytes.
+
+
+class Lane(NamedTuple):
+    task: str
+    queue: str
+    key: str | None
+
+
+class Recorder:
+    def __init__(self, entries: BinaryIO, lanes: BinaryIO) -> None:
+        self.append = entries.write
+        self._lanes_file = lanes
+        self._lanes: dict[tuple[str, str, str | None], int] = {}
+
+    def lane(self, *lane: *tuple[str, str, str | None]) -> int:
+        """The number that stands for a task, queue and key in this file."""
+        if lane not in self._lanes:
+            self._lanes_file.write(json.dumps(lane).encode() + b"\n")
+            self._lanes[lane] = len(self._lanes)
+        return self._lanes[lane]
+
+
+def entry(
+    kind: Kind,
+    job: int,
+    at: float,
+    other: int = 0,
+    value: float = 0.0,
+    lane: int = 0,
+    phase: int = 0,
+    number: int = 0,
+) -> bytes:
+    return _ENTRY.pack(kind, job, at, other, value, lane, phase, number)
+
+
+@contextmanager
+def open_recorder(directory: Path, process: int) -> Iterator[Recorder]:
+    with (
+        (directory / f"{process}.record").open("ab", buffering=0) as entries,
+        (directory / f"{process}.lanes").open("ab", buffering=0) as lanes,
+    ):
+        yield Recorder(entries, lanes)
+
+
+@dataclass(slots=True)
+class Attempt:
+    """`outcome` is None if the process died first; `end` is then its last sign of life."""
+
+    process: int
+    phase: int
+    number: int
+    start: float
+    end: float
+    outcome: Kind | None
+
+
+@dataclass(slots=True)
+class Trace:
+    """All that is known of one job. Only `state` and `error` come from the store."""
+
+    lane: Lane = Lane("", "", None)
+    due: float | None = None  # Set if a producer had it acknowledged.
+    not_before: float = -math.inf
+    parent: int = 0
+    needs: tuple[int, ...] = ()
+    attempts: list[Attempt] = field(default_factory=list)
+    cancelled_at: float = math.inf
+    endings: int = 0
+    ended_at: float = math.inf
+    state: State | None = None
+    error: str | None = None
+
+    def returned_at(self, phase: int) -> float:
+        """When this phase first returned, or infinity."""
+        for attempt in self.attempts:
+            if attempt.phase == phase and attempt.outcome is Kind.RETURNED:
+                return attempt.end
+        return math.inf
+
+
+@dataclass
+class Strike:
+    """A fault as it happened. Its kind is "exit" if a worker died unasked."""
+
+    kind: str
+    start: float
+    end: float = math.inf  # Resumed, replaced by a worker that is serving, or reachable again.
+    process: int | None = None
+
+
+@dataclass
+class History:
+    """`workers` gives the worker's number, from 1, for each process that stood in its place."""
+
+    origin: float = 0.0
+    jobs: defaultdict[int, Trace] = field(default_factory=lambda: defaultdict(Trace))
+    workers: dict[int, int] = field(default_factory=dict)
+    strikes: list[Strike] = field(default_factory=list)
+    stalls: list[tuple[int, float, float]] = field(default_factory=list)
+    memory: dict[int, float] = field(default_factory=dict)
+    in_doubt: int = 0  # Jobs whose enqueue may or may not have been committed.
+
+    def read(self, directory: Path) -> None:
+        for path in directory.glob("*.record"):
+            self._read_process(path)
+        for job in self.jobs.values():
+            if len(job.attempts) > 1:
+                job.attempts.sort(key=lambda attempt: attempt.start)
+
+    def _read_process(self, path: Path) -> None:
+        process, jobs = int(path.stem), self.jobs
+        lines = path.with_suffix(".lanes").read_bytes().split(b"\n")[:-1]
+        lanes = [Lane(*json.loads(line)) for line in lines]
+        data = memoryview(path.read_bytes())
+        kinds = {kind.value: kind for kind in Kind}
+        # An attempt is known by its job and its start, which its last entry repeats as the value.
+        running: dict[tuple[int, float], Attempt] = {}
+        at = 0.0
+        entries = _ENTRY.iter_unpack(data[: len(data) - len(data) % _ENTRY.size])
+        for code, job_id, at, other, value, lane, phase, number in entries:
+            match kind := kinds[code]:
+                case Kind.STARTED:
+                    job = jobs[job_id]
+                    job.lane, job.parent = lanes[lane], other
+                    running[job_id, at] = attempt = Attempt(process, phase, number, at, at, None)
+                    job.attempts.append(attempt)
+                case Kind.RETURNED | Kind.FAILED | Kind.INTERRUPTED:
+                    attempt = running.pop((job_id, value))
+                    attempt.end, attempt.outcome = at, kind
+                case Kind.ENDED:
+                    job = jobs[job_id]
+                    job.endings += 1
+                    job.ended_at = min(job.ended_at, at)
+                case Kind.ACKNOWLEDGED:
+                    job = jobs[job_id]
+                    job.lane, job.not_before, job.due = lanes[lane], at, value
+                case Kind.DEPENDS:
+                    jobs[job_id].needs += (other,)
+                case Kind.CANCEL:
+                    jobs[job_id].cancelled_at = at
+                case Kind.STALL:
+                    self.stalls.append((process, at, value))
+                case Kind.MEMORY:
+                    self.memory[process] = value
+        for attempt in running.values():
+            attempt.end = max(attempt.start, at)

@@ -1,0 +1,135 @@
+"""One run, from an empty scratch store to the report."""
+
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+
+import trio
+
+import actors
+from actors.load.faults import Faults
+from actors.load.fleet import Fleet
+from actors.load.producers import Producers
+from actors.load.record import History, Lane, open_recorder
+from actors.load.report import Report, Verdict, make_report
+from actors.load.scenario import Scenario
+from actors.load.scratch import Outage, open_scratch
+from actors.load.workload import Workload
+
+
+@dataclass(frozen=True)
+class Status:
+    """How far a run has come. `stage` is starting, producing, draining or checking."""
+
+    stage: str
+    elapsed: float = 0.0
+    enqueued: int = 0
+    finished: int = 0
+    backlog: int = 0
+    faults: int = 0
+
+
+async def run_scenario(
+    scenario: Scenario,
+    db: str | None = None,
+    *,
+    on_progress: Callable[[Status], object] = lambda status: None,
+    outage: Outage | None = None,
+    keep: bool = False,
+) -> Report:
+    """Run `scenario` in a scratch file beside `db`, or a scratch schema in it.
+
+    `outage(seconds)` replaces our way of making the store unreachable, with a real restart for
+    instance. `keep` leaves the store, the record and the logs for inspection. Cancelling kills
+    every worker and, without `keep`, removes all that the run made.
+    """
+    on_progress(Status("starting"))
+    history, workload = History(), Workload(scenario)
+    relayed = outage is None and any(fault.kind == "outage" for fault in scenario.faults)
+    async with (
+        open_scratch(db, relayed=relayed, keep=keep) as scratch,
+        actors.open_client(scratch.url, schema=scratch.schema) as client,
+    ):
+        fleet = Fleet(scenario, scratch, history)
+        faults = Faults(scenario, fleet, outage or scratch.outage, history)
+        with open_recorder(scratch.directory, 0) as recorder:
+            producers = Producers(scenario, workload, client, recorder, history)
+            async with actors.unwrapped_nursery() as nursery:
+                await fleet.start(nursery)
+                history.origin = time.monotonic()
+                problems = await _drive(producers, faults, on_progress)
+                elapsed = time.monotonic() - history.origin
+                if not problems:
+                    await fleet.finish()
+                nursery.cancel_scope.cancel()
+        on_progress(Status("checking", elapsed, producers.acknowledged))
+        await trio.to_thread.run_sync(history.read, scratch.directory, abandon_on_cancel=True)
+        await _read_states(client, history)
+    conduct = [
+        Verdict.of("The run ended in time", problems),
+        Verdict.of("No worker exited unasked", fleet.exits),
+    ]
+    kept = str(scratch.directory) if keep else None
+    return await trio.to_thread.run_sync(
+        lambda: make_report(scenario, workload, history, elapsed, conduct, scratch.location, kept),
+        abandon_on_cancel=True,
+    )
+
+
+async def _drive(
+    producers: Producers, faults: Faults, on_progress: Callable[[Status], object]
+) -> list[str]:
+    """Produce and strike until the queue has drained. Returns what went wrong, if time ran out."""
+    scenario = producers.scenario
+    produced, drained = trio.Event(), trio.Event()
+    last_fault = max((at + each.duration for each in scenario.faults for at in each.at), default=0)
+    limit = max(scenario.duration, last_fault) + scenario.drain_timeout
+    with trio.move_on_after(limit):
+        async with actors.unwrapped_nursery() as watching:
+            watching.start_soon(_watch, producers, produced, on_progress)
+            async with actors.unwrapped_nursery() as nursery:
+                nursery.start_soon(faults.run, drained)
+                await producers.run()
+                produced.set()
+                while not drained.is_set():
+                    with suppress(
+                        actors.StoreError
+                    ):  # An outage may outlast the client's patience.
+                        await producers.client.wait_idle()
+                        drained.set()
+                    await trio.sleep(0.05)
+            watching.cancel_scope.cancel()
+    if drained.is_set():
+        return []
+    what = "the queue had not drained" if produced.is_set() else "the producers had not finished"
+    return [f"{what} after {limit:g} s; if it was only slow, raise drain_timeout"]
+
+
+async def _watch(
+    producers: Producers, produced: trio.Event, on_progress: Callable[[Status], object]
+) -> None:
+    finished = backlog = 0
+    history = producers.history
+    while True:
+        with trio.move_on_after(1), suppress(actors.StoreError):
+            counts = (await producers.client.snapshot()).counts
+            finished = sum(count for state, count in counts.items() if state.finished)
+            backlog = sum(counts.values()) - finished
+        stage = "draining" if produced.is_set() else "producing"
+        elapsed, struck = time.monotonic() - history.origin, len(history.strikes)
+        on_progress(Status(stage, elapsed, producers.acknowledged, finished, backlog, struck))
+        await trio.sleep(0.5)
+
+
+async def _read_states(client: actors.Client, history: History) -> None:
+    before = None
+    while page := await client.find(limit=1000, before=before):
+        for info in page:
+            job = history.jobs[info.id]
+            job.state = info.state
+            if info.state is actors.State.DEAD and info.errors:
+                job.error = info.errors[-1].type
+            if not job.lane.task:  # A child that never started left no entry of its own.
+                job.lane, job.parent = Lane(info.task, info.queue, info.key), info.parent_id or 0
+        before = page[-1].id

@@ -1,0 +1,160 @@
+"""The soak test: `python -m tests.soak [sqlite|postgres] [--jobs N]`.
+
+A million mixed jobs through hundreds of kills and stops, and through restarts of PostgreSQL.
+"""
+
+import itertools
+import shutil
+import sqlite3
+import time
+from collections import Counter
+from contextlib import closing
+from functools import partial
+from pathlib import Path
+
+import click
+import trio
+from rich.console import Console
+
+from actors.load import Report, parse_scenario, render_report, run_scenario
+from actors.load.command import show_progress
+from tests.support.postgres import Cluster
+
+JOBS_PER_FAULT = 5000  # 200 faults for a million jobs.
+# The mix turns 1,000 arrivals into about 1,200 jobs, so this is some 4,500 jobs a second.
+ARRIVALS = 3750
+JOBS_PER_ARRIVAL = 1.15
+
+SCENARIO = """
+name = "soak"
+seed = {seed}
+drain_timeout = 600
+
+[[producers]]
+rate = {arrivals}
+duration = {duration}
+[producers.tasks]
+quick = 700
+slow = 100
+flaky = 70
+threaded = 10
+delayed = 30
+capped = 25
+metered = 25
+tenant = 20
+pipeline = 12
+batch = 5
+tree = 3
+
+[tasks]
+quick = {{ payload_bytes = 100 }}
+slow = {{ run_time = {{ distribution = "lognormal", mean = 0.05 }}, priority = 1 }}
+flaky = {{ failure_rate = 0.3, retry = {{ attempts = 4, base = 0.05 }} }}
+threaded = {{ thread = true, run_time = 0.005, max_in_flight = 4 }}
+delayed = {{ delay = 0.5, cancel_rate = 0.05 }}
+capped = {{ queue = "narrow", run_time = 0.02 }}
+metered = {{ rate_limit = "180/s" }}
+pipeline = {{ chain = 3, cancel_rate = 0.02, cancel_within = 0.1 }}
+part = {{ run_time = 0.01, failure_rate = 0.05, retry = {{ base = 0.05 }} }}
+batch = {{ children = {{ task = "part", count = 10 }}, cancel_rate = 0.1, cancel_within = 0.1 }}
+tree = {{ children = {{ task = "batch", count = 4 }}, cancel_rate = 0.2, cancel_within = 0.2 }}
+
+[tasks.tenant]
+keys = 10
+run_time = 0.02
+max_concurrent = 12
+max_concurrent_per_key = 2
+rate_limit_per_key = "20/s"
+
+[queues.narrow]
+max_concurrent = 16
+
+[workers]
+count = 4
+concurrency = 200
+lease = 1
+grace = 0.05
+
+[[faults]]
+kind = "kill"
+every = 1.7
+
+# Longer than the lease, so that the worker loses its jobs.
+[[faults]]
+kind = "stop"
+every = 2.9
+duration = 1.5
+
+[[faults]]
+kind = "term"
+every = 13
+
+[[faults]]
+kind = "outage"
+every = {outage_every}
+duration = 1.5
+"""
+
+
+def soak(database: str, jobs: int, seed: int) -> bool:
+    duration = jobs / JOBS_PER_ARRIVAL / ARRIVALS
+    every = min(40, duration / 2.5)
+    text = SCENARIO.format(seed=seed, arrivals=ARRIVALS, duration=duration, outage_every=every)
+    began = time.monotonic()
+    with show_progress() as on_progress:
+        run = partial(run_scenario, parse_scenario(text), on_progress=on_progress, keep=True)
+        report, checks = on_sqlite(run) if database == "sqlite" else on_postgres(run)
+    Console().print(render_report(report))
+
+    faults = Counter(fault.kind for fault in report.faults)
+    struck, least = faults["kill"] + faults["stop"], jobs // JOBS_PER_FAULT
+    # A job that is caught in five crashes is dead by design, and takes its parent with it.
+    by_design = {"SyntheticFailure", "WorkerLost", "ChildFailed"}
+    checks |= {
+        f"{report.total.jobs:,} jobs, at least {jobs:,}": report.total.jobs >= jobs,
+        f"{struck} kills and stops, at least {least}": struck >= least,
+        f"{faults['outage']} outages or restarts": faults["outage"] > 0,
+        f"dead only by design: {report.dead_by_error}": set(report.dead_by_error) <= by_design,
+        "every invariant holds": report.passed,
+    }
+    click.echo(f"\nSoak on {database}, {time.monotonic() - began:.0f} s, faults {dict(faults)}")
+    for claim, held in checks.items():
+        click.echo(f"{'ok  ' if held else 'FAIL'}  {claim}")
+    if passed := all(checks.values()):
+        shutil.rmtree(report.kept)
+    return passed
+
+
+def on_sqlite(run) -> tuple[Report, dict[str, bool]]:
+    report = trio.run(run)
+    with closing(sqlite3.connect(Path(report.kept) / "jobs.db")) as connection:
+        found = [row[0] for row in connection.execute("PRAGMA integrity_check")]
+    return report, {f"integrity_check: {'; '.join(found)}": found == ["ok"]}
+
+
+def on_postgres(run) -> tuple[Report, dict[str, bool]]:
+    modes = itertools.cycle(["immediate", "fast"])  # A crash, then an orderly stop.
+
+    async def restart(seconds: float) -> None:
+        try:
+            await trio.to_thread.run_sync(cluster.stop, next(modes))
+            await trio.sleep(seconds)
+        finally:
+            with trio.CancelScope(shield=True):
+                await trio.to_thread.run_sync(cluster.start)
+
+    with Cluster() as cluster:
+        return trio.run(partial(run, cluster.create_database(), outage=restart)), {}
+
+
+@click.command(help=__doc__)
+@click.argument("databases", nargs=-1, type=click.Choice(["sqlite", "postgres"]))
+@click.option("--jobs", type=click.IntRange(min=20_000), default=1_000_000, show_default=True)
+@click.option("--seed", type=click.IntRange(min=0), default=0)
+def main(databases: tuple[str, ...], jobs: int, seed: int) -> None:
+    passed = [soak(database, jobs, seed) for database in databases or ("sqlite", "postgres")]
+    raise SystemExit(not all(passed))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,251 @@
+"""The checker passes a sound history, and fails each invariant when a violation is planted."""
+
+import math
+
+import pytest
+
+from actors import State
+from actors.load import Invariant, parse_scenario
+from actors.load.checker import Checker
+from actors.load.record import (
+    ABORT,
+    FINALIZE,
+    RUN,
+    Attempt,
+    History,
+    Kind,
+    Lane,
+    Strike,
+    entry,
+    open_recorder,
+)
+from actors.load.report import make_report
+from actors.load.workload import Workload
+
+SCENARIO = parse_scenario("""
+slack = 0.2
+producers = { tasks = "plain", count = 1 }
+workers = { count = 2, concurrency = 5, lease = 2 }
+queues.narrow = { max_concurrent = 1 }
+queues.slow = { rate_limit = "1/s" }
+[tasks]
+plain = {}
+parent = { children = { task = "plain", count = 2 } }
+capped = { max_concurrent = 2, max_concurrent_per_key = 1 }
+bulkhead = { max_in_flight = 1 }
+narrow = { queue = "narrow" }
+slow = { queue = "slow" }
+metered = { rate_limit = "10/s", rate_limit_per_key = { rate = "1/s", burst = 1 } }
+budgeted = { retry_budget = "2/m" }
+""")
+WORKLOAD = Workload(SCENARIO)
+
+
+class Story(History):
+    """A history that a test tells, job by job."""
+
+    def __init__(self):
+        super().__init__(workers={1: 1, 2: 2})
+
+    def job(self, task="plain", start=None, end=None, *, key=None, process=1, **facts):
+        job_id = len(self.jobs) + 1
+        job = self.jobs[job_id]
+        job.lane = Lane(task, WORKLOAD.tasks[task].policy.queue, key)
+        job.state, job.endings = State.COMPLETED, 1
+        job.due = None if "parent" in facts else 0.0
+        for name, value in facts.items():
+            setattr(job, name, value)
+        if start is not None:
+            self.run(job_id, start, end, process=process)
+        return job_id
+
+    def run(self, job_id, start, end=None, outcome=Kind.RETURNED, process=1, phase=RUN, number=1):
+        attempt = Attempt(process, phase, number, start, end or start + 0.001, outcome)
+        self.jobs[job_id].attempts.append(attempt)
+
+    def family(self, finalize_at=5, children=2):
+        parent = self.job("parent", 1)
+        for _ in range(children):
+            self.job("plain", 2, 3, parent=parent)
+        self.run(parent, finalize_at, phase=FINALIZE)
+        return parent
+
+    def retried(self, task, starts):
+        job = self.job(task)
+        for n, start in enumerate(starts, 1):
+            outcome = Kind.RETURNED if n == len(starts) else Kind.FAILED
+            self.run(job, start, outcome=outcome, number=n)
+
+    def cancelled_tree(self, start):
+        root = self.job("parent", 1, state=State.CANCELLED, cancelled_at=2)
+        child = self.job("parent", 1.5, parent=root, state=State.CANCELLED)
+        self.job("plain", start, parent=child)
+        self.run(root, 9, phase=ABORT)
+
+    def broken(self):
+        policies = {task.name: task.policy for task in WORKLOAD.served}
+        found = Checker(SCENARIO, policies, self).violations()
+        return {invariant for invariant, violations in found.items() if violations}
+
+
+def paced(story, count, gap):
+    for n in range(count):
+        story.job("metered", n * gap, key=str(n))
+
+
+# For each: the invariant, a story with one number in it, a value that is fine and one that is not.
+PLANTS = {
+    "lost": (Invariant.ENDED, lambda s, x: s.job(start=1, state=x), State.COMPLETED, None),
+    "stuck": (Invariant.ENDED, lambda s, x: s.job(state=x), State.CANCELLED, State.PENDING),
+    "ended twice": (Invariant.ENDED, lambda s, x: s.job(start=1, endings=x), 1, 2),
+    "completed unrun": (Invariant.ENDED, lambda s, x: s.job(start=x), 1, None),
+    "stored twice": (Invariant.ENDED, lambda s, x: s.job(start=1, due=x), 0, None),
+    "child lost": (Invariant.ENDED, lambda s, x: s.family(children=x), 2, 1),
+    "ran twice": (
+        Invariant.REPEATS,
+        lambda s, x: [s.run(job := s.job(), 1, 2, x), s.run(job, 3, number=2)],
+        Kind.FAILED,
+        Kind.RETURNED,
+    ),
+    "retry overlaps": (
+        Invariant.REPEATS,
+        lambda s, x: [s.run(job := s.job(), 1, 2, Kind.FAILED), s.run(job, x, number=2)],
+        2.1,
+        1.9,
+    ),
+    "interrupted without a timeout": (
+        Invariant.REPEATS,
+        lambda s, x: [s.run(job := s.job(), 1, 2, Kind.INTERRUPTED), s.run(job, 3, number=x)],
+        2,
+        1,
+    ),
+    "first phase repeated": (Invariant.REPEATS, lambda s, x: x and s.run(s.family(), 6), 0, 1),
+    "task cap": (
+        Invariant.CAPS,
+        lambda s, x: [s.job("capped", 1, 2, key=str(n), process=1 + n % 2) for n in range(x)],
+        2,
+        3,
+    ),
+    "key cap": (
+        Invariant.CAPS,
+        lambda s, x: [s.job("capped", 1, 2, key="a"), s.job("capped", 1.9, key=x)],
+        "b",
+        "a",
+    ),
+    "queue cap": (
+        Invariant.CAPS,
+        lambda s, x: [s.job("narrow", 1, 2), s.job("narrow", x, process=2)],
+        2.001,
+        1.999,
+    ),
+    "bulkhead": (
+        Invariant.CAPS,
+        lambda s, x: [s.job("bulkhead", 1, 2), s.job("bulkhead", 1, process=x)],
+        2,
+        1,
+    ),
+    "concurrency": (Invariant.CAPS, lambda s, x: [s.job("plain", 1, 2) for _ in range(x)], 5, 6),
+    "task rate": (Invariant.RATES, lambda s, x: paced(s, 11, x), 0.081, 0.079),
+    "small but steady excess": (Invariant.RATES, lambda s, x: paced(s, 200, x), 0.1, 0.098),
+    "key rate": (
+        Invariant.RATES,
+        lambda s, x: [s.job("metered", n / 10, key="a") for n in range(x)],
+        2,
+        3,
+    ),
+    "queue rate": (Invariant.RATES, lambda s, x: [s.job("slow", 1), s.job("slow", x)], 2, 1.5),
+    "retry budget": (Invariant.RATES, lambda s, x: s.retried("budgeted", [1, 2, 3, x]), 32, 4),
+    "early": (Invariant.EARLY, lambda s, x: s.job(start=x, not_before=2), 2, 1.9),
+    "before a dependency": (
+        Invariant.DEPENDENCIES,
+        lambda s, x: s.job(start=x, needs=(s.job("plain", 1, 2),)),
+        2.001,
+        1.999,
+    ),
+    "after a dead dependency": (
+        Invariant.DEPENDENCIES,
+        lambda s, x: s.job(start=3, needs=(s.job(start=1, state=x),)),
+        State.COMPLETED,
+        State.DEAD,
+    ),
+    "finalize": (Invariant.FINALIZE, lambda s, x: s.family(finalize_at=x), 3.001, 2.999),
+    "cancelled grandchild": (Invariant.CANCEL, Story.cancelled_tree, 2.19, 2.21),
+}
+
+
+@pytest.mark.parametrize(("invariant", "tell", "fine", "bad"), PLANTS.values(), ids=PLANTS)
+def test_planted_violation(invariant, tell, fine, bad):
+    sound, planted = Story(), Story()
+    tell(sound, fine)
+    tell(planted, bad)
+    assert (sound.broken(), planted.broken()) == (set(), {invariant})
+
+
+def test_every_invariant_has_a_plant():
+    assert {invariant for invariant, *_ in PLANTS.values()} == set(Invariant)
+
+
+@pytest.mark.parametrize(
+    ("strike", "excused"),
+    [
+        (Strike("kill", 2.5, 3, process=1), True),
+        (Strike("term", 1.5, 3, process=1), True),
+        (Strike("stop", 1.5, 5, process=1), True),
+        (Strike("kill", 2.5, 3, process=2), False),  # Another process.
+        (Strike("kill", 4.5, 5, process=1), False),  # After the second run.
+        (Strike("stop", 0, 0.5, process=1), False),  # Over before the first.
+        (Strike("outage", 1.5, 3), False),
+    ],
+)
+def test_only_a_fault_on_the_holder_explains_a_second_run(strike, excused):
+    story = Story()
+    story.run(story.job("plain", 1, 2), 4, process=2)
+    story.strikes.append(strike)
+    assert story.broken() == (set() if excused else {Invariant.REPEATS})
+
+
+def test_no_fault_explains_a_run_after_the_outcome_was_stored():
+    story = Story()
+    story.run(story.job("plain", 1, 2, ended_at=2.1), 4, process=2)
+    story.strikes.append(Strike("kill", 2.5, 3, process=1))
+    assert story.broken() == {Invariant.REPEATS}
+
+
+@pytest.mark.parametrize(("resumed", "broken"), [(4, set()), (2.5, {Invariant.CAPS})])
+def test_a_stall_frees_a_cap_only_if_it_could_cost_the_lease(resumed, broken):
+    story = Story()
+    story.job("narrow", 1, 5)
+    story.job("narrow", 3.5, process=2)
+    story.stalls.append((1, 2, resumed))
+    assert story.broken() == broken
+
+
+def test_a_record_cut_short_by_a_kill_is_read(tmp_path):
+    with open_recorder(tmp_path, 1) as recorder:
+        lane = recorder.lane("plain", "default", "line\nbreak")
+        recorder.append(entry(Kind.STARTED, 7, 1.0, lane=lane, number=1))
+        recorder.append(entry(Kind.MEMORY, 0, 1.5, value=100))
+        recorder.append(entry(Kind.RETURNED, 7, 2.0, value=1.0)[:-3])
+    history = History()
+    history.read(tmp_path)
+    assert history.jobs[7].attempts == [Attempt(1, RUN, 1, 1.0, 1.5, None)]
+    assert history.jobs[7].lane.key == "line\nbreak"
+
+
+def test_figures():
+    story = Story()
+    for n in range(1, 101):
+        story.job("plain", n, n + 0.25, ended_at=n + 0.5)
+    rerun = story.job("slow", ended_at=20.5)
+    story.run(rerun, 10, 11, None, process=2)
+    story.run(rerun, 20)
+    story.strikes.append(Strike("kill", 11, 12, process=2))
+    report = make_report(SCENARIO, WORKLOAD, story, 120, [], "store", None)
+    plain, timeline = report.tasks["plain"], report.timeline
+    assert plain.wait == {"p50": 50, "p95": 95, "p99": 99, "max": 100}
+    assert plain.end_to_end["p50"] == 50.5
+    assert report.total.throughput == 101 / 100.5
+    assert math.fsum(timeline.throughput) * timeline.step == 101
+    assert (timeline.backlog[0], timeline.backlog[-1]) == (100, 0)
+    assert [(f.worker, f.seconds, f.jobs) for f in report.faults] == [(2, 9, 1)]
+    assert report.passed

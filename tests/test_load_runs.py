@@ -1,0 +1,175 @@
+"""Load tests on real processes and real databases."""
+
+import json
+import signal
+import subprocess
+import sys
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+
+import psutil
+import psycopg
+import pytest
+from rich.console import Console
+
+import actors
+from actors.load import Invariant, parse_scenario, read_scenario, render_report, run_scenario
+
+EXAMPLES = Path(__file__).parent.parent / "examples" / "load"
+NAMES = ["burst", "chaos", "fan-out", "noisy-tenant", "retry-storm", "steady"]
+SMALL = 'producers = { tasks = "a", count = 20 }\n[tasks.a]\n'
+
+
+def shown(report):
+    console = Console(width=100)
+    with console.capture() as capture:
+        console.print(render_report(report))
+    return capture.get()
+
+
+def command(directory, text, *arguments):
+    (directory / "s.toml").write_text(text)
+    return [sys.executable, "-m", "actors", "load", str(directory / "s.toml"), *arguments]
+
+
+def load(directory, text, *arguments):
+    return subprocess.run(command(directory, text, *arguments), capture_output=True, text=True)
+
+
+def leftovers(url):
+    if not url.startswith("postgres"):
+        return list(Path(url).parent.glob("actors-load-*"))
+    with psycopg.connect(url) as connection:
+        query = "SELECT nspname FROM pg_namespace WHERE nspname LIKE 'actors_load%'"
+        return connection.execute(query).fetchall()
+
+
+@pytest.mark.parametrize("name", NAMES)
+async def test_shipped_scenario(name, url):
+    scenario = read_scenario(EXAMPLES / f"{name}.toml").scaled(0.1 if name == "chaos" else 0.05)
+    # Expectations of speed depend on the machine, and a busy one needs more slack.
+    report = await run_scenario(replace(scenario, expect=(), slack=1.0), url)
+    assert report.passed, shown(report)
+    assert report.total.completed > 20
+    assert min(report.peak_memory_mb.values()) > 5
+    assert {fault.kind for fault in report.faults} >= {f.kind for f in scenario.faults if f.at}
+    assert set(report.dead_by_error) <= {"RetryBudgetSpent"}
+    assert not leftovers(url)
+
+
+async def test_jobs_already_there_are_not_touched(client, url):
+    @actors.task(name="a")
+    async def namesake() -> None: ...
+
+    job = await client.enqueue(namesake.bind())
+    before = await job.info()
+    outage = '[[faults]]\nkind = "outage"\nat = 0\nduration = 0.1'
+    report = await run_scenario(parse_scenario(SMALL + outage), url)
+    assert report.passed, shown(report)
+    assert await client.find() == [before]
+    assert not (await client.snapshot()).workers
+    assert "actors:" not in json.dumps(report.as_json())  # The user, whom the password follows.
+
+
+def test_ctrl_c_leaves_nothing_behind(tmp_path, url):
+    text = SMALL + 'run_time = 600\nthread = true\n[workers]\ncount = 2\n[[faults]]\nkind = "stop"'
+    with running(tmp_path, text + "\nat = 0\nduration = 600", url) as (runner, workers):
+        runner.send_signal(signal.SIGINT)
+        assert "Traceback" not in runner.communicate(timeout=60)[1]
+        assert runner.returncode == 130
+        assert [worker.is_running() for worker in workers] == [False, False]
+    assert not leftovers(url)
+
+
+def test_workers_do_not_outlive_a_killed_runner(tmp_path, sqlite_url):
+    with running(tmp_path, SMALL + "run_time = 600", sqlite_url) as (runner, [worker]):
+        runner.kill()
+        with suppress(psutil.NoSuchProcess):
+            while worker.status() != psutil.STATUS_ZOMBIE:
+                psutil.wait_procs([worker], timeout=0.05)
+        assert runner.wait() == -signal.SIGKILL
+
+
+@contextmanager
+def running(directory, text, url):
+    """The command and its workers, once it has begun to produce."""
+    arguments = command(directory, text, "--db", url)
+    with subprocess.Popen(arguments, stderr=subprocess.PIPE, text=True) as runner:
+        try:
+            assert any(line.startswith(("producing", "draining")) for line in runner.stderr)
+            yield runner, psutil.Process(runner.pid).children()
+        finally:
+            runner.kill()
+
+
+def test_a_failed_expectation_fails_the_command(tmp_path):
+    text = """
+    producers = { tasks = "[/x]", count = 20 }
+    tasks."[/x]" = { failure_rate = 1, retry = { attempts = 2, base = 0 } }
+    expect = [{ max_dead = 0 }, { key = "nobody", max_dead = 0 }, { max_memory_mb = 5000 }]
+    """
+    done = load(tmp_path, text, "--json", tmp_path / "out.json")
+    assert done.returncode == 1, done.stderr
+    assert "FAIL  dead jobs at most 0 (was 20)" in done.stdout
+    report = json.loads((tmp_path / "out.json").read_text())
+    assert [each["passed"] for each in report["expectations"]] == [False, False, True]
+    assert report["tasks"]["[/x]"]["attempts"] == 40
+
+
+@pytest.mark.parametrize(
+    ("text", "arguments", "words"),
+    [
+        (SMALL + "kyes = 1", [], "s.toml: unknown key tasks.a.kyes; did you mean 'keys'?"),
+        (SMALL, ["--db", "mysql://me:secret@127.0.0.1/x"], "must be a path"),
+        (SMALL + '[workers]\nstate = "json:loads"', [], "worker 1 exited with status 1: TypeError"),
+    ],
+    ids=["scenario", "database", "worker"],
+)
+def test_a_run_that_cannot_start_says_why(tmp_path, text, arguments, words):
+    done = load(tmp_path, text, *arguments)
+    assert done.returncode == 2
+    assert words in done.stderr
+    assert "Traceback" not in done.stderr and "secret" not in done.stderr
+
+
+def test_own_tasks_and_limits_that_workers_ignore(tmp_path):
+    """A violation planted in a real run: only the runner sees the limits of `leaky`."""
+    (tmp_path / "mine.py").write_text("""
+import contextlib, datetime, sys, trio, actors
+
+limits = {} if sys.argv == ["-c"] else {"max_concurrent": 1, "rate_limit": "1/m"}
+
+@contextlib.asynccontextmanager
+async def resources():
+    yield [trio.Event()]
+
+@actors.task(**limits)
+async def leaky(day: datetime.date) -> None:
+    print("what a task prints does no harm")
+    job = actors.current_job()
+    job.spawn_child(child.bind())
+    if job.id == 3:
+        job.state(trio.Event).set()
+    await job.state(trio.Event).wait()
+
+@actors.task
+def child() -> None: ...
+""")
+    text = """
+    producers = { tasks = "a", count = 3 }
+    tasks.a = { use = "mine:leaky", arguments = { day = "2030-01-02" } }
+    workers = { state = "mine:resources" }
+    """
+    done = load(tmp_path, text, "--json", "-")
+    assert done.returncode == 1, done.stderr
+    report = json.loads(done.stdout)
+    failed = {each["claim"] for each in report["invariants"] if not each["passed"]}
+    assert failed == {Invariant.CAPS, Invariant.RATES}
+    assert report["tasks"]["mine.child"]["completed"] == 3
+
+
+async def test_a_run_is_bounded_in_time():
+    report = await run_scenario(parse_scenario("drain_timeout = 1\n" + SMALL + "run_time = 600"))
+    assert not report.passed
+    assert "raise drain_timeout" in shown(report)
