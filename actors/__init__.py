@@ -1,0 +1,122 @@
+"""A durable job runtime for trio, on SQLite or PostgreSQL."""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from actors import backoff
+from actors.client import Client, Events, Job, enqueue_on, open_client
+from actors.nurseries import unwrapped_nursery
+from actors.rules.errors import (
+    ActorsError,
+    ConfigError,
+    DuplicateJob,
+    JobCancelled,
+    JobFailed,
+    JobNotFound,
+    PayloadError,
+    QueueFull,
+    StoreError,
+)
+from actors.rules.gate import HoldReason
+from actors.rules.policy import Breaker, QueuePolicy, Retention, Retry, TaskPolicy
+from actors.rules.pressure import PressureSource
+from actors.rules.rates import Rate
+from actors.rules.records import ErrorInfo, Event, EventKind, JobInfo, Progress
+from actors.rules.snapshot import (
+    ActiveJob,
+    ActorInfo,
+    Hold,
+    LaneCounts,
+    Percentiles,
+    Snapshot,
+    WorkerInfo,
+)
+from actors.rules.states import State
+from actors.rules.values import MAX_PAYLOAD_BYTES, printable
+from actors.runtime.children import Child, Children
+from actors.runtime.context import JobContext, current_job
+from actors.runtime.settings import Middleware, WorkerOptions
+from actors.tasks.call import Call
+from actors.tasks.schedule import Schedule
+from actors.tasks.signals import GiveUp, RetryAfter, Snooze
+from actors.tasks.task import Task, task
+from actors.worker import Worker, open_worker, serve_worker
+
+__all__ = [
+    "MAX_PAYLOAD_BYTES",
+    "ActiveJob",
+    "ActorInfo",
+    "ActorsError",
+    "Batcher",
+    "Breaker",
+    "Call",
+    "Child",
+    "Children",
+    "Client",
+    "ConfigError",
+    "DuplicateJob",
+    "ErrorInfo",
+    "Event",
+    "EventKind",
+    "Events",
+    "GiveUp",
+    "Hold",
+    "HoldReason",
+    "Job",
+    "JobCancelled",
+    "JobContext",
+    "JobFailed",
+    "JobInfo",
+    "JobNotFound",
+    "LaneCounts",
+    "Middleware",
+    "PayloadError",
+    "Percentiles",
+    "PressureSource",
+    "Progress",
+    "QueueFull",
+    "QueuePolicy",
+    "Rate",
+    "Retention",
+    "Retry",
+    "RetryAfter",
+    "Schedule",
+    "Snapshot",
+    "Snooze",
+    "State",
+    "StoreError",
+    "Task",
+    "TaskPolicy",
+    "Worker",
+    "WorkerInfo",
+    "WorkerOptions",
+    "backoff",
+    "current_job",
+    "enqueue_on",
+    "export_events",
+    "open_batcher",
+    "open_client",
+    "open_worker",
+    "printable",
+    "serve_worker",
+    "task",
+    "unwrapped_nursery",
+]
+
+if TYPE_CHECKING:
+    from actors.integrations.batcher import Batcher, open_batcher
+    from actors.integrations.export import export_events
+else:
+    # These are built on the names above, and not every program needs them.
+    _LAZY = {
+        "Batcher": "actors.integrations.batcher",
+        "open_batcher": "actors.integrations.batcher",
+        "export_events": "actors.integrations.export",
+    }
+
+    def __getattr__(name):
+        if name in ("dashboard", "load", "testing"):
+            return importlib.import_module(f"actors.{name}")
+        if name in _LAZY:
+            return getattr(importlib.import_module(_LAZY[name]), name)
+        raise AttributeError(f"module 'actors' has no attribute {name!r}")

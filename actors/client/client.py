@@ -1,0 +1,300 @@
+"""The client: enqueueing, finding and steering jobs."""
+
+import functools
+import logging
+import os
+from collections.abc import (
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Collection,
+    Iterable,
+    Mapping,
+    Sequence,
+)
+from contextlib import asynccontextmanager
+from typing import Any, TypeVar, Unpack, overload
+
+import cattrs
+import trio
+from trio.lowlevel import enable_ki_protection
+
+from actors.client import events as event_log
+from actors.client.events import Events
+from actors.client.filters import Filters, job_id, read_filter, read_scope
+from actors.client.job import Job
+from actors.client.results import Results
+from actors.nurseries import unwrapped_nursery
+from actors.rules import values
+from actors.rules.errors import ConfigError
+from actors.rules.records import JobInfo
+from actors.rules.snapshot import Snapshot
+from actors.rules.states import FAILED, FINISHED, State
+from actors.store import borrowed, limits, pruning, queries, snapshot, steering
+from actors.store.bridge import Bridge
+from actors.store.enqueue import enqueue
+from actors.store.hints import Topic
+from actors.store.sql import Operation
+from actors.store.store import Store, open_store
+from actors.store.transaction import Transaction
+from actors.store.urls import check_schema, open_driver
+from actors.tasks.call import Call, prepare
+from actors.tasks.codec import DEFAULT_CODEC, Codec
+from actors.tasks.task import AnyTask, Task
+
+R = TypeVar("R")
+Headers = Callable[[], Mapping[str, str]]
+OnProgress = Callable[[int], object]
+
+_BULK_BATCH = 1000
+
+
+class Client:
+    """Made by `open_client`. Any number of trio tasks may share one."""
+
+    def __init__(
+        self,
+        store: Store,
+        bridge: Bridge | None,
+        codec: Codec,
+        max_pending: Mapping[str, int] | None,
+        headers: Headers | None,
+    ) -> None:
+        self._store = store
+        self._bridge = bridge
+        self._codec = codec
+        self._max_pending = max_pending
+        self._headers = headers
+        self._results = Results(store)
+        self._subscribers: set[Events] = set()
+        store.is_watched = self._is_watched
+        store.on_commit = self._publish
+
+    @property
+    def location(self) -> str:
+        """The database's path or URL, without its password."""
+        return self._store.driver.location
+
+    @property
+    def commits(self) -> int:
+        """How many write transactions this client and its workers have committed."""
+        return self._store.driver.commits
+
+    async def enqueue(self, call: Call[R], *, connection: Any = None) -> Job[R]:
+        """Store a call. If this is cancelled, nothing was stored."""
+        return (await self.enqueue_many((call,), connection=connection))[0]
+
+    async def enqueue_many(
+        self, calls: Iterable[Call[R]], *, connection: Any = None
+    ) -> list[Job[R]]:
+        """Store all of the calls or none. With `connection`, do so in its open transaction."""
+        listed = _listed(calls)
+        jobs = prepare(listed, self._codec, self._headers)
+        ids: list[int] = []
+        if not jobs:
+            await trio.lowlevel.checkpoint()
+        elif connection is not None:
+            work = functools.partial(enqueue, jobs=jobs, max_pending=self._max_pending)
+            ids = await borrowed.run_async(
+                self._bridge, self._store.driver.dialect, connection, work
+            )
+        elif any(needs for _, _, needs in jobs):
+            ids = await self._store.write(enqueue, jobs, self._max_pending)
+        else:
+            ids = await self._store.write_merged(enqueue, jobs, self._max_pending)
+        return [Job(self, abs(n), call.task, n < 0) for n, call in zip(ids, listed, strict=True)]
+
+    @overload
+    def job(self, id: int, task: None = None) -> Job[Any]: ...
+    @overload
+    def job(self, id: int, task: Task[..., Any, R]) -> Job[R]: ...
+    def job(self, id: int, task: AnyTask | None = None) -> Job[Any]:
+        """A handle for a stored job. Its result is typed by `task`, else plain JSON data."""
+        if task is not None and not isinstance(task, Task):
+            values.refuse("task", task, "give the task itself, or leave it out")
+        return Job(self, job_id("id", id), task, False)
+
+    async def find(
+        self, *, limit: int = 100, before: int | None = None, **filters: Unpack[Filters]
+    ) -> list[JobInfo]:
+        """The newest matching jobs. For the next page, pass the last one's id as `before`."""
+        below = values.MAX_ID if before is None else job_id("before", before)
+        most = values.integer("limit", limit)
+        return await self._store.read(queries.find, read_filter(filters), most, below)
+
+    async def cancel_all(
+        self, *, on_progress: OnProgress | None = None, **filters: Unpack[Filters]
+    ) -> int:
+        """Cancel the matching jobs, and return how many. Their descendants are not counted."""
+        steer = functools.partial(self._steer, steering.cancel)
+        return await self._in_batches(steer, set(State) - FINISHED, filters, on_progress)
+
+    async def replay_all(
+        self, *, on_progress: OnProgress | None = None, **filters: Unpack[Filters]
+    ) -> int:
+        """Replay those of the matching jobs that can be, and return how many."""
+        ids: list[int] = []
+
+        async def gather(batch: list[int]) -> int:
+            ids.extend(batch)
+            return 0
+
+        # Oldest first, since a job cannot be replayed before what it depends on.
+        await self._in_batches(gather, FAILED, filters, None)
+        ids.sort()
+        done = 0
+        for start in range(0, len(ids), _BULK_BATCH):
+            done += await self._steer(steering.replay, ids[start : start + _BULK_BATCH])
+            if on_progress:
+                on_progress(done)
+        return done
+
+    async def purge(
+        self, *, on_progress: OnProgress | None = None, **filters: Unpack[Filters]
+    ) -> int:
+        """Delete the matching finished jobs, with their descendants, and return how many went."""
+        return await self._in_batches(self._purge, FINISHED, filters, on_progress)
+
+    async def _in_batches(
+        self,
+        act: Callable[[list[int]], Awaitable[int]],
+        states: Collection[State],
+        filters: Filters,
+        on_progress: OnProgress | None,
+    ) -> int:
+        match, done, before = read_filter(filters), 0, values.MAX_ID
+        while ids := await self._store.read(queries.find_ids, match, _BULK_BATCH, before, states):
+            done, before = done + await act(ids), ids[-1]
+            if on_progress:
+                on_progress(done)
+        return done
+
+    async def _steer(
+        self,
+        operation: Callable[[Transaction, Sequence[int]], Operation[steering.Report]],
+        ids: list[int],
+    ) -> int:
+        return list((await self._store.write(operation, ids)).values()).count(True)
+
+    async def _purge(self, ids: list[int]) -> int:
+        doomed = await self._store.read(pruning.find_purgeable, ids)
+        return sum(
+            [await self._store.write(pruning.delete, jobs) for jobs in pruning.batches(doomed)]
+        )
+
+    async def pause(
+        self, *, queue: str | None = None, task: AnyTask | str | None = None, key: str | None = None
+    ) -> None:
+        """Start no job that matches all of what is given, on any worker, until `resume`."""
+        await self._store.write(limits.set_paused, read_scope(queue, task, key), True)
+
+    async def resume(
+        self, *, queue: str | None = None, task: AnyTask | str | None = None, key: str | None = None
+    ) -> None:
+        """Lift the pause that was made with the same arguments."""
+        await self._store.write(limits.set_paused, read_scope(queue, task, key), False)
+
+    async def wait_idle(self) -> None:
+        """Wait until no job is unfinished."""
+        with self._store.hints.listen(Topic.ENDED) as hint:
+            while await self._store.read(queries.count_unfinished):
+                await self._store.pace(0.02)
+                await hint.wait(self._store.every(0.5))
+
+    async def snapshot(self) -> Snapshot:
+        return await self._store.read(snapshot.take)
+
+    @asynccontextmanager
+    async def events(self, buffer: int = 1000) -> AsyncIterator[Events]:
+        """Subscribe to what this client and its workers commit from now on."""
+        subscription = Events(values.integer("buffer", buffer, least=1))
+        self._subscribers.add(subscription)
+        try:
+            yield subscription
+        finally:
+            self._subscribers.remove(subscription)
+            subscription._close()
+
+    def _is_watched(self) -> bool:
+        return bool(self._subscribers) or event_log.logger.isEnabledFor(logging.DEBUG)
+
+    def _publish(self, tx: Transaction) -> None:
+        self._results.check(tx.ended)
+        if tx.events:
+            event_log.log(tx.events)
+            for subscription in self._subscribers:
+                subscription._deliver(tx.events)
+
+
+def _listed(calls: Iterable[Call[R]]) -> list[Call[R]]:
+    if isinstance(calls, Call):
+        raise ConfigError("give a list of calls, as in [resize.bind(path)]")
+    return list(calls)
+
+
+def _codec(converter: cattrs.Converter | None) -> Codec:
+    if converter is not None and not isinstance(converter, cattrs.BaseConverter):
+        values.refuse("converter", converter, "give a cattrs.Converter")
+    return DEFAULT_CODEC if converter is None else Codec(converter)
+
+
+def check_options(
+    converter: cattrs.Converter | None, max_pending: Mapping[str, int] | None
+) -> tuple[Codec, Mapping[str, int] | None]:
+    if max_pending is not None and not isinstance(max_pending, Mapping):
+        values.refuse("max_pending", max_pending, 'give limits by queue, as in {"mail": 100_000}')
+    return _codec(converter), max_pending and {
+        values.name("max_pending", queue): values.integer(f"max_pending[{queue!r}]", most)
+        for queue, most in max_pending.items()
+    }
+
+
+@asynccontextmanager
+@enable_ki_protection
+async def run_client(client: Client) -> AsyncIterator[Client]:
+    waiting = trio.CancelScope(shield=True)
+    async with unwrapped_nursery() as nursery:
+        try:
+            nursery.start_soon(client._results.run, waiting)
+            yield client
+        finally:
+            waiting.cancel()
+
+
+@asynccontextmanager
+@enable_ki_protection
+async def open_client(
+    url: str | os.PathLike[str],
+    *,
+    converter: cattrs.Converter | None = None,
+    max_pending: Mapping[str, int] | None = None,
+    schema: str | None = None,
+    create: bool = True,
+    headers: Headers | None = None,
+) -> AsyncIterator[Client]:
+    """Open a SQLite file or a PostgreSQL database, and create or migrate its tables."""
+    codec, max_pending = check_options(converter, max_pending)
+    async with (
+        open_driver(url, schema, create=create) as (driver, bridge),
+        open_store(driver, create=create) as store,
+        run_client(Client(store, bridge, codec, max_pending, headers)) as client,
+    ):
+        yield client
+
+
+def enqueue_on(
+    connection: Any,
+    calls: Iterable[Call[Any]],
+    converter: cattrs.Converter | None = None,
+    schema: str | None = None,
+    headers: Headers | None = None,
+) -> list[int]:
+    """Store calls in the transaction of a sqlite3 or psycopg connection, and return their ids.
+
+    This blocks, and needs no event loop. The jobs exist once that transaction commits.
+    """
+    jobs = prepare(_listed(calls), _codec(converter), headers)
+    if not jobs:
+        return []
+    ids = borrowed.run(connection, check_schema(schema), functools.partial(enqueue, jobs=jobs))
+    return [abs(each) for each in ids]

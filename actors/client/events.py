@@ -1,0 +1,76 @@
+"""Telling subscribers and the log what was committed."""
+
+import logging
+from collections import deque
+from collections.abc import Sequence
+
+import trio
+
+from actors.rules.records import Event, EventKind
+from actors.rules.values import printable
+
+logger = logging.getLogger("actors")
+
+_LEVELS = {
+    EventKind.DEAD: logging.ERROR,
+    EventKind.RETRYING: logging.INFO,
+    EventKind.CANCELLED: logging.INFO,
+    EventKind.PAUSED: logging.INFO,
+    EventKind.RESUMED: logging.INFO,
+}
+
+
+class Events:
+    """One subscription. When its buffer is full the oldest event goes, and `missed` counts it."""
+
+    def __init__(self, buffer: int) -> None:
+        self.missed = 0
+        self._buffer: deque[Event] = deque(maxlen=buffer)
+        self._readers = trio.lowlevel.ParkingLot()
+        self._closed = False
+
+    def _deliver(self, events: Sequence[Event]) -> None:
+        before = len(self._buffer)
+        self._buffer.extend(events)
+        self.missed += before + len(events) - len(self._buffer)
+        self._readers.unpark_all()
+
+    def _close(self) -> None:
+        self._closed = True
+        self._readers.unpark_all()
+
+    def receive_nowait(self) -> Event:
+        """The next event, or `trio.WouldBlock`."""
+        if not self._buffer:
+            raise trio.WouldBlock
+        return self._buffer.popleft()
+
+    def __aiter__(self) -> "Events":
+        return self
+
+    async def __anext__(self) -> Event:
+        # Yielding for every event would let a busy worker outrun the fastest reader.
+        if len(self._buffer) % 256 == 0:
+            await trio.lowlevel.checkpoint()
+        else:
+            await trio.lowlevel.checkpoint_if_cancelled()
+        while not self._buffer:
+            if self._closed:
+                raise StopAsyncIteration
+            await self._readers.park()
+        return self._buffer.popleft()
+
+
+def log(events: Sequence[Event]) -> None:
+    for event in events:
+        level = _LEVELS.get(event.kind, logging.DEBUG)
+        if not logger.isEnabledFor(level):
+            continue
+        if event.job_id is None:
+            parts = {"queue": event.queue, "task": event.task, "key": event.key}
+            subject = ", ".join(f"{name} {value}" for name, value in parts.items() if value)
+        else:
+            subject = f"job {event.job_id} ({event.task})"
+        message = f"{subject} {event.kind}" + (f": {event.error}" if event.error else "")
+        extra = {"job_id": event.job_id, "task": event.task}
+        logger.log(level, "%s", printable(message), extra=extra)

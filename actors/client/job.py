@@ -1,0 +1,67 @@
+"""Handles for stored jobs."""
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
+
+from actors.client.results import not_found
+from actors.rules.errors import ActorsError
+from actors.rules.records import JobInfo
+from actors.runtime.children import result_of
+from actors.store import queries, steering
+from actors.store.sql import Operation
+from actors.store.transaction import Transaction
+from actors.tasks.task import AnyTask
+
+if TYPE_CHECKING:
+    from actors.client.client import Client
+
+R_co = TypeVar("R_co", covariant=True)
+
+
+class Job(Generic[R_co]):
+    """A stored call. Every method raises `JobNotFound` once the job has been deleted."""
+
+    __slots__ = ("_client", "_task", "duplicate", "id")
+
+    def __init__(self, client: "Client", id: int, task: AnyTask | None, duplicate: bool) -> None:
+        self._client = client
+        self._task = task
+        self.id = id
+        self.duplicate = duplicate
+
+    def __repr__(self) -> str:
+        return f"<Job {self.id}{f' {self._task.name}' if self._task else ''}>"
+
+    async def result(self) -> R_co:
+        """Wait for the job to end. Cancelling the wait leaves the job alone."""
+        end = await self._client._results.wait(self.id)
+        kind = self._task.result_type if self._task else Any
+        result: R_co = result_of(end, self._client._codec, kind)
+        return result
+
+    async def info(self) -> JobInfo:
+        for info in await self._client._store.read(queries.describe, [self.id]):
+            return info
+        raise not_found(self.id)
+
+    async def cancel(self) -> bool:
+        """Cancel the job and its descendants. False if its end was already decided."""
+        return await self._steer(steering.cancel)
+
+    async def replay(self) -> bool:
+        """Run a dead or cancelled job again. False if it is in any other state."""
+        return await self._steer(steering.replay)
+
+    async def purge(self) -> bool:
+        """Delete the job and its descendants. False if they are unfinished or still needed."""
+        await self.info()
+        return await self._client._purge([self.id]) > 0
+
+    async def _steer(
+        self, operation: Callable[[Transaction, Sequence[int]], Operation[steering.Report]]
+    ) -> bool:
+        report = await self._client._store.write(operation, [self.id])
+        changed = report.get(self.id, not_found(self.id))
+        if isinstance(changed, ActorsError):
+            raise changed
+        return changed

@@ -1,0 +1,82 @@
+"""A job's error history: one line of JSON for each entry, bounded in size and number."""
+
+import json
+import traceback
+from functools import lru_cache
+from json.encoder import encode_basestring_ascii as quote
+from types import CodeType
+from typing import NamedTuple
+
+from actors.rules.records import ErrorInfo, moment
+from actors.rules.states import Phase
+from actors.rules.values import storable
+
+MAX_ENTRIES = 25
+MAX_MESSAGE = 2000
+MAX_TRACEBACK = 8000
+
+
+class Failure(NamedTuple):
+    type: str
+    message: str
+    traceback: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.type}: {self.message}" if self.message else self.type
+
+
+def describe(error: BaseException, cause: BaseException | None = None) -> Failure:
+    """Text for `error` that can always be stored, named after `cause` if that lies within it."""
+    cause = error if cause is None else cause
+    try:
+        message = storable(str(cause), MAX_MESSAGE)
+    except BaseException:
+        message = "<the error's __str__ failed>"
+    failure = Failure(storable(type(cause).__name__, 200), message)
+    try:
+        trace = storable(_traceback(error, failure), MAX_TRACEBACK)
+    except BaseException:
+        trace = "<the traceback could not be formatted>"
+    return Failure(failure.type, message, trace)
+
+
+def _traceback(error: BaseException, failure: Failure) -> str:
+    chained = error.__cause__ or error.__context__ or hasattr(error, "__notes__")
+    if chained or isinstance(error, BaseExceptionGroup | SyntaxError):
+        return "".join(traceback.format_exception(error))
+    frames = tuple(
+        (frame.f_code.co_filename, line, frame.f_code)
+        for frame, line in traceback.walk_tb(error.__traceback__)
+    )
+    return f"Traceback (most recent call last):\n{_stack(frames)}{failure}\n"
+
+
+# In a retry storm, formatting one stack over and over would cost more than the jobs do.
+@lru_cache(maxsize=256)
+def _stack(frames: tuple[tuple[str, int, CodeType], ...]) -> str:
+    summaries = [traceback.FrameSummary(path, line, code.co_name) for path, line, code in frames]
+    return "".join(traceback.format_list(summaries))
+
+
+def append(history: str | None, failure: Failure, attempt: int, phase: int, now: float) -> str:
+    """The history with one more entry. A full one keeps its first entry and its latest."""
+    kind, message, trace = map(quote, failure)
+    line = f"[{kind},{message},{trace},{attempt},{phase:d},{now:.3f}]"
+    if not history:
+        return line
+    first, *rest = history.split("\n")
+    return "\n".join([first, *rest[2 - MAX_ENTRIES :], line])
+
+
+def read(history: str | None) -> list[ErrorInfo]:
+    return [_entry(line) for line in history.split("\n")] if history else []
+
+
+def _entry(line: str) -> ErrorInfo:
+    kind, message, trace, attempt, phase, at = json.loads(line)
+    return ErrorInfo(kind, message, trace, attempt, Phase(phase).name.lower(), moment(at))
+
+
+def cause_of_end(history: str | None) -> ErrorInfo | None:
+    """The entry that ended the job. Failures of its abort step came after that."""
+    return next((entry for entry in reversed(read(history)) if entry.phase != "abort"), None)

@@ -1,0 +1,56 @@
+"""When a schedule ticks."""
+
+import math
+from dataclasses import dataclass
+from datetime import datetime
+from zoneinfo import ZoneInfo
+
+from cronsim import CronSim, CronSimError
+
+from actors.rules import values
+
+# Longer than any clock change. A search that starts this far back cannot begin inside a
+# repeated hour that matters, where local time alone does not say which pass it is.
+_LOOK_BACK = 3 * 3600
+
+
+@dataclass(frozen=True)
+class Interval:
+    seconds: float
+
+    def first_after(self, now: float) -> float:
+        return now + self.seconds
+
+    def advance(self, due: float, now: float) -> tuple[float, float]:
+        """The latest tick from `due` to `now`, and the one after it."""
+        latest = due + (now - due) // self.seconds * self.seconds
+        return latest, latest + self.seconds
+
+
+@dataclass(frozen=True)
+class Cron:
+    expression: str
+    zone: ZoneInfo
+
+    def __post_init__(self) -> None:
+        try:
+            CronSim(self.expression, datetime.now(self.zone))
+        except CronSimError as error:
+            values.refuse("when", self.expression, f'{error}; write cron as in "0 2 * * *"')
+
+    def first_after(self, now: float) -> float:
+        start = datetime.fromtimestamp(now, self.zone)
+        if start.fold:
+            start = datetime.fromtimestamp(now - _LOOK_BACK, self.zone)
+        ticks = (tick.timestamp() for tick in CronSim(self.expression, start))
+        return next((tick for tick in ticks if tick > now), math.inf)
+
+    def advance(self, due: float, now: float) -> tuple[float, float]:
+        """The latest tick from `due` to `now`, and the one after it."""
+        # Halve the gap, so that a long outage costs no more than a short one.
+        latest, limit = due, now
+        while (following := self.first_after(latest)) <= now:
+            middle = (following + limit) / 2
+            later = self.first_after(middle)
+            latest, limit = (later, limit) if later <= now else (following, middle)
+        return latest, following

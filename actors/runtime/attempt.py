@@ -1,0 +1,174 @@
+"""Running one attempt: from a claim, through middleware and the handler, to an outcome."""
+
+import functools
+import inspect
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from typing import Any
+
+from trio.lowlevel import disable_ki_protection
+
+from actors.rules import history
+from actors.rules.errors import ActorsError, PayloadError
+from actors.rules.gate import Scope
+from actors.rules.records import moment
+from actors.rules.states import Phase
+from actors.rules.work import Claim, Ending, NewJob, Outcome, Spawn
+from actors.runtime.children import Children
+from actors.runtime.context import JobContext, Surroundings, current
+from actors.runtime.settings import Middleware
+from actors.runtime.threads import Threads
+from actors.tasks.call import prepare
+from actors.tasks.signals import GiveUp, RetryAfter, Snooze
+from actors.tasks.task import AnyTask
+
+
+class _Hopeless(Exception):
+    """Wraps an error of ours that another attempt would only repeat."""
+
+
+class Attempts:
+    def __init__(
+        self,
+        tasks: Mapping[str, AnyTask],
+        middleware: Sequence[Middleware],
+        surroundings: Surroundings,
+    ) -> None:
+        self._tasks = tasks
+        self._middleware = middleware
+        self._surroundings = surroundings
+        self._codec = surroundings.codec
+        self.threads = Threads()
+
+    def begin(self, claim: Claim) -> JobContext:
+        job = JobContext(claim, self._surroundings)
+        current.set(job)
+        return job
+
+    # Ctrl-C must be able to break into a handler that never yields.
+    @disable_ki_protection
+    async def run(self, job: JobContext) -> Outcome:
+        """Raises whatever the handler raises; `failed` makes an outcome of that."""
+        claim = job._claim
+        task = self._tasks[claim.origin.task]
+        try:
+            if self._middleware:
+                value = await self._through_middleware(job, task)
+            else:
+                value = await self._call(task, claim)
+        finally:
+            job._returned = True
+        if claim.phase == Phase.ABORT:
+            return Outcome(claim, Ending.ABORTED)
+        kind = task.result_type if claim.phase else task.value_type
+        try:
+            result = self._codec.write_result(value, kind, task.name)
+        except PayloadError as error:
+            raise _Hopeless from error
+        if not claim.phase and (job._children or task.policy.finalize):
+            return self._spawned(job, task, result)
+        return Outcome(claim, Ending.COMPLETED, result)
+
+    def _call(self, task: AnyTask, claim: Claim) -> Awaitable[Any]:
+        try:
+            if claim.phase:
+                step, arguments = self._later_phase(task, claim)
+            else:
+                args, kwargs = task.parameters.read(claim.arguments, self._codec)
+        except PayloadError as error:
+            raise _Hopeless from error
+        if claim.phase:
+            return step(*arguments)
+        if task.is_async:
+            return task.function(*args, **kwargs)  # type: ignore[no-any-return]
+        return self._in_thread(functools.partial(task.function, *args, **kwargs))
+
+    async def _in_thread(self, function: Callable[[], Any]) -> Any:
+        value = await self.threads.run(function)
+        # A plain wrapper round an async function looks like a thread handler.
+        return await value if inspect.iscoroutine(value) else value
+
+    def _later_phase(
+        self, task: AnyTask, claim: Claim
+    ) -> tuple[Callable[..., Awaitable[Any]], list[Any]]:
+        assert claim.value is not None
+        what = f"task {task.name!r}: the value of its first phase"
+        arguments = [self._codec.read_result(claim.value, task.value_type, what)]
+        step = task.policy.finalize if claim.phase == Phase.FINALIZE else task.policy.abort
+        if step is None:
+            raise PayloadError(f"task {task.name!r} no longer has the step that this job needs")
+        if claim.phase == Phase.FINALIZE:
+            store = self._surroundings.store
+            arguments.append(Children(store, self._codec, claim.id, task.child_type))
+        return step, arguments
+
+    async def _through_middleware(self, job: JobContext, task: AnyTask) -> Any:
+        returned: list[Any] = []
+        raised: list[Exception] = []
+
+        async def call_handler() -> None:
+            job._children = []  # A middleware may call again after a failure.
+            try:
+                returned.append(await self._call(task, job._claim))
+            except Exception as error:
+                raised.append(error)
+                raise
+
+        call_next: Callable[[], Awaitable[None]] = call_handler
+        for middleware in reversed(self._middleware):
+            call_next = functools.partial(middleware, job, call_next)
+        await call_next()
+        if returned:
+            return returned[-1]
+        raise raised[-1] if raised else ActorsError("a middleware returned without call_next()")
+
+    def _spawned(self, job: JobContext, task: AnyTask, result: str) -> Outcome:
+        outcome = Outcome(job._claim, Ending.SPAWNED, result)
+        children: list[NewJob] = []
+        spawned = job._children or []
+        try:
+            calls = [call for call, _ in spawned]
+            children = prepare(calls, self._codec, self._surroundings.headers)
+        except ActorsError as error:
+            outcome.failure = history.describe(error)
+        for n, (placement, arguments, needs) in enumerate(children):
+            if spawned[n][1]:
+                children[n] = placement._replace(optional=1), arguments, needs
+        outcome.spawn = Spawn(children, bool(task.policy.finalize), bool(task.policy.abort))
+        return outcome
+
+    def failed(self, claim: Claim, error: BaseException, duration: float) -> Outcome:
+        """What the task's policy makes of an error."""
+        if isinstance(error, _Hopeless):
+            assert error.__cause__
+            return Outcome(claim, Ending.FAILED, failure=history.describe(error.__cause__))
+        causes = _leaves(error)
+        if all(isinstance(each, Snooze) for each in causes):
+            return Outcome(claim, Ending.SNOOZED, delay=max(each.seconds for each in causes))
+        causes = [each for each in causes if not isinstance(each, Snooze)]
+        retry = self._tasks[claim.origin.task].policy.retry
+        failure = history.describe(error, causes[0] if len(causes) == 1 else None)
+        outcome = Outcome(claim, Ending.FAILED, failure=failure)
+        if any(isinstance(each, GiveUp) for each in causes):
+            return outcome
+
+        outcome.unhealthy = True
+        failures, asked = claim.failures + 1, None
+        signal = next((each for each in causes if isinstance(each, RetryAfter)), None)
+        if signal:
+            asked = signal.seconds(moment(claim.origin.claimed_at + duration))
+        delay = retry.delay(failures, asked)
+        if signal and signal.pause:
+            scope = Scope("", claim.origin.task, claim.origin.key if signal.pause == "key" else "")
+            outcome.pause = scope, delay if asked is None else retry.floor(asked)
+        if failures < retry.attempts and all(
+            isinstance(each, RetryAfter) or retry.covers(each) for each in causes
+        ):
+            outcome.delay = delay
+        return outcome
+
+
+def _leaves(error: BaseException) -> list[Any]:
+    """The errors themselves, out of the groups that a handler's nurseries put round them."""
+    if isinstance(error, BaseExceptionGroup):
+        return [leaf for each in error.exceptions for leaf in _leaves(each)]
+    return [error]

@@ -1,0 +1,95 @@
+"""The finalizer writes outcomes in batches, and keeps each until the store has it."""
+
+import math
+from collections.abc import Sequence
+
+import trio
+from trio.lowlevel import enable_ki_protection
+
+from actors.rules import history
+from actors.rules.errors import InDoubt, Rejected, StoreAway, StoreError
+from actors.rules.work import Claim, Ending, Outcome
+from actors.runtime.lease import Lease
+from actors.runtime.tally import Tally
+from actors.store.settle import settle
+from actors.store.store import Store
+
+
+class Finalizer:
+    def __init__(self, store: Store, lease: Lease, tally: Tally, batch_limit: int) -> None:
+        self._store = store
+        self._lease = lease
+        self._tally = tally
+        self._batch_limit = batch_limit
+        self._give_up_at = math.inf
+        self.batch = 0
+
+    def give_up_after(self, seconds: float) -> None:
+        """A worker that is leaving cannot wait for the store for ever."""
+        self._give_up_at = trio.current_time() + seconds
+
+    @enable_ki_protection
+    async def run(
+        self,
+        outcomes: trio.MemoryReceiveChannel[Outcome],
+        freed: trio.MemorySendChannel[list[Claim]],
+    ) -> None:
+        with outcomes, freed:
+            async with trio.open_nursery() as nursery:
+                async for first in outcomes:
+                    batch = self._drain(first, outcomes)
+                    self._tally.add(batch)
+                    try:
+                        await self._write(batch, freed, retry_on=StoreAway)
+                    except StoreError:
+                        await self._write_singly(batch, freed, nursery)
+
+    def _drain(self, first: Outcome, outcomes: trio.MemoryReceiveChannel[Outcome]) -> list[Outcome]:
+        batch = [first]
+        try:
+            # Senders refill a bounded channel while it is drained, so only the limit ends this.
+            for _ in range(self._batch_limit - 1):
+                batch.append(outcomes.receive_nowait())
+        except (trio.WouldBlock, trio.EndOfChannel):
+            pass
+        self.batch = len(batch)
+        return batch
+
+    async def _write_singly(
+        self,
+        batch: list[Outcome],
+        freed: trio.MemorySendChannel[list[Claim]],
+        nursery: trio.Nursery,
+    ) -> None:
+        for outcome in batch:
+            try:
+                await self._write([outcome], freed, retry_on=StoreAway)
+            except StoreError as error:
+                if isinstance(error, Rejected):
+                    outcome = Outcome(outcome.claim, Ending.FAILED, failure=history.describe(error))
+                # It keeps trying by itself, so that it holds up no other job.
+                nursery.start_soon(self._write, [outcome], freed, StoreError)
+
+    @enable_ki_protection
+    async def _write(
+        self,
+        batch: Sequence[Outcome],
+        freed: trio.MemorySendChannel[list[Claim]],
+        retry_on: type[StoreError],
+    ) -> None:
+        failures, doubts = 0, []
+        while True:
+            try:
+                applied = await self._store.try_once(settle, batch)
+                break
+            except retry_on as error:
+                if trio.current_time() > self._give_up_at:
+                    return
+                if isinstance(error, InDoubt) and error.transaction:
+                    doubts.append(error.transaction)
+                failures += 1
+                await self._lease.back_off(error, failures)
+        if doubts and not applied:
+            # Nothing was left to write, so a commit whose reply was lost did happen.
+            self._store.publish(max(doubts, key=lambda tx: len(tx.events) + len(tx.ended)))
+        await freed.send([outcome.claim for outcome in batch])

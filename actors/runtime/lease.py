@@ -1,0 +1,54 @@
+"""This worker's lease, and the jobs that it holds under it."""
+
+import logging
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
+import trio
+
+from actors.backoff import full_jitter
+from actors.rules.errors import Contended, StoreError
+from actors.rules.work import Claim
+from actors.store import leases
+
+T = TypeVar("T")
+
+logger = logging.getLogger("actors")
+
+_COMPLAIN_EVERY = 10.0
+
+
+class Lease:
+    def __init__(self, beat: float) -> None:
+        self.held: dict[tuple[int, int], Claim] = {}  # By job and token, from claim to settle.
+        self._beat = beat
+        self._complained_at = float("-inf")
+        self.begin(0)
+
+    def begin(self, worker_id: int) -> None:
+        self.worker_id = worker_id
+        self._token = leases.first_token(worker_id)
+
+    def next_token(self) -> int:
+        self._token += 1
+        return self._token
+
+    async def back_off(self, error: StoreError, failures: int) -> None:
+        """Wait before the store is tried again: never so long that the lease could run out."""
+        now = trio.current_time()
+        # A lock that is taken for a moment is no news.
+        lasting = failures > 8 or (failures > 3 and not isinstance(error, Contended))
+        if lasting and now - self._complained_at > _COMPLAIN_EVERY:
+            self._complained_at = now
+            logger.warning("the worker keeps trying the store: %s", error)
+        await trio.sleep(full_jitter(failures, 0.01, self._beat))
+
+    async def insist(self, call: Callable[[], Awaitable[T]]) -> T:
+        """Repeat a call that is safe to repeat, until the store takes it."""
+        failures = 0
+        while True:
+            try:
+                return await call()
+            except StoreError as error:
+                failures += 1
+                await self.back_off(error, failures)

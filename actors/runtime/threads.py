@@ -1,0 +1,60 @@
+"""Handlers that run in threads, which can be asked to stop but not made to."""
+
+from collections.abc import Callable
+from typing import Any
+
+import outcome
+import trio
+
+
+class Abandoned(BaseException):
+    """The worker is leaving while the handler's thread still runs."""
+
+
+class _Watch:
+    """Stands in for a limiter, through which trio tells when a thread starts and ends.
+
+    The dispatcher's bound is the only limit on threads.
+    """
+
+    def __init__(self) -> None:
+        self.started = False
+        self.ended = trio.Event()
+
+    async def acquire_on_behalf_of(self, borrower: object) -> None:
+        self.started = True
+
+    def release_on_behalf_of(self, borrower: object) -> None:
+        self.ended.set()
+
+
+class Threads:
+    def __init__(self) -> None:
+        self._waits: set[trio.CancelScope] = set()
+        self._abandon_at = float("inf")
+
+    async def run(self, function: Callable[[], Any]) -> Any:
+        """If cancelled, waits for the thread. One that then returns has still returned."""
+        watch: Any = _Watch()
+        results: list[outcome.Outcome[Any]] = []
+        try:
+            await trio.to_thread.run_sync(
+                lambda: results.append(outcome.capture(function)),
+                abandon_on_cancel=True,
+                limiter=watch,
+            )
+        except trio.Cancelled:
+            if not watch.started:
+                raise
+            with trio.CancelScope(shield=True, deadline=self._abandon_at) as wait:
+                self._waits.add(wait)
+                await watch.ended.wait()
+            self._waits.remove(wait)
+            if not results:
+                raise Abandoned from None
+        return results[0].unwrap()
+
+    def abandon_after(self, seconds: float) -> None:
+        self._abandon_at = trio.current_time() + seconds
+        for wait in self._waits:
+            wait.deadline = self._abandon_at

@@ -1,0 +1,180 @@
+"""Small loops that every worker runs. Each is safe beside its twins, so there is no leader."""
+
+import logging
+import math
+from collections.abc import Awaitable, Callable, Iterable
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import trio
+from trio.lowlevel import enable_ki_protection
+
+from actors.rules.values import printable
+from actors.rules.work import NewJob
+from actors.runtime.context import Surroundings
+from actors.runtime.lease import Lease
+from actors.runtime.settings import Settings
+from actors.store import leases, limits, progress, pruning, timers
+from actors.store.hints import Topic
+from actors.store.sql import Operation
+from actors.store.store import Store
+from actors.tasks.schedule import Schedule
+
+T = TypeVar("T")
+
+logger = logging.getLogger("actors")
+
+_POLL_SECONDS = 1.0
+_PACE_SECONDS = 0.05
+_PROGRESS_SECONDS = 0.2
+_TIDY_SECONDS = 5.0
+# Long enough for any reply under load; a lease that is shorter cannot be kept anyway.
+_SHORTEST_TIMEOUT = 2.0
+
+
+@dataclass
+class Upkeep:
+    store: Store
+    lease: Lease
+    settings: Settings
+    stop_attempts: Callable[[Iterable[tuple[int, int]]], None]
+    _healthy_since: float = math.inf
+    _last_beat: float = -math.inf
+
+    async def _read(self, operation: Callable[..., Operation[T]], *args: Any) -> T:
+        return await self.lease.insist(lambda: self.store.try_once(operation, *args, write=False))
+
+    async def _write(self, operation: Callable[..., Operation[T]], *args: Any) -> T:
+        return await self.lease.insist(lambda: self.store.try_once(operation, *args))
+
+    @enable_ki_protection
+    async def heartbeat(
+        self, report: Callable[[], dict[str, Any]], register: Callable[[], Awaitable[int]]
+    ) -> None:
+        lease, beat = self.settings.lease, self.settings.beat
+        timeout = max(lease / 3, _SHORTEST_TIMEOUT)
+        last = self._healthy_since = trio.current_time()
+        while True:
+            renewed = await self.lease.insist(
+                lambda: self.store.try_once(
+                    leases.renew, self.lease.worker_id, report(), timeout=timeout
+                )
+            )
+            now = trio.current_time()
+            if now - last > lease * 0.6:
+                self._healthy_since = now
+            last = self._last_beat = now
+            if not renewed:
+                logger.warning(
+                    "the lease ran out, and other workers took %d jobs", len(self.lease.held)
+                )
+                self.stop_attempts(list(self.lease.held))
+                self.lease.begin(await self.lease.insist(register))
+                self.store.hints.ring([Topic.READY])
+            due = trio.current_time() + self.store.every(beat)
+            await trio.sleep_until(due)
+            if (stall := trio.current_time() - due) > max(
+                lease / 3, 0.5
+            ) and not self.store.solitary:
+                logger.warning(
+                    "the event loop stalled for %.1f s, against a lease of %g s; "
+                    "a handler that blocks should be a plain def, which runs in a thread",
+                    stall,
+                    lease,
+                )
+
+    @enable_ki_protection
+    async def rescue(self) -> None:
+        while True:
+            await trio.sleep(self.store.every(self.settings.beat))
+            for worker_id in await self._read(leases.find_silent, self._healthy_for()):
+                # Asked afresh at each try, since the store may go away in between.
+                if lost := await self.lease.insist(
+                    lambda each=worker_id: self.store.try_once(
+                        leases.rescue, each, self._healthy_for()
+                    )  # type: ignore[misc]
+                ):
+                    name, jobs = lost
+                    logger.warning("worker %s went silent; rescued %d jobs", printable(name), jobs)
+
+    def _healthy_for(self) -> float:
+        """How long this worker's heartbeats have been getting through without a gap."""
+        now = trio.current_time()
+        unbroken = now - self._last_beat < self.settings.lease * 0.6
+        return now - self._healthy_since if unbroken else 0.0
+
+    @enable_ki_protection
+    async def deliver_cancels(self) -> None:
+        with self.store.hints.listen(Topic.CANCEL) as hint:
+            while True:
+                await hint.wait(self.store.every(_POLL_SECONDS))
+                if self.lease.held:
+                    cancelled = await self._read(leases.find_cancelled)
+                    self.stop_attempts([each for each in cancelled if each in self.lease.held])
+                    await self.store.pace(_PACE_SECONDS)
+
+    @enable_ki_protection
+    async def fire_timers(self) -> None:
+        with self.store.hints.listen(Topic.TIMER) as hint:
+            while True:
+                hint.heard()
+                wait = await self._read(timers.time_to_next)
+                if wait <= 0 and await self._write(timers.fire):
+                    continue
+                # Rounding can leave a wait too short to move the clock.
+                wait = max(wait, 1e-6) if wait > 0 else _PACE_SECONDS
+                due = trio.current_time() + min(wait, self.store.every(_POLL_SECONDS))
+                await self.store.pace(min(max(wait, 0.002), _PACE_SECONDS))
+                await hint.wait(due - trio.current_time())
+
+    @enable_ki_protection
+    async def tick(self, schedule: Schedule, job: NewJob) -> None:
+        while True:
+            wait = await self._write(timers.tick, schedule.name, schedule.ticks, job)
+            # The store's clock may be set, or another worker may change the schedule.
+            await trio.sleep(min(max(wait, 1e-6), self.store.every(30.0)))
+
+    @enable_ki_protection
+    async def store_progress(self, around: Surroundings) -> None:
+        while True:
+            await around.reported.wait(math.inf)
+            jobs = [around.reporting.pop() for _ in range(len(around.reporting))]
+            # The outcome of an attempt that has returned carries its last report.
+            if reports := [
+                (j._claim, j._progress) for j in jobs if j._progress and not j._returned
+            ]:
+                await self._write(progress.store, reports)
+            await trio.sleep(_PROGRESS_SECONDS)
+
+    @enable_ki_protection
+    async def prune(self) -> None:
+        retention = self.settings.retention
+        assert isinstance(retention.min_age, timedelta)
+        min_age = retention.min_age.total_seconds()
+        while True:
+            after: int | None = 0
+            searching = 0.0
+            while after is not None:
+                started = trio.current_time()
+                doomed = await self._read(pruning.find_prunable, after, retention.keep, min_age)
+                if not doomed.jobs:
+                    searching += trio.current_time() - started
+                for batch in pruning.batches(doomed):
+                    await self._write(pruning.delete, batch)
+                after = doomed.resume_after
+            # Passing over many old jobs that must stay takes a small share of the time at most.
+            await trio.sleep(max(min(max(min_age / 10, 0.5), self._longest_rest), 50 * searching))
+
+    @property
+    def _longest_rest(self) -> float:
+        return 3600.0 if self.store.solitary else 60.0
+
+    @enable_ki_protection
+    async def tidy(self) -> None:
+        while True:
+            await trio.sleep(self._longest_rest if self.store.solitary else _TIDY_SECONDS)
+            while await self._read(limits.any_idle) and await self._write(limits.forget_idle, 2000):
+                pass
+            if await self._read(pruning.counts_need_tidying):
+                await self._write(pruning.tidy_counts)

@@ -1,0 +1,75 @@
+"""The one file that knows trio-asyncio, which aiosqlite and asyncpg need."""
+
+import logging
+import warnings
+from collections.abc import AsyncIterator, Coroutine
+from contextlib import asynccontextmanager
+from typing import Any, TypeVar
+
+import trio
+from trio.lowlevel import enable_ki_protection
+
+from actors.nurseries import unwrapped_nursery
+
+T = TypeVar("T")
+
+logger = logging.getLogger("actors")
+
+
+def _import() -> Any:
+    """Imported late, because importing it patches asyncio for the whole process."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", DeprecationWarning)
+        import trio_asyncio
+
+    # A KeyboardInterrupt inside the loop's own code would leave its futures unresolved for ever.
+    # Protected, it is delivered to the main task instead.
+    loop = trio_asyncio.BaseTrioEventLoop
+    for name in ("_main_loop", "_io_task", "run_aio_coroutine"):
+        enable_ki_protection(getattr(loop, name))
+    return trio_asyncio
+
+
+class Bridge:
+    def __init__(self, loop: Any) -> None:
+        self._loop = loop
+
+    @enable_ki_protection
+    async def run(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        """Run asyncio code. Cancelling this cancels it, and waits until it has unwound."""
+        result: T = await self._loop.run_aio_coroutine(coroutine)
+        return result
+
+    def of_caller(self) -> "Bridge":
+        """The loop that the calling task opened, which its own connections belong to."""
+        return Bridge(_import().current_loop.get() or self._loop)
+
+
+@asynccontextmanager
+async def open_bridge() -> AsyncIterator[Bridge]:
+    """A loop in a shielded task of its own, so that it neither wraps nor hides the caller's."""
+    trio_asyncio = _import()
+    opened, closing = trio.Event(), trio.Event()
+    loops = []
+
+    @enable_ki_protection
+    async def host() -> None:
+        with trio.CancelScope(shield=True):
+            async with trio_asyncio.open_loop() as loop:
+                loop.set_exception_handler(_log_stray_error)
+                loops.append(loop)
+                opened.set()
+                await closing.wait()
+
+    async with unwrapped_nursery() as nursery:
+        try:
+            # nursery.start would deadlock on the shield if the caller is already cancelled.
+            nursery.start_soon(host)
+            await opened.wait()
+            yield Bridge(loops[0])
+        finally:
+            closing.set()
+
+
+def _log_stray_error(loop: Any, context: dict[str, Any]) -> None:
+    logger.debug("asyncio: %s", context["message"], exc_info=context.get("exception"))

@@ -1,0 +1,280 @@
+"""Claiming: choosing which jobs start now, admitting them through their gates, taking them."""
+
+import math
+from collections import deque
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from itertools import groupby
+
+from actors.rules.gate import Gate, HoldReason, Scope, Usage
+from actors.rules.policy import Limits
+from actors.rules.records import EventKind
+from actors.rules.values import MAX_COUNT, MAX_ID
+from actors.rules.work import Claim, Origin
+from actors.store import lanes, leases
+from actors.store.lanes import Lane, Line
+from actors.store.limits import Gates
+from actors.store.sql import Operation
+from actors.store.transaction import Transaction
+
+_RANKS_REMEMBERED = 8
+# Seeking past many held keys costs time, so such a line then rests this long for each.
+_MANY_KEYS, _REST_PER_KEY, _LONGEST_REST = 200, 0.0004, 10.0
+
+_LOCK_SUSPECT = """
+    SELECT state, coalesce(expires_at > :now, true) FROM actors_jobs WHERE id = :id {skip}"""
+_TAKE = """
+    UPDATE actors_jobs SET state = 'running', token = :token, started_at = :now, expires_at = NULL
+    WHERE id IN :ids
+    RETURNING id, {arguments}, run_at, failures, crashes, phase, timeout, parent_id, root_id,
+        optional, coalesce(scheduled_for, created_at), headers,
+        CASE WHEN phase > 0 THEN result END"""
+
+
+@dataclass(slots=True)
+class Request:
+    token: int
+    slots: int
+    tasks: Collection[str]
+    queues: Collection[str] | None = None
+    room_here: Mapping[str, int] = field(default_factory=dict)  # Tasks with max_in_flight.
+    held: Collection[Scope] = ()
+    min_priority: int | None = None
+    takes_suspect: bool = True
+    lines: list[Line] | None = None  # An earlier survey that is still good.
+
+
+@dataclass
+class Turns:
+    """Whose turn it is. A worker keeps this from one claim to the next."""
+
+    served: dict[str, float] = field(default_factory=dict)  # Jobs by weight, of busy queues.
+    last_keys: dict[str, dict[int, str]] = field(default_factory=dict)  # By queue and rank.
+
+
+@dataclass
+class Claimed:
+    claims: list[Claim] = field(default_factory=list)
+    lines: list[Line] = field(default_factory=list)
+    holds: dict[Scope, float] = field(default_factory=dict)  # Seconds until each may open.
+    contended: bool = False
+
+
+def claim(tx: Transaction, request: Request, turns: Turns) -> Operation[Claimed]:
+    if not (yield from leases.hold(tx, request.token)):
+        return Claimed(contended=True)
+    lines = request.lines or [
+        line
+        for line in (yield from lanes.survey())
+        if line.task in request.tasks and (request.queues is None or line.queue in request.queues)
+    ]
+    claiming = _Claiming(tx, request, turns, Claimed(lines=lines))
+    if request.held:
+        held = request.held
+        lines = [
+            line
+            for line in lines
+            if (line.queue, "", "") not in held
+            and ("", line.task, "") not in held
+            and (line.queue, line.task, "") not in held
+        ]
+    if lines:
+        yield from claiming.run(lines)
+    return claiming.result
+
+
+class _Claiming:
+    def __init__(self, tx: Transaction, request: Request, turns: Turns, result: Claimed) -> None:
+        self.tx = tx
+        self.request = request
+        self.turns = turns
+        self.result = result
+        self.gates = Gates(tx)
+        self.max_rank = MAX_COUNT if request.min_priority is None else -request.min_priority
+        self.bulkheads = {
+            task: Gate(Scope(task=task), Limits(cap=MAX_COUNT), Usage(), 0, False, MAX_COUNT - room)
+            for task, room in request.room_here.items()
+        }
+
+    def run(self, lines: list[Line]) -> Operation[None]:
+        yield from self.gates.open([(line.queue, line.task) for line in lines])
+        if self.request.takes_suspect:
+            yield from self._take_suspect([line for line in lines if line.has_suspects])
+        queues: dict[str, list[Line]] = {}
+        for line in lines:
+            if line.head and line.rank <= self.max_rank and self._is_open(self._gates_of(line)):
+                queues.setdefault(line.queue, []).append(line)
+
+        # A queue that was idle joins the busy ones as their equal, with no credit saved up.
+        served = self.turns.served
+        level = min((served[queue] for queue in queues if queue in served), default=0.0)
+        served = self.turns.served = {q: v - level for q, v in served.items() if q in queues}
+        for queue in queues:
+            served.setdefault(queue, 0.0)
+
+        while served and (wanted := self.request.slots - len(self.result.claims)):
+            weights = {queue: self.gates.policy(queue).weight for queue in served}
+            per_weight = wanted / sum(weights.values())
+            picked: list[Lane] = []
+            for queue in sorted(served, key=served.__getitem__):
+                if share := min(wanted, math.ceil(per_weight * weights[queue])):
+                    got = yield from self._pick(queue, queues[queue], share, picked)
+                    wanted -= got
+                    served[queue] += got / weights[queue]
+                    if got < share:
+                        del served[queue]
+            yield from self._take(picked)
+        self.turns.last_keys = {q: v for q, v in self.turns.last_keys.items() if q in queues}
+        yield from self.gates.save()
+
+    def _gates_of(self, line: Line) -> list[Gate]:
+        gates = self.gates.of_line(line.queue, line.task)
+        return [*gates, self.bulkheads[line.task]] if line.task in self.bulkheads else gates
+
+    def _is_open(self, gates: list[Gate]) -> bool:
+        """Whether all have room. For one that has none, note when to look again."""
+        closed = [gate for gate in gates if gate.room <= 0]
+        for gate in closed:
+            if gate.until < math.inf:
+                self.result.holds[gate.scope] = gate.until - self.tx.now
+        return not closed
+
+    def _admissible(self, line: Line, found: list[Lane]) -> Operation[list[Lane]]:
+        """Give the lanes their gates, and return those that are open."""
+        shared = self._gates_of(line)
+        yield from self.gates.open_keys(line.task, [lane.key for lane in found])
+        for lane in found:
+            lane.gates = shared + self.gates.of_key(line.queue, line.task, lane.key)
+        return [lane for lane in found if not lane.gates or self._is_open(lane.gates)]
+
+    def _take_suspect(self, lines: list[Line]) -> Operation[None]:
+        for line in lines:
+            for lane in (yield from self._admissible(line, (yield from lanes.suspects(line)))):
+                rows = yield _LOCK_SUSPECT, {"id": lane.edge, "now": self.tx.now}
+                if rows and rows[0][0] == "pending" and rows[0][1] and lane.rank <= self.max_rank:
+                    lane.ahead = [lane.edge]
+                    lane.take(1)
+                    yield from self._take([lane])
+                    return
+
+    def _open_lanes(self, line: Line, wanted: int) -> Operation[list[Lane]]:
+        """The line's next `wanted` open lanes, in turn."""
+        assert line.head
+        if not line.several:
+            return (yield from self._admissible(line, [Lane(line, line.rank, line.key, line.head)]))
+        found: list[Lane] = []
+        held = 0
+        for after, end in lanes.in_turn(self.turns.last_keys.get(line.queue, {}), self.max_rank):
+            more = not lanes.beyond(line.rank, line.key, end)
+            while more and len(found) < wanted:
+                steps = min(wanted - len(found) + held, 5000)
+                walked = yield from lanes.walk(line, after, end, steps)
+                admissible = yield from self._admissible(line, walked)
+                found += admissible
+                held += len(walked) - len(admissible)
+                if more := len(walked) == steps:
+                    after = walked[-1].rank, walked[-1].key
+        if len(found) < wanted and held > _MANY_KEYS:
+            self._rest(line)
+        return found[:wanted]
+
+    def _rest(self, line: Line) -> None:
+        # A cap opens as soon as a job ends, so keys that only caps hold earn no rest.
+        held = self.gates.count_closed(but=HoldReason.CAP)
+        if held > _MANY_KEYS:
+            rest = min(held * _REST_PER_KEY, _LONGEST_REST)
+            self.result.holds[Scope(line.queue, line.task)] = rest
+
+    def _pick(
+        self, queue: str, lines: list[Line], share: int, picked: list[Lane]
+    ) -> Operation[int]:
+        """Admit up to `share` jobs of one queue: by priority, then keys in turn, then by age."""
+        lifo = self.gates.policy(queue).lifo
+        last_keys = self.turns.last_keys.setdefault(queue, {})
+        found: list[Lane] = []
+        for line in lines:
+            if self._is_open(self._gates_of(line)):
+                most = min([share, *(gate.room for gate in self._gates_of(line))])
+                found += yield from self._open_lanes(line, most)
+        if not found:
+            return 0
+
+        def turn(lane: Lane) -> tuple[int, bool, str]:
+            return lane.rank, lane.rank in last_keys and lane.key <= last_keys[lane.rank], lane.key
+
+        found.sort(key=turn)
+        for lane in found if lifo else ():
+            lane.edge = MAX_ID
+        depth = min(math.ceil(share / len(found)), max(lane.room for lane in found))
+        self.result.contended |= yield from lanes.peek(self.tx, found, depth, lifo=lifo)
+
+        wanted = share
+        for rank, equals in groupby(found, lambda lane: lane.rank):
+            ring = deque(list(group) for _, group in groupby(equals, lambda lane: lane.key))
+            keyed = len(ring) > 1 or any(lane.line.several for lane in ring[0])
+            while wanted and ring:
+                group = ring.popleft()
+                key, count = group[0].key, 1 if ring else wanted
+                got = yield from self._pick_oldest(group, count, wanted // (len(ring) + 1), lifo)
+                wanted -= got
+                if got == count:
+                    ring.append(group)
+                if got and keyed:
+                    last_keys.pop(rank, None)
+                    last_keys[rank] = key
+        while len(last_keys) > _RANKS_REMEMBERED:
+            del last_keys[next(iter(last_keys))]
+        picked += [lane for lane in found if lane.taken]
+        return share - wanted
+
+    def _pick_oldest(self, group: list[Lane], count: int, depth: int, lifo: bool) -> Operation[int]:
+        """Admit up to `count` jobs of one key, in order across its tasks."""
+        wanted = count
+        while wanted:
+            group = [lane for lane in group if not lane.gates or self._is_open(lane.gates)]
+            if empty := [lane for lane in group if not lane.ahead and not lane.drained]:
+                most = min(max(depth, wanted), max(lane.room for lane in empty))
+                yield from lanes.peek(self.tx, empty, most, lifo=lifo)
+            group = [lane for lane in group if lane.ahead]
+            if not group:
+                break
+            if len(group) == 1:
+                [lane] = group
+                got = min(wanted, len(lane.ahead), lane.room)
+                lane.take(got)
+                wanted -= got
+                continue
+            merged = [(job, n) for n, lane in enumerate(group) for job in lane.ahead]
+            for _, n in sorted(merged, reverse=lifo)[:wanted]:
+                lane = group[n]
+                if lane.room > 0:
+                    lane.take(1)
+                    wanted -= 1
+                    # Its next job, not yet seen, may be older than all that are left.
+                    if not lane.ahead and not lane.drained:
+                        break
+        return count - wanted
+
+    def _take(self, picked: list[Lane]) -> Operation[None]:
+        tx, token = self.tx, self.request.token
+        origins: dict[int, Origin] = {}
+        for lane in picked:
+            line = lane.line
+            origin = Origin(line.queue, line.task, lane.key, token, tx.now)
+            for gate in lane.gates:
+                origin.limited |= bool(gate.limits.cap)
+                origin.probe |= gate.probing
+            origins.update(dict.fromkeys(lane.taken, origin))
+            tx.count(origin, "pending", "running", len(lane.taken))
+            # A survey that is used again then starts past the index entries of taken jobs.
+            if not line.several and line.head == lane.taken[0] < lane.taken[-1]:
+                line.head = lane.taken[-1] + 1
+        if not origins:
+            return
+        rows = {
+            row[0]: row for row in (yield _TAKE, {"ids": origins, "token": token, "now": tx.now})
+        }
+        self.result.claims += [Claim(origin, *rows[job]) for job, origin in origins.items()]
+        if tx.watched:
+            for job, origin in origins.items():
+                tx.record(EventKind.STARTED, job, origin)

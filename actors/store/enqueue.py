@@ -1,0 +1,262 @@
+"""Storing new jobs: one path for single calls, batches, children and schedules."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from actors.rules.errors import Contended, DuplicateJob, QueueFull
+from actors.rules.records import EventKind
+from actors.rules.states import Phase, State
+from actors.rules.work import NewJob, Placement
+from actors.store import dependencies
+from actors.store.hints import Topic
+from actors.store.schema import HOLDS_KEY, reserve_ids
+from actors.store.sql import Operation, Rows
+from actors.store.transaction import Transaction
+
+_CHUNK_JOBS = 5000
+_CHUNK_BYTES = 16 * 2**20
+
+_INSERT = "INSERT INTO actors_jobs ({names}) SELECT {names} FROM {rows}"
+_INSERT_KEYED = f"{_INSERT} WHERE true ON CONFLICT DO NOTHING RETURNING id"
+_HOLDERS = f"""
+    SELECT task, key, unique_key, id, queue, state, phase FROM actors_jobs
+    WHERE unique_key IN :keys AND {HOLDS_KEY}"""
+_LOCKED_HOLDERS = f"{_HOLDERS} AND task IN :tasks ORDER BY {{place}} {{lock}}"
+_SUPERSEDE = "UPDATE actors_jobs SET superseded = 1 WHERE id IN :ids"
+_REPLACE = """
+    UPDATE actors_jobs SET state = r.state, arguments = r.arguments, headers = r.headers,
+        run_at = r.run_at, scheduled_for = r.run_at, expires_at = r.expires_at, failures = 0
+    FROM {rows} WHERE actors_jobs.id = r.id"""
+_BACKLOG = """
+    SELECT queue, sum(scheduled + blocked + pending) FROM actors_counts
+    WHERE queue IN :queues GROUP BY queue"""
+
+UniqueKey = tuple[str, str, str | None]
+
+
+class Holder(NamedTuple):
+    task: str
+    key: str
+    unique_key: str
+    id: int
+    queue: str
+    state: str
+    phase: int
+
+
+class Family(NamedTuple):
+    """The parent and the root of each entry of a batch."""
+
+    parents: Sequence[int]
+    roots: Sequence[int]
+
+
+def enqueue(
+    tx: Transaction,
+    jobs: Sequence[NewJob],
+    max_pending: Mapping[str, int] | None = None,
+    family: Family | None = None,
+) -> Operation[list[int]]:
+    """Store the jobs and return their ids in order. The id of a duplicate is negated."""
+    placements, arguments, needs = zip(*jobs, strict=True)
+    batch = _Batch(tx, placements, arguments, family)
+    batch.ids = yield from reserve_ids(tx, len(jobs))
+    if any(batch.columns["unique_key"]):
+        yield from batch.resolve_keys()
+    if any(needs) or batch.successions:
+        batch.blocked = yield from dependencies.link(
+            tx,
+            dependencies.Request(
+                batch.ids,
+                needs,
+                placements,
+                {batch.ids[entry] for entry in batch.new},
+                {holder.id for holder in batch.replaced},
+                batch.successions,
+                family.parents[0] if family else None,
+            ),
+        )
+    if max_pending:
+        yield from _check_room(tx, max_pending, [placements[entry] for entry in batch.new])
+    yield from batch.write()
+
+    ids = list(batch.ids)
+    for entry in batch.duplicates:
+        ids[entry] = -ids[entry]
+    if tx.watched:
+        for job_id, placement in zip(ids, placements, strict=True):
+            tx.record(EventKind.ENQUEUED, abs(job_id), placement, duplicate=job_id < 0)
+    return ids
+
+
+class _Batch:
+    def __init__(
+        self,
+        tx: Transaction,
+        placements: Sequence[Placement],
+        arguments: Sequence[str],
+        family: Family | None,
+    ) -> None:
+        self.tx = tx
+        self.placements = placements
+        self.arguments = arguments
+        self.family = family
+        # Calls without options share one placement, which then stands for them all.
+        first = placements[0]
+        self.alike = first == placements[-1] and placements.count(first) == len(placements)
+        distinct = placements[:1] if self.alike else placements
+        self.columns = dict(zip(Placement._fields, zip(*distinct, strict=True), strict=True))
+        self.ids: Sequence[int] = ()
+        self.new: Sequence[int] = range(len(placements))  # The entries that become rows.
+        self.duplicates: list[int] = []
+        self.replaced: dict[Holder, int] = {}
+        self.successions: dict[int, int] = {}  # New job -> the started holder that it follows.
+        self.blocked: set[int] = set()
+
+    def resolve_keys(self) -> Operation[None]:
+        ids = self.ids = list(self.ids)
+        first: dict[UniqueKey, int] = {}
+        newest: dict[UniqueKey, int] = {}  # The last entry that replaces.
+        keyless, repeats = [], []
+        for entry, each in enumerate(self.placements):
+            if each.unique_key is None:
+                keyless.append(entry)
+                continue
+            key = each.task, each.key, each.unique_key
+            if first.setdefault(key, entry) != entry:
+                repeats.append((entry, key))
+            if each.replace:
+                newest[key] = entry
+
+        holders = yield from _find_holders(_HOLDERS, first)
+        if newest and not self.family:
+            holders = {key: holder for key, holder in holders.items() if key not in newest}
+            holders |= yield from _find_holders(_LOCKED_HOLDERS, newest)
+
+        keyed = []
+        # Inserting in one order keeps two batches with the same keys from deadlocking.
+        for key in sorted(first) if self.tx.dialect.concurrent else first:
+            entry, holder = first[key], holders.get(key)
+            if holder and self.family and not self.placements[entry].optional:
+                raise DuplicateJob(f"a child's unique key {key[2]!r} is held by job {holder.id}")
+            if holder and key in newest and not self.family:
+                if holder.state == State.RUNNING or holder.phase != Phase.RUN:
+                    self.successions[ids[entry]] = holder.id
+                    holder = None
+                else:
+                    self.replaced[holder] = newest[key]
+            if holder:
+                ids[entry] = holder.id
+                self.duplicates.append(entry)
+            else:
+                keyed.append(newest.get(key, entry))
+        for entry, key in repeats:
+            ids[entry] = ids[first[key]]
+            self.duplicates.append(entry)
+        self.new = keyless + keyed
+
+    def write(self) -> Operation[None]:
+        if self.successions:
+            yield _SUPERSEDE, {"ids": self.successions.values()}
+        if self.replaced:
+            yield from self._replace()
+        size = max(1, min(_CHUNK_JOBS, _CHUNK_BYTES // max(map(len, self.arguments))))
+        for start in range(0, len(self.new), size):
+            yield from self._insert(self.new[start : start + size])
+
+    def _insert(self, entries: Sequence[int]) -> Operation[None]:
+        def pick(column: Sequence[Any]) -> Any:
+            if len(column) == 1:
+                return column[0]
+            if isinstance(entries, range):
+                return column[entries.start : entries.stop]
+            return [column[entry] for entry in entries]
+
+        columns = {name: pick(self.columns[name]) for name in _STORED_AS_GIVEN}
+        if self.family:
+            columns |= {"parent_id": pick(self.family.parents), "root_id": pick(self.family.roots)}
+        timed = any(any(self.columns[name]) for name in ("delay", "expires_in"))
+        if (
+            timed
+            or self.blocked
+            or self.columns["run_at"].count(None) < len(self.columns["run_at"])
+        ):
+            starts = [self._start(entry, self.ids[entry] in self.blocked) for entry in entries]
+            states, run_ats, expiries = zip(*starts, strict=True)
+            columns |= {"state": states, "run_at": run_ats, "expires_at": expiries}
+            columns["scheduled_for"] = run_ats
+            for entry, state in zip(entries, states, strict=True):
+                self.tx.count(self.placements[entry], None, state)
+        else:
+            columns |= {"state": "pending", "run_at": self.tx.now}
+            self.tx.hints.add(Topic.READY)
+            self._count_pending(entries)
+
+        ids, arguments = pick(self.ids), pick(self.arguments)
+        rows = Rows(len(entries), id=ids, arguments=arguments, created_at=self.tx.now, **columns)
+        if self.tx.dialect.concurrent and any(self.columns["unique_key"]):
+            if len((yield _INSERT_KEYED, {"rows": rows})) < len(entries):
+                raise Contended("another transaction took a unique key first")
+        else:
+            yield _INSERT, {"rows": rows}
+
+    def _count_pending(self, entries: Sequence[int]) -> None:
+        if self.alike:
+            self.tx.count(self.placements[0], None, "pending", len(entries))
+            return
+        lanes = Counter([self.placements[entry][:2] for entry in entries])
+        for lane, jobs in lanes.items():
+            self.tx.count(Placement(*lane), None, "pending", jobs)
+
+    def _replace(self) -> Operation[None]:
+        rows = []
+        for holder, entry in self.replaced.items():
+            start = self._start(entry, holder.state == State.BLOCKED or holder.id in self.blocked)
+            self.tx.count(holder, holder.state, start[0])
+            rows.append((holder.id, self.arguments[entry], self.placements[entry].headers, *start))
+        yield _REPLACE, {"rows": Rows.of("id arguments headers state run_at expires_at", rows)}
+
+    def _start(self, entry: int, blocked: bool) -> tuple[str, float, float | None]:
+        """The state, start time and expiry time of an entry."""
+        each, now = self.placements[entry], self.tx.now
+        run_at = now + (each.delay or 0.0) if each.run_at is None else each.run_at
+        state = "blocked" if blocked else "scheduled" if run_at > now else "pending"
+        if state == "pending":
+            self.tx.hints.add(Topic.READY)
+        if state != "pending" or each.expires_in:
+            self.tx.hints.add(Topic.TIMER)
+        return state, run_at, now + each.expires_in if each.expires_in else None
+
+
+_STORED_AS_GIVEN = "queue task key rank timeout fail_fast unique_key headers optional".split()  # noqa: SIM905
+
+
+def _find_holders(
+    statement: str, keys: Mapping[UniqueKey, int]
+) -> Operation[dict[UniqueKey, Holder]]:
+    tasks, _, unique_keys = zip(*keys, strict=True)
+    rows = yield statement, {"keys": unique_keys, "tasks": set(tasks)}
+    return {key: Holder(*row) for row in rows if (key := tuple(row[:3])) in keys}
+
+
+def find_holders(keys: Sequence[UniqueKey]) -> Operation[dict[UniqueKey, Holder]]:
+    return (yield from _find_holders(_HOLDERS, dict.fromkeys(keys, 0))) if keys else {}
+
+
+def _check_room(
+    tx: Transaction, max_pending: Mapping[str, int], new: list[Placement]
+) -> Operation[None]:
+    wanted = Counter(each.queue for each in new if max_pending.get(each.queue))
+    if not wanted:
+        return
+    if not tx.borrowed:
+        yield from tx.lock(f"backlog {queue}" for queue in wanted)
+    yield from tx.write_counts()
+    backlog = dict((yield _BACKLOG, {"queues": wanted}))
+    for queue, jobs in wanted.items():
+        if (waiting := backlog.get(queue, 0)) + jobs > max_pending[queue]:
+            raise QueueFull(
+                f"queue {queue!r} has {waiting} jobs waiting, and {jobs} more "
+                f"would pass its max_pending of {max_pending[queue]}"
+            )

@@ -1,0 +1,144 @@
+"""Finding ready jobs by seeks in the ready index, however many others lie between them.
+
+A line is the pending jobs of one task in one queue. A lane is those of a line that share a
+priority and a key. Within a lane, jobs go by id.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from actors.rules.gate import Gate
+from actors.rules.values import MAX_COUNT, MAX_ID
+from actors.store.schema import READY, SUSPECT
+from actors.store.sql import Operation, Rows
+from actors.store.transaction import Transaction
+
+# A place between lanes: just after this rank and key. A key of None is after all keys.
+Position = tuple[int, str | None]
+FIRST: Position = (-MAX_COUNT - 1, None)
+
+
+def _next_lane(line: str, after: str) -> str:
+    """SQL for the id of the first job in the lane after the one of row `after`."""
+    lanes = f"SELECT id FROM actors_jobs WHERE {READY} AND {line}"
+    return f"""coalesce(
+        ({lanes} AND rank = {after}.rank AND key > {after}.key ORDER BY key, {{place}} LIMIT 1),
+        ({lanes} AND rank > {after}.rank ORDER BY rank, key, {{place}} LIMIT 1))"""
+
+
+_IN_LINE = "queue = line.queue AND task = line.task"
+_SURVEY = f"""
+    SELECT line.queue, line.task, head.rank, head.key, head.id,
+        {_next_lane(_IN_LINE, "head")},
+        (SELECT 1 FROM actors_jobs WHERE {SUSPECT} AND {_IN_LINE} LIMIT 1)
+    FROM (
+        SELECT queue, task FROM actors_counts GROUP BY queue, task HAVING sum(pending) > 0
+    ) AS line LEFT JOIN actors_jobs head ON head.id = (
+        SELECT id FROM actors_jobs WHERE {READY} AND {_IN_LINE}
+        ORDER BY rank, key, {{place}} LIMIT 1)"""
+_WALK = f"""
+    WITH RECURSIVE walk(step, rank, key, id) AS (
+        SELECT 0, CAST(:rank AS integer), CAST(:key AS text) {{collate}}, CAST(0 AS bigint)
+        UNION ALL
+        SELECT walk.step + 1, j.rank, j.key, j.id FROM walk JOIN actors_jobs j
+            ON j.id = {_next_lane("queue = :queue AND task = :task", "walk")}
+        WHERE walk.step < :steps AND (walk.rank < :end_rank OR walk.rank = :end_rank
+            AND coalesce(walk.key < :end_key, true))
+    ) SELECT rank, key, id FROM walk WHERE step > 0"""
+_PEEK = f"""
+    SELECT r.n, {{list_begin}}
+        SELECT id FROM actors_jobs WHERE {READY}
+            AND queue = r.queue AND task = r.task AND rank = r.rank AND key = r.key
+            AND {{place}} %s r.id AND coalesce(expires_at > :now, true)
+        ORDER BY {{place}} %s LIMIT :depth {{skip}}
+    {{list_end}} FROM {{rows}}"""
+_PEEKS = {False: _PEEK % (">=", "ASC"), True: _PEEK % ("<=", "DESC")}
+_SUSPECTS = f"""
+    SELECT rank, key, min({{place}}) FROM actors_jobs
+    WHERE {SUSPECT} AND queue = :queue AND task = :task GROUP BY rank, key ORDER BY 1, 3"""
+
+
+@dataclass(slots=True)
+class Line:
+    queue: str
+    task: str
+    rank: int  # These three are of its first lane, if it has one.
+    key: str
+    head: int | None
+    several: int | None  # Whether it has more lanes.
+    has_suspects: int | None
+
+
+@dataclass(slots=True)
+class Lane:
+    line: Line
+    rank: int
+    key: str
+    edge: int  # The next job to look at has this id or lies beyond it.
+    gates: list[Gate] = field(default_factory=list)
+    ahead: list[int] = field(default_factory=list)  # Jobs seen and locked, the next one last.
+    taken: list[int] = field(default_factory=list)
+    drained: bool = False
+
+    @property
+    def room(self) -> int:
+        return min([gate.room for gate in self.gates]) if self.gates else MAX_COUNT
+
+    def take(self, count: int) -> None:
+        ids = self.ahead[: -count - 1 : -1]
+        del self.ahead[-count:]
+        self.taken += ids
+        for gate in self.gates:
+            gate.admit(ids)
+
+
+def survey() -> Operation[list[Line]]:
+    return [Line(*row) for row in (yield _SURVEY, {})]
+
+
+def suspects(line: Line) -> Operation[list[Lane]]:
+    """The first suspect of each lane. Suspects are kept out of the ready index."""
+    rows = yield _SUSPECTS, {"queue": line.queue, "task": line.task}
+    return [Lane(line, *row) for row in rows]
+
+
+def walk(line: Line, after: Position, end: Position, steps: int) -> Operation[list[Lane]]:
+    """The line's first `steps` lanes between two positions."""
+    (rank, key), (end_rank, end_key) = after, end
+    bounds = {"rank": rank, "key": key, "end_rank": end_rank, "end_key": end_key}
+    rows = yield _WALK, {"queue": line.queue, "task": line.task, "steps": steps, **bounds}
+    lanes = [Lane(line, *row) for row in rows]
+    if lanes and beyond(lanes[-1].rank, lanes[-1].key, end):
+        lanes.pop()
+    return lanes
+
+
+def beyond(rank: int, key: str, end: Position) -> bool:
+    return rank > end[0] or (rank == end[0] and end[1] is not None and key > end[1])
+
+
+def in_turn(last_keys: dict[int, str], max_rank: int) -> Iterator[tuple[Position, Position]]:
+    """Stretches that cover a line once: by rank, and in each from the key after its last served."""
+    start = FIRST
+    for rank, key in sorted(last_keys.items()):
+        if rank <= max_rank:
+            yield start, (rank - 1, None)
+            yield (rank, key), (rank, None)
+            yield (rank - 1, None), (rank, key)
+            start = rank, None
+    yield start, (max_rank, None)
+
+
+def peek(tx: Transaction, lanes: Sequence[Lane], depth: int, *, lifo: bool) -> Operation[bool]:
+    """Lock the next `depth` jobs of each lane. True if another worker got to one first."""
+    starts = [(l.line.queue, l.line.task, l.rank, l.key, l.edge) for l in lanes]  # noqa: E741
+    rows = Rows.of("queue task rank key id", starts, n=range(len(lanes)))
+    contended = False
+    for n, found in (yield _PEEKS[lifo], {"rows": rows, "depth": depth, "now": tx.now}):
+        lane, ids = lanes[n], tx.dialect.read_list(found)
+        ids.sort(reverse=not lifo)
+        lane.ahead, lane.drained = ids, len(ids) < depth
+        contended |= not ids or (ids[-1] != lane.edge and lane.edge != MAX_ID)
+        if ids:
+            lane.edge = ids[0] - 1 if lifo else ids[0] + 1
+    return contended

@@ -1,0 +1,200 @@
+"""Stored policies, pauses and usage, and the gates that a transaction makes from them."""
+
+import dataclasses
+import json
+from collections.abc import Collection, Mapping, Sequence
+from functools import lru_cache
+from typing import Any
+
+from actors.rules.gate import Gate, HoldReason, Scope, Usage
+from actors.rules.policy import Breaker, Limits, SharedPolicy
+from actors.rules.rates import Rate
+from actors.rules.records import EventKind
+from actors.store.hints import Topic
+from actors.store.schema import RUNNING_KEYED
+from actors.store.sql import Operation, Rows
+from actors.store.transaction import Transaction
+
+_NO_POLICY = SharedPolicy()
+_NO_LIMITS = Limits()
+_USAGE_FIELDS = [each.name for each in dataclasses.fields(Usage)]
+
+_SELECT = "SELECT queue, task, key, paused, policy, usage FROM actors_limits"
+_UNKEYED = f"{_SELECT} WHERE key = ''"
+_KEYED = f"{_SELECT} WHERE key IN :keys"
+_UPSERT = """
+    INSERT INTO actors_limits ({names}) SELECT {names} FROM {rows} WHERE true
+    ON CONFLICT (key, task, queue) DO UPDATE SET """
+_SAVE_USAGE = _UPSERT + "usage = excluded.usage, idle_at = excluded.idle_at"
+_SAVE_POLICY = _UPSERT + "policy = excluded.policy"
+_SAVE_PAUSE = _UPSERT + "paused = excluded.paused"
+_RUNNING = """
+    SELECT queue, task, CAST(sum(running) AS bigint) FROM actors_counts GROUP BY queue, task"""
+_RUNNING_BY_KEY = f"""
+    SELECT key, count(*) FROM actors_jobs
+    WHERE {RUNNING_KEYED} AND task = :task AND key BETWEEN :low AND :high GROUP BY key"""
+_STATES = "SELECT id, state FROM actors_jobs WHERE id IN :ids"
+_FORGET = """
+    DELETE FROM actors_limits WHERE (key, task, queue) IN (
+        SELECT key, task, queue FROM actors_limits
+        WHERE idle_at < :now AND paused = 0 AND policy IS NULL LIMIT :limit {skip}
+    ) RETURNING 1"""
+_ANY_IDLE = "SELECT min(idle_at) FROM actors_limits WHERE paused = 0 AND policy IS NULL"
+
+
+def _write_policy(policy: SharedPolicy) -> str | None:
+    return None if policy == _NO_POLICY else json.dumps(dataclasses.asdict(policy))
+
+
+@lru_cache(maxsize=4096)
+def _read_policy(text: str) -> SharedPolicy:
+    def limits(rate: Any, cap: int, budget: Any, breaker: Any) -> Limits:
+        rate, budget = (each and Rate(each["text"], each["burst"]) for each in (rate, budget))
+        return Limits(rate, cap, budget, breaker and Breaker(**breaker))
+
+    data = json.loads(text)
+    return SharedPolicy(
+        limits(**data["limits"]), limits(**data["per_key"]), data["lifo"], data["weight"]
+    )
+
+
+class Gates:
+    """The gates that one transaction sees. Scopes that nothing limits have none."""
+
+    def __init__(self, tx: Transaction) -> None:
+        self.tx = tx
+        self._rows: dict[tuple[str, str, str], tuple[int, str | None]] = {}
+        self._policies: dict[tuple[str, str], SharedPolicy] = {}
+        self._running: dict[tuple[str, str, str], int] = {}
+        self._gates: dict[tuple[str, str, str], Gate | None] = {}
+        self._keys_with_rows: set[str] = set()
+        self._stale_probes: set[int] = set()
+
+    def policy(self, queue: str = "", task: str = "") -> SharedPolicy:
+        return self._policies.get((queue, task), _NO_POLICY)
+
+    def open(
+        self,
+        lines: Collection[tuple[str, str]],
+        *,
+        lock: bool = True,
+        also_lock: Sequence[str] = (),
+    ) -> Operation[None]:
+        """Read what limits these (queue, task) pairs, and lock those that have limits."""
+        yield from self._read(_UNKEYED, {})
+        scopes = {scope for queue, task in lines for scope in ((queue, ""), ("", task))}
+        limited = [
+            (scope, policy)
+            for scope, policy in self._policies.items()
+            if scope in scopes and (policy.limits or policy.per_key)
+        ]
+        names = [repr(scope) for scope, _ in limited] + [repr(("", task)) for task in also_lock]
+        if names and lock and self.tx.dialect.concurrent:
+            yield from self.tx.lock(names)
+            yield from self._read(_UNKEYED, {})
+        if any(policy.limits.cap for _, policy in limited):
+            for queue, task, running in (yield _RUNNING, {}):
+                for scope in ((queue, "", ""), ("", task, "")):
+                    self._running[scope] = self._running.get(scope, 0) + running
+
+    def open_keys(self, task: str, keys: Collection[str]) -> Operation[None]:
+        """Read what limits these keys. Their task's lock covers them."""
+        if keys := [key for key in keys if key]:
+            yield from self._read(_KEYED, {"keys": keys})
+            if self.policy(task=task).per_key.cap:
+                bounds = {"task": task, "low": min(keys), "high": max(keys)}
+                for key, running in (yield _RUNNING_BY_KEY, bounds):
+                    self._running["", task, key] = running
+
+    def _read(self, statement: str, parameters: dict[str, Any]) -> Operation[None]:
+        probes: list[int] = []
+        for queue, task, key, paused, policy, usage in (yield statement, parameters):
+            self._rows[queue, task, key] = paused, usage
+            self._keys_with_rows.add(key)
+            if policy:
+                self._policies[queue, task] = _read_policy(policy)
+            if usage and not usage.endswith("[]]"):
+                probes += Usage(*json.loads(usage)).probes
+        if probes:
+            # A probe that crashed or was cancelled gave no answer, and makes way for another.
+            states = dict((yield _STATES, {"ids": probes}))
+            self._stale_probes.update(each for each in probes if states.get(each) != "running")
+
+    def of_line(self, queue: str, task: str) -> list[Gate]:
+        scopes = (queue, "", ""), ("", task, ""), (queue, task, "")
+        return [gate for scope in scopes if (gate := self._gate(scope))] if self._rows else []
+
+    def of_key(self, queue: str, task: str, key: str) -> list[Gate]:
+        if not key:
+            return []
+        scopes = [("", task, key)]
+        if key in self._keys_with_rows:
+            scopes += ("", "", key), (queue, "", key), (queue, task, key)
+        return [gate for scope in scopes if (gate := self._gate(scope))]
+
+    def _gate(self, scope: tuple[str, str, str]) -> Gate | None:
+        if scope not in self._gates:
+            limits = self._limits(scope)
+            self._gates[scope] = self.gate(scope) if limits or scope in self._rows else None
+        return self._gates[scope]
+
+    def gate(self, scope: tuple[str, str, str]) -> Gate:
+        """The scope's gate, even if nothing limits it yet."""
+        if gate := self._gates.get(scope):
+            return gate
+        paused, text = self._rows.get(scope, (0, None))
+        usage = Usage(*json.loads(text)) if text else Usage()
+        if usage.probes:
+            usage.probes = [each for each in usage.probes if each not in self._stale_probes]
+        running = self._running.get(scope, 0)
+        gate = self._gates[scope] = Gate(
+            Scope(*scope), self._limits(scope), usage, self.tx.now, bool(paused), running
+        )
+        return gate
+
+    def _limits(self, scope: tuple[str, str, str]) -> Limits:
+        policy = self._policies.get(scope[:2])
+        return _NO_LIMITS if policy is None else policy.per_key if scope[2] else policy.limits
+
+    def count_closed(self, *, but: HoldReason) -> int:
+        return sum(gate.room <= 0 and gate.reason != but for gate in self._gates.values() if gate)
+
+    def paused(self) -> list[Gate]:
+        """The gates of the paused scopes among those that were read."""
+        return [self.gate(scope) for scope, (paused, _) in self._rows.items() if paused]
+
+    def save(self) -> Operation[None]:
+        rows = [
+            (*scope, json.dumps([getattr(gate.usage, n) for n in _USAGE_FIELDS]), gate.idle_at())
+            for scope, gate in self._gates.items()
+            if gate and gate.changed
+        ]
+        if rows:
+            yield _SAVE_USAGE, {"rows": Rows.of("queue task key usage idle_at", sorted(rows))}
+
+
+def store_policies(tx: Transaction, policies: Mapping[Scope, SharedPolicy]) -> Operation[None]:
+    stored = {Scope(*row[:3]): row[4] for row in (yield _UNKEYED, {})}
+    texts = {scope: _write_policy(policy) for scope, policy in policies.items()}
+    if rows := [(*scope, text) for scope, text in texts.items() if text != stored.get(scope)]:
+        yield from tx.lock(repr(row[:2]) for row in rows)
+        yield _SAVE_POLICY, {"rows": Rows.of("queue task key policy", sorted(rows))}
+        tx.hints.add(Topic.READY)
+
+
+def set_paused(tx: Transaction, scope: Scope, paused: bool) -> Operation[None]:
+    rows = yield _KEYED, {"keys": [scope.key]}
+    if paused != any(row[3] for row in rows if tuple(row[:3]) == scope):
+        yield _SAVE_PAUSE, {"rows": Rows.of("queue task key paused", [(*scope, int(paused))])}
+        tx.record(EventKind.PAUSED if paused else EventKind.RESUMED, None, scope)
+        tx.hints.add(Topic.READY)
+
+
+def any_idle(tx: Transaction) -> Operation[bool]:
+    [(earliest,)] = yield _ANY_IDLE, {}
+    return earliest is not None and earliest < tx.now
+
+
+def forget_idle(tx: Transaction, limit: int) -> Operation[int]:
+    """Delete usage that has run out, so that keys which come and go leave nothing behind."""
+    return len((yield _FORGET, {"now": tx.now, "limit": limit}))

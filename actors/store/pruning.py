@@ -1,0 +1,119 @@
+"""Deleting finished jobs, by retention or on request."""
+
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+from actors.rules.states import FINISHED, State
+from actors.rules.work import Placement
+from actors.store.sql import Operation, chunks
+from actors.store.transaction import STATE_SUMS, STATES, Transaction
+
+_WINDOW = 1000
+
+_PRUNABLE_COUNT = "SELECT coalesce(sum(completed + cancelled), 0) FROM actors_counts"
+_SCAN = """
+    SELECT id, created_at, state, parent_id FROM actors_jobs WHERE id > :after
+    ORDER BY id LIMIT :limit"""
+_TREES = """
+    WITH RECURSIVE tree(top, id, state, finished_at) AS (
+        SELECT id, id, state, finished_at FROM actors_jobs WHERE id IN :ids
+        UNION ALL
+        SELECT tree.top, j.id, j.state, j.finished_at
+        FROM tree JOIN actors_jobs j ON j.parent_id = tree.id
+    ) SELECT top, id, state, finished_at, (
+        SELECT 1 FROM actors_edges e WHERE e.needs = tree.id
+            AND (SELECT finished_at IS NULL FROM actors_jobs j WHERE j.id = e.job_id) LIMIT 1
+    ) FROM tree"""
+_ROOTS_ENDED = """
+    SELECT id, (SELECT root.finished_at IS NULL FROM actors_jobs root WHERE root.id = j.root_id)
+    FROM actors_jobs j WHERE id IN :ids"""
+_LOCK = "SELECT id, finished_at FROM actors_jobs WHERE id IN :ids {skip}"
+_DELETE = "DELETE FROM actors_jobs WHERE id IN :ids RETURNING queue, task, state"
+_DELETE_EDGES = "DELETE FROM actors_edges WHERE job_id IN :ids"
+_KEEP_LAST_ID = "UPDATE actors_meta SET last_id = :id WHERE last_id < :id"
+_GATHER_COUNTS = f"""
+    WITH taken AS (
+        DELETE FROM actors_counts WHERE (queue, task, shard) IN (
+            SELECT queue, task, shard FROM actors_counts WHERE shard <> 0 {{skip}}
+        ) RETURNING *
+    ) SELECT queue, task, {STATE_SUMS} FROM taken GROUP BY queue, task"""
+_EMPTY_COUNTS = f"FROM actors_counts WHERE {' AND '.join(f'{state} = 0' for state in STATES)}"
+_ANY_UNTIDY = f"SELECT 1 {_EMPTY_COUNTS} OR shard <> 0 LIMIT 1"
+
+
+class Doomed(NamedTuple):
+    """Jobs to delete, children before their parents, with when each ended."""
+
+    jobs: list[tuple[int, float]]
+    resume_after: int | None = None
+
+
+def find_prunable(tx: Transaction, after: int, keep: int, min_age: float) -> Operation[Doomed]:
+    """Whole trees among the next jobs after an id that are outside both bounds of retention."""
+    excess = int((yield _PRUNABLE_COUNT, {})[0][0]) - keep
+    if excess <= 0:
+        return Doomed([])
+    cutoff = tx.now - min_age
+    rows = [row for row in (yield _SCAN, {"after": after, "limit": _WINDOW}) if row[1] <= cutoff]
+    prunable = {State.COMPLETED, State.CANCELLED}
+    roots = [job for job, _, state, parent in rows if state in prunable and not parent]
+    jobs: list[tuple[int, float]] = []
+    for tree in (yield from _free_trees(roots, prunable, cutoff)):
+        if len(jobs) + len(tree) > excess:
+            return Doomed(jobs)
+        jobs += tree
+    return Doomed(jobs, rows[-1][0] if len(rows) == _WINDOW else None)
+
+
+def find_purgeable(tx: Transaction, ids: Sequence[int]) -> Operation[Doomed]:
+    """These jobs with their descendants, less those that something unfinished needs."""
+    free = [
+        job for job, root_unfinished in (yield _ROOTS_ENDED, {"ids": ids}) if not root_unfinished
+    ]
+    trees = yield from _free_trees(free, FINISHED, float("inf"))
+    return Doomed(sorted({job for tree in trees for job in tree}, reverse=True))
+
+
+def _free_trees(
+    tops: list[int], states: Collection[State], cutoff: float
+) -> Operation[list[list[tuple[int, float]]]]:
+    trees: dict[int, list[tuple[int, float]]] = {top: [] for top in tops}
+    for top, job, state, finished_at, needed in (yield _TREES, {"ids": tops}) if tops else ():
+        if needed or state not in states or finished_at > cutoff:
+            trees.pop(top, None)
+        elif top in trees:
+            trees[top].append((job, finished_at))
+    return [sorted(tree, reverse=True) for tree in trees.values()]
+
+
+def delete(tx: Transaction, jobs: Sequence[tuple[int, float]]) -> Operation[int]:
+    """Delete the jobs that are not in use and have not been replayed since they were found."""
+    ended = dict(jobs)
+    ids = [job for job, finished_at in (yield _LOCK, {"ids": ended}) if finished_at == ended[job]]
+    if not ids:
+        return 0
+    for queue, task, state in (yield _DELETE, {"ids": ids}):
+        tx.count(Placement(queue, task), state, None)
+    yield _DELETE_EDGES, {"ids": ids}
+    if not tx.dialect.concurrent:
+        yield _KEEP_LAST_ID, {"id": max(ids)}
+    return len(ids)
+
+
+def batches(doomed: Doomed) -> list[Sequence[tuple[int, float]]]:
+    return list(chunks(doomed.jobs, _WINDOW))
+
+
+def counts_need_tidying(tx: Transaction) -> Operation[bool]:
+    return bool((yield _ANY_UNTIDY, {}))
+
+
+def tidy_counts(tx: Transaction) -> Operation[None]:
+    """Add up the rows that connections count in, and drop those that count nothing."""
+    if tx.dialect.concurrent:
+        yield from tx.lock(["counts"])
+        for queue, task, *counts in (yield _GATHER_COUNTS, {}):
+            for state, jobs in zip(STATES, counts, strict=True):
+                tx.count(Placement(queue, task), None, state, jobs)
+        yield from tx.write_counts(shard=0)
+    yield f"DELETE {_EMPTY_COUNTS} AND shard = 0", {}

@@ -1,0 +1,264 @@
+"""One way of writing SQL, and its translation for each database.
+
+Statements name parameters as `:name`. `IN :name` takes a list. `{rows}` is the relation `r`,
+made from the `Rows` in the parameter `rows`. Other braces are a dialect's fragments.
+"""
+
+import json
+import re
+import zlib
+from collections.abc import Awaitable, Callable, Generator, Sequence
+from typing import Any, ClassVar, TypeVar
+
+T = TypeVar("T")
+Query = tuple[str, dict[str, Any]]
+Operation = Generator[Query, Sequence[Any], T]
+
+NOW = "SELECT CAST(extract(epoch FROM clock_timestamp()) AS double precision)"
+
+_MOST_STATEMENTS = 2000
+_dump = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False, check_circular=False).encode
+
+# The type of each column that `Rows` may carry. Any other is a bigint.
+_TEXTS = "queue task key unique_key state verdict arguments result errors progress headers"
+_TIMES = "created_at run_at started_at finished_at scheduled_for expires_at timeout idle_at"
+_TYPES = {
+    **dict.fromkeys([*_TEXTS.split(), "policy", "usage"], "text"),
+    **dict.fromkeys(_TIMES.split(), "double precision"),
+}
+
+
+class Rows:
+    """Columns to bind in one statement. One that never varies is sent as a single value."""
+
+    __slots__ = ("constant", "counted", "size", "varying")
+
+    def __init__(self, size: int, **columns: Any) -> None:
+        self.size = size
+        self.constant: dict[str, Any] = {}
+        self.counted: dict[str, int] = {}
+        self.varying: dict[str, Sequence[Any]] = {}
+        for name, column in columns.items():
+            if not isinstance(column, list | tuple | range):
+                self.constant[name] = column
+            elif size == 1 or (column[0] == column[-1] and column.count(column[0]) == size):
+                self.constant[name] = column[0]
+            elif isinstance(column, range):
+                self.counted[name] = column.start
+            else:
+                self.varying[name] = column
+        if size > 1 and not self.varying:
+            self.varying["filler"] = [0] * size
+
+    @classmethod
+    def of(cls, names: str, rows: Sequence[Sequence[Any]], **more: Any) -> "Rows":
+        columns = zip(names.split(), zip(*rows, strict=True), strict=True)
+        return cls(len(rows), **dict(columns), **more)
+
+    @property
+    def names(self) -> str:
+        return ", ".join([*self.constant, *self.counted, *self.varying])
+
+
+def _cast(expression: str, column: str, suffix: str = "") -> str:
+    return f"CAST({expression} AS {_TYPES.get(column, 'bigint')}{suffix})"
+
+
+class Dialect:
+    fragments: ClassVar[dict[str, str]]
+    concurrent: ClassVar[bool]
+    """Whether several transactions write at once, so that they must take locks."""
+
+    def __init__(self, schema: str | None = None) -> None:
+        self.schema = schema
+        self._compiled: dict[Any, tuple[str, list[str], list[str]]] = {}
+
+    def translate(self, query: Query) -> tuple[str, list[Any]]:
+        """The statement and its values, in order, as the driver takes them."""
+        text, parameters = query
+        rows: Rows | None = parameters.get("rows")
+        shape = (text, *rows.constant, 0, *rows.counted, 0, *rows.varying) if rows else text
+        if shape not in self._compiled:
+            if len(self._compiled) >= _MOST_STATEMENTS:
+                self._compiled.clear()
+            self._compiled[shape] = self._compile(text, rows)
+        statement, names, lists = self._compiled[shape]
+        if rows:
+            parameters = {**parameters, **rows.constant, **rows.counted, **self._bind_rows(rows)}
+        if lists:
+            parameters = parameters | {name: self._bind_list(parameters[name]) for name in lists}
+        return statement, [parameters[name] for name in names]
+
+    def _compile(self, text: str, rows: Rows | None) -> tuple[str, list[str], list[str]]:
+        fragments = self.fragments
+        if rows:
+            columns = [f"{_cast(f':{name}', name)} AS {name}" for name in rows.constant]
+            columns += [
+                f"{_cast(f':{name}', name)} + {{position}} AS {name}" for name in rows.counted
+            ]
+            varying, source = self._unpack(list(rows.varying)) if rows.varying else ([], "")
+            relation = f"(SELECT {', '.join(columns + varying)} {source}) AS r"
+            text = text.replace("{rows}", relation).replace("{names}", rows.names)
+        text = text.format_map(fragments)
+        lists = re.findall(r"\bIN :(\w+)", text)
+        text = re.sub(r"\bIN :(\w+)", fragments["in_list"], text)
+        names: list[str] = []
+        text = re.sub(r"(?<![:\w]):(\w+)", lambda match: self._placeholder(match[1], names), text)
+        return self._qualify(text), names, lists
+
+    def _placeholder(self, name: str, names: list[str]) -> str:
+        if name not in names:
+            names.append(name)
+        return f"{self.fragments['marker']}{names.index(name) + 1}"
+
+    def quoted_schema(self) -> str:
+        assert self.schema
+        return '"' + self.schema.replace('"', '""') + '"'
+
+    def _qualify(self, text: str) -> str:
+        return text
+
+    def _unpack(self, names: list[str]) -> tuple[list[str], str]:
+        """The expressions for these varying columns, and the FROM clause that supplies them."""
+        raise NotImplementedError
+
+    def _bind_rows(self, rows: Rows) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def _bind_list(self, values: Any) -> Any:
+        raise NotImplementedError
+
+    def read_list(self, value: Any) -> list[int]:
+        """The ids that `{list_begin} ... {list_end}` gathered."""
+        raise NotImplementedError
+
+
+class Sqlite(Dialect):
+    concurrent = False
+    fragments: ClassVar = {
+        "marker": "?",
+        "in_list": r"IN (SELECT value FROM json_each(:\1))",
+        "position": "each.key",
+        "list_begin": "(SELECT json_group_array(id) FROM (",
+        "list_end": "))",
+        "lock": "",
+        "share": "",
+        "skip": "",
+        "place": "id",
+        "shard": "0",
+        # Read as bytes, so that one damaged row cannot fail the statement for the others.
+        "arguments": "CAST(arguments AS BLOB)",
+        "collate": "",
+        "job_id": "INTEGER PRIMARY KEY",
+        "serial": "INTEGER PRIMARY KEY AUTOINCREMENT",
+        "clustered": "WITHOUT ROWID",
+        "hot": "",
+        "has_tables": "SELECT count(*) FROM sqlite_master WHERE name = 'actors_meta'",
+    }
+
+    def _unpack(self, names: list[str]) -> tuple[list[str], str]:
+        columns = [f"json_extract(each.value, '$[{n}]') AS {name}" for n, name in enumerate(names)]
+        if len(names) == 1:
+            columns = [f"each.value AS {names[0]}"]
+        return columns, "FROM json_each(:rows) AS each"
+
+    def _bind_rows(self, rows: Rows) -> dict[str, Any]:
+        columns = list(rows.varying.values())
+        if not columns:
+            return {}
+        return {
+            "rows": _dump(columns[0] if len(columns) == 1 else list(zip(*columns, strict=True)))
+        }
+
+    def _bind_list(self, values: Any) -> Any:
+        return _dump(list(values))
+
+    def read_list(self, value: Any) -> list[int]:
+        ids: list[int] = json.loads(value)
+        return ids
+
+
+class Postgres(Dialect):
+    concurrent = True
+    fragments: ClassVar = {
+        "marker": "$",
+        "in_list": r"= ANY(:\1)",
+        "position": "each.position - 1",
+        "list_begin": "ARRAY(",
+        "list_end": ")",
+        "lock": "FOR UPDATE",
+        "share": "FOR KEY SHARE",
+        "skip": "FOR UPDATE SKIP LOCKED",
+        # An order that the primary key cannot give, so no statistics can lure a claim onto it.
+        "place": "(id + 0)",
+        # Each connection counts in rows of its own, and so never waits for another.
+        "shard": "pg_backend_pid()",
+        "arguments": "arguments",
+        # Python and both databases must agree on the order of keys.
+        "collate": 'COLLATE "C"',
+        "job_id": "bigint GENERATED BY DEFAULT AS IDENTITY PRIMARY KEY",
+        "serial": "bigint GENERATED BY DEFAULT AS IDENTITY PRIMARY KEY",
+        "clustered": "",
+        # Vacuum by the amount of churn, not by its share of a table that is mostly history.
+        "hot": """WITH (autovacuum_vacuum_scale_factor = 0.01, autovacuum_vacuum_threshold = 2000,
+            autovacuum_vacuum_cost_limit = 2000, vacuum_index_cleanup = on,
+            vacuum_truncate = off)""",
+        "has_tables": """SELECT count(*) FROM pg_tables WHERE tablename = 'actors_meta'
+            AND schemaname = ANY(coalesce(CAST(:schemas AS name[]), current_schemas(false)))""",
+    }
+
+    def _qualify(self, text: str) -> str:
+        if not self.schema:
+            return text
+        prefix = self.quoted_schema()
+        if text == "CREATE SCHEMA":
+            return f"{text} {prefix}"
+        before_table = r"\b(FROM|JOIN|INTO|UPDATE|TABLE|ON) (?=actors_)"
+        return re.sub(before_table, lambda match: f"{match[0]}{prefix}.", text)
+
+    def _unpack(self, names: list[str]) -> tuple[list[str], str]:
+        arrays = ", ".join(_cast(f":{name}", name, "[]") for name in names)
+        source = f"FROM unnest({arrays}) WITH ORDINALITY AS each({', '.join(names)}, position)"
+        return [f"each.{name}" for name in names], source
+
+    def _bind_rows(self, rows: Rows) -> dict[str, Any]:
+        return {name: list(column) for name, column in rows.varying.items()}
+
+    def _bind_list(self, values: Any) -> Any:
+        return list(values)
+
+    def read_list(self, value: Any) -> list[int]:
+        ids: list[int] = value
+        return ids
+
+
+def drive(operation: Operation[T], execute: Callable[[Query], Sequence[Any]]) -> T:
+    rows: Any = None
+    try:
+        while True:
+            rows = execute(operation.send(rows))
+    except StopIteration as stop:
+        result: T = stop.value
+        return result
+
+
+async def drive_async(
+    operation: Operation[T], execute: Callable[[Query], Awaitable[Sequence[Any]]]
+) -> T:
+    rows: Any = None
+    try:
+        while True:
+            rows = await execute(operation.send(rows))
+    except StopIteration as stop:
+        result: T = stop.value
+        return result
+
+
+def chunks(items: Sequence[T], size: int = 5000) -> Generator[Sequence[T], None, None]:
+    for start in range(0, len(items), size):
+        yield items[start : start + size]
+
+
+def channel_of(schema: str | None) -> str:
+    """The channel on which PostgreSQL carries hints for one set of tables."""
+    return f"actors_{zlib.crc32((schema or '').encode()):x}"

@@ -1,0 +1,254 @@
+"""Running operations: sharing commits, trying again, and publishing what was committed."""
+
+import copy
+import itertools
+import math
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+import outcome
+import trio
+from trio.lowlevel import Abort, enable_ki_protection
+
+from actors.backoff import full_jitter
+from actors.nurseries import unwrapped_nursery
+from actors.rules.errors import Contended, InDoubt, StoreAway, StoreError
+from actors.store import schema
+from actors.store.driver import Driver
+from actors.store.hints import Bell, Hints
+from actors.store.sql import Operation
+from actors.store.transaction import Transaction
+
+P = ParamSpec("P")
+T = TypeVar("T")
+Item = TypeVar("Item")
+
+PATIENCE = 30.0
+"""How long a user's call goes on trying while the database is away or its rows are locked."""
+REPLY_TIMEOUT = 30.0
+_MOST_SHARERS = 2000
+_MOST_USER_CONNECTIONS = 6
+
+
+@dataclass(slots=True)
+class _Request:
+    operation: Callable[..., Operation[Any]]
+    arguments: tuple[Any, ...]
+    items: Sequence[Any] | None = None  # Joined with those of like requests into one call.
+    write: bool = True
+    timeout: float = REPLY_TIMEOUT
+    task: Any = None  # Who waits for it in the queue.
+    in_flight: bool = False
+
+
+class _TryAlone(Exception):
+    """A shared transaction failed, and it is not known for whose sake."""
+
+
+class Store:
+    def __init__(self, driver: Driver, *, solitary: bool = False) -> None:
+        self.driver = driver
+        self.hints = Hints()
+        self.solitary = solitary
+        """Whether no other process can reach the data, so that nothing needs polling."""
+        self.is_watched: Callable[[], bool] = lambda: False
+        self.on_commit: Callable[[Transaction], None] = lambda tx: None
+        self._queue: list[_Request] = []
+        self._queued = Bell()
+        self._closed = False
+        # Workers' calls do not count, so users who wait for locks cannot starve a heartbeat.
+        self._user_calls = trio.Semaphore(_MOST_USER_CONNECTIONS)
+
+    def every(self, seconds: float) -> float:
+        """How long to wait before looking again for what a hint may have missed."""
+        return math.inf if self.solitary else seconds
+
+    async def pace(self, seconds: float) -> None:
+        """Let hints from a busy cluster gather before acting on them again."""
+        await trio.sleep(0 if self.solitary else seconds)
+
+    async def read(
+        self,
+        operation: Callable[Concatenate[Transaction, P], Operation[T]],
+        *args: P.args,
+        **_: P.kwargs,
+    ) -> T:
+        result: T = await self._persist(_Request(operation, args, write=False))
+        return result
+
+    async def write(
+        self,
+        operation: Callable[Concatenate[Transaction, P], Operation[T]],
+        *args: P.args,
+        **_: P.kwargs,
+    ) -> T:
+        """Commit an operation. If this is cancelled, nothing was written."""
+        result: T = await self._persist(_Request(operation, args))
+        return result
+
+    async def write_merged(
+        self, operation: Callable[..., Operation[list[T]]], items: Sequence[Item], *args: Any
+    ) -> list[T]:
+        """`write`, for an operation that gives one result for each item, whoever's they are."""
+        results: list[T] = await self._persist(_Request(operation, args, items))
+        return results
+
+    async def try_once(
+        self,
+        operation: Callable[..., Operation[T]],
+        *args: Any,
+        write: bool = True,
+        timeout: float = REPLY_TIMEOUT,
+    ) -> T:
+        """For the runtime, whose actors each have their own way of carrying on."""
+        await trio.lowlevel.checkpoint_if_cancelled()
+        request = _Request(operation, args, None, write, timeout)
+        result: T
+        if write and not self.driver.dialect.concurrent:
+            try:
+                result = await self._share(request)
+                return result
+            except _TryAlone:
+                pass
+        [result] = await self._run([request])
+        return result
+
+    async def _persist(self, request: _Request) -> Any:
+        await trio.lowlevel.checkpoint_if_cancelled()
+        share = request.write and (request.items is not None or not self.driver.dialect.concurrent)
+        deadline = trio.current_time() + PATIENCE
+        for failures in itertools.count(1):
+            try:
+                if share:
+                    return await self._share(request)
+                async with self._user_calls:
+                    return (await self._run([request]))[0]
+            except _TryAlone:
+                share = False
+            except (StoreAway, Contended) as error:
+                if error.in_doubt or trio.current_time() > deadline:
+                    raise
+                share = share and not isinstance(error, Contended)
+                await trio.sleep(full_jitter(failures, 0.005, 0.5))
+
+    @enable_ki_protection
+    async def _share(self, request: _Request) -> Any:
+        def withdraw(_: object) -> Abort:
+            if request.in_flight:
+                return Abort.FAILED
+            request.task = None
+            return Abort.SUCCEEDED
+
+        self._check_open()
+        request.task, request.in_flight = trio.lowlevel.current_task(), False
+        self._queue.append(request)
+        if len(self._queue) == 1:
+            self._queued.ring()
+        return await trio.lowlevel.wait_task_rescheduled(withdraw)
+
+    @enable_ki_protection
+    async def _commit_shared(self) -> None:
+        """Whatever gathers while one commit is under way shares the next."""
+        with trio.CancelScope(shield=True):
+            while self._queue or not self._closed:
+                if not self._queue:
+                    await self._queued.wait(math.inf)
+                batch = [each for each in self._queue[:_MOST_SHARERS] if each.task]
+                del self._queue[:_MOST_SHARERS]
+                if batch:
+                    await self._answer(batch)
+
+    async def _answer(self, batch: list[_Request]) -> None:
+        for request in batch:
+            request.in_flight = True
+        replies: list[outcome.Outcome[Any]]
+        try:
+            replies = [outcome.Value(result) for result in await self._run(batch)]
+        except Exception as error:
+            if len(batch) == 1:
+                replies = [outcome.Error(error)]
+            else:
+                shared = error if isinstance(error, StoreAway) else _TryAlone()
+                replies = [outcome.Error(copy.copy(shared)) for _ in batch]
+        for request, reply in zip(batch, replies, strict=True):
+            trio.lowlevel.reschedule(request.task, reply)
+
+    @enable_ki_protection
+    async def _run(self, requests: list[_Request]) -> list[Any]:
+        self._check_open()
+        watched, write = self.is_watched(), requests[0].write
+        opened: list[Transaction] = []
+
+        def work(tx: Transaction) -> Operation[list[Any]]:
+            opened.append(tx)
+            tx.watched = watched
+            results: list[Any] = []
+            for merged, run in itertools.groupby(requests, _merge_key):
+                if merged:
+                    results += yield from _run_merged(tx, list(run))
+                else:
+                    for request in run:
+                        results.append((yield from request.operation(tx, *request.arguments)))
+            yield from tx.write_counts()
+            return results
+
+        try:
+            with trio.CancelScope(shield=True):
+                results = await self.driver.transact(work, write=write, timeout=requests[0].timeout)
+        except InDoubt as error:
+            error.transaction = opened[0]
+            raise
+        if write:
+            self.publish(opened[0])
+        return results
+
+    def publish(self, tx: Transaction) -> None:
+        if tx.hints:
+            self.hints.ring(tx.hints)
+            self.driver.announce(tx.hints)
+        self.on_commit(tx)
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise StoreError("the client is closed; use it inside its `async with` block")
+
+    @enable_ki_protection
+    async def _relay_hints(self, scope: trio.CancelScope) -> None:
+        with scope:
+            await self.hints.wanted.wait()
+            await self.driver.relay_hints(self.hints)
+
+
+def _merge_key(request: _Request) -> Any:
+    return request.items is not None and (request.operation, request.arguments)
+
+
+def _run_merged(tx: Transaction, requests: list[_Request]) -> Operation[list[list[Any]]]:
+    first = requests[0]
+    items = [item for request in requests for item in request.items or ()]
+    results = iter((yield from first.operation(tx, items, *first.arguments)))
+    return [list(itertools.islice(results, len(request.items or ()))) for request in requests]
+
+
+@asynccontextmanager
+async def open_store(
+    driver: Driver, *, create: bool = True, solitary: bool = False
+) -> AsyncIterator[Store]:
+    store = Store(driver, solitary=solitary)
+    relaying = trio.CancelScope(shield=True)
+    async with unwrapped_nursery() as nursery:
+        try:
+            nursery.start_soon(store._commit_shared)
+            nursery.start_soon(store._relay_hints, relaying)
+            version = await store.read(schema.read_version)
+            if version == 0 and not create:
+                raise StoreError(f"{driver.location}: {schema.NO_TABLES}")
+            if version < schema.VERSION:
+                await store.write(schema.migrate)
+            yield store
+        finally:
+            store._closed = True
+            store._queued.ring()
+            relaying.cancel()

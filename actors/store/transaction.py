@@ -1,0 +1,76 @@
+"""What operations share within one transaction: the time, and what is to follow its commit."""
+
+import zlib
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any, Protocol
+
+from actors.rules.records import Event, EventKind, moment
+from actors.rules.states import State
+from actors.store.hints import Topic
+from actors.store.sql import Dialect, Operation, Rows
+
+STATES = tuple(state.value for state in State)
+STATE_SUMS = ", ".join(f"CAST(sum({state}) AS bigint)" for state in STATES)
+_PLACES = {state: place for place, state in enumerate(STATES)}
+_COUNT_COLUMNS = " ".join(("queue", "task", *STATES))
+
+_ADD_COUNTS = f"""
+    INSERT INTO actors_counts AS c (shard, {{names}})
+    SELECT coalesce(:shard, {{shard}}), {{names}} FROM {{rows}} WHERE true
+    ON CONFLICT (queue, task, shard) DO UPDATE SET
+    {", ".join(f"{state} = c.{state} + excluded.{state}" for state in STATES)}"""
+
+_LOCK = """
+    SELECT CAST(extract(epoch FROM max(locked_at)) AS double precision) FROM (
+        SELECT pg_advisory_xact_lock(r.id), clock_timestamp() AS locked_at FROM {rows}
+    ) AS locks"""
+
+
+class Placed(Protocol):
+    @property
+    def queue(self) -> str: ...
+    @property
+    def task(self) -> str: ...
+    @property
+    def key(self) -> str: ...
+
+
+class Transaction:
+    def __init__(self, dialect: Dialect, now: float, *, borrowed: bool = False) -> None:
+        self.dialect = dialect
+        self.now = now
+        self.borrowed = borrowed
+        """Whether it is a caller's own, which must take no lock that workers need."""
+        self.watched = False
+        """Whether anyone wants the events that every job has, and not only the rare ones."""
+        self.events: list[Event] = []
+        self.hints: set[Topic] = set()
+        self.ended: list[int] = []
+        self._counts: dict[tuple[str, str], list[int]] = defaultdict(lambda: [0] * len(STATES))
+
+    def count(self, job: Placed, old: str | None, new: str | None, jobs: int = 1) -> None:
+        """Note that `jobs` like this one changed state. None is the state of no row."""
+        counts = self._counts[job.queue, job.task]
+        if old:
+            counts[_PLACES[old]] -= jobs
+        if new:
+            counts[_PLACES[new]] += jobs
+
+    def record(self, kind: EventKind, job_id: int | None, job: Placed, **details: Any) -> None:
+        task, queue, key = job.task or None, job.queue or None, job.key or None
+        self.events.append(Event(kind, job_id, task, queue, key, moment(self.now), **details))
+
+    def lock(self, names: Iterable[str]) -> Operation[None]:
+        """Take named locks until the end of the transaction, in a fixed order."""
+        if self.dialect.concurrent:
+            space = zlib.crc32(f"actors {self.dialect.schema}".encode()) >> 1 << 32
+            ids = sorted({space | zlib.crc32(name.encode()) for name in names})
+            # The wait may have been long, and a rate must count a start when it happens.
+            [(self.now,)] = yield _LOCK, {"rows": Rows(len(ids), id=ids)}
+
+    def write_counts(self, shard: int | None = None) -> Operation[None]:
+        rows = [(*lane, *counts) for lane, counts in sorted(self._counts.items()) if any(counts)]
+        self._counts.clear()
+        if rows:
+            yield _ADD_COUNTS, {"rows": Rows.of(_COUNT_COLUMNS, rows), "shard": shard}

@@ -1,0 +1,73 @@
+"""From a URL to an open driver."""
+
+import os
+import re
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from urllib.parse import urlsplit
+
+from actors.rules import values
+from actors.rules.errors import ConfigError
+from actors.store.bridge import Bridge, open_bridge
+from actors.store.driver import Driver
+
+_FORMS = "give a path, sqlite:///path or postgresql://user:password@host/database"
+
+
+def check_schema(schema: str | None) -> str | None:
+    return None if schema is None else values.name("schema", schema, 63)
+
+
+def _postgres_location(url: str) -> str:
+    """The URL without its password. No error here may quote the URL."""
+    try:
+        parts = urlsplit(url)
+        hosts = parts.netloc.rpartition("@")[2]
+        valid = "@" not in parts.path + parts.fragment and parts.netloc.count("@") < 2
+        valid = valid and all(urlsplit(f"//{host}").port != 0 for host in hosts.split(","))
+    except ValueError:
+        valid = False
+    if not valid:
+        raise ConfigError(
+            "the PostgreSQL URL cannot be read; check its port, "
+            "and percent-encode any of @ / ? # [ ] in its password"
+        )
+    user = f"{parts.username}@" if parts.username else ""
+    return f"postgresql://{user}{hosts}{parts.path}"
+
+
+def _sqlite_path(url: str) -> str:
+    path = url.removeprefix("sqlite:///")
+    if path in ("", ":memory:"):
+        raise ConfigError(f"{_FORMS}; for a store in memory, use actors.testing.open_test_client")
+    if scheme := re.match(r"([\w+.-]+)://", path):
+        raise ConfigError(f"a URL that begins {scheme[0]} is not supported; {_FORMS}")
+    if re.search(r"\b(password|dbname) *=|^postgres(ql)?:", path):
+        raise ConfigError(f"that is not a database URL; {_FORMS}")
+    return path
+
+
+@asynccontextmanager
+async def open_driver(
+    url: str | os.PathLike[str], schema: str | None, *, create: bool
+) -> AsyncIterator[tuple[Driver, Bridge]]:
+    if not isinstance(url, str | os.PathLike):
+        raise ConfigError(f"the database is given as {type(url).__name__}; {_FORMS}")
+    text, schema = os.fspath(url), check_schema(schema)
+    if text.startswith(("postgresql://", "postgres://")):
+        location = _postgres_location(text)
+        try:
+            from actors.store.postgres import open_postgres
+        except ModuleNotFoundError:
+            raise ConfigError(
+                'PostgreSQL needs asyncpg: run pip install ".[postgres]" in a clone of '
+                "trio-actors, or pip install asyncpg"
+            ) from None
+        async with open_bridge() as bridge, open_postgres(bridge, text, location, schema) as server:
+            yield server, bridge
+    else:
+        from actors.store.sqlite import open_sqlite
+
+        path = _sqlite_path(text)
+        async with open_bridge() as bridge, open_sqlite(bridge, path, create=create) as file:
+            yield file, bridge

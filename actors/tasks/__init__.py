@@ -1,0 +1,1 @@
+"""Typed tasks, their calls, and the conversion of arguments and results."""

@@ -1,0 +1,184 @@
+"""Calls: a task with arguments and options, not yet stored."""
+
+import json
+from collections.abc import Callable, Iterable, Mapping
+from datetime import datetime
+from typing import TYPE_CHECKING, Any, Generic, Literal, Protocol, TypedDict, TypeVar, Unpack
+
+from actors.rules import policy, values
+from actors.rules.errors import ConfigError
+from actors.rules.values import Duration
+from actors.rules.work import NewJob, Placement
+from actors.tasks.codec import DEFAULT_CODEC, Codec
+
+if TYPE_CHECKING:
+    from actors.tasks.task import AnyTask
+
+R_co = TypeVar("R_co", covariant=True)
+
+_MAX_HEADERS_BYTES = 16_384
+
+
+class HasId(Protocol):
+    @property
+    def id(self) -> int: ...
+
+
+class CallOptions(TypedDict, total=False):
+    queue: str
+    priority: int
+    timeout: Duration | None
+    fail_fast: bool
+    delay: Duration | None
+    run_at: datetime | None
+    expires_in: Duration | None
+    key: str | None
+    unique_key: str | None
+    on_duplicate: Literal["keep", "replace"]
+    depends_on: "Iterable[HasId | int | Call[Any]]"
+    headers: Mapping[str, str]
+
+
+def _key(option: str, value: object) -> str:
+    return values.name(option, value, values.MAX_KEY_BYTES)
+
+
+def _replaces(option: str, value: object) -> bool:
+    if value not in ("keep", "replace"):
+        values.refuse(option, value, 'it must be "keep" or "replace"')
+    return value == "replace"
+
+
+def write_headers(option: str, value: object) -> str | None:
+    if not isinstance(value, Mapping) or not all(
+        isinstance(part, str) for pair in value.items() for part in pair
+    ):
+        values.refuse(option, value, "give a mapping of strings to strings")
+    text = json.dumps(dict(value))
+    if len(text) > _MAX_HEADERS_BYTES:
+        values.refuse(option, value, f"they must take at most {_MAX_HEADERS_BYTES} bytes as JSON")
+    return text if value else None
+
+
+# For each option, its place in a Placement and the check that gives the value to put there.
+_OPTIONS: dict[str, tuple[int, policy.Check]] = {
+    option: (Placement._fields.index(field), check)
+    for option, field, check in (
+        ("queue", "queue", values.name),
+        ("priority", "rank", lambda name, value: -policy.priority(name, value)),
+        ("timeout", "timeout", policy.optional(policy.positive_seconds)),
+        ("fail_fast", "fail_fast", lambda name, value: int(values.flag(name, value))),
+        ("delay", "delay", policy.optional(values.seconds)),
+        ("run_at", "run_at", policy.optional(values.instant)),
+        ("expires_in", "expires_in", policy.optional(policy.positive_seconds)),
+        ("key", "key", lambda name, value: "" if value is None else _key(name, value)),
+        ("unique_key", "unique_key", policy.optional(_key)),
+        ("on_duplicate", "replace", _replaces),
+        ("headers", "headers", write_headers),
+    )
+}
+
+
+class Call(Generic[R_co]):
+    """Made by `Task.bind`. Immutable: `options` returns a new one."""
+
+    __slots__ = ("_arguments", "_bound", "_depends_on", "_placement", "task")
+
+    def __init__(
+        self,
+        task: "AnyTask",
+        placement: Placement,
+        arguments: str | None,
+        bound: dict[str, Any] | None,
+        depends_on: "tuple[int | Call[Any], ...]" = (),
+    ) -> None:
+        self.task = task
+        self._placement = placement
+        self._arguments = arguments
+        self._bound = bound
+        self._depends_on = depends_on
+
+    def __repr__(self) -> str:
+        return f"<Call {self.task.name} {values.brief(self._arguments or self._bound)}>"
+
+    def options(self, **options: Unpack[CallOptions]) -> "Call[R_co]":
+        """A copy of this call with these options set."""
+        parts: list[Any] = list(self._placement)
+        depends_on = self._depends_on
+        try:
+            for name, value in options.items():
+                if name in _OPTIONS:
+                    place, check = _OPTIONS[name]
+                    parts[place] = check(name, value)
+                elif name == "depends_on":
+                    depends_on = _dependencies(value)
+                else:
+                    values.refuse_unknown([name], CallOptions.__annotations__)
+            placement = tuple.__new__(Placement, parts)
+            if placement.delay is not None and placement.run_at is not None:
+                raise ConfigError("give delay or run_at, not both")
+        except ConfigError as error:
+            policy.blame(f"task {self.task.name!r}", error)
+        return Call(self.task, placement, self._arguments, self._bound, depends_on)
+
+
+def _dependencies(given: object) -> tuple[int | Call[Any], ...]:
+    if not isinstance(given, Iterable):
+        values.refuse("depends_on", given, "give a list of jobs, ids or calls")
+    return tuple(
+        each
+        if isinstance(each, Call)
+        else values.integer("depends_on", getattr(each, "id", each), 1, values.MAX_ID)
+        for each in given
+    )
+
+
+def prepare(
+    calls: list[Call[Any]],
+    codec: Codec,
+    headers: Callable[[], Mapping[str, str]] | None = None,
+) -> list[NewJob]:
+    """The calls as the store takes them, or an error that names the first bad one."""
+    jobs: list[NewJob] = []
+    positions: dict[int, int] = {}
+    for call in calls:
+        if not isinstance(call, Call):
+            raise ConfigError(
+                f"entry {len(jobs)} is {values.brief(call)}, not a call: "
+                "write resize.bind(path), not resize(path) or resize"
+            )
+        placement, arguments = call._placement, call._arguments
+        if call._bound is not None and (arguments is None or codec is not DEFAULT_CODEC):
+            arguments = call.task.parameters.write(call._bound, codec)
+        assert arguments is not None
+        if call.task.needs_key and not placement.key:
+            raise ConfigError(
+                f"task {placement.task!r} has limits per key, so its calls need .options(key=...)"
+            )
+        if placement.replace and placement.unique_key is None:
+            raise ConfigError(f'task {placement.task!r}: on_duplicate="replace" needs a unique_key')
+        needs: tuple[int, ...] = ()
+        if call._depends_on:
+            positions = positions or {id(each): n for n, each in enumerate(calls)}
+            needs = tuple(_locate(each, positions, len(jobs), call) for each in call._depends_on)
+        jobs.append((placement, arguments, needs))
+    return _with_headers(jobs, headers()) if headers else jobs
+
+
+def _locate(need: int | Call[Any], positions: dict[int, int], entry: int, call: Call[Any]) -> int:
+    if isinstance(need, int):
+        return need
+    if id(need) not in positions:
+        raise ConfigError(
+            f"entry {entry} ({call.task.name}) depends on {need!r}, which is not in this batch; "
+            "note that .options() returns a new call"
+        )
+    return ~positions[id(need)]
+
+
+def _with_headers(jobs: list[NewJob], shared: Mapping[str, str]) -> list[NewJob]:
+    merged = {
+        own: write_headers("headers", {**shared, **json.loads(own or "{}")})
+        for own in {placement.headers for placement, _, _ in jobs}
+    }
+    return [(each._replace(headers=merged[each.headers]), *rest) for each, *rest in jobs]  # type: ignore[misc]

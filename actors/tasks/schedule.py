@@ -1,0 +1,47 @@
+"""Schedules: a call that is enqueued again and again."""
+
+from dataclasses import dataclass, field
+from typing import Any
+from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
+
+from actors.rules import values
+from actors.rules.errors import ConfigError
+from actors.rules.policy import blame, positive_seconds
+from actors.rules.ticks import Cron, Interval
+from actors.rules.values import Duration
+from actors.tasks.call import Call
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """Enqueues `call` at each tick of `when`: a cron expression read in `tz`, or an interval."""
+
+    name: str
+    when: str | Duration
+    call: Call[Any]
+    tz: str | ZoneInfo = "UTC"
+    ticks: Cron | Interval = field(init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        try:
+            values.name("name", self.name)
+            if not isinstance(self.call, Call):
+                values.refuse("call", self.call, "give a call, as in report.bind()")
+            placement = self.call._placement
+            if self.call._depends_on or placement.delay or placement.run_at is not None:
+                raise ConfigError("its call cannot have delay, run_at or depends_on")
+            zone = self._zone()
+            ticks = (
+                Cron(self.when, zone)
+                if isinstance(self.when, str)
+                else Interval(positive_seconds("when", self.when))
+            )
+        except ConfigError as error:
+            blame(f"schedule {values.brief(self.name)}", error)
+        object.__setattr__(self, "ticks", ticks)
+
+    def _zone(self) -> ZoneInfo:
+        try:
+            return ZoneInfo(str(self.tz))
+        except (ZoneInfoNotFoundError, ValueError, OSError):
+            values.refuse("tz", self.tz, 'give an IANA zone, such as "Europe/Helsinki"')

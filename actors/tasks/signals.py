@@ -1,0 +1,41 @@
+"""What a handler raises to steer its own job."""
+
+from datetime import datetime, timedelta
+from typing import Literal
+
+from actors.backoff import parse_retry_after
+from actors.rules import values
+from actors.rules.values import Duration
+
+
+class RetryAfter(Exception):
+    """A failure whose retry waits at least `value`: a duration, or a Retry-After header's text.
+
+    `pause` holds the whole task, or this key of it, on all workers until then.
+    """
+
+    def __init__(
+        self, value: Duration | str | None, pause: Literal["task", "key"] | None = None
+    ) -> None:
+        if pause not in (None, "task", "key"):
+            values.refuse("pause", pause, 'it must be "task", "key" or None')
+        super().__init__(value)
+        self.value = value
+        self.pause = pause
+
+    def seconds(self, now: datetime | None = None) -> float | None:
+        """The wait that was asked for, or None if it is unreadable."""
+        value = self.value.total_seconds() if isinstance(self.value, timedelta) else self.value
+        return parse_retry_after(str(value), now)
+
+
+class Snooze(Exception):
+    """Run this job again after `duration`. No attempt is spent."""
+
+    def __init__(self, duration: Duration) -> None:
+        super().__init__(duration)
+        self.seconds = values.seconds("duration", duration)
+
+
+class GiveUp(Exception):
+    """Make this job dead at once, for this reason."""

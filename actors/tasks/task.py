@@ -1,0 +1,189 @@
+"""The `task` decorator."""
+
+import functools
+import inspect
+import sys
+from collections.abc import Awaitable, Callable, Coroutine
+from functools import cached_property
+from pathlib import Path
+from typing import (
+    Any,
+    Generic,
+    ParamSpec,
+    Protocol,
+    TypedDict,
+    TypeVar,
+    Unpack,
+    get_args,
+    overload,
+)
+
+from actors.rules import values
+from actors.rules.errors import ConfigError
+from actors.rules.policy import Breaker, Retry, TaskPolicy, blame, build
+from actors.rules.rates import Rate
+from actors.rules.values import Duration
+from actors.rules.work import Placement
+from actors.tasks.call import Call
+from actors.tasks.codec import DEFAULT_CODEC
+from actors.tasks.parameters import Parameters, annotations_of
+
+P = ParamSpec("P")
+T = TypeVar("T")
+R = TypeVar("R")
+T_co = TypeVar("T_co", covariant=True)
+R_co = TypeVar("R_co", covariant=True)
+
+
+class Task(Generic[P, T_co, R_co]):
+    """A function with a policy. `T_co` is what calling it gives, `R_co` what its jobs give."""
+
+    def __init__(self, function: Callable[P, T_co], policy: TaskPolicy) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self.function = function
+        self.policy = policy
+        self.name = policy.name
+        self.is_async = inspect.iscoroutinefunction(function)
+        self.needs_key = bool(policy.shared().per_key)
+        self.parameters = Parameters(function, f"task {self.name!r}")
+        self._placement = Placement(
+            policy.queue,
+            policy.name,
+            rank=-policy.priority,
+            timeout=policy.timeout,
+            fail_fast=int(policy.fail_fast),
+        )
+
+    def __repr__(self) -> str:
+        return f"<Task {self.name}>"
+
+    def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> T_co:
+        """Run the function here and now, as if it were not a task."""
+        return self.function(*args, **kwargs)
+
+    def bind(self, /, *args: P.args, **kwargs: P.kwargs) -> Call[R_co]:
+        """A call with these arguments. Changing them afterwards does not change the call."""
+        arguments, bound = self.parameters.bind(args, kwargs)
+        return Call(self, self._placement, arguments, bound)
+
+    def bind_json(self, arguments: dict[str, Any]) -> Call[R_co]:
+        """A call from arguments by name as plain JSON data, the form that `JobInfo` shows."""
+        args, kwargs = self.parameters.convert(arguments, DEFAULT_CODEC)
+        return self.bind(*args, **kwargs)
+
+    @cached_property
+    def value_type(self) -> Any:
+        """The type that the function returns."""
+        return self.parameters.types["return"]
+
+    @cached_property
+    def result_type(self) -> Any:
+        return self._finalize_types.get("return", Any) if self.policy.finalize else self.value_type
+
+    @cached_property
+    def child_type(self) -> Any:
+        """The `T` of finalize's `Children[T]`."""
+        assert self.policy.finalize
+        names = list(inspect.signature(self.policy.finalize).parameters)
+        return (*get_args(self._finalize_types.get(names[:2][-1])), Any)[0]
+
+    @cached_property
+    def _finalize_types(self) -> dict[str, Any]:
+        assert self.policy.finalize
+        return annotations_of(self.policy.finalize, f"finalize of task {self.name!r}")
+
+
+AnyTask = Task[..., Any, Any]
+
+
+class TaskOptions(TypedDict, total=False):
+    """`TaskPolicy` as the decorator takes it. A test keeps the two in step."""
+
+    name: str
+    queue: str
+    priority: int
+    timeout: Duration | None
+    retry: Retry
+    rate_limit: Rate | str | None
+    max_concurrent: int | None
+    max_in_flight: int | None
+    retry_budget: Rate | str | None
+    breaker: Breaker | None
+    rate_limit_per_key: Rate | str | None
+    max_concurrent_per_key: int | None
+    retry_budget_per_key: Rate | str | None
+    abort: Callable[[Any], Awaitable[object]] | None
+    fail_fast: bool
+
+
+class _Decorator(Protocol):
+    @overload
+    def __call__(  # type: ignore[overload-overlap]
+        self, function: Callable[P, Coroutine[Any, Any, R]], /
+    ) -> Task[P, Coroutine[Any, Any, R], R]: ...
+    @overload
+    def __call__(self, function: Callable[P, R], /) -> Task[P, R, R]: ...
+
+
+class _ParentDecorator(Protocol[R_co]):
+    def __call__(self, function: Callable[P, T], /) -> Task[P, T, R_co]: ...
+
+
+@overload
+def task(  # type: ignore[overload-overlap]
+    function: Callable[P, Coroutine[Any, Any, R]], /, **policy: Unpack[TaskOptions]
+) -> Task[P, Coroutine[Any, Any, R], R]: ...
+@overload
+def task(function: Callable[P, R], /, **policy: Unpack[TaskOptions]) -> Task[P, R, R]: ...
+@overload
+def task(
+    *, finalize: Callable[[Any, Any], Awaitable[R]], **policy: Unpack[TaskOptions]
+) -> _ParentDecorator[R]: ...
+@overload
+def task(**policy: Unpack[TaskOptions]) -> _Decorator: ...
+def task(function: Any = None, /, **policy: Any) -> Any:
+    """Make a function a task. An `async def` runs in trio, a plain `def` in a thread."""
+    if function is None:
+        return functools.partial(task, **policy)
+    if not inspect.isroutine(function):
+        values.refuse("task", function, "decorate a function; a name is given as @task(name=...)")
+    if "name" not in policy:
+        policy["name"] = f"{_module_name(function)}.{function.__name__}"
+    try:
+        if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+            raise ConfigError("a generator cannot be a task; return a list instead")
+        checked: TaskPolicy = build(TaskPolicy, policy)
+        _check_step("finalize", checked.finalize, "value", "children")
+        _check_step("abort", checked.abort, "value")
+    except ConfigError as error:
+        blame(f"task {values.brief(policy['name'])}", error)
+    return Task(function, checked)
+
+
+def _check_step(option: str, step: Callable[..., Any] | None, *parameters: str) -> None:
+    if step is None:
+        return
+    rule = f"give an async def that takes ({', '.join(parameters)})"
+    if not inspect.iscoroutinefunction(step):
+        values.refuse(option, step, rule)
+    try:
+        inspect.signature(step).bind(*parameters)
+    except TypeError:
+        values.refuse(option, step, rule)
+
+
+def _module_name(function: Any) -> str:
+    """The name that the function's module is imported by, even when it is run as a script."""
+    name: str = function.__module__
+    module = sys.modules.get(name)
+    if name not in ("__main__", "__mp_main__") or module is None:
+        return name
+    if module.__spec__:
+        return module.__spec__.name
+    if not hasattr(module, "__file__"):
+        return name
+    path = Path(str(module.__file__)).resolve()
+    parts = [path.stem]
+    while (path := path.parent).name and (path / "__init__.py").exists():
+        parts.insert(0, path.name)
+    return ".".join(parts)

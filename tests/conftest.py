@@ -1,0 +1,49 @@
+"""Fixtures that run each test on both databases."""
+
+import os
+
+import pytest
+
+import actors
+from tests.support import postgres
+
+
+def missing(what):
+    """Skip for want of a program, except under CI, where everything must run."""
+    if os.environ.get("CI"):
+        pytest.fail(f"{what} is not installed")
+    pytest.skip(f"{what} is not installed")
+
+
+@pytest.fixture(scope="session")
+def postgres_installed():
+    if postgres.find_binaries() is None:
+        missing("PostgreSQL")
+
+
+@pytest.fixture(scope="session")
+def cluster(postgres_installed):
+    """A server that many tests share. A test that stops one starts its own."""
+    with postgres.Cluster({"fsync": "off"}) as running:
+        yield running
+
+
+@pytest.fixture
+def sqlite_url(tmp_path):
+    return str(tmp_path / "jobs.db")
+
+
+@pytest.fixture
+def postgres_url(cluster):
+    return cluster.create_database()
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def url(request):
+    return request.getfixturevalue(f"{request.param}_url")
+
+
+@pytest.fixture
+async def client(url):
+    async with actors.open_client(url) as opened:
+        yield opened
