@@ -69,15 +69,17 @@ def enqueue(
     if not file and not target.partition(":")[2]:
         raise click.UsageError("Name the task, as MODULE:TASK, or give --file.")
     reader = CallReader(*import_target(target), options)
+    source = None
     if file:
-        calls = reader.read_lines(file.read(), file.name)
+        source = getattr(file, "name", "<stdin>")
+        calls = reader.read_lines(file.read(), source)
     else:
         try:
             calls = {1: reader.read("{}" if arguments is None else arguments)}
         except ValueError as error:
             raise Failure(str(error)) from None
     if calls:
-        trio.run(_store, database, calls, file.name if file else None, wait)
+        trio.run(_store, database, calls, source, wait)
     else:
         note("The input is empty; nothing was enqueued.")
 

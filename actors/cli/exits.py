@@ -65,6 +65,7 @@ def reported() -> Iterator[None]:
         if isinstance(error, actors.ActorsError):
             raise Failure(safe(str(error)), code_for(error)) from None
         if isinstance(error, click.ClickException):
-            error.message = "\n".join(map(safe, error.message.split("\n")))
-            raise error from None
+            text = error.format_message()
+            cleaned = "\n".join(map(safe, text.split("\n")))
+            raise error if cleaned == text else Failure(cleaned, error.exit_code) from None
         raise

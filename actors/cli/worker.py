@@ -62,7 +62,7 @@ def worker(
         flags |= given({"stop_timeout": stop_timeout, "log_level": log_level})
         sys.exit(_supervise(processes, database, target, flags))
 
-    stopper = Stopper(HURRIED_TIMEOUT)
+    stopper = Stopper(HURRIED_TIMEOUT if stop_timeout is None else stop_timeout)
     if supervised:
         stopper.follow_supervisor()
     module, factory = import_target(target)
@@ -143,7 +143,7 @@ async def _serve(opener: Opener, target: str, stopper: Stopper, timeout: float |
                 log.debug("%s failed to start", target, exc_info=True)
                 raise Failure(f"{target} failed to start: {located(error)}") from None
             if isinstance(opened, actors.Worker):
-                stopper.timeout = opened.grace + opened.lease if timeout is None else timeout
+                stopper.timeout = getattr(opened, "grace", 30) + getattr(opened, "lease", 15) if timeout is None else timeout
                 log.info("worker %d is ready, with concurrency %d", opened.id, opened.concurrency)
                 await stopper.serve()
                 log.info("stopping, with %d running; signal again to skip the wait", opened.running)
