@@ -1,0 +1,149 @@
+"""Who goes next: priorities, FIFO and LIFO, weights and fair turns."""
+
+import random
+
+import pytest
+
+import actors
+from actors import QueuePolicy
+from tests.support.waiting import idle, until
+
+pytest_plugins = ["tests.support.stage"]
+
+
+async def drain(client, stage, calls, **options):
+    await client.enqueue_many(calls)
+    async with stage.worker(client, **{"concurrency": 1, **options}):
+        await idle(client)
+    return stage.started
+
+
+async def test_priority_holds_across_the_tasks_and_keys_of_a_queue(client, stage):
+    tasks = [stage.task("a"), stage.task("b", max_concurrent=50), stage.task("c", priority=7)]
+    pick = random.Random(1)
+    priorities = [pick.randint(-3, 3) for _ in range(40)]
+    calls = [
+        pick.choice(tasks).bind(str(n)).options(priority=n, key=pick.choice([None, "x", "y"]))
+        for n in priorities
+    ]
+    order = await drain(client, stage, [*calls, tasks[2].bind("7")])
+    assert [int(label) for label in order] == [7, *sorted(priorities, reverse=True)]
+
+
+async def test_a_batch_claim_takes_the_highest_priorities(client, stage):
+    a, b = stage.task("a"), stage.task("b")
+    stage.hold(*map(str, range(20)))
+    await client.enqueue_many(
+        (a, b)[n % 3 == 0].bind(str(n)).options(priority=n) for n in range(20)
+    )
+    async with stage.worker(client, concurrency=6):
+        await until(lambda: len(stage.started) == 6)
+    assert sorted(map(int, stage.started)) == list(range(14, 20))
+
+
+async def test_an_urgent_job_overtakes_a_backlog_that_is_being_served(client, stage):
+    slow, urgent = stage.task("slow"), stage.task("urgent", priority=1)
+    stage.hold("x")
+    await client.enqueue_many([slow.bind("x")] * 5)
+    async with stage.worker(client, concurrency=1):
+        await stage.starts("x")
+        await client.enqueue(urgent.bind("urgent"))
+        stage.release()
+        await idle(client)
+    assert stage.started[1] == "urgent"
+
+
+@pytest.mark.parametrize(("order", "expected"), [("fifo", "!abcdef"), ("lifo", "!fedcba")])
+async def test_order_within_a_priority(client, stage, order, expected):
+    work = stage.task()
+    calls = [work.bind(label).options(priority=int(label == "!")) for label in "abc!def"]
+    started = await drain(
+        client, stage, calls, queue_policies={"default": QueuePolicy(order=order)}
+    )
+    assert "".join(started) == expected
+
+
+async def test_a_held_job_keeps_its_place(autojump_clock, virtual, stage):
+    work = stage.task(rate_limit="1/m")
+    await virtual.enqueue_many(work.bind(label) for label in "abcdef")
+    async with stage.worker(virtual):
+        await virtual.wait_idle()
+    assert "".join(stage.started) == "abcdef"
+
+
+async def test_a_held_high_priority_does_not_block_lower_ones(client, stage):
+    high, low = stage.task("high", priority=9, rate_limit="1/d"), stage.task("low")
+    await client.enqueue_many([high.bind("high")] * 50 + [low.bind("low")] * 3)
+    async with stage.worker(client, concurrency=1):
+        await stage.starts("low", "low", "low")
+    assert stage.started == ["high", "low", "low", "low"]
+
+
+@pytest.mark.parametrize("concurrency", [1, 7])
+async def test_queues_share_a_worker_by_weight(autojump_clock, virtual, stage, concurrency):
+    work = stage.task()
+    calls = [work.bind(queue).options(queue=queue) for queue in "ab" for _ in range(200)]
+    policies = {"a": QueuePolicy(weight=3)}
+    started = await drain(virtual, stage, calls, queue_policies=policies, concurrency=concurrency)
+    assert started[:200].count("a") == pytest.approx(150, abs=10)
+
+
+async def test_a_queue_that_was_empty_has_saved_up_no_turns(autojump_clock, virtual, stage):
+    work = stage.task()
+    a, b = (work.bind(queue).options(queue=queue) for queue in "ab")
+    async with stage.worker(virtual, concurrency=1):
+        await virtual.enqueue_many([b] + [a] * 100)
+        await virtual.wait_idle()
+        await virtual.enqueue_many([a, b] * 50)
+        await virtual.wait_idle()
+    assert stage.started[101:121].count("a") == pytest.approx(10, abs=2)
+
+
+@pytest.mark.parametrize("part", ["queue", "key"])
+async def test_a_flood_does_not_starve_nine_others(client, stage, part):
+    work = stage.task()
+    names = ["m"] * 2000 + list("abcdvwxyz")
+    await client.enqueue_many(work.bind(name).options(**{part: name}) for name in names)
+    async with stage.worker(client, concurrency=4):
+        await stage.starts(*"abcdvwxyz")
+    assert set(stage.started[:24]) == set(names)
+
+
+async def test_one_tasks_flood_does_not_starve_another_tasks_key(autojump_clock, virtual, stage):
+    a, b = stage.task("a"), stage.task("b")
+    calls = [a.bind("flood").options(key="big")] * 200 + [b.bind("one").options(key="small")]
+    assert (await drain(virtual, stage, calls)).index("one") < 10
+
+
+@pytest.mark.parametrize("concurrency", [1, 10])
+async def test_keys_take_even_turns_and_keep_their_own_order(
+    autojump_clock, virtual, stage, concurrency
+):
+    work = stage.task()
+    calls = [work.bind(f"{key}{n:02}").options(key=key) for key in "abc" for n in range(60)]
+    started = await drain(virtual, stage, calls, concurrency=concurrency)
+    for key in "abc":
+        assert sum(label[0] == key for label in started[:90]) == pytest.approx(30, abs=5)
+        if concurrency == 1:
+            own = [label for label in started if label[0] == key]
+            assert own == sorted(own)
+
+
+async def test_a_free_key_is_found_among_a_thousand_held_ones(client, stage):
+    work = stage.task(rate_limit_per_key="1/d")
+    await client.enqueue_many([work.bind("x").options(key=f"k{n}") for n in range(1000)] * 2)
+    async with stage.worker(client):
+        await until(lambda: len(stage.ended) == 1000)
+        for key in "a", "k5000", "z":
+            await client.enqueue(work.bind(key).options(key=key))
+            await stage.starts(key)
+    assert len(stage.started) == 1003
+
+
+async def test_a_worker_serves_only_its_queues(autojump_clock, virtual, stage):
+    work = stage.task()
+    await virtual.enqueue_many(work.bind(queue).options(queue=queue) for queue in "ab")
+    async with stage.worker(virtual, queues=["b"]):
+        await stage.starts("b")
+    assert [job.queue for job in await virtual.find(state=actors.State.PENDING)] == ["a"]
+    assert stage.started == ["b"]

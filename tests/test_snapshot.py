@@ -1,0 +1,114 @@
+"""snapshot(): counts, workers, trees and holds, without a scan."""
+
+from collections import Counter
+from dataclasses import FrozenInstanceError
+from datetime import timedelta
+
+import pytest
+import trio
+
+import actors
+from actors import State
+from tests.support.effort import metered_client
+from tests.support.stage import ONCE, START, hold_for
+from tests.support.waiting import reaches, result
+
+pytest_plugins = ["tests.support.stage"]
+
+
+async def test_an_empty_store_has_a_zero_for_every_state(client):
+    snapshot = await client.snapshot()
+    assert snapshot.counts == dict.fromkeys(State, 0)
+    assert not (snapshot.lanes or snapshot.workers or snapshot.holds or snapshot.oldest_pending)
+    with pytest.raises(FrozenInstanceError):
+        snapshot.counts = {}
+
+
+async def test_counts_and_trees_match_the_jobs_in_every_state(client, stage):
+    work, other = stage.task(retry=ONCE), stage.task("other", queue="idle")
+    stage.spawn("root", work.bind("middle"))
+    stage.spawn("middle", work.bind("done"), work.bind("leaf"))
+    stage.hold("leaf")
+    stage.fail("dead")
+    later = work.bind("x").options(delay=3600)
+    calls = [work.bind("root"), work.bind("dead"), other.bind("x"), other.bind("x"), later]
+    root, dead, cancelled, *_ = await client.enqueue_many(
+        [*calls, other.bind("x").options(depends_on=[later])]
+    )
+    await cancelled.cancel()
+    async with stage.worker(client, queues=["default"]) as worker:
+        await stage.starts("leaf", "done")
+        leaf, done, middle = await client.find(limit=3)
+        await result(client.job(done.id))
+        await reaches(dead, "dead")
+        snapshot, jobs = await client.snapshot(), await client.find()
+    assert snapshot.counts == Counter(job.state for job in jobs)
+    for part, table in ("queue", snapshot.queues), ("task", snapshot.tasks):
+        counted = {(name, state): n for name in table for state, n in table[name].items() if n}
+        assert counted == Counter((getattr(job, part), job.state) for job in jobs)
+    assert [(j.id, j.parent_id, j.worker_id, j.attempt) for j in snapshot.running] == [
+        (leaf.id, middle.id, worker.id, 1)
+    ]
+    assert {j.id: (j.children, j.children_left) for j in snapshot.waiting} == {
+        root.id: (1, 1),
+        middle.id: (2, 1),
+    }
+
+
+async def test_a_worker_reports_its_slots_and_times_until_it_leaves(autojump_clock, virtual, stage):
+    work = stage.task(retry=ONCE)
+    stage.hold("slow", "stuck")
+    stage.fail("bad")
+    await virtual.enqueue_many(map(work.bind, ["slow"] * 5 + ["bad", "stuck"]))
+    await trio.sleep(20)
+    async with stage.worker(virtual, concurrency=9, queues=["default"]):
+        await trio.sleep(10)
+        stage.release("slow")
+        await trio.sleep(6)
+        snapshot = await virtual.snapshot()
+    (worker,) = snapshot.workers
+    assert (worker.alive, worker.concurrency, worker.running) == (True, 9, 1)
+    assert (worker.succeeded, worker.failed, worker.queues) == (5, 1, ("default",))
+    assert snapshot.at - worker.heartbeat_at < timedelta(seconds=worker.lease)
+    assert worker.actors
+    assert all(0 <= actor.fill <= actor.capacity for actor in worker.actors.values())
+    assert (snapshot.wait_time.p50, snapshot.run_time.p50) == pytest.approx((20, 10), rel=0.2)
+    assert not (await virtual.snapshot()).workers
+
+
+async def test_the_oldest_pending_job_is_dated_from_when_it_became_ready(
+    autojump_clock, virtual, stage
+):
+    work = stage.task()
+    await virtual.pause(task=work)
+    async with stage.worker(virtual):
+        await virtual.enqueue(work.bind("x").options(delay=100))
+        await trio.sleep(200)
+        await virtual.enqueue(work.bind("x").options(priority=5))
+        oldest = (await virtual.snapshot()).oldest_pending
+    assert (oldest - START).total_seconds() == pytest.approx(100, abs=1)
+
+
+async def test_caps_and_missing_workers_are_shown_as_holds(client, stage):
+    capped, unknown = stage.task("capped", max_concurrent=1), stage.task("unknown")
+    stage.tasks.remove(unknown)
+    stage.hold("x")
+    jobs = await client.enqueue_many([capped.bind("x"), capped.bind("x"), unknown.bind("x")])
+    async with stage.worker(client):
+        await stage.starts("x")
+        assert (await hold_for(client, "cap")).task == "capped"
+        assert (await hold_for(client, "no_worker")).task == "unknown"
+        await jobs[2].cancel()
+        stage.release()
+        await result(jobs[1])
+        assert not (await client.snapshot()).holds
+
+
+async def test_a_snapshot_does_not_scan_the_jobs(url, stage):
+    work = stage.task()
+    async with actors.open_client(url) as client:
+        await client.enqueue_many([work.bind("x"), work.bind("x").options(delay=3600)] * 10_000)
+        await client.enqueue_many(work.bind("x").options(key=str(n)) for n in range(10_000))
+    async with metered_client(url) as (client, meter):
+        assert (await client.snapshot()).counts["pending"] == 20_000
+    assert meter.rows < 5000

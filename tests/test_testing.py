@@ -1,0 +1,101 @@
+"""actors.testing, as a user's own tests use it."""
+
+from datetime import UTC, datetime, timedelta
+
+import pytest
+import trio
+
+import actors
+from actors.testing import assert_enqueued, open_test_client, run_job
+from tests.support.stage import START
+
+pytest_plugins = ["tests.support.stage"]
+
+
+@actors.task
+def scale(number: int, offset: int = 0) -> int:
+    return number * actors.current_job().state(int) + offset
+
+
+async def add(_: None, children: actors.Children[int]) -> int:
+    return sum(await children.results())
+
+
+@actors.task(finalize=add)
+async def total(numbers: list[int]) -> None:
+    actors.current_job().spawn_children(map(scale.bind, numbers))
+
+
+async def test_run_job_runs_a_tree_with_state_on_the_real_clock():
+    assert await run_job(total.bind([1, 2, 3]), tasks=[scale], state=[10]) == 60
+
+
+async def test_run_job_runs_threads_on_virtual_time(autojump_clock):
+    assert await run_job(total.bind([1, 2, 3]), tasks=[total, scale], state=[10]) == 60
+
+
+async def test_run_job_retries_and_then_raises_the_failure(autojump_clock, stage):
+    stage.fail("x")
+    with pytest.raises(actors.JobFailed, match="x broke"):
+        await run_job(stage.task().bind("x"))
+    assert len(stage.started) == 20
+
+
+async def test_run_job_names_a_childs_task_that_it_was_not_given(autojump_clock):
+    with trio.fail_after(3600), pytest.raises(actors.ActorsError, match="scale"):
+        await run_job(total.bind([1]))
+
+
+async def test_a_day_of_retries_and_schedules_takes_few_commits(autojump_clock, virtual, stage):
+    work = stage.task(retry=actors.Retry(attempts=24))
+    stage.fail("flaky", error=actors.RetryAfter(3600), times=23)
+    hourly = actors.Schedule("hourly", "0 * * * *", work.bind("tick"))
+    async with stage.worker(virtual, schedules=[hourly]):
+        job = await virtual.enqueue(work.bind("flaky"))
+        await trio.sleep(86_401)
+    assert stage.started.count("tick") == (await job.info()).attempts == 24
+    # What makes a virtual day quick is that nothing polls through it.
+    assert virtual.commits < 2000
+
+
+async def test_the_clock_starts_at_now_and_follows_trios(autojump_clock, virtual, stage):
+    await trio.sleep(90)
+    job = await virtual.enqueue(stage.task().bind("x"))
+    assert (await job.info()).created_at == START + timedelta(seconds=90)
+
+
+async def test_a_jump_of_the_clock_robs_no_running_job(mock_clock, stage):
+    work = stage.task()
+    stage.hold("x")
+    async with open_test_client() as client, stage.worker(client), stage.worker(client):
+        job = await client.enqueue(work.bind("x"))
+        for _ in range(3):
+            await trio.testing.wait_all_tasks_blocked()
+            mock_clock.jump(3600)
+        stage.release()
+        await job.result()
+    assert stage.started == ["x"]
+
+
+async def test_clients_share_nothing_and_leave_no_files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    async with open_test_client() as one, open_test_client() as other:
+        job = await one.enqueue(scale.bind(1))
+        assert abs((await job.info()).created_at - datetime.now(UTC)) < timedelta(minutes=1)
+        assert not await other.find()
+    assert not list(tmp_path.iterdir())
+
+
+async def test_a_naive_start_is_refused():
+    with pytest.raises(actors.ConfigError, match="aware"):
+        async with open_test_client(datetime(2030, 1, 1)):
+            pass
+
+
+async def test_assert_enqueued_finds_the_call_or_shows_what_is_there(autojump_clock, virtual):
+    job, *_ = await virtual.enqueue_many(scale.bind(n, offset=7) for n in range(300))
+    assert (await assert_enqueued(virtual, scale.bind(offset=7, number=0))).id == job.id
+    with pytest.raises(AssertionError, match="scale"):
+        await assert_enqueued(virtual, scale.bind(0, offset=8))
+    with pytest.raises(AssertionError):
+        await assert_enqueued(virtual, scale.bind(0, offset=7).options(queue="other"))
