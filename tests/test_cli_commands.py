@@ -205,6 +205,7 @@ def test_every_bad_line_is_named_and_nothing_is_stored(run):
     assert "line 3" in run("enqueue", "shop", "-f", "-", stdin=f"{good}\n\n{orphan}", code=2).stderr
     latin = f"{good}\né".encode("latin-1")
     assert "line 2: not UTF-8" in run("enqueue", "shop", "-f", "-", stdin=latin, code=2).stderr
+    assert "JSON array" in run("enqueue", "shop", "-f", "-", stdin=f"[{good}]", code=2).stderr
     assert listed(run) == []
 
 

@@ -48,6 +48,8 @@ class CallReader:
         except UnicodeDecodeError as error:
             number = error.object.count(b"\n", 0, error.start) + 1
             raise Failure(f"{source}, line {number}: not UTF-8; save the file as UTF-8") from None
+        if text.lstrip().startswith("["):
+            raise Failure(f"{source} is a JSON array; put one object on each line: jq -c '.[]'")
         calls, bad = {}, 0
         # Not splitlines(), which also splits at characters that a JSON string may hold.
         for number, line in enumerate(io.StringIO(text, newline=None), 1):

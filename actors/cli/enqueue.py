@@ -77,7 +77,9 @@ def enqueue(
         try:
             calls = {1: reader.read("{}" if arguments is None else arguments)}
         except ValueError as error:
-            raise Failure(str(error)) from None
+            example = """; write the arguments as '{"name": "value"}'"""
+            advice = example if str(error).startswith("not valid JSON") else ""
+            raise Failure(f"{error}{advice}") from None
     if calls:
         trio.run(_store, database, calls, source, wait)
     else:

@@ -66,7 +66,7 @@ async def stats(database: Database, as_json: bool) -> None:
 @click.command()
 @with_database
 @options.job_filters(*actors.State)
-@click.option("--limit", type=click.IntRange(min=1), default=100, show_default=True, metavar="N")
+@click.option("--limit", type=options.whole(1), default=100, show_default=True, metavar="N")
 @click.option("--before", type=JOB_ID, metavar="ID", help="Only older jobs: the next page.")
 @options.as_json
 @in_trio
@@ -107,7 +107,8 @@ async def show(database: Database, job_id: int, as_json: bool) -> None:
     print_table((row for row in fields.items() if row[1] is not None), heading=False)
     for error in job.errors:
         when = error.at.astimezone().isoformat(" ", "seconds")
-        click.secho(f"\nAttempt {error.attempt} ({error.phase}), {when}", bold=True)
+        title = f"Attempt {error.attempt} ({error.phase})" if error.attempt else "Ended"
+        click.secho(f"\n{title}, {when}", bold=True)
         for line in (error.traceback or str(error)).rstrip("\n").split("\n"):
             click.echo(f"  {actors.printable(line)}")
     if children:

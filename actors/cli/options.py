@@ -14,7 +14,6 @@ import actors
 
 Command = Callable[..., Any]
 
-JOB_ID = click.IntRange(1, 2**63 - 1)
 _UNITS = {"": 1.0, "ms": 0.001, "s": 1.0, "m": 60.0, "h": 3600.0, "d": 86400.0}
 
 
@@ -27,11 +26,30 @@ class Database:
         return actors.open_client(self.url, schema=self.schema, create=create)
 
 
+def whole(least: int, most: int = 2**31 - 1) -> Callable[[str], int]:
+    """Like click.IntRange, but it keeps these long bounds out of `--help`."""
+    bounds = click.IntRange(least, most)
+
+    def integer(text: str) -> int:
+        return int(bounds.convert(click.INT.convert(text, None, None), None, None))
+
+    return integer
+
+
+JOB_ID = whole(1, 2**63 - 1)
+
+
 def duration(text: str) -> float:
     match = re.fullmatch(r"(\d{1,10}(?:\.\d*)?|\.\d+) ?(ms|s|m|h|d|)", str(text).strip())
     if not match:
         raise ValueError(f"{text!r} is not a duration; write it as 90, 1.5s, 10m, 2h or 7d")
     return float(match[1]) * _UNITS[match[2]]
+
+
+def positive_duration(text: str) -> float:
+    if not (seconds := duration(text)):
+        raise ValueError("it must be more than zero")
+    return seconds
 
 
 def name(text: str) -> str:

@@ -15,14 +15,22 @@ import actors
 from actors.cli.exits import Failure, sole
 from actors.cli.logs import LEVELS, log, start_logging
 from actors.cli.modules import import_target, located, suggest, tasks_in
-from actors.cli.options import Database, duration, given, name, with_database
+from actors.cli.options import (
+    Database,
+    duration,
+    given,
+    name,
+    positive_duration,
+    whole,
+    with_database,
+)
 from actors.cli.stopping import HURRIED_TIMEOUT, Stopper
 from actors.cli.supervisor import Supervisor
 
 Opener = Callable[[], AbstractAsyncContextManager[actors.Worker]]
 
-_count = functools.partial(click.option, type=click.IntRange(min=1), metavar="N")
-_time = functools.partial(click.option, type=duration)
+_count = functools.partial(click.option, type=whole(1), metavar="N")
+_time = functools.partial(click.option, type=duration, metavar="DURATION")
 
 
 @click.command()
@@ -31,10 +39,14 @@ _time = functools.partial(click.option, type=duration)
 @_count("--processes", help="Run this many workers, and restart any that dies.")
 @_count("--concurrency", help="The most jobs that each worker runs at once.  [default: 100]")
 @click.option("--queue", "--queues", multiple=True, type=name, help="Serve only this; repeatable.")
-@_time("--lease", help="A worker silent for this long loses its jobs.  [default: 15s]")
+@_time(
+    "--lease",
+    type=positive_duration,
+    help="A worker silent for this long loses its jobs.  [default: 15s]",
+)
 @_time("--grace", help="How long running jobs get to end after a signal.  [default: 30s]")
 @_time("--stop-timeout", help="Exit this long after a signal, regardless.  [default: grace+lease]")
-@_count("--keep", type=click.IntRange(min=0), help="Finished jobs to keep.  [default: 10000]")
+@_count("--keep", type=whole(0), help="Finished jobs to keep.  [default: 10000]")
 @_time("--min-age", help="Keep every finished job for this long.  [default: 1d]")
 @_count("--channel-capacity", help="The bound of the channels between actors.")
 @_count("--finalize-batch", help="The most results written in one transaction.")
@@ -143,7 +155,7 @@ async def _serve(opener: Opener, target: str, stopper: Stopper, timeout: float |
                 log.debug("%s failed to start", target, exc_info=True)
                 raise Failure(f"{target} failed to start: {located(error)}") from None
             if isinstance(opened, actors.Worker):
-                stopper.timeout = getattr(opened, "grace", 30) + getattr(opened, "lease", 15) if timeout is None else timeout
+                stopper.timeout = opened.grace + opened.lease if timeout is None else timeout
                 log.info("worker %d is ready, with concurrency %d", opened.id, opened.concurrency)
                 await stopper.serve()
                 log.info("stopping, with %d running; signal again to skip the wait", opened.running)
