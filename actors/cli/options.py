@@ -31,7 +31,7 @@ def whole(least: int, most: int = 2**31 - 1) -> Callable[[str], int]:
     bounds = click.IntRange(least, most)
 
     def integer(text: str) -> int:
-        return int(bounds.convert(click.INT.convert(text, None, None), None, None))
+        return int(bounds(click.INT(text)))
 
     return integer
 
