@@ -1,0 +1,68 @@
+"""Carries the trace from an enqueue to each attempt of its job."""
+
+from collections.abc import Awaitable, Callable
+
+import actors
+from actors.integrations import needs_extra
+
+with needs_extra("opentelemetry"):
+    from opentelemetry import context, propagate, trace
+
+__all__ = ["trace_headers", "trace_middleware"]
+
+CallNext = Callable[[], Awaitable[object]]
+
+
+def trace_headers() -> dict[str, str]:
+    """The current trace and baggage. Pass this function as `open_client(headers=...)`."""
+    headers: dict[str, str] = {}
+    propagate.inject(headers)
+    return headers
+
+
+def trace_middleware(
+    tracer_provider: trace.TracerProvider | None = None,
+) -> Callable[[actors.JobContext, CallNext], Awaitable[None]]:
+    """A middleware that runs each attempt in a span, under the span that enqueued the job."""
+    tracer = trace.get_tracer("actors", tracer_provider=tracer_provider)
+
+    async def traced(job: actors.JobContext, call_next: CallNext) -> None:
+        attributes: dict[str, str | int] = {
+            "messaging.system": "actors",
+            "messaging.operation.type": "process",
+            "messaging.destination.name": job.queue,
+            "messaging.message.id": str(job.id),
+            "actors.task": job.task,
+            "actors.phase": job.phase,
+            "actors.attempt": job.attempt,
+        }
+        # From an empty context: a job without a trace must not join the one its worker began in.
+        token = context.attach(propagate.extract(job.headers, context.Context()))
+        try:
+            with tracer.start_as_current_span(
+                f"{job.phase} {job.task}",
+                kind=trace.SpanKind.CONSUMER,
+                attributes=attributes,
+                record_exception=False,
+                set_status_on_exception=False,
+            ) as span:
+                try:
+                    await call_next()
+                except BaseException as error:
+                    _record(span, error)
+                    raise
+        finally:
+            context.detach(token)
+
+    return traced
+
+
+def _record(span: trace.Span, error: BaseException) -> None:
+    if isinstance(error, actors.Snooze):
+        span.set_attribute("actors.snoozed", True)
+    elif isinstance(error, Exception):
+        span.record_exception(error)
+        span.set_attribute("error.type", type(error).__qualname__)
+        span.set_status(trace.StatusCode.ERROR, type(error).__qualname__)
+    else:
+        span.set_attribute("actors.interrupted", True)

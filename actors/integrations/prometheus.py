@@ -1,0 +1,117 @@
+"""The cluster's snapshot as Prometheus metrics."""
+
+from collections import Counter
+from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
+from contextlib import asynccontextmanager
+from datetime import timedelta
+
+import trio
+
+import actors
+from actors.integrations import needs_extra, seconds
+
+with needs_extra("prometheus"):
+    from prometheus_client.core import (
+        REGISTRY,
+        CollectorRegistry,
+        CounterMetricFamily,
+        GaugeMetricFamily,
+        Metric,
+    )
+    from prometheus_client.registry import Collector
+
+__all__ = ["SnapshotCollector", "open_collector"]
+
+
+class SnapshotCollector(Collector):
+    """Serves the latest snapshot, so a scrape never waits and may come from any thread."""
+
+    def __init__(self, snapshot: actors.Snapshot) -> None:
+        self.snapshot = snapshot
+        self.up = True
+
+    def collect(self) -> Iterator[Metric]:
+        snapshot = self.snapshot
+        yield _family("up", "Whether the last read of the store worked.", [], [(self.up,)])
+        taken = [(snapshot.at.timestamp(),)]
+        yield _family("snapshot_timestamp_seconds", "When these values were read.", [], taken)
+        yield from _jobs(snapshot)
+        yield from _workers(snapshot)
+
+
+@asynccontextmanager
+async def open_collector(
+    client: actors.Client,
+    registry: CollectorRegistry = REGISTRY,
+    *,
+    interval: float | timedelta = 5.0,
+) -> AsyncIterator[SnapshotCollector]:
+    """Register a collector for the length of the block, and refresh it every `interval`."""
+    period = seconds("interval", interval, positive=True)
+    collector = SnapshotCollector(await client.snapshot())
+
+    async def refresh() -> None:
+        while True:
+            await trio.sleep(period)
+            try:
+                collector.snapshot, collector.up = await client.snapshot(), True
+            except actors.StoreError:
+                collector.up = False
+
+    registry.register(collector)
+    try:
+        async with actors.unwrapped_nursery() as nursery:
+            nursery.start_soon(refresh)
+            yield collector
+            nursery.cancel_scope.cancel()
+    finally:
+        registry.unregister(collector)
+
+
+def _family(
+    name: str,
+    meaning: str,
+    labels: Sequence[str],
+    samples: Iterable[tuple[*tuple[object, ...], float]],
+    kind: type[GaugeMetricFamily | CounterMetricFamily] = GaugeMetricFamily,
+) -> Metric:
+    """Each sample is its label values, then its value."""
+    family = kind(f"actors_{name}", meaning, labels=labels)
+    for sample in samples:
+        family.add_metric([str(label) for label in sample[:-1]], float(sample[-1]))
+    return family
+
+
+def _jobs(snapshot: actors.Snapshot) -> Iterator[Metric]:
+    lanes, now = snapshot.lanes, snapshot.at
+    counts = ((x.queue, x.task, state, n) for x in lanes for state, n in x.counts.items())
+    yield _family("jobs", "Stored jobs.", ["queue", "task", "state"], counts)
+    ages = (
+        (x.queue, x.task, max(0.0, (now - (x.oldest_pending or now)).total_seconds()))
+        for x in lanes
+    )
+    yield _family("oldest_pending_seconds", "Age of the oldest ready job.", ["queue", "task"], ages)
+    # Keys are counted rather than labelled: there may be one for every tenant.
+    holds = Counter((x.queue or "", x.task or "", x.reason) for x in snapshot.holds)
+    held = ((*labels, count) for labels, count in holds.items())
+    yield _family("holds", "What keeps jobs from starting.", ["queue", "task", "reason"], held)
+    for name, times in (("wait", snapshot.wait_time), ("run", snapshot.run_time)):
+        samples = [("50", times.p50), ("99", times.p99)] if times else []
+        yield _family(f"{name}_seconds", f"Recent {name} times.", ["percentile"], samples)
+
+
+def _workers(snapshot: actors.Snapshot) -> Iterator[Metric]:
+    alive = [worker for worker in snapshot.workers if worker.alive]
+    yield _family("workers", "Workers whose lease holds.", [], [(len(alive),)])
+    slots = ((x.id, x.concurrency) for x in alive)
+    yield _family("worker_slots", "The most jobs a worker runs.", ["worker"], slots)
+    yield _family("worker_running", "Slots in use.", ["worker"], ((x.id, x.running) for x in alive))
+    ages = ((x.id, (snapshot.at - x.heartbeat_at).total_seconds()) for x in snapshot.workers)
+    yield _family("worker_heartbeat_age_seconds", "Time since a heartbeat.", ["worker"], ages)
+    fills = ((x.id, name, actor.fill) for x in alive for name, actor in x.actors.items())
+    yield _family("channel_fill", "Items in an actor's channel.", ["worker", "actor"], fills)
+    readings = ((x.id, name, value) for x in alive for name, value in x.pressure.items())
+    yield _family("pressure", "A pressure source, from 0 to 1.", ["worker", "source"], readings)
+    ended = [(x.id, "succeeded", x.succeeded) for x in alive]
+    ended += [(x.id, "failed", x.failed) for x in alive]
+    yield _family("attempts", "Attempts ended.", ["worker", "outcome"], ended, CounterMetricFamily)

@@ -1,0 +1,263 @@
+"""Event export, Prometheus, OpenTelemetry and pressure sources."""
+
+import base64
+import collections
+import http.server
+import importlib
+import json
+import logging
+import sys
+import threading
+import types
+
+import psutil
+import pytest
+import trio
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
+from opentelemetry.trace import StatusCode
+from prometheus_client import CollectorRegistry, generate_latest
+from prometheus_client.parser import text_string_to_metric_families
+
+import actors
+from actors.integrations import pressure
+from actors.integrations.opentelemetry import trace_headers, trace_middleware
+from actors.integrations.prometheus import open_collector
+
+QUICK = actors.Retry(attempts=3, base=0, retry_after_cap=0.01)
+
+
+@actors.task(name="double")
+async def double(n: int) -> int:
+    return 2 * n
+
+
+@pytest.fixture
+async def client(sqlite_url):
+    async with actors.open_client(sqlite_url) as opened:
+        yield opened
+
+
+@pytest.fixture
+def ingest():
+    """A loopback server that gives `answers` in turn, and then 204. It answers once `ready`."""
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_POST(self):
+            body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            server.posts.append((self.headers, body))
+            server.ready.wait()
+            status, headers = server.answers.pop(0) if server.answers else (204, {})
+            self.send_response(status)
+            for name, value in headers.items():
+                self.send_header(name, value)
+            self.end_headers()
+
+        def log_message(self, *arguments):
+            pass
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.posts, server.answers, server.ready = [], [], threading.Event()
+        server.url = f"http://127.0.0.1:{server.server_port}/ingest"
+        server.ready.set()
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        yield server
+        server.ready.set()
+        server.shutdown()
+
+
+def posted(ingest):
+    return [event for _, body in ingest.posts for event in body["events"]]
+
+
+async def test_export_posts_every_event_in_order_by_exit(client, ingest):
+    export = actors.export_events(client, ingest.url, headers={"X-Key": "k"}, max_size=2)
+    async with export, actors.open_worker(client, [double]):
+        job = await client.enqueue(double.bind(1))
+        await job.result()
+    assert [(x["kind"], x["job_id"], x["task"]) for x in posted(ingest)] == [
+        (kind, job.id, "double") for kind in ("enqueued", "started", "completed")
+    ]
+    assert [(headers["X-Key"], len(body["events"])) for headers, body in ingest.posts] == [
+        ("k", 2),
+        ("k", 1),
+    ]
+
+
+async def test_export_flushes_the_chosen_kinds_when_cancelled(client, ingest):
+    with trio.CancelScope() as scope:
+        async with actors.export_events(client, ingest.url, kinds=["enqueued"], max_size=2):
+            await client.pause(queue="default")
+            await client.enqueue_many(double.bind(n) for n in range(31))
+            scope.cancel()
+            await trio.lowlevel.checkpoint()
+    assert [event["kind"] for event in posted(ingest)] == ["enqueued"] * 31
+
+
+async def test_export_retries_the_same_batch_after_retry_after(client, ingest, monkeypatch, caplog):
+    floors = []
+    monkeypatch.setattr(actors.Retry, "delay", lambda self, n, floor: floors.append(floor) or 0)
+    date = "Wed, 21 Oct 2015 07:28:00 GMT"
+    ingest.answers += [(429, {"Retry-After": "3"}), (503, {"Retry-After": date}), (500, {})]
+    async with actors.export_events(client, ingest.url) as batcher:
+        await client.enqueue(double.bind(1))
+    assert floors == [3, 0, None]
+    assert posted(ingest) == posted(ingest)[:1] * 4
+    assert (batcher.sent, caplog.records) == (1, [])
+
+
+@pytest.mark.parametrize(("status", "tries"), [(503, 3), (401, 1), (302, 1)])
+async def test_export_logs_a_drop_once_and_no_password(client, ingest, caplog, status, tries):
+    caplog.set_level(logging.INFO)
+    ingest.answers += [(status, {})] * 3
+    url = ingest.url.replace("//", "//me:hunter2@")
+    async with actors.export_events(client, url, retry=QUICK):
+        await client.enqueue(double.bind(1))
+    [message] = [record.message for record in caplog.records if record.name == "actors"]
+    assert f"answered {status}" in message
+    assert len(ingest.posts) == tries
+    assert "hunter2" not in caplog.text
+    assert base64.b64decode(ingest.posts[0][0]["Authorization"].split()[1]) == b"me:hunter2"
+
+
+async def test_export_gives_up_on_a_silent_endpoint(client, ingest, caplog):
+    ingest.ready.clear()
+    async with actors.export_events(client, ingest.url, retry=QUICK, timeout=0.02) as batcher:
+        await client.enqueue(double.bind(1))
+    assert batcher.dropped == 1
+    assert "did not answer within 0.02 s" in caplog.text
+
+
+async def test_a_stuck_endpoint_stalls_no_worker_and_is_told_what_it_missed(client, ingest):
+    ingest.ready.clear()
+    export = actors.export_events(client, ingest.url, max_size=2, buffer=5, timeout=120)
+    async with export, actors.open_worker(client, [double]):
+        await client.enqueue_many(double.bind(n) for n in range(100))
+        await client.wait_idle()
+        ingest.ready.set()
+    missed = ingest.posts[-1][1]["missed"]
+    assert missed > 0
+    assert len(posted(ingest)) + missed == 300
+
+
+@pytest.mark.parametrize("bad", [{"url": "me:hunter2@host"}, {"url": 5}, {"kinds": ["done"]}])
+async def test_export_names_a_bad_option(client, ingest, bad):
+    with pytest.raises(actors.ConfigError, match=f"^{next(iter(bad))}") as caught:
+        async with actors.export_events(client, **{"url": ingest.url} | bad):
+            pass
+    assert "hunter2" not in str(caught.value)
+
+
+async def until(condition):
+    with trio.fail_after(60):
+        while not condition():
+            await trio.sleep(0.01)
+
+
+async def test_prometheus_follows_the_store_and_outlives_an_outage(client, monkeypatch):
+    registry, queue = CollectorRegistry(), 'a"} 1\nforged{b="'
+    value = registry.get_sample_value
+    await client.pause(queue=queue)
+    await client.enqueue_many([double.bind(1).options(queue=queue), double.bind(2)])
+    async with (
+        open_collector(client, registry, interval=0.01),
+        actors.open_worker(client, [double], concurrency=7, lease=2) as worker,
+    ):
+        me = {"worker": str(worker.id)}
+        await until(lambda: value("actors_attempts_total", me | {"outcome": "succeeded"}) == 1)
+        families = text_string_to_metric_families(generate_latest(registry).decode())
+        jobs = next(family.samples for family in families if family.name == "actors_jobs")
+        assert {(x.labels["queue"], x.labels["state"]) for x in jobs if x.value} == {
+            (queue, "pending"),
+            ("default", "completed"),
+        }
+        assert value("actors_holds", {"queue": queue, "task": "", "reason": "pause"}) == 1
+        assert (value("actors_up"), value("actors_worker_slots", me)) == (1, 7)
+
+        async def away(self):
+            raise actors.StoreError("away")
+
+        with monkeypatch.context() as patch:
+            patch.setattr(actors.Client, "snapshot", away)
+            await until(lambda: value("actors_up") == 0)
+        await until(lambda: value("actors_up") == 1)
+    assert value("actors_up") is None
+
+
+async def test_a_trace_runs_from_enqueue_through_attempts_to_children(url):
+    provider, exporter = TracerProvider(), InMemorySpanExporter()
+    provider.add_span_processor(SimpleSpanProcessor(exporter))
+    tracer = provider.get_tracer("test")
+    troubles = [ValueError("once"), actors.Snooze(0)]
+
+    @actors.task(name="parent", retry=QUICK)
+    def parent() -> None:
+        if troubles:
+            raise troubles.pop(0)
+        actors.current_job().spawn_child(double.bind(1))
+
+    async with actors.open_client(url, headers=trace_headers) as client:
+        with tracer.start_as_current_span("request") as request:
+            await client.enqueue(parent.bind())
+        stranger = await client.enqueue(double.bind(2))
+        with tracer.start_as_current_span("start-up"):
+            middleware = [trace_middleware(provider)]
+            async with actors.open_worker(client, [parent, double], middleware=middleware):
+                await client.wait_idle()
+
+    spans = exporter.get_finished_spans()
+    failed, snoozed, returned = attempts = [x for x in spans if x.name == "run parent"]
+    alone, child = (x for x in spans if x.name == "run double")
+    if alone.attributes["messaging.message.id"] != str(stranger.id):
+        alone, child = child, alone
+    assert {span.parent.span_id for span in attempts} == {request.context.span_id}
+    assert [span.status.status_code for span in attempts] == [
+        StatusCode.ERROR,
+        *[StatusCode.UNSET] * 2,
+    ]
+    assert failed.events[0].attributes["exception.message"] == "once"
+    assert snoozed.attributes["actors.snoozed"]
+    assert child.parent.span_id == returned.context.span_id
+    assert child.context.trace_id == request.context.trace_id
+    assert alone.parent is None
+
+
+def test_pressure_ignores_a_spike_and_follows_a_lasting_load(monkeypatch):
+    times = collections.namedtuple("times", "user idle guest")
+    machine = types.SimpleNamespace(now=0.0, percent=20.0)
+    monkeypatch.setattr(pressure, "time", types.SimpleNamespace(monotonic=lambda: machine.now))
+    monkeypatch.setattr(psutil, "cpu_times", lambda: times(machine.now, 50.0, machine.now))
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: machine)
+    sources = pressure.cpu_pressure(), pressure.memory_pressure()
+    assert [source.value() for source in sources] == [0, 0.2]
+    machine.now, machine.percent = 0.25, 100.0
+    assert all(0 < source.value() < 0.35 for source in sources)
+    machine.now = 30.0
+    assert all(0.99 < source.value() <= 1 for source in sources)
+
+
+async def test_a_worker_reports_real_pressure(client):
+    sources = [pressure.cpu_pressure(), pressure.memory_pressure()]
+    async with actors.open_worker(client, [double], pressure=sources, lease=2):
+        with trio.fail_after(60):
+            while not any(x.pressure for x in (await client.snapshot()).workers):
+                await trio.sleep(0.02)
+        [worker] = (await client.snapshot()).workers
+    assert 0 <= worker.pressure["cpu"] <= 1 and 0 < worker.pressure["memory"] < 1
+
+
+@pytest.mark.parametrize(
+    ("module", "package", "extra"),
+    [
+        ("export", "httpx", "http"),
+        ("prometheus", "prometheus_client.core", "prometheus"),
+        ("opentelemetry", "opentelemetry", "opentelemetry"),
+        ("pressure", "psutil", "pressure"),
+    ],
+)
+def test_a_missing_extra_gives_the_install_command(monkeypatch, module, package, extra):
+    monkeypatch.setitem(sys.modules, package, None)
+    monkeypatch.delitem(sys.modules, f"actors.integrations.{module}", raising=False)
+    with pytest.raises(ImportError, match=rf'pip install "\.\[{extra}\]"'):
+        importlib.import_module(f"actors.integrations.{module}")
