@@ -29,22 +29,24 @@ Complain = Callable[[bytes, object], None]
 
 
 @actors.task(name="hash_file", retry=actors.Retry(attempts=1))
-def hash_file(path: bytes, version: str) -> str:
-    """A plain function runs in a thread. `version` lets a later run recognise this job."""
+def hash_file(path: bytes) -> tuple[str, str]:
+    """The version of the file that was read, and its digest. A plain `def` runs in a thread."""
     digest = hashlib.sha256()
     with open(path, "rb") as file:
+        version = version_of(path, os.fstat(file.fileno()))
         while chunk := file.read(1 << 20):
             digest.update(chunk)
             if file.tell() > 1 << 20:
                 trio.from_thread.check_cancelled()  # So that a big file does not delay Ctrl-C.
-    return digest.hexdigest()
+    return version, digest.hexdigest()
 
 
 async def hash_files(
     db: str, root: bytes, versions: dict[bytes, str], complain: Complain
 ) -> dict[bytes, str]:
     # A queue per tree, so that a run never picks up what a run on another tree left behind.
-    queue = fingerprint(os.path.realpath(root))
+    real_root = os.path.realpath(root)
+    queue = fingerprint(real_root)
 
     async with actors.open_client(db) as client:
         known = await earlier_results(client, queue)
@@ -54,7 +56,7 @@ async def hash_files(
 
         # The unique key resolves a call to the job that a killed run left unfinished, if any.
         jobs = await client.enqueue_many(
-            hash_file.bind(os.path.join(os.getcwdb(), path), versions[path]).options(
+            hash_file.bind(rebase(path, root, real_root)).options(
                 queue=queue, unique_key=versions[path]
             )
             for path in todo
@@ -64,9 +66,9 @@ async def hash_files(
         with Progress(*columns, console=Console(stderr=True)) as progress:
             bar = progress.add_task("Hashing", total=len(versions), completed=len(digests))
 
-            async def collect(path: bytes, job: actors.Job[str]) -> None:
+            async def collect(path: bytes, job: actors.Job[tuple[str, str]]) -> None:
                 try:
-                    digests[path] = await job.result()
+                    _, digests[path] = await job.result()
                 except (actors.JobFailed, actors.JobCancelled) as failure:
                     complain(path, failure.error)
                 progress.advance(bar)
@@ -74,7 +76,7 @@ async def hash_files(
             # With a short lease, the jobs that a killed run was holding come back in a second.
             async with (
                 actors.open_worker(
-                    client, [hash_file], queues=[queue], concurrency=16, lease=1, grace=0
+                    client, [hash_file], queues=[queue], concurrency=64, lease=1, grace=0
                 ),
                 actors.unwrapped_nursery() as nursery,
             ):
@@ -85,15 +87,16 @@ async def hash_files(
 
 async def earlier_results(client: actors.Client, queue: str) -> dict[str, str]:
     """The digest of each file version that has been hashed before."""
-    known, before = {}, None
+    known: dict[str, str] = {}
+    before = None
     while page := await client.find(state="completed", queue=queue, limit=1000, before=before):
-        known.update({job.arguments["version"]: job.result for job in page})
+        known.update(job.result for job in page)
         before = page[-1].id
     return known
 
 
 def scan(root: bytes, complain: Complain) -> Iterator[tuple[bytes, str]]:
-    """Each regular file, with a version that any write to it changes. Links are not followed."""
+    """Each regular file, with its version. Links are not followed."""
     real_root = os.path.realpath(root)
     directories = [root]
     while directories:
@@ -108,13 +111,19 @@ def scan(root: bytes, complain: Complain) -> Iterator[tuple[bytes, str]]:
                 if entry.is_dir(follow_symlinks=False):
                     directories.append(entry.path)
                 elif entry.is_file(follow_symlinks=False):
-                    # A program can set mtime back, but not ctime.
-                    stat = entry.stat()
-                    facts = stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
-                    name = entry.path.removeprefix(root).lstrip(b"/")
-                    yield entry.path, fingerprint(real_root, name, facts)
+                    yield entry.path, version_of(rebase(entry.path, root, real_root), entry.stat())
             except OSError as error:
                 complain(entry.path, error.strerror)
+
+
+def rebase(path: bytes, root: bytes, real_root: bytes) -> bytes:
+    """Jobs outlive this run, so their paths must not depend on its directory or on links."""
+    return os.path.join(real_root, path.removeprefix(root).lstrip(b"/"))
+
+
+def version_of(path: bytes, stat: os.stat_result) -> str:
+    """Any write changes this: a program can set mtime back, but not ctime."""
+    return fingerprint(path, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
 
 
 def fingerprint(*facts: object) -> str:

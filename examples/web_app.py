@@ -89,7 +89,7 @@ async def serve(db: str, port: int) -> None:
             actors.unwrapped_nursery() as nursery,
         ):
             app = make_app(client)
-            server = partial(hypercorn.trio.serve, app, config, shutdown_trigger=signals.__anext__)
+            server = partial(hypercorn.trio.serve, app, config, shutdown_trigger=signals.__anext__)  # type: ignore[arg-type]
             addresses = await nursery.start(server)
             print(f"serving on {addresses[0]}", flush=True)
 

@@ -88,6 +88,21 @@ async def test_ctrl_c_hands_back_a_file_in_progress(tree, tmp_path):
         assert len(await client.find(state="pending")) == 1
 
 
+async def test_a_leftover_job_cannot_credit_a_file_with_the_hash_of_another(tree, tmp_path):
+    async with actors.open_client(tmp_path / "checksums.db") as client:
+        await client.pause(task="hash_file")
+        with started("checksum_tree", tree, cwd=tmp_path):
+            await wait_for_jobs(client, 40, state="pending")
+        await client.resume(task="hash_file")
+    (tree / "sub").rename(tmp_path / "aside")  # This leaves the times of its files alone.
+    (tree / "sub").mkdir()
+    (tree / "sub" / "1.txt").write_text("an impostor")
+    assert run("checksum_tree", tree, cwd=tmp_path).stdout == sha256sum(tree, tmp_path)
+    shutil.rmtree(tree / "sub")
+    (tmp_path / "aside").rename(tree / "sub")
+    assert run("checksum_tree", tree, cwd=tmp_path).stdout == sha256sum(tree, tmp_path)
+
+
 def test_leaves_out_its_own_database(tree):
     expected = sha256sum(".", tree)
     assert [run("checksum_tree", ".", cwd=tree).stdout for _ in range(2)] == [expected] * 2
