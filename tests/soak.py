@@ -4,6 +4,7 @@ A million mixed jobs through hundreds of kills and stops, and through restarts o
 """
 
 import itertools
+import os
 import shutil
 import sqlite3
 import time
@@ -21,9 +22,8 @@ from actors.load.command import show_progress
 from tests.support.postgres import Cluster
 
 JOBS_PER_FAULT = 5000  # 200 faults for a million jobs.
-# The mix turns 1,000 arrivals into about 1,200 jobs, so this is some 4,500 jobs a second.
-ARRIVALS = 3750
-JOBS_PER_ARRIVAL = 1.15
+ARRIVALS = 3750  # Per second.
+JOBS_PER_ARRIVAL = 1.14  # A little under what the mix makes, with its chains and children.
 
 SCENARIO = """
 name = "soak"
@@ -70,20 +70,22 @@ rate_limit_per_key = "20/s"
 max_concurrent = 16
 
 [workers]
-count = 4
+count = 3
 concurrency = 200
 lease = 1
 grace = 0.05
 
 [[faults]]
 kind = "kill"
-every = 1.7
+every = 1.4
+until = {until}
 
 # Longer than the lease, so that the worker loses its jobs.
 [[faults]]
 kind = "stop"
-every = 2.9
-duration = 1.5
+every = 5
+until = {until}
+duration = 1.3
 
 [[faults]]
 kind = "term"
@@ -92,14 +94,20 @@ every = 13
 [[faults]]
 kind = "outage"
 every = {outage_every}
+until = {until}
 duration = 1.5
 """
 
 
 def soak(database: str, jobs: int, seed: int) -> bool:
     duration = jobs / JOBS_PER_ARRIVAL / ARRIVALS
-    every = min(40, duration / 2.5)
-    text = SCENARIO.format(seed=seed, arrivals=ARRIVALS, duration=duration, outage_every=every)
+    text = SCENARIO.format(
+        seed=seed,
+        arrivals=ARRIVALS,
+        duration=duration,
+        until=duration + 5,  # A slow machine then catches up in peace.
+        outage_every=min(40, duration / 1.5),
+    )
     began = time.monotonic()
     with show_progress() as on_progress:
         run = partial(run_scenario, parse_scenario(text), on_progress=on_progress, keep=True)
@@ -152,6 +160,8 @@ def on_postgres(run) -> tuple[Report, dict[str, bool]]:
 @click.option("--jobs", type=click.IntRange(min=20_000), default=1_000_000, show_default=True)
 @click.option("--seed", type=click.IntRange(min=0), default=0)
 def main(databases: tuple[str, ...], jobs: int, seed: int) -> None:
+    # Hundreds of workers start, and none should have to compile the package again.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     passed = [soak(database, jobs, seed) for database in databases or ("sqlite", "postgres")]
     raise SystemExit(not all(passed))
 

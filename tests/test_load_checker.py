@@ -191,7 +191,7 @@ def test_every_invariant_has_a_plant():
         (Strike("kill", 2.5, 3, process=1), True),
         (Strike("term", 1.5, 3, process=1), True),
         (Strike("stop", 1.5, 5, process=1), True),
-        (Strike("kill", 2.5, 3, process=2), False),  # Another process.
+        (Strike("stop", 2.5, 3, process=2), False),  # Another process.
         (Strike("kill", 4.5, 5, process=1), False),  # After the second run.
         (Strike("stop", 0, 0.5, process=1), False),  # Over before the first.
         (Strike("outage", 1.5, 3), False),
@@ -218,6 +218,15 @@ def test_a_stall_frees_a_cap_only_if_it_could_cost_the_lease(resumed, broken):
     story.job("narrow", 3.5, process=2)
     story.stalls.append((1, 2, resumed))
     assert story.broken() == broken
+
+
+def test_finalize_need_not_wait_for_an_attempt_that_lost_its_lease():
+    story = Story()
+    child = story.jobs[story.family() + 1]
+    child.attempts.insert(0, Attempt(2, RUN, 1, 1.5, 9, Kind.RETURNED))
+    assert Invariant.FINALIZE in story.broken()
+    story.strikes.append(Strike("stop", 1.6, 9, process=2))
+    assert not story.broken()
 
 
 def test_a_record_cut_short_by_a_kill_is_read(tmp_path):

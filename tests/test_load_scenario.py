@@ -54,6 +54,7 @@ fuzz = settings(max_examples=200, deadline=None, suppress_health_check=list(Heal
         (BASE.replace('"mail"', '"mial"'), "producers[0].tasks = 'mial'"),
         (BASE.replace("count", "rate"), "producers[0]: duration goes with rate"),
         (BASE + '"\\u001b[2J" = 1', "unknown key tasks.mail.\\x1b[2J"),
+        (BASE + "keys =\xa01", "line 5, column 7): keys =\\xa01"),
         (BASE + "keys = ", "not valid TOML"),
         pytest.param("a = " + "[" * 5000, "not valid TOML", id="deep"),
         pytest.param("seed = " + "9" * 5000, "not valid TOML", id="long"),

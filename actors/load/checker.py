@@ -91,14 +91,12 @@ class Checker:
     def _find_excuses(self, process: int) -> None:
         """When the process may have been without its lease, and when slow to start a claim.
 
-        An outage is no excuse for a lost lease: the queue promises that it robs nobody.
+        An outage is no excuse: the queue promises that it robs nobody.
         """
         slack, lease = self._scenario.slack, self._options[process].lease
         unleased, delayed = [], []
         for strike in self._history.strikes:
-            if strike.kind == "outage":
-                delayed.append((strike.start, strike.end + lease / 3 + slack))
-            elif strike.process == process:
+            if strike.process == process:
                 end = strike.end + slack if strike.kind == "stop" else math.inf
                 unleased.append((strike.start, end))
         for stalled, start, end in self._history.stalls:
@@ -233,7 +231,7 @@ class Checker:
             began = min((each.start for each in attempts), default=0.0)
             for n, start in enumerate(sorted(a.start for a in attempts if id(a) in retries)):
                 earned = (start - began + _DRIFT) * rate.count / rate.period
-                if n >= max(1, rate.count) + rate.burst + earned:
+                if n + 1 > max(1, rate.count) + rate.burst + earned + 0.01:
                     yield f"{owner}: {n + 1} retries by {self._when(start)}, past its budget {rate}"
                     break
 

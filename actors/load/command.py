@@ -15,7 +15,15 @@ from rich.live import Live
 from rich.text import Text
 
 import actors
-from actors.load import Report, Scenario, Status, read_scenario, render_report, run_scenario
+from actors.load import (
+    LoadError,
+    Report,
+    Scenario,
+    Status,
+    read_scenario,
+    render_report,
+    run_scenario,
+)
 
 
 class _CannotRun(click.ClickException):
@@ -51,7 +59,7 @@ def load(
 ) -> None:
     """Run a load test, and check that nothing was lost.
 
-    Exits with 1 if an invariant or an expectation fails, and with 2 if the test cannot be run.
+    Exits with 1 if an invariant or an expectation fails, and with 2 or 3 if it cannot be run.
     """
     try:
         scenario = read_scenario(path).scaled(scale)
@@ -72,7 +80,7 @@ def load(
         if json_path:
             with click.open_file(json_path, "w") as file:
                 click.echo(json.dumps(outcome.as_json(), indent=2), file)
-    except (actors.ActorsError, OSError) as error:
+    except (LoadError, OSError) as error:  # The `actors` group reports the package's other errors.
         raise _CannotRun(actors.printable(str(error))) from None
     if not outcome.passed:
         raise SystemExit(1)

@@ -1,6 +1,7 @@
 """From a file to a scenario, checking that its tables agree with each other."""
 
 import os
+import re
 import tomllib
 from collections.abc import Iterator
 from pathlib import Path
@@ -30,7 +31,10 @@ def parse_scenario(text: str, path: str | os.PathLike[str] = "scenario.toml") ->
         try:
             document = tomllib.loads(text)
         except (ValueError, RecursionError) as error:
-            raise ConfigError(f"not valid TOML: {error}") from None
+            # Quoting the line shows up what an editor hides, such as a no-break space.
+            line = re.search(r"\(at line (\d+), column \d+\)$", str(error))
+            quoted = ": " + text.split("\n")[int(line[1]) - 1].strip(" \r")[:100] if line else ""
+            raise ConfigError(f"not valid TOML: {error}{quoted}") from None
         given = settings.read_table("", document, settings.checks_of(Scenario))
         implied = {"name": Path(path).stem, "directory": Path(path).absolute().parent}
         scenario: Scenario = settings.build("", Scenario, implied | given)

@@ -109,10 +109,11 @@ class Trace:
 
     def returned_at(self, phase: int) -> float:
         """When this phase first returned, or infinity."""
+        first = math.inf
         for attempt in self.attempts:
             if attempt.phase == phase and attempt.outcome is Kind.RETURNED:
-                return attempt.end
-        return math.inf
+                first = min(first, attempt.end)
+        return first
 
 
 @dataclass

@@ -108,7 +108,7 @@ def make_report(
     for process, worker in history.workers.items():
         memory[worker] = max(memory.get(worker, 0.0), history.memory.get(process, 0.0) / 2**20)
     faults = measures.recoveries()
-    expectations = []
+    expectations: list[Verdict] = []
     for expect in scenario.expect:
         task = workload.tasks[expect.task].name if expect.task else None
         expectations += _judge(expect, measures.figures(task, expect.key), faults, memory)
@@ -124,7 +124,7 @@ def make_report(
         dead_by_error=dict(errors.most_common()),
         in_doubt=history.in_doubt,
         timeline=measures.timeline(),
-        peak_memory_mb=memory,
+        peak_memory_mb=dict(sorted(memory.items())),
         faults=faults,
         slack=scenario.slack,
         exempt_attempts=checker.exempt(),
