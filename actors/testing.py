@@ -11,7 +11,9 @@ import cattrs
 
 from actors.client.client import Client, check_options, run_client
 from actors.rules import values
-from actors.rules.records import JobInfo
+from actors.rules.errors import ConfigError
+from actors.rules.records import EventKind, JobInfo
+from actors.rules.states import FINISHED
 from actors.store.memory import MemoryDriver
 from actors.store.store import open_store
 from actors.tasks.call import Call, prepare
@@ -46,22 +48,37 @@ async def run_job(call: Call[R], tasks: Iterable[AnyTask] = (), state: Iterable[
 
     Retries wait as their policy says, so use an autojumping clock for a job that may fail.
     """
+    known = [call.task, *tasks]
+    names = {task.name for task in known}
     async with (
         open_test_client() as client,
-        open_worker(client, [call.task, *tasks], state=state, grace=0),
+        open_worker(client, known, state=state, grace=0),
+        client.events(buffer=values.MAX_COUNT) as events,
     ):
         job = await client.enqueue(call)
+        async for event in events:
+            if event.job_id == job.id and event.kind in FINISHED:
+                break
+            if event.kind == EventKind.ENQUEUED and event.task not in names:
+                assert event.job_id
+                if (await client.job(event.job_id).info()).parent_id:
+                    raise ConfigError(f"a child's task is not in tasks: {event.task!r}")
         return await job.result()
 
 
 async def assert_enqueued(client: Client, call: Call[Any]) -> JobInfo:
-    """The newest job with the call's task and arguments. Raises `AssertionError` if none has."""
-    [(placement, arguments, _)] = prepare([call.options(depends_on=())], client._codec)
-    jobs = await client.find(task=call.task, key=placement.key or None, limit=values.MAX_COUNT)
-    for job in jobs:
-        if job.arguments == json.loads(arguments):
+    """The newest job with the call's task, arguments, queue, priority and keys.
+
+    Raises `AssertionError`, which shows the task's jobs, if there is none.
+    """
+    [(place, arguments, _)] = prepare([call.options(depends_on=())], client._codec)
+    wanted = json.loads(arguments), place.queue, -place.rank, place.key or None, place.unique_key
+    found = []
+    for job in await client.find(task=call.task, limit=values.MAX_COUNT):
+        found.append((job.arguments, job.queue, job.priority, job.key, job.unique_key))
+        if found[-1] == wanted:
             return job
-    others = [job.arguments for job in jobs[:10]]
     raise AssertionError(
-        f"no job of {call.task.name} has the arguments {arguments}; found {others}"
+        f"no job of {call.task.name} has (arguments, queue, priority, key, unique_key) = {wanted}; "
+        f"its newest have {found[:10]}"
     )

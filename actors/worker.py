@@ -32,6 +32,14 @@ class Worker:
         return self._runtime.settings.concurrency
 
     @property
+    def lease(self) -> float:
+        return self._runtime.settings.lease
+
+    @property
+    def grace(self) -> float:
+        return self._runtime.settings.grace
+
+    @property
     def running(self) -> int:
         """How many jobs it holds."""
         return len(self._runtime.lease.held)

@@ -68,9 +68,9 @@ class Rate:
 
     def as_budget(self) -> Bucket:
         """A period's worth of tokens, which may all be spent at once."""
-        interval = self.period / self.count
-        # The sliver keeps rounding from eating the last token.
-        return Bucket(interval, (max(1, int(self.count)) + self.burst - 0.999) * interval)
+        # On the grid of an instant's float, so that rounding cannot eat the last token.
+        interval = max(1, int(self.period / self.count * 2**21)) / 2**21
+        return Bucket(interval, (max(1, int(self.count)) + self.burst - 1) * interval)
 
 
 def _parse(text: object) -> tuple[float, float]:

@@ -45,7 +45,7 @@ class Origin:
     probe: bool = False
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class Claim:
     """A job that this worker holds."""
 
@@ -63,6 +63,7 @@ class Claim:
     scheduled_for: float
     headers: str | None
     value: str | None
+    stopped: bool = False
 
 
 class Ending(Enum):

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import itertools
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any
 
@@ -14,10 +15,10 @@ from actors.rules.records import moment
 from actors.rules.states import Phase
 from actors.rules.work import Claim, Ending, NewJob, Outcome, Spawn
 from actors.runtime.children import Children
-from actors.runtime.context import JobContext, Surroundings, current
+from actors.runtime.context import JobContext, Surroundings
 from actors.runtime.settings import Middleware
 from actors.runtime.threads import Threads
-from actors.tasks.call import prepare
+from actors.tasks.call import prepare, with_headers
 from actors.tasks.signals import GiveUp, RetryAfter, Snooze
 from actors.tasks.task import AnyTask
 
@@ -35,14 +36,9 @@ class Attempts:
     ) -> None:
         self._tasks = tasks
         self._middleware = middleware
-        self._surroundings = surroundings
+        self.surroundings = surroundings
         self._codec = surroundings.codec
         self.threads = Threads()
-
-    def begin(self, claim: Claim) -> JobContext:
-        job = JobContext(claim, self._surroundings)
-        current.set(job)
-        return job
 
     # Ctrl-C must be able to break into a handler that never yields.
     @disable_ki_protection
@@ -97,7 +93,7 @@ class Attempts:
         if step is None:
             raise PayloadError(f"task {task.name!r} no longer has the step that this job needs")
         if claim.phase == Phase.FINALIZE:
-            store = self._surroundings.store
+            store = self.surroundings.store
             arguments.append(Children(store, self._codec, claim.id, task.child_type))
         return step, arguments
 
@@ -124,15 +120,17 @@ class Attempts:
     def _spawned(self, job: JobContext, task: AnyTask, result: str) -> Outcome:
         outcome = Outcome(job._claim, Ending.SPAWNED, result)
         children: list[NewJob] = []
-        spawned = job._children or []
+        spawns = job._children or []
         try:
-            calls = [call for call, _ in spawned]
-            children = prepare(calls, self._codec, self._surroundings.headers)
+            # One batch, so that a child may depend on one from another spawn.
+            jobs = iter(prepare([call for each in spawns for call in each.calls], self._codec))
+            for each in spawns:
+                own = with_headers(list(itertools.islice(jobs, len(each.calls))), each.headers)
+                if each.optional:
+                    own = [(job[0]._replace(optional=1), job[1], job[2]) for job in own]
+                children += own
         except ActorsError as error:
             outcome.failure = history.describe(error)
-        for n, (placement, arguments, needs) in enumerate(children):
-            if spawned[n][1]:
-                children[n] = placement._replace(optional=1), arguments, needs
         outcome.spawn = Spawn(children, bool(task.policy.finalize), bool(task.policy.abort))
         return outcome
 

@@ -6,7 +6,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from datetime import datetime
 from json import loads
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import trio
 
@@ -42,11 +42,17 @@ class Surroundings:
     reported: Bell = field(default_factory=Bell)
 
 
+class Spawned(NamedTuple):
+    calls: list[Call[Any]]
+    optional: bool
+    headers: Mapping[str, str]
+
+
 class JobContext:
     """One attempt of a job. Nothing here blocks, and all of it works in a thread."""
 
     _progress: Progress | None = None
-    _children: list[tuple[Call[Any], bool]] | None = None
+    _children: list[Spawned] | None = None
     _returned = False
 
     def __init__(self, claim: Claim, surroundings: Surroundings) -> None:
@@ -127,7 +133,9 @@ class JobContext:
         """Add children. They are stored when this attempt returns, and not if it fails."""
         if self._claim.phase != Phase.RUN or self._returned:
             raise ConfigError("only the first phase of a job can spawn children, while it runs")
-        vars(self).setdefault("_children", []).extend([(call, optional) for call in calls])
+        headers = self._surroundings.headers
+        spawned = Spawned(list(calls), optional, headers() if headers else {})
+        vars(self).setdefault("_children", []).append(spawned)
 
 
 def current_job() -> JobContext:

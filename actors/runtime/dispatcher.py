@@ -2,23 +2,31 @@
 
 import contextvars
 import math
+import types
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Coroutine, Generator, Iterable
+from typing import Any, TypeVar
 
 import trio
-from trio.lowlevel import Abort, enable_ki_protection
+from trio.lowlevel import enable_ki_protection
 
 from actors.rules.work import Claim, Ending, Outcome
 from actors.runtime.attempt import Attempts
+from actors.runtime.context import JobContext, current
 from actors.runtime.threads import Abandoned
 
+T = TypeVar("T")
+
 _THREAD_GRACE = 1.0
+# Handlers that never wait must still leave the loop time for heartbeats.
+_SLICE_SECONDS = 0.01
 
 
 class Dispatcher:
-    """Runners are long-lived tasks that keep their scope until it is cancelled.
+    """Runs at most `concurrency` jobs, on long-lived runner tasks.
 
-    A new task and scope for each job would cost more than all the rest of a short job.
+    A new task and scope for each job would cost more than all the rest of a short job. So a runner
+    takes job after job in one scope, and wakes others as soon as a handler has to wait.
     """
 
     def __init__(
@@ -29,19 +37,21 @@ class Dispatcher:
         self._on_keyboard_interrupt = on_keyboard_interrupt
         self._context = contextvars.copy_context()
         self._ready: deque[Claim] = deque()
-        self._idle: list[trio.lowlevel.Task] = []
-        self._runners = 0
+        self._surroundings = attempts.surroundings
+        self._now = trio.lowlevel.current_clock().current_time
+        self._idle = trio.lowlevel.ParkingLot()
+        self._runners = self._waking = 0
+        self._last_end = -math.inf
         self._taken = trio.Event()
-        self._scopes: dict[tuple[int, int], trio.CancelScope] = {}  # By job and token.
-        self._stopped: set[tuple[int, int]] = set()
+        self._scopes: dict[Claim, trio.CancelScope] = {}
         self._closed = self._interrupted = False
         self.batch = 0
 
-    def stop(self, attempts: Iterable[tuple[int, int]]) -> None:
-        """Cancel these attempts, by job and token, whether they have started or not."""
-        for attempt in attempts:
-            self._stopped.add(attempt)
-            if scope := self._scopes.get(attempt):
+    def stop(self, claims: Iterable[Claim]) -> None:
+        """Cancel the attempts at these jobs, whether they have started or not."""
+        for claim in claims:
+            claim.stopped = True
+            if scope := self._scopes.get(claim):
                 scope.cancel()
 
     def interrupt(self) -> None:
@@ -56,63 +66,69 @@ class Dispatcher:
         claimed: trio.MemoryReceiveChannel[list[Claim]],
         outcomes: trio.MemorySendChannel[Outcome],
     ) -> None:
+        self._outcomes = outcomes
         with claimed, outcomes:
-            async with trio.open_nursery() as nursery:
+            async with trio.open_nursery() as self._nursery:
                 async for batch in claimed:
                     self.batch = len(batch)
                     self._ready += batch
-                    for _ in batch:
-                        if self._idle:
-                            trio.lowlevel.reschedule(self._idle.pop())
-                        elif self._runners < self._concurrency:
-                            self._runners += 1
-                            nursery.start_soon(self._runner, outcomes)
+                    self._wake_runners(1)
                     while len(self._ready) > self._concurrency:
                         self._taken = trio.Event()
                         await self._taken.wait()
                 self._closed = True
-                while self._idle:
-                    trio.lowlevel.reschedule(self._idle.pop())
+                self._idle.unpark_all()
+
+    def _wake_runners(self, wanted: int) -> None:
+        """See to it that this many runners are on their way to the ready jobs."""
+        if (wanted := wanted - self._waking) > 0:
+            woken = len(self._idle.unpark(count=wanted))
+            started = min(wanted - woken, self._concurrency - self._runners)
+            for _ in range(started):
+                self._nursery.start_soon(self._runner)
+            self._runners += started
+            self._waking += woken + started
 
     @enable_ki_protection
-    async def _runner(self, outcomes: trio.MemorySendChannel[Outcome]) -> None:
-        task = trio.lowlevel.current_task()
-
-        def leave_idle(_: object) -> Abort:
-            self._idle.remove(task)
-            return Abort.SUCCEEDED
-
-        while self._ready or not self._closed:
+    async def _runner(self) -> None:
+        task, ready = trio.lowlevel.current_task(), self._ready
+        self._waking -= 1
+        while ready or not self._closed:
             with trio.CancelScope() as scope:
-                while not scope.cancel_called and (self._ready or not self._closed):
-                    # trio switches to the new context when this task next runs.
-                    task.context = self._context.copy()
-                    if self._ready:
-                        await trio.lowlevel.checkpoint()
+                yield_at = self._now() + _SLICE_SECONDS
+                while ready and not scope.cancel_called and self._last_end < yield_at:
+                    if len(ready) > self._concurrency:
+                        self._taken.set()
+                    attempt = self._attempt(ready.popleft(), scope)
+                    # trio enters the new context from the task's next step. This step is ours.
+                    context = task.context = self._context.copy()
+                    try:
+                        trap = context.run(attempt.send, None)
+                    except StopIteration as stop:
+                        outcome = stop.value
                     else:
-                        self._idle.append(task)
-                        await trio.lowlevel.wait_task_rescheduled(leave_idle)
-                    # Whichever runner wakes first takes the first job, so they start in order.
-                    if self._ready and (outcome := await self._attempt(self._next(), scope)):
-                        try:
-                            outcomes.send_nowait(outcome)
-                        except trio.WouldBlock:
-                            with trio.CancelScope(shield=True):
-                                await outcomes.send(outcome)
-
-    def _next(self) -> Claim:
-        if len(self._ready) > self._concurrency:
-            self._taken.set()
-        return self._ready.popleft()
+                        self._wake_runners(len(ready))
+                        outcome = await _resume(attempt, trap)
+                    try:
+                        if outcome:
+                            self._outcomes.send_nowait(outcome)
+                    except trio.WouldBlock:
+                        with trio.CancelScope(shield=True):
+                            await self._outcomes.send(outcome)
+            if ready:
+                await trio.lowlevel.checkpoint()
+            elif not self._closed:
+                outcome = None  # An idle runner should not keep a payload alive.
+                await self._idle.park()
+                self._waking -= 1
 
     async def _attempt(self, claim: Claim, scope: trio.CancelScope) -> Outcome | None:
-        name = claim.id, claim.origin.token
-        if self._interrupted or (self._stopped and name in self._stopped):
-            self._stopped.discard(name)
+        if self._interrupted or claim.stopped:
             return Outcome(claim, Ending.RELEASED)
-        job = self._attempts.begin(claim)
-        self._scopes[name] = scope
-        started = trio.current_time()
+        job = JobContext(claim, self._surroundings)
+        current.set(job)
+        self._scopes[claim] = scope
+        started = self._now()
         if claim.timeout:
             scope.deadline = started + claim.timeout
         try:
@@ -120,14 +136,13 @@ class Dispatcher:
         except Abandoned:
             return None
         except BaseException as error:
-            outcome = self._after_error(claim, error, scope, trio.current_time() - started)
+            outcome = self._after_error(claim, error, scope, self._now() - started)
         finally:
-            del self._scopes[name]
-            if self._stopped:
-                self._stopped.discard(name)
+            del self._scopes[claim]
             if claim.timeout:
                 scope.deadline = math.inf
-        outcome.duration = trio.current_time() - started
+        self._last_end = self._now()
+        outcome.duration = self._last_end - started
         outcome.progress = job._progress
         return outcome
 
@@ -139,7 +154,7 @@ class Dispatcher:
             self._on_keyboard_interrupt()
             return Outcome(claim, Ending.RELEASED)
         if scope.cancel_called:
-            if self._interrupted or (claim.id, claim.origin.token) in self._stopped:
+            if claim.stopped:
                 # What a handler raises as it is torn down is not a failure of the job.
                 return Outcome(claim, Ending.RELEASED)
             _, rest = group.split(trio.Cancelled)
@@ -149,3 +164,19 @@ class Dispatcher:
             elif error is group:
                 error = rest
         return self._attempts.failed(claim, error, duration)
+
+
+@types.coroutine
+def _resume(coroutine: Coroutine[Any, Any, T], trap: Any) -> Generator[Any, Any, T]:
+    """Await a coroutine that has been started by hand, and has yielded `trap` to trio."""
+    try:
+        while True:
+            try:
+                reply = yield trap
+            except BaseException as error:
+                trap = coroutine.throw(error)
+            else:
+                trap = coroutine.send(reply)
+    except StopIteration as stop:
+        result: T = stop.value
+        return result

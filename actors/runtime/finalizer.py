@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import nullcontext
 
 import trio
 from trio.lowlevel import enable_ki_protection
 
 from actors.rules import history
-from actors.rules.errors import InDoubt, Rejected, StoreAway, StoreError
+from actors.rules.errors import Contended, InDoubt, Rejected, StoreAway, StoreError
 from actors.rules.work import Claim, Ending, Outcome
 from actors.runtime.lease import Lease
 from actors.runtime.tally import Tally
@@ -22,6 +23,9 @@ class Finalizer:
         self._tally = tally
         self._batch_limit = batch_limit
         self._give_up_at = math.inf
+        self._aside = trio.Semaphore(
+            2
+        )  # Outcomes that keep trying must not take a connection each.
         self.batch = 0
 
     def give_up_after(self, seconds: float) -> None:
@@ -34,15 +38,18 @@ class Finalizer:
         outcomes: trio.MemoryReceiveChannel[Outcome],
         freed: trio.MemorySendChannel[list[Claim]],
     ) -> None:
+        self._freed = freed
         with outcomes, freed:
-            async with trio.open_nursery() as nursery:
+            async with trio.open_nursery() as self._nursery:
                 async for first in outcomes:
                     batch = self._drain(first, outcomes)
                     self._tally.add(batch)
                     try:
-                        await self._write(batch, freed, retry_on=StoreAway)
+                        await self._write(batch, retry_on=StoreAway)
+                    except Contended:
+                        await self._write_apart(batch)
                     except StoreError:
-                        await self._write_singly(batch, freed, nursery)
+                        await self._write_singly(batch)
 
     def _drain(self, first: Outcome, outcomes: trio.MemoryReceiveChannel[Outcome]) -> list[Outcome]:
         batch = [first]
@@ -55,32 +62,46 @@ class Finalizer:
         self.batch = len(batch)
         return batch
 
-    async def _write_singly(
-        self,
-        batch: list[Outcome],
-        freed: trio.MemorySendChannel[list[Claim]],
-        nursery: trio.Nursery,
-    ) -> None:
+    async def _write_apart(self, batch: list[Outcome]) -> None:
+        """Outcomes that need a tree's or a limit's lock wait for it aside, so the rest go on."""
+        free: list[Outcome] = []
+        waiting: list[Outcome] = []
+        for each in batch:
+            locks = each.failure or each.claim.root_id or each.claim.origin.probe
+            (waiting if locks else free).append(each)
+        if waiting:
+            self._nursery.start_soon(self._write_again, waiting)
+        if free:
+            await self._write_again(free)
+
+    @enable_ki_protection
+    async def _write_again(self, batch: list[Outcome]) -> None:
+        try:
+            await self._write(batch, retry_on=StoreAway)
+        except StoreError:
+            await self._write_singly(batch)
+
+    async def _write_singly(self, batch: list[Outcome]) -> None:
         for outcome in batch:
             try:
-                await self._write([outcome], freed, retry_on=StoreAway)
+                await self._write([outcome], retry_on=StoreAway)
             except StoreError as error:
                 if isinstance(error, Rejected):
                     outcome = Outcome(outcome.claim, Ending.FAILED, failure=history.describe(error))
                 # It keeps trying by itself, so that it holds up no other job.
-                nursery.start_soon(self._write, [outcome], freed, StoreError)
+                self._nursery.start_soon(self._write, [outcome], StoreError)
 
     @enable_ki_protection
     async def _write(
         self,
         batch: Sequence[Outcome],
-        freed: trio.MemorySendChannel[list[Claim]],
         retry_on: type[StoreError],
     ) -> None:
         failures, doubts = 0, []
         while True:
             try:
-                applied = await self._store.try_once(settle, batch)
+                async with self._aside if retry_on is StoreError else nullcontext():
+                    applied = await self._store.try_once(settle, batch)
                 break
             except retry_on as error:
                 if trio.current_time() > self._give_up_at:
@@ -92,4 +113,4 @@ class Finalizer:
         if doubts and not applied:
             # Nothing was left to write, so a commit whose reply was lost did happen.
             self._store.publish(max(doubts, key=lambda tx: len(tx.events) + len(tx.ended)))
-        await freed.send([outcome.claim for outcome in batch])
+        await self._freed.send([outcome.claim for outcome in batch])

@@ -20,7 +20,7 @@ _COMPLAIN_EVERY = 10.0
 
 class Lease:
     def __init__(self, beat: float) -> None:
-        self.held: dict[tuple[int, int], Claim] = {}  # By job and token, from claim to settle.
+        self.held: set[Claim] = set()  # From claim to settle.
         self._beat = beat
         self._complained_at = float("-inf")
         self.begin(0)

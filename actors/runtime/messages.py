@@ -13,3 +13,4 @@ class Allowance(NamedTuple):
 
     held: frozenset[Scope] = frozenset()
     min_priority: int | None = None
+    widened: bool = False  # Whether something has opened since the last one.

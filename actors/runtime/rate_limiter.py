@@ -51,9 +51,11 @@ class RateLimiter:
                     except trio.EndOfChannel:
                         return
                 opened = self._release(trio.current_time())
-                if opened or self.allowance != sent:
-                    sent = self.allowance
-                    await allowances.send(sent)
+                allowance = self.allowance
+                if opened or allowance != sent:
+                    widened = opened or allowance.min_priority != sent.min_priority
+                    await allowances.send(allowance._replace(widened=widened))
+                    sent = allowance
 
     def _next_change(self) -> float:
         return min(self._key_opens, self._sample_at, *self._held.values())
@@ -70,8 +72,9 @@ class RateLimiter:
     def _release(self, now: float) -> bool:
         if now >= self._sample_at:
             self._sample()
+        opened = min([self._key_opens, *self._held.values()]) <= now
         self._held = {scope: until for scope, until in self._held.items() if until > now}
-        if opened := self._key_opens <= now:
+        if self._key_opens <= now:
             self._key_opens = math.inf
         return opened
 

@@ -7,16 +7,15 @@ from collections.abc import Mapping
 import trio
 from trio.lowlevel import enable_ki_protection
 
-from actors.rules.errors import StoreError
+from actors.rules.errors import Contended, StoreError
 from actors.rules.states import CRASH_LIMIT, SUSPECT_CRASHES
 from actors.rules.work import Claim
 from actors.runtime.lease import Lease
 from actors.runtime.messages import Allowance, Holds
 from actors.runtime.settings import Settings
 from actors.store import leases
-from actors.store.claim import Claimed, Request, Turns, claim
+from actors.store.claim import Claimed, Request, Survey, Turns, claim
 from actors.store.hints import Bell, Topic
-from actors.store.lanes import Line
 from actors.store.store import Store
 from actors.tasks.task import AnyTask
 
@@ -48,8 +47,7 @@ class Scheduler:
         self._in_flight: Counter[str] = Counter()
         self._suspect: tuple[Claim, float] | None = None  # With when it stops being watched.
         self._turns = Turns()
-        self._survey: list[Line] | None = None
-        self._survey_until = 0.0
+        self._waits_for_locks = True
         self._wake = Bell()
         self._claiming = trio.CancelScope()
         self.batch = 0
@@ -76,17 +74,15 @@ class Scheduler:
     async def _hear_allowances(self, allowances: trio.MemoryReceiveChannel[Allowance]) -> None:
         with allowances:
             async for allowance in allowances:
-                before, self._allowance = self._allowance, allowance
-                if not allowance.held > before.held:
+                self._allowance = allowance
+                if allowance.widened:
                     self._wake.ring()
 
     @enable_ki_protection
     async def _hear_freed(self, freed: trio.MemoryReceiveChannel[list[Claim]]) -> None:
         with freed:
             async for claims in freed:
-                held = self._lease.held
-                for each in claims:
-                    del held[each.id, each.origin.token]
+                self._lease.held.difference_update(claims)
                 if self._bulkheads:
                     self._in_flight.subtract(each.origin.task for each in claims)
                 self._wake.nudge()
@@ -94,17 +90,26 @@ class Scheduler:
     async def _keep_claiming(
         self, holds: trio.MemorySendChannel[Holds], claimed: trio.MemorySendChannel[list[Claim]]
     ) -> None:
-        held, hinted = self._lease.held, True
+        survey: Survey | None = None
+        failures = 0
         while True:
-            slots = min(self._settings.concurrency - len(held), _MOST_AT_ONCE)
-            if not slots:
-                hinted |= await self._wake.wait(math.inf)
+            if self._wake.heard() and self.batch < _BULK:
+                survey = None
+            request = self._request(survey)
+            try:
+                result = await self._claim(request)
+            except StoreError as error:
+                survey, failures = None, failures + 1
+                # A frozen worker may hold a limit's lock. That must not stop other tasks.
+                self._waits_for_locks = not isinstance(error, Contended)
+                if error.in_doubt:
+                    await self._undo(request.token)
+                await self._lease.back_off(error, failures)
                 continue
-            hinted |= self._wake.heard()
-            if trio.current_time() >= self._survey_until or (hinted and self.batch < _BULK):
-                self._survey = None
-            reused = self._survey is not None
-            result, hinted = await self._claim(slots), False
+            if result is None or not result.slots:
+                continue
+            survey, failures, self.batch = result.survey, 0, len(result.claims)
+            self._waits_for_locks |= not result.locked_out
             # Claimed jobs must reach the dispatcher even if the worker is stopping.
             with trio.CancelScope(shield=True):
                 if result.claims:
@@ -112,51 +117,48 @@ class Scheduler:
                     await claimed.send(result.claims)
                 if result.holds:
                     await holds.send(result.holds)
-            if len(result.claims) < slots:
-                self._survey = None
-                if not reused:
-                    poll = _CONTENDED_SECONDS if result.contended else _POLL_SECONDS
-                    hinted = await self._wake.wait(self._store.every(poll))
+            if len(result.claims) < result.slots:
+                if survey is None or survey is not request.survey:
+                    poll = (
+                        _CONTENDED_SECONDS
+                        if result.contended or result.locked_out
+                        else _POLL_SECONDS
+                    )
+                    await self._wake.wait(self._store.every(poll))
+                survey = None
 
-    async def _claim(self, slots: int) -> Claimed:
-        failures = 0
-        while True:
-            request = Request(
-                self._lease.next_token(),
-                slots,
-                self._tasks,
-                self._settings.queues,
-                {task: most - self._in_flight[task] for task, most in self._bulkheads.items()},
-                self._allowance.held,
-                self._allowance.min_priority,
-                self._takes_suspect(),
-                self._survey,
-            )
-            started = trio.current_time()
-            try:
-                result = await self._store.try_once(claim, request, self._turns)
-            except StoreError as error:
-                self._survey, failures = None, failures + 1
-                if error.in_doubt:
-                    await self._undo(request.token)
-                await self._lease.back_off(error, failures)
-                continue
-            if self._survey is None:
-                # Finding the head of each line can be slow on PostgreSQL, behind the index
-                # entries of claimed jobs. Reusing it keeps that to a small share of the time.
-                now = trio.current_time()
-                self._survey, self._survey_until = (
-                    result.lines,
-                    now + min(10 * (now - started), 1.0),
-                )
-            self.batch = len(result.claims)
-            return result
+    def _request(self, survey: Survey | None) -> Request:
+        free = self._settings.concurrency - len(self._lease.held)
+        return Request(
+            self._lease.next_token(),
+            max(0, min(free, _MOST_AT_ONCE)),
+            self._tasks,
+            self._settings.queues,
+            {task: most - self._in_flight[task] for task, most in self._bulkheads.items()},
+            self._allowance.held,
+            self._allowance.min_priority,
+            self._takes_suspect(),
+            survey,
+            self._waits_for_locks,
+        )
+
+    async def _claim(self, request: Request) -> Claimed | None:
+        """None if there is news that the request does not reflect."""
+        if request.slots:
+            return await self._store.try_once(claim, request, self._turns)
+        with self._wake.interrupting():
+            # With no slot free, wait inside the commit that frees some: one sync then does both.
+            # What that commit frees of a bulkhead is not known yet.
+            if self._store.shares_commits and not self._bulkheads:
+                return await self._store.ride(claim, request, self._turns)
+            await trio.sleep_forever()
+        return None
 
     async def _undo(self, token: int) -> None:
         await self._lease.insist(lambda: self._store.try_once(leases.undo_claim, token))
 
     def _hold(self, claims: list[Claim]) -> None:
-        self._lease.held.update({(each.id, each.origin.token): each for each in claims})
+        self._lease.held.update(claims)
         if self._bulkheads:
             self._in_flight.update(each.origin.task for each in claims)
         first = claims[0]
@@ -168,9 +170,6 @@ class Scheduler:
     def _takes_suspect(self) -> bool:
         if self._suspect:
             suspect, until = self._suspect
-            if (
-                trio.current_time() > until
-                or (suspect.id, suspect.origin.token) not in self._lease.held
-            ):
+            if trio.current_time() > until or suspect not in self._lease.held:
                 self._suspect = None
         return self._suspect is None

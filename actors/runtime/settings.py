@@ -89,7 +89,7 @@ def _pressure_source(name: str, given: Any) -> object:
 
 
 def _schedules(name: str, given: object) -> tuple[Schedule, ...]:
-    schedules = _each(instance_of(Schedule))(name, given)
+    schedules: tuple[Schedule, ...] = _each(instance_of(Schedule))(name, given)
     names = [each.name for each in schedules]
     if repeated := [each for each in names if names.count(each) > 1]:
         raise ConfigError(f"two schedules are named {repeated[0]!r}")

@@ -11,7 +11,7 @@ import trio
 from trio.lowlevel import enable_ki_protection
 
 from actors.rules.values import printable
-from actors.rules.work import NewJob
+from actors.rules.work import Claim, NewJob
 from actors.runtime.context import Surroundings
 from actors.runtime.lease import Lease
 from actors.runtime.settings import Settings
@@ -38,7 +38,7 @@ class Upkeep:
     store: Store
     lease: Lease
     settings: Settings
-    stop_attempts: Callable[[Iterable[tuple[int, int]]], None]
+    stop_attempts: Callable[[Iterable[Claim]], None]
     _healthy_since: float = math.inf
     _last_beat: float = -math.inf
 
@@ -69,7 +69,7 @@ class Upkeep:
                 logger.warning(
                     "the lease ran out, and other workers took %d jobs", len(self.lease.held)
                 )
-                self.stop_attempts(list(self.lease.held))
+                self.stop_attempts(self.lease.held)
                 self.lease.begin(await self.lease.insist(register))
                 self.store.hints.ring([Topic.READY])
             due = trio.current_time() + self.store.every(beat)
@@ -110,8 +110,9 @@ class Upkeep:
             while True:
                 await hint.wait(self.store.every(_POLL_SECONDS))
                 if self.lease.held:
-                    cancelled = await self._read(leases.find_cancelled)
-                    self.stop_attempts([each for each in cancelled if each in self.lease.held])
+                    if cancelled := await self._read(leases.find_cancelled):
+                        held = self.lease.held
+                        self.stop_attempts(c for c in held if (c.id, c.origin.token) in cancelled)
                     await self.store.pace(_PACE_SECONDS)
 
     @enable_ki_protection
@@ -153,16 +154,16 @@ class Upkeep:
         assert isinstance(retention.min_age, timedelta)
         min_age = retention.min_age.total_seconds()
         while True:
-            after: int | None = 0
+            sweep: pruning.Sweep | None = pruning.Sweep()
             searching = 0.0
-            while after is not None:
+            while sweep:
                 started = trio.current_time()
-                doomed = await self._read(pruning.find_prunable, after, retention.keep, min_age)
+                doomed = await self._read(pruning.find_prunable, sweep, retention.keep, min_age)
                 if not doomed.jobs:
                     searching += trio.current_time() - started
                 for batch in pruning.batches(doomed):
                     await self._write(pruning.delete, batch)
-                after = doomed.resume_after
+                sweep = doomed.resume
             # Passing over many old jobs that must stay takes a small share of the time at most.
             await trio.sleep(max(min(max(min_age / 10, 0.5), self._longest_rest), 50 * searching))
 

@@ -46,7 +46,7 @@ class Runtime:
         self._tasks = tasks
         self.settings = settings
         self._scheduled = [
-            (each, *prepare([each.call], around.codec)) for each in settings.schedules
+            (each, prepare([each.call], around.codec)[0]) for each in settings.schedules
         ]
         self.lease = Lease(settings.beat)
         self._tally = Tally()
@@ -128,7 +128,7 @@ class Runtime:
         self.interrupt()
 
     async def _retire(self) -> None:
-        if unfinished := {job for job, _ in self.lease.held}:
+        if unfinished := {claim.id for claim in self.lease.held}:
             logger.warning("%d unfinished jobs are left until the lease runs out", len(unfinished))
         with trio.move_on_after(2 * self.settings.beat):
             await self.lease.insist(

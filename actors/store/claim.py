@@ -1,10 +1,12 @@
 """Claiming: choosing which jobs start now, admitting them through their gates, taking them."""
 
 import math
+import time
 from collections import deque
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from itertools import groupby
+from typing import NamedTuple
 
 from actors.rules.gate import Gate, HoldReason, Scope, Usage
 from actors.rules.policy import Limits
@@ -12,6 +14,7 @@ from actors.rules.records import EventKind
 from actors.rules.values import MAX_COUNT, MAX_ID
 from actors.rules.work import Claim, Origin
 from actors.store import lanes, leases
+from actors.store.hints import Topic
 from actors.store.lanes import Lane, Line
 from actors.store.limits import Gates
 from actors.store.sql import Operation
@@ -41,7 +44,13 @@ class Request:
     held: Collection[Scope] = ()
     min_priority: int | None = None
     takes_suspect: bool = True
-    lines: list[Line] | None = None  # An earlier survey that is still good.
+    survey: "Survey | None" = None  # An earlier one, to use if it is still good.
+    waits_for_locks: bool = True
+
+
+class Survey(NamedTuple):
+    lines: list[Line]
+    good_until: float
 
 
 @dataclass
@@ -54,21 +63,26 @@ class Turns:
 
 @dataclass
 class Claimed:
+    slots: int
+    survey: Survey | None = None
     claims: list[Claim] = field(default_factory=list)
-    lines: list[Line] = field(default_factory=list)
     holds: dict[Scope, float] = field(default_factory=dict)  # Seconds until each may open.
     contended: bool = False
+    locked_out: bool = False  # Of a limit, which another transaction holds.
 
 
 def claim(tx: Transaction, request: Request, turns: Turns) -> Operation[Claimed]:
-    if not (yield from leases.hold(tx, request.token)):
-        return Claimed(contended=True)
-    lines = request.lines or [
-        line
-        for line in (yield from lanes.survey())
-        if line.task in request.tasks and (request.queues is None or line.queue in request.queues)
-    ]
-    claiming = _Claiming(tx, request, turns, Claimed(lines=lines))
+    """Take jobs for the free slots, and for those that this very transaction has freed."""
+    worker = leases.worker_of(request.token)
+    freed = sum(n for token, n in tx.settled.items() if leases.worker_of(token) == worker)
+    slots = request.slots + freed
+    if not slots or not (yield from leases.hold(tx, request.token)):
+        return Claimed(slots, contended=bool(slots))
+    survey = request.survey
+    if survey is None or tx.now >= survey.good_until or Topic.READY in tx.hints:
+        survey = yield from _survey(tx, request)
+    lines = survey.lines
+    claiming = _Claiming(tx, request, turns, Claimed(slots, survey))
     if request.held:
         held = request.held
         lines = [
@@ -81,6 +95,18 @@ def claim(tx: Transaction, request: Request, turns: Turns) -> Operation[Claimed]
     if lines:
         yield from claiming.run(lines)
     return claiming.result
+
+
+def _survey(tx: Transaction, request: Request) -> Operation[Survey]:
+    started = time.perf_counter()
+    lines = [
+        line
+        for line in (yield from lanes.survey())
+        if line.task in request.tasks and (request.queues is None or line.queue in request.queues)
+    ]
+    # With many lines, or on PostgreSQL behind the index entries of claimed jobs, a survey is
+    # slow. Using it for a while keeps it to a small share of the time.
+    return Survey(lines, tx.now + min(40 * (time.perf_counter() - started), 1.0))
 
 
 class _Claiming:
@@ -97,7 +123,10 @@ class _Claiming:
         }
 
     def run(self, lines: list[Line]) -> Operation[None]:
-        yield from self.gates.open([(line.queue, line.task) for line in lines])
+        names = [(line.queue, line.task) for line in lines]
+        if busy := (yield from self.gates.open(names, wait=self.request.waits_for_locks)):
+            self.result.locked_out = True
+            lines = [each for each in lines if busy.isdisjoint({(each.queue, ""), ("", each.task)})]
         if self.request.takes_suspect:
             yield from self._take_suspect([line for line in lines if line.has_suspects])
         queues: dict[str, list[Line]] = {}
@@ -112,7 +141,7 @@ class _Claiming:
         for queue in queues:
             served.setdefault(queue, 0.0)
 
-        while served and (wanted := self.request.slots - len(self.result.claims)):
+        while served and (wanted := self.result.slots - len(self.result.claims)):
             weights = {queue: self.gates.policy(queue).weight for queue in served}
             per_weight = wanted / sum(weights.values())
             picked: list[Lane] = []

@@ -123,7 +123,7 @@ class _Batch:
             if each.unique_key is None:
                 keyless.append(entry)
                 continue
-            key = each.task, each.key, each.unique_key
+            key: UniqueKey = each.task, each.key, each.unique_key
             if first.setdefault(key, entry) != entry:
                 repeats.append((entry, key))
             if each.replace:

@@ -19,30 +19,34 @@ class Bell:
     """Remembers a ring until it is heard. For one listener."""
 
     def __init__(self) -> None:
-        self._woken = trio.Event()
-        self._rung = False
+        self._rung = self._woken = False
+        self._listener: trio.CancelScope | None = None
 
     def ring(self) -> None:
         self._rung = True
-        self._woken.set()
+        self.nudge()
 
     def nudge(self) -> None:
         """Wake the listener, with no news for it."""
-        self._woken.set()
+        self._woken = True
+        if self._listener:
+            self._listener.cancel()
 
     def heard(self) -> bool:
         """Whether it rang since this was last asked."""
-        rung, self._rung = self._rung, False
-        if self._woken.is_set():
-            self._woken = trio.Event()
+        rung, self._rung, self._woken = self._rung, False, False
         return rung
 
+    def interrupting(self, deadline: float = math.inf) -> trio.CancelScope:
+        """A scope that is cancelled when the listener is woken."""
+        self._listener = trio.CancelScope(deadline=deadline)
+        if self._woken:
+            self._listener.cancel()
+        return self._listener
+
     async def wait(self, timeout: float) -> bool:
-        if timeout == math.inf:
-            await self._woken.wait()
-        else:
-            with trio.move_on_after(max(timeout, 0.0)):
-                await self._woken.wait()
+        with self.interrupting(trio.current_time() + timeout):
+            await trio.sleep_forever()
         return self.heard()
 
 

@@ -29,7 +29,9 @@ _RENEW = (
 _HOLD = "SELECT 1 FROM actors_workers WHERE id = :id AND heartbeat_at + lease > :now {share}"
 _IS_SILENT = "heartbeat_at + lease < :now AND lease <= :healthy_for"
 _SILENT = f"SELECT id FROM actors_workers WHERE {_IS_SILENT}"
-_EVICT = f"DELETE FROM actors_workers WHERE id = :id AND {_IS_SILENT} RETURNING profile"
+_EVICT = (
+    f"DELETE FROM actors_workers WHERE id IN ({_SILENT} AND id = :id {{skip}}) RETURNING profile"
+)
 _LOCK = "SELECT 1 FROM actors_workers WHERE id = :id {lock}"
 _RETIRE = "DELETE FROM actors_workers WHERE id = :id"
 _HELD = "SELECT id FROM actors_jobs WHERE state = 'running' AND token BETWEEN :low AND :high"
@@ -101,9 +103,9 @@ def retire(tx: Transaction, worker_id: int, unfinished: Collection[int]) -> Oper
     tx.hints.add(Topic.READY)
 
 
-def find_cancelled(tx: Transaction) -> Operation[list[tuple[int, int]]]:
+def find_cancelled(tx: Transaction) -> Operation[set[tuple[int, int]]]:
     """The id and token of every attempt that is to stop."""
-    return [(job, token) for job, token in (yield _TO_STOP, {})]
+    return {(job, token) for job, token in (yield _TO_STOP, {})}
 
 
 def _tokens(worker_id: int) -> tuple[int, int]:

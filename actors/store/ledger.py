@@ -77,6 +77,10 @@ _DESCENDANTS = """
         SELECT j.id FROM down JOIN actors_jobs j ON j.parent_id = down.id
         WHERE j.finished_at IS NULL
     ) SELECT id FROM down"""
+# A job whose replacement ends without running holds its unique key again.
+_RETURN_KEYS = """
+    UPDATE actors_jobs SET superseded = 0 WHERE finished_at IS NULL AND id IN (
+        SELECT needs FROM actors_edges WHERE job_id IN :ids AND strict = 0)"""
 _ANY_EDGES = "SELECT 1 FROM actors_edges WHERE needs BETWEEN :low AND :high AND met < 1 LIMIT 1"
 _MEET = """
     UPDATE actors_edges SET met = 1 WHERE needs IN :ids AND met < 1 AND strict <= :strict
@@ -93,6 +97,7 @@ class Ledger:
         self._roots: set[int] = set()
         self._changed: dict[int, Node] = {}
         self._felled: list[Node] = []  # Parents whose descendants are yet to be cancelled.
+        self._successors: list[int] = []  # Jobs that ended while they may have followed another.
         self._ended: list[Ended] = []  # Jobs whose parents are yet to hear.
         self._resolved: dict[int, str] = {}  # Jobs whose dependents are yet to hear.
 
@@ -184,6 +189,8 @@ class Ledger:
             self._end(node, State.COMPLETED)
 
     def _end(self, node: Node, state: State) -> None:
+        if node.unique_key and node.state == State.BLOCKED:
+            self._successors.append(node.id)
         self.move(node, state)
         node.finished_at, node.expires_at = self.tx.now, None
         if self.tx.watched or state != State.COMPLETED:
@@ -215,7 +222,8 @@ class Ledger:
                 yield from self._tell_dependents()
         for chunk in chunks(list(self._changed.values()), 1000):
             yield _WRITE, {"rows": Rows.of(" ".join(_WRITTEN), list(map(_written, chunk)))}
-        self._changed = {}
+        if self._successors:
+            yield _RETURN_KEYS, {"ids": self._successors}
 
     def _cancel_descendants(self) -> Operation[None]:
         rows = yield _DESCENDANTS, {"ids": [node.id for node in self._felled]}

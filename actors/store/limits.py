@@ -78,9 +78,13 @@ class Gates:
         lines: Collection[tuple[str, str]],
         *,
         lock: bool = True,
+        wait: bool = True,
         also_lock: Sequence[str] = (),
-    ) -> Operation[None]:
-        """Read what limits these (queue, task) pairs, and lock those that have limits."""
+    ) -> Operation[set[tuple[str, str]]]:
+        """Read what limits these (queue, task) pairs, and lock the scopes that have limits.
+
+        Unless it may `wait`, this returns the scopes that others have locked.
+        """
         yield from self._read(_UNKEYED, {})
         scopes = {scope for queue, task in lines for scope in ((queue, ""), ("", task))}
         limited = [
@@ -88,14 +92,20 @@ class Gates:
             for scope, policy in self._policies.items()
             if scope in scopes and (policy.limits or policy.per_key)
         ]
-        names = [repr(scope) for scope, _ in limited] + [repr(("", task)) for task in also_lock]
-        if names and lock and self.tx.dialect.concurrent:
-            yield from self.tx.lock(names)
+        wanted = [scope for scope, _ in limited] + [("", task) for task in also_lock]
+        busy = set()
+        if wanted and lock and self.tx.dialect.concurrent:
+            if wait:
+                yield from self.tx.lock(map(repr, wanted))
+            for scope in () if wait else wanted:
+                if not (yield from self.tx.try_lock(repr(scope))):
+                    busy.add(scope)
             yield from self._read(_UNKEYED, {})
         if any(policy.limits.cap for _, policy in limited):
             for queue, task, running in (yield _RUNNING, {}):
-                for scope in ((queue, "", ""), ("", task, "")):
-                    self._running[scope] = self._running.get(scope, 0) + running
+                for whole in ((queue, "", ""), ("", task, "")):
+                    self._running[whole] = self._running.get(whole, 0) + running
+        return busy
 
     def open_keys(self, task: str, keys: Collection[str]) -> Operation[None]:
         """Read what limits these keys. Their task's lock covers them."""
@@ -195,6 +205,6 @@ def any_idle(tx: Transaction) -> Operation[bool]:
     return earliest is not None and earliest < tx.now
 
 
-def forget_idle(tx: Transaction, limit: int) -> Operation[int]:
+def forget_idle(tx: Transaction, limit: int) -> Operation[bool]:
     """Delete usage that has run out, so that keys which come and go leave nothing behind."""
-    return len((yield _FORGET, {"now": tx.now, "limit": limit}))
+    return bool((yield _FORGET, {"now": tx.now, "limit": limit}))

@@ -70,17 +70,14 @@ class _Session:
         return cls(connection, pooled)
 
     async def fetch(self, statement: str, values: Sequence[Any] = ()) -> Sequence[Any]:
-        rows: Sequence[Any]
         if self.pooled:
-            rows = await self.connection.fetch(statement, *values)
-            return rows
+            return list(await self.connection.fetch(statement, *values))
         if statement not in self._prepared:
             if len(self._prepared) >= _MOST_PREPARED:
                 self._prepared.clear()
             name = f"actors_{uuid.uuid4().hex}"
             self._prepared[statement] = await self.connection.prepare(statement, name=name)
-        rows = await self._prepared[statement].fetch(*values)
-        return rows
+        return list(await self._prepared[statement].fetch(*values))
 
 
 class PostgresDriver:

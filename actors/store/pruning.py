@@ -45,24 +45,40 @@ class Doomed(NamedTuple):
     """Jobs to delete, children before their parents, with when each ended."""
 
     jobs: list[tuple[int, float]]
-    resume_after: int | None = None
+    resume: "Sweep | None" = None
 
 
-def find_prunable(tx: Transaction, after: int, keep: int, min_age: float) -> Operation[Doomed]:
+class Sweep(NamedTuple):
+    """How far a pass over the jobs has come."""
+
+    after: int = 0
+    staying: int = 0  # Old jobs that must stay, which take no place among the newest `keep`.
+
+
+def find_prunable(tx: Transaction, sweep: Sweep, keep: int, min_age: float) -> Operation[Doomed]:
     """Whole trees among the next jobs after an id that are outside both bounds of retention."""
-    excess = int((yield _PRUNABLE_COUNT, {})[0][0]) - keep
+    excess = int((yield _PRUNABLE_COUNT, {})[0][0]) - keep - sweep.staying
     if excess <= 0:
         return Doomed([])
     cutoff = tx.now - min_age
-    rows = [row for row in (yield _SCAN, {"after": after, "limit": _WINDOW}) if row[1] <= cutoff]
+    window = {"after": sweep.after, "limit": _WINDOW}
+    rows = [row for row in (yield _SCAN, window) if row[1] <= cutoff]
     prunable = {State.COMPLETED, State.CANCELLED}
     roots = [job for job, _, state, parent in rows if state in prunable and not parent]
+    trees = yield from _free_trees(roots, prunable, cutoff)
     jobs: list[tuple[int, float]] = []
-    for tree in (yield from _free_trees(roots, prunable, cutoff)):
-        if len(jobs) + len(tree) > excess:
-            return Doomed(jobs)
-        jobs += tree
-    return Doomed(jobs, rows[-1][0] if len(rows) == _WINDOW else None)
+    going: set[int] = set()
+    staying = 0
+    for job, _, state, _ in rows:
+        if tree := trees.get(job):
+            if len(jobs) + len(tree) + staying > excess:
+                return Doomed(jobs)
+            jobs += tree
+            going.update(member for member, _ in tree)
+        elif state in prunable and job not in going:
+            staying += 1
+    more = len(rows) == _WINDOW
+    return Doomed(jobs, Sweep(rows[-1][0], sweep.staying + staying) if more else None)
 
 
 def find_purgeable(tx: Transaction, ids: Sequence[int]) -> Operation[Doomed]:
@@ -71,19 +87,19 @@ def find_purgeable(tx: Transaction, ids: Sequence[int]) -> Operation[Doomed]:
         job for job, root_unfinished in (yield _ROOTS_ENDED, {"ids": ids}) if not root_unfinished
     ]
     trees = yield from _free_trees(free, FINISHED, float("inf"))
-    return Doomed(sorted({job for tree in trees for job in tree}, reverse=True))
+    return Doomed(sorted({job for tree in trees.values() for job in tree}, reverse=True))
 
 
 def _free_trees(
     tops: list[int], states: Collection[State], cutoff: float
-) -> Operation[list[list[tuple[int, float]]]]:
+) -> Operation[dict[int, list[tuple[int, float]]]]:
     trees: dict[int, list[tuple[int, float]]] = {top: [] for top in tops}
     for top, job, state, finished_at, needed in (yield _TREES, {"ids": tops}) if tops else ():
         if needed or state not in states or finished_at > cutoff:
             trees.pop(top, None)
         elif top in trees:
             trees[top].append((job, finished_at))
-    return [sorted(tree, reverse=True) for tree in trees.values()]
+    return {top: sorted(tree, reverse=True) for top, tree in trees.items()}
 
 
 def delete(tx: Transaction, jobs: Sequence[tuple[int, float]]) -> Operation[int]:

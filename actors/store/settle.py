@@ -49,6 +49,7 @@ def settle(tx: Transaction, outcomes: Sequence[Outcome]) -> Operation[int]:
         if each.claim.id in done:
             _judge(gates, each, healthy=True)
     for node, outcome in current:
+        tx.settled[outcome.claim.origin.token] += 1
         _apply(ledger, gates, node, outcome)
     yield from _spawn(ledger, [pair for pair in current if pair[0].state == State.WAITING])
     yield from ledger.conclude()
@@ -96,6 +97,7 @@ def _count_completed(tx: Transaction, claims: list[Claim]) -> None:
     for end, each in enumerate(claims, 1):
         if end == len(claims) or claims[end].origin is not each.origin:
             tx.count(each.origin, "running", "completed", end - start)
+            tx.settled[each.origin.token] += end - start
             start = end
 
 

@@ -73,8 +73,8 @@ def take(tx: Transaction) -> Operation[Snapshot]:
         queues=_total_by(0, rows),
         tasks=_total_by(1, rows),
         lanes=tuple(
-            LaneCounts(*row[:2], _total([row[2:]]), moment(oldest.get(tuple(row[:2]))))
-            for row in rows
+            LaneCounts(queue, task, _total([counts]), moment(oldest.get((queue, task))))
+            for queue, task, *counts in rows
         ),
         holds=(yield from _holds(tx, lines, found, workers)),
         workers=workers,

@@ -47,7 +47,7 @@ class Rows:
                 self.counted[name] = column.start
             else:
                 self.varying[name] = column
-        if size > 1 and not self.varying:
+        if size > 1 and not self.varying:  # Something must give the relation its length.
             self.varying["filler"] = [0] * size
 
     @classmethod
@@ -57,7 +57,8 @@ class Rows:
 
     @property
     def names(self) -> str:
-        return ", ".join([*self.constant, *self.counted, *self.varying])
+        names = [*self.constant, *self.counted, *self.varying]
+        return ", ".join(name for name in names if name != "filler")
 
 
 def _cast(expression: str, column: str, suffix: str = "") -> str:

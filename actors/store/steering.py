@@ -94,7 +94,8 @@ def _check_dependencies(ledger: Ledger, report: Report) -> Operation[set[int]]:
 
 def _revive(ledger: Ledger, node: Node, parent: Node | None, *, blocked: bool) -> None:
     # Only a finalize step that failed by itself can pick up where it was.
-    if node.phase != Phase.FINALIZE or node.children_failed or not node.has_finalize:
+    gathered = node.phase == Phase.FINALIZE and node.children_failed == 0
+    if not (gathered and node.state == State.DEAD):
         node.phase = Phase.RUN.value
         node.first_child = node.children = node.children_left = node.children_failed = None
     node.verdict = node.finished_at = None

@@ -32,7 +32,7 @@ _MOST_SHARERS = 2000
 _MOST_USER_CONNECTIONS = 6
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class _Request:
     operation: Callable[..., Operation[Any]]
     arguments: tuple[Any, ...]
@@ -53,9 +53,12 @@ class Store:
         self.hints = Hints()
         self.solitary = solitary
         """Whether no other process can reach the data, so that nothing needs polling."""
+        self.shares_commits = not driver.dialect.concurrent
+        """Whether all writes go through one queue, and not only those that can be merged."""
         self.is_watched: Callable[[], bool] = lambda: False
         self.on_commit: Callable[[Transaction], None] = lambda tx: None
         self._queue: list[_Request] = []
+        self._riders: list[_Request] = []
         self._queued = Bell()
         self._closed = False
         # Workers' calls do not count, so users who wait for locks cannot starve a heartbeat.
@@ -106,23 +109,31 @@ class Store:
         await trio.lowlevel.checkpoint_if_cancelled()
         request = _Request(operation, args, None, write, timeout)
         result: T
-        if write and not self.driver.dialect.concurrent:
+        if write and self.shares_commits:
             try:
-                result = await self._share(request)
+                result = await self._share(request, self._queue)
                 return result
             except _TryAlone:
                 pass
         [result] = await self._run([request])
         return result
 
+    async def ride(self, operation: Callable[..., Operation[T]], *args: Any) -> T | None:
+        """Wait to run at the end of the next shared commit. None if that commit failed."""
+        try:
+            result: T = await self._share(_Request(operation, args), self._riders)
+        except _TryAlone:
+            return None
+        return result
+
     async def _persist(self, request: _Request) -> Any:
         await trio.lowlevel.checkpoint_if_cancelled()
-        share = request.write and (request.items is not None or not self.driver.dialect.concurrent)
+        share = request.write and (request.items is not None or self.shares_commits)
         deadline = trio.current_time() + PATIENCE
         for failures in itertools.count(1):
             try:
                 if share:
-                    return await self._share(request)
+                    return await self._share(request, self._queue)
                 async with self._user_calls:
                     return (await self._run([request]))[0]
             except _TryAlone:
@@ -134,16 +145,18 @@ class Store:
                 await trio.sleep(full_jitter(failures, 0.005, 0.5))
 
     @enable_ki_protection
-    async def _share(self, request: _Request) -> Any:
+    async def _share(self, request: _Request, queue: list[_Request]) -> Any:
         def withdraw(_: object) -> Abort:
             if request.in_flight:
                 return Abort.FAILED
             request.task = None
+            if queue is self._riders:
+                queue.remove(request)
             return Abort.SUCCEEDED
 
         self._check_open()
         request.task, request.in_flight = trio.lowlevel.current_task(), False
-        self._queue.append(request)
+        queue.append(request)
         if len(self._queue) == 1:
             self._queued.ring()
         return await trio.lowlevel.wait_task_rescheduled(withdraw)
@@ -158,6 +171,8 @@ class Store:
                 batch = [each for each in self._queue[:_MOST_SHARERS] if each.task]
                 del self._queue[:_MOST_SHARERS]
                 if batch:
+                    batch += self._riders
+                    self._riders.clear()
                     await self._answer(batch)
 
     async def _answer(self, batch: list[_Request]) -> None:

@@ -16,6 +16,7 @@ from actors.store.sql import Operation
 from actors.store.transaction import Transaction
 
 _BATCH = 2000
+_STAND_IN_SECONDS = 60.0
 
 _NEXT = """
     SELECT (SELECT min(run_at) FROM actors_jobs WHERE state = 'scheduled'),
@@ -36,7 +37,7 @@ _ADD_SCHEDULE = """
     INSERT INTO actors_schedules AS s (name, ticks, next_at) VALUES (:name, :ticks, :next_at)
     ON CONFLICT (name) DO UPDATE SET ticks = excluded.ticks, next_at = excluded.next_at
     WHERE s.ticks <> excluded.ticks"""
-_CURSOR = "SELECT next_at FROM actors_schedules WHERE name = :name {lock}"
+_CURSOR = "SELECT next_at, ticks FROM actors_schedules WHERE name = :name {lock}"
 _ADVANCE = "UPDATE actors_schedules SET next_at = :next_at WHERE name = :name"
 
 _TOO_LATE = Failure("Expired", "it expired before it started")
@@ -86,6 +87,9 @@ def tick(tx: Transaction, name: str, ticks: Cron | Interval, job: NewJob) -> Ope
         yield from add_schedules(tx, {name: ticks})
         return 0.0
     next_at: float = rows[0][0]
+    if rows[0][1] != str(ticks) and tx.now < next_at + _STAND_IN_SECONDS:
+        # A newer worker has changed it. This one steps in only if that one is gone.
+        return next_at + _STAND_IN_SECONDS - tx.now
     if next_at <= tx.now:
         latest, next_at = ticks.advance(next_at, tx.now)
         placement, arguments, _ = job

@@ -1,7 +1,7 @@
 """What operations share within one transaction: the time, and what is to follow its commit."""
 
 import zlib
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from typing import Any, Protocol
 
@@ -47,6 +47,8 @@ class Transaction:
         self.events: list[Event] = []
         self.hints: set[Topic] = set()
         self.ended: list[int] = []
+        self.settled: Counter[int] = Counter()
+        """Attempts that were settled, by claim token."""
         self._counts: dict[tuple[str, str], list[int]] = defaultdict(lambda: [0] * len(STATES))
 
     def count(self, job: Placed, old: str | None, new: str | None, jobs: int = 1) -> None:
@@ -64,10 +66,18 @@ class Transaction:
     def lock(self, names: Iterable[str]) -> Operation[None]:
         """Take named locks until the end of the transaction, in a fixed order."""
         if self.dialect.concurrent:
-            space = zlib.crc32(f"actors {self.dialect.schema}".encode()) >> 1 << 32
-            ids = sorted({space | zlib.crc32(name.encode()) for name in names})
+            ids = sorted(set(map(self._lock_id, names)))
             # The wait may have been long, and a rate must count a start when it happens.
             [(self.now,)] = yield _LOCK, {"rows": Rows(len(ids), id=ids)}
+
+    def try_lock(self, name: str) -> Operation[bool]:
+        return bool(
+            (yield "SELECT pg_try_advisory_xact_lock(:id)", {"id": self._lock_id(name)})[0][0]
+        )
+
+    def _lock_id(self, name: str) -> int:
+        space = zlib.crc32(f"actors {self.dialect.schema}".encode()) >> 1
+        return space << 32 | zlib.crc32(name.encode())
 
     def write_counts(self, shard: int | None = None) -> Operation[None]:
         rows = [(*lane, *counts) for lane, counts in sorted(self._counts.items()) if any(counts)]

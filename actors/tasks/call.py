@@ -162,7 +162,7 @@ def prepare(
             positions = positions or {id(each): n for n, each in enumerate(calls)}
             needs = tuple(_locate(each, positions, len(jobs), call) for each in call._depends_on)
         jobs.append((placement, arguments, needs))
-    return _with_headers(jobs, headers()) if headers else jobs
+    return with_headers(jobs, headers()) if headers else jobs
 
 
 def _locate(need: int | Call[Any], positions: dict[int, int], entry: int, call: Call[Any]) -> int:
@@ -176,9 +176,14 @@ def _locate(need: int | Call[Any], positions: dict[int, int], entry: int, call: 
     return ~positions[id(need)]
 
 
-def _with_headers(jobs: list[NewJob], shared: Mapping[str, str]) -> list[NewJob]:
+def with_headers(jobs: list[NewJob], shared: Mapping[str, str]) -> list[NewJob]:
+    """The jobs with these headers added to their own."""
+    if not shared:
+        return jobs
     merged = {
         own: write_headers("headers", {**shared, **json.loads(own or "{}")})
         for own in {placement.headers for placement, _, _ in jobs}
     }
-    return [(each._replace(headers=merged[each.headers]), *rest) for each, *rest in jobs]  # type: ignore[misc]
+    return [
+        (each._replace(headers=merged[each.headers]), text, needs) for each, text, needs in jobs
+    ]

@@ -116,7 +116,7 @@ def _same(value: Any, copy: Any) -> bool:
         return value.keys() == copy.keys() and all(_same(value[key], copy[key]) for key in value)
     if (state := value.__getstate__()) is not None:
         return _same(state, copy.__getstate__())
-    return value != value or type(value).__eq__ is object.__eq__
+    return value != value or not any("__eq__" in vars(kind) for kind in type(value).__mro__[:-1])
 
 
 # Holds nothing but caches of hooks, which cattrs is slow to build.

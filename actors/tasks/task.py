@@ -118,7 +118,7 @@ class TaskOptions(TypedDict, total=False):
 
 class _Decorator(Protocol):
     @overload
-    def __call__(  # type: ignore[overload-overlap]
+    def __call__(
         self, function: Callable[P, Coroutine[Any, Any, R]], /
     ) -> Task[P, Coroutine[Any, Any, R], R]: ...
     @overload
@@ -130,7 +130,7 @@ class _ParentDecorator(Protocol[R_co]):
 
 
 @overload
-def task(  # type: ignore[overload-overlap]
+def task(
     function: Callable[P, Coroutine[Any, Any, R]], /, **policy: Unpack[TaskOptions]
 ) -> Task[P, Coroutine[Any, Any, R], R]: ...
 @overload
