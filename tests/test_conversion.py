@@ -1,0 +1,335 @@
+"""What the handler receives equals what was bound, or the call is refused."""
+
+import enum
+import math
+from collections import deque
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import UTC, date, datetime, time, timedelta
+from decimal import Decimal
+from pathlib import Path
+from typing import Annotated, Any, Generic, Literal, NamedTuple, NewType, TypedDict, TypeVar
+from uuid import UUID
+from zoneinfo import ZoneInfo
+
+import attrs
+import cattrs
+import pydantic
+import pytest
+
+import actors
+from actors.testing import open_test_client
+from tests.support.waiting import result
+
+T = TypeVar("T")
+UserId = NewType("UserId", int)
+UNANNOTATED = object()
+HELSINKI = ZoneInfo("Europe/Helsinki")
+
+
+class Colour(enum.Enum):
+    RED = "red"
+
+
+class Level(enum.IntEnum):
+    HIGH = 3
+
+
+class Access(enum.Flag):
+    READ = 1
+    WRITE = 2
+
+
+@dataclass(frozen=True)
+class Point:
+    x: int
+    y: float = 0.0
+
+
+@dataclass(frozen=True)
+class NamedPoint(Point):
+    name: str = ""
+
+
+@dataclass
+class Tree:
+    label: str
+    children: list["Tree"] = field(default_factory=list)
+
+
+@dataclass
+class Box(Generic[T]):
+    item: T
+
+
+@attrs.define
+class Invoice:
+    total: Decimal
+    due: date | None
+
+
+class Account(pydantic.BaseModel):
+    id: UUID
+    opened: datetime
+    tags: set[str]
+
+
+class Pair(NamedTuple):
+    name: str
+    day: date
+
+
+class Movie(TypedDict):
+    title: str
+    seen: date
+
+
+class Money:
+    def __init__(self, cents):
+        self.cents = cents
+
+
+def echo(kind, received=None):
+    async def function(value):
+        if received is not None:
+            received.append(value)
+        return value
+
+    if kind is not UNANNOTATED:
+        function.__annotations__ = {"value": kind, "return": kind}
+    return actors.task(function, name="echo")
+
+
+def nested(depth):
+    return [nested(depth - 1)] if depth else 0
+
+
+async def run(client, call):
+    async with actors.open_worker(client, [call.task]):
+        return await result(await client.enqueue(call))
+
+
+@pytest.fixture
+async def memory():
+    async with open_test_client() as client:
+        yield client
+
+
+KEPT = [
+    (int, -(2**80)),
+    (float, -0.0),
+    (float, math.nan),
+    (float, -math.inf),
+    (str, '\0 "%s" \\ \ud800 é 😀'),
+    (bool, False),
+    (None, None),
+    (bytes, bytes(range(256))),
+    (UserId, 7),
+    (Annotated[int, "pixels"], 7),
+    (Literal["a", 1], 1),
+    (int | str, "1"),
+    (float | int, 1),
+    (date | None, None),
+    (list[int] | str, "12"),
+    (Point | Tree, Tree("t")),
+    (list[float], [math.nan, 1e308]),
+    (tuple[int, str, date], (1, "a", date(2030, 1, 2))),
+    (tuple[Point, ...], (Point(1), Point(2))),
+    (tuple[()], ()),
+    (set[int], {1, 2}),
+    (frozenset[Colour], frozenset({Colour.RED})),
+    (deque[int], deque([1])),
+    (Sequence[int], [1, 2]),
+    (Mapping[str, bytes], {"a": b"\xff"}),
+    (dict[int, str], {1: "a"}),
+    (dict[tuple[int, int], bool], {(1, 2): True}),
+    (dict[UUID, list[Decimal]], {UUID(int=1): [Decimal("1.10")]}),
+    (Colour, Colour.RED),
+    (Level, Level.HIGH),
+    (Access, Access.READ | Access.WRITE),
+    (datetime, datetime(2030, 1, 2, 3, 4, 5, 6, UTC)),
+    (datetime, datetime(2030, 1, 2)),
+    (datetime, datetime(2030, 10, 27, 3, 30, tzinfo=HELSINKI, fold=1)),
+    (time, time(1, 2, 3)),
+    (timedelta, timedelta(days=-999_999, microseconds=1)),
+    (Decimal, Decimal("0.1000000000000000000000000000000000001")),
+    (Path, Path("a/b c")),
+    (Tree, Tree("a", [Tree("b", [Tree("c")])])),
+    (Box[date], Box(date(2030, 1, 2))),
+    (Pair, Pair("a", date(2030, 1, 2))),
+    (Movie, {"title": "a", "seen": date(2030, 1, 2)}),
+    (Invoice, Invoice(Decimal("9.99"), None)),
+    (Account, Account(id=UUID(int=1), opened=datetime(2030, 1, 2, tzinfo=UTC), tags={"a"})),
+    (UNANNOTATED, {"a": [1, 2.5, None, True, {"b": "c"}]}),
+    (Any, nested(100)),
+]
+
+
+@pytest.mark.parametrize(("kind", "value"), KEPT, ids=lambda each: ascii(each)[:30])
+async def test_a_value_survives_as_argument_and_as_result(memory, kind, value):
+    received = []
+    returned = await run(memory, echo(kind, received).bind(value))
+    assert [type(received[0]), type(returned)] == [type(value)] * 2
+    # repr tells apart what == does not: 1 and 1.0, the zone, the sign of zero.
+    if isinstance(value, Account):
+        assert received[0] == returned == value
+    else:
+        assert repr(received[0]) == repr(returned) == repr(value)
+
+
+LOOP: list[Any] = []
+LOOP.append(LOOP)
+
+REFUSED = [
+    (int, 3.7),
+    (int, 3.0),
+    (int, "3"),
+    (int, True),
+    (int, 10**5000),
+    (float, "1.5"),
+    (float, 2**53 + 1),
+    (str, None),
+    (str, b"a"),
+    (str, "\ud83d\ude00"),
+    (bool, "false"),
+    (bool, 0),
+    (bytes, "YQ=="),
+    (list[str], "abc"),
+    (list[str], {"a": 1}),
+    (list[int], [1, "2"]),
+    (list[int], [True]),
+    (list[int], iter([1])),
+    (set[int], [1, 1]),
+    (tuple[int, int], (1, 2, 3)),
+    (dict[str, int], {1: 1}),
+    (Literal["a"], "b"),
+    (int | None, "1"),
+    (Colour, "red"),
+    (date, datetime(2030, 1, 2, 3)),
+    (datetime, "2030-01-02"),
+    (Decimal, 1.5),
+    (Path, "a"),
+    (Point, NamedPoint(1, 2, "lost")),
+    (Point, Point("1")),
+    (Point, {"x": 1}),
+    (Movie, {"title": "a"}),
+    (Account, {"id": 1}),
+    (Money, Money(1)),
+    (UNANNOTATED, (1, 2)),
+    (UNANNOTATED, {1: 2}),
+    (UNANNOTATED, Point(1)),
+    (UNANNOTATED, date(2030, 1, 2)),
+    (UNANNOTATED, b"a"),
+    (UNANNOTATED, print),
+    (Any, nested(101)),
+    (Any, LOOP),
+]
+
+
+@pytest.mark.parametrize(("kind", "value"), REFUSED, ids=range(len(REFUSED)))
+async def test_a_value_that_would_change_is_refused(memory, kind, value):
+    with pytest.raises(actors.PayloadError, match=r"'echo'.*'value'"):
+        await memory.enqueue(echo(kind).bind(value))
+    assert await memory.find() == []
+
+
+def test_a_good_call_does_not_excuse_a_later_bad_one():
+    task = echo(int)
+    task.bind(1)
+    for value in (True, 1.0, "1", None, 10**5000):
+        with pytest.raises(actors.PayloadError):
+            task.bind(value)
+
+
+async def test_awkward_text_and_numbers_survive_each_database(client):
+    value = {"\0\ud800": ["\0", "\udfff😀", 2**64, 1e-320, math.inf, "'; --", "%s $1 ?"]}
+    assert await run(client, echo(Any).bind(value)) == value
+    [info] = await client.find()
+    assert (info.arguments, info.result) == ({"value": value}, value)
+
+
+async def test_a_payload_may_reach_the_limit_but_not_pass_it(client):
+    task = echo(str)
+    large = "x" * (actors.MAX_PAYLOAD_BYTES - 20)
+    intact = await run(client, task.bind(large)) == large
+    assert intact
+    with pytest.raises(actors.PayloadError, match="8,388,608"):
+        await client.enqueue(task.bind(large + "x" * 20))
+
+
+async def test_every_kind_of_parameter_and_no_reserved_name(memory):
+    @actors.task
+    async def shape(a: int, b: int = 2, /, *rest: date, self: str, **more: Decimal) -> str:
+        return repr((a, b, rest, self, more))
+
+    for args, kwargs in [
+        ((1,), {"self": "s"}),
+        ((1, 3, date.min), {"self": "s", "task": Decimal(1), "priority": Decimal(2)}),
+        ((1,), {"self": "s", "a": Decimal(1), "more": Decimal(2)}),
+    ]:
+        assert await run(memory, shape.bind(*args, **kwargs)) == await shape(*args, **kwargs)
+
+
+async def test_keywords_in_any_order_reach_their_own_parameters(memory):
+    @actors.task
+    async def digits(a: int, b: int = 0, c: int = 0) -> int:
+        return 100 * a + 10 * b + c
+
+    for _ in range(2):  # The second call of a shape takes a shorter path.
+        assert await run(memory, digits.bind(c=3, a=1, b=2)) == 123
+        assert await run(memory, digits.bind(1, c=3)) == 103
+        assert await run(memory, digits.bind(1, 3)) == 130
+
+
+async def test_changing_an_argument_after_bind_does_not_change_the_call(memory):
+    numbers = [1]
+    call = echo(list[int]).bind(numbers)
+    numbers.append(2)
+    assert await run(memory, call) == [1]
+
+
+async def test_a_converter_adds_types_and_stays_strict():
+    converter = cattrs.Converter()
+    converter.register_unstructure_hook(Money, lambda money: f"{money.cents}c")
+    converter.register_structure_hook(Money, lambda text, _: Money(int(text[:-1])))
+    async with open_test_client(converter=converter) as client:
+        [money] = await run(client, echo(list[Money]).bind([Money(5)]))
+        assert money.cents == 5
+        assert (await client.find())[0].arguments == {"value": ["5c"]}
+        with pytest.raises(actors.PayloadError):
+            await client.enqueue(echo(list[str]).bind("abc"))
+    assert converter.structure("1", int) == 1, "the user's converter was changed"
+
+
+@pytest.mark.parametrize(
+    ("kind", "value"),
+    [(int, "1"), (None, 1), (Any, object()), (str, "x" * 2**23)],
+    ids=["wrong type", "not none", "no json", "too large"],
+)
+async def test_a_result_that_cannot_be_stored_is_not_retried(memory, kind, value):
+    runs = []
+
+    @actors.task(retry=actors.Retry(base=0))
+    async def produce() -> kind:
+        runs.append(1)
+        return value
+
+    with pytest.raises(actors.JobFailed, match=r"PayloadError.*result"):
+        await run(memory, produce.bind())
+    assert runs == [1]
+
+
+async def test_a_handle_without_a_task_gives_plain_json(memory):
+    task = echo(Point)
+    await run(memory, task.bind(Point(1, 2.0)))
+    [info] = await memory.find()
+    assert await memory.job(info.id).result() == {"x": 1, "y": 2.0}
+    assert await memory.job(info.id, task).result() == Point(1, 2.0)
+    assert await run(memory, task.bind_json(info.arguments)) == Point(1, 2.0)
+    with pytest.raises(actors.PayloadError, match="value"):
+        task.bind_json({"value": {"x": "1"}})
+
+
+def test_an_annotation_that_cannot_be_resolved_is_named():
+    with pytest.raises(actors.ConfigError, match="Nowhere"):
+        echo("Nowhere").bind(1)

@@ -1,0 +1,65 @@
+"""Only type-checked. Each line marked `# wrong` must be an error, and no other."""
+
+from datetime import timedelta
+from typing import assert_type
+
+import actors
+import actors.testing
+
+
+@actors.task
+async def resize(path: str, width: int = 200) -> int:
+    return width
+
+
+@actors.task(retry=actors.Retry(attempts=5), rate_limit="100/m", timeout=timedelta(minutes=1))
+def checksum(path: str, *, priority: bytes) -> str:
+    return path
+
+
+async def total(value: str, parts: actors.Children[int]) -> float:
+    return sum(await parts.results())
+
+
+@actors.task(finalize=total)
+async def album(name: str) -> str:
+    return name
+
+
+async def right(client: actors.Client) -> None:
+    assert_type(await resize("a"), int)
+    assert_type(checksum("a", priority=b""), str)
+    assert_type(await album("a"), str)
+    assert_type(resize.bind("a", width=1).options(priority=5), actors.Call[int])
+    assert_type(checksum.bind("a", priority=b""), actors.Call[str])
+    assert_type(album.bind("a"), actors.Call[float])
+    job = await client.enqueue(resize.bind("a"))
+    assert_type(await job.result(), int)
+    assert_type(await client.enqueue_many(map(resize.bind, "ab")), list[actors.Job[int]])
+    assert_type(await client.job(job.id, resize).result(), int)
+    assert_type(await actors.testing.run_job(album.bind("a")), float)
+    assert_type(actors.current_job().state(timedelta), timedelta)
+    wider: tuple[actors.Job[object], actors.Call[object]] = job, resize.bind("a")
+    await client.enqueue_many([wider[1], album.bind("a").options(depends_on=[job, 3])])
+    async with actors.open_worker(client, [resize, checksum, album], concurrency=5) as worker:
+        assert_type(worker, actors.Worker)
+
+
+async def wrong(client: actors.Client, job: actors.Job[int]) -> str:
+    resize.bind(1)  # wrong
+    resize.bind()  # wrong
+    resize.bind("a", height=1)  # wrong
+    checksum.bind("a", b"")  # wrong
+    album.bind(1)  # wrong
+    await resize(1)  # wrong
+    await checksum("a", priority=b"")  # wrong
+    resize.bind("a").options(priority="high")  # wrong
+    resize.bind("a").options(on_duplicate="merge")  # wrong
+    resize.bind("a").options(priorty=1)  # wrong
+    actors.task(priority="high")  # wrong
+    actors.open_worker(client, [resize], concurrency="5")  # wrong
+    await client.enqueue(resize)  # wrong
+    await client.enqueue(resize("a"))  # wrong
+    (await client.job(1, resize).result()).upper()  # wrong
+    (await (await client.enqueue(album.bind("a"))).result()).upper()  # wrong
+    return await job.result()  # wrong
