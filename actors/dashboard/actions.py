@@ -1,0 +1,130 @@
+"""What keys act on, and the changes that they make."""
+
+from collections.abc import Awaitable, Callable, Iterable
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+import actors
+from actors import HoldReason, State
+from actors.dashboard.feed import DeadGroup
+from actors.dashboard.ink import plural
+
+
+@dataclass(frozen=True)
+class Scope:
+    """The jobs that match every part that is given. `reason` tells two holds on it apart."""
+
+    queue: str | None = None
+    task: str | None = None
+    key: str | None = None
+    reason: HoldReason | None = None
+
+    @classmethod
+    def of(cls, hold: actors.Hold) -> "Scope":
+        return cls(hold.queue, hold.task, hold.key, hold.reason)
+
+    @property
+    def parts(self) -> tuple[str | None, str | None, str | None]:
+        return self.queue, self.task, self.key
+
+    def covers(self, other: "Scope") -> bool:
+        return all(a in (None, b) for a, b in zip(self.parts, other.parts, strict=True))
+
+    def __str__(self) -> str:
+        named = zip(("queue", "task", "key"), self.parts, strict=True)
+        return ", ".join(f"{name} {part}" for name, part in named if part) or "all queues"
+
+
+@dataclass(frozen=True)
+class JobRef:
+    id: int
+    task: str = field(compare=False)
+
+    def __str__(self) -> str:
+        return f"job {self.id} ({self.task})"
+
+
+@dataclass(frozen=True)
+class WorkerRef:
+    id: int
+
+
+@dataclass(frozen=True)
+class Action:
+    """`run` returns what to tell the user. With a `question`, it waits for a yes."""
+
+    run: Callable[[], Awaitable[str]]
+    question: str = ""
+
+
+def cancel(client: actors.Client, target: object) -> Action | str:
+    """Like its siblings, returns a hint if the key does not apply to `target`."""
+
+    async def one(job: JobRef) -> str:
+        done = await client.job(job.id).cancel()
+        return f"Cancelled {job}." if done else f"Nothing to cancel: {job} has ended."
+
+    async def many(scope: Scope) -> str:
+        total = await client.cancel_all(queue=scope.queue, task=scope.task, key=scope.key)
+        return f"Cancelled {plural(total, 'job')}."
+
+    if isinstance(target, JobRef):
+        return Action(lambda: one(target), f"Cancel {target} and its descendants?")
+    if isinstance(target, Scope) and any(target.parts):
+        return Action(lambda: many(target), f"Cancel ALL unfinished jobs of {target}?")
+    return "Select a job, a queue or a task to cancel."
+
+
+def replay(client: actors.Client, target: object) -> Action | str:
+    async def one(job: JobRef) -> str:
+        done = await client.job(job.id).replay()
+        return f"Replayed {job}." if done else f"Not replayed: {job} is not dead or cancelled."
+
+    async def group(ids: tuple[int, ...]) -> str:
+        total, refusal = 0, ""
+        for job_id in ids:
+            try:
+                with suppress(actors.JobNotFound):
+                    total += await client.job(job_id).replay()
+            except (actors.ConfigError, actors.DuplicateJob) as error:
+                refusal = f" {error}"
+        return f"Replayed {total} of {plural(len(ids), 'job')}.{refusal}"
+
+    async def many(scope: Scope) -> str:
+        queue, task, key = scope.parts
+        total = await client.replay_all(state=State.DEAD, queue=queue, task=task, key=key)
+        return f"Replayed {plural(total, 'job')}."
+
+    if isinstance(target, JobRef):
+        return Action(lambda: one(target), f"Replay {target}?")
+    if isinstance(target, DeadGroup):
+        question = f"Replay {plural(len(target.ids), 'dead job')} of {target.task}?"
+        return Action(lambda: group(target.ids), question)
+    if isinstance(target, Scope) and any(target.parts):
+        return Action(lambda: many(target), f"Replay ALL dead jobs of {target}?")
+    return "Select a job, an error, a queue or a task to replay."
+
+
+def pause(client: actors.Client, target: object) -> Action | str:
+    async def run(scope: Scope) -> str:
+        await client.pause(queue=scope.queue, task=scope.task, key=scope.key)
+        return f"Paused {scope}. Press u to resume."
+
+    if isinstance(target, Scope) and any(target.parts):
+        return Action(lambda: run(target))
+    return "Select a queue or a task to pause."
+
+
+def resume(client: actors.Client, target: object, holds: Iterable[actors.Hold]) -> Action | str:
+    async def run(scope: Scope) -> str:
+        await client.resume(queue=scope.queue, task=scope.task, key=scope.key)
+        return f"Resumed {scope}."
+
+    if not isinstance(target, Scope):
+        return "Select a queue, a task or a pause to resume."
+    pauses = [Scope.of(hold) for hold in holds if hold.reason is HoldReason.PAUSE]
+    wider = [scope for scope in pauses if scope.covers(target)]
+    if wider and all(scope.parts != target.parts for scope in wider):
+        return Action(lambda: run(wider[0]), f"The pause is on all of {wider[0]}. Resume it?")
+    # A pause made a moment ago may not be in `holds` yet, and resuming twice does no harm.
+    return Action(lambda: run(target))

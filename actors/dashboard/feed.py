@@ -1,0 +1,129 @@
+"""What the dashboard knows about the cluster, and how little it reads to know it."""
+
+import re
+from collections import deque
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import NamedTuple
+
+import trio
+
+import actors
+from actors import State
+
+DEAD_PER_LANE = 100
+_LANES_PER_READ = 10
+_HISTORY = 300
+# Longer than this without a heartbeat, and a worker's last rate no longer counts.
+_RATE_LASTS = 3.0
+# Ids, counts and addresses tell apart failures that have one cause.
+_VARYING = re.compile(r"[0-9a-fA-Fx-]*\d[0-9a-fA-F-]*")
+
+
+@dataclass(frozen=True)
+class DeadGroup:
+    """Dead jobs of one lane with one error. `partial` if the lane has more than were read."""
+
+    queue: str
+    task: str
+    pattern: str
+    error: str = field(compare=False)
+    ids: tuple[int, ...] = field(compare=False)
+    latest: datetime = field(compare=False)
+    partial: bool = field(compare=False)
+
+
+class _Pace(NamedTuple):
+    at: datetime
+    succeeded: int
+    failed: int
+    rates: tuple[float, float] | None
+
+
+class Feed:
+    def __init__(self, client: actors.Client) -> None:
+        self.client = client
+        self.snapshot: actors.Snapshot | None = None
+        self.read_at = self._charted_at = trio.current_time()
+        self.problem = ""
+        self.succeeded: deque[float] = deque(maxlen=_HISTORY)
+        self.failed: deque[float] = deque(maxlen=_HISTORY)
+        self._paces: dict[int, _Pace] = {}
+        self._dead: dict[tuple[str, str], list[DeadGroup]] = {}
+        self._dead_counts: dict[tuple[str, str], int] = {}
+
+    @property
+    def dead(self) -> list[DeadGroup]:
+        groups = (group for lane in self._dead.values() for group in lane)
+        return sorted(groups, key=lambda group: (-len(group.ids), group.task, group.pattern))
+
+    async def read(self) -> None:
+        snapshot = await self.client.snapshot()
+        self._measure(snapshot)
+        self.snapshot, self.read_at, self.problem = snapshot, trio.current_time(), ""
+
+    def forget_dead(self) -> None:
+        """Read them again: a replayed job can die anew and leave the count as it was."""
+        self._dead_counts.clear()
+
+    async def read_dead(self) -> bool:
+        """Read some lanes whose dead count has changed, and say whether there were any."""
+        lanes = self.snapshot.lanes if self.snapshot else ()
+        counts = {(x.queue, x.task): x.counts[State.DEAD] for x in lanes if x.counts[State.DEAD]}
+        self._dead = {lane: groups for lane, groups in self._dead.items() if lane in counts}
+        known = self._dead_counts = {x: n for x, n in self._dead_counts.items() if x in counts}
+        # `known` is in order of reading, so a lane that keeps changing cannot starve the others.
+        stale = [x for x in counts if x not in known] + [x for x in known if known[x] != counts[x]]
+        for lane in stale[:_LANES_PER_READ]:
+            queue, task = lane
+            jobs = await self.client.find(
+                state=State.DEAD, queue=queue, task=task, limit=DEAD_PER_LANE
+            )
+            self._dead[lane] = _group(jobs, partial=counts[lane] > DEAD_PER_LANE)
+            known.pop(lane, None)
+            known[lane] = counts[lane]
+        return bool(stale)
+
+    def _measure(self, snapshot: actors.Snapshot) -> None:
+        """Rates run from heartbeat to heartbeat, so they do not beat against our own polling."""
+        paces = {}
+        for worker in snapshot.workers:
+            pace = _Pace(worker.heartbeat_at, worker.succeeded, worker.failed, None)
+            newcomer = _Pace(worker.started_at, 0, 0, None) if self.snapshot else pace
+            last = self._paces.get(worker.id, newcomer)
+            if (elapsed := (pace.at - last.at).total_seconds()) > 0:
+                gained = pace.succeeded - last.succeeded, pace.failed - last.failed
+                pace = pace._replace(rates=(gained[0] / elapsed, gained[1] / elapsed))
+            elif (snapshot.at - pace.at).total_seconds() < _RATE_LASTS:
+                pace = last
+            paces[worker.id] = pace
+        self._paces = paces
+        # Keys bring reads forward, which must not make the charts run faster.
+        if self.snapshot and trio.current_time() - self._charted_at > 0.9:
+            self._charted_at = trio.current_time()
+            rates = [pace.rates for pace in paces.values() if pace.rates]
+            self.succeeded.append(sum(succeeded for succeeded, _ in rates))
+            self.failed.append(sum(failed for _, failed in rates))
+
+
+def last_error(job: actors.JobInfo) -> str:
+    return str(job.errors[-1])[:300] if job.errors else ""
+
+
+def _group(jobs: list[actors.JobInfo], *, partial: bool) -> list[DeadGroup]:
+    alike: dict[str, list[actors.JobInfo]] = {}
+    for job in jobs:
+        kind, _, message = last_error(job).partition(":")
+        alike.setdefault(f"{kind}:{_VARYING.sub('#', message)}", []).append(job)
+    return [
+        DeadGroup(
+            queue=members[0].queue,
+            task=members[0].task,
+            pattern=pattern,
+            error=last_error(members[0]),
+            ids=tuple(job.id for job in members),
+            latest=max(job.finished_at or job.created_at for job in members),
+            partial=partial,
+        )
+        for pattern, members in alike.items()
+    ]

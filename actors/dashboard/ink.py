@@ -1,0 +1,114 @@
+"""Small pieces of styled text. Everything on screen passes through `ink`, which escapes it."""
+
+import math
+from collections.abc import Iterable, Sequence
+from datetime import datetime
+
+from rich.segment import Segment
+from rich.style import Style
+
+import actors
+from actors import State
+
+Line = list[Segment]
+
+# The terminal's own palette, so that light and dark themes both work.
+ACCENT = "cyan"
+FAINT = "bright_black"
+STATE_STYLES = {
+    State.SCHEDULED: "blue",
+    State.BLOCKED: "magenta",
+    State.PENDING: "yellow",
+    State.RUNNING: "cyan",
+    State.WAITING: "bright_magenta",
+    State.COMPLETED: "green",
+    State.DEAD: "red",
+    State.CANCELLED: "dim",
+}
+_LEVELS = " ▁▂▃▄▅▆▇█"
+_WIDEST = 1000
+
+
+def ink(text: str, style: str = "none") -> Line:
+    return [Segment(actors.printable(text[:_WIDEST]), Style.parse(style))]
+
+
+def length(line: Line) -> int:
+    return Segment.get_line_length(line)
+
+
+def fit(line: Line, width: int, *, right: bool = False) -> Line:
+    """`line` at exactly `width` cells, padded or cut with an ellipsis."""
+    spare = width - length(line)
+    if spare >= 0:
+        return [Segment(" " * spare), *line] if right else [*line, Segment(" " * spare)]
+    return Segment.adjust_line_length(line, width - 1) + ink("…", "dim") if width > 0 else []
+
+
+def spread(left: Line, right: Line, width: int) -> Line:
+    """`left` and `right` at the two ends. `left` gives way."""
+    return fit(fit(left, width - length(right)) + right, width)
+
+
+def join(parts: Iterable[Line], gap: str = " ") -> Line:
+    return [piece for part in parts for piece in (Segment(gap), *part)][1:]
+
+
+def number(value: float) -> str:
+    """At most five characters."""
+    if value < 9999.5:
+        return f"{value:,.0f}"
+    for unit in "kMGT":
+        value /= 1000
+        if value < 999.5:
+            return f"{value:.1f}{unit}" if value < 99.95 else f"{value:.0f}{unit}"
+    return "huge"
+
+
+def count(value: int, style: str) -> Line:
+    return ink(number(value), style) if value else ink("·", FAINT)
+
+
+def plural(amount: int, noun: str) -> str:
+    return f"{amount:,} {noun}{'' if amount == 1 else 's'}"
+
+
+def span(seconds: float) -> str:
+    """At most five characters."""
+    seconds = max(seconds, 0.0)
+    if seconds < 0.9995:
+        return f"{seconds * 1000:.1f}ms" if seconds < 0.00995 else f"{seconds * 1000:.0f}ms"
+    for unit, size, limit in (("s", 1, 100), ("m", 60, 100), ("h", 3600, 48), ("d", 86400, 999)):
+        if (value := seconds / size) < limit:
+            return f"{value:.1f}{unit}" if value < 9.95 else f"{value:.0f}{unit}"
+    return "years"
+
+
+def age(then: datetime | None, now: datetime) -> str:
+    return span((now - then).total_seconds()) if then else ""
+
+
+def bar(done: float, total: float, width: int, style: str) -> Line:
+    share = done / total if total > 0 else 0.0
+    filled = round(width * min(share, 1.0)) if share > 0 else 0
+    return ink("━" * filled, style) + ink("─" * (width - filled), FAINT)
+
+
+def progress_bar(done: float, total: float | None, style: str = ACCENT) -> Line:
+    if not total:
+        return ink(f"{number(done)} done", style)
+    return bar(done, total, 12, style) + ink(f" {min(max(done / total, 0), 1):4.0%}")
+
+
+def sparkline(values: Sequence[float], width: int, height: int, style: str) -> list[Line]:
+    """The latest `width` values, scaled to the highest of them, with the newest on the right."""
+    shown = list(values)[-width:]
+    peak = max(shown, default=0) or 1
+    eighths = [math.ceil(value / peak * 8 * height) for value in shown]
+    eighths = [0] * (width - len(shown)) + eighths
+    lines = [
+        ink("".join(_LEVELS[min(max(level - 8 * row, 0), 8)] for level in eighths), style)
+        for row in range(height - 1, 0, -1)
+    ]
+    base = [ink(_LEVELS[min(level, 8)], style) if level else ink("▁", FAINT) for level in eighths]
+    return [*lines, list(Segment.simplify(piece for each in base for piece in each))]

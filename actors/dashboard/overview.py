@@ -1,0 +1,233 @@
+"""The five panes of the first screen."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from datetime import datetime
+
+import actors
+from actors import HoldReason, State
+from actors.dashboard.actions import JobRef, Scope, WorkerRef
+from actors.dashboard.feed import DEAD_PER_LANE, DeadGroup
+from actors.dashboard.grid import Column, Pane, Row
+from actors.dashboard.ink import (
+    ACCENT,
+    FAINT,
+    STATE_STYLES,
+    Line,
+    age,
+    bar,
+    count,
+    ink,
+    join,
+    number,
+    progress_bar,
+)
+
+# Most in need of a person first.
+_REASONS = {
+    HoldReason.NO_WORKER: ("no worker", "red"),
+    HoldReason.BREAKER: ("breaker", "red"),
+    HoldReason.PAUSE: ("paused", "magenta"),
+    HoldReason.PRESSURE: ("pressure", "yellow"),
+    HoldReason.RETRY_AFTER: ("backoff", "yellow"),
+    HoldReason.RATE: ("rate", "blue"),
+    HoldReason.CAP: ("cap", "blue"),
+}
+_BRIEFLY = {HoldReason.PAUSE: "until resumed", HoldReason.NO_WORKER: "none serves this task here"}
+_STATE_TITLES = dict(
+    zip(State, ["sched", "block", "pend", "run", "wait", "done", "dead", "canc"], strict=True)
+)
+
+
+def _holds(snapshot: actors.Snapshot) -> list[actors.Hold]:
+    order = list(_REASONS)
+    return sorted(snapshot.holds, key=lambda hold: (order.index(hold.reason), str(Scope.of(hold))))
+
+
+def _badge(hold: actors.Hold) -> Line:
+    label, style = _REASONS[hold.reason]
+    return ink(f"■ {label}", style)
+
+
+def lanes(snapshot: actors.Snapshot, width: int, *, by_task: bool) -> Pane:
+    holds = [(Scope(hold.queue, hold.task), hold) for hold in _holds(snapshot)]
+    roomy = width >= 100
+    figure = 6 if roomy else 5
+    name_width = width - (80 if roomy else 59)
+
+    def row(name: Line, scope: Scope, members: Sequence[actors.LaneCounts], style: str) -> Row:
+        totals = ((state, sum(lane.counts[state] for lane in members)) for state in State)
+        oldest = min((x.oldest_pending for x in members if x.oldest_pending), default=None)
+        whole = Scope(members[0].queue, members[0].task) if len(members) == 1 else scope
+        badge = next((_badge(hold) for held, hold in holds if held.covers(whole)), [])
+        if badge and not roomy:
+            name = [*name, badge[0]._replace(text=" ■")]
+        counts = (count(total, f"{style} {STATE_STYLES[state]}") for state, total in totals)
+        return Row([name, *counts, ink(age(oldest, snapshot.at)), ink(" ") + badge], scope)
+
+    groups = defaultdict(list)
+    for lane in sorted(snapshot.lanes, key=lambda lane: (lane.queue, lane.task)):
+        groups[lane.task if by_task else lane.queue].append(lane)
+    rows = []
+    for name, members in sorted(groups.items()):
+        scope = Scope(task=name) if by_task else Scope(queue=name)
+        labels = [lane.queue if by_task else lane.task for lane in members]
+        # A narrow screen is usually a short one too, so a lone member shares its group's row.
+        if not roomy and len(members) == 1 and len(f"{name} {labels[0]}") <= name_width:
+            rows.append(row(ink(name, "bold") + ink(f" {labels[0]}"), scope, members, "bold"))
+            continue
+        rows.append(row(ink(_tail(name, name_width), "bold"), scope, members, "bold"))
+        for lane, label in zip(members, labels, strict=True):
+            line = ink("└ " if lane is members[-1] else "├ ", FAINT) + ink(
+                _tail(label, name_width - 2)
+            )
+            rows.append(row(line, Scope(lane.queue, lane.task), [lane], ""))
+    columns = [
+        Column("", 12, grow=1),
+        *(Column(title, figure, right=True) for title in _STATE_TITLES.values()),
+        Column("oldest", 6, right=True),
+        *([Column(" held", 12)] if roomy else []),
+    ]
+    return Pane("Tasks" if by_task else "Queues", columns, rows, "No jobs yet.", weight=2)
+
+
+def _tail(name: str, width: int) -> str:
+    """A task's function says more than its module, so a long name loses its start."""
+    width = max(width, 12)
+    return name if len(name) <= width else f"…{name[1 - width :]}"
+
+
+def held(snapshot: actors.Snapshot) -> Pane:
+    rows = []
+    for hold in _holds(snapshot):
+        scope = Scope.of(hold)
+        name = " / ".join(filter(None, scope.parts)) or "all queues"
+        why = _BRIEFLY.get(hold.reason, hold.detail).removeprefix(f"{hold.reason} ")
+        until = f"in {age(snapshot.at, hold.until)}" if hold.until else ""
+        clock = f"{hold.until.astimezone():%H:%M:%S}" if hold.until else ""
+        cells = [ink(name), _badge(hold), ink(why, "dim"), ink(until), ink(clock, "dim")]
+        rows.append(Row(cells, scope))
+    columns = [
+        Column("", 26, grow=1),
+        Column("by", 12),
+        Column("why", 26, grow=2),
+        Column("opens", 8, right=True),
+        Column("at", 9, right=True, optional=True),
+    ]
+    return Pane("Held", columns, rows, "Nothing is held.")
+
+
+def channel(actor: actors.ActorInfo | None) -> Line:
+    if actor is None:
+        return []
+    style = "red" if actor.fill >= actor.capacity > 0 else "none" if actor.fill else "dim"
+    fill, capacity, batch = (
+        f"{value / 1000:.0f}k" if value >= 1000 else value
+        for value in (actor.fill, actor.capacity, actor.batch)
+    )
+    return ink(f"{fill}/{capacity}", style) + ink(f" x{batch}", ACCENT)
+
+
+def workers(snapshot: actors.Snapshot, width: int) -> Pane:
+    names = list(dict.fromkeys(name for worker in snapshot.workers for name in worker.actors))
+    gauge = 10 if width >= 100 else 0
+    rows = []
+    for worker in sorted(snapshot.workers, key=lambda worker: (not worker.alive, worker.id)):
+        silence = (snapshot.at - worker.heartbeat_at).total_seconds()
+        health = "red" if not worker.alive else "yellow" if silence > worker.lease / 2 else "green"
+        slots = ink(f"{number(worker.running)}/{number(worker.concurrency)} ")
+        cells = [
+            ink("● " if worker.alive else "○ lost ", health)
+            + ink(f"{worker.id} ", "dim")
+            + ink(worker.name),
+            slots + bar(worker.running, worker.concurrency, gauge, ACCENT),
+            ink(age(worker.heartbeat_at, snapshot.at), "none" if health == "green" else health),
+            *(channel(worker.actors.get(name)) for name in names),
+        ]
+        rows.append(Row(cells, WorkerRef(worker.id)))
+    columns = [
+        Column("", 12, grow=1),
+        Column("slots " + " " * gauge, 8 + gauge + gauge // 5, right=True),
+        Column("beat", 5, right=True),
+        *(Column(name.split()[-1].split("_")[-1], 11, right=True) for name in names),
+    ]
+    note = "channel fill/capacity, x batch size" if rows else ""
+    return Pane("Workers", columns, rows, "No worker is running.", note)
+
+
+def running(snapshot: actors.Snapshot) -> Pane:
+    jobs = {job.id: job for job in (*snapshot.waiting, *snapshot.running)}
+    children = defaultdict(list)
+    # The longest-running first: they are the ones in doubt, and they stay put on screen.
+    for job in sorted(jobs.values(), key=lambda job: (job.started_at or snapshot.at, job.id)):
+        children[job.parent_id if job.parent_id in jobs else None].append(job)
+
+    def walk() -> Iterator[Row]:
+        # A stack of our own, since a tree may be deeper than Python's.
+        stack = [(job, "", "") for job in reversed(children[None])]
+        while stack:
+            job, branch, indent = stack.pop()
+            yield _active(job, branch[-12:], snapshot.at)
+            for place, child in enumerate(reversed(children[job.id])):
+                twig, trunk = ("├ ", "│ ") if place else ("└ ", "  ")
+                stack.append((child, indent + twig, indent + trunk))
+
+    columns = [
+        Column("", 22, grow=1),
+        Column("job", 8, right=True),
+        Column("try", 3, right=True),
+        Column("for", 5, right=True),
+        Column(" progress", 18),
+        Column("", 12, grow=1, optional=True),
+    ]
+    total = snapshot.counts[State.RUNNING]
+    note = f"{total:,} running" if total > len(snapshot.running) else ""
+    return Pane("Running", columns, list(walk()), "Nothing is running.", note, side=1, weight=2)
+
+
+def _active(job: actors.ActiveJob, branch: str, now: datetime) -> Row:
+    progress, message = [], ""
+    if job.state is State.WAITING:
+        ended = job.children - job.children_left
+        progress = progress_bar(ended, job.children, STATE_STYLES[State.WAITING])
+        message = f"{number(ended)}/{number(job.children)} children"
+    elif job.progress:
+        progress = progress_bar(job.progress.done, job.progress.total)
+        message = job.progress.message
+    name = ink(branch, FAINT) + ink(job.task, "bold" if job.state is State.WAITING else "none")
+    cells = [
+        join([name, ink(job.key or "", "dim")]),
+        ink(str(job.id), "dim"),
+        ink(str(job.attempt), "yellow" if job.attempt > 1 else "dim"),
+        ink(age(job.started_at, now)),
+        ink(" ") + progress,
+        ink(message, "dim"),
+    ]
+    return Row(cells, JobRef(job.id, job.task))
+
+
+def error_line(error: str) -> Line:
+    kind, colon, message = error.partition(":")
+    return ink(kind, "red") + ink(colon + message)
+
+
+def dead(groups: Sequence[DeadGroup], now: datetime) -> Pane:
+    rows = []
+    for group in groups:
+        total = ink(f"{len(group.ids)}{'+' if group.partial else ''}", "bold red")
+        cells = [
+            ink(group.task),
+            total,
+            ink(age(group.latest, now)),
+            ink(" ") + error_line(group.error),
+        ]
+        rows.append(Row(cells, group))
+    columns = [
+        Column("", 18, grow=1),
+        Column("jobs", 4, right=True),
+        Column("last", 5, right=True),
+        Column(" error", 20, grow=6),
+    ]
+    partial = any(group.partial for group in groups)
+    note = f"from the newest {DEAD_PER_LANE} of each task" if partial else ""
+    return Pane("Dead", columns, rows, "No dead jobs.", note, side=1)
