@@ -317,3 +317,14 @@ async def test_a_call_without_a_key_is_refused_under_limits_per_key(autojump_clo
     with pytest.raises(actors.ConfigError, match="key"):
         await virtual.enqueue_many([work.bind("a").options(key="k"), work.bind("b")])
     assert not await virtual.find()
+
+
+async def test_a_cap_holds_for_workers_that_share_a_client(client, stage):
+    work = stage.task(max_concurrent=3)
+    stage.hold("x")
+    async with stage.worker(client), stage.worker(client), stage.worker(client):
+        await claim_rounds(client)
+        await client.enqueue_many([work.bind("x")] * 20)
+        await stage.starts(*"xxx")
+        await claim_rounds(client)
+    assert stage.peak == 3

@@ -19,7 +19,8 @@ async def occupy(record: Record, scope: str, error: str = "") -> None:
     """Stay until the test says go."""
     record.note(scope, 1)
     try:
-        await record.wait("go")
+        while not record.path.with_suffix(".go").exists():
+            await trio.sleep(0.03)
         await trio.sleep(0.002)
     finally:
         record.note(scope, -1)
@@ -27,6 +28,10 @@ async def occupy(record: Record, scope: str, error: str = "") -> None:
         raise actors.RetryAfter(3600, pause="task")
     if error:
         raise RuntimeError(error)
+
+
+def go(record):
+    record.path.with_suffix(".go").touch()
 
 
 POLICIES = {
@@ -88,7 +93,7 @@ async def test_caps_are_shared(client, url, processes, record):
     for scope in calls:
         await record.wait(scope, 3)
     await claim_rounds(client)
-    record.note("go")
+    go(record)
     await idle(client)
     assert {scope: peak(record, scope) for scope in calls} == dict.fromkeys(calls, 3)
     assert len({note.pid for scope in calls for note in starts(record, scope)}) == 3
@@ -110,7 +115,7 @@ async def test_rates_are_shared_and_cost_no_attempt(client, url, processes, reco
     await client.enqueue_many([*calls.values()] * 21)
     for scope in calls:
         await record.wait(scope, 21)
-    record.note("go")
+    go(record)
     await idle(client)
     jobs = await client.find()
     assert {(job.state, job.attempts) for job in jobs} == {("completed", 1)}
@@ -130,7 +135,7 @@ async def test_budgets_are_shared(client, url, processes, record):
     await client.enqueue_many(calls * 10)
     for scope in "task", "a", "b":
         await record.wait(scope, 10)
-    record.note("go")
+    go(record)
     await idle(client)
     assert [len(starts(record, scope)) for scope in ("task", "a", "b")] == [17, 17, 17]
 
@@ -140,7 +145,7 @@ async def test_breakers_and_pauses_are_shared(client, url, processes, record):
     # Each worker sees two failures, and it takes four to open the breaker.
     await client.enqueue_many([TASKS["breaker"].bind(record, "bad", "down")] * 4)
     await record.wait("bad", 4)
-    record.note("go")
+    go(record)
     await client.enqueue(TASKS["rate"].bind(record, "bad", "pause"))
     await idle(client)
     await client.pause(task="plain")
@@ -157,7 +162,7 @@ async def test_a_rescue_frees_the_place_of_a_killed_holder(client, url, processe
     workers = await start_workers(client, url, processes, lease=1)
     if task == "probe":
         tripped = Record(record.path.with_name("tripped"))
-        tripped.note("go")
+        go(tripped)
         await reaches(await client.enqueue(TASKS[task].bind(tripped, "x", "down")), "dead")
     await client.enqueue_many([TASKS[task].bind(record, "x")] * 5)
     (holder,) = await record.wait("x")
@@ -170,6 +175,6 @@ async def test_a_rescue_frees_the_place_of_a_killed_holder(client, url, processe
     await until(lambda: len(starts(record, "x")) == 2)
     await claim_rounds(client)
     assert peak(record, "x") == 1
-    record.note("go")
+    go(record)
     await idle(client)
     assert len(await client.find(task=task, state="completed")) == 5

@@ -84,12 +84,12 @@ async def test_trees_go_together_and_needed_jobs_stay(client, stage):
 async def test_a_dependent_runs_and_replays_whatever_was_pruned(autojump_clock, virtual, stage):
     work = stage.task(retry=ONCE)
     stage.fail("x", times=1)
-    needs = await virtual.enqueue_many([work.bind("a"), work.bind("b").options(delay=3600)])
+    needs = await virtual.enqueue_many([work.bind("a"), work.bind("b").options(delay=60)])
     job = await virtual.enqueue(work.bind("x").options(depends_on=needs))
     async with stage.worker(virtual, retention=NOTHING):
-        await trio.sleep(3000)
+        await trio.sleep(50)
         assert await labels(virtual) == ["a", "b", "x"]
-        await trio.sleep(3000)
+        await trio.sleep(50)
         assert await labels(virtual) == ["x"]
     await job.replay()
     async with stage.worker(virtual):
@@ -106,7 +106,7 @@ async def test_jobs_that_must_stay_do_not_block_the_pruning_of_later_ones(
         await reaches(needed[-1], "completed")
         await trio.sleep(1)
         await virtual.enqueue(work.bind("unneeded"))
-        await trio.sleep(600)
+        await trio.sleep(3)
     assert set(await labels(virtual)) == {"needed", "far"}
 
 
@@ -165,15 +165,15 @@ async def test_the_wal_and_memory_stay_bounded_while_someone_watches(sqlite_url)
     ):
         nursery.start_soon(watch, watcher)
         for _ in range(40):
-            await client.enqueue_many([echo.bind("x" * 1000)] * 1000)
+            await client.enqueue_many([echo.bind("x" * 2000)] * 500)
             await idle(client)
             if len(blocks) % 13 == 0:
                 gc.collect()
             blocks.append(sys.getallocatedblocks())
         nursery.cancel_scope.cancel()
-    # Over 200 MB pass through the log, and a leak of one object per job would be 26,000.
+    # Over 200 MB pass through the log, and a leak of one object per job would be 13,000.
     assert max(wal_sizes) < 64 * 2**20
-    assert blocks[39] - blocks[13] < 13_000
+    assert blocks[39] - blocks[13] < 6500
 
 
 async def test_old_jobs_that_must_stay_do_not_push_out_the_newest(autojump_clock, virtual, stage):

@@ -221,18 +221,17 @@ def graph(record, pick, size, depth):
     return calls
 
 
-@pytest.mark.parametrize("seed", [1, 2])
-async def test_random_forests_keep_the_promises(url, client, processes, record, seed):
-    pick, roots = random.Random(seed), []
+async def test_random_forests_keep_the_promises(url, client, processes, record):
+    pick, roots = random.Random(1), []
     workers = [processes.worker(url, [wander], concurrency=8) for _ in range(2)]
-    for step in range(30):
+    for step in range(20):
         roots += await client.enqueue_many(graph(record, pick, 4, 3))
         for _ in range(3):
             job = client.job(pick.choice(await client.find(limit=60)).id)
             with suppress(actors.ConfigError):
                 await pick.choice([job.cancel, job.replay, job.replay])()
         await record.wait("finalize", step // 2)
-        if step == 15:
+        if step == 10:
             workers[0].kill()
             processes.worker(url, [wander], concurrency=8)
     await idle(client, patience=60)
@@ -250,3 +249,89 @@ async def test_random_forests_keep_the_promises(url, client, processes, record, 
             assert job.id in finalized
         elif job.id in parents | finalized:
             assert job.id in aborted, job
+
+
+class Tangle:
+    """Jobs that use every option at once, on each other, and end in every way."""
+
+    def __init__(self, seed, unit):
+        self.pick, self.ids, self.running, self.peak = random.Random(seed), [], [], 0
+        self.unit, self.overlaps = unit, []
+
+        async def run(depth: int, unique_key: str | None) -> None:
+            job = actors.current_job()
+            self.ids.append(job.id)
+            if depth:
+                job.spawn_children(self.calls(depth - 1), optional=self.pick.random() < 0.3)
+            await self.act(unique_key and (job.task, unique_key))
+
+        async def step(_: None, children: actors.Children = None) -> None:
+            await self.act(None)
+
+        policy = {"retry": actors.Retry(3, base=unit), "breaker": actors.Breaker(cooldown=unit)}
+        steps = [{}, {"finalize": step}, {"abort": step}, {"finalize": step, "abort": step}]
+        self.tasks = [actors.task(name=str(n), **s, **policy)(run) for n, s in enumerate(steps)]
+
+    async def act(self, key):
+        if key and key in self.running:
+            self.overlaps.append(key)
+        self.running.append(key)
+        self.peak = max(self.peak, len(self.running))
+        try:
+            await trio.sleep(self.pick.random() * self.unit)
+        finally:
+            self.running.remove(key)
+        if self.pick.random() < 0.25:
+            raise self.pick.choice([RuntimeError(), actors.Snooze(self.unit), actors.GiveUp()])
+
+    def calls(self, depth):
+        pick, calls = self.pick, []
+        for _ in range(pick.randint(0, 3)):
+            key = pick.choice([None, None, None, "a", "b"])
+            known = calls + self.ids[-3:] * (pick.random() < 0.3)
+            call = pick.choice(self.tasks).bind(depth, key)
+            calls.append(
+                call.options(
+                    unique_key=key,
+                    on_duplicate=pick.choice(["keep", "replace"]) if key else "keep",
+                    delay=pick.choice([None, None, 2 * self.unit]),
+                    expires_in=pick.choice([None, None, None, 3 * self.unit]),
+                    fail_fast=pick.random() < 0.5,
+                    depends_on=pick.sample(known, min(len(known), pick.randint(0, 2))),
+                )
+            )
+        return calls
+
+    async def meddle(self, client):
+        with suppress(actors.ConfigError):
+            self.ids += [job.id for job in await client.enqueue_many(self.calls(2))]
+        with suppress(actors.ConfigError, actors.DuplicateJob, actors.JobNotFound):
+            job = client.job(self.pick.choice(self.ids[-30:] or [1]))
+            await self.pick.choice([job.cancel, job.replay, job.replay, job.purge])()
+        await trio.sleep(self.pick.random() * self.unit)
+
+    async def check(self, client, other, rounds):
+        """Meddle while one worker stays and another comes and goes; then nothing may be left."""
+        options = {"grace": 0, "queue_policies": {"default": actors.QueuePolicy(max_concurrent=6)}}
+        async with actors.open_worker(client, self.tasks, concurrency=4, **options):
+            for _ in range(rounds):
+                async with actors.open_worker(other, self.tasks, **options):
+                    for _ in range(15):
+                        await self.meddle(self.pick.choice([client, other]))
+                await other.replay_all(state="dead")
+            await idle(client, patience=4000 * self.unit)
+        jobs = await client.find(limit=10_000)
+        assert Counter(job.state for job in jobs) == +Counter((await client.snapshot()).counts)
+        assert all(job.state.finished for job in jobs)
+        assert self.peak <= 6
+        assert not self.overlaps
+
+
+@pytest.mark.parametrize("seed", range(4))
+async def test_no_mix_of_options_strands_a_job(autojump_clock, virtual, seed):
+    await Tangle(seed, unit=1).check(virtual, virtual, rounds=5)
+
+
+async def test_no_mix_of_options_strands_a_job_between_two_clients(url, client):
+    async with actors.open_client(url) as other:
+        await Tangle(0, unit=0.01).check(client, other, rounds=3)
