@@ -93,7 +93,6 @@ __all__ = [
     "backoff",
     "current_job",
     "enqueue_on",
-    "export_events",
     "open_batcher",
     "open_client",
     "open_worker",
@@ -105,7 +104,9 @@ __all__ = [
 
 if TYPE_CHECKING:
     from actors.integrations.batcher import Batcher, open_batcher
-    from actors.integrations.export import export_events
+
+    # Not in __all__, since it needs an extra.
+    from actors.integrations.export import export_events as export_events
 else:
     # These are built on the names above, and not every program needs them.
     _LAZY = {

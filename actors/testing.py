@@ -13,7 +13,6 @@ from actors.client.client import Client, check_options, run_client
 from actors.rules import values
 from actors.rules.errors import ConfigError
 from actors.rules.records import EventKind, JobInfo
-from actors.rules.states import FINISHED
 from actors.store.memory import MemoryDriver
 from actors.store.store import open_store
 from actors.tasks.call import Call, prepare
@@ -23,6 +22,8 @@ from actors.worker import open_worker
 __all__ = ["assert_enqueued", "open_test_client", "run_job"]
 
 R = TypeVar("R")
+
+_ENDS = (EventKind.COMPLETED, EventKind.DEAD, EventKind.CANCELLED)
 
 
 @contextlib.asynccontextmanager
@@ -57,7 +58,7 @@ async def run_job(call: Call[R], tasks: Iterable[AnyTask] = (), state: Iterable[
     ):
         job = await client.enqueue(call)
         async for event in events:
-            if event.job_id == job.id and event.kind in FINISHED:
+            if event.job_id == job.id and event.kind in _ENDS:
                 break
             if event.kind == EventKind.ENQUEUED and event.task not in names:
                 assert event.job_id

@@ -238,6 +238,12 @@ def _codec(converter: cattrs.Converter | None) -> Codec:
     return DEFAULT_CODEC if converter is None else Codec(converter)
 
 
+def _check_headers(headers: Headers | None) -> Headers | None:
+    if headers is not None and not callable(headers):
+        values.refuse("headers", headers, "give a function that returns a mapping")
+    return headers
+
+
 def check_options(
     converter: cattrs.Converter | None, max_pending: Mapping[str, int] | None
 ) -> tuple[Codec, Mapping[str, int] | None]:
@@ -274,6 +280,7 @@ async def open_client(
 ) -> AsyncIterator[Client]:
     """Open a SQLite file or a PostgreSQL database, and create or migrate its tables."""
     codec, max_pending = check_options(converter, max_pending)
+    _check_headers(headers)
     async with (
         open_driver(url, schema, create=create) as (driver, bridge),
         open_store(driver, create=create) as store,
@@ -293,7 +300,7 @@ def enqueue_on(
 
     This blocks, and needs no event loop. The jobs exist once that transaction commits.
     """
-    jobs = prepare(_listed(calls), _codec(converter), headers)
+    jobs = prepare(_listed(calls), _codec(converter), _check_headers(headers))
     if not jobs:
         return []
     ids = borrowed.run(connection, check_schema(schema), functools.partial(enqueue, jobs=jobs))

@@ -47,11 +47,11 @@ class Usage:
 class Gate:
     """One scope's limits at one instant. `room` is how many more jobs may start."""
 
-    __slots__ = ("changed", "limits", "now", "reason", "room", "scope", "until", "usage")
+    __slots__ = ("changed", "limits", "now", "probing", "reason", "room", "scope", "until", "usage")
 
     def __init__(
         self,
-        scope: Scope,
+        scope: tuple[str, str, str],
         limits: Limits,
         usage: Usage,
         now: float,
@@ -63,6 +63,7 @@ class Gate:
         self.usage = usage
         self.now = now
         self.changed = False
+        self.probing = bool(limits.breaker and usage.open_until)
         self.room = MAX_COUNT
         self.reason = HoldReason.PAUSE  # The tightest limit, which holds jobs once room is 0.
         self.until = math.inf
@@ -87,12 +88,8 @@ class Gate:
             self._narrow(room, HoldReason.RATE, bucket.opens_at(spent))
 
     def _narrow(self, room: int, reason: HoldReason, until: float = math.inf) -> None:
-        if max(room, 0) < self.room:
-            self.room, self.reason, self.until = max(room, 0), reason, until
-
-    @property
-    def probing(self) -> bool:
-        return bool(self.limits.breaker and self.usage.open_until)
+        if room < self.room and self.room:
+            self.room, self.reason, self.until = room if room > 0 else 0, reason, until
 
     def admit(self, job_ids: list[int]) -> None:
         self.room -= len(job_ids)

@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Awaitable, Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -39,14 +39,20 @@ class Upkeep:
     lease: Lease
     settings: Settings
     stop_attempts: Callable[[Iterable[Claim]], None]
+    # Chores take turns on one connection. Heartbeats and rescues wait for none of them.
+    _turn: trio.Lock = field(default_factory=trio.Lock)
     _healthy_since: float = math.inf
     _last_beat: float = -math.inf
 
     async def _read(self, operation: Callable[..., Operation[T]], *args: Any) -> T:
-        return await self.lease.insist(lambda: self.store.try_once(operation, *args, write=False))
+        return await self.lease.insist(lambda: self._try(operation, *args, write=False))
 
     async def _write(self, operation: Callable[..., Operation[T]], *args: Any) -> T:
-        return await self.lease.insist(lambda: self.store.try_once(operation, *args))
+        return await self.lease.insist(lambda: self._try(operation, *args, write=True))
+
+    async def _try(self, operation: Callable[..., Operation[T]], *args: Any, write: bool) -> T:
+        async with self._turn:
+            return await self.store.try_once(operation, *args, write=write)
 
     @enable_ki_protection
     async def heartbeat(

@@ -112,7 +112,8 @@ def run(connection: Any, schema: str | None, work: Work[T]) -> T:
         dialect, cursor = _dialect(_Psycopg, schema), connection.cursor(row_factory=tuple_row)
 
         def execute(query: Query) -> Sequence[Any]:
-            cursor.execute(*dialect.translate(query))
+            # Behind a pooler, the next transaction may not find a prepared statement.
+            cursor.execute(*dialect.translate(query), prepare=False)
             return cursor.fetchall() if cursor.description else []
 
         idle = connection.info.transaction_status.name == "IDLE"

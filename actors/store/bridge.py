@@ -3,7 +3,7 @@
 import logging
 import warnings
 from collections.abc import AsyncIterator, Coroutine
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from typing import Any, TypeVar
 
 import trio
@@ -14,6 +14,8 @@ from actors.nurseries import unwrapped_nursery
 T = TypeVar("T")
 
 logger = logging.getLogger("actors")
+
+_MOST_CALLBACKS = 50
 
 
 def _import() -> Any:
@@ -57,6 +59,7 @@ async def open_bridge() -> AsyncIterator[Bridge]:
         with trio.CancelScope(shield=True):
             async with trio_asyncio.open_loop() as loop:
                 loop.set_exception_handler(_log_stray_error)
+                _run_callbacks_together(loop)
                 loops.append(loop)
                 opened.set()
                 await closing.wait()
@@ -69,6 +72,23 @@ async def open_bridge() -> AsyncIterator[Bridge]:
             yield Bridge(loops[0])
         finally:
             closing.set()
+
+
+def _run_callbacks_together(loop: Any) -> None:
+    """Run a chain of ready callbacks in one turn of trio's loop, not in one turn each.
+
+    Every reply from a database is such a chain, and the turns cost more than the callbacks.
+    """
+    run_one = loop._main_loop_one
+
+    @enable_ki_protection
+    async def run_ready(no_wait: bool = False) -> None:
+        await run_one(no_wait)
+        with suppress(trio.WouldBlock):
+            for _ in range(_MOST_CALLBACKS):
+                await run_one(no_wait=True)
+
+    loop._main_loop_one = run_ready
 
 
 def _log_stray_error(loop: Any, context: dict[str, Any]) -> None:

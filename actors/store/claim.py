@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from itertools import groupby
+from operator import attrgetter
 from typing import NamedTuple
 
 from actors.rules.gate import Gate, HoldReason, Scope, Usage
@@ -118,7 +119,7 @@ class _Claiming:
         self.gates = Gates(tx)
         self.max_rank = MAX_COUNT if request.min_priority is None else -request.min_priority
         self.bulkheads = {
-            task: Gate(Scope(task=task), Limits(cap=MAX_COUNT), Usage(), 0, False, MAX_COUNT - room)
+            task: Gate(("", task, ""), Limits(cap=MAX_COUNT), Usage(), 0, False, MAX_COUNT - room)
             for task, room in request.room_here.items()
         }
 
@@ -162,19 +163,22 @@ class _Claiming:
 
     def _is_open(self, gates: list[Gate]) -> bool:
         """Whether all have room. For one that has none, note when to look again."""
-        closed = [gate for gate in gates if gate.room <= 0]
-        for gate in closed:
-            if gate.until < math.inf:
-                self.result.holds[gate.scope] = gate.until - self.tx.now
-        return not closed
+        is_open = True
+        for gate in gates:
+            if gate.room <= 0:
+                is_open = False
+                if gate.until < math.inf:
+                    self.result.holds[Scope(*gate.scope)] = gate.until - self.tx.now
+        return is_open
 
     def _admissible(self, line: Line, found: list[Lane]) -> Operation[list[Lane]]:
         """Give the lanes their gates, and return those that are open."""
         shared = self._gates_of(line)
-        yield from self.gates.open_keys(line.task, [lane.key for lane in found])
+        if keys := [lane.key for lane in found if lane.key]:
+            yield from self.gates.open_keys(line.task, keys)
         for lane in found:
             lane.gates = shared + self.gates.of_key(line.queue, line.task, lane.key)
-        return [lane for lane in found if not lane.gates or self._is_open(lane.gates)]
+        return [lane for lane in found if self._is_open(lane.gates)]
 
     def _take_suspect(self, lines: list[Line]) -> Operation[None]:
         for line in lines:
@@ -222,8 +226,8 @@ class _Claiming:
         last_keys = self.turns.last_keys.setdefault(queue, {})
         found: list[Lane] = []
         for line in lines:
-            if self._is_open(self._gates_of(line)):
-                most = min([share, *(gate.room for gate in self._gates_of(line))])
+            if self._is_open(gates := self._gates_of(line)):
+                most = min([share, *[gate.room for gate in gates]])
                 found += yield from self._open_lanes(line, most)
         if not found:
             return 0
@@ -231,26 +235,37 @@ class _Claiming:
         def turn(lane: Lane) -> tuple[int, bool, str]:
             return lane.rank, lane.rank in last_keys and lane.key <= last_keys[lane.rank], lane.key
 
-        found.sort(key=turn)
+        if len(lines) > 1:  # Each line's own lanes come in turn.
+            found.sort(key=turn)
         for lane in found if lifo else ():
             lane.edge = MAX_ID
-        depth = min(math.ceil(share / len(found)), max(lane.room for lane in found))
+        # To merge lanes, it takes a look one job past the share of each.
+        depth = math.ceil(share / len(found)) + (len(lines) > 1 and share > 1)
+        if depth > 1:
+            depth = min(depth, max(lane.room for lane in found))
         self.result.contended |= yield from lanes.peek(self.tx, found, depth, lifo=lifo)
 
         wanted = share
-        for rank, equals in groupby(found, lambda lane: lane.rank):
-            ring = deque(list(group) for _, group in groupby(equals, lambda lane: lane.key))
+        for rank, equals in groupby(found, attrgetter("rank")):
+            ring = deque([list(group) for _, group in groupby(equals, attrgetter("key"))])
             keyed = len(ring) > 1 or any(lane.line.several for lane in ring[0])
+            last = None
             while wanted and ring:
                 group = ring.popleft()
                 key, count = group[0].key, 1 if ring else wanted
-                got = yield from self._pick_oldest(group, count, wanted // (len(ring) + 1), lifo)
+                first = group[0]
+                if count == len(group) == 1 and first.ahead and self._is_open(first.gates):
+                    got = first.take(1)
+                else:
+                    got = yield from self._pick_oldest(group, count, wanted // (len(ring) + 1), lifo)
                 wanted -= got
                 if got == count:
                     ring.append(group)
-                if got and keyed:
-                    last_keys.pop(rank, None)
-                    last_keys[rank] = key
+                if got:
+                    last = key
+            if keyed and last is not None:
+                last_keys.pop(rank, None)
+                last_keys[rank] = last
         while len(last_keys) > _RANKS_REMEMBERED:
             del last_keys[next(iter(last_keys))]
         picked += [lane for lane in found if lane.taken]
@@ -259,29 +274,12 @@ class _Claiming:
     def _pick_oldest(self, group: list[Lane], count: int, depth: int, lifo: bool) -> Operation[int]:
         """Admit up to `count` jobs of one key, in order across its tasks."""
         wanted = count
-        while wanted:
-            group = [lane for lane in group if not lane.gates or self._is_open(lane.gates)]
+        while wanted and (group := [lane for lane in group if self._is_open(lane.gates)]):
             if empty := [lane for lane in group if not lane.ahead and not lane.drained]:
                 most = min(max(depth, wanted), max(lane.room for lane in empty))
                 yield from lanes.peek(self.tx, empty, most, lifo=lifo)
-            group = [lane for lane in group if lane.ahead]
-            if not group:
-                break
-            if len(group) == 1:
-                [lane] = group
-                got = min(wanted, len(lane.ahead), lane.room)
-                lane.take(got)
-                wanted -= got
-                continue
-            merged = [(job, n) for n, lane in enumerate(group) for job in lane.ahead]
-            for _, n in sorted(merged, reverse=lifo)[:wanted]:
-                lane = group[n]
-                if lane.room > 0:
-                    lane.take(1)
-                    wanted -= 1
-                    # Its next job, not yet seen, may be older than all that are left.
-                    if not lane.ahead and not lane.drained:
-                        break
+            if group := [lane for lane in group if lane.ahead]:
+                wanted -= _take_merged(group, min(wanted, *[lane.room for lane in group]), lifo)
         return count - wanted
 
     def _take(self, picked: list[Lane]) -> Operation[None]:
@@ -291,9 +289,12 @@ class _Claiming:
             line = lane.line
             origin = Origin(line.queue, line.task, lane.key, token, tx.now)
             for gate in lane.gates:
-                origin.limited |= bool(gate.limits.cap)
-                origin.probe |= gate.probing
-            origins.update(dict.fromkeys(lane.taken, origin))
+                if gate.limits.cap:
+                    origin.limited = True
+                if gate.probing:
+                    origin.probe = True
+            for job in lane.taken:
+                origins[job] = origin
             tx.count(origin, "pending", "running", len(lane.taken))
             # A survey that is used again then starts past the index entries of taken jobs.
             if not line.several and line.head == lane.taken[0] < lane.taken[-1]:
@@ -307,3 +308,15 @@ class _Claiming:
         if tx.watched:
             for job, origin in origins.items():
                 tx.record(EventKind.STARTED, job, origin)
+
+
+def _take_merged(group: list[Lane], most: int, lifo: bool) -> int:
+    """Take the first jobs of these lanes together, as far as their order is known."""
+    if len(group) == 1:
+        return group[0].take(most)
+    seen = sorted([job for lane in group for job in lane.ahead], reverse=lifo)[:most]
+    # Past the last job seen of a lane, its next one might come first.
+    ends = [seen[-1], *[lane.ahead[0] for lane in group if not lane.drained]]
+    last = max(ends) if lifo else min(ends)
+    chosen = set(seen[: seen.index(last) + 1])
+    return sum(lane.take(count) for lane in group if (count := len(chosen.intersection(lane.ahead))))

@@ -84,12 +84,13 @@ class Lane:
     def room(self) -> int:
         return min([gate.room for gate in self.gates]) if self.gates else MAX_COUNT
 
-    def take(self, count: int) -> None:
-        ids = self.ahead[: -count - 1 : -1]
-        del self.ahead[-count:]
+    def take(self, most: int) -> int:
+        ids = self.ahead[: -most - 1 : -1]
+        del self.ahead[-most:]
         self.taken += ids
         for gate in self.gates:
             gate.admit(ids)
+        return len(ids)
 
 
 def survey() -> Operation[list[Line]]:

@@ -66,8 +66,9 @@ class Gates:
         self._rows: dict[tuple[str, str, str], tuple[int, str | None]] = {}
         self._policies: dict[tuple[str, str], SharedPolicy] = {}
         self._running: dict[tuple[str, str, str], int] = {}
-        self._gates: dict[tuple[str, str, str], Gate | None] = {}
+        self._gates: dict[tuple[str, str, str], Gate] = {}
         self._keys_with_rows: set[str] = set()
+        self._limited_by_key: set[str] = set()
         self._stale_probes: set[int] = set()
 
     def policy(self, queue: str = "", task: str = "") -> SharedPolicy:
@@ -123,6 +124,8 @@ class Gates:
             self._keys_with_rows.add(key)
             if policy:
                 self._policies[queue, task] = _read_policy(policy)
+                if self._policies[queue, task].per_key:
+                    self._limited_by_key.add(task)
             if usage and not usage.endswith("[]]"):
                 probes += Usage(*json.loads(usage)).probes
         if probes:
@@ -131,22 +134,16 @@ class Gates:
             self._stale_probes.update(each for each in probes if states.get(each) != "running")
 
     def of_line(self, queue: str, task: str) -> list[Gate]:
+        if not self._rows:
+            return []
         scopes = (queue, "", ""), ("", task, ""), (queue, task, "")
-        return [gate for scope in scopes if (gate := self._gate(scope))] if self._rows else []
+        return [self.gate(each) for each in scopes if each in self._rows]
 
     def of_key(self, queue: str, task: str, key: str) -> list[Gate]:
-        if not key:
-            return []
-        scopes = [("", task, key)]
-        if key in self._keys_with_rows:
-            scopes += ("", "", key), (queue, "", key), (queue, task, key)
-        return [gate for scope in scopes if (gate := self._gate(scope))]
-
-    def _gate(self, scope: tuple[str, str, str]) -> Gate | None:
-        if scope not in self._gates:
-            limits = self._limits(scope)
-            self._gates[scope] = self.gate(scope) if limits or scope in self._rows else None
-        return self._gates[scope]
+        if key and key in self._keys_with_rows:
+            scopes = ("", task, key), ("", "", key), (queue, "", key), (queue, task, key)
+            return [self.gate(each) for each in scopes if each in self._rows or self._limits(each)]
+        return [self.gate(("", task, key))] if key and task in self._limited_by_key else []
 
     def gate(self, scope: tuple[str, str, str]) -> Gate:
         """The scope's gate, even if nothing limits it yet."""
@@ -156,10 +153,8 @@ class Gates:
         usage = Usage(*json.loads(text)) if text else Usage()
         if usage.probes:
             usage.probes = [each for each in usage.probes if each not in self._stale_probes]
-        running = self._running.get(scope, 0)
-        gate = self._gates[scope] = Gate(
-            Scope(*scope), self._limits(scope), usage, self.tx.now, bool(paused), running
-        )
+        limits, running = self._limits(scope), self._running.get(scope, 0)
+        gate = self._gates[scope] = Gate(scope, limits, usage, self.tx.now, paused > 0, running)
         return gate
 
     def _limits(self, scope: tuple[str, str, str]) -> Limits:
@@ -167,7 +162,7 @@ class Gates:
         return _NO_LIMITS if policy is None else policy.per_key if scope[2] else policy.limits
 
     def count_closed(self, *, but: HoldReason) -> int:
-        return sum(gate.room <= 0 and gate.reason != but for gate in self._gates.values() if gate)
+        return sum(gate.room <= 0 and gate.reason != but for gate in self._gates.values())
 
     def paused(self) -> list[Gate]:
         """The gates of the paused scopes among those that were read."""
@@ -177,7 +172,7 @@ class Gates:
         rows = [
             (*scope, json.dumps([getattr(gate.usage, n) for n in _USAGE_FIELDS]), gate.idle_at())
             for scope, gate in self._gates.items()
-            if gate and gate.changed
+            if gate.changed
         ]
         if rows:
             yield _SAVE_USAGE, {"rows": Rows.of("queue task key usage idle_at", sorted(rows))}

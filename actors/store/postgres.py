@@ -26,7 +26,7 @@ T = TypeVar("T")
 
 _CONNECT_SECONDS = 10.0
 _PING_SECONDS = 3.0
-_ANNOUNCE_SECONDS = 0.02
+_ANNOUNCE_SECONDS = 0.04
 _MOST_IDLE = 6
 _MOST_PREPARED = 300
 _ERRORS = (asyncpg.PostgresError, asyncpg.InterfaceError, asyncpg.InternalClientError, OSError)

@@ -18,6 +18,7 @@ NOW = "SELECT CAST(extract(epoch FROM clock_timestamp()) AS double precision)"
 
 _MOST_STATEMENTS = 2000
 _dump = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False, check_circular=False).encode
+_load = json.JSONDecoder().raw_decode
 
 # The type of each column that `Rows` may carry. Any other is a bigint.
 _TEXTS = "queue task key unique_key state verdict arguments result errors progress headers"
@@ -175,7 +176,7 @@ class Sqlite(Dialect):
         return _dump(list(values))
 
     def read_list(self, value: Any) -> list[int]:
-        ids: list[int] = json.loads(value)
+        ids: list[int] = _load(value)[0]
         return ids
 
 

@@ -3,6 +3,8 @@
 import base64
 import collections
 import collections.abc as abc
+import contextlib
+import dataclasses
 import json
 import sys
 from collections.abc import Callable
@@ -10,10 +12,11 @@ from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from pathlib import PurePath
 from types import NoneType, UnionType
-from typing import Any, Union, get_args, get_origin
+from typing import Any, Union, get_args, get_origin, get_type_hints
 from uuid import UUID
 from zoneinfo import ZoneInfo
 
+import attrs
 import cattrs
 
 from actors.rules.values import brief
@@ -79,6 +82,9 @@ def strict_converter(base: cattrs.Converter | None) -> cattrs.Converter:
     converter = cattrs.Converter(forbid_extra_keys=True) if base is None else base.copy()
     for kind in (bool, int, str, NoneType):
         converter.register_structure_hook(kind, _read_primitive)
+    # Never matches. It is only the one place through which every nested type passes.
+    converter.register_structure_hook_func(_resolve_fields, _read_primitive)
+    converter.register_unstructure_hook_func(_resolve_fields, repr)
     converter.register_structure_hook(
         float, lambda value, kind: kind(_expect(value, int | float, "float"))
     )
@@ -107,6 +113,19 @@ def _read_primitive(value: Any, kind: Any) -> Any:
     # cattrs sends subclasses here too, such as an IntEnum.
     base = next(each for each in (bool, int, str, NoneType) if issubclass(kind, each))
     return kind(_expect(value, base))
+
+
+def _resolve_fields(kind: Any) -> bool:
+    """Resolve a quoted name inside a field's type, as in `list["Tree"]`, which cattrs does not."""
+    if isinstance(kind, type) and dataclasses.is_dataclass(kind):
+        with contextlib.suppress(NameError):
+            hints = get_type_hints(kind, localns={kind.__name__: kind}, include_extras=True)
+            for field in dataclasses.fields(kind):
+                field.type = hints[field.name]
+    elif isinstance(kind, type) and attrs.has(kind):
+        with contextlib.suppress(NameError):
+            attrs.resolve_types(kind, localns={kind.__name__: kind})
+    return False
 
 
 def _has_own_hook(converter: cattrs.Converter, kind: type) -> bool:
