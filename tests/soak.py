@@ -10,6 +10,7 @@ import sqlite3
 import time
 from collections import Counter
 from contextlib import closing
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -112,7 +113,7 @@ def soak(database: str, jobs: int, seed: int) -> bool:
     with show_progress() as on_progress:
         run = partial(run_scenario, parse_scenario(text), on_progress=on_progress, keep=True)
         report, checks = on_sqlite(run) if database == "sqlite" else on_postgres(run)
-    Console().print(render_report(report))
+    Console().print(render_report(replace(report, kept=None)))
 
     faults = Counter(fault.kind for fault in report.faults)
     struck, least = faults["kill"] + faults["stop"], jobs // JOBS_PER_FAULT
@@ -130,6 +131,8 @@ def soak(database: str, jobs: int, seed: int) -> bool:
         click.echo(f"{'ok  ' if held else 'FAIL'}  {claim}")
     if passed := all(checks.values()):
         shutil.rmtree(report.kept)
+    else:
+        click.echo(f"The record and the workers' logs are in {report.kept}")
     return passed
 
 

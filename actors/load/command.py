@@ -45,7 +45,12 @@ class _CannotRun(click.ClickException):
     help="Also write the report here as JSON. With -, print only the JSON.",
 )
 @click.option("--seed", type=click.IntRange(min=0), help="Use this seed, not the scenario's.")
-@click.option("--scale", type=float, default=1.0, help="Run this many times as long, as in 0.1.")
+@click.option(
+    "--scale",
+    type=click.FloatRange(0.001, 1000),
+    default=1.0,
+    help="Run this many times as long, as in 0.1.",
+)
 @click.option("--keep", is_flag=True, help="Keep the scratch store, the record and the logs.")
 @click.option("--check", is_flag=True, help="Only check the scenario file.")
 def load(

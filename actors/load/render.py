@@ -40,7 +40,7 @@ class _Page:
         yield from _tables(report)
         yield from _verdicts("Invariants", report.invariants)
         yield _line(
-            f"Slack from claim to start: {report.slack:g} s. Exempt because of a fault or a stall: "
+            f"Slack {report.slack:g} s. Exempt after a fault or a stall: "
             f"{report.exempt_attempts:,} of {total.attempts:,} attempts.",
             "dim",
         )
