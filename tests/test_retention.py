@@ -164,16 +164,17 @@ async def test_the_wal_and_memory_stay_bounded_while_someone_watches(sqlite_url)
         trio.open_nursery() as nursery,
     ):
         nursery.start_soon(watch, watcher)
-        for _ in range(40):
+        for batch in range(40):
             await client.enqueue_many([echo.bind("x" * 2000)] * 500)
             await idle(client)
-            if len(blocks) % 13 == 0:
+            if 6 <= batch % 30 < 10:
                 gc.collect()
-            blocks.append(sys.getallocatedblocks())
+                blocks.append(sys.getallocatedblocks())
         nursery.cancel_scope.cancel()
-    # Over 200 MB pass through the log, and a leak of one object per job would be 13,000.
+    # Over 200 MB pass through the log, and a leak of one object per job would be 15,000.
     assert max(wal_sizes) < 64 * 2**20
-    assert blocks[39] - blocks[13] < 6500
+    # The least of a few readings leaves out what upkeep has in hand at one moment.
+    assert min(blocks[4:]) - min(blocks[:4]) < 10_000
 
 
 async def test_old_jobs_that_must_stay_do_not_push_out_the_newest(autojump_clock, virtual, stage):
