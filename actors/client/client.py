@@ -1,7 +1,6 @@
 """The client: enqueueing, finding and steering jobs."""
 
 import functools
-import logging
 import os
 from collections.abc import (
     AsyncIterator,
@@ -67,7 +66,7 @@ class Client:
         self._headers = headers
         self._results = Results(store)
         self._subscribers: set[Events] = set()
-        store.is_watched = self._is_watched
+        store.wanted_events = lambda: event_log.wanted(bool(self._subscribers))
         store.on_commit = self._publish
 
     @property
@@ -214,9 +213,6 @@ class Client:
         finally:
             self._subscribers.remove(subscription)
             subscription._close()
-
-    def _is_watched(self) -> bool:
-        return bool(self._subscribers) or event_log.logger.isEnabledFor(logging.DEBUG)
 
     def _publish(self, tx: Transaction) -> None:
         self._results.check(tx.ended)

@@ -1,5 +1,6 @@
 """Telling subscribers and the log what was committed."""
 
+import functools
 import logging
 from collections import deque
 from collections.abc import Sequence
@@ -59,6 +60,15 @@ class Events:
                 raise StopAsyncIteration
             await self._readers.park()
         return self._buffer.popleft()
+
+
+def wanted(subscribed: bool) -> frozenset[EventKind]:
+    return _kinds_from(logging.DEBUG if subscribed else logger.getEffectiveLevel())
+
+
+@functools.cache
+def _kinds_from(level: int) -> frozenset[EventKind]:
+    return frozenset(kind for kind in EventKind if _LEVELS.get(kind, logging.DEBUG) >= level)
 
 
 def log(events: Sequence[Event]) -> None:

@@ -4,7 +4,6 @@ import json
 import traceback
 from functools import lru_cache
 from json.encoder import encode_basestring_ascii as quote
-from types import CodeType
 from typing import NamedTuple
 
 from actors.rules.records import ErrorInfo, moment
@@ -28,34 +27,37 @@ class Failure(NamedTuple):
 def describe(error: BaseException, cause: BaseException | None = None) -> Failure:
     """Text for `error` that can always be stored, named after `cause` if that lies within it."""
     cause = error if cause is None else cause
+    kind = storable(type(cause).__name__, 200)
     try:
         message = storable(str(cause), MAX_MESSAGE)
     except BaseException:
         message = "<the error's __str__ failed>"
-    failure = Failure(storable(type(cause).__name__, 200), message)
     try:
-        trace = storable(_traceback(error, failure), MAX_TRACEBACK)
+        trace = storable(_traceback(error, f"{kind}: {message}"), MAX_TRACEBACK)
     except BaseException:
         trace = "<the traceback could not be formatted>"
-    return Failure(failure.type, message, trace)
+    return Failure(kind, message, trace)
 
 
-def _traceback(error: BaseException, failure: Failure) -> str:
+def _traceback(error: BaseException, summary: str) -> str:
+    entry = error.__traceback__
+    while entry and entry.tb_frame.f_globals.get("__package__") == "actors.runtime":
+        entry = entry.tb_next
     chained = error.__cause__ or error.__context__ or hasattr(error, "__notes__")
-    if chained or isinstance(error, BaseExceptionGroup | SyntaxError):
-        return "".join(traceback.format_exception(error))
-    frames = tuple(
-        (frame.f_code.co_filename, line, frame.f_code)
-        for frame, line in traceback.walk_tb(error.__traceback__)
-    )
-    return f"Traceback (most recent call last):\n{_stack(frames)}{failure}\n"
+    if chained or isinstance(error, (BaseExceptionGroup, SyntaxError)):
+        return "".join(traceback.format_exception(type(error), error, entry))
+    frames = []
+    while entry:
+        code = entry.tb_frame.f_code
+        frames.append((code.co_filename, entry.tb_lineno, code.co_name))
+        entry = entry.tb_next
+    return f"Traceback (most recent call last):\n{_stack(*frames)}{summary}\n"
 
 
 # In a retry storm, formatting one stack over and over would cost more than the jobs do.
 @lru_cache(maxsize=256)
-def _stack(frames: tuple[tuple[str, int, CodeType], ...]) -> str:
-    summaries = [traceback.FrameSummary(path, line, code.co_name) for path, line, code in frames]
-    return "".join(traceback.format_list(summaries))
+def _stack(*frames: tuple[str, int, str]) -> str:
+    return "".join(traceback.format_list([traceback.FrameSummary(*each) for each in frames]))
 
 
 def append(history: str | None, failure: Failure, attempt: int, phase: int, now: float) -> str:

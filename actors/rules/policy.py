@@ -95,7 +95,7 @@ class Retry(Checked):
 
     def delay(self, failures: int, retry_after: float | None = None) -> float:
         curve = full_jitter(failures, _plain(self.base), _plain(self.cap))
-        return max(curve, self.floor(retry_after))
+        return max(curve, self.floor(retry_after)) if retry_after else curve
 
 
 def _plain(duration: Duration) -> float:

@@ -82,6 +82,8 @@ def flag(option: str, value: object) -> bool:
 
 
 def name(option: str, value: object, limit: int = MAX_NAME_BYTES) -> str:
+    if type(value) is str and 0 < len(value) <= limit and value.isascii() and "\0" not in value:
+        return value
     if not isinstance(value, str) or not value:
         refuse(option, value, "it must be a string, and not empty")
     if len(value) > limit or len(value.encode(errors="replace")) > limit:
@@ -96,6 +98,8 @@ def storable(text: str, limit: int) -> str:
     if len(text) > limit:
         half = limit // 2
         text = f"{text[:half]} [{len(text) - 2 * half} characters cut] {text[-half:]}"
+    if text.isascii() and "\0" not in text:
+        return text
     return _UNSTORABLE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 

@@ -139,33 +139,38 @@ class Attempts:
         if isinstance(error, _Hopeless):
             assert error.__cause__
             return Outcome(claim, Ending.FAILED, failure=history.describe(error.__cause__))
-        causes = _leaves(error)
-        if all(isinstance(each, Snooze) for each in causes):
-            return Outcome(claim, Ending.SNOOZED, delay=max(each.seconds for each in causes))
-        causes = [each for each in causes if not isinstance(each, Snooze)]
         retry = self._tasks[claim.origin.task].policy.retry
-        failure = history.describe(error, causes[0] if len(causes) == 1 else None)
-        outcome = Outcome(claim, Ending.FAILED, failure=failure)
-        if any(isinstance(each, GiveUp) for each in causes):
+        causes: list[BaseException] = []
+        signal, snooze, gives_up, covered = None, 0.0, False, True
+        for each in _leaves(error):
+            if isinstance(each, Snooze):
+                snooze = max(snooze, each.seconds)
+                continue
+            causes.append(each)
+            if isinstance(each, RetryAfter):
+                signal = each
+            else:
+                gives_up |= isinstance(each, GiveUp)
+                covered &= retry.covers(each)
+        if not causes:
+            return Outcome(claim, Ending.SNOOZED, delay=snooze)
+        outcome = Outcome(claim, Ending.FAILED)
+        outcome.failure = history.describe(error, causes[0] if len(causes) == 1 else None)
+        if gives_up:
             return outcome
 
         outcome.unhealthy = True
-        failures, asked = claim.failures + 1, None
-        signal = next((each for each in causes if isinstance(each, RetryAfter)), None)
-        if signal:
-            asked = signal.seconds(moment(claim.origin.claimed_at + duration))
-        delay = retry.delay(failures, asked)
+        asked = signal.seconds(moment(claim.origin.claimed_at + duration)) if signal else None
+        delay = retry.delay(claim.failures + 1, asked)
         if signal and signal.pause:
             scope = Scope("", claim.origin.task, claim.origin.key if signal.pause == "key" else "")
             outcome.pause = scope, delay if asked is None else retry.floor(asked)
-        if failures < retry.attempts and all(
-            isinstance(each, RetryAfter) or retry.covers(each) for each in causes
-        ):
+        if covered and claim.failures + 1 < retry.attempts:
             outcome.delay = delay
         return outcome
 
 
-def _leaves(error: BaseException) -> list[Any]:
+def _leaves(error: BaseException) -> list[BaseException]:
     """The errors themselves, out of the groups that a handler's nurseries put round them."""
     if isinstance(error, BaseExceptionGroup):
         return [leaf for each in error.exceptions for leaf in _leaves(each)]

@@ -149,6 +149,8 @@ class Dispatcher:
     def _after_error(
         self, claim: Claim, error: BaseException, scope: trio.CancelScope, duration: float
     ) -> Outcome:
+        if isinstance(error, Exception) and not scope.cancel_called:
+            return self._attempts.failed(claim, error, duration)
         group = error if isinstance(error, BaseExceptionGroup) else BaseExceptionGroup("", [error])
         if group.subgroup(KeyboardInterrupt):
             self._on_keyboard_interrupt()

@@ -101,7 +101,7 @@ class Finalizer:
         while True:
             try:
                 async with self._aside if retry_on is StoreError else nullcontext():
-                    applied = await self._store.try_once(settle, batch)
+                    applied = await self._store.try_once(settle, batch, timeout=self._lease.timeout)
                 break
             except retry_on as error:
                 if trio.current_time() > self._give_up_at:

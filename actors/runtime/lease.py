@@ -19,8 +19,9 @@ _COMPLAIN_EVERY = 10.0
 
 
 class Lease:
-    def __init__(self, beat: float) -> None:
+    def __init__(self, beat: float, timeout: float = 15.0) -> None:
         self.held: set[Claim] = set()  # From claim to settle.
+        self.timeout = timeout  # For a reply from the store, past which the connection is dropped.
         self._beat = beat
         self._complained_at = float("-inf")
         self.begin(0)

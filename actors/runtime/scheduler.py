@@ -145,7 +145,9 @@ class Scheduler:
     async def _claim(self, request: Request) -> Claimed | None:
         """None if there is news that the request does not reflect."""
         if request.slots:
-            return await self._store.try_once(claim, request, self._turns)
+            return await self._store.try_once(
+                claim, request, self._turns, timeout=self._lease.timeout
+            )
         with self._wake.interrupting():
             # With no slot free, wait inside the commit that frees some: one sync then does both.
             # What that commit frees of a bulkhead is not known yet.
@@ -155,7 +157,9 @@ class Scheduler:
         return None
 
     async def _undo(self, token: int) -> None:
-        await self._lease.insist(lambda: self._store.try_once(leases.undo_claim, token))
+        await self._lease.insist(
+            lambda: self._store.try_once(leases.undo_claim, token, timeout=self._lease.timeout)
+        )
 
     def _hold(self, claims: list[Claim]) -> None:
         self._lease.held.update(claims)

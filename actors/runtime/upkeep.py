@@ -1,5 +1,6 @@
 """Small loops that every worker runs. Each is safe beside its twins, so there is no leader."""
 
+import functools
 import logging
 import math
 from collections.abc import Awaitable, Callable, Iterable
@@ -52,7 +53,9 @@ class Upkeep:
 
     async def _try(self, operation: Callable[..., Operation[T]], *args: Any, write: bool) -> T:
         async with self._turn:
-            return await self.store.try_once(operation, *args, write=write)
+            return await self.store.try_once(
+                operation, *args, write=write, timeout=self.lease.timeout
+            )
 
     @enable_ki_protection
     async def heartbeat(
@@ -95,14 +98,14 @@ class Upkeep:
         while True:
             await trio.sleep(self.store.every(self.settings.beat))
             for worker_id in await self._read(leases.find_silent, self._healthy_for()):
-                # Asked afresh at each try, since the store may go away in between.
-                if lost := await self.lease.insist(
-                    lambda each=worker_id: self.store.try_once(
-                        leases.rescue, each, self._healthy_for()
-                    )  # type: ignore[misc]
-                ):
+                if lost := await self.lease.insist(functools.partial(self._rescue, worker_id)):
                     name, jobs = lost
                     logger.warning("worker %s went silent; rescued %d jobs", printable(name), jobs)
+
+    async def _rescue(self, worker_id: int) -> tuple[str, int] | None:
+        # Asked afresh at each try, since the store may go away in between.
+        healthy_for, timeout = self._healthy_for(), self.lease.timeout
+        return await self.store.try_once(leases.rescue, worker_id, healthy_for, timeout=timeout)
 
     def _healthy_for(self) -> float:
         """How long this worker's heartbeats have been getting through without a gap."""

@@ -48,7 +48,7 @@ class Runtime:
         self._scheduled = [
             (each, prepare([each.call], around.codec)[0]) for each in settings.schedules
         ]
-        self.lease = Lease(settings.beat)
+        self.lease = Lease(settings.beat, max(settings.lease, 5.0))
         self._tally = Tally()
         self._limiter = RateLimiter(settings.pressure, store.every(2.0))
         self._scheduler = Scheduler(store, self.lease, tasks, settings, self._limiter.allowance)

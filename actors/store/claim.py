@@ -9,6 +9,7 @@ from itertools import groupby
 from operator import attrgetter
 from typing import NamedTuple
 
+from actors.rules.errors import Contended
 from actors.rules.gate import Gate, HoldReason, Scope, Usage
 from actors.rules.policy import Limits
 from actors.rules.records import EventKind
@@ -27,9 +28,11 @@ _MANY_KEYS, _REST_PER_KEY, _LONGEST_REST = 200, 0.0004, 10.0
 
 _LOCK_SUSPECT = """
     SELECT state, coalesce(expires_at > :now, true) FROM actors_jobs WHERE id = :id {skip}"""
+# The lock on the lease keeps a rescuer from evicting the worker and missing these jobs.
 _TAKE = """
     UPDATE actors_jobs SET state = 'running', token = :token, started_at = :now, expires_at = NULL
-    WHERE id IN :ids
+    WHERE id IN :ids AND 1 = (
+        SELECT 1 FROM actors_workers WHERE id = :worker AND heartbeat_at + lease > :now {share})
     RETURNING id, {arguments}, run_at, failures, crashes, phase, timeout, parent_id, root_id,
         optional, coalesce(scheduled_for, created_at), headers,
         CASE WHEN phase > 0 THEN result END"""
@@ -77,8 +80,8 @@ def claim(tx: Transaction, request: Request, turns: Turns) -> Operation[Claimed]
     worker = leases.worker_of(request.token)
     freed = sum(n for token, n in tx.settled.items() if leases.worker_of(token) == worker)
     slots = request.slots + freed
-    if not slots or not (yield from leases.hold(tx, request.token)):
-        return Claimed(slots, contended=bool(slots))
+    if not slots:
+        return Claimed(0)
     survey = request.survey
     if survey is None or tx.now >= survey.good_until or Topic.READY in tx.hints:
         survey = yield from _survey(tx, request)
@@ -257,7 +260,9 @@ class _Claiming:
                 if count == len(group) == 1 and first.ahead and self._is_open(first.gates):
                     got = first.take(1)
                 else:
-                    got = yield from self._pick_oldest(group, count, wanted // (len(ring) + 1), lifo)
+                    got = yield from self._pick_oldest(
+                        group, count, wanted // (len(ring) + 1), lifo
+                    )
                 wanted -= got
                 if got == count:
                     ring.append(group)
@@ -301,11 +306,11 @@ class _Claiming:
                 line.head = lane.taken[-1] + 1
         if not origins:
             return
-        rows = {
-            row[0]: row for row in (yield _TAKE, {"ids": origins, "token": token, "now": tx.now})
-        }
+        take = {"ids": origins, "token": token, "worker": leases.worker_of(token), "now": tx.now}
+        if not (rows := {row[0]: row for row in (yield _TAKE, take)}):
+            raise Contended("this worker's lease has run out, and is not yet renewed")
         self.result.claims += [Claim(origin, *rows[job]) for job, origin in origins.items()]
-        if tx.watched:
+        if EventKind.STARTED in tx.wanted:
             for job, origin in origins.items():
                 tx.record(EventKind.STARTED, job, origin)
 
@@ -319,4 +324,6 @@ def _take_merged(group: list[Lane], most: int, lifo: bool) -> int:
     ends = [seen[-1], *[lane.ahead[0] for lane in group if not lane.drained]]
     last = max(ends) if lifo else min(ends)
     chosen = set(seen[: seen.index(last) + 1])
-    return sum(lane.take(count) for lane in group if (count := len(chosen.intersection(lane.ahead))))
+    return sum(
+        lane.take(count) for lane in group if (count := len(chosen.intersection(lane.ahead)))
+    )

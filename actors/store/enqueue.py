@@ -18,7 +18,12 @@ _CHUNK_JOBS = 5000
 _CHUNK_BYTES = 16 * 2**20
 
 _INSERT = "INSERT INTO actors_jobs ({names}) SELECT {names} FROM {rows}"
-_INSERT_KEYED = f"{_INSERT} WHERE true ON CONFLICT DO NOTHING RETURNING id"
+# In one order, so that two batches with the same keys do not deadlock.
+_INSERT_KEYED = f"""
+    WITH stored AS (
+        {_INSERT} ORDER BY unique_key {{collate}}, task, key ON CONFLICT DO NOTHING RETURNING 1
+    ) SELECT count(*) FROM stored"""
+_ANY_HELD = f"SELECT 1 FROM actors_jobs WHERE unique_key IN :keys AND {HOLDS_KEY} LIMIT 1"
 _HOLDERS = f"""
     SELECT task, key, unique_key, id, queue, state, phase FROM actors_jobs
     WHERE unique_key IN :keys AND {HOLDS_KEY}"""
@@ -84,7 +89,7 @@ def enqueue(
     ids = list(batch.ids)
     for entry in batch.duplicates:
         ids[entry] = -ids[entry]
-    if tx.watched:
+    if EventKind.ENQUEUED in tx.wanted:
         for job_id, placement in zip(ids, placements, strict=True):
             tx.record(EventKind.ENQUEUED, abs(job_id), placement, duplicate=job_id < 0)
     return ids
@@ -104,8 +109,8 @@ class _Batch:
         self.family = family
         # Calls without options share one placement, which then stands for them all.
         first = placements[0]
-        self.alike = first == placements[-1] and placements.count(first) == len(placements)
-        distinct = placements[:1] if self.alike else placements
+        alike = first == placements[-1] and placements.count(first) == len(placements)
+        distinct = placements[:1] if alike else placements
         self.columns = dict(zip(Placement._fields, zip(*distinct, strict=True), strict=True))
         self.ids: Sequence[int] = ()
         self.new: Sequence[int] = range(len(placements))  # The entries that become rows.
@@ -115,6 +120,10 @@ class _Batch:
         self.blocked: set[int] = set()
 
     def resolve_keys(self) -> Operation[None]:
+        # Most batches repeat no key and meet none, and one look shows it.
+        keys = set(self.columns["unique_key"])
+        if len(keys) == len(self.placements) and not (yield _ANY_HELD, {"keys": keys}):
+            return
         ids = self.ids = list(self.ids)
         first: dict[UniqueKey, int] = {}
         newest: dict[UniqueKey, int] = {}  # The last entry that replaces.
@@ -135,9 +144,8 @@ class _Batch:
             holders |= yield from _find_holders(_LOCKED_HOLDERS, newest)
 
         keyed = []
-        # Inserting in one order keeps two batches with the same keys from deadlocking.
-        for key in sorted(first) if self.tx.dialect.concurrent else first:
-            entry, holder = first[key], holders.get(key)
+        for key, entry in first.items():
+            holder = holders.get(key)
             if holder and self.family and not self.placements[entry].optional:
                 raise DuplicateJob(f"a child's unique key {key[2]!r} is held by job {holder.id}")
             if holder and key in newest and not self.family:
@@ -162,6 +170,9 @@ class _Batch:
         if self.replaced:
             yield from self._replace()
         size = max(1, min(_CHUNK_JOBS, _CHUNK_BYTES // max(map(len, self.arguments))))
+        keys = self.columns["unique_key"]
+        if self.tx.dialect.concurrent and len(self.new) > size and any(keys):
+            self.new = sorted(self.new, key=lambda entry: keys[entry] or "")
         for start in range(0, len(self.new), size):
             yield from self._insert(self.new[start : start + size])
 
@@ -196,13 +207,14 @@ class _Batch:
         ids, arguments = pick(self.ids), pick(self.arguments)
         rows = Rows(len(entries), id=ids, arguments=arguments, created_at=self.tx.now, **columns)
         if self.tx.dialect.concurrent and any(self.columns["unique_key"]):
-            if len((yield _INSERT_KEYED, {"rows": rows})) < len(entries):
+            [(stored,)] = yield _INSERT_KEYED, {"rows": rows}
+            if stored < len(entries):
                 raise Contended("another transaction took a unique key first")
         else:
             yield _INSERT, {"rows": rows}
 
     def _count_pending(self, entries: Sequence[int]) -> None:
-        if self.alike:
+        if len(set(self.columns["queue"])) == len(set(self.columns["task"])) == 1:
             self.tx.count(self.placements[0], None, "pending", len(entries))
             return
         lanes = Counter([self.placements[entry][:2] for entry in entries])

@@ -26,7 +26,6 @@ _REGISTER = """
 _RENEW = (
     "UPDATE actors_workers SET heartbeat_at = :now, report = :report WHERE id = :id RETURNING 1"
 )
-_HOLD = "SELECT 1 FROM actors_workers WHERE id = :id AND heartbeat_at + lease > :now {share}"
 _IS_SILENT = "heartbeat_at + lease < :now AND lease <= :healthy_for"
 _SILENT = f"SELECT id FROM actors_workers WHERE {_IS_SILENT}"
 _EVICT = (
@@ -62,11 +61,6 @@ def register(
 def renew(tx: Transaction, worker_id: int, report: Mapping[str, Any]) -> Operation[bool]:
     """False if the lease is gone, and its jobs with it."""
     return bool((yield _RENEW, {"id": worker_id, "now": tx.now, "report": json.dumps(report)}))
-
-
-def hold(tx: Transaction, token: int) -> Operation[bool]:
-    """Keep rescuers away for this transaction. False if the lease has run out."""
-    return bool((yield _HOLD, {"id": worker_of(token), "now": tx.now}))
 
 
 def find_silent(tx: Transaction, healthy_for: float) -> Operation[list[int]]:

@@ -7,7 +7,6 @@ Cascades of any depth therefore take a few statements and no recursion.
 import operator
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, fields
-from typing import NamedTuple
 
 from actors.rules import history
 from actors.rules.history import Failure
@@ -52,11 +51,8 @@ class Node:
     result: str | None = None  # Never loaded. None leaves the stored one.
 
 
-class Ended(NamedTuple):
-    id: int
-    state: str
-    parent_id: int | None
-    optional: int
+# A child that has ended: its id, state and parent, and whether it is optional.
+Ended = tuple[int, str, int, int]
 
 
 _NAMES = [each.name for each in fields(Node)]
@@ -124,7 +120,7 @@ class Ledger:
     def move(self, node: Node, state: State) -> None:
         assert (node.state, state) in TRANSITIONS, (node.state, state)
         self.tx.count(node, node.state, state)
-        node.state, node.token = state.value, None
+        node.state, node.token = str(state), None
         self._changed[node.id] = node
 
     def requeue(self, node: Node, delay: float = 0.0) -> None:
@@ -193,14 +189,15 @@ class Ledger:
             self._successors.append(node.id)
         self.move(node, state)
         node.finished_at, node.expires_at = self.tx.now, None
-        if self.tx.watched or state != State.COMPLETED:
+        if state.value in self.tx.wanted:
             cause = None if state == State.COMPLETED else history.cause_of_end(node.errors)
             self.tx.record(EventKind(state), node.id, node, error=cause and str(cause))
-        self.announce([node.id], state, [Ended(node.id, state, node.parent_id, node.optional)])
+        parent = node.parent_id
+        self.announce([node.id], state, [(node.id, state, parent, node.optional)] if parent else [])
 
     def announce(self, ids: Collection[int], state: State, children: list[Ended]) -> None:
-        """Pass on the end of these jobs. `children` are those of them that may have a parent."""
-        self._ended += [each for each in children if each.parent_id]
+        """Pass on the end of these jobs. `children` are those of them that have a parent."""
+        self._ended += children
         self._resolved.update(dict.fromkeys(ids, state))
         self.tx.ended += ids
         self.tx.hints.add(Topic.ENDED)
@@ -235,20 +232,20 @@ class Ledger:
 
     def _tell_parents(self, *, load_ancestors: bool) -> Operation[None]:
         ended, self._ended = self._ended, []
-        parents = {each.parent_id for each in ended if each.parent_id} - self._nodes.keys()
+        parents = {parent for _, _, parent, _ in ended} - self._nodes.keys()
         if parents and load_ancestors:
             parents |= {parent for _, parent in (yield from dependencies.ancestors(parents))}
         yield from self.load(parents, roots_locked=True)
-        for child in ended:
-            parent = self._nodes.get(child.parent_id or 0)
+        for child, state, parent_id, optional in ended:
+            parent = self._nodes.get(parent_id)
             # A child that was replayed after its parent ended has nobody waiting for it.
             if not parent or not parent.children_left:
                 continue
             parent.children_left -= 1
             self._changed[parent.id] = parent
-            if child.state != State.COMPLETED and not child.optional:
+            if state != State.COMPLETED and not optional:
                 parent.children_failed = (parent.children_failed or 0) + 1
-                reason = Failure("ChildFailed", f"its child, job {child.id}, is {child.state}")
+                reason = Failure("ChildFailed", f"its child, job {child}, is {state}")
                 if parent.fail_fast and self.condemn(parent, State.DEAD, reason):
                     continue
             if not parent.children_left:

@@ -1,4 +1,4 @@
-"""The driver for PostgreSQL. It keeps no state in a session, so it works behind a pooler."""
+"""The driver for PostgreSQL. Behind a pooler, it keeps no state in a session."""
 
 import contextlib
 import itertools
@@ -31,18 +31,24 @@ _MOST_IDLE = 6
 _MOST_PREPARED = 300
 _ERRORS = (asyncpg.PostgresError, asyncpg.InterfaceError, asyncpg.InternalClientError, OSError)
 
-# A queue's statistics are always stale, and every statement here is written for one index.
-_PLANS = """
-    SET LOCAL enable_seqscan = off; SET LOCAL enable_bitmapscan = off;
-    SET LOCAL enable_hashjoin = off; SET LOCAL enable_mergejoin = off; SET LOCAL jit = off;
-    SET LOCAL enable_material = off; SET LOCAL max_parallel_workers_per_gather = 0;
-    SET LOCAL plan_cache_mode = force_generic_plan"""
-# A worker that is frozen inside a transaction must not keep its locks.
-_BOUNDS = """
-    SET LOCAL lock_timeout = 400; SET LOCAL statement_timeout = 60000;
-    SET LOCAL idle_in_transaction_session_timeout = 10000"""
-_BEGIN_WRITE = f"BEGIN ISOLATION LEVEL READ COMMITTED; {_PLANS}; {_BOUNDS}"
-_BEGIN_READ = f"BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; {_PLANS}; {_BOUNDS}"
+_SETTINGS = (
+    # A queue's statistics are always stale, and every statement here is written for one index.
+    "enable_seqscan = off",
+    "enable_bitmapscan = off",
+    "enable_hashjoin = off",
+    "enable_mergejoin = off",
+    "enable_material = off",
+    "jit = off",
+    "max_parallel_workers_per_gather = 0",
+    "plan_cache_mode = force_generic_plan",
+    # Under the server's deadlock_timeout, so this is also how a deadlock ends.
+    "lock_timeout = 400",
+    "statement_timeout = 60000",
+    # A worker that is frozen inside a transaction must not keep its locks.
+    "idle_in_transaction_session_timeout = 10000",
+)
+_FOR_SESSION = "; ".join(f"SET {setting}" for setting in _SETTINGS)
+_FOR_TRANSACTION = "; ".join(f"SET LOCAL {setting}" for setting in _SETTINGS)
 
 
 class _Session:
@@ -63,11 +69,15 @@ class _Session:
             pooled = (
                 await connection.fetchval("SELECT pg_backend_pid()") != connection.get_server_pid()
             )
-            await connection.execute("ROLLBACK")
+            await connection.execute("ROLLBACK" if pooled else f"{_FOR_SESSION}; COMMIT")
         except BaseException:
             connection.terminate()
             raise
         return cls(connection, pooled)
+
+    async def begin(self, write: bool) -> None:
+        begin = f"BEGIN ISOLATION LEVEL {'READ COMMITTED' if write else 'REPEATABLE READ'}"
+        await self.connection.execute(f"{begin}; {_FOR_TRANSACTION}" if self.pooled else begin)
 
     async def fetch(self, statement: str, values: Sequence[Any] = ()) -> Sequence[Any]:
         if self.pooled:
@@ -155,7 +165,7 @@ class PostgresDriver:
             return await session.fetch(statement, values)
 
         connection = session.connection
-        await connection.execute(_BEGIN_WRITE if write else _BEGIN_READ)
+        await session.begin(write)
         try:
             [(now,)] = await session.fetch(NOW)
             result = await drive_async(work(Transaction(self.dialect, now)), execute)

@@ -21,10 +21,9 @@ def store(tx: Transaction, reports: Sequence[tuple[Claim, Progress]]) -> Operati
         for claim, each in reports
     ]
     stored = {job for (job,) in (yield _STORE, {"rows": Rows.of("id token progress", rows)})}
-    if tx.watched:
-        for claim, each in reports:
-            if claim.id in stored:
-                tx.record(EventKind.PROGRESS, claim.id, claim.origin, progress=each)
+    for claim, each in reports:
+        if claim.id in stored:
+            tx.record(EventKind.PROGRESS, claim.id, claim.origin, progress=each)
 
 
 def read(text: str | None) -> Progress | None:

@@ -84,9 +84,9 @@ def _complete(tx: Transaction, ledger: Ledger, outcomes: list[Outcome]) -> Opera
         claims = list({each.id: each for each in claims if each.id in done}.values())
     _count_completed(tx, claims)
     state = State.COMPLETED
-    children = [Ended(c.id, state, c.parent_id, c.optional) for c in claims if c.parent_id]
+    children: list[Ended] = [(c.id, state, c.parent_id, c.optional) for c in claims if c.parent_id]
     ledger.announce(done, state, children)
-    if tx.watched:
+    if EventKind.COMPLETED in tx.wanted:
         for each in claims:
             tx.record(EventKind.COMPLETED, each.id, each.origin)
     return done
@@ -104,7 +104,8 @@ def _count_completed(tx: Transaction, claims: list[Claim]) -> None:
 def _judge(gates: Gates, outcome: Outcome, *, healthy: bool | None) -> list[Gate]:
     origin = outcome.claim.origin
     found = gates.of_line(origin.queue, origin.task)
-    found += gates.of_key(origin.queue, origin.task, origin.key)
+    if origin.key:
+        found += gates.of_key(origin.queue, origin.task, origin.key)
     for gate in found:
         gate.judge(outcome.claim.id, healthy=healthy)
     return found
@@ -172,14 +173,15 @@ def _record_failure(ledger: Ledger, gates: Gates, node: Node, outcome: Outcome) 
     budgets = [] if node.phase == Phase.ABORT else found
     if outcome.delay is None:
         ledger.fail(node, State.DEAD)
-    elif not all(gate.can_retry() for gate in budgets):
+    elif budgets and not all(gate.can_retry() for gate in budgets):
         reason = Failure("RetryBudgetSpent", f"{_BUDGET_SPENT}: {outcome.failure}")
         ledger.fail(node, State.DEAD, reason)
     else:
         for gate in budgets:
             gate.spend_retry()
         ledger.requeue(node, outcome.delay)
-        ledger.tx.record(EventKind.RETRYING, node.id, node, error=str(outcome.failure))
+        if EventKind.RETRYING in ledger.tx.wanted:
+            ledger.tx.record(EventKind.RETRYING, node.id, node, error=str(outcome.failure))
 
 
 def _spawn(ledger: Ledger, parents: list[tuple[Node, Outcome]]) -> Operation[None]:
@@ -212,7 +214,6 @@ def _store_children(ledger: Ledger, parents: list[tuple[Node, list[NewJob]]]) ->
         node.first_child = min(stored, default=None)
         node.children = node.children_left = len(stored)
         node.children_failed = 0
-        if ledger.tx.watched:
-            ledger.tx.record(EventKind.WAITING, node.id, node)
+        ledger.tx.record(EventKind.WAITING, node.id, node)
         if not stored:
             ledger.gather(node)

@@ -3,7 +3,7 @@
 import copy
 import itertools
 import math
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Collection, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import Any, Concatenate, ParamSpec, TypeVar
@@ -15,6 +15,7 @@ from trio.lowlevel import Abort, enable_ki_protection
 from actors.backoff import full_jitter
 from actors.nurseries import unwrapped_nursery
 from actors.rules.errors import Contended, InDoubt, StoreAway, StoreError
+from actors.rules.records import EventKind
 from actors.store import schema
 from actors.store.driver import Driver
 from actors.store.hints import Bell, Hints
@@ -55,7 +56,7 @@ class Store:
         """Whether no other process can reach the data, so that nothing needs polling."""
         self.shares_commits = not driver.dialect.concurrent
         """Whether all writes go through one queue, and not only those that can be merged."""
-        self.is_watched: Callable[[], bool] = lambda: False
+        self.wanted_events: Callable[[], Collection[EventKind]] = tuple
         self.on_commit: Callable[[Transaction], None] = lambda tx: None
         self._queue: list[_Request] = []
         self._riders: list[_Request] = []
@@ -193,12 +194,12 @@ class Store:
     @enable_ki_protection
     async def _run(self, requests: list[_Request]) -> list[Any]:
         self._check_open()
-        watched, write = self.is_watched(), requests[0].write
+        wanted, write = self.wanted_events(), requests[0].write
         opened: list[Transaction] = []
 
         def work(tx: Transaction) -> Operation[list[Any]]:
             opened.append(tx)
-            tx.watched = watched
+            tx.wanted = wanted
             results: list[Any] = []
             for merged, run in itertools.groupby(requests, _merge_key):
                 if merged:

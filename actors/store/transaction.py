@@ -2,7 +2,7 @@
 
 import zlib
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any, Protocol
 
 from actors.rules.records import Event, EventKind, moment
@@ -42,8 +42,8 @@ class Transaction:
         self.now = now
         self.borrowed = borrowed
         """Whether it is a caller's own, which must take no lock that workers need."""
-        self.watched = False
-        """Whether anyone wants the events that every job has, and not only the rare ones."""
+        self.wanted: Collection[EventKind] = ()
+        """The kinds of event that anyone listens to. Making others would be wasted work."""
         self.events: list[Event] = []
         self.hints: set[Topic] = set()
         self.ended: list[int] = []
@@ -60,8 +60,9 @@ class Transaction:
             counts[_PLACES[new]] += jobs
 
     def record(self, kind: EventKind, job_id: int | None, job: Placed, **details: Any) -> None:
-        task, queue, key = job.task or None, job.queue or None, job.key or None
-        self.events.append(Event(kind, job_id, task, queue, key, moment(self.now), **details))
+        if kind in self.wanted:
+            task, queue, key = job.task or None, job.queue or None, job.key or None
+            self.events.append(Event(kind, job_id, task, queue, key, moment(self.now), **details))
 
     def lock(self, names: Iterable[str]) -> Operation[None]:
         """Take named locks until the end of the transaction, in a fixed order."""

@@ -39,8 +39,8 @@ class CallOptions(TypedDict, total=False):
     headers: Mapping[str, str]
 
 
-def _key(option: str, value: object) -> str:
-    return values.name(option, value, values.MAX_KEY_BYTES)
+def _key(option: str, value: object) -> str | None:
+    return None if value is None else values.name(option, value, values.MAX_KEY_BYTES)
 
 
 def _replaces(option: str, value: object) -> bool:
@@ -71,8 +71,8 @@ _OPTIONS: dict[str, tuple[int, policy.Check]] = {
         ("delay", "delay", policy.optional(values.seconds)),
         ("run_at", "run_at", policy.optional(values.instant)),
         ("expires_in", "expires_in", policy.optional(policy.positive_seconds)),
-        ("key", "key", lambda name, value: "" if value is None else _key(name, value)),
-        ("unique_key", "unique_key", policy.optional(_key)),
+        ("key", "key", lambda name, value: _key(name, value) or ""),
+        ("unique_key", "unique_key", _key),
         ("on_duplicate", "replace", _replaces),
         ("headers", "headers", write_headers),
     )

@@ -52,12 +52,22 @@ class Codec:
 
     def write_result(self, value: Any, kind: Any, task: str) -> str:
         exact = type(value)
-        if exact in (NoneType, bool, float) and (kind is exact or kind is Any):
-            return PLAIN_WRITERS[exact](value)
+        if (kind is exact or kind is Any) and exact in PLAIN_WRITERS:
+            try:
+                if is_safe(text := PLAIN_WRITERS[exact](value)):
+                    return text
+            except ValueError:  # An integer with more digits than Python prints.
+                pass
         return self.write(value, kind, f"task {task!r}: the result")[0]
 
     def read_result(self, text: str, kind: Any, what: str) -> Any:
         return self.read(load(text, what), kind, what)
+
+
+def is_safe(text: str) -> bool:
+    """Whether text from the plain writers needs no further check."""
+    # Two lone surrogates in a row would be read back as one character.
+    return len(text) <= MAX_PAYLOAD_BYTES and "\\ud" not in text
 
 
 def load(text: str | bytes, what: str) -> Any:

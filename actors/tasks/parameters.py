@@ -13,8 +13,8 @@ from types import UnionType
 from typing import Any
 
 from actors.rules.errors import ConfigError, PayloadError
-from actors.rules.values import MAX_PAYLOAD_BYTES, brief
-from actors.tasks.codec import DEFAULT_CODEC, PLAIN_WRITERS, Codec, check_size, load
+from actors.rules.values import brief
+from actors.tasks.codec import DEFAULT_CODEC, PLAIN_WRITERS, Codec, check_size, is_safe, load
 
 _MOST_SHAPES = 256
 _scan = json.JSONDecoder().raw_decode
@@ -82,8 +82,7 @@ class Parameters:
             except ValueError:  # An integer with more digits than Python prints.
                 pass
             else:
-                # Two lone surrogates in a row would be read back as one character.
-                if len(text) <= MAX_PAYLOAD_BYTES and "\\ud" not in text:
+                if is_safe(text):
                     return text, None
 
         bound = self._match(args, kwargs)
