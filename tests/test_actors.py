@@ -17,11 +17,9 @@ from actors.runtime.threads import Threads
 from tests.support.connections import is_postgres, sql
 from tests.support.waiting import idle
 
-TOKEN = 7
-
 
 def claim(job_id):
-    origin = Origin("default", "task", "", TOKEN, 0.0)
+    origin = Origin("default", "task", "", 1, 0.0)
     return Claim(origin, job_id, "{}", 0.0, 0, 0, 0, None, None, None, 0, None, None, None)
 
 
@@ -30,11 +28,9 @@ class HeldAttempts:
 
     def __init__(self):
         self.threads = Threads()
+        self.surroundings = None
         self.started = []
         self.release = trio.Semaphore(0)
-
-    def begin(self, claim):
-        return SimpleNamespace(_claim=claim, _progress=None)
 
     async def run(self, job):
         self.started.append(job._claim.id)
@@ -49,13 +45,14 @@ def start_dispatcher(nursery, batches, concurrency):
     send_outcomes, outcomes = trio.open_memory_channel(1000)
     with send_claimed:
         for batch in batches:
-            send_claimed.send_nowait([claim(job_id) for job_id in batch])
+            send_claimed.send_nowait(batch)
     nursery.start_soon(dispatcher.run, claimed, send_outcomes)
     return dispatcher, attempts, outcomes
 
 
-@pytest.mark.parametrize("batches", [[range(20)], [[n] for n in range(20)]], ids=["one", "many"])
-async def test_the_dispatcher_keeps_its_bound_when_handed_too_many(nursery, batches):
+@pytest.mark.parametrize("size", [1, 20])
+async def test_the_dispatcher_keeps_its_bound_when_handed_too_many(nursery, size):
+    batches = [list(map(claim, range(start, start + size))) for start in range(0, 20, size)]
     _, attempts, outcomes = start_dispatcher(nursery, batches, concurrency=3)
     for finished in range(20):
         await wait_all_tasks_blocked()
@@ -65,9 +62,10 @@ async def test_the_dispatcher_keeps_its_bound_when_handed_too_many(nursery, batc
 
 
 async def test_the_dispatcher_stops_only_the_attempts_that_are_named(nursery):
-    dispatcher, attempts, outcomes = start_dispatcher(nursery, [range(5)], concurrency=2)
+    claims = list(map(claim, range(5)))
+    dispatcher, attempts, outcomes = start_dispatcher(nursery, [claims], concurrency=2)
     await wait_all_tasks_blocked()
-    dispatcher.stop([(0, TOKEN), (1, TOKEN - 1), (2, TOKEN)])
+    dispatcher.stop([claims[0], claims[2]])
     await wait_all_tasks_blocked()
     assert attempts.started == [0, 1, 3]
     assert [outcomes.receive_nowait().claim.id for _ in range(2)] == [0, 2]

@@ -249,3 +249,63 @@ async def test_an_unknown_task_waits_visibly_while_other_work_goes_on(client):
     assert (await waiting.info()).attempts == 0
     async with actors.open_worker(client, [unknown]):
         assert await result(waiting) == 1
+
+
+async def awaits_asyncio() -> None:
+    await asyncio.sleep(0)
+
+
+async def awaits_asyncio_later() -> None:
+    await trio.lowlevel.checkpoint()
+    await asyncio.sleep(0)
+
+
+async def raises_a_cancel_of_its_own() -> None:
+    with trio.move_on_after(0):
+        try:
+            await trio.sleep_forever()
+        except trio.Cancelled as error:
+            stray = error
+    raise stray
+
+
+async def leaves_a_scope_open() -> None:
+    async def lines():
+        with trio.move_on_after(0.01):
+            yield "line"
+
+    async for _ in lines():
+        break
+
+
+def exhausts_an_iterator() -> None:
+    next(iter([]))
+
+
+def reports_nonsense() -> None:
+    actors.current_job().progress(float("nan"), object(), "\0\ud800")
+    raise OSError
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        awaits_asyncio,
+        awaits_asyncio_later,
+        raises_a_cancel_of_its_own,
+        leaves_a_scope_open,
+        exhausts_an_iterator,
+        reports_nonsense,
+    ],
+)
+async def test_a_handler_s_mistake_harms_no_other_job(function):
+    @actors.task(retry=actors.Retry(attempts=1))
+    async def good() -> None:
+        await trio.sleep(0.03)
+
+    bad = actors.task(function, retry=actors.Retry(attempts=1))
+    async with open_test_client() as client:
+        jobs = await client.enqueue_many([bad.bind(), good.bind(), good.bind()])
+        async with actors.open_worker(client, [bad, good], concurrency=1):
+            await idle(client)
+        assert [(await job.info()).state for job in jobs[1:]] == ["completed"] * 2

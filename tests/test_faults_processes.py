@@ -50,7 +50,7 @@ async def nap(seconds: float) -> None:
 
 @actors.task(retry=ONCE)
 async def block_the_loop(seconds: float) -> None:
-    await trio.sleep(0.1)
+    await trio.sleep(0.01)
     time.sleep(seconds)
 
 
@@ -132,12 +132,12 @@ async def test_a_superseded_worker_changes_nothing_and_carries_on(client, url, r
 
 
 async def test_a_stalled_loop_is_logged_and_kills_no_neighbour(client, url, processes, caplog):
-    jobs = await client.enqueue_many([*[nap.bind(0.3)] * 9, block_the_loop.bind(3 * 0.5)])
-    async with actors.open_worker(client, [nap, block_the_loop], lease=0.5):
-        processes.worker(url, [nap], lease=0.5)
-        await idle(client)
-    assert [(await job.info()).state for job in jobs[:9]] == ["completed"] * 9
-    assert any("stall" in line or "blocked" in line for line in caplog.messages)
+    jobs = await client.enqueue_many([*[nap.bind(0.05)] * 9, block_the_loop.bind(3 * 0.3)])
+    processes.worker(url, [whoami], lease=0.3)  # It only rescues.
+    await result(await client.enqueue(whoami.bind()))
+    async with actors.open_worker(client, [nap, block_the_loop], lease=0.3, grace=0):
+        assert [await result(job) for job in jobs[:9]] == [None] * 9
+    assert any("stalled" in line for line in caplog.messages)
 
 
 async def test_a_job_that_kills_its_worker_dies_alone(client, url, processes):
@@ -242,3 +242,20 @@ async def test_ctrl_c_at_a_random_moment_exits_every_time(url, tmp_path, process
     async with trio.open_nursery() as nursery:
         for first in range(2):
             nursery.start_soon(interrupt, range(first, 100, 2))
+
+
+@actors.task
+async def spin(record: Record) -> None:
+    record.note("started")
+    while True:
+        time.sleep(0.001)
+
+
+async def test_ctrl_c_breaks_into_a_handler_that_never_yields(client, url, record, processes):
+    job = await client.enqueue(spin.bind(record))
+    process = processes.worker(url, [spin], lease=15)
+    await record.wait("started")
+    os.kill(process.pid, signal.SIGINT)
+    await exit_code(process)
+    info = await job.info()
+    assert (info.state, info.attempts, info.crashes) == ("pending", 0, 0)

@@ -101,6 +101,7 @@ async def test_no_ending_of_a_superseded_attempt_is_written(client, url):
     # One worker can hold both attempts, and their outcomes can share a batch.
     await client._store.write(settle, [*endings, Outcome(current, Ending.COMPLETED, "2")])
     assert await result(job) == 2
+    sql(url, "DELETE FROM actors_workers")
     counts = (await client.snapshot()).counts
     assert (counts["completed"], counts["running"]) == (1, 0)
 

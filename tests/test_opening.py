@@ -133,7 +133,7 @@ async def test_a_bad_option_is_refused_before_the_file_is_made(tmp_path, options
 @pytest.mark.parametrize("url", ["", None, "a\0b", "mysql://me:secret@db.invalid/jobs"], ids=repr)
 async def test_a_url_that_is_not_ours_is_refused(url, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    assert "secret" not in await refusal(url, actors.ConfigError)
+    assert "secret" not in await refusal(url, actors.ActorsError)
     assert contents(tmp_path) == {}
 
 

@@ -157,5 +157,5 @@ def test_every_error_is_an_actors_error():
 
 
 def test_there_is_no_current_job_outside_a_handler():
-    with pytest.raises((RuntimeError, actors.ActorsError), match="handler"):
+    with pytest.raises((RuntimeError, actors.ActorsError), match="inside a job"):
         actors.current_job()

@@ -19,7 +19,9 @@ from tests.support.waiting import until
 
 # Forks of a parent that has done the imports start in milliseconds.
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["actors", "aiosqlite", "asyncpg", "psycopg", "pytest"])
+_context.set_forkserver_preload(
+    ["actors.store.postgres", "actors.store.sqlite", "psycopg", "pytest"]
+)
 
 
 class Note(NamedTuple):
