@@ -1,6 +1,7 @@
 """The client: enqueueing, finding and steering jobs."""
 
 import functools
+import operator
 import os
 from collections.abc import (
     AsyncIterator,
@@ -46,6 +47,7 @@ Headers = Callable[[], Mapping[str, str]]
 OnProgress = Callable[[int], object]
 
 _BULK_BATCH = 1000
+_needs = operator.itemgetter(2)
 
 
 class Client:
@@ -81,27 +83,29 @@ class Client:
 
     async def enqueue(self, call: Call[R], *, connection: Any = None) -> Job[R]:
         """Store a call. If this is cancelled, nothing was stored."""
-        return (await self.enqueue_many((call,), connection=connection))[0]
+        [n] = await self._store_calls([call], connection)
+        return Job(self, abs(n), call.task, n < 0)
 
     async def enqueue_many(
         self, calls: Iterable[Call[R]], *, connection: Any = None
     ) -> list[Job[R]]:
         """Store all of the calls or none. With `connection`, do so in its open transaction."""
         listed = _listed(calls)
-        jobs = prepare(listed, self._codec, self._headers)
-        ids: list[int] = []
-        if not jobs:
+        if not listed:
             await trio.lowlevel.checkpoint()
-        elif connection is not None:
-            work = functools.partial(enqueue, jobs=jobs, max_pending=self._max_pending)
-            ids = await borrowed.run_async(
-                self._bridge, self._store.driver.dialect, connection, work
-            )
-        elif any(needs for _, _, needs in jobs):
-            ids = await self._store.write(enqueue, jobs, self._max_pending)
-        else:
-            ids = await self._store.write_merged(enqueue, jobs, self._max_pending)
+            return []
+        ids = await self._store_calls(listed, connection)
         return [Job(self, abs(n), call.task, n < 0) for n, call in zip(ids, listed, strict=True)]
+
+    def _store_calls(self, calls: list[Call[Any]], connection: Any) -> Awaitable[list[int]]:
+        jobs = prepare(calls, self._codec, self._headers)
+        if connection is not None:
+            work = functools.partial(enqueue, jobs=jobs, max_pending=self._max_pending)
+            return borrowed.run_async(self._bridge, self._store.driver.dialect, connection, work)
+        # Dependencies name entries by their place, so such a batch cannot be joined with others.
+        if any(map(_needs, jobs)):
+            return self._store.write(enqueue, jobs, self._max_pending)
+        return self._store.write_merged(enqueue, jobs, self._max_pending)
 
     @overload
     def job(self, id: int, task: None = None) -> Job[Any]: ...

@@ -1,6 +1,7 @@
 """The dispatcher runs handlers, each in a cancel scope. It never touches the store."""
 
 import contextvars
+import logging
 import math
 import types
 from collections import deque
@@ -16,6 +17,8 @@ from actors.runtime.context import JobContext, current
 from actors.runtime.threads import Abandoned
 
 T = TypeVar("T")
+
+logger = logging.getLogger("actors")
 
 _THREAD_GRACE = 1.0
 # Handlers that never wait must still leave the loop time for heartbeats.
@@ -91,36 +94,46 @@ class Dispatcher:
 
     @enable_ki_protection
     async def _runner(self) -> None:
-        task, ready = trio.lowlevel.current_task(), self._ready
         self._waking -= 1
-        while ready or not self._closed:
-            with trio.CancelScope() as scope:
-                yield_at = self._now() + _SLICE_SECONDS
-                while ready and not scope.cancel_called and self._last_end < yield_at:
-                    if len(ready) > self._concurrency:
-                        self._taken.set()
-                    attempt = self._attempt(ready.popleft(), scope)
-                    # trio enters the new context from the task's next step. This step is ours.
-                    context = task.context = self._context.copy()
-                    try:
-                        trap = context.run(attempt.send, None)
-                    except StopIteration as stop:
-                        outcome = stop.value
-                    else:
-                        self._wake_runners(len(ready))
-                        outcome = await _resume(attempt, trap)
-                    try:
-                        if outcome:
-                            self._outcomes.send_nowait(outcome)
-                    except trio.WouldBlock:
-                        with trio.CancelScope(shield=True):
-                            await self._outcomes.send(outcome)
-            if ready:
+        while self._ready or not self._closed:
+            try:
+                with trio.CancelScope() as scope:
+                    await self._run_slice(scope)
+            except RuntimeError as error:
+                if "ancel scope" not in str(error):
+                    raise
+                logger.error("a handler left a cancel scope open, as a generator can: %s", error)
+            if self._ready:
                 await trio.lowlevel.checkpoint()
             elif not self._closed:
-                outcome = None  # An idle runner should not keep a payload alive.
                 await self._idle.park()
                 self._waking -= 1
+
+    async def _run_slice(self, scope: trio.CancelScope) -> None:
+        """Run ready jobs until there are none, or it is time to yield, or the scope is spent."""
+        task, ready = trio.lowlevel.current_task(), self._ready
+        innermost, yield_at = task._cancel_status, self._now() + _SLICE_SECONDS
+        while ready and self._last_end < yield_at and task._cancel_status is innermost:
+            if len(ready) > self._concurrency:
+                self._taken.set()
+            attempt = self._attempt(ready.popleft(), scope)
+            # trio enters the new context from the task's next step. This step is ours.
+            context = task.context = self._context.copy()
+            try:
+                trap = context.run(attempt.send, None)
+            except StopIteration as stop:
+                outcome = stop.value
+            else:
+                self._wake_runners(len(ready))
+                outcome = await _resume(attempt, trap)
+            try:
+                if outcome:
+                    self._outcomes.send_nowait(outcome)
+            except trio.WouldBlock:
+                with trio.CancelScope(shield=True):
+                    await self._outcomes.send(outcome)
+            if scope.cancel_called:
+                return
 
     async def _attempt(self, claim: Claim, scope: trio.CancelScope) -> Outcome | None:
         if self._interrupted or claim.stopped:

@@ -102,6 +102,8 @@ def claim(tx: Transaction, request: Request, turns: Turns) -> Operation[Claimed]
 
 
 def _survey(tx: Transaction, request: Request) -> Operation[Survey]:
+    if Topic.READY in tx.hints:
+        yield from tx.write_counts()  # The survey finds lines by their counts.
     started = time.perf_counter()
     lines = [
         line

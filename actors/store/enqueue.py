@@ -1,7 +1,8 @@
 """Storing new jobs: one path for single calls, batches, children and schedules."""
 
+import operator
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from actors.rules.errors import Contended, DuplicateJob, QueueFull
@@ -37,6 +38,28 @@ _BACKLOG = """
     SELECT queue, sum(scheduled + blocked + pending) FROM actors_counts
     WHERE queue IN :queues GROUP BY queue"""
 
+
+def _getter(*fields: str) -> Callable[[Sequence[Any]], Any]:
+    return operator.itemgetter(*map(Placement._fields.index, fields))
+
+
+_AS_GIVEN = (
+    "queue",
+    "task",
+    "key",
+    "rank",
+    "timeout",
+    "fail_fast",
+    "unique_key",
+    "headers",
+    "optional",
+)
+_as_given = _getter(*_AS_GIVEN)
+_unique_key = _getter("unique_key")
+_line = _getter("queue", "task")
+_times = _getter("delay", "run_at", "expires_in")
+_AT_ONCE = {(None, None, None)}
+
 UniqueKey = tuple[str, str, str | None]
 
 
@@ -67,7 +90,7 @@ def enqueue(
     placements, arguments, needs = zip(*jobs, strict=True)
     batch = _Batch(tx, placements, arguments, family)
     batch.ids = yield from reserve_ids(tx, len(jobs))
-    if any(batch.columns["unique_key"]):
+    if batch.keyed:
         yield from batch.resolve_keys()
     if any(needs) or batch.successions:
         batch.blocked = yield from dependencies.link(
@@ -109,9 +132,10 @@ class _Batch:
         self.family = family
         # Calls without options share one placement, which then stands for them all.
         first = placements[0]
-        alike = first == placements[-1] and placements.count(first) == len(placements)
-        distinct = placements[:1] if alike else placements
-        self.columns = dict(zip(Placement._fields, zip(*distinct, strict=True), strict=True))
+        self.alike = first == placements[-1] and placements.count(first) == len(placements)
+        self.keyed = (
+            first.unique_key is not None if self.alike else any(map(_unique_key, placements))
+        )
         self.ids: Sequence[int] = ()
         self.new: Sequence[int] = range(len(placements))  # The entries that become rows.
         self.duplicates: list[int] = []
@@ -121,7 +145,7 @@ class _Batch:
 
     def resolve_keys(self) -> Operation[None]:
         # Most batches repeat no key and meet none, and one look shows it.
-        keys = set(self.columns["unique_key"])
+        keys = set(map(_unique_key, self.placements))
         if len(keys) == len(self.placements) and not (yield _ANY_HELD, {"keys": keys}):
             return
         ids = self.ids = list(self.ids)
@@ -170,56 +194,45 @@ class _Batch:
         if self.replaced:
             yield from self._replace()
         size = max(1, min(_CHUNK_JOBS, _CHUNK_BYTES // max(map(len, self.arguments))))
-        keys = self.columns["unique_key"]
-        if self.tx.dialect.concurrent and len(self.new) > size and any(keys):
-            self.new = sorted(self.new, key=lambda entry: keys[entry] or "")
+        if self.keyed and self.tx.dialect.concurrent and len(self.new) > size:
+            self.new = sorted(self.new, key=lambda entry: self.placements[entry].unique_key or "")
         for start in range(0, len(self.new), size):
-            yield from self._insert(self.new[start : start + size])
-
-    def _insert(self, entries: Sequence[int]) -> Operation[None]:
-        def pick(column: Sequence[Any]) -> Any:
-            if len(column) == 1:
-                return column[0]
-            if isinstance(entries, range):
-                return column[entries.start : entries.stop]
-            return [column[entry] for entry in entries]
-
-        columns = {name: pick(self.columns[name]) for name in _STORED_AS_GIVEN}
-        if self.family:
-            columns |= {"parent_id": pick(self.family.parents), "root_id": pick(self.family.roots)}
-        timed = any(any(self.columns[name]) for name in ("delay", "expires_in"))
-        if (
-            timed
-            or self.blocked
-            or self.columns["run_at"].count(None) < len(self.columns["run_at"])
-        ):
-            starts = [self._start(entry, self.ids[entry] in self.blocked) for entry in entries]
-            states, run_ats, expiries = zip(*starts, strict=True)
-            columns |= {"state": states, "run_at": run_ats, "expires_at": expiries}
-            columns["scheduled_for"] = run_ats
-            for entry, state in zip(entries, states, strict=True):
-                self.tx.count(self.placements[entry], None, state)
-        else:
-            columns |= {"state": "pending", "run_at": self.tx.now}
-            self.tx.hints.add(Topic.READY)
-            self._count_pending(entries)
-
-        ids, arguments = pick(self.ids), pick(self.arguments)
-        rows = Rows(len(entries), id=ids, arguments=arguments, created_at=self.tx.now, **columns)
-        if self.tx.dialect.concurrent and any(self.columns["unique_key"]):
-            [(stored,)] = yield _INSERT_KEYED, {"rows": rows}
-            if stored < len(entries):
+            rows = self._rows(entries := self.new[start : start + size])
+            if not (self.keyed and self.tx.dialect.concurrent):
+                yield _INSERT, {"rows": rows}
+            elif (yield _INSERT_KEYED, {"rows": rows})[0][0] < len(entries):
                 raise Contended("another transaction took a unique key first")
-        else:
-            yield _INSERT, {"rows": rows}
 
-    def _count_pending(self, entries: Sequence[int]) -> None:
-        if len(set(self.columns["queue"])) == len(set(self.columns["task"])) == 1:
-            self.tx.count(self.placements[0], None, "pending", len(entries))
-            return
-        lanes = Counter([self.placements[entry][:2] for entry in entries])
-        for lane, jobs in lanes.items():
-            self.tx.count(Placement(*lane), None, "pending", jobs)
+    def _rows(self, entries: Sequence[int]) -> Rows:
+        tx, size = self.tx, len(entries)
+        constant: dict[str, Any] = {"created_at": tx.now}
+        columns = {"id": _pick(self.ids, entries), "arguments": _pick(self.arguments, entries)}
+        if self.family:
+            columns["parent_id"] = _pick(self.family.parents, entries)
+            columns["root_id"] = _pick(self.family.roots, entries)
+        placements = self.placements[:1] if self.alike else _pick(self.placements, entries)
+        if self.alike:
+            constant.update(zip(_AS_GIVEN, _as_given(placements[0]), strict=True))
+        else:
+            columns.update(
+                zip(_AS_GIVEN, _as_given(list(zip(*placements, strict=True))), strict=True)
+            )
+
+        if self.blocked or set(map(_times, placements)) != _AT_ONCE:
+            starts = [self._start(entry, self.ids[entry] in self.blocked) for entry in entries]
+            states, run_ats, columns["expires_at"] = zip(*starts, strict=True)
+            columns |= {"state": states, "run_at": run_ats, "scheduled_for": run_ats}
+            for entry, state in zip(entries, states, strict=True):
+                tx.count(self.placements[entry], None, state)
+        else:
+            constant["state"], constant["run_at"] = "pending", tx.now
+            tx.hints.add(Topic.READY)
+            if self.alike:
+                tx.count(placements[0], None, "pending", size)
+            else:
+                for line, jobs in Counter(map(_line, placements)).items():
+                    tx.count(Placement(*line), None, "pending", jobs)
+        return Rows(size, constant, **columns)
 
     def _replace(self) -> Operation[None]:
         rows = []
@@ -241,7 +254,10 @@ class _Batch:
         return state, run_at, now + each.expires_in if each.expires_in else None
 
 
-_STORED_AS_GIVEN = "queue task key rank timeout fail_fast unique_key headers optional".split()  # noqa: SIM905
+def _pick(column: Sequence[Any], entries: Sequence[int]) -> Sequence[Any]:
+    if isinstance(entries, range):
+        return column[entries.start : entries.stop]
+    return [column[entry] for entry in entries]
 
 
 def _find_holders(

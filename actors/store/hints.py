@@ -20,6 +20,7 @@ class Bell:
 
     def __init__(self) -> None:
         self._rung = self._woken = False
+        self._parked = trio.lowlevel.ParkingLot()
         self._listener: trio.CancelScope | None = None
 
     def ring(self) -> None:
@@ -29,7 +30,9 @@ class Bell:
     def nudge(self) -> None:
         """Wake the listener, with no news for it."""
         self._woken = True
-        if self._listener:
+        if self._parked:
+            self._parked.unpark()
+        elif self._listener:
             self._listener.cancel()
 
     def heard(self) -> bool:
@@ -45,8 +48,11 @@ class Bell:
         return self._listener
 
     async def wait(self, timeout: float) -> bool:
-        with self.interrupting(trio.current_time() + timeout):
-            await trio.sleep_forever()
+        if timeout == math.inf and not self._woken:  # The busiest waits, made without a scope.
+            await self._parked.park()
+        else:
+            with self.interrupting(trio.current_time() + timeout):
+                await trio.sleep_forever()
         return self.heard()
 
 

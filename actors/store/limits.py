@@ -103,6 +103,7 @@ class Gates:
                     busy.add(scope)
             yield from self._read(_UNKEYED, {})
         if any(policy.limits.cap for _, policy in limited):
+            yield from self.tx.write_counts()  # Others may have shared this transaction.
             for queue, task, running in (yield _RUNNING, {}):
                 for whole in ((queue, "", ""), ("", task, "")):
                     self._running[whole] = self._running.get(whole, 0) + running

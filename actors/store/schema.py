@@ -150,8 +150,8 @@ def reserve_ids(tx: Transaction, count: int) -> Operation[range | list[int]]:
     """Job ids that were never used, in ascending order."""
     if tx.dialect.concurrent:
         table = f"{tx.dialect.quoted_schema()}.actors_jobs" if tx.dialect.schema else "actors_jobs"
-        [(version, ids)] = yield _NEXT_IDS, {"table": table, "count": count}
-        ids = range(ids[0], ids[-1] + 1) if ids[-1] - ids[0] == count - 1 else ids
+        [(version, first, scattered)] = yield _NEXT_IDS, {"table": table, "count": count}
+        ids = scattered or range(first, first + count)
     else:
         [(version, last)] = yield _LAST_ID, {}
         ids = range(last + 1, last + 1 + count)
@@ -162,9 +162,11 @@ def reserve_ids(tx: Transaction, count: int) -> Operation[range | list[int]]:
 
 
 _NEXT_IDS = """
-    SELECT version, ARRAY(
-        SELECT nextval((SELECT CAST(pg_get_serial_sequence(:table, 'id') AS regclass)))
-        FROM generate_series(1, CAST(:count AS integer))
-    ) FROM actors_meta"""
+    SELECT (SELECT version FROM actors_meta), min(id),
+        CASE WHEN max(id) - min(id) >= :count THEN array_agg(id) END
+    FROM (
+        SELECT nextval((SELECT CAST(pg_get_serial_sequence(:table, 'id') AS regclass))) AS id
+        FROM generate_series(1, CAST(:count AS bigint))
+    ) AS reserved"""
 _LAST_ID = """
     SELECT version, max(last_id, coalesce((SELECT max(id) FROM actors_jobs), 0)) FROM actors_meta"""

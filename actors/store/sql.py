@@ -32,17 +32,14 @@ _TYPES = {
 class Rows:
     """Columns to bind in one statement. One that never varies is sent as a single value."""
 
-    __slots__ = ("constant", "counted", "size", "varying")
+    __slots__ = ("constant", "counted", "varying")
 
-    def __init__(self, size: int, **columns: Any) -> None:
-        self.size = size
-        self.constant: dict[str, Any] = {}
+    def __init__(self, size: int, constant: dict[str, Any] | None = None, **columns: Any) -> None:
+        self.constant = constant or {}
         self.counted: dict[str, int] = {}
         self.varying: dict[str, Sequence[Any]] = {}
         for name, column in columns.items():
-            if not isinstance(column, list | tuple | range):
-                self.constant[name] = column
-            elif size == 1 or (column[0] == column[-1] and column.count(column[0]) == size):
+            if size == 1 or (column[0] == column[-1] and column.count(column[0]) == size):
                 self.constant[name] = column[0]
             elif isinstance(column, range):
                 self.counted[name] = column.start
@@ -53,8 +50,10 @@ class Rows:
 
     @classmethod
     def of(cls, names: str, rows: Sequence[Sequence[Any]], **more: Any) -> "Rows":
+        if len(rows) == 1:
+            return cls(1, dict(zip(names.split(), rows[0], strict=True)), **more)
         columns = zip(names.split(), zip(*rows, strict=True), strict=True)
-        return cls(len(rows), **dict(columns), **more)
+        return cls(len(rows), None, **dict(columns), **more)
 
     @property
     def names(self) -> str:
@@ -78,6 +77,8 @@ class Dialect:
     def translate(self, query: Query) -> tuple[str, list[Any]]:
         """The statement and its values, in order, as the driver takes them."""
         text, parameters = query
+        if not parameters and (known := self._compiled.get(text)):
+            return known[0], []
         rows: Rows | None = parameters.get("rows")
         shape = (text, *rows.constant, 0, *rows.counted, 0, *rows.varying) if rows else text
         if shape not in self._compiled:
@@ -86,7 +87,9 @@ class Dialect:
             self._compiled[shape] = self._compile(text, rows)
         statement, names, lists = self._compiled[shape]
         if rows:
-            parameters = {**parameters, **rows.constant, **rows.counted, **self._bind_rows(rows)}
+            parameters = parameters | rows.constant
+            if rows.varying:
+                parameters |= rows.counted | self._bind_rows(rows)
         if lists:
             parameters = parameters | {name: self._bind_list(parameters[name]) for name in lists}
         return statement, [parameters[name] for name in names]
@@ -166,8 +169,6 @@ class Sqlite(Dialect):
 
     def _bind_rows(self, rows: Rows) -> dict[str, Any]:
         columns = list(rows.varying.values())
-        if not columns:
-            return {}
         return {
             "rows": _dump(columns[0] if len(columns) == 1 else list(zip(*columns, strict=True)))
         }

@@ -28,7 +28,7 @@ T = TypeVar("T")
 
 # A wait for the lock cannot be interrupted, so each is short and the store tries again.
 _BUSY_SECONDS = 0.1
-_WATCH_SECONDS = 0.005
+_WATCH_SECONDS = 0.008
 # Under the 1,000 pages at which other programs' connections checkpoint by default.
 _WAL_BYTES = 3_500_000
 

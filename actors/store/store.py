@@ -3,14 +3,14 @@
 import copy
 import itertools
 import math
-from collections.abc import AsyncIterator, Callable, Collection, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import outcome
 import trio
-from trio.lowlevel import Abort, enable_ki_protection
+from trio.lowlevel import Abort, current_task, enable_ki_protection, wait_task_rescheduled
 
 from actors.backoff import full_jitter
 from actors.nurseries import unwrapped_nursery
@@ -40,8 +40,14 @@ class _Request:
     items: Sequence[Any] | None = None  # Joined with those of like requests into one call.
     write: bool = True
     timeout: float = REPLY_TIMEOUT
-    task: Any = None  # Who waits for it in the queue.
-    in_flight: bool = False
+    task: Any = None  # Who waits for it.
+    queue: "list[_Request] | None" = None  # Where it waits, until its transaction begins.
+
+    def withdraw(self, _: object) -> Abort:
+        if self.queue is None:
+            return Abort.FAILED
+        self.queue.remove(self)
+        return Abort.SUCCEEDED
 
 
 class _TryAlone(Exception):
@@ -92,12 +98,11 @@ class Store:
         result: T = await self._persist(_Request(operation, args))
         return result
 
-    async def write_merged(
+    def write_merged(
         self, operation: Callable[..., Operation[list[T]]], items: Sequence[Item], *args: Any
-    ) -> list[T]:
+    ) -> Awaitable[list[T]]:
         """`write`, for an operation that gives one result for each item, whoever's they are."""
-        results: list[T] = await self._persist(_Request(operation, args, items))
-        return results
+        return self._persist(_Request(operation, args, items))
 
     async def try_once(
         self,
@@ -128,10 +133,9 @@ class Store:
         return result
 
     async def _persist(self, request: _Request) -> Any:
-        await trio.lowlevel.checkpoint_if_cancelled()
         share = request.write and (request.items is not None or self.shares_commits)
-        deadline = trio.current_time() + PATIENCE
-        for failures in itertools.count(1):
+        failures, deadline = 0, math.inf
+        while True:
             try:
                 if share:
                     return await self._share(request, self._queue)
@@ -140,6 +144,7 @@ class Store:
             except _TryAlone:
                 share = False
             except (StoreAway, Contended) as error:
+                failures, deadline = failures + 1, min(deadline, trio.current_time() + PATIENCE)
                 if error.in_doubt or trio.current_time() > deadline:
                     raise
                 share = share and not isinstance(error, Contended)
@@ -147,20 +152,12 @@ class Store:
 
     @enable_ki_protection
     async def _share(self, request: _Request, queue: list[_Request]) -> Any:
-        def withdraw(_: object) -> Abort:
-            if request.in_flight:
-                return Abort.FAILED
-            request.task = None
-            if queue is self._riders:
-                queue.remove(request)
-            return Abort.SUCCEEDED
-
         self._check_open()
-        request.task, request.in_flight = trio.lowlevel.current_task(), False
+        request.task, request.queue = current_task(), queue
         queue.append(request)
         if len(self._queue) == 1:
             self._queued.ring()
-        return await trio.lowlevel.wait_task_rescheduled(withdraw)
+        return await wait_task_rescheduled(request.withdraw)
 
     @enable_ki_protection
     async def _commit_shared(self) -> None:
@@ -169,7 +166,7 @@ class Store:
             while self._queue or not self._closed:
                 if not self._queue:
                     await self._queued.wait(math.inf)
-                batch = [each for each in self._queue[:_MOST_SHARERS] if each.task]
+                batch = self._queue[:_MOST_SHARERS]
                 del self._queue[:_MOST_SHARERS]
                 if batch:
                     batch += self._riders
@@ -178,7 +175,7 @@ class Store:
 
     async def _answer(self, batch: list[_Request]) -> None:
         for request in batch:
-            request.in_flight = True
+            request.queue = None
         replies: list[outcome.Outcome[Any]]
         try:
             replies = [outcome.Value(result) for result in await self._run(batch)]
@@ -214,7 +211,7 @@ class Store:
             with trio.CancelScope(shield=True):
                 results = await self.driver.transact(work, write=write, timeout=requests[0].timeout)
         except InDoubt as error:
-            error.transaction = opened[0]
+            error.transaction = opened[0] if opened else None
             raise
         if write:
             self.publish(opened[0])
@@ -244,8 +241,9 @@ def _merge_key(request: _Request) -> Any:
 def _run_merged(tx: Transaction, requests: list[_Request]) -> Operation[list[list[Any]]]:
     first = requests[0]
     items = [item for request in requests for item in request.items or ()]
-    results = iter((yield from first.operation(tx, items, *first.arguments)))
-    return [list(itertools.islice(results, len(request.items or ()))) for request in requests]
+    results = yield from first.operation(tx, items, *first.arguments)
+    ends = itertools.accumulate([len(request.items or ()) for request in requests], initial=0)
+    return [results[start:end] for start, end in itertools.pairwise(ends)]
 
 
 @asynccontextmanager

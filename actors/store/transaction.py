@@ -1,7 +1,7 @@
 """What operations share within one transaction: the time, and what is to follow its commit."""
 
 import zlib
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Collection, Iterable
 from typing import Any, Protocol
 
@@ -47,7 +47,7 @@ class Transaction:
         self.events: list[Event] = []
         self.hints: set[Topic] = set()
         self.ended: list[int] = []
-        self.settled: Counter[int] = Counter()
+        self.settled: dict[int, int] = defaultdict(int)
         """Attempts that were settled, by claim token."""
         self._counts: dict[tuple[str, str], list[int]] = defaultdict(lambda: [0] * len(STATES))
 

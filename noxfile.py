@@ -1,0 +1,84 @@
+"""Sessions. Plain `nox` runs lint, types and tests."""
+
+import shutil
+from pathlib import Path
+
+import nox
+
+nox.options.sessions = ["lint", "types", "tests"]
+nox.options.reuse_venv = "yes"
+
+PROJECT = nox.project.load_toml("pyproject.toml")
+EXTRAS = PROJECT["project"]["optional-dependencies"]
+
+
+def group(name):
+    return nox.project.dependency_groups(PROJECT, name)
+
+
+def install_wheel(session, *requirements):
+    """Install the package as users get it, and leave the source tree so that it is not imported."""
+    scratch = Path(session.create_tmp()).resolve()
+    shutil.rmtree(scratch)
+    session.run("python", "-m", "pip", "wheel", "-q", "--no-deps", "-w", scratch / "dist", ".")
+    [wheel] = (scratch / "dist").glob("*.whl")
+    session.install(f"{wheel}[{','.join(EXTRAS)}]", *requirements)
+    session.install("--force-reinstall", "--no-deps", str(wheel))
+    for directory in ("tests", "examples", "docs"):
+        shutil.copytree(
+            directory, scratch / directory, ignore=shutil.ignore_patterns("__pycache__")
+        )
+    for file in ("pyproject.toml", "README.md", "CHANGELOG.md", "LICENSE"):
+        shutil.copy(file, scratch)
+    session.chdir(scratch)
+
+
+@nox.session
+def lint(session):
+    session.install(*group("lint"))
+    session.run("ruff", "check")
+    session.run("ruff", "format", "--check")
+    session.run("lint-imports", env={"PYTHONPATH": "."})
+
+
+@nox.session
+def types(session):
+    session.install("-e", f".[{','.join(EXTRAS)}]", *group("types"))
+    session.run("mypy")
+
+
+@nox.session
+def tests(session):
+    """For another Python: nox -s tests --force-python 3.12"""
+    install_wheel(session, *group("test"))
+    session.run("python", "-m", "pytest", "-q", "-n", "3", *session.posargs)
+
+
+@nox.session
+def lowest(session):
+    """The tests, on the lowest version of each dependency that pyproject.toml allows."""
+    declared = [*PROJECT["project"]["dependencies"], *(r for rs in EXTRAS.values() for r in rs)]
+    pins = [requirement.split(",")[0].replace(">=", "==") for requirement in declared]
+    install_wheel(session, *pins, *group("test"))
+    session.run("python", "-m", "pytest", "-q", "-n", "3", *session.posargs)
+
+
+@nox.session
+def bench(session):
+    """Ratios against peers. Run nothing else meanwhile."""
+    install_wheel(session, *group("bench"))
+    session.run("python", "-m", "tests.bench", *session.posargs)
+
+
+@nox.session
+def soak(session):
+    """A million jobs through hundreds of kills, on each database."""
+    install_wheel(session)
+    session.run("python", "-m", "tests.soak", *session.posargs)
+
+
+@nox.session
+def simulate(session):
+    """More seeds of the simulation than the tests run: nox -s simulate -- FIRST LAST"""
+    install_wheel(session)
+    session.run("python", "-m", "tests.simulation", *(session.posargs or ["200", "5199"]))

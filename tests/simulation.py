@@ -1,0 +1,238 @@
+"""Real workers on virtual time and the real SQL, with store calls that fail on cue.
+
+`python -m tests.simulation FIRST LAST` runs a range of seeds. A failure replays from its seed.
+"""
+
+import contextlib
+import logging
+import random
+import sys
+from collections import Counter, defaultdict
+from unittest import mock
+
+import trio
+import trio.testing
+
+import actors
+from actors.client.client import Client, run_client
+from actors.rules.errors import InDoubt, StoreAway
+from actors.store import claim
+from actors.store.memory import MemoryDriver
+from actors.store.sql import drive
+from actors.store.sqlite_connection import DIALECT, executor
+from actors.store.store import open_store
+from actors.store.transaction import Transaction
+from actors.tasks.codec import DEFAULT_CODEC
+from tests.support import invariants
+
+LEASE = 2.0
+STORM = 10.0
+RATE = 3
+CAPS = {"capped": (2, 0), "keyed": (0, 1)}
+
+
+class Link:
+    """One process's way to the shared database."""
+
+    dialect, location, commits = DIALECT, "simulation", 0
+
+    def __init__(self, world):
+        self.world = world
+        self.away_until = 0.0
+
+    async def transact(self, work, *, write, timeout):
+        world = self.world
+        await trio.sleep(world.random.choice([0, 0, 0.001, 0.02]))
+        world.calls += 1
+        fault = world.faults.get(world.calls) if trio.current_time() < STORM else None
+        if fault == "before" or trio.current_time() < self.away_until:
+            raise StoreAway("the connection failed")
+        if fault == "lost commit" and write:
+            raise InDoubt("the connection failed, and the commit never arrived")
+        result = await world.database.transact(work, write=write, timeout=timeout)
+        if write:
+            world.check()
+            if fault == "after":
+                raise InDoubt("the connection failed after the commit")
+        return result
+
+    def announce(self, topics):
+        for store in self.world.stores:
+            if store.driver is not self and self.world.random.random() < 0.7:
+                store.hints.ring(topics)
+
+    async def relay_hints(self, hints):
+        pass
+
+
+class World:
+    def __init__(self, seed):
+        self.random = random.Random(seed)
+        kinds = ["before", "after", "lost commit"]
+        self.faults = {self.random.randrange(20, 700): self.random.choice(kinds) for _ in range(40)}
+        self.calls = 0
+        self.stores = []
+        self.database = MemoryDriver(1.8e9)
+        self.jobs, self.changes = {}, -1
+        self.tokens = defaultdict(set)  # Of every claim of each job.
+        self.rated_claims = []
+        self.runs, self.returns = Counter(), Counter()  # By job and phase.
+        self.log = []
+
+    def check(self):
+        connection = self.database.connection
+        if self.changes == connection.total_changes:
+            return
+        self.changes, now = connection.total_changes, self.database.now()
+        before = self.jobs
+        check = invariants.check(Transaction(DIALECT, now), CAPS)
+        self.jobs = drive(check, executor(connection))
+        for job in before.values():
+            assert not job.finished_at or self.jobs[job.id] == job, "a job ended twice"
+        for job in self.jobs.values():
+            if job.token and job.token not in self.tokens[job.id]:
+                self.tokens[job.id].add(job.token)
+                if job.task == "rated":
+                    self.rated_claims.append(now)
+                    assert sum(at >= now - 1 for at in self.rated_claims) <= RATE
+
+    @contextlib.asynccontextmanager
+    async def open_client(self, link):
+        async with open_store(link) as store:
+            self.stores.append(store)
+            async with run_client(Client(store, None, DEFAULT_CODEC, None, None)) as client:
+                yield client
+
+    def define_tasks(self):
+        async def behave(*_):
+            job = actors.current_job()
+            self.runs[job.id, job.phase] += 1
+            self.log.append((trio.current_time(), job.id, job.phase))
+            await trio.sleep(self.random.choice([0, 0.05, 0.5, 3]))
+            roll = self.random.random()
+            if roll < 0.2 and job.phase != "abort":
+                raise self.random.choice(
+                    [OSError(), OSError(), actors.Snooze(0.3), actors.GiveUp()]
+                )
+            self.returns[job.id, job.phase] += 1
+
+        async def finalize(value, children):
+            async for child in children:
+                assert child.state.finished
+            await behave()
+
+        async def work():
+            await behave()
+
+        async def parent(depth: int):
+            calls = [self.call(depth + 1) for _ in range(self.random.randrange(4))]
+            actors.current_job().spawn_children(calls, optional=self.random.random() < 0.3)
+            await behave()
+
+        def task(name, function=work, **policy):
+            retry = actors.Retry(attempts=3, base=0.2)
+            return actors.task(name=name, retry=retry, **policy)(function)
+
+        self.parent = task("parent", parent, finalize=finalize, abort=behave)
+        self.leaves = [
+            task("plain", timeout=2),
+            task("capped", max_concurrent=2),
+            task("keyed", max_concurrent_per_key=1),
+            task("rated", rate_limit=f"{RATE}/s", breaker=actors.Breaker(2, 5, 1)),
+        ]
+
+    def call(self, depth=0):
+        if depth < 2 and self.random.random() < 0.3:
+            return self.parent.bind(depth)
+        delay = self.random.choice([None, None, 1])
+        return (
+            self.random.choice(self.leaves)
+            .bind()
+            .options(key=self.random.choice("ab"), delay=delay)
+        )
+
+    async def keep_a_worker(self):
+        """Run workers one after another, each of which meets a bad end until the storm is over."""
+        async with trio.open_nursery() as nursery:
+            while True:
+                link, scope = Link(self), trio.CancelScope()
+                nursery.start_soon(self.serve, link, scope)
+                await trio.sleep(self.random.uniform(1, 6))
+                if trio.current_time() > STORM:
+                    return
+                fate = self.random.choice(["kill", "cut off", "stop"])
+                if fate == "cut off":
+                    link.away_until = trio.current_time() + self.random.uniform(0.5, 3) * LEASE
+                    await trio.sleep(3 * LEASE)
+                if fate == "kill":
+                    link.away_until = float("inf")
+                scope.cancel()
+
+    async def serve(self, link, scope):
+        with scope, contextlib.suppress(InDoubt):
+            async with self.open_client(link) as client:
+                tasks = [self.parent, *self.leaves]
+                await actors.serve_worker(client, tasks, concurrency=4, lease=LEASE)
+
+    async def produce(self, client):
+        acknowledged = []
+        while trio.current_time() < STORM:
+            first, second = self.call(), self.call()
+            needs = self.random.choice([[], [first], acknowledged[-1:]])
+            with contextlib.suppress(InDoubt, actors.ConfigError):
+                acknowledged += await client.enqueue_many([first, second.options(depends_on=needs)])
+                if self.random.random() < 0.3:
+                    await self.random.choice(acknowledged).cancel()
+            await trio.sleep(self.random.uniform(0, 2))
+        return acknowledged
+
+    async def run(self):
+        self.define_tasks()
+        async with self.open_client(Link(self)) as client, trio.open_nursery() as nursery:
+            for _ in range(3):
+                nursery.start_soon(self.keep_a_worker)
+            acknowledged = await self.produce(client)
+            # One worker that meets no fault, in case the last of the others never started.
+            nursery.start_soon(self.serve, Link(self), trio.CancelScope())
+            with trio.fail_after(300):
+                await client.wait_idle()
+            nursery.cancel_scope.cancel()
+
+        assert {job.id for job in acknowledged} <= self.jobs.keys()
+        for job in self.jobs.values():
+            runs = sum(self.runs[job.id, phase] for phase in ("run", "finalize", "abort"))
+            assert runs <= len(self.tokens[job.id]), f"{job} ran without a claim"
+            if job.state == "completed":
+                assert self.returns[job.id, "finalize" if job.task == "parent" else "run"], job
+                assert not self.runs[job.id, "abort"], job
+            elif job.task == "parent" and job.phase:
+                assert self.runs[job.id, "abort"], f"{job} was never aborted"
+        return self.log
+
+
+def simulate(seed):
+    """Run one seed, and return when each attempt started."""
+
+    async def main():
+        world = World(seed)
+        with contextlib.closing(world.database):
+            return await world.run()
+
+    random.seed(seed)
+    trio._core._run._r.seed(seed)
+    with (
+        mock.patch.object(trio._core._run, "_ALLOW_DETERMINISTIC_SCHEDULING", True),
+        # The only reading of a real clock that steers the runtime.
+        mock.patch.object(claim, "time", mock.Mock(perf_counter=iter(range(10**9)).__next__)),
+        mock.patch.object(logging.getLogger("actors"), "disabled", True),
+    ):
+        try:
+            return trio.run(main, clock=trio.testing.MockClock(autojump_threshold=0))
+        except BaseException as error:
+            error.add_note(f"replay with: python -m tests.simulation {seed} {seed}")
+            raise
+
+
+if __name__ == "__main__":
+    seeds = range(int(sys.argv[1]), int(sys.argv[2]) + 1)
+    print(f"{len(seeds)} seeds, {sum(len(simulate(seed)) for seed in seeds)} attempts, no fault")

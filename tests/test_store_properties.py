@@ -1,0 +1,166 @@
+"""Random trees, graphs, cancels and crashes, driven through the real store by competing actors."""
+
+import contextlib
+import random
+
+import pytest
+import trio
+
+import actors
+from actors.rules.errors import Contended
+from actors.rules.gate import Scope
+from actors.rules.history import Failure
+from actors.rules.policy import Limits, SharedPolicy
+from actors.rules.states import FINISHED, Phase
+from actors.rules.work import Ending, Outcome, Placement, Spawn
+from actors.store import leases, pruning, steering, timers
+from actors.store.claim import Request, Turns, claim
+from actors.store.enqueue import enqueue
+from actors.store.settle import settle
+from tests.support import invariants
+
+CAPS = {"capped": (2, 0), "keyed": (0, 1)}
+TASKS = ["plain", *CAPS]
+POLICIES = {
+    Scope(task=task): SharedPolicy(Limits(cap=in_all), Limits(cap=per_key))
+    for task, (in_all, per_key) in CAPS.items()
+}
+
+
+def silence(tx, worker_id):
+    yield "UPDATE actors_workers SET heartbeat_at = 0 WHERE id = :id", {"id": worker_id}
+
+
+class Actor:
+    """A producer, an operator and a worker in one, with no runtime between it and the store."""
+
+    def __init__(self, store, random, world):
+        self.store, self.random, self.world = store, random, world
+        self.held, self.stale = [], []
+
+    async def register(self):
+        self.id = await self.store.write(leases.register, 1000.0, {"name": "actor"}, POLICIES)
+        self.token, self.turns = leases.first_token(self.id), Turns()
+
+    def new_jobs(self, most, children=False):
+        pick, chance, jobs = self.random.choice, self.random.random, []
+        for entry in range(self.random.randint(not children, most)):
+            task, keyed = pick(TASKS), chance() < 0.15
+            placement = Placement(
+                pick("ab"),
+                task,
+                key=pick("xyz") if task == "keyed" else "",
+                rank=pick([0, 0, 1]),
+                fail_fast=pick([0, 1]),
+                delay=0.002 if chance() < 0.1 else None,
+                expires_in=0.002 if chance() < 0.05 else None,
+                optional=int(children and chance() < 0.3),
+            )
+            if keyed:
+                placement = placement._replace(
+                    task="plain", key="", unique_key=pick("uv"), replace=chance() < 0.5
+                )
+            needs = [~self.random.randrange(entry)] if entry and chance() < 0.3 else []
+            needs += self.some_ids(1) if chance() < 0.2 else []
+            jobs.append((placement, "{}", tuple(needs)))
+        return jobs
+
+    def some_ids(self, count):
+        known = sorted(self.world.jobs)[-25:]
+        return self.random.sample(known, min(count, len(known)))
+
+    async def enqueue(self):
+        with contextlib.suppress(actors.ConfigError):
+            ids = await self.store.write(enqueue, self.new_jobs(4))
+            self.world.acknowledged.update(map(abs, ids))
+
+    async def claim(self):
+        self.token += 1
+        request = Request(self.token, self.random.randint(1, 6), TASKS)
+        self.held += (await self.store.write(claim, request, self.turns)).claims
+
+    def outcome(self, held, calm):
+        roll = 0 if calm else self.random.random()
+        if roll < 0.4:
+            ending = Ending.ABORTED if held.phase == Phase.ABORT else Ending.COMPLETED
+            return Outcome(held, ending, "1")
+        if roll < 0.7 and held.phase == Phase.RUN:
+            steps = [self.random.random() < 0.6 for _ in range(2)]
+            spawn = Spawn(self.new_jobs(3, children=True), *steps)
+            return Outcome(held, Ending.SPAWNED, "0", spawn=spawn)
+        if roll < 0.9:
+            delay = self.random.choice([None, 0.0, 0.002])
+            return Outcome(held, Ending.FAILED, failure=Failure("Error", "planned"), delay=delay)
+        return Outcome(held, self.random.choice([Ending.SNOOZED, Ending.RELEASED]), delay=0.001)
+
+    async def settle(self, calm=False):
+        self.random.shuffle(self.held)
+        count = len(self.held) if calm else self.random.randint(0, len(self.held))
+        batch, self.held = self.held[:count], self.held[count:]
+        outcomes = [self.outcome(each, calm) for each in batch]
+        assert await self.store.write(settle, outcomes) == len(outcomes)
+        self.stale += batch
+
+    async def settle_again(self):
+        outcomes = [self.outcome(each, False) for each in self.stale[-5:]]
+        assert await self.store.write(settle, outcomes) == 0
+
+    async def crash(self):
+        await self.store.write(silence, self.id)
+        assert (await self.store.write(leases.rescue, self.id, 1000.0))[1] == len(self.held)
+        self.stale, self.held = self.stale + self.held, []
+        await self.register()
+
+    async def cancel(self):
+        await self.store.write(steering.cancel, self.some_ids(2))
+
+    async def replay(self):
+        await self.store.write(steering.replay, self.some_ids(6))
+
+    async def fire(self):
+        await self.store.write(timers.fire)
+
+    async def purge(self):
+        doomed = await self.store.read(pruning.find_purgeable, self.some_ids(2))
+        self.world.purged.update(job for job, _ in doomed.jobs)
+        await self.store.write(pruning.delete, doomed.jobs)
+
+    async def run(self, steps):
+        moves = [self.enqueue, self.claim, self.settle] * 3
+        moves += [self.settle_again, self.crash, self.cancel, self.replay, self.fire, self.purge]
+        for _ in range(steps):
+            with contextlib.suppress(Contended):
+                await self.random.choice(moves)()
+            await self.world.check()
+
+
+class World:
+    def __init__(self, store):
+        self.store = store
+        self.jobs, self.acknowledged, self.purged, self.completed = {}, set(), set(), set()
+
+    async def check(self):
+        acknowledged, completed = set(self.acknowledged), set(self.completed)
+        jobs = self.jobs = await self.store.read(invariants.check, CAPS)
+        assert acknowledged - self.purged <= jobs.keys()
+        assert all(jobs[each].state == "completed" for each in completed if each in jobs)
+        self.completed |= {job.id for job in jobs.values() if job.state == "completed"}
+
+
+@pytest.mark.parametrize("seed", range(8))
+async def test_the_promises_hold_through_any_history(client, seed):
+    world = World(client._store)
+    team = [Actor(client._store, random.Random(f"{seed} {n}"), world) for n in range(3)]
+    async with trio.open_nursery() as nursery:
+        for actor in team:
+            await actor.register()
+            nursery.start_soon(actor.run, 70)
+
+    with trio.fail_after(60):
+        while any(job.state not in FINISHED for job in world.jobs.values()):
+            for actor in team:
+                await actor.fire()
+                await actor.claim()
+                await actor.settle(calm=True)
+            await world.check()
+    assert len(world.completed) > 10
