@@ -79,7 +79,7 @@ async def finalize(count, limit, error_for=lambda ids: None):
     """The batches that a store took, from `count` senders who all wait on a tiny channel."""
     written = []
 
-    async def try_once(operation, batch):
+    async def try_once(operation, batch, **_):
         await trio.lowlevel.checkpoint()
         ids = [each.claim.id for each in batch]
         if error := error_for(ids):

@@ -173,6 +173,7 @@ async def test_a_wrong_port_password_or_database_gives_one_line(cluster, postgre
 
 async def open_without_asyncpg(url):
     sys.modules["asyncpg"] = None
+    sys.modules.pop("actors.store.postgres", None)  # The parent process has imported it.
     assert "[postgres]" in await refusal(url, actors.ActorsError)
 
 
