@@ -163,6 +163,7 @@ async def test_an_actor_that_dies_takes_the_worker_down(sqlite_url, monkeypatch,
     task = actors.task(lambda: None, name="task")
     async with actors.open_client(sqlite_url) as client:
         await client.enqueue(task.bind())
-        error = pytest.RaisesGroup(ZeroDivisionError, flatten_subgroups=True, allow_unwrapped=True)
-        with trio.fail_after(30), error:
+        with trio.fail_after(30), pytest.raises((ZeroDivisionError, ExceptionGroup)) as caught:
             await actors.serve_worker(client, [task])
+    # Its neighbours may add that their channels broke.
+    assert ExceptionGroup("", [caught.value]).subgroup(ZeroDivisionError)
