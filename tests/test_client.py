@@ -329,3 +329,26 @@ async def test_a_closed_client_says_so(url):
     for method in (job.info, job.result, client.wait_idle, lambda: client.enqueue(double.bind(1))):
         with trio.fail_after(10), pytest.raises(actors.ActorsError, match="closed"):
             await method()
+
+
+async def test_a_wait_that_begins_after_a_replay_never_gets_the_earlier_end(client, monkeypatch):
+    job = await client.enqueue(double.bind(1))
+    await job.cancel()
+    read, replied, release = client._store.read, trio.Event(), trio.Event()
+
+    async def slow_read(*args):
+        monkeypatch.undo()
+        rows = await read(*args)
+        replied.set()
+        await release.wait()
+        return rows
+
+    monkeypatch.setattr(client._store, "read", slow_read)
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(job.result)
+        await until(replied.is_set)
+        nursery.cancel_scope.cancel()
+    assert await job.replay()
+    async with actors.open_worker(client, [double]):
+        release.set()
+        assert await result(job) == 2
