@@ -9,7 +9,8 @@ from typing import Any, TypeVar
 
 import cattrs
 
-from actors.client.client import Client, check_options, run_client
+from actors.client.client import Client, run_client
+from actors.client.options import check_options
 from actors.rules import values
 from actors.rules.errors import ConfigError
 from actors.rules.records import EventKind, JobInfo

@@ -1,7 +1,7 @@
 """Workers: running a client's jobs."""
 
 from collections.abc import AsyncIterator, Iterable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from typing import NoReturn, Unpack
 
 import trio
@@ -68,7 +68,9 @@ async def open_worker(
             try:
                 yield Worker(runtime)
             except Exception:
-                await _wind_down(runtime)
+                # A cancel ends the wait, but must not hide the error.
+                with suppress(trio.Cancelled):
+                    await _wind_down(runtime)
                 raise
             await _wind_down(runtime)
         finally:

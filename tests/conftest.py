@@ -1,11 +1,17 @@
 """Fixtures that run each test on both databases."""
 
 import os
+import signal
 
 import pytest
 
 import actors
 from tests.support import postgres
+
+pytest_plugins = ["tests.support.stage"]
+
+# A shell starts a background command with Ctrl-C ignored, and our subprocesses would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def missing(what):

@@ -8,8 +8,6 @@ from actors import Breaker
 from tests.support.stage import AT_ONCE, ONCE, claim_rounds, hold_for, states
 from tests.support.waiting import idle, reaches, result
 
-pytest_plugins = ["tests.support.stage"]
-
 
 async def trip(client, stage, work, times=1, **options):
     stage.fail("bad")

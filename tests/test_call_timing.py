@@ -9,8 +9,6 @@ import actors
 from tests.support.stage import AT_ONCE, START, claim_rounds, error_types, states
 from tests.support.waiting import idle, reaches, result
 
-pytest_plugins = ["tests.support.stage"]
-
 
 def newest(work, label, **options):
     return work.bind(label).options(unique_key="u", on_duplicate="replace", **options)

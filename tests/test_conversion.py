@@ -165,7 +165,7 @@ KEPT = [
 ]
 
 
-@pytest.mark.parametrize(("kind", "value"), KEPT, ids=lambda each: ascii(each)[:30])
+@pytest.mark.parametrize(("kind", "value"), KEPT, ids=range(len(KEPT)))
 async def test_a_value_survives_as_argument_and_as_result(memory, kind, value):
     received = []
     returned = await run(memory, echo(kind, received).bind(value))

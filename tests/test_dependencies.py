@@ -7,8 +7,6 @@ import actors
 from tests.support.stage import AT_ONCE, ONCE, claim_rounds, error_types, states
 from tests.support.waiting import idle, reaches, result
 
-pytest_plugins = ["tests.support.stage"]
-
 
 async def test_a_graph_of_calls_jobs_and_ids_runs_in_order(client, stage):
     work = stage.task(retry=AT_ONCE)

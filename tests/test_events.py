@@ -11,8 +11,6 @@ from actors import Progress, Retry
 from tests.support.stage import AT_ONCE, ONCE, error_types
 from tests.support.waiting import idle, reaches, result, until
 
-pytest_plugins = ["tests.support.stage"]
-
 
 def drain(events):
     received = []

@@ -9,7 +9,8 @@ import trio
 
 import actors
 from actors.store import leases
-from actors.store.claim import Request, Turns, claim
+from actors.store.claim import Request, claim
+from actors.store.turns import Turns
 from tests.conftest import missing
 from tests.support.connections import connect, sql
 from tests.support.postgres import Bouncer, Cluster, find_pgbouncer

@@ -10,8 +10,9 @@ import actors
 from actors.rules.history import Failure
 from actors.rules.work import Ending, Outcome
 from actors.store import leases
-from actors.store.claim import Request, Turns, claim
+from actors.store.claim import Request, claim
 from actors.store.settle import settle
+from actors.store.turns import Turns
 from tests.support.connections import connect, is_postgres, sql
 from tests.support.processes import Processes, Record
 from tests.support.waiting import idle, result, until

@@ -8,8 +8,6 @@ from tests.support.effort import metered_client, stored_rows
 from tests.support.stage import ONCE, claim_rounds, hold_for, states
 from tests.support.waiting import idle, result, until
 
-pytest_plugins = ["tests.support.stage"]
-
 
 @pytest.mark.parametrize(
     "scope",

@@ -11,8 +11,6 @@ from actors import QueuePolicy, Rate, Retry, RetryAfter
 from tests.support.stage import AT_ONCE, ONCE, START, claim_rounds, error_types, hold_for, states
 from tests.support.waiting import idle, reaches, result, until
 
-pytest_plugins = ["tests.support.stage"]
-
 
 def shortest_span(times, count):
     """The least time in which `count` starts happened."""

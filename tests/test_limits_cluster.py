@@ -12,8 +12,6 @@ from tests.support.processes import Record
 from tests.support.stage import canary, claim_rounds
 from tests.support.waiting import idle, reaches, until
 
-pytest_plugins = ["tests.support.stage"]
-
 
 async def occupy(record: Record, scope: str, error: str = "") -> None:
     """Stay until the test says go."""

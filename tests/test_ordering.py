@@ -8,8 +8,6 @@ import actors
 from actors import QueuePolicy
 from tests.support.waiting import idle, until
 
-pytest_plugins = ["tests.support.stage"]
-
 
 async def drain(client, stage, calls, **options):
     await client.enqueue_many(calls)

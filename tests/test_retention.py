@@ -14,8 +14,6 @@ from tests.support.effort import stored_rows
 from tests.support.stage import ONCE, states
 from tests.support.waiting import idle, reaches, result, until
 
-pytest_plugins = ["tests.support.stage"]
-
 NOTHING = Retention(keep=0, min_age=0)
 
 

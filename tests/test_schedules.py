@@ -14,8 +14,6 @@ from tests.support.processes import Processes, Record
 from tests.support.stage import START
 from tests.support.waiting import idle, until
 
-pytest_plugins = ["tests.support.stage"]
-
 HOUR = 3600
 
 

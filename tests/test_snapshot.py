@@ -13,8 +13,6 @@ from tests.support.effort import metered_client
 from tests.support.stage import ONCE, START, hold_for
 from tests.support.waiting import reaches, result, until
 
-pytest_plugins = ["tests.support.stage"]
-
 
 async def test_an_empty_store_has_a_zero_for_every_state(client):
     snapshot = await client.snapshot()

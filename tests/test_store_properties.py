@@ -14,9 +14,10 @@ from actors.rules.policy import Limits, SharedPolicy
 from actors.rules.states import FINISHED, Phase
 from actors.rules.work import Ending, Outcome, Placement, Spawn
 from actors.store import leases, pruning, steering, timers
-from actors.store.claim import Request, Turns, claim
+from actors.store.claim import Request, claim
 from actors.store.enqueue import enqueue
 from actors.store.settle import settle
+from actors.store.turns import Turns
 from tests.support import invariants
 
 CAPS = {"capped": (2, 0), "keyed": (0, 1)}

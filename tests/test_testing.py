@@ -9,8 +9,6 @@ import actors
 from actors.testing import assert_enqueued, open_test_client, run_job
 from tests.support.stage import START
 
-pytest_plugins = ["tests.support.stage"]
-
 
 @actors.task
 def scale(number: int, offset: int = 0) -> int:

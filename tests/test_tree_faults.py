@@ -14,8 +14,6 @@ from tests.support.processes import Record
 from tests.support.stage import ONCE, error_types, states
 from tests.support.waiting import idle, reaches, result, until
 
-pytest_plugins = ["tests.support.stage"]
-
 
 @pytest.mark.parametrize("ending", ["error", "timeout", "cancel", "expiry"])
 async def test_a_waiter_moves_on_however_its_job_ends(client, stage, ending):

@@ -10,8 +10,6 @@ from actors import Retry
 from tests.support.stage import AT_ONCE, ONCE, claim_rounds, error_types, states
 from tests.support.waiting import idle, reaches, result
 
-pytest_plugins = ["tests.support.stage"]
-
 BOTH = ("finalize", "abort")
 
 

@@ -23,10 +23,10 @@ from actors.client import events as event_log
 from actors.client.events import Events
 from actors.client.filters import Filters, job_id, read_filter, read_scope
 from actors.client.job import Job
+from actors.client.options import Headers, check_headers, check_options, list_calls
 from actors.client.results import Results
 from actors.nurseries import unwrapped_nursery
 from actors.rules import values
-from actors.rules.errors import ConfigError
 from actors.rules.records import JobInfo
 from actors.rules.snapshot import Snapshot
 from actors.rules.states import FAILED, FINISHED, State
@@ -37,13 +37,12 @@ from actors.store.hints import Topic
 from actors.store.sql import Operation
 from actors.store.store import Store, open_store
 from actors.store.transaction import Transaction
-from actors.store.urls import check_schema, open_driver
+from actors.store.urls import open_driver
 from actors.tasks.call import Call, prepare
-from actors.tasks.codec import DEFAULT_CODEC, Codec
+from actors.tasks.codec import Codec
 from actors.tasks.task import AnyTask, Task
 
 R = TypeVar("R")
-Headers = Callable[[], Mapping[str, str]]
 OnProgress = Callable[[int], object]
 
 _BULK_BATCH = 1000
@@ -90,7 +89,7 @@ class Client:
         self, calls: Iterable[Call[R]], *, connection: Any = None
     ) -> list[Job[R]]:
         """Store all of the calls or none. With `connection`, do so in its open transaction."""
-        listed = _listed(calls)
+        listed = list_calls(calls)
         if not listed:
             await trio.lowlevel.checkpoint()
             return []
@@ -226,35 +225,6 @@ class Client:
                 subscription._deliver(tx.events)
 
 
-def _listed(calls: Iterable[Call[R]]) -> list[Call[R]]:
-    if isinstance(calls, Call):
-        raise ConfigError("give a list of calls, as in [resize.bind(path)]")
-    return list(calls)
-
-
-def _codec(converter: cattrs.Converter | None) -> Codec:
-    if converter is not None and not isinstance(converter, cattrs.BaseConverter):
-        values.refuse("converter", converter, "give a cattrs.Converter")
-    return DEFAULT_CODEC if converter is None else Codec(converter)
-
-
-def _check_headers(headers: Headers | None) -> Headers | None:
-    if headers is not None and not callable(headers):
-        values.refuse("headers", headers, "give a function that returns a mapping")
-    return headers
-
-
-def check_options(
-    converter: cattrs.Converter | None, max_pending: Mapping[str, int] | None
-) -> tuple[Codec, Mapping[str, int] | None]:
-    if max_pending is not None and not isinstance(max_pending, Mapping):
-        values.refuse("max_pending", max_pending, 'give limits by queue, as in {"mail": 100_000}')
-    return _codec(converter), max_pending and {
-        values.name("max_pending", queue): values.integer(f"max_pending[{queue!r}]", most)
-        for queue, most in max_pending.items()
-    }
-
-
 @asynccontextmanager
 @enable_ki_protection
 async def run_client(client: Client) -> AsyncIterator[Client]:
@@ -280,28 +250,10 @@ async def open_client(
 ) -> AsyncIterator[Client]:
     """Open a SQLite file or a PostgreSQL database, and create or migrate its tables."""
     codec, max_pending = check_options(converter, max_pending)
-    _check_headers(headers)
+    check_headers(headers)
     async with (
         open_driver(url, schema, create=create) as (driver, bridge),
         open_store(driver, create=create) as store,
         run_client(Client(store, bridge, codec, max_pending, headers)) as client,
     ):
         yield client
-
-
-def enqueue_on(
-    connection: Any,
-    calls: Iterable[Call[Any]],
-    converter: cattrs.Converter | None = None,
-    schema: str | None = None,
-    headers: Headers | None = None,
-) -> list[int]:
-    """Store calls in the transaction of a sqlite3 or psycopg connection, and return their ids.
-
-    This blocks, and needs no event loop. The jobs exist once that transaction commits.
-    """
-    jobs = prepare(_listed(calls), _codec(converter), _check_headers(headers))
-    if not jobs:
-        return []
-    ids = borrowed.run(connection, check_schema(schema), functools.partial(enqueue, jobs=jobs))
-    return [abs(each) for each in ids]

@@ -1,5 +1,6 @@
 """Telling subscribers and the log what was committed."""
 
+import contextlib
 import functools
 import logging
 from collections import deque
@@ -82,5 +83,10 @@ def log(events: Sequence[Event]) -> None:
         else:
             subject = f"job {event.job_id} ({event.task})"
         message = f"{subject} {event.kind}" + (f": {event.error}" if event.error else "")
-        extra = {"job_id": event.job_id, "task": event.task}
-        logger.log(level, "%s", printable(message), extra=extra)
+        # This follows a commit, which a program's filter or record factory must not seem to undo.
+        with contextlib.suppress(Exception):
+            record = logger.makeRecord(
+                logger.name, level, __file__, 0, "%s", (printable(message),), None
+            )
+            vars(record).update(job_id=event.job_id, task=event.task)
+            logger.handle(record)

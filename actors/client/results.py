@@ -1,18 +1,19 @@
 """Waiting for jobs to end. One loop reads the store for every waiter of a client."""
 
+import copy
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 import trio
 from trio.lowlevel import enable_ki_protection
 
-from actors.rules.errors import JobNotFound, StoreAway, StoreError
+from actors.rules.errors import ActorsError, JobNotFound, StoreAway, StoreError
 from actors.rules.states import FINISHED
 from actors.store import queries
 from actors.store.hints import Bell, Topic
 from actors.store.sql import chunks
-from actors.store.store import Store
+from actors.store.store import CLOSED, Store
 
 _POLL_SECONDS = 0.5
 
@@ -21,38 +22,41 @@ def not_found(job_id: int) -> JobNotFound:
     return JobNotFound(f"there is no job {job_id}: it never existed, or it was pruned or purged")
 
 
-@dataclass
+@dataclass(eq=False)
 class _Wait:
     over: trio.Event = field(default_factory=trio.Event)
-    waiters: int = 0
-    end: queries.End | None = None
-    error: str | None = None
+    answer: queries.End | ActorsError | None = None
+
+    def give(self, answer: queries.End | ActorsError) -> None:
+        self.answer = answer
+        self.over.set()
 
 
 class Results:
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._waits: dict[int, _Wait] = {}
+        self._waits: dict[int, set[_Wait]] = {}
         self._to_read: set[int] = set()
         self._work = Bell()
         self._wanted = trio.Event()
-        self._closed: str | None = None
+        self._closed = False
 
     async def wait(self, job_id: int) -> queries.End:
         if self._closed:
-            raise StoreError(self._closed)
-        wait = self._waits.setdefault(job_id, _Wait())
-        wait.waiters += 1
+            raise StoreError(CLOSED)
+        wait, waits = _Wait(), self._waits.setdefault(job_id, set())
+        waits.add(wait)
         self.check([job_id])
         try:
             await wait.over.wait()
         finally:
-            wait.waiters -= 1
-            if not wait.waiters and self._waits.get(job_id) is wait:
+            waits.remove(wait)
+            if not waits:
                 del self._waits[job_id]
-        if wait.end is None:
-            raise StoreError(wait.error) if wait.error else not_found(job_id)
-        return wait.end
+        if isinstance(wait.answer, queries.End):
+            return wait.answer
+        assert wait.answer
+        raise wait.answer
 
     def check(self, ids: Iterable[int]) -> None:
         """Look at those of these jobs that someone waits for."""
@@ -69,32 +73,30 @@ class Results:
                     await self._work.wait(math.inf)
                     ids, self._to_read = list(self._to_read), set()
                     for chunk in chunks(ids):
-                        await self._read(list(chunk))
-        self._closed = "the client is closed; use it inside its `async with` block"
-        self._fail(list(self._waits), self._closed)
+                        await self._read(chunk)
+        self._closed = True
+        for waits in self._waits.values():
+            for wait in waits:
+                wait.give(wait.answer or StoreError(CLOSED))
 
-    async def _read(self, ids: list[int]) -> None:
+    async def _read(self, ids: Sequence[int]) -> None:
+        # A wait that begins during the read may be for a replay, and gets a read of its own.
+        waits = [(job_id, wait) for job_id in ids for wait in self._waits.get(job_id, ())]
         try:
             ends = {end.id: end for end in await self._store.read(queries.ends, ids)}
         except StoreAway:
             self._wanted.set()  # A job outlives an outage, and so does the wait for it.
-            return
         except StoreError as error:
-            self._fail(ids, str(error))
-            return
-        for job_id in ids:
-            end = ends.get(job_id)
-            if end is not None and end.state not in FINISHED:
-                self._wanted.set()
-            elif wait := self._waits.pop(job_id, None):
-                wait.end = end
-                wait.over.set()
-
-    def _fail(self, ids: list[int], error: str) -> None:
-        for job_id in ids:
-            if wait := self._waits.pop(job_id, None):
-                wait.error = error
-                wait.over.set()
+            for _, wait in waits:
+                wait.give(copy.copy(error))
+        else:
+            for job_id, wait in waits:
+                if job_id not in ends:
+                    wait.give(not_found(job_id))
+                elif ends[job_id].state in FINISHED:
+                    wait.give(ends[job_id])
+                else:
+                    self._wanted.set()
 
     @enable_ki_protection
     async def _poll(self) -> None:

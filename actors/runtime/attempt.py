@@ -23,8 +23,8 @@ from actors.tasks.signals import GiveUp, RetryAfter, Snooze
 from actors.tasks.task import AnyTask
 
 
-class _Hopeless(Exception):
-    """Wraps an error of ours that another attempt would only repeat."""
+class _Hopeless(PayloadError):
+    """One about the job's own payload, which another attempt would only repeat."""
 
 
 class Attempts:
@@ -59,7 +59,7 @@ class Attempts:
         try:
             result = self._codec.write_result(value, kind, task.name)
         except PayloadError as error:
-            raise _Hopeless from error
+            raise _Hopeless(str(error)) from None
         if not claim.phase and (job._children or task.policy.finalize):
             return self._spawned(job, task, result)
         return Outcome(claim, Ending.COMPLETED, result)
@@ -71,7 +71,7 @@ class Attempts:
             else:
                 args, kwargs = task.parameters.read(claim.arguments, self._codec)
         except PayloadError as error:
-            raise _Hopeless from error
+            raise _Hopeless(str(error)) from None
         if claim.phase:
             return step(*arguments)
         if task.is_async:
@@ -115,7 +115,7 @@ class Attempts:
         await call_next()
         if returned:
             return returned[-1]
-        raise raised[-1] if raised else ActorsError("a middleware returned without call_next()")
+        raise raised[-1] if raised else ActorsError("no middleware let call_next() succeed")
 
     def _spawned(self, job: JobContext, task: AnyTask, result: str) -> Outcome:
         outcome = Outcome(job._claim, Ending.SPAWNED, result)
@@ -136,13 +136,12 @@ class Attempts:
 
     def failed(self, claim: Claim, error: BaseException, duration: float) -> Outcome:
         """What the task's policy makes of an error."""
-        if isinstance(error, _Hopeless):
-            assert error.__cause__
-            return Outcome(claim, Ending.FAILED, failure=history.describe(error.__cause__))
         retry = self._tasks[claim.origin.task].policy.retry
         causes: list[BaseException] = []
         signal, snooze, gives_up, covered = None, 0.0, False, True
         for each in _leaves(error):
+            if isinstance(each, _Hopeless):
+                return Outcome(claim, Ending.FAILED, failure=history.describe(PayloadError(each)))
             if isinstance(each, Snooze):
                 snooze = max(snooze, each.seconds)
                 continue

@@ -42,7 +42,7 @@ class Surroundings:
     reported: Bell = field(default_factory=Bell)
 
 
-class Spawned(NamedTuple):
+class _SpawnCall(NamedTuple):
     calls: list[Call[Any]]
     optional: bool
     headers: Mapping[str, str]
@@ -52,7 +52,7 @@ class JobContext:
     """One attempt of a job. Nothing here blocks, and all of it works in a thread."""
 
     _progress: Progress | None = None
-    _children: list[Spawned] | None = None
+    _children: list[_SpawnCall] | None = None
     _returned = False
 
     def __init__(self, claim: Claim, surroundings: Surroundings) -> None:
@@ -134,7 +134,7 @@ class JobContext:
         if self._claim.phase != Phase.RUN or self._returned:
             raise ConfigError("only the first phase of a job can spawn children, while it runs")
         headers = self._surroundings.headers
-        spawned = Spawned(list(calls), optional, headers() if headers else {})
+        spawned = _SpawnCall(list(calls), optional, headers() if headers else {})
         vars(self).setdefault("_children", []).append(spawned)
 
 

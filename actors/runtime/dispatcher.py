@@ -21,6 +21,8 @@ T = TypeVar("T")
 logger = logging.getLogger("actors")
 
 _THREAD_GRACE = 1.0
+# trio has no public way to tell that a handler has left a scope open.
+_SCOPE = "_cancel_status"
 # Handlers that never wait must still leave the loop time for heartbeats.
 _SLICE_SECONDS = 0.01
 
@@ -72,15 +74,22 @@ class Dispatcher:
         self._outcomes = outcomes
         with claimed, outcomes:
             async with trio.open_nursery() as self._nursery:
-                async for batch in claimed:
-                    self.batch = len(batch)
-                    self._ready += batch
-                    self._wake_runners(1)
-                    while len(self._ready) > self._concurrency:
-                        self._taken = trio.Event()
-                        await self._taken.wait()
-                self._closed = True
-                self._idle.unpark_all()
+                try:
+                    await self._hand_out(claimed)
+                except BaseException:  # Another actor has died. No thread may keep that quiet.
+                    self.interrupt()
+                    raise
+
+    async def _hand_out(self, claimed: trio.MemoryReceiveChannel[list[Claim]]) -> None:
+        async for batch in claimed:
+            self.batch = len(batch)
+            self._ready += batch
+            self._wake_runners(1)
+            while len(self._ready) > self._concurrency:
+                self._taken = trio.Event()
+                await self._taken.wait()
+        self._closed = True
+        self._idle.unpark_all()
 
     def _wake_runners(self, wanted: int) -> None:
         """See to it that this many runners are on their way to the ready jobs."""
@@ -106,14 +115,16 @@ class Dispatcher:
             if self._ready:
                 await trio.lowlevel.checkpoint()
             elif not self._closed:
+                # The last job's context would keep its payload alive.
+                trio.lowlevel.current_task().context = self._context.copy()
                 await self._idle.park()
                 self._waking -= 1
 
     async def _run_slice(self, scope: trio.CancelScope) -> None:
         """Run ready jobs until there are none, or it is time to yield, or the scope is spent."""
         task, ready = trio.lowlevel.current_task(), self._ready
-        innermost, yield_at = task._cancel_status, self._now() + _SLICE_SECONDS
-        while ready and self._last_end < yield_at and task._cancel_status is innermost:
+        innermost, yield_at = getattr(task, _SCOPE, None), self._now() + _SLICE_SECONDS
+        while ready and self._last_end < yield_at and getattr(task, _SCOPE, None) is innermost:
             if len(ready) > self._concurrency:
                 self._taken.set()
             attempt = self._attempt(ready.popleft(), scope)
@@ -146,9 +157,9 @@ class Dispatcher:
             scope.deadline = started + claim.timeout
         try:
             outcome = await self._attempts.run(job)
-        except Abandoned:
-            return None
         except BaseException as error:
+            if self._interrupted and BaseExceptionGroup("", [error]).subgroup(Abandoned):
+                return None
             outcome = self._after_error(claim, error, scope, self._now() - started)
         finally:
             del self._scopes[claim]

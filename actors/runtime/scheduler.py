@@ -14,9 +14,10 @@ from actors.runtime.lease import Lease
 from actors.runtime.messages import Allowance, Holds
 from actors.runtime.settings import Settings
 from actors.store import leases
-from actors.store.claim import Claimed, Request, Survey, Turns, claim
+from actors.store.claim import Claimed, Request, Survey, claim
 from actors.store.hints import Bell, Topic
 from actors.store.store import Store
+from actors.store.turns import Turns
 from actors.tasks.task import AnyTask
 
 _POLL_SECONDS = 0.5

@@ -1,10 +1,13 @@
 """Handlers that run in threads, which can be asked to stop but not made to."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import outcome
 import trio
+
+_SECONDS_BEFORE_JUMP = 1.0
 
 
 class Abandoned(BaseException):
@@ -32,9 +35,32 @@ class Threads:
     def __init__(self) -> None:
         self._waits: set[trio.CancelScope] = set()
         self._abandon_at = float("inf")
+        self._running, self._threshold = 0, 0.0
 
     async def run(self, function: Callable[[], Any]) -> Any:
         """If cancelled, waits for the thread. One that then returns has still returned."""
+        with self._holding_the_clock():
+            return await self._run(function)
+
+    @contextmanager
+    def _holding_the_clock(self) -> Iterator[None]:
+        """A test's autojumping clock would take the wait for a thread for idleness."""
+        clock: Any = trio.lowlevel.current_clock()
+        if not hasattr(clock, "autojump_threshold"):
+            yield
+            return
+        if not self._running:
+            self._threshold = clock.autojump_threshold
+            clock.autojump_threshold = max(self._threshold, _SECONDS_BEFORE_JUMP)
+        self._running += 1
+        try:
+            yield
+        finally:
+            self._running -= 1
+            if not self._running:
+                clock.autojump_threshold = self._threshold
+
+    async def _run(self, function: Callable[[], Any]) -> Any:
         watch: Any = _Watch()
         results: list[outcome.Outcome[Any]] = []
         try:

@@ -28,6 +28,7 @@ logger = logging.getLogger("actors")
 
 _POLL_SECONDS = 1.0
 _PACE_SECONDS = 0.05
+_CANCEL_SECONDS = 0.005
 _PROGRESS_SECONDS = 0.2
 _TIDY_SECONDS = 5.0
 # Long enough for any reply under load; a lease that is shorter cannot be kept anyway.
@@ -117,8 +118,9 @@ class Upkeep:
     async def deliver_cancels(self) -> None:
         with self.store.hints.listen(Topic.CANCEL) as hint:
             while True:
-                await hint.wait(self.store.every(_POLL_SECONDS))
-                if self.lease.held:
+                # A claim may be on its way to `held`, so a hint counts even if that is empty.
+                if await hint.wait(self.store.every(_POLL_SECONDS)) or self.lease.held:
+                    await self.store.pace(_CANCEL_SECONDS)
                     if cancelled := await self._read(leases.find_cancelled):
                         held = self.lease.held
                         self.stop_attempts(c for c in held if (c.id, c.origin.token) in cancelled)

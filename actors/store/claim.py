@@ -21,8 +21,8 @@ from actors.store.lanes import Lane, Line
 from actors.store.limits import Gates
 from actors.store.sql import Operation
 from actors.store.transaction import Transaction
+from actors.store.turns import Turns
 
-_RANKS_REMEMBERED = 8
 # Seeking past many held keys costs time, so such a line then rests this long for each.
 _MANY_KEYS, _REST_PER_KEY, _LONGEST_REST = 200, 0.0004, 10.0
 
@@ -55,14 +55,6 @@ class Request:
 class Survey(NamedTuple):
     lines: list[Line]
     good_until: float
-
-
-@dataclass
-class Turns:
-    """Whose turn it is. A worker keeps this from one claim to the next."""
-
-    served: dict[str, float] = field(default_factory=dict)  # Jobs by weight, of busy queues.
-    last_keys: dict[str, dict[int, str]] = field(default_factory=dict)  # By queue and rank.
 
 
 @dataclass
@@ -122,6 +114,7 @@ class _Claiming:
         self.turns = turns
         self.result = result
         self.gates = Gates(tx)
+        self.crowded: list[Line] = []  # Those whose open keys are few among many held ones.
         self.max_rank = MAX_COUNT if request.min_priority is None else -request.min_priority
         self.bulkheads = {
             task: Gate(("", task, ""), Limits(cap=MAX_COUNT), Usage(), 0, False, MAX_COUNT - room)
@@ -140,13 +133,7 @@ class _Claiming:
             if line.head and line.rank <= self.max_rank and self._is_open(self._gates_of(line)):
                 queues.setdefault(line.queue, []).append(line)
 
-        # A queue that was idle joins the busy ones as their equal, with no credit saved up.
-        served = self.turns.served
-        level = min((served[queue] for queue in queues if queue in served), default=0.0)
-        served = self.turns.served = {q: v - level for q, v in served.items() if q in queues}
-        for queue in queues:
-            served.setdefault(queue, 0.0)
-
+        served = self.turns.begin(queues)
         while served and (wanted := self.result.slots - len(self.result.claims)):
             weights = {queue: self.gates.policy(queue).weight for queue in served}
             per_weight = wanted / sum(weights.values())
@@ -159,7 +146,8 @@ class _Claiming:
                     if got < share:
                         del served[queue]
             yield from self._take(picked)
-        self.turns.last_keys = {q: v for q, v in self.turns.last_keys.items() if q in queues}
+        if self.crowded:
+            self._rest_crowded()
         yield from self.gates.save()
 
     def _gates_of(self, line: Line) -> list[Gate]:
@@ -202,7 +190,7 @@ class _Claiming:
             return (yield from self._admissible(line, [Lane(line, line.rank, line.key, line.head)]))
         found: list[Lane] = []
         held = 0
-        for after, end in lanes.in_turn(self.turns.last_keys.get(line.queue, {}), self.max_rank):
+        for after, end in lanes.in_turn(self.turns.keys_of(line.queue, line.task), self.max_rank):
             more = not lanes.beyond(line.rank, line.key, end)
             while more and len(found) < wanted:
                 steps = min(wanted - len(found) + held, 5000)
@@ -213,22 +201,25 @@ class _Claiming:
                 if more := len(walked) == steps:
                     after = walked[-1].rank, walked[-1].key
         if len(found) < wanted and held > _MANY_KEYS:
-            self._rest(line)
+            self.crowded.append(line)
         return found[:wanted]
 
-    def _rest(self, line: Line) -> None:
+    def _rest_crowded(self) -> None:
         # A cap opens as soon as a job ends, so keys that only caps hold earn no rest.
         held = self.gates.count_closed(but=HoldReason.CAP)
-        if held > _MANY_KEYS:
-            rest = min(held * _REST_PER_KEY, _LONGEST_REST)
-            self.result.holds[Scope(line.queue, line.task)] = rest
+        full = len(self.result.claims) == self.result.slots
+        busy = {each.origin.task for each in self.result.claims} if full else ()
+        for line in self.crowded:
+            if held > _MANY_KEYS and line.task not in busy:
+                rest = min(held * _REST_PER_KEY, _LONGEST_REST)
+                self.result.holds[Scope(line.queue, line.task)] = rest
 
     def _pick(
         self, queue: str, lines: list[Line], share: int, picked: list[Lane]
     ) -> Operation[int]:
         """Admit up to `share` jobs of one queue: by priority, then keys in turn, then by age."""
         lifo = self.gates.policy(queue).lifo
-        last_keys = self.turns.last_keys.setdefault(queue, {})
+        last_keys = self.turns.keys_of(queue)
         found: list[Lane] = []
         for line in lines:
             if self._is_open(gates := self._gates_of(line)):
@@ -253,8 +244,7 @@ class _Claiming:
         wanted = share
         for rank, equals in groupby(found, attrgetter("rank")):
             ring = deque([list(group) for _, group in groupby(equals, attrgetter("key"))])
-            keyed = len(ring) > 1 or any(lane.line.several for lane in ring[0])
-            last = None
+            last: dict[str, str] = {}
             while wanted and ring:
                 group = ring.popleft()
                 key, count = group[0].key, 1 if ring else wanted
@@ -268,13 +258,11 @@ class _Claiming:
                 wanted -= got
                 if got == count:
                     ring.append(group)
-                if got:
-                    last = key
-            if keyed and last is not None:
-                last_keys.pop(rank, None)
-                last_keys[rank] = last
-        while len(last_keys) > _RANKS_REMEMBERED:
-            del last_keys[next(iter(last_keys))]
+                for lane in group if got else ():
+                    if lane.taken:
+                        last[""] = last[lane.line.task if lane.line.several else ""] = key
+            for task, key in last.items():
+                self.turns.remember(Scope(queue, task), rank, key)
         picked += [lane for lane in found if lane.taken]
         return share - wanted
 
@@ -286,7 +274,9 @@ class _Claiming:
                 most = min(max(depth, wanted), max(lane.room for lane in empty))
                 yield from lanes.peek(self.tx, empty, most, lifo=lifo)
             if group := [lane for lane in group if lane.ahead]:
-                wanted -= _take_merged(group, min(wanted, *[lane.room for lane in group]), lifo)
+                wanted -= lanes.take_merged(
+                    group, min(wanted, *[lane.room for lane in group]), lifo
+                )
         return count - wanted
 
     def _take(self, picked: list[Lane]) -> Operation[None]:
@@ -315,17 +305,3 @@ class _Claiming:
         if EventKind.STARTED in tx.wanted:
             for job, origin in origins.items():
                 tx.record(EventKind.STARTED, job, origin)
-
-
-def _take_merged(group: list[Lane], most: int, lifo: bool) -> int:
-    """Take the first jobs of these lanes together, as far as their order is known."""
-    if len(group) == 1:
-        return group[0].take(most)
-    seen = sorted([job for lane in group for job in lane.ahead], reverse=lifo)[:most]
-    # Past the last job seen of a lane, its next one might come first.
-    ends = [seen[-1], *[lane.ahead[0] for lane in group if not lane.drained]]
-    last = max(ends) if lifo else min(ends)
-    chosen = set(seen[: seen.index(last) + 1])
-    return sum(
-        lane.take(count) for lane in group if (count := len(chosen.intersection(lane.ahead)))
-    )

@@ -26,14 +26,16 @@ _ANCESTORS = """
     ) SELECT id, parent_id FROM up WHERE parent_id IS NOT NULL"""
 _DEPENDENTS = """
     WITH RECURSIVE down(needs, job_id) AS (
-        SELECT needs, job_id FROM actors_edges WHERE needs IN :ids AND met < 1 AND strict >= :strict
+        SELECT needs, job_id FROM actors_edges INDEXED BY actors_edges_needs
+        WHERE needs IN :ids AND met < 1 AND strict >= :strict
         UNION
-        SELECT e.needs, e.job_id FROM down JOIN actors_edges e ON e.needs = down.job_id
+        SELECT e.needs, e.job_id FROM down
+        SEEK actors_edges e BY actors_edges_needs ON needs = down.job_id
         WHERE e.met < 1 AND e.strict >= :strict
     ) SELECT needs, job_id FROM down"""
 
 
-class Request(NamedTuple):
+class Graph(NamedTuple):
     ids: Sequence[int]  # Of each entry, after deduplication.
     needs: Sequence[tuple[int, ...]]
     placements: Sequence[Placement]
@@ -57,21 +59,21 @@ def dependents(ids: Collection[int], *, strict: bool) -> Operation[Sequence[tupl
     return (yield _DEPENDENTS, {"ids": ids, "strict": int(strict)})
 
 
-def link(tx: Transaction, request: Request) -> Operation[set[int]]:
+def link(tx: Transaction, batch: Graph) -> Operation[set[int]]:
     """Check and store the edges of a batch. Returns the jobs that are blocked by them."""
-    ids, new = request.ids, request.new
+    ids, new = batch.ids, batch.new
     entries = {
         (ids[entry], ids[~need] if need < 0 else need): entry
-        for entry, needs in enumerate(request.needs)
+        for entry, needs in enumerate(batch.needs)
         for need in needs
     }
     # An id that was given as a number must be stored already, even if this batch now takes it.
-    stored = {need for needs in request.needs for need in needs if need > 0}
+    stored = {need for needs in batch.needs for need in needs if need > 0}
     stored |= {need for _, need in entries} - new
     states = yield from states_of(stored, lock=not tx.borrowed)
 
     def refuse(entry: int, problem: str) -> ConfigError:
-        return ConfigError(f"entry {entry} ({request.placements[entry].task}) {problem}")
+        return ConfigError(f"entry {entry} ({batch.placements[entry].task}) {problem}")
 
     for (_, need), entry in entries.items():
         if need in stored and need not in states:
@@ -79,9 +81,9 @@ def link(tx: Transaction, request: Request) -> Operation[set[int]]:
         if states.get(need) in FAILED:
             raise refuse(entry, f"depends on job {need}, which is {states[need]}")
 
-    edges = dict.fromkeys(entries, 1) | dict.fromkeys(request.successions.items(), 0)
+    edges = dict.fromkeys(entries, 1) | dict.fromkeys(batch.successions.items(), 0)
     unmet = [edge for edge in edges if states.get(edge[1]) not in FINISHED]
-    if cycle := (yield from _find_cycle(unmet, request)):
+    if cycle := (yield from _find_cycle(unmet, batch)):
         members = set(cycle)
         involved = sorted({entry for edge, entry in entries.items() if members.issuperset(edge)})
         raise refuse(involved[0] if involved else 0, f"is in a cycle, of entries {involved[:10]}")
@@ -90,21 +92,21 @@ def link(tx: Transaction, request: Request) -> Operation[set[int]]:
     rows = [
         (job, need, strict, int(states.get(need) in FINISHED), int(need in new or not tx.borrowed))
         for (job, need), strict in edges.items()
-        if job in new or job in request.replaced
+        if job in new or job in batch.replaced
     ]
     for chunk in chunks(rows):
         yield _INSERT, {"rows": Rows.of("job_id needs strict met checked", chunk)}
     return {job for job, _, _, met, _ in rows if not met}
 
 
-def _find_cycle(edges: list[tuple[int, int]], request: Request) -> Operation[list[int]]:
+def _find_cycle(edges: list[tuple[int, int]], batch: Graph) -> Operation[list[int]]:
     """Jobs that would wait for each other for ever, through dependencies or as parents."""
     waits = list(edges)
-    if request.parent is not None:
-        waits += [(request.parent, child) for child in request.new]
+    if batch.parent is not None:
+        waits += [(batch.parent, child) for child in batch.new]
     # Stored jobs can be in a cycle only if one gains something to wait for.
-    frontier = {job for job, _ in waits} - request.new
-    if all(need in request.new for _, need in edges) and frontier <= {request.parent}:
+    frontier = {job for job, _ in waits} - batch.new
+    if all(need in batch.new for _, need in edges) and frontier <= {batch.parent}:
         frontier = set()
     seen = set(frontier)
     while frontier:

@@ -2,7 +2,7 @@
 
 import operator
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from actors.rules.errors import Contended, DuplicateJob, QueueFull
@@ -24,16 +24,21 @@ _INSERT_KEYED = f"""
     WITH stored AS (
         {_INSERT} ORDER BY unique_key {{collate}}, task, key ON CONFLICT DO NOTHING RETURNING 1
     ) SELECT count(*) FROM stored"""
-_ANY_HELD = f"SELECT 1 FROM actors_jobs WHERE unique_key IN :keys AND {HOLDS_KEY} LIMIT 1"
+_HELD = f"""
+    SELECT id FROM (
+        SELECT (
+            SELECT id FROM actors_jobs
+            WHERE unique_key = r.unique_key AND task = r.task AND key = r.key AND {HOLDS_KEY}
+        ) AS id FROM {{rows}}
+    ) AS held WHERE id IS NOT NULL"""
 _HOLDERS = f"""
-    SELECT task, key, unique_key, id, queue, state, phase FROM actors_jobs
-    WHERE unique_key IN :keys AND {HOLDS_KEY}"""
-_LOCKED_HOLDERS = f"{_HOLDERS} AND task IN :tasks ORDER BY {{place}} {{lock}}"
+    SELECT {HOLDS_KEY}, task, key, unique_key, id, queue, state, phase FROM actors_jobs
+    WHERE id IN :ids ORDER BY id """
 _SUPERSEDE = "UPDATE actors_jobs SET superseded = 1 WHERE id IN :ids"
 _REPLACE = """
     UPDATE actors_jobs SET state = r.state, arguments = r.arguments, headers = r.headers,
         run_at = r.run_at, scheduled_for = r.run_at, expires_at = r.expires_at, failures = 0
-    FROM {rows} WHERE actors_jobs.id = r.id"""
+    FROM {rows} WHERE actors_jobs.id = {one}r.id{end}"""
 _BACKLOG = """
     SELECT queue, sum(scheduled + blocked + pending) FROM actors_counts
     WHERE queue IN :queues GROUP BY queue"""
@@ -56,6 +61,7 @@ _AS_GIVEN = (
 )
 _as_given = _getter(*_AS_GIVEN)
 _unique_key = _getter("unique_key")
+_identity = _getter("task", "key", "unique_key")
 _line = _getter("queue", "task")
 _times = _getter("delay", "run_at", "expires_in")
 _AT_ONCE = {(None, None, None)}
@@ -95,7 +101,7 @@ def enqueue(
     if any(needs) or batch.successions:
         batch.blocked = yield from dependencies.link(
             tx,
-            dependencies.Request(
+            dependencies.Graph(
                 batch.ids,
                 needs,
                 placements,
@@ -144,9 +150,9 @@ class _Batch:
         self.blocked: set[int] = set()
 
     def resolve_keys(self) -> Operation[None]:
-        # Most batches repeat no key and meet none, and one look shows it.
-        keys = set(map(_unique_key, self.placements))
-        if len(keys) == len(self.placements) and not (yield _ANY_HELD, {"keys": keys}):
+        keys = dict.fromkeys(map(_identity, self.placements))
+        holders = yield from find_holders(keys)
+        if not holders and len(keys) == len(self.placements):
             return
         ids = self.ids = list(self.ids)
         first: dict[UniqueKey, int] = {}
@@ -162,10 +168,9 @@ class _Batch:
             if each.replace:
                 newest[key] = entry
 
-        holders = yield from _find_holders(_HOLDERS, first)
         if newest and not self.family:
             holders = {key: holder for key, holder in holders.items() if key not in newest}
-            holders |= yield from _find_holders(_LOCKED_HOLDERS, newest)
+            holders |= yield from find_holders(newest, lock=True)
 
         keyed = []
         for key, entry in first.items():
@@ -260,16 +265,15 @@ def _pick(column: Sequence[Any], entries: Sequence[int]) -> Sequence[Any]:
     return [column[entry] for entry in entries]
 
 
-def _find_holders(
-    statement: str, keys: Mapping[UniqueKey, int]
+def find_holders(
+    keys: Collection[UniqueKey], *, lock: bool = False
 ) -> Operation[dict[UniqueKey, Holder]]:
-    tasks, _, unique_keys = zip(*keys, strict=True)
-    rows = yield statement, {"keys": unique_keys, "tasks": set(tasks)}
-    return {key: Holder(*row) for row in rows if (key := tuple(row[:3])) in keys}
-
-
-def find_holders(keys: Sequence[UniqueKey]) -> Operation[dict[UniqueKey, Holder]]:
-    return (yield from _find_holders(_HOLDERS, dict.fromkeys(keys, 0))) if keys else {}
+    held = (yield _HELD, {"rows": Rows.of("task key unique_key", list(keys))}) if keys else ()
+    if not held:
+        return {}
+    rows = yield _HOLDERS + "{lock}" * lock, {"ids": [each for (each,) in held]}
+    holders = [Holder(*row) for holds, *row in rows if holds]
+    return {each[:3]: each for each in holders}
 
 
 def _check_room(

@@ -4,7 +4,7 @@ A line is the pending jobs of one task in one queue. A lane is those of a line t
 priority and a key. Within a lane, jobs go by id.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from actors.rules.gate import Gate
@@ -18,9 +18,12 @@ Position = tuple[int, str | None]
 FIRST: Position = (-MAX_COUNT - 1, None)
 
 
+_READY_JOBS = f"actors_jobs INDEXED BY actors_ready WHERE {READY}"
+
+
 def _next_lane(line: str, after: str) -> str:
     """SQL for the id of the first job in the lane after the one of row `after`."""
-    lanes = f"SELECT id FROM actors_jobs WHERE {READY} AND {line}"
+    lanes = f"SELECT id FROM {_READY_JOBS} AND {line}"
     return f"""coalesce(
         ({lanes} AND rank = {after}.rank AND key > {after}.key ORDER BY key, {{place}} LIMIT 1),
         ({lanes} AND rank > {after}.rank ORDER BY rank, key, {{place}} LIMIT 1))"""
@@ -33,21 +36,21 @@ _SURVEY = f"""
         (SELECT 1 FROM actors_jobs WHERE {SUSPECT} AND {_IN_LINE} LIMIT 1)
     FROM (
         SELECT queue, task FROM actors_counts GROUP BY queue, task HAVING sum(pending) > 0
-    ) AS line LEFT JOIN actors_jobs head ON head.id = (
-        SELECT id FROM actors_jobs WHERE {READY} AND {_IN_LINE}
-        ORDER BY rank, key, {{place}} LIMIT 1)"""
+    ) AS line LEFT JOIN actors_jobs head ON head.id = {{one}}(
+        SELECT id FROM {_READY_JOBS} AND {_IN_LINE}
+        ORDER BY rank, key, {{place}} LIMIT 1){{end}}"""
 _WALK = f"""
     WITH RECURSIVE walk(step, rank, key, id) AS (
         SELECT 0, CAST(:rank AS integer), CAST(:key AS text) {{collate}}, CAST(0 AS bigint)
         UNION ALL
         SELECT walk.step + 1, j.rank, j.key, j.id FROM walk JOIN actors_jobs j
-            ON j.id = {_next_lane("queue = :queue AND task = :task", "walk")}
+            ON j.id = {{one}}{_next_lane("queue = :queue AND task = :task", "walk")}{{end}}
         WHERE walk.step < :steps AND (walk.rank < :end_rank OR walk.rank = :end_rank
             AND coalesce(walk.key < :end_key, true))
     ) SELECT rank, key, id FROM walk WHERE step > 0"""
 _PEEK = f"""
     SELECT r.n, {{list_begin}}
-        SELECT id FROM actors_jobs WHERE {READY}
+        SELECT id FROM {_READY_JOBS}
             AND queue = r.queue AND task = r.task AND rank = r.rank AND key = r.key
             AND {{place}} %s r.id AND coalesce(expires_at > :now, true)
         ORDER BY {{place}} %s LIMIT :depth {{skip}}
@@ -118,7 +121,7 @@ def beyond(rank: int, key: str, end: Position) -> bool:
     return rank > end[0] or (rank == end[0] and end[1] is not None and key > end[1])
 
 
-def in_turn(last_keys: dict[int, str], max_rank: int) -> Iterator[tuple[Position, Position]]:
+def in_turn(last_keys: Mapping[int, str], max_rank: int) -> Iterator[tuple[Position, Position]]:
     """Stretches that cover a line once: by rank, and in each from the key after its last served."""
     start = FIRST
     for rank, key in sorted(last_keys.items()):
@@ -143,3 +146,17 @@ def peek(tx: Transaction, lanes: Sequence[Lane], depth: int, *, lifo: bool) -> O
         if ids:
             lane.edge = ids[0] - 1 if lifo else ids[0] + 1
     return contended
+
+
+def take_merged(group: list[Lane], most: int, lifo: bool) -> int:
+    """Take the first jobs of these lanes together, as far as their order is known."""
+    if len(group) == 1:
+        return group[0].take(most)
+    seen = sorted([job for lane in group for job in lane.ahead], reverse=lifo)[:most]
+    # Past the last job seen of a lane, its next one might come first.
+    ends = [seen[-1], *[lane.ahead[0] for lane in group if not lane.drained]]
+    last = max(ends) if lifo else min(ends)
+    chosen = set(seen[: seen.index(last) + 1])
+    return sum(
+        lane.take(count) for lane in group if (count := len(chosen.intersection(lane.ahead)))
+    )

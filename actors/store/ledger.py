@@ -65,25 +65,28 @@ _LOAD = f"SELECT {', '.join(_LOADED)} FROM actors_jobs WHERE id IN :ids ORDER BY
 _WRITE = f"""
     UPDATE actors_jobs SET {", ".join(f"{name} = r.{name}" for name in _WRITTEN[1:-1])},
         result = coalesce(r.result, actors_jobs.result)
-    FROM {{rows}} WHERE actors_jobs.id = r.id"""
+    FROM {{rows}} WHERE actors_jobs.id = {{one}}r.id{{end}}"""
 _DESCENDANTS = """
     WITH RECURSIVE down(id) AS (
-        SELECT id FROM actors_jobs WHERE parent_id IN :ids AND finished_at IS NULL
+        SELECT id FROM actors_jobs INDEXED BY actors_children
+        WHERE parent_id IN :ids AND finished_at IS NULL
         UNION
-        SELECT j.id FROM down JOIN actors_jobs j ON j.parent_id = down.id
+        SELECT j.id FROM down SEEK actors_jobs j BY actors_children ON parent_id = down.id
         WHERE j.finished_at IS NULL
     ) SELECT id FROM down"""
 # A job whose replacement ends without running holds its unique key again.
-_RETURN_KEYS = """
-    UPDATE actors_jobs SET superseded = 0 WHERE finished_at IS NULL AND id IN (
-        SELECT needs FROM actors_edges WHERE job_id IN :ids AND strict = 0)"""
-_ANY_EDGES = "SELECT 1 FROM actors_edges WHERE needs BETWEEN :low AND :high AND met < 1 LIMIT 1"
+_FOLLOWED = "SELECT needs FROM actors_edges WHERE job_id IN :ids AND strict = 0"
+_RETURN_KEYS = "UPDATE actors_jobs SET superseded = 0 WHERE id IN :ids AND finished_at IS NULL"
+_ANY_EDGES = """
+    SELECT 1 FROM actors_edges INDEXED BY actors_edges_needs
+    WHERE needs BETWEEN :low AND :high AND met < 1 ORDER BY needs LIMIT 1"""
 _MEET = """
-    UPDATE actors_edges SET met = 1 WHERE needs IN :ids AND met < 1 AND strict <= :strict
-    RETURNING job_id"""
+    UPDATE actors_edges INDEXED BY actors_edges_needs SET met = 1
+    WHERE needs IN :ids AND met < 1 AND strict <= :strict RETURNING job_id"""
 _STILL_BLOCKED = """
     SELECT r.id FROM {rows}
-    WHERE (SELECT 1 FROM actors_edges e WHERE e.job_id = r.id AND e.met = 0 LIMIT 1) = 1"""
+    WHERE (SELECT 1 FROM actors_edges e INDEXED BY actors_edges_open
+        WHERE e.job_id = r.id AND e.met = 0 LIMIT 1) = 1"""
 
 
 class Ledger:
@@ -219,8 +222,8 @@ class Ledger:
                 yield from self._tell_dependents()
         for chunk in chunks(list(self._changed.values()), 1000):
             yield _WRITE, {"rows": Rows.of(" ".join(_WRITTEN), list(map(_written, chunk)))}
-        if self._successors:
-            yield _RETURN_KEYS, {"ids": self._successors}
+        if self._successors and (followed := (yield _FOLLOWED, {"ids": self._successors})):
+            yield _RETURN_KEYS, {"ids": [each for (each,) in followed]}
 
     def _cancel_descendants(self) -> Operation[None]:
         rows = yield _DESCENDANTS, {"ids": [node.id for node in self._felled]}

@@ -10,7 +10,7 @@ from actors.store.transaction import Transaction
 
 _STORE = """
     UPDATE actors_jobs SET progress = r.progress
-    FROM {rows} WHERE actors_jobs.id = r.id AND actors_jobs.token = r.token
+    FROM {rows} WHERE actors_jobs.id = {one}r.id{end} AND actors_jobs.token = r.token
         AND coalesce(actors_jobs.progress <> r.progress, true)
     RETURNING actors_jobs.id"""
 

@@ -19,10 +19,11 @@ _TREES = """
         SELECT id, id, state, finished_at FROM actors_jobs WHERE id IN :ids
         UNION ALL
         SELECT tree.top, j.id, j.state, j.finished_at
-        FROM tree JOIN actors_jobs j ON j.parent_id = tree.id
+        FROM tree SEEK actors_jobs j BY actors_children ON parent_id = tree.id
     ) SELECT top, id, state, finished_at, (
-        SELECT 1 FROM actors_edges e WHERE e.needs = tree.id
-            AND (SELECT finished_at IS NULL FROM actors_jobs j WHERE j.id = e.job_id) LIMIT 1
+        SELECT 1 FROM actors_edges e INDEXED BY actors_edges_needs WHERE e.needs = tree.id
+            AND (SELECT finished_at IS NULL FROM actors_jobs j WHERE j.id = e.job_id)
+        ORDER BY e.met LIMIT 1
     ) FROM tree"""
 _ROOTS_ENDED = """
     SELECT id, (SELECT root.finished_at IS NULL FROM actors_jobs root WHERE root.id = j.root_id)

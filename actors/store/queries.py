@@ -22,7 +22,7 @@ _END = """
     CASE WHEN state = 'dead' OR state = 'cancelled' THEN errors END"""
 _ENDS = f"SELECT {_END} FROM actors_jobs WHERE id IN :ids"
 _CHILDREN = f"""
-    SELECT {_END} FROM actors_jobs
+    SELECT {_END} FROM actors_jobs INDEXED BY actors_children
     WHERE parent_id = :parent AND {{place}} > :after
         AND {{place}} >= (SELECT first_child FROM actors_jobs WHERE id = :parent)
     ORDER BY {{place}} LIMIT :limit"""

@@ -18,7 +18,7 @@ from actors.store.transaction import Transaction
 
 _COMPLETE = """
     UPDATE actors_jobs SET state = 'completed', token = NULL, finished_at = :now, result = r.result
-    FROM {rows} WHERE actors_jobs.id = r.id AND actors_jobs.token = r.token
+    FROM {rows} WHERE actors_jobs.id = {one}r.id{end} AND actors_jobs.token = r.token
     RETURNING actors_jobs.id"""
 
 _REPLACED = Failure("Replaced", "a newer call took over its unique key")

@@ -2,6 +2,10 @@
 
 Statements name parameters as `:name`. `IN :name` takes a list. `{rows}` is the relation `r`,
 made from the `Rows` in the parameter `rows`. Other braces are a dialect's fragments.
+
+Statistics mislead both planners about a queue, so three forms leave them no choice:
+`INDEXED BY index`, `id = {one}value{end}` for a row by its key, and
+`SEEK table alias BY index ON column = value` for a join.
 """
 
 import json
@@ -17,6 +21,7 @@ Operation = Generator[Query, Sequence[Any], T]
 NOW = "SELECT CAST(extract(epoch FROM clock_timestamp()) AS double precision)"
 
 _MOST_STATEMENTS = 2000
+_SEEK = r"SEEK (\w+) (\w+) BY (\w+) ON (\w+) = ([\w.]+)"
 _dump = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False, check_circular=False).encode
 _load = json.JSONDecoder().raw_decode
 
@@ -104,7 +109,8 @@ class Dialect:
             varying, source = self._unpack(list(rows.varying)) if rows.varying else ([], "")
             relation = f"(SELECT {', '.join(columns + varying)} {source}) AS r"
             text = text.replace("{rows}", relation).replace("{names}", rows.names)
-        text = text.format_map(fragments)
+        text = re.sub(_SEEK, fragments["seek"], text.format_map(fragments))
+        text = re.sub(r"INDEXED BY \w+", fragments["indexed_by"], text)
         lists = re.findall(r"\bIN :(\w+)", text)
         text = re.sub(r"\bIN :(\w+)", fragments["in_list"], text)
         names: list[str] = []
@@ -143,6 +149,10 @@ class Sqlite(Dialect):
     fragments: ClassVar = {
         "marker": "?",
         "in_list": r"IN (SELECT value FROM json_each(:\1))",
+        "indexed_by": r"\g<0>",
+        "seek": r"CROSS JOIN \1 \2 INDEXED BY \3 ON \2.\4 = \5",
+        "one": "(",
+        "end": ")",
         "position": "each.key",
         "list_begin": "(SELECT json_group_array(id) FROM (",
         "list_end": "))",
@@ -186,6 +196,10 @@ class Postgres(Dialect):
     fragments: ClassVar = {
         "marker": "$",
         "in_list": r"= ANY(:\1)",
+        "indexed_by": "",
+        "seek": r"JOIN LATERAL (SELECT * FROM \1 WHERE \4 = \5 OFFSET 0) \2 ON true",
+        "one": "ANY(ARRAY[",
+        "end": "])",
         "position": "each.position - 1",
         "list_begin": "ARRAY(",
         "list_end": ")",
@@ -266,4 +280,4 @@ def chunks(items: Sequence[T], size: int = 5000) -> Generator[Sequence[T], None,
 
 def channel_of(schema: str | None) -> str:
     """The channel on which PostgreSQL carries hints for one set of tables."""
-    return f"actors_{zlib.crc32((schema or '').encode()):x}"
+    return f"actors_{zlib.crc32((schema or 'public').encode()):x}"

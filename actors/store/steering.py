@@ -31,13 +31,13 @@ def replay(tx: Transaction, ids: Sequence[int]) -> Operation[Report]:
     nodes = yield from ledger.load(sorted(ids))
     report: Report = {node.id: node.state in FAILED for node in nodes}
     nodes = [node for node in nodes if node.state in FAILED]
-    parent_ids = {node.parent_id for node in nodes if node.parent_id}
+    parent_ids = {each for node in nodes for each in (node.parent_id, node.root_id) if each}
     parents = {node.id: node for node in (yield from ledger.load(parent_ids, roots_locked=True))}
     keys = [(node.task, node.key, node.unique_key) for node in nodes if node.unique_key]
     holders = {key: holder.id for key, holder in (yield from find_holders(keys)).items()}
 
     for node in nodes:
-        if node.parent_id and not _takes_back(parents.get(node.parent_id), node):
+        if node.parent_id and not _takes_back(parents, node):
             report[node.id] = ConfigError(
                 f"job {node.id} cannot run again by itself, since its parent has moved on; "
                 f"replay job {node.parent_id}"
@@ -58,10 +58,14 @@ def replay(tx: Transaction, ids: Sequence[int]) -> Operation[Report]:
     return report
 
 
-def _takes_back(parent: Node | None, child: Node) -> bool:
+def _takes_back(above: dict[int, Node], child: Node) -> bool:
+    parent, root = above.get(child.parent_id or 0), above.get(child.root_id or 0)
     if parent is None or parent.first_child is None or child.id < parent.first_child:
         return False
-    return parent.state == State.COMPLETED or (parent.state == State.WAITING and not parent.verdict)
+    if parent.state == State.COMPLETED:
+        # Under a parent that has ended, it would be out of reach of an ancestor's cancel.
+        return root is not None and root.state == State.COMPLETED
+    return parent.state == State.WAITING and not parent.verdict
 
 
 def _check_dependencies(ledger: Ledger, report: Report) -> Operation[set[int]]:

@@ -26,6 +26,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 Item = TypeVar("Item")
 
+CLOSED = "the client is closed; use it inside its `async with` block"
 PATIENCE = 30.0
 """How long a user's call goes on trying while the database is away or its rows are locked."""
 REPLY_TIMEOUT = 30.0
@@ -225,7 +226,7 @@ class Store:
 
     def _check_open(self) -> None:
         if self._closed:
-            raise StoreError("the client is closed; use it inside its `async with` block")
+            raise StoreError(CLOSED)
 
     @enable_ki_protection
     async def _relay_hints(self, scope: trio.CancelScope) -> None:

@@ -21,10 +21,18 @@ _ADD_COUNTS = f"""
     ON CONFLICT (queue, task, shard) DO UPDATE SET
     {", ".join(f"{state} = c.{state} + excluded.{state}" for state in STATES)}"""
 
-_LOCK = """
+# The server names the schema, since one client may spell out what another leaves to the default.
+_LOCK_SPACE = "hashtext('actors ' || coalesce(:schema, current_schema(), ''))"
+_TRY_LOCK = f"SELECT pg_try_advisory_xact_lock({_LOCK_SPACE}, :id)"
+_LOCK = f"""
     SELECT CAST(extract(epoch FROM max(locked_at)) AS double precision) FROM (
-        SELECT pg_advisory_xact_lock(r.id), clock_timestamp() AS locked_at FROM {rows}
+        SELECT pg_advisory_xact_lock({_LOCK_SPACE}, CAST(r.id AS integer)),
+            clock_timestamp() AS locked_at FROM {{rows}}
     ) AS locks"""
+
+
+def _lock_id(name: str) -> int:
+    return zlib.crc32(name.encode()) >> 1
 
 
 class Placed(Protocol):
@@ -67,18 +75,15 @@ class Transaction:
     def lock(self, names: Iterable[str]) -> Operation[None]:
         """Take named locks until the end of the transaction, in a fixed order."""
         if self.dialect.concurrent:
-            ids = sorted(set(map(self._lock_id, names)))
+            ids = sorted(set(map(_lock_id, names)))
             # The wait may have been long, and a rate must count a start when it happens.
-            [(self.now,)] = yield _LOCK, {"rows": Rows(len(ids), id=ids)}
+            [(self.now,)] = yield (
+                _LOCK,
+                {"rows": Rows(len(ids), id=ids), "schema": self.dialect.schema},
+            )
 
     def try_lock(self, name: str) -> Operation[bool]:
-        return bool(
-            (yield "SELECT pg_try_advisory_xact_lock(:id)", {"id": self._lock_id(name)})[0][0]
-        )
-
-    def _lock_id(self, name: str) -> int:
-        space = zlib.crc32(f"actors {self.dialect.schema}".encode()) >> 1
-        return space << 32 | zlib.crc32(name.encode())
+        return bool((yield _TRY_LOCK, {"id": _lock_id(name), "schema": self.dialect.schema})[0][0])
 
     def write_counts(self, shard: int | None = None) -> Operation[None]:
         rows = [(*lane, *counts) for lane, counts in sorted(self._counts.items()) if any(counts)]

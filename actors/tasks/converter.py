@@ -5,14 +5,16 @@ import collections
 import collections.abc as abc
 import contextlib
 import dataclasses
+import functools
 import json
+import operator
 import sys
 from collections.abc import Callable
 from datetime import date, datetime, time, timedelta
-from decimal import Decimal
+from decimal import Context, Decimal
 from pathlib import PurePath
 from types import NoneType, UnionType
-from typing import Any, Union, get_args, get_origin, get_type_hints
+from typing import Any, TypeVar, Union, get_args, get_origin, get_type_hints
 from uuid import UUID
 from zoneinfo import ZoneInfo
 
@@ -36,6 +38,7 @@ _COLLECTIONS: dict[Any, Any] = {
     abc.Set: frozenset,
     abc.MutableSet: set,
 }
+_EXACT = Context(prec=40)  # The program's own context may round.
 _MAPPINGS = (dict, abc.Mapping, abc.MutableMapping)
 
 
@@ -58,7 +61,11 @@ def _read_datetime(text: str, kind: type[datetime]) -> datetime:
 
 def _write_timedelta(value: timedelta) -> str:
     # Text, because a float loses the microseconds of a long duration.
-    return str(Decimal(value // timedelta(microseconds=1)) / 1_000_000)
+    return str(_EXACT.divide(value // timedelta(microseconds=1), 10**6))
+
+
+def _read_timedelta(text: str, kind: type[timedelta]) -> timedelta:
+    return kind(microseconds=int(_EXACT.multiply(Decimal(text), 10**6)))
 
 
 # Types that are stored as text, with how each is written and read.
@@ -66,7 +73,7 @@ _TEXTS: dict[type, tuple[Hook, Hook]] = {
     date: (lambda value: value.isoformat(), lambda text, kind: kind.fromisoformat(text)),
     time: (lambda value: value.isoformat(), lambda text, kind: kind.fromisoformat(text)),
     datetime: (_write_datetime, _read_datetime),
-    timedelta: (_write_timedelta, lambda text, kind: kind(microseconds=int(Decimal(text) * 10**6))),
+    timedelta: (_write_timedelta, _read_timedelta),
     UUID: (str, lambda text, kind: kind(text)),
     Decimal: (str, lambda text, kind: kind(text)),
     PurePath: (str, lambda text, kind: kind(text)),
@@ -104,7 +111,15 @@ def strict_converter(base: cattrs.Converter | None) -> cattrs.Converter:
     converter.register_structure_hook_func(
         _is_pydantic, lambda data, kind: kind.model_validate_json(json.dumps(data), strict=True)
     )
+    converter.register_structure_hook_func(_is_anything, lambda data, _: data)
+    # Converter.copy leaves these out.
+    for union, hook in getattr(base, "_union_struct_registry", {}).items():
+        converter.register_structure_hook_func(functools.partial(operator.eq, union), hook)
     return converter
+
+
+def _is_anything(kind: Any) -> bool:
+    return kind is object or isinstance(kind, TypeVar)
 
 
 def _read_primitive(value: Any, kind: Any) -> Any:

@@ -7,7 +7,7 @@ import json
 import operator
 import typing
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 from inspect import Parameter
 from types import UnionType
 from typing import Any
@@ -21,6 +21,8 @@ _scan = json.JSONDecoder().raw_decode
 
 
 def annotations_of(function: Callable[..., Any], owner: str) -> dict[str, Any]:
+    while isinstance(function, partial):
+        function = function.func
     try:
         return typing.get_type_hints(function)
     except Exception as error:

@@ -14,6 +14,10 @@ class RetryAfter(Exception):
     `pause` holds the whole task, or this key of it, on all workers until then.
     """
 
+    # Defaults for a subclass that does not call this __init__.
+    value: Duration | str | None = None
+    pause: Literal["task", "key"] | None = None
+
     def __init__(
         self, value: Duration | str | None, pause: Literal["task", "key"] | None = None
     ) -> None:
@@ -31,6 +35,8 @@ class RetryAfter(Exception):
 
 class Snooze(Exception):
     """Run this job again after `duration`. No attempt is spent."""
+
+    seconds = 0.0
 
     def __init__(self, duration: Duration) -> None:
         super().__init__(duration)

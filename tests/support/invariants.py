@@ -14,7 +14,7 @@ Row = namedtuple(
 
 
 def check(tx, caps):
-    """A store operation. `caps` maps a task to its cap, in all and for each key. Returns the jobs."""
+    """A store operation that returns the jobs. `caps` gives caps by task: in all, and per key."""
     jobs = {
         row[0]: Row(*row) for row in (yield f"SELECT {', '.join(Row._fields)} FROM actors_jobs", {})
     }

@@ -1,0 +1,112 @@
+BEGIN TRANSACTION;
+CREATE TABLE actors_counts (
+        queue text  NOT NULL,
+        task text  NOT NULL,
+        shard bigint NOT NULL,
+        scheduled bigint NOT NULL, blocked bigint NOT NULL, pending bigint NOT NULL, running bigint NOT NULL, waiting bigint NOT NULL, completed bigint NOT NULL, dead bigint NOT NULL, cancelled bigint NOT NULL,
+        PRIMARY KEY (queue, task, shard)
+    ) WITHOUT ROWID;
+INSERT INTO "actors_counts" VALUES('default','double',0,1,1,0,1,0,2,1,1);
+INSERT INTO "actors_counts" VALUES('default','total',0,0,0,0,0,1,0,0,0);
+INSERT INTO "actors_counts" VALUES('paused','double',0,0,0,2,0,0,0,0,0);
+CREATE TABLE actors_edges (
+        job_id bigint NOT NULL,
+        needs bigint NOT NULL,
+        strict smallint NOT NULL,
+        met smallint NOT NULL,
+        checked smallint NOT NULL,
+        PRIMARY KEY (job_id, needs)
+    ) WITHOUT ROWID;
+INSERT INTO "actors_edges" VALUES(10,4,1,0,1);
+CREATE TABLE actors_jobs (
+        id INTEGER PRIMARY KEY,
+        token bigint,
+        created_at double precision NOT NULL,
+        run_at double precision NOT NULL,
+        started_at double precision,
+        finished_at double precision,
+        scheduled_for double precision,
+        expires_at double precision,
+        timeout double precision,
+        parent_id bigint,
+        root_id bigint,
+        first_child bigint,
+        children integer,
+        children_left integer,
+        children_failed integer,
+        rank integer NOT NULL,
+        failures integer NOT NULL DEFAULT 0,
+        crashes smallint NOT NULL DEFAULT 0,
+        phase smallint NOT NULL DEFAULT 0,
+        optional smallint NOT NULL,
+        fail_fast smallint NOT NULL,
+        has_finalize smallint,
+        has_abort smallint,
+        superseded smallint NOT NULL DEFAULT 0,
+        state text  NOT NULL,
+        queue text  NOT NULL,
+        task text  NOT NULL,
+        key text  NOT NULL,
+        unique_key text ,
+        verdict text,
+        progress text,
+        headers text,
+        errors text,
+        result text,
+        arguments text NOT NULL
+    );
+INSERT INTO "actors_jobs" VALUES(1,NULL,1698946772.6295946,1698946772.6295946,1698946772.6318448,1698946772.6365983,1698946772.6295946,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,0,0,0,0,0,1,NULL,NULL,0,'completed','default','double','acme',NULL,NULL,NULL,NULL,NULL,'2','{"order":{"number":1,"due":"2026-01-01"}}');
+INSERT INTO "actors_jobs" VALUES(2,NULL,1698946772.6295946,1698946772.6295946,1698946772.6318448,1698946772.6365983,1698946772.6295946,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,0,1,0,0,0,1,NULL,NULL,0,'dead','default','double','acme',NULL,'dead',NULL,NULL,'["GiveUp","no stock","Traceback (most recent call last):\n  File \"tasks.py\", line 7, in double\n    if order.number==2: raise actors.GiveUp(\"no stock\")\nGiveUp: no stock\n",1,0,1698946772.637]',NULL,'{"order":{"number":2,"due":"2026-01-02"}}');
+INSERT INTO "actors_jobs" VALUES(3,NULL,1698946772.6295946,1698946872.6295946,NULL,1698946772.6346166,1698946872.6295946,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,0,0,0,0,0,1,NULL,NULL,0,'cancelled','default','double','acme',NULL,'cancelled',NULL,NULL,'["Cancelled","it was cancelled on request","",0,0,1698946772.635]',NULL,'{"order":{"number":3,"due":"2026-01-03"}}');
+INSERT INTO "actors_jobs" VALUES(4,68719476740,1698946772.6295946,1698946772.6295946,1698946772.639373,NULL,1698946772.6295946,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,0,0,0,0,0,1,NULL,NULL,0,'running','default','double','acme',NULL,NULL,'[1, 2, "halfway"]',NULL,NULL,NULL,'{"order":{"number":4,"due":"2026-01-04"}}');
+INSERT INTO "actors_jobs" VALUES(5,NULL,1698946772.6295946,1698946772.6295946,1698946772.6318448,NULL,1698946772.6295946,NULL,NULL,NULL,NULL,6,2,1,0,0,0,0,1,0,1,1,0,0,'waiting','default','total','',NULL,NULL,NULL,NULL,NULL,'100','{}');
+INSERT INTO "actors_jobs" VALUES(6,NULL,1698946772.6365983,1698946772.6365983,1698946772.639373,1698946772.6409137,NULL,NULL,NULL,5,5,NULL,NULL,NULL,NULL,0,0,0,0,0,1,NULL,NULL,0,'completed','default','double','acme',NULL,NULL,NULL,NULL,NULL,'18','{"order":{"number":9,"due":"2026-01-09"}}');
+INSERT INTO "actors_jobs" VALUES(7,NULL,1698946772.6365983,1698946772.6365983,NULL,NULL,NULL,NULL,NULL,5,5,NULL,NULL,NULL,NULL,0,0,0,0,0,1,NULL,NULL,0,'pending','paused','double','acme',NULL,NULL,NULL,NULL,NULL,NULL,'{"order":{"number":10,"due":"2026-01-10"}}');
+INSERT INTO "actors_jobs" VALUES(8,NULL,1698946773.6374102,1698946873.6374102,NULL,NULL,1698946873.6374102,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,0,0,0,0,0,1,NULL,NULL,0,'scheduled','default','double','acme',NULL,NULL,NULL,NULL,NULL,NULL,'{"order":{"number":5,"due":"2026-01-05"}}');
+INSERT INTO "actors_jobs" VALUES(9,NULL,1698946773.6374102,1698946773.6374102,NULL,NULL,1698946773.6374102,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,0,0,0,0,0,1,NULL,NULL,0,'pending','paused','double','acme','six',NULL,NULL,'{"trace": "1"}',NULL,NULL,'{"order":{"number":6,"due":"2026-01-06"}}');
+INSERT INTO "actors_jobs" VALUES(10,NULL,1698946773.6374102,1698946773.6374102,NULL,NULL,1698946773.6374102,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,0,0,0,0,0,1,NULL,NULL,0,'blocked','default','double','acme',NULL,NULL,NULL,NULL,NULL,NULL,'{"order":{"number":7,"due":"2026-01-07"}}');
+CREATE TABLE actors_limits (
+        key text  NOT NULL,
+        task text  NOT NULL,
+        queue text  NOT NULL,
+        paused smallint NOT NULL DEFAULT 0,
+        idle_at double precision NOT NULL DEFAULT 0,
+        policy text,
+        usage text,
+        PRIMARY KEY (key, task, queue)
+    ) WITHOUT ROWID;
+INSERT INTO "actors_limits" VALUES('','','paused',1,0.0,NULL,NULL);
+INSERT INTO "actors_limits" VALUES('','double','',0,1698946772.6750445,'{"limits": {"rate": {"text": "100/s", "burst": 0, "count": 100.0, "period": 1.0}, "cap": 0, "budget": null, "breaker": null}, "per_key": {"rate": null, "cap": 2, "budget": null, "breaker": null}, "lifo": false, "weight": 1}','[0.0, 1698946772.6750445, 1698946772.639373, 0.0, [], 0.0, []]');
+CREATE TABLE actors_meta (version integer NOT NULL, last_id bigint NOT NULL);
+INSERT INTO "actors_meta" VALUES(1,0);
+CREATE TABLE actors_schedules (
+        name text  PRIMARY KEY,
+        ticks text NOT NULL,
+        next_at double precision NOT NULL
+    ) WITHOUT ROWID;
+INSERT INTO "actors_schedules" VALUES('yearly','Cron(expression=''0 0 1 1 *'', zone=zoneinfo.ZoneInfo(key=''UTC''))',1730297600.0);
+CREATE TABLE actors_workers (
+        id INTEGER PRIMARY KEY AUTOINCREMENT,
+        started_at double precision NOT NULL,
+        heartbeat_at double precision NOT NULL,
+        lease double precision NOT NULL,
+        profile text NOT NULL,
+        report text
+    );
+INSERT INTO "actors_workers" VALUES(1,1698946772.624844,1698946773.85019,0.5,'{"name": "host:1", "concurrency": 100, "tasks": ["double", "total"], "queues": null}','{"succeeded": 3, "failed": 1, "wait_times": [0.00225, 0.00225, 0.00225, 0.00225, 0.00225, 0.00225, 0.00225, 0.00225, 0.00225, 0.00225, 0.00225, 0.00225, 0.00225, 0.00225, 0.00225, 0.00225, 0.00225, 0.00225, 0.00225, 0.00225, 0.00225, 0.00225, 0.00225, 0.00225, 0.00225, 0.00225, 0.00225, 0.00225, 0.00225, 0.00225, 0.00225, 0.00225, 0.00225, 0.00225, 0.00225, 0.00225, 0.00225, 0.00225, 0.00225, 0.00225, 0.00225, 0.00225, 0.00225, 0.00225, 0.00225, 0.00225, 0.00225, 0.00225, 0.00225, 0.00225, 0.00225, 0.00225, 0.00225, 0.00225, 0.00225, 0.00225, 0.00225, 0.00225, 0.00225, 0.00225, 0.00225, 0.00225, 0.00225, 0.00225, 0.00225, 0.00225, 0.00225, 0.00225, 0.00225, 0.00225, 0.00225, 0.00225, 0.00225, 0.00225, 0.00225, 0.002775, 0.002775, 0.002775, 0.002775, 0.002775, 0.002775, 0.002775, 0.002775, 0.002775, 0.002775, 0.002775, 0.002775, 0.002775, 0.002775, 0.002775, 0.002775, 0.002775, 0.002775, 0.002775, 0.002775, 0.002775, 0.002775, 0.002775, 0.002775, 0.002775], "run_times": [2.7e-05, 2.7e-05, 2.7e-05, 2.7e-05, 2.7e-05, 2.7e-05, 2.7e-05, 2.7e-05, 2.7e-05, 2.7e-05, 2.7e-05, 2.7e-05, 2.7e-05, 2.7e-05, 2.7e-05, 2.7e-05, 2.7e-05, 2.7e-05, 2.7e-05, 2.7e-05, 2.7e-05, 2.7e-05, 2.7e-05, 2.7e-05, 2.7e-05, 3.6e-05, 3.6e-05, 3.6e-05, 3.6e-05, 3.6e-05, 3.6e-05, 3.6e-05, 3.6e-05, 3.6e-05, 3.6e-05, 3.6e-05, 3.6e-05, 3.6e-05, 3.6e-05, 3.6e-05, 3.6e-05, 3.6e-05, 3.6e-05, 3.6e-05, 3.6e-05, 3.6e-05, 3.6e-05, 3.6e-05, 3.6e-05, 3.6e-05, 0.000232, 0.000232, 0.000232, 0.000232, 0.000232, 0.000232, 0.000232, 0.000232, 0.000232, 0.000232, 0.000232, 0.000232, 0.000232, 0.000232, 0.000232, 0.000232, 0.000232, 0.000232, 0.000232, 0.000232, 0.000232, 0.000232, 0.000232, 0.000232, 0.000232, 0.000472, 0.000472, 0.000472, 0.000472, 0.000472, 0.000472, 0.000472, 0.000472, 0.000472, 0.000472, 0.000472, 0.000472, 0.000472, 0.000472, 0.000472, 0.000472, 0.000472, 0.000472, 0.000472, 0.000472, 0.000472, 0.000472, 0.000472, 0.000472, 0.000472], "running": 1, "pressure": {}, "min_priority": null, "actors": {"rate limiter": [0, 1000, 0], "scheduler": [0, 1000, 0], "dispatcher": [0, 1000, 2], "finalizer": [0, 1000, 1]}}');
+CREATE INDEX actors_ready ON actors_jobs (queue, task, rank, key, id) WHERE state = 'pending' AND crashes < 2;
+CREATE INDEX actors_suspects ON actors_jobs (queue, task) WHERE state = 'pending' AND crashes >= 2;
+CREATE INDEX actors_running ON actors_jobs (token) WHERE state = 'running';
+CREATE INDEX actors_running_keys ON actors_jobs (task, key) WHERE state = 'running' AND key <> '';
+CREATE INDEX actors_stopping ON actors_jobs (verdict) WHERE state = 'running' AND verdict IS NOT NULL;
+CREATE INDEX actors_scheduled ON actors_jobs (run_at) WHERE state = 'scheduled';
+CREATE INDEX actors_expiring ON actors_jobs (expires_at) WHERE expires_at IS NOT NULL;
+CREATE INDEX actors_parked ON actors_jobs (state, id) WHERE (state = 'dead' OR state = 'cancelled' OR state = 'waiting' OR state = 'blocked');
+CREATE INDEX actors_children ON actors_jobs (parent_id, id) WHERE parent_id IS NOT NULL;
+CREATE UNIQUE INDEX actors_unique ON actors_jobs (unique_key, task, key) WHERE unique_key IS NOT NULL AND finished_at IS NULL AND superseded = 0;
+CREATE INDEX actors_edges_needs ON actors_edges (needs, met);
+CREATE INDEX actors_edges_open ON actors_edges (job_id, met) WHERE met = 0;
+CREATE INDEX actors_edges_unchecked ON actors_edges (checked) WHERE checked = 0;
+DELETE FROM "sqlite_sequence";
+INSERT INTO "sqlite_sequence" VALUES('actors_workers',1);
+COMMIT;

@@ -1,0 +1,74 @@
+"""Databases as earlier releases left them open, whole, in this one.
+
+Never edit a file in `formats`. A new schema version gets files of its own.
+"""
+
+import contextlib
+import sqlite3
+from dataclasses import dataclass
+from datetime import date
+from pathlib import Path
+
+import psycopg
+import pytest
+import trio
+
+import actors
+
+FORMATS = Path(__file__).parent / "formats"
+
+
+@dataclass
+class Order:
+    number: int
+    due: date
+
+
+@actors.task(name="double", rate_limit="100/s", max_concurrent_per_key=2)
+async def double(order: Order) -> int:
+    return 2 * order.number
+
+
+async def add_up(base: int, children: actors.Children[int]) -> int:
+    return base + sum(await children.results())
+
+
+@actors.task(name="total", finalize=add_up)
+async def total() -> int:
+    raise AssertionError("its first phase had already returned")
+
+
+def load(url, version):
+    if url.startswith("postgresql"):
+        with psycopg.connect(url) as connection:
+            connection.execute((FORMATS / f"postgres-{version}.sql").read_text())
+    else:
+        with contextlib.closing(sqlite3.connect(url)) as connection:
+            connection.executescript((FORMATS / f"sqlite-{version}.sql").read_text())
+
+
+@pytest.mark.parametrize("version", [1])
+async def test_stored_jobs_in_every_state_are_finished(url, version):
+    load(url, version)
+    async with actors.open_client(url) as client:
+        snapshot = await client.snapshot()
+        assert all(snapshot.counts.values())
+        assert "paused" in [hold.queue for hold in snapshot.holds if hold.reason == "pause"]
+        [dead] = await client.find(state="dead")
+        assert [(error.type, error.message) for error in dead.errors] == [("GiveUp", "no stock")]
+        [running] = await client.find(state="running")
+        assert running.progress == actors.Progress(1, 2, "halfway")
+        again = double.bind(Order(0, date.max)).options(key="acme", unique_key="six")
+        assert (await client.enqueue(again)).duplicate
+
+        assert await client.replay_all() == 2
+        await client.resume(queue="paused")
+        schedule = actors.Schedule("yearly", "0 0 1 1 *", again.options(unique_key=None))
+        async with actors.open_worker(client, [double, total], lease=0.5, schedules=[schedule]):
+            with trio.fail_after(30):
+                while len(await client.find()) < 11:
+                    await trio.sleep(0.01)
+                await client.wait_idle()
+
+        results = [job.result for job in reversed(await client.find(state="completed"))]
+        assert results == [2, 4, 6, 8, 138, 18, 20, 10, 12, 14, 0]
