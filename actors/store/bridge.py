@@ -4,6 +4,7 @@ import logging
 import warnings
 from collections.abc import AsyncIterator, Coroutine
 from contextlib import asynccontextmanager, suppress
+from contextvars import ContextVar
 from typing import Any, TypeVar
 
 import trio
@@ -33,8 +34,9 @@ def _import() -> Any:
 
 
 class Bridge:
-    def __init__(self, loop: Any) -> None:
+    def __init__(self, loop: Any, current_loop: ContextVar[Any]) -> None:
         self._loop = loop
+        self._current_loop = current_loop
 
     @enable_ki_protection
     async def run(self, coroutine: Coroutine[Any, Any, T]) -> T:
@@ -42,9 +44,21 @@ class Bridge:
         result: T = await self._loop.run_aio_coroutine(coroutine)
         return result
 
+    @enable_ki_protection
+    async def run_one_step(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        """`run`, without the cost of a task, for code that awaits one future and returns it."""
+        token = self._current_loop.set(self._loop)
+        try:
+            future = coroutine.send(None)
+        finally:
+            self._current_loop.reset(token)
+        coroutine.close()
+        result: T = await self._loop.run_aio_future(future)
+        return result
+
     def of_caller(self) -> "Bridge":
         """The loop that the calling task opened, which its own connections belong to."""
-        return Bridge(_import().current_loop.get() or self._loop)
+        return Bridge(self._current_loop.get() or self._loop, self._current_loop)
 
 
 @asynccontextmanager
@@ -69,7 +83,7 @@ async def open_bridge() -> AsyncIterator[Bridge]:
             # nursery.start would deadlock on the shield if the caller is already cancelled.
             nursery.start_soon(host)
             await opened.wait()
-            yield Bridge(loops[0])
+            yield Bridge(loops[0], trio_asyncio.current_loop)
         finally:
             closing.set()
 

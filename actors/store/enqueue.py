@@ -199,11 +199,16 @@ class _Batch:
         if self.replaced:
             yield from self._replace()
         size = max(1, min(_CHUNK_JOBS, _CHUNK_BYTES // max(map(len, self.arguments))))
-        if self.keyed and self.tx.dialect.concurrent and len(self.new) > size:
+        concurrent = self.tx.dialect.concurrent
+        if not concurrent and size < 1000 and sum(map(len, self.arguments)) > 8000 * len(self.new):
+            size = (
+                1  # SQLite takes a list as JSON, and escaping long texts costs more than it saves.
+            )
+        if self.keyed and concurrent and len(self.new) > size:
             self.new = sorted(self.new, key=lambda entry: self.placements[entry].unique_key or "")
         for start in range(0, len(self.new), size):
             rows = self._rows(entries := self.new[start : start + size])
-            if not (self.keyed and self.tx.dialect.concurrent):
+            if not (self.keyed and concurrent):
                 yield _INSERT, {"rows": rows}
             elif (yield _INSERT_KEYED, {"rows": rows})[0][0] < len(entries):
                 raise Contended("another transaction took a unique key first")

@@ -56,13 +56,11 @@ class _Thread:
     async def call(self, function: Callable[[sqlite3.Connection], T]) -> T:
         statement: Any = function
         try:
-            result: Any = await self._bridge.run(self._fetch(statement))
+            hop: Any = self._connection.execute_fetchall(statement)
+            result: T = await self._bridge.run_one_step(hop)
         except sqlite3.Error as error:
             raise explain(error, self._location) from None
-        return result  # type: ignore[no-any-return]
-
-    async def _fetch(self, statement: str) -> Any:
-        return await self._connection.execute_fetchall(statement)
+        return result
 
 
 @asynccontextmanager
