@@ -14,7 +14,7 @@ from actors.runtime.lease import Lease
 from actors.runtime.messages import Allowance, Holds
 from actors.runtime.settings import Settings
 from actors.store import leases
-from actors.store.claim import Claimed, Request, Survey, claim
+from actors.store.claim import Claimed, Request, Survey, claim, claim_on_news
 from actors.store.hints import Bell, Topic
 from actors.store.store import Store
 from actors.store.turns import Turns
@@ -92,41 +92,72 @@ class Scheduler:
         self, holds: trio.MemorySendChannel[Holds], claimed: trio.MemorySendChannel[list[Claim]]
     ) -> None:
         survey: Survey | None = None
-        failures = 0
+        failures, idle_until = 0, -math.inf
         while True:
-            if self._wake.heard() and self.batch < _BULK:
+            idle = trio.current_time() < idle_until
+            if not idle and self._wake.heard() and self.batch < _BULK:
                 survey = None
             request = self._request(survey)
             try:
-                result = await self._claim(request)
-            except StoreError as error:
-                survey, failures = None, failures + 1
-                # A frozen worker may hold a limit's lock. That must not stop other tasks.
-                self._waits_for_locks = not isinstance(error, Contended)
-                if error.in_doubt:
-                    await self._undo(request.token)
-                await self._lease.back_off(error, failures)
-                continue
-            if result is None or not result.slots:
-                continue
-            survey, failures, self.batch = result.survey, 0, len(result.claims)
-            self._waits_for_locks |= not result.locked_out
-            # Claimed jobs must reach the dispatcher even if the worker is stopping.
-            with trio.CancelScope(shield=True):
-                if result.claims:
-                    self._hold(result.claims)
-                    await claimed.send(result.claims)
-                if result.holds:
-                    await holds.send(result.holds)
-            if len(result.claims) < result.slots:
-                if survey is None or survey is not request.survey:
-                    poll = (
-                        _CONTENDED_SECONDS
-                        if result.contended or result.locked_out
-                        else _POLL_SECONDS
+                if idle or not request.slots:
+                    result = await self._stand_by(request, idle_until if idle else math.inf)
+                else:
+                    result = await self._store.try_once(
+                        claim, request, self._turns, timeout=self._lease.timeout
                     )
-                    await self._wake.wait(self._store.every(poll))
-                survey = None
+            except StoreError as error:
+                survey, failures, idle_until = None, failures + 1, -math.inf
+                await self._recover(error, request, failures)
+                continue
+            if result is None:
+                idle_until = -math.inf
+            elif result.slots:
+                await self._pass_on(result, holds, claimed)
+                survey, failures, idle_until = result.survey, 0, -math.inf
+                if len(result.claims) < result.slots:
+                    if survey is not request.survey:  # Only a new one shows that no more is ready.
+                        busy = result.contended or result.locked_out
+                        poll = self._store.every(_CONTENDED_SECONDS if busy else _POLL_SECONDS)
+                        idle_until = trio.current_time() + poll
+                    survey = None
+
+    async def _stand_by(self, request: Request, deadline: float) -> Claimed | None:
+        """Wait for a slot or a job. None if there is news that the request does not reflect."""
+        with self._wake.interrupting(deadline):
+            # Inside the commit that brings one, so that one sync does both. What that commit
+            # frees of a bulkhead cannot be told beforehand.
+            if self._store.shares_commits and not self._bulkheads:
+                return await self._store.ride(claim_on_news, request, self._turns)
+            await trio.sleep_forever()
+        return None
+
+    async def _pass_on(
+        self,
+        result: Claimed,
+        holds: trio.MemorySendChannel[Holds],
+        claimed: trio.MemorySendChannel[list[Claim]],
+    ) -> None:
+        self.batch = len(result.claims)
+        self._waits_for_locks |= not result.locked_out
+        # Claimed jobs must reach the dispatcher even if the worker is stopping.
+        with trio.CancelScope(shield=True):
+            if result.claims:
+                self._hold(result.claims)
+                await claimed.send(result.claims)
+            if result.holds:
+                await holds.send(result.holds)
+
+    async def _recover(self, error: StoreError, request: Request, failures: int) -> None:
+        # A frozen worker may hold a limit's lock. That must not stop other tasks.
+        self._waits_for_locks = not isinstance(error, Contended)
+        if error.in_doubt:
+            lease = self._lease
+            await lease.insist(
+                lambda: self._store.try_once(
+                    leases.undo_claim, request.token, timeout=lease.timeout
+                )
+            )
+        await self._lease.back_off(error, failures)
 
     def _request(self, survey: Survey | None) -> Request:
         free = self._settings.concurrency - len(self._lease.held)
@@ -141,25 +172,6 @@ class Scheduler:
             self._takes_suspect(),
             survey,
             self._waits_for_locks,
-        )
-
-    async def _claim(self, request: Request) -> Claimed | None:
-        """None if there is news that the request does not reflect."""
-        if request.slots:
-            return await self._store.try_once(
-                claim, request, self._turns, timeout=self._lease.timeout
-            )
-        with self._wake.interrupting():
-            # With no slot free, wait inside the commit that frees some: one sync then does both.
-            # What that commit frees of a bulkhead is not known yet.
-            if self._store.shares_commits and not self._bulkheads:
-                return await self._store.ride(claim, request, self._turns)
-            await trio.sleep_forever()
-        return None
-
-    async def _undo(self, token: int) -> None:
-        await self._lease.insist(
-            lambda: self._store.try_once(leases.undo_claim, token, timeout=self._lease.timeout)
         )
 
     def _hold(self, claims: list[Claim]) -> None:

@@ -67,13 +67,17 @@ class Claimed:
     locked_out: bool = False  # Of a limit, which another transaction holds.
 
 
-def claim(tx: Transaction, request: Request, turns: Turns) -> Operation[Claimed]:
-    """Take jobs for the free slots, and for those that this very transaction has freed."""
+def claim_on_news(tx: Transaction, request: Request, turns: Turns) -> Operation[Claimed]:
+    """Claim only if this very transaction has freed slots of the worker, or made jobs ready."""
     worker = leases.worker_of(request.token)
     freed = sum(n for token, n in tx.settled.items() if leases.worker_of(token) == worker)
+    if freed or (request.slots and Topic.READY in tx.hints):
+        return (yield from claim(tx, request, turns, freed))
+    return Claimed(0)
+
+
+def claim(tx: Transaction, request: Request, turns: Turns, freed: int = 0) -> Operation[Claimed]:
     slots = request.slots + freed
-    if not slots:
-        return Claimed(0)
     survey = request.survey
     if survey is None or tx.now >= survey.good_until or Topic.READY in tx.hints:
         survey = yield from _survey(tx, request)
