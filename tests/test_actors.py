@@ -91,7 +91,9 @@ async def finalize(count, limit, error_for=lambda ids: None):
         with channel:
             await channel.send(Outcome(claim(job_id), Ending.COMPLETED))
 
-    actor = finalizer.Finalizer(SimpleNamespace(try_once=try_once), Lease(1), Tally(), limit)
+    actor = finalizer.Finalizer(
+        SimpleNamespace(try_once=try_once, shares_commits=True), Lease(1), Tally(), limit
+    )
     send_outcomes, outcomes = trio.open_memory_channel(2)
     send_freed, freed = trio.open_memory_channel(count)
     async with trio.open_nursery() as nursery:

@@ -23,8 +23,10 @@ logger = logging.getLogger("actors")
 _THREAD_GRACE = 1.0
 # trio has no public way to tell that a handler has left a scope open.
 _SCOPE = "_cancel_status"
-# Handlers that never wait must still leave the loop time for heartbeats.
-_SLICE_SECONDS = 0.01
+# How long handlers that never wait may keep the loop from heartbeats and the like.
+SLICE_SECONDS = 0.01
+# Shorter, where each statement of a transaction needs the loop: the server then works meanwhile.
+SERVER_SLICE_SECONDS = 0.0001
 
 
 class Dispatcher:
@@ -35,10 +37,15 @@ class Dispatcher:
     """
 
     def __init__(
-        self, attempts: Attempts, concurrency: int, on_keyboard_interrupt: Callable[[], None]
+        self,
+        attempts: Attempts,
+        concurrency: int,
+        on_keyboard_interrupt: Callable[[], None],
+        slice_seconds: float = SLICE_SECONDS,
     ) -> None:
         self._attempts = attempts
         self._concurrency = concurrency
+        self._slice_seconds = slice_seconds
         self._on_keyboard_interrupt = on_keyboard_interrupt
         self._context = contextvars.copy_context()
         self._ready: deque[Claim] = deque()
@@ -123,7 +130,7 @@ class Dispatcher:
     async def _run_slice(self, scope: trio.CancelScope) -> None:
         """Run ready jobs until there are none, or it is time to yield, or the scope is spent."""
         task, ready = trio.lowlevel.current_task(), self._ready
-        innermost, yield_at = getattr(task, _SCOPE, None), self._now() + _SLICE_SECONDS
+        innermost, yield_at = getattr(task, _SCOPE, None), self._now() + self._slice_seconds
         while ready and self._last_end < yield_at and getattr(task, _SCOPE, None) is innermost:
             if len(ready) > self._concurrency:
                 self._taken.set()

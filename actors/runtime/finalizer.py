@@ -15,6 +15,8 @@ from actors.runtime.tally import Tally
 from actors.store.settle import settle
 from actors.store.store import Store
 
+_GATHER_SECONDS = 0.01
+
 
 class Finalizer:
     def __init__(self, store: Store, lease: Lease, tally: Tally, batch_limit: int) -> None:
@@ -42,6 +44,8 @@ class Finalizer:
         with outcomes, freed:
             async with trio.open_nursery() as self._nursery:
                 async for first in outcomes:
+                    if not self._store.shares_commits:
+                        await self._let_gather(outcomes)
                     batch = self._drain(first, outcomes)
                     self._tally.add(batch)
                     try:
@@ -50,6 +54,18 @@ class Finalizer:
                         await self._write_apart(batch)
                     except StoreError:
                         await self._write_singly(batch)
+
+    async def _let_gather(self, outcomes: trio.MemoryReceiveChannel[Outcome]) -> None:
+        """Yield for as long as each turn of the loop brings more. An idle loop ends it at once."""
+        before, deadline = -1, trio.current_time() + _GATHER_SECONDS
+        while (
+            before < (before := outcomes.statistics().current_buffer_used) < self._batch_limit - 1
+        ):
+            if trio.current_time() > deadline:
+                return
+            # Two turns, since trio runs the tasks of one in any order.
+            await trio.lowlevel.checkpoint()
+            await trio.lowlevel.checkpoint()
 
     def _drain(self, first: Outcome, outcomes: trio.MemoryReceiveChannel[Outcome]) -> list[Outcome]:
         batch = [first]

@@ -21,7 +21,7 @@ from actors.rules.values import MAX_SECONDS
 from actors.rules.work import Claim, Outcome
 from actors.runtime.attempt import Attempts
 from actors.runtime.context import Surroundings
-from actors.runtime.dispatcher import Dispatcher
+from actors.runtime.dispatcher import SERVER_SLICE_SECONDS, SLICE_SECONDS, Dispatcher
 from actors.runtime.finalizer import Finalizer
 from actors.runtime.lease import Lease
 from actors.runtime.messages import Allowance, Holds
@@ -53,7 +53,10 @@ class Runtime:
         self._limiter = RateLimiter(settings.pressure, store.every(2.0))
         self._scheduler = Scheduler(store, self.lease, tasks, settings, self._limiter.allowance)
         attempts = Attempts(tasks, settings.middleware, around)
-        self._dispatcher = Dispatcher(attempts, settings.concurrency, self._on_keyboard_interrupt)
+        seconds = SLICE_SECONDS if store.shares_commits else SERVER_SLICE_SECONDS
+        self._dispatcher = Dispatcher(
+            attempts, settings.concurrency, self._on_keyboard_interrupt, seconds
+        )
         self._finalizer = Finalizer(store, self.lease, self._tally, settings.finalize_batch)
         self._inputs: dict[str, tuple[Any, trio.MemoryReceiveChannel[Any]]] = {}
         self._keyboard_interrupt = self._interrupted = False

@@ -111,6 +111,16 @@ def _survey(tx: Transaction, request: Request) -> Operation[Survey]:
     return Survey(lines, tx.now + min(40 * (time.perf_counter() - started), 1.0))
 
 
+class _Offer(NamedTuple):
+    """A queue's share of the free slots, and its open lanes in the order of their turns."""
+
+    queue: str
+    share: int
+    lanes: list[Lane]
+    depth: int  # How many jobs of each lane to look at first.
+    lifo: bool
+
+
 class _Claiming:
     def __init__(self, tx: Transaction, request: Request, turns: Turns, result: Claimed) -> None:
         self.tx = tx
@@ -141,15 +151,18 @@ class _Claiming:
         while served and (wanted := self.result.slots - len(self.result.claims)):
             weights = {queue: self.gates.policy(queue).weight for queue in served}
             per_weight = wanted / sum(weights.values())
-            picked: list[Lane] = []
+            offers: list[_Offer] = []
             for queue in sorted(served, key=served.__getitem__):
                 if share := min(wanted, math.ceil(per_weight * weights[queue])):
-                    got = yield from self._pick(queue, queues[queue], share, picked)
-                    wanted -= got
-                    served[queue] += got / weights[queue]
-                    if got < share:
-                        del served[queue]
-            yield from self._take(picked)
+                    offers.append((yield from self._offer(queue, queues[queue], share)))
+                    wanted -= share
+            yield from self._look_ahead(offers)
+            for offer in offers:
+                got = yield from self._pick(offer)
+                served[offer.queue] += got / weights[offer.queue]
+                if got < offer.share:
+                    del served[offer.queue]
+            yield from self._take([lane for offer in offers for lane in offer.lanes if lane.taken])
         if self.crowded:
             self._rest_crowded()
         yield from self.gates.save()
@@ -198,7 +211,7 @@ class _Claiming:
             more = not lanes.beyond(line.rank, line.key, end)
             while more and len(found) < wanted:
                 steps = min(wanted - len(found) + held, 5000)
-                walked = yield from lanes.walk(line, after, end, steps)
+                walked = yield from lanes.walk(self.tx, line, after, end, steps)
                 admissible = yield from self._admissible(line, walked)
                 found += admissible
                 held += len(walked) - len(admissible)
@@ -218,33 +231,34 @@ class _Claiming:
                 rest = min(held * _REST_PER_KEY, _LONGEST_REST)
                 self.result.holds[Scope(line.queue, line.task)] = rest
 
-    def _pick(
-        self, queue: str, lines: list[Line], share: int, picked: list[Lane]
-    ) -> Operation[int]:
-        """Admit up to `share` jobs of one queue: by priority, then keys in turn, then by age."""
-        lifo = self.gates.policy(queue).lifo
-        last_keys = self.turns.keys_of(queue)
+    def _offer(self, queue: str, lines: list[Line], share: int) -> Operation[_Offer]:
         found: list[Lane] = []
         for line in lines:
             if self._is_open(gates := self._gates_of(line)):
                 most = min([share, *[gate.room for gate in gates]])
                 found += yield from self._open_lanes(line, most)
-        if not found:
-            return 0
-
-        def turn(lane: Lane) -> tuple[int, bool, str]:
-            return lane.rank, lane.rank in last_keys and lane.key <= last_keys[lane.rank], lane.key
-
-        if len(lines) > 1:  # Each line's own lanes come in turn.
-            found.sort(key=turn)
-        for lane in found if lifo else ():
-            lane.edge = MAX_ID
+        last = self.turns.keys_of(queue)
+        if len(lines) > 1:  # Each line's own lanes come in turn already.
+            found.sort(key=lambda x: (x.rank, x.rank in last and x.key <= last[x.rank], x.key))
         # To merge lanes, it takes a look one job past the share of each.
-        depth = math.ceil(share / len(found)) + (len(lines) > 1 and share > 1)
+        depth = math.ceil(share / (len(found) or 1)) + (len(lines) > 1 and share > 1)
         if depth > 1:
-            depth = min(depth, max(lane.room for lane in found))
-        self.result.contended |= yield from lanes.peek(self.tx, found, depth, lifo=lifo)
+            depth = min(depth, max((lane.room for lane in found), default=0))
+        return _Offer(queue, share, found, depth, self.gates.policy(queue).lifo)
 
+    def _look_ahead(self, offers: list[_Offer]) -> Operation[None]:
+        alike: dict[tuple[int, bool], list[Lane]] = {}
+        for offer in offers:
+            for lane in offer.lanes if offer.lifo else ():
+                lane.edge = MAX_ID
+            if offer.lanes:
+                alike.setdefault((offer.depth, offer.lifo), []).extend(offer.lanes)
+        for (depth, lifo), found in alike.items():
+            self.result.contended |= yield from lanes.peek(self.tx, found, depth, lifo=lifo)
+
+    def _pick(self, offer: _Offer) -> Operation[int]:
+        """Admit up to a queue's share of jobs: by priority, then keys in turn, then by age."""
+        queue, share, found, _, lifo = offer
         wanted = share
         for rank, equals in groupby(found, attrgetter("rank")):
             ring = deque([list(group) for _, group in groupby(equals, attrgetter("key"))])
@@ -267,7 +281,6 @@ class _Claiming:
                         last[""] = last[lane.line.task if lane.line.several else ""] = key
             for task, key in last.items():
                 self.turns.remember(Scope(queue, task), rank, key)
-        picked += [lane for lane in found if lane.taken]
         return share - wanted
 
     def _pick_oldest(self, group: list[Lane], count: int, depth: int, lifo: bool) -> Operation[int]:

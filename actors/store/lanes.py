@@ -21,33 +21,39 @@ FIRST: Position = (-MAX_COUNT - 1, None)
 _READY_JOBS = f"actors_jobs INDEXED BY actors_ready WHERE {READY}"
 
 
-def _next_lane(line: str, after: str) -> str:
-    """SQL for the id of the first job in the lane after the one of row `after`."""
-    lanes = f"SELECT id FROM {_READY_JOBS} AND {line}"
-    return f"""coalesce(
-        ({lanes} AND rank = {after}.rank AND key > {after}.key ORDER BY key, {{place}} LIMIT 1),
-        ({lanes} AND rank > {after}.rank ORDER BY rank, key, {{place}} LIMIT 1))"""
+def _next_lane(columns: str, line: str, after: str) -> tuple[str, str]:
+    """Two queries, of which the first to find a row gives the lane after that of row `after`."""
+    lanes = f"SELECT {columns} FROM {_READY_JOBS} AND {line}"
+    return (
+        f"({lanes} AND rank = {after}.rank AND key > {after}.key ORDER BY key, {{place}} LIMIT 1)",
+        f"({lanes} AND rank > {after}.rank ORDER BY rank, key, {{place}} LIMIT 1)",
+    )
 
 
 _IN_LINE = "queue = line.queue AND task = line.task"
 _SURVEY = f"""
     SELECT line.queue, line.task, head.rank, head.key, head.id,
-        {_next_lane(_IN_LINE, "head")},
+        coalesce({", ".join(_next_lane("id", _IN_LINE, "head"))}),
         (SELECT 1 FROM actors_jobs WHERE {SUSPECT} AND {_IN_LINE} LIMIT 1)
     FROM (
         SELECT queue, task FROM actors_counts GROUP BY queue, task HAVING sum(pending) > 0
     ) AS line LEFT JOIN actors_jobs head ON head.id = {{one}}(
         SELECT id FROM {_READY_JOBS} AND {_IN_LINE}
         ORDER BY rank, key, {{place}} LIMIT 1){{end}}"""
-_WALK = f"""
+_WALK = """
     WITH RECURSIVE walk(step, rank, key, id) AS (
-        SELECT 0, CAST(:rank AS integer), CAST(:key AS text) {{collate}}, CAST(0 AS bigint)
+        SELECT 0, CAST(:rank AS integer), CAST(:key AS text) {collate}, CAST(0 AS bigint)
         UNION ALL
-        SELECT walk.step + 1, j.rank, j.key, j.id FROM walk JOIN actors_jobs j
-            ON j.id = {{one}}{_next_lane("queue = :queue AND task = :task", "walk")}{{end}}
+        SELECT walk.step + 1, j.rank, j.key, j.id FROM walk JOIN %s
         WHERE walk.step < :steps AND (walk.rank < :end_rank OR walk.rank = :end_rank
             AND coalesce(walk.key < :end_key, true))
     ) SELECT rank, key, id FROM walk WHERE step > 0"""
+_STEP = "queue = :queue AND task = :task", "walk"
+# SQLite has no LATERAL, so it finds the id and then looks the row up.
+_WALK_BY_ID = _WALK % f"actors_jobs j ON j.id = coalesce({', '.join(_next_lane('id', *_STEP))})"
+_WALK_LATERAL = _WALK % (
+    f"LATERAL ({' UNION ALL '.join(_next_lane('rank, key, id', *_STEP))} LIMIT 1) j ON true"
+)
 _PEEK = f"""
     SELECT r.n, {{list_begin}}
         SELECT id FROM {_READY_JOBS}
@@ -106,11 +112,14 @@ def suspects(line: Line) -> Operation[list[Lane]]:
     return [Lane(line, *row) for row in rows]
 
 
-def walk(line: Line, after: Position, end: Position, steps: int) -> Operation[list[Lane]]:
+def walk(
+    tx: Transaction, line: Line, after: Position, end: Position, steps: int
+) -> Operation[list[Lane]]:
     """The line's first `steps` lanes between two positions."""
     (rank, key), (end_rank, end_key) = after, end
     bounds = {"rank": rank, "key": key, "end_rank": end_rank, "end_key": end_key}
-    rows = yield _WALK, {"queue": line.queue, "task": line.task, "steps": steps, **bounds}
+    statement = _WALK_LATERAL if tx.dialect.concurrent else _WALK_BY_ID
+    rows = yield statement, {"queue": line.queue, "task": line.task, "steps": steps, **bounds}
     lanes = [Lane(line, *row) for row in rows]
     if lanes and beyond(lanes[-1].rank, lanes[-1].key, end):
         lanes.pop()

@@ -21,7 +21,10 @@ _USAGE_FIELDS = [each.name for each in dataclasses.fields(Usage)]
 
 _SELECT = "SELECT queue, task, key, paused, policy, usage FROM actors_limits"
 _UNKEYED = f"{_SELECT} WHERE key = ''"
-_KEYED = f"{_SELECT} WHERE key IN :keys"
+# Caps keep no rows, and one look at the range shows that for any number of keys.
+_KEYED = f"""
+    {_SELECT} WHERE key IN :keys
+    AND 1 = (SELECT 1 FROM actors_limits WHERE key BETWEEN :low AND :high ORDER BY key LIMIT 1)"""
 _UPSERT = """
     INSERT INTO actors_limits ({names}) SELECT {names} FROM {rows} WHERE true
     ON CONFLICT (key, task, queue) DO UPDATE SET """
@@ -112,9 +115,9 @@ class Gates:
     def open_keys(self, task: str, keys: Collection[str]) -> Operation[None]:
         """Read what limits these keys. Their task's lock covers them."""
         if keys := [key for key in keys if key]:
-            yield from self._read(_KEYED, {"keys": keys})
+            bounds = {"task": task, "keys": keys, "low": min(keys), "high": max(keys)}
+            yield from self._read(_KEYED, bounds)
             if self.policy(task=task).per_key.cap:
-                bounds = {"task": task, "low": min(keys), "high": max(keys)}
                 for key, running in (yield _RUNNING_BY_KEY, bounds):
                     self._running["", task, key] = running
 
@@ -189,7 +192,7 @@ def store_policies(tx: Transaction, policies: Mapping[Scope, SharedPolicy]) -> O
 
 
 def set_paused(tx: Transaction, scope: Scope, paused: bool) -> Operation[None]:
-    rows = yield _KEYED, {"keys": [scope.key]}
+    rows = yield _KEYED, {"keys": [scope.key], "low": scope.key, "high": scope.key}
     if paused != any(row[3] for row in rows if tuple(row[:3]) == scope):
         yield _SAVE_PAUSE, {"rows": Rows.of("queue task key paused", [(*scope, int(paused))])}
         tx.record(EventKind.PAUSED if paused else EventKind.RESUMED, None, scope)

@@ -53,7 +53,7 @@ def take(tx: Transaction) -> Operation[Snapshot]:
     found: list[Lane] = []
     for line in lines:
         if line.several:
-            found += yield from lanes.walk(line, lanes.FIRST, (MAX_COUNT, None), _MOST_ROWS)
+            found += yield from lanes.walk(tx, line, lanes.FIRST, (MAX_COUNT, None), _MOST_ROWS)
         elif line.head:
             found.append(Lane(line, line.rank, line.key, line.head))
     since = dict((yield _READY_SINCE, {"ids": [lane.edge for lane in found]}))

@@ -21,6 +21,7 @@ Operation = Generator[Query, Sequence[Any], T]
 NOW = "SELECT CAST(extract(epoch FROM clock_timestamp()) AS double precision)"
 
 _MOST_STATEMENTS = 2000
+_BY_ID = "= {one}r.id{end}"
 _SEEK = r"SEEK (\w+) (\w+) BY (\w+) ON (\w+) = ([\w.]+)"
 _dump = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False, check_circular=False).encode
 _load = json.JSONDecoder().raw_decode
@@ -94,7 +95,9 @@ class Dialect:
         if rows:
             parameters = parameters | rows.constant
             if rows.varying:
-                parameters |= rows.counted | self._bind_rows(rows)
+                parameters |= rows.counted | (
+                    rows.varying if "id" in lists else self._bind_rows(rows)
+                )
         if lists:
             parameters = parameters | {name: self._bind_list(parameters[name]) for name in lists}
         return statement, [parameters[name] for name in names]
@@ -106,14 +109,18 @@ class Dialect:
             columns += [
                 f"{_cast(f':{name}', name)} + {{position}} AS {name}" for name in rows.counted
             ]
-            varying, source = self._unpack(list(rows.varying)) if rows.varying else ([], "")
+            names = list(rows.varying)
+            # Where rows differ only in their id, a list of ids is cheaper than a join.
+            if names == ["id"] and not rows.counted and _BY_ID in text:
+                text, names = text.replace(_BY_ID, "IN :id"), []
+            varying, source = self._unpack(names) if names else ([], "")
             relation = f"(SELECT {', '.join(columns + varying)} {source}) AS r"
             text = text.replace("{rows}", relation).replace("{names}", rows.names)
         text = re.sub(_SEEK, fragments["seek"], text.format_map(fragments))
         text = re.sub(r"INDEXED BY \w+", fragments["indexed_by"], text)
         lists = re.findall(r"\bIN :(\w+)", text)
         text = re.sub(r"\bIN :(\w+)", fragments["in_list"], text)
-        names: list[str] = []
+        names = []
         text = re.sub(r"(?<![:\w]):(\w+)", lambda match: self._placeholder(match[1], names), text)
         return self._qualify(text), names, lists
 

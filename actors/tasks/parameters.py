@@ -4,7 +4,6 @@ import contextlib
 import copy
 import inspect
 import json
-import operator
 import typing
 from collections.abc import Callable
 from functools import cached_property, partial
@@ -39,6 +38,16 @@ def _is_plain(exact: type, kind: Any) -> bool:
     return exact in PLAIN_WRITERS and (kind is Any or exact in members)
 
 
+def _template(names: list[str], types: list[type]) -> Callable[..., str]:
+    """A function from values to their JSON, compiled since a loop over them is slower."""
+    scope: dict[str, Any] = {f"write{n}": PLAIN_WRITERS[kind] for n, kind in enumerate(types)}
+    scope["text"] = "{" + ",".join(f"{json.dumps(name)}:%s" for name in names) + "}"
+    values = ", ".join(f"value{n}" for n in range(len(names)))
+    written = "".join(f"write{n}(value{n}), " for n in range(len(names)))
+    fill: Callable[..., str] = eval(f"lambda {values}: text % ({written})", scope)
+    return fill
+
+
 class Parameters:
     """Binds by shape: the names and types of the arguments.
 
@@ -50,7 +59,7 @@ class Parameters:
         self._function = function
         self._owner = owner
         self._signature = inspect.signature(function)
-        self._templates: dict[tuple[Any, ...], tuple[str, list[Callable[[Any], str]]]] = {}
+        self._templates: dict[tuple[Any, ...], Callable[..., str]] = {}
         self._plain_shapes: set[tuple[Any, ...]] = set()
 
     # Resolved on first use, since an annotation may name a class that is defined further down.
@@ -76,11 +85,10 @@ class Parameters:
         client's own, and raises if that fails too.
         """
         given = (*args, *kwargs.values()) if kwargs else args
-        shape = (*map(type, given), *kwargs)
-        if known := self._templates.get(shape):
-            template, writers = known
+        shape = (*map(type, given), *kwargs) if kwargs else tuple(map(type, given))
+        if fill := self._templates.get(shape):
             try:
-                text = template % tuple(map(operator.call, writers, given))
+                text = fill(*given)
             except ValueError:  # An integer with more digits than Python prints.
                 pass
             else:
@@ -107,8 +115,7 @@ class Parameters:
 
     def _remember(self, shape: tuple[Any, ...], names: list[str], given: tuple[Any, ...]) -> None:
         if len(self._templates) < _MOST_SHAPES:
-            template = "{" + ",".join(f"{json.dumps(name)}:%s" for name in names) + "}"
-            self._templates[shape] = template, [PLAIN_WRITERS[type(value)] for value in given]
+            self._templates[shape] = _template(names, list(map(type, given)))
 
     def write(self, bound: dict[str, Any], codec: Codec) -> str:
         return self._write(bound, codec)[0]
