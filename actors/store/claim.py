@@ -26,8 +26,6 @@ from actors.store.turns import Turns
 # Seeking past many held keys costs time, so such a line then rests this long for each.
 _MANY_KEYS, _REST_PER_KEY, _LONGEST_REST = 200, 0.0004, 10.0
 
-_LOCK_SUSPECT = """
-    SELECT state, coalesce(expires_at > :now, true) FROM actors_jobs WHERE id = :id {skip}"""
 # The lock on the lease keeps a rescuer from evicting the worker and missing these jobs.
 _TAKE = """
     UPDATE actors_jobs SET state = 'running', token = :token, started_at = :now, expires_at = NULL
@@ -193,9 +191,8 @@ class _Claiming:
     def _take_suspect(self, lines: list[Line]) -> Operation[None]:
         for line in lines:
             for lane in (yield from self._admissible(line, (yield from lanes.suspects(line)))):
-                rows = yield _LOCK_SUSPECT, {"id": lane.edge, "now": self.tx.now}
-                if rows and rows[0][0] == "pending" and rows[0][1] and lane.rank <= self.max_rank:
-                    lane.ahead = [lane.edge]
+                yield from lanes.peek_heads(self.tx, [lane])
+                if lane.ahead and lane.rank <= self.max_rank:
                     lane.take(1)
                     yield from self._take([lane])
                     return
@@ -254,7 +251,12 @@ class _Claiming:
             if offer.lanes:
                 alike.setdefault((offer.depth, offer.lifo), []).extend(offer.lanes)
         for (depth, lifo), found in alike.items():
-            self.result.contended |= yield from lanes.peek(self.tx, found, depth, lifo=lifo)
+            if depth == 1 and not lifo and all(lane.line.several for lane in found):
+                # The walk has just named the first job of each.
+                yield from lanes.peek_heads(self.tx, found)
+                found = [lane for lane in found if not lane.ahead]
+            if found:
+                self.result.contended |= yield from lanes.peek(self.tx, found, depth, lifo=lifo)
 
     def _pick(self, offer: _Offer) -> Operation[int]:
         """Admit up to a queue's share of jobs: by priority, then keys in turn, then by age."""

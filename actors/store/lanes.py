@@ -62,6 +62,9 @@ _PEEK = f"""
         ORDER BY {{place}} %s LIMIT :depth {{skip}}
     {{list_end}} FROM {{rows}}"""
 _PEEKS = {False: _PEEK % (">=", "ASC"), True: _PEEK % ("<=", "DESC")}
+_HEADS = """
+    SELECT id, state = 'pending' AND coalesce(expires_at > :now, true) FROM actors_jobs
+    WHERE id IN :ids {skip}"""
 _SUSPECTS = f"""
     SELECT rank, key, min({{place}}) FROM actors_jobs
     WHERE {SUSPECT} AND queue = :queue AND task = :task GROUP BY rank, key ORDER BY 1, 3"""
@@ -140,6 +143,14 @@ def in_turn(last_keys: Mapping[int, str], max_rank: int) -> Iterator[tuple[Posit
             yield (rank - 1, None), (rank, key)
             start = rank, None
     yield start, (max_rank, None)
+
+
+def peek_heads(tx: Transaction, lanes: Sequence[Lane]) -> Operation[None]:
+    """Lock the job at each lane's edge, if it is still there to take."""
+    heads = {lane.edge: lane for lane in lanes}
+    for job, ready in (yield _HEADS, {"ids": heads, "now": tx.now}):
+        if ready:
+            heads[job].ahead, heads[job].edge = [job], job + 1
 
 
 def peek(tx: Transaction, lanes: Sequence[Lane], depth: int, *, lifo: bool) -> Operation[bool]:
