@@ -53,14 +53,16 @@ def _is(connection: object, module: str, *names: str) -> bool:
     return library is not None and isinstance(connection, tuple(getattr(library, n) for n in names))
 
 
-def _sqlite_brackets(connection: Any, raw: Any) -> tuple[list[str], list[str], list[str]]:
+def _sqlite_brackets(connection: Any) -> tuple[list[str], list[str], list[str]]:
     """The statements to run before the work, after it, and after its failure."""
     if connection.in_transaction:
         # A write, so that the lock is waited for before anything is read.
         begin = ["SAVEPOINT actors", "UPDATE actors_meta SET version = version WHERE false"]
         return begin, ["RELEASE actors"], ["ROLLBACK TO actors", "RELEASE actors"]
     # Where an INSERT would open a transaction for the caller to commit, so do we.
-    autocommit = connection.isolation_level is None or getattr(raw, "autocommit", None) is True
+    autocommit = (
+        connection.isolation_level is None or getattr(connection, "autocommit", None) is True
+    )
     return ["BEGIN IMMEDIATE"], ["COMMIT"] if autocommit else [], ["ROLLBACK"]
 
 
@@ -105,7 +107,7 @@ def run(connection: Any, schema: str | None, work: Work[T]) -> T:
     execute: Callable[[Query], Sequence[Any]]
     if isinstance(connection, sqlite3.Connection):
         dialect, execute = sqlite_connection.DIALECT, sqlite_connection.executor(connection)
-        begin, end, undo = _sqlite_brackets(connection, connection)
+        begin, end, undo = _sqlite_brackets(connection)
     elif _is(connection, "psycopg", "Connection"):
         from psycopg.rows import tuple_row
 
@@ -137,7 +139,7 @@ def run(connection: Any, schema: str | None, work: Work[T]) -> T:
 async def run_async(bridge: Bridge | None, dialect: Dialect, connection: Any, work: Work[T]) -> T:
     """On an aiosqlite or asyncpg connection, of the same kind of database as `dialect`."""
     if bridge and not dialect.concurrent and _is(connection, "aiosqlite", "Connection"):
-        begin, end, undo = _sqlite_brackets(connection, None)
+        begin, end, undo = _sqlite_brackets(connection)
 
         async def fetch(statement: str, values: list[Any]) -> Sequence[Any]:
             async with connection.cursor() as cursor:
