@@ -52,7 +52,7 @@ def compact(feed: Feed, snapshot: actors.Snapshot, width: int) -> list[Line]:
         if values:
             chart = sparkline(values, room, 1, style)[0] + fit(_rate(values, style), 8, right=True)
         else:  # A rate takes two snapshots.
-            chart = fit(ink(f"{total:,} attempts", style), room + 8)
+            chart = fit(ink(plural(total, "attempt"), style), room + 8)
         lines.append(fit(ink(f" {name:7}", "dim") + chart + ink("  ") + times, width))
     return lines
 

@@ -41,7 +41,7 @@ def describe(error: BaseException, cause: BaseException | None = None) -> Failur
 
 def _traceback(error: BaseException, summary: str) -> str:
     entry = error.__traceback__
-    while entry and entry.tb_frame.f_globals.get("__package__") == "actors.runtime":
+    while entry and entry.tb_frame.f_globals.get("__package__") in ("actors.runtime", "outcome"):
         entry = entry.tb_next
     chained = error.__cause__ or error.__context__ or hasattr(error, "__notes__")
     if chained or isinstance(error, (BaseExceptionGroup, SyntaxError)):
