@@ -19,7 +19,7 @@ from actors.cli.output import counted, plain
 def instant(text: str) -> datetime:
     when = datetime.fromisoformat(text)
     if when.tzinfo is None:
-        raise ValueError(
+        raise click.BadParameter(
             f"{text!r} has no time zone; write it as 2030-01-31T09:00+02:00, or with Z"
         )
     return when

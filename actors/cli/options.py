@@ -42,20 +42,20 @@ JOB_ID = whole(1, 2**63 - 1)
 def duration(text: str) -> float:
     match = re.fullmatch(r"(\d{1,10}(?:\.\d*)?|\.\d+) ?(ms|s|m|h|d|)", str(text).strip())
     if not match:
-        raise ValueError(f"{text!r} is not a duration; write it as 90, 1.5s, 10m, 2h or 7d")
+        raise click.BadParameter(f"{text!r} is not a duration; write it as 90, 1.5s, 10m, 2h or 7d")
     return float(match[1]) * _UNITS[match[2]]
 
 
 def positive_duration(text: str) -> float:
     if not (seconds := duration(text)):
-        raise ValueError("it must be more than zero")
+        raise click.BadParameter("it must be more than zero")
     return seconds
 
 
 def name(text: str) -> str:
     # An unset shell variable must not turn a filter into no filter.
     if not text:
-        raise ValueError("it is empty")
+        raise click.BadParameter("it is empty")
     return text
 
 
