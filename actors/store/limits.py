@@ -10,6 +10,7 @@ from actors.rules.gate import Gate, HoldReason, Scope, Usage
 from actors.rules.policy import Breaker, Limits, SharedPolicy
 from actors.rules.rates import Rate
 from actors.rules.records import EventKind
+from actors.store.dependencies import states_of
 from actors.store.hints import Topic
 from actors.store.schema import RUNNING_KEYED
 from actors.store.sql import Operation, Rows
@@ -36,7 +37,6 @@ _RUNNING = """
 _RUNNING_BY_KEY = f"""
     SELECT key, count(*) FROM actors_jobs
     WHERE {RUNNING_KEYED} AND task = :task AND key BETWEEN :low AND :high GROUP BY key"""
-_STATES = "SELECT id, state FROM actors_jobs WHERE id IN :ids"
 _FORGET = """
     DELETE FROM actors_limits WHERE (key, task, queue) IN (
         SELECT key, task, queue FROM actors_limits
@@ -134,7 +134,7 @@ class Gates:
                 probes += Usage(*json.loads(usage)).probes
         if probes:
             # A probe that crashed or was cancelled gave no answer, and makes way for another.
-            states = dict((yield _STATES, {"ids": probes}))
+            states = yield from states_of(probes, lock=False)
             self._stale_probes.update(each for each in probes if states.get(each) != "running")
 
     def of_line(self, queue: str, task: str) -> list[Gate]:
