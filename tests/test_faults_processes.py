@@ -140,6 +140,15 @@ async def test_a_stalled_loop_is_logged_and_kills_no_neighbour(client, url, proc
     assert any("stalled" in line for line in caplog.messages)
 
 
+async def test_a_stall_is_logged_while_a_heartbeat_waits_for_the_store(client, url, caplog):
+    async with actors.open_worker(client, [nap], lease=0.3):
+        with connect(url) as connection:
+            connection.execute("UPDATE actors_workers SET lease = lease")
+            await until(lambda: "keeps trying the store" in caplog.text)
+            time.sleep(3 * 0.3)
+            await until(lambda: "stalled" in caplog.text, 5)
+
+
 async def test_a_job_that_kills_its_worker_dies_alone(client, url, processes):
     good = await client.enqueue_many([nap.bind(0.1)] * 10)
     culprit = await client.enqueue(crash.bind())

@@ -31,6 +31,7 @@ _PACE_SECONDS = 0.05
 _CANCEL_SECONDS = 0.005
 _PROGRESS_SECONDS = 0.2
 _TIDY_SECONDS = 5.0
+_SHORTEST_STALL = 0.5
 # Long enough for any reply under load; a lease that is shorter cannot be kept anyway.
 _SHORTEST_TIMEOUT = 2.0
 
@@ -82,11 +83,16 @@ class Upkeep:
                 self.stop_attempts(self.lease.held)
                 self.lease.begin(await self.lease.insist(register))
                 self.store.hints.ring([Topic.READY])
-            due = trio.current_time() + self.store.every(beat)
+            await trio.sleep(self.store.every(beat))
+
+    @enable_ki_protection
+    async def report_stalls(self) -> None:
+        """This only ever sleeps, so it is late for no other reason than a stall."""
+        lease = self.settings.lease
+        while True:
+            due = trio.current_time() + self.store.every(min(self.settings.beat, _POLL_SECONDS))
             await trio.sleep_until(due)
-            if (stall := trio.current_time() - due) > max(
-                lease / 3, 0.5
-            ) and not self.store.solitary:
+            if (stall := trio.current_time() - due) > max(lease / 3, _SHORTEST_STALL):
                 logger.warning(
                     "the event loop stalled for %.1f s, against a lease of %g s; "
                     "a handler that blocks should be a plain def, which runs in a thread",

@@ -105,6 +105,7 @@ class Runtime:
         nursery.start_soon(upkeep.heartbeat, self._report, self._register_again)
         nursery.start_soon(upkeep.store_progress, self._around)
         for loop in (
+            upkeep.report_stalls,
             upkeep.rescue,
             upkeep.deliver_cancels,
             upkeep.fire_timers,
