@@ -75,10 +75,11 @@ async def test_a_killed_worker_s_job_runs_again_with_no_attempt_spent(
     client, url, record, processes
 ):
     job = await client.enqueue(held.bind(record))
-    victim = processes.worker(url, [held])
+    # A gap in the heir's heartbeats starts its wait afresh. With this lease, a second is no gap.
+    victim = processes.worker(url, [held], lease=3)
     await record.wait("started")
     victim.kill()
-    heir = processes.worker(url, [held])
+    heir = processes.worker(url, [held], lease=3)
     record.note("release", heir.pid)
     assert await result(job) == heir.pid
     info = await job.info()
