@@ -89,15 +89,23 @@ async def test_a_killed_worker_s_job_runs_again_with_no_attempt_spent(
     assert (info.started_at - worker.started_at).total_seconds() < 2 * worker.lease
 
 
-async def test_a_job_of_ten_leases_beside_an_idle_worker_runs_once(client, url, record, processes):
-    for _ in range(2):
-        processes.worker(url, [held], lease=0.5)
-    job = await client.enqueue(held.bind(record))
-    [start] = await record.wait("started")
-    await trio.sleep(10 * 0.5)
-    assert [worker.alive for worker in (await client.snapshot()).workers] == [True, True]
-    record.note("release", start.pid)
-    assert await result(job) == start.pid
+async def test_a_job_of_ten_leases_beside_an_idle_worker_runs_once(client, url, record):
+    async def both_alive():
+        return {worker.id for worker in (await client.snapshot()).workers if worker.alive} == ids
+
+    # They share a process, since one that the machine held up alone would rightly lose the job.
+    async with (
+        actors.open_client(url) as other,
+        actors.open_worker(client, [held], lease=0.5) as first,
+        actors.open_worker(other, [held], lease=0.5) as second,
+    ):
+        ids = {first.id, second.id}
+        job = await client.enqueue(held.bind(record))
+        [start] = await record.wait("started")
+        await trio.sleep(10 * 0.5)
+        await until(both_alive)
+        record.note("release", start.pid)
+        assert await result(job) == start.pid
     assert len(record.notes("started")) == 1
 
 
