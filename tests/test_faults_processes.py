@@ -5,6 +5,7 @@ import random
 import signal
 import time
 
+import psutil
 import pytest
 import trio
 
@@ -109,13 +110,13 @@ async def test_a_job_of_ten_leases_beside_an_idle_worker_runs_once(client, url, 
     assert len(record.notes("started")) == 1
 
 
-def freeze(process, url):
+async def freeze(process, url):
     with connect(url) as connection:
         # Frozen with SQLite's write lock in hand, a process would stop all the others too.
         if not is_postgres(url):
             connection.execute("BEGIN IMMEDIATE")
         os.kill(process.pid, signal.SIGSTOP)
-        time.sleep(0.05)  # The signal takes a moment to reach every thread.
+        await until(lambda: psutil.Process(process.pid).status() == psutil.STATUS_STOPPED)
 
 
 async def test_a_superseded_worker_changes_nothing_and_carries_on(client, url, record, processes):
@@ -124,8 +125,8 @@ async def test_a_superseded_worker_changes_nothing_and_carries_on(client, url, r
     )
     old = processes.worker(url, [deaf, held, whoami], lease=0.6)
     await record.wait("started", 3)
-    freeze(old, url)
-    new = processes.worker(url, [deaf, held], lease=1)
+    await freeze(old, url)
+    new = processes.worker(url, [deaf, held], lease=15)
     await record.wait("started", 6)
     os.kill(old.pid, signal.SIGCONT)
     assert [note.pid for note in await record.wait("unwound")] == [old.pid], "not cancelled"
