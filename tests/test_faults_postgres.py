@@ -147,9 +147,10 @@ async def test_work_resumes_after_a_restart_while_idle_and_while_busy(postgres_i
             actors.open_worker(client, [held, echo], lease=1, concurrency=2),
             trio.open_nursery() as nursery,
         ):
-            nursery.start_soon(outage, "fast")
-            await record.wait("fast")
-            assert await result(await client.enqueue(echo.bind("waited"))) == "waited"
+            async with trio.open_nursery() as restarting:
+                restarting.start_soon(outage, "fast")
+                await record.wait("fast")
+                assert await result(await client.enqueue(echo.bind("waited"))) == "waited"
 
             processes.worker(own.url, [held], concurrency=2)
             calls = [held.bind(record, "immediate"), held.bind(record, "recovered")]
