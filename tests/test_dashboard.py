@@ -105,7 +105,8 @@ class Terminal:
             status = await self.process.wait()
             nursery.cancel_scope.cancel()
         assert termios.tcgetattr(self.inner) == self.modes
-        assert self.output.rfind(b"\x1b[?25h") > self.output.rfind(b"\x1b[?25l")
+        # The last of its output may still be unread.
+        await self.until(lambda: self.output.rfind(b"\x1b[?25h") > self.output.rfind(b"\x1b[?25l"))
         return status
 
 
