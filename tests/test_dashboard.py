@@ -17,6 +17,7 @@ from actors.dashboard import layout, run_dashboard, views
 from actors.dashboard.feed import Feed
 from actors.dashboard.ink import length, number, span
 from tests.support.proxy import Proxy
+from tests.support.waiting import until
 
 HOSTILE = "no file [/x] [link=a]b[/link] \x1b]0;owned\x07\x1b[2J\x9b1m"
 SHOWN = r"no file [/x] [link=a]b[/link] \x1b]0;owned\x07\x1b[2J\x9b1m"
@@ -289,14 +290,17 @@ async def test_dead_jobs_are_read_only_when_their_count_changes(client):
 
 
 async def test_throughput_adds_up_to_the_attempts_made(client):
+    async def reported():
+        return [worker.failed for worker in (await client.snapshot()).workers] == [20]
+
     feed = Feed(client)
     await feed.read()
     async with actors.open_worker(client, [fail], lease=15):
+        await feed.read()
         await client.enqueue_many(fail.bind("x") for _ in range(20))
-        with trio.fail_after(60):
-            while not any(feed.failed):
-                await trio.sleep(0.1)
-                await feed.read()
+        await until(reported)
+        await trio.sleep_until(feed.read_at + 1)  # A read that comes sooner is not charted.
+        await feed.read()
     assert 0 < max(feed.failed) <= 20 / 0.5
     assert not any(feed.succeeded)
 
