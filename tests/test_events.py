@@ -63,8 +63,9 @@ async def test_a_failing_tree_reports_each_end_once(client, stage):
     stage.spawn("root", work.bind("bad"), work.bind("later").options(delay=3600))
     stage.fail("bad")
     async with client.events() as events:
+        root = await client.enqueue(parent.bind("root"))
         async with stage.worker(client):
-            await reaches(await client.enqueue(parent.bind("root")), "dead")
+            await reaches(root, "dead")
         assert list(stories(events).values()) == [
             "enqueued started waiting started dead",
             "enqueued started dead",
@@ -99,13 +100,14 @@ async def test_an_event_comes_after_its_commit(url, client, stage):
     work = stage.task(retry=ONCE)
     stage.hold("x")
     stage.fail("x")
-    async with actors.open_client(url) as other, client.events() as events, stage.worker(client):
+    async with actors.open_client(url) as other, client.events() as events:
         job = await client.enqueue(work.bind("x"))
-        assert [(await anext(events)).kind for _ in range(2)] == ["enqueued", "started"]
-        assert (await other.job(job.id).info()).state == "running"
-        stage.release()
-        assert "x broke" in (await anext(events)).error
-        assert (await other.job(job.id).info()).state == "dead"
+        async with stage.worker(client):
+            assert [(await anext(events)).kind for _ in range(2)] == ["enqueued", "started"]
+            assert (await other.job(job.id).info()).state == "running"
+            stage.release()
+            assert "x broke" in (await anext(events)).error
+            assert (await other.job(job.id).info()).state == "dead"
 
 
 async def test_pause_and_resume_are_events(autojump_clock, virtual):
