@@ -211,6 +211,11 @@ async def test_progress_is_merged_and_seen_by_other_clients(url, client):
             j for j in (await other.snapshot()).running if j.progress and j.progress.done == 5000
         ]
 
+    def heard():
+        reported.extend(event.progress.done for event in drain(events) if event.kind == "progress")
+        return reported
+
+    reported = []
     async with (
         actors.open_client(url) as other,
         client.events(buffer=10_000) as events,
@@ -219,11 +224,11 @@ async def test_progress_is_merged_and_seen_by_other_clients(url, client):
         job = await other.enqueue(count.bind())
         await until(halfway)
         assert (await job.info()).progress.message.startswith("half")
+        await until(lambda: 5000 in heard())
         done.set()
         await result(job)
         assert (await job.info()).progress == Progress(10_000, 10_000)
-        reported = [event.progress.done for event in drain(events) if event.kind == "progress"]
-    assert 5000 in reported
+        heard()
     assert reported == sorted(set(reported))
     assert len(reported) < 100
 
