@@ -327,24 +327,24 @@ async def test_a_claim_uses_an_index_under_stale_statistics(client, url):
 async def serve_with_a_wrong_clock(url, record, offset):
     true_time = time.time
     time.time = lambda: true_time() + offset
-    async with actors.open_client(url) as client, actors.open_worker(client, [held], lease=1):
+    async with actors.open_client(url) as client, actors.open_worker(client, [held], lease=2):
         await client.enqueue(held.bind(record, "never").options(delay=300))
         await client.enqueue(held.bind(record, "release").options(delay=0.05))
         await record.wait("started", 3)
         busy = time.process_time()
-        await trio.sleep(2)
+        await trio.sleep(3)  # Time for a rescue that must not come.
         record.note("busy", time.process_time() - busy)
         await trio.sleep_forever()
 
 
 async def test_workers_whose_clocks_are_ten_minutes_off(client, url, record):
-    async with actors.open_worker(client, [held], lease=1, concurrency=1):
+    async with actors.open_worker(client, [held], lease=2, concurrency=1):
         job = await client.enqueue(held.bind(record, "release"))
         await reaches(job, "running")
         with Processes() as processes:
             for offset in (600, -600):
                 processes.run(serve_with_a_wrong_clock, url, record, offset)
-            assert max(note.value for note in await record.wait("busy", 2)) < 0.6, "it spun"
+            assert max(note.value for note in await record.wait("busy", 2)) < 0.9, "it spun"
             record.note("release")
             await until(lambda: completed(client, 3))
     assert await counts(client) == {"completed": 3, "scheduled": 2}
