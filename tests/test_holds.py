@@ -4,6 +4,7 @@ import pytest
 import trio
 
 import actors
+from actors.store import crowds
 from tests.support.effort import metered_client, stored_rows
 from tests.support.stage import ONCE, claim_rounds, hold_for, states
 from tests.support.waiting import idle, result, until
@@ -161,6 +162,60 @@ async def test_held_jobs_are_not_visited_to_start_another(url, stage):
         await until(lambda: len(stage.started) == 5)
         await result(await client.enqueue(stage.tasks[-1].bind("b").options(priority=-1)))
     assert meter.rows < 10_000
+
+
+async def shut_out_keys(client, stage, work, keys):
+    stage.fail("down", error=actors.RetryAfter(3600, pause="key"))
+    calls = [work.bind("down").options(key=f"down {n}") for n in range(keys)]
+    await client.enqueue_many(calls * 2)
+
+
+@pytest.mark.parametrize("concurrency", [1, 100])
+async def test_many_held_keys_do_not_slow_an_open_one(autojump_clock, virtual, stage, concurrency):
+    work = stage.task(rate_limit_per_key="20/s", retry=ONCE)
+    await shut_out_keys(virtual, stage, work, 1000)
+    async with stage.worker(virtual, concurrency=concurrency):
+        await trio.sleep(0.1)
+        await virtual.enqueue_many([work.bind("up").options(key="down 5, but up")] * 41)
+        await trio.sleep(2 / 0.9)
+    assert stage.times_of("up")[0] == pytest.approx(0.1, abs=0.01)
+    assert (stage.started.count("up"), stage.started.count("down")) == (41, 1000)
+
+
+async def test_each_of_many_keys_reaches_its_rate(autojump_clock, virtual, stage):
+    work = stage.task(rate_limit_per_key="10/s")
+    await virtual.enqueue_many(work.bind("x").options(key=str(n % 500)) for n in range(3000))
+    async with stage.worker(virtual):
+        await virtual.wait_idle()
+    assert 0.5 <= max(stage.times) - min(stage.times) <= 0.5 / 0.9
+
+
+async def test_a_retry_and_a_resume_are_found_among_many_held_keys(autojump_clock, virtual, stage):
+    work = stage.task(rate_limit_per_key="20/s")
+    await shut_out_keys(virtual, stage, work, 1000)
+    stage.fail("again", error=actors.Snooze(0.1), times=1)
+    await virtual.pause(key="paused")
+    paused = await virtual.enqueue(work.bind("paused").options(key="paused"))
+    async with stage.worker(virtual):
+        await trio.sleep(0.01)
+        await result(await virtual.enqueue(work.bind("again").options(key="k")), 0.5)
+        await virtual.resume(key="paused")
+        await result(paused, 0.5)
+
+
+async def test_held_keys_are_not_visited_again_to_start_another(url, stage, monkeypatch):
+    monkeypatch.setattr(crowds, "rest_after", lambda held: 3600)
+    work = stage.task(rate_limit_per_key="100/s", max_concurrent_per_key=1, retry=ONCE)
+    async with actors.open_client(url) as client:
+        await shut_out_keys(client, stage, work, 1000)
+        async with stage.worker(client, grace=30):
+            await until(lambda: len(stage.ended) == 1000)
+    async with metered_client(url) as (client, meter), stage.worker(client):
+        for n in range(30):
+            jobs = await client.enqueue_many([work.bind("up").options(key=f"up {n % 20}")] * 3)
+            await result(jobs[-1])
+    assert stage.started.count("down") == 1000
+    assert meter.rows < 90 * 1000
 
 
 async def test_a_worker_whose_jobs_are_all_held_is_idle(client, stage):

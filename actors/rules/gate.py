@@ -91,6 +91,12 @@ class Gate:
         if room < self.room and self.room:
             self.room, self.reason, self.until = room if room > 0 else 0, reason, until
 
+    @property
+    def opens_at(self) -> float:
+        """It has no room before then. One that waits for a job to end may open at any moment."""
+        timed = self.until < math.inf or self.reason is HoldReason.PAUSE
+        return self.until if self.room <= 0 and timed else self.now
+
     def admit(self, job_ids: list[int]) -> None:
         self.room -= len(job_ids)
         usage = self.usage

@@ -3,28 +3,26 @@
 import math
 import time
 from collections import deque
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from itertools import groupby
 from operator import attrgetter
 from typing import NamedTuple
 
 from actors.rules.errors import Contended
-from actors.rules.gate import Gate, HoldReason, Scope, Usage
+from actors.rules.gate import Gate, Scope, Usage
 from actors.rules.policy import Limits
 from actors.rules.records import EventKind
 from actors.rules.values import MAX_COUNT, MAX_ID
 from actors.rules.work import Claim, Origin
-from actors.store import lanes, leases
+from actors.store import crowds, lanes, leases
+from actors.store.crowds import MANY_KEYS, Crowd
 from actors.store.hints import Topic
 from actors.store.lanes import Lane, Line
 from actors.store.limits import Gates
 from actors.store.sql import Operation
 from actors.store.transaction import Transaction
 from actors.store.turns import Turns
-
-# Seeking past many held keys costs time, so such a line then rests this long for each.
-_MANY_KEYS, _REST_PER_KEY, _LONGEST_REST = 200, 0.0004, 10.0
 
 # The lock on the lease keeps a rescuer from evicting the worker and missing these jobs.
 _TAKE = """
@@ -86,9 +84,7 @@ def claim(tx: Transaction, request: Request, turns: Turns, freed: int = 0) -> Op
         lines = [
             line
             for line in lines
-            if (line.queue, "", "") not in held
-            and ("", line.task, "") not in held
-            and (line.queue, line.task, "") not in held
+            if (line.queue, "", "") not in held and ("", line.task, "") not in held
         ]
     if lines:
         yield from claiming.run(lines)
@@ -126,7 +122,6 @@ class _Claiming:
         self.turns = turns
         self.result = result
         self.gates = Gates(tx)
-        self.crowded: list[Line] = []  # Those whose open keys are few among many held ones.
         self.max_rank = MAX_COUNT if request.min_priority is None else -request.min_priority
         self.bulkheads = {
             task: Gate(("", task, ""), Limits(cap=MAX_COUNT), Usage(), 0, False, MAX_COUNT - room)
@@ -145,7 +140,7 @@ class _Claiming:
             if line.head and line.rank <= self.max_rank and self._is_open(self._gates_of(line)):
                 queues.setdefault(line.queue, []).append(line)
 
-        served = self.turns.begin(queues)
+        served = self.turns.begin(queues, self.tx.now)
         while served and (wanted := self.result.slots - len(self.result.claims)):
             weights = {queue: self.gates.policy(queue).weight for queue in served}
             per_weight = wanted / sum(weights.values())
@@ -161,8 +156,6 @@ class _Claiming:
                 if got < offer.share:
                     del served[offer.queue]
             yield from self._take([lane for offer in offers for lane in offer.lanes if lane.taken])
-        if self.crowded:
-            self._rest_crowded()
         yield from self.gates.save()
 
     def _gates_of(self, line: Line) -> list[Gate]:
@@ -179,18 +172,22 @@ class _Claiming:
                     self.result.holds[Scope(*gate.scope)] = gate.until - self.tx.now
         return is_open
 
-    def _admissible(self, line: Line, found: list[Lane]) -> Operation[list[Lane]]:
-        """Give the lanes their gates, and return those that are open."""
+    def _sort_out(self, line: Line, found: list[Lane]) -> Operation[tuple[list[Lane], list[Lane]]]:
+        """Give the lanes their gates, and return those that are open and those that are held."""
         shared = self._gates_of(line)
         if keys := [lane.key for lane in found if lane.key]:
             yield from self.gates.open_keys(line.task, keys)
+        admissible: list[Lane] = []
+        held: list[Lane] = []
         for lane in found:
             lane.gates = shared + self.gates.of_key(line.queue, line.task, lane.key)
-        return [lane for lane in found if self._is_open(lane.gates)]
+            (admissible if self._is_open(lane.gates) else held).append(lane)
+        return admissible, held
 
     def _take_suspect(self, lines: list[Line]) -> Operation[None]:
         for line in lines:
-            for lane in (yield from self._admissible(line, (yield from lanes.suspects(line)))):
+            admissible, _ = yield from self._sort_out(line, (yield from lanes.suspects(line)))
+            for lane in admissible:
                 yield from lanes.peek_heads(self.tx, [lane])
                 if lane.ahead and lane.rank <= self.max_rank:
                     lane.take(1)
@@ -201,32 +198,43 @@ class _Claiming:
         """The line's next `wanted` open lanes, in turn."""
         assert line.head
         if not line.several:
-            return (yield from self._admissible(line, [Lane(line, line.rank, line.key, line.head)]))
+            return (yield from self._sort_out(line, [Lane(line, line.rank, line.key, line.head)]))[
+                0
+            ]
+        tx, scope = self.tx, Scope(line.queue, line.task)
+        crowd = self.turns.crowds.pop(scope, None)
+        if crowd and (yield from crowd.catch_up(tx, line)):
+            found, held, _ = yield from self._search(line, wanted, crowd.walk)
+            crowd.set_aside(held, tx.now)
+            key, look_at = crowd.next_look()
+            self.result.holds[scope._replace(key=key)] = look_at - tx.now
+            self.turns.crowds[scope] = crowd
+        else:
+            found, held, seen_all = yield from self._search(line, wanted, lanes.walk)
+            if seen_all and len(held) > MANY_KEYS:
+                newest = crowd.newest if crowd else (yield from crowds.newest_job())
+                self.turns.crowds[scope] = Crowd(found, held, newest, tx.now)
+        return found[:wanted]
+
+    def _search(
+        self, line: Line, wanted: int, walk: Callable[..., Operation[list[Lane]]]
+    ) -> Operation[tuple[list[Lane], list[Lane], bool]]:
+        """Open lanes in turn, the held ones among them, and whether those are all there are."""
         found: list[Lane] = []
-        held = 0
+        held: list[Lane] = []
         for after, end in lanes.in_turn(self.turns.keys_of(line.queue, line.task), self.max_rank):
             more = not lanes.beyond(line.rank, line.key, end)
             while more and len(found) < wanted:
-                steps = min(wanted - len(found) + held, 5000)
-                walked = yield from lanes.walk(self.tx, line, after, end, steps)
-                admissible = yield from self._admissible(line, walked)
+                steps = min(wanted - len(found) + len(held), 5000)
+                walked = yield from walk(self.tx, line, after, end, steps)
+                admissible, closed = yield from self._sort_out(line, walked)
                 found += admissible
-                held += len(walked) - len(admissible)
+                held += closed
+                if len(held) > MANY_KEYS:  # It is worth going on, to spare later claims the walk.
+                    wanted = max(wanted, len(held) // 8)
                 if more := len(walked) == steps:
                     after = walked[-1].rank, walked[-1].key
-        if len(found) < wanted and held > _MANY_KEYS:
-            self.crowded.append(line)
-        return found[:wanted]
-
-    def _rest_crowded(self) -> None:
-        # A cap opens as soon as a job ends, so keys that only caps hold earn no rest.
-        held = self.gates.count_closed(but=HoldReason.CAP)
-        full = len(self.result.claims) == self.result.slots
-        busy = {each.origin.task for each in self.result.claims} if full else ()
-        for line in self.crowded:
-            if held > _MANY_KEYS and line.task not in busy:
-                rest = min(held * _REST_PER_KEY, _LONGEST_REST)
-                self.result.holds[Scope(line.queue, line.task)] = rest
+        return found, held, len(found) < wanted
 
     def _offer(self, queue: str, lines: list[Line], share: int) -> Operation[_Offer]:
         found: list[Lane] = []

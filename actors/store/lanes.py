@@ -54,6 +54,12 @@ _WALK_BY_ID = _WALK % f"actors_jobs j ON j.id = coalesce({', '.join(_next_lane('
 _WALK_LATERAL = _WALK % (
     f"LATERAL ({' UNION ALL '.join(_next_lane('rank, key, id', *_STEP))} LIMIT 1) j ON true"
 )
+_VISIT = f"""
+    SELECT r.rank, r.key, (
+        SELECT id FROM {_READY_JOBS}
+            AND queue = :queue AND task = :task AND rank = r.rank AND key = r.key
+        ORDER BY {{place}} LIMIT 1
+    ) FROM {{rows}}"""
 _PEEK = f"""
     SELECT r.n, {{list_begin}}
         SELECT id FROM {_READY_JOBS}
@@ -127,6 +133,13 @@ def walk(
     if lanes and beyond(lanes[-1].rank, lanes[-1].key, end):
         lanes.pop()
     return lanes
+
+
+def visit(line: Line, places: Sequence[tuple[int, str]]) -> Operation[list[Lane]]:
+    """The line's lanes at those of these ranks and keys that have jobs, in order."""
+    rows = Rows.of("rank key", places)
+    heads = yield _VISIT, {"queue": line.queue, "task": line.task, "rows": rows}
+    return [Lane(line, rank, key, head) for rank, key, head in sorted(map(tuple, heads)) if head]
 
 
 def beyond(rank: int, key: str, end: Position) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
-from actors.rules.gate import Gate, HoldReason, Scope, Usage
+from actors.rules.gate import Gate, Scope, Usage
 from actors.rules.policy import Breaker, Limits, SharedPolicy
 from actors.rules.rates import Rate
 from actors.rules.records import EventKind
@@ -164,9 +164,6 @@ class Gates:
     def _limits(self, scope: tuple[str, str, str]) -> Limits:
         policy = self._policies.get(scope[:2])
         return _NO_LIMITS if policy is None else policy.per_key if scope[2] else policy.limits
-
-    def count_closed(self, *, but: HoldReason) -> int:
-        return sum(gate.room <= 0 and gate.reason != but for gate in self._gates.values())
 
     def paused(self) -> list[Gate]:
         """The gates of the paused scopes among those that were read."""

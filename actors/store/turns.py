@@ -5,8 +5,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from actors.rules.gate import Scope
+from actors.store.crowds import Crowd
 
 _SCOPES_REMEMBERED, _RANKS_REMEMBERED = 2000, 8
+_CROWD_KEPT_SECONDS = 2.0  # Past its use, for the next to take over from.
 
 
 @dataclass
@@ -14,9 +16,15 @@ class Turns:
     served: dict[str, float] = field(default_factory=dict)  # Jobs by weight, of busy queues.
     # The key that was served last at each rank: of a whole queue, and of each task in it.
     last_keys: dict[Scope, dict[int, str]] = field(default_factory=dict)
+    crowds: dict[Scope, Crowd] = field(default_factory=dict)
 
-    def begin(self, queues: Collection[str]) -> dict[str, float]:
+    def begin(self, queues: Collection[str], now: float) -> dict[str, float]:
         """`served` for these queues. One that was idle joins the busy ones with no credit saved."""
+        self.crowds = {
+            line: crowd
+            for line, crowd in self.crowds.items()
+            if now < crowd.good_until + _CROWD_KEPT_SECONDS
+        }
         level = min((self.served[queue] for queue in queues if queue in self.served), default=0.0)
         self.served = {queue: n - level for queue, n in self.served.items() if queue in queues}
         for queue in queues:
