@@ -6,11 +6,8 @@ import os
 from collections.abc import (
     AsyncIterator,
     Awaitable,
-    Callable,
-    Collection,
     Iterable,
     Mapping,
-    Sequence,
 )
 from contextlib import asynccontextmanager
 from typing import Any, TypeVar, Unpack, overload
@@ -19,7 +16,9 @@ import cattrs
 import trio
 from trio.lowlevel import enable_ki_protection
 
+from actors.client import bulk
 from actors.client import events as event_log
+from actors.client.bulk import OnProgress
 from actors.client.events import Events
 from actors.client.filters import Filters, job_id, read_filter, read_scope
 from actors.client.job import Job
@@ -29,12 +28,10 @@ from actors.nurseries import unwrapped_nursery
 from actors.rules import values
 from actors.rules.records import JobInfo
 from actors.rules.snapshot import Snapshot
-from actors.rules.states import FAILED, FINISHED, State
-from actors.store import borrowed, limits, pruning, queries, snapshot, steering
+from actors.store import borrowed, limits, queries, snapshot
 from actors.store.bridge import Bridge
 from actors.store.enqueue import enqueue
 from actors.store.hints import Topic
-from actors.store.sql import Operation
 from actors.store.store import Store, open_store
 from actors.store.transaction import Transaction
 from actors.store.urls import open_driver
@@ -43,9 +40,7 @@ from actors.tasks.codec import Codec
 from actors.tasks.task import AnyTask, Task
 
 R = TypeVar("R")
-OnProgress = Callable[[int], object]
 
-_BULK_BATCH = 1000
 _needs = operator.itemgetter(2)
 
 
@@ -127,62 +122,20 @@ class Client:
     async def cancel_all(
         self, *, on_progress: OnProgress | None = None, **filters: Unpack[Filters]
     ) -> int:
-        """Cancel the matching jobs, and return how many. Their descendants are not counted."""
-        steer = functools.partial(self._steer, steering.cancel)
-        return await self._in_batches(steer, set(State) - FINISHED, filters, on_progress)
+        """Cancel the matching jobs and their descendants, and return how many matched."""
+        return await bulk.cancel(self._store, read_filter(filters), on_progress)
 
     async def replay_all(
         self, *, on_progress: OnProgress | None = None, **filters: Unpack[Filters]
     ) -> int:
         """Replay those of the matching jobs that can be, and return how many."""
-        ids: list[int] = []
-
-        async def gather(batch: list[int]) -> int:
-            ids.extend(batch)
-            return 0
-
-        # Oldest first, since a job cannot be replayed before what it depends on.
-        await self._in_batches(gather, FAILED, filters, None)
-        ids.sort()
-        done = 0
-        for start in range(0, len(ids), _BULK_BATCH):
-            done += await self._steer(steering.replay, ids[start : start + _BULK_BATCH])
-            if on_progress:
-                on_progress(done)
-        return done
+        return await bulk.replay(self._store, read_filter(filters), on_progress)
 
     async def purge(
         self, *, on_progress: OnProgress | None = None, **filters: Unpack[Filters]
     ) -> int:
         """Delete the matching finished jobs, with their descendants, and return how many went."""
-        return await self._in_batches(self._purge, FINISHED, filters, on_progress)
-
-    async def _in_batches(
-        self,
-        act: Callable[[list[int]], Awaitable[int]],
-        states: Collection[State],
-        filters: Filters,
-        on_progress: OnProgress | None,
-    ) -> int:
-        match, done, before = read_filter(filters), 0, values.MAX_ID
-        while ids := await self._store.read(queries.find_ids, match, _BULK_BATCH, before, states):
-            done, before = done + await act(ids), ids[-1]
-            if on_progress:
-                on_progress(done)
-        return done
-
-    async def _steer(
-        self,
-        operation: Callable[[Transaction, Sequence[int]], Operation[steering.Report]],
-        ids: list[int],
-    ) -> int:
-        return list((await self._store.write(operation, ids)).values()).count(True)
-
-    async def _purge(self, ids: list[int]) -> int:
-        doomed = await self._store.read(pruning.find_purgeable, ids)
-        return sum(
-            [await self._store.write(pruning.delete, jobs) for jobs in pruning.batches(doomed)]
-        )
+        return await bulk.purge(self._store, read_filter(filters), on_progress)
 
     async def pause(
         self, *, queue: str | None = None, task: AnyTask | str | None = None, key: str | None = None

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
+from actors.client import bulk
 from actors.client.results import not_found
 from actors.rules.errors import ActorsError
 from actors.rules.records import JobInfo
@@ -55,7 +56,7 @@ class Job(Generic[R_co]):
     async def purge(self) -> bool:
         """Delete the job and its descendants. False if they are unfinished or still needed."""
         await self.info()
-        return await self._client._purge([self.id]) > 0
+        return await bulk.purge_ids(self._client._store, [self.id]) > 0
 
     async def _steer(
         self, operation: Callable[[Transaction, Sequence[int]], Operation[steering.Report]]

@@ -24,14 +24,17 @@ _ANCESTORS = """
         SELECT parent_id, (SELECT j.parent_id FROM actors_jobs j WHERE j.id = up.parent_id)
         FROM up WHERE parent_id IS NOT NULL
     ) SELECT id, parent_id FROM up WHERE parent_id IS NOT NULL"""
-_DEPENDENTS = """
+_WAITS = """
+    e.met < 1 AND e.strict >= :strict
+    AND (SELECT finished_at IS NULL FROM actors_jobs j WHERE j.id = e.job_id)"""
+_DEPENDENTS = f"""
     WITH RECURSIVE down(needs, job_id) AS (
-        SELECT needs, job_id FROM actors_edges INDEXED BY actors_edges_needs
-        WHERE needs IN :ids AND met < 1 AND strict >= :strict
+        SELECT needs, job_id FROM actors_edges e INDEXED BY actors_edges_needs
+        WHERE needs IN :ids AND {_WAITS}
         UNION
         SELECT e.needs, e.job_id FROM down
         SEEK actors_edges e BY actors_edges_needs ON needs = down.job_id
-        WHERE e.met < 1 AND e.strict >= :strict
+        WHERE {_WAITS}
     ) SELECT needs, job_id FROM down"""
 
 
@@ -55,7 +58,7 @@ def ancestors(ids: Collection[int]) -> Operation[Sequence[tuple[int, int]]]:
 
 
 def dependents(ids: Collection[int], *, strict: bool) -> Operation[Sequence[tuple[int, int]]]:
-    """(job, its dependent) for all open edges that lead from these jobs, however far."""
+    """(job, its dependent) for all that still wait for these jobs, however far behind."""
     return (yield _DEPENDENTS, {"ids": ids, "strict": int(strict)})
 
 
@@ -75,7 +78,9 @@ def link(tx: Transaction, batch: Graph) -> Operation[set[int]]:
     def refuse(entry: int, problem: str) -> ConfigError:
         return ConfigError(f"entry {entry} ({batch.placements[entry].task}) {problem}")
 
-    for (_, need), entry in entries.items():
+    for (job, need), entry in entries.items():
+        if batch.successions.get(job) == need:
+            raise refuse(entry, f"depends on job {need}, whose unique key it would take over")
         if need in stored and need not in states:
             raise refuse(entry, f"depends on job {need}, which does not exist")
         if states.get(need) in FAILED:

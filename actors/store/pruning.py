@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from actors.rules.states import FINISHED, State
+from actors.rules.states import FINISHED, Phase, State
 from actors.rules.work import Placement
 from actors.store.sql import Operation, chunks
 from actors.store.transaction import STATE_SUMS, STATES, Transaction
@@ -15,20 +15,27 @@ _SCAN = """
     SELECT id, created_at, state, parent_id FROM actors_jobs WHERE id > :after
     ORDER BY id LIMIT :limit"""
 _TREES = """
-    WITH RECURSIVE tree(top, id, state, finished_at) AS (
-        SELECT id, id, state, finished_at FROM actors_jobs WHERE id IN :ids
-        UNION ALL
-        SELECT tree.top, j.id, j.state, j.finished_at
+    WITH RECURSIVE tree(id, parent_id, state, finished_at) AS (
+        SELECT id, parent_id, state, finished_at FROM actors_jobs WHERE id IN :ids
+        UNION
+        SELECT j.id, j.parent_id, j.state, j.finished_at
         FROM tree SEEK actors_jobs j BY actors_children ON parent_id = tree.id
-    ) SELECT top, id, state, finished_at, (
+    ) SELECT id, parent_id, state, finished_at, (
         SELECT 1 FROM actors_edges e INDEXED BY actors_edges_needs WHERE e.needs = tree.id
             AND (SELECT finished_at IS NULL FROM actors_jobs j WHERE j.id = e.job_id)
         ORDER BY e.met LIMIT 1
-    ) FROM tree"""
-_ROOTS_ENDED = """
-    SELECT id, (SELECT root.finished_at IS NULL FROM actors_jobs root WHERE root.id = j.root_id)
-    FROM actors_jobs j WHERE id IN :ids"""
-_LOCK = "SELECT id, finished_at FROM actors_jobs WHERE id IN :ids {skip}"
+    ) FROM tree ORDER BY id DESC"""
+# A replay of a parent that died in its finalize step reads the same children again.
+_NEEDED_ABOVE = f"""
+    SELECT id, (SELECT finished_at IS NULL FROM actors_jobs root WHERE root.id = j.root_id) OR (
+        SELECT finished_at IS NULL
+            OR state = 'dead' AND phase = {Phase.FINALIZE.value} AND children_failed = 0
+        FROM actors_jobs parent WHERE parent.id = j.parent_id
+    ) FROM actors_jobs j WHERE id IN :ids"""
+_LOCK = "SELECT id, finished_at, parent_id FROM actors_jobs WHERE id IN :ids {skip}"
+# The state is disguised, to keep the planner off the index of dead jobs.
+_DISOWN = "UPDATE actors_jobs SET children_failed = NULL WHERE id IN :ids AND state || '' = 'dead'"
+_UNFINISHED = "SELECT id FROM actors_jobs WHERE id IN :ids AND finished_at IS NULL"
 _DELETE = "DELETE FROM actors_jobs WHERE id IN :ids RETURNING queue, task, state"
 _DELETE_EDGES = "DELETE FROM actors_edges WHERE job_id IN :ids"
 _KEEP_LAST_ID = "UPDATE actors_meta SET last_id = :id WHERE last_id < :id"
@@ -83,30 +90,43 @@ def find_prunable(tx: Transaction, sweep: Sweep, keep: int, min_age: float) -> O
 
 
 def find_purgeable(tx: Transaction, ids: Sequence[int]) -> Operation[Doomed]:
-    """These jobs with their descendants, less those that something unfinished needs."""
-    free = [
-        job for job, root_unfinished in (yield _ROOTS_ENDED, {"ids": ids}) if not root_unfinished
-    ]
+    """These jobs with their descendants, less those that another job may yet need."""
+    free = [job for job, needed in (yield _NEEDED_ABOVE, {"ids": ids}) if not needed]
     trees = yield from _free_trees(free, FINISHED, float("inf"))
-    return Doomed(sorted({job for tree in trees.values() for job in tree}, reverse=True))
+    return Doomed(sorted((job for tree in trees.values() for job in tree), reverse=True))
 
 
 def _free_trees(
     tops: list[int], states: Collection[State], cutoff: float
 ) -> Operation[dict[int, list[tuple[int, float]]]]:
-    trees: dict[int, list[tuple[int, float]]] = {top: [] for top in tops}
-    for top, job, state, finished_at, needed in (yield _TREES, {"ids": tops}) if tops else ():
-        if needed or state not in states or finished_at > cutoff:
-            trees.pop(top, None)
-        elif top in trees:
-            trees[top].append((job, finished_at))
-    return {top: sorted(tree, reverse=True) for top, tree in trees.items()}
+    """The trees that can go whole, each under the highest of `tops` in it, children first."""
+    rows = (yield _TREES, {"ids": tops}) if tops else ()
+    staying: set[int] = set()
+    for job, parent, state, finished_at, needed in rows:  # A child is newer than its parent.
+        if needed or job in staying or state not in states or finished_at > cutoff:
+            staying.update((job, parent))
+    top_of = {top: top for top in tops if top not in staying}
+    for job, parent, *_ in reversed(rows):
+        if parent in top_of:
+            top_of[job] = top_of[parent]
+    trees: dict[int, list[tuple[int, float]]] = {}
+    for job, _, _, finished_at, _ in rows:
+        if job in top_of:
+            trees.setdefault(top_of[job], []).append((job, finished_at))
+    return trees
 
 
 def delete(tx: Transaction, jobs: Sequence[tuple[int, float]]) -> Operation[int]:
     """Delete the jobs that are not in use and have not been replayed since they were found."""
     ended = dict(jobs)
-    ids = [job for job, finished_at in (yield _LOCK, {"ids": ended}) if finished_at == ended[job]]
+    locked = yield _LOCK, {"ids": ended}
+    parent_of = {job: parent for job, finished_at, parent in locked if finished_at == ended[job]}
+    replayed: set[int] = set()
+    if parents := {parent for parent in parent_of.values() if parent}:
+        # A parent that has lost children must start from its first phase, should it be replayed.
+        yield _DISOWN, {"ids": parents}
+        replayed = {each for (each,) in (yield _UNFINISHED, {"ids": parents})}
+    ids = [job for job, parent in parent_of.items() if parent not in replayed]
     if not ids:
         return 0
     for queue, task, state in (yield _DELETE, {"ids": ids}):

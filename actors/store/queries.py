@@ -37,6 +37,7 @@ class Filter(NamedTuple):
     queue: str | None = None
     key: str | None = None
     parent_id: int | None = None
+    undecided: bool = False  # Whether to leave out jobs whose end is decided.
 
 
 class End(NamedTuple):
@@ -54,6 +55,7 @@ def find_ids(
 ) -> Operation[list[int]]:
     """The newest matching jobs below an id, among those in certain states."""
     given = {name: value for name, value in match._asdict().items() if value is not None}
+    undecided = given.pop("undecided")
     states = [state for state in STATES if state in among and match.state in (None, state)]
     # The counts tell at once when a scan of every job would find nothing.
     lane = [f"{name} = :{name}" for name in ("queue", "task") if name in given]
@@ -63,6 +65,8 @@ def find_ids(
         return []
 
     conditions = [f"{name} = :{name}" for name in given if name != "state"]
+    if undecided:
+        conditions.append("verdict IS NULL")
     if len(states) < len(STATES):
         conditions.append("(" + " OR ".join(f"state = '{state}'" for state in states) + ")")
     order = "{place}"

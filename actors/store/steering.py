@@ -12,6 +12,8 @@ from actors.store.sql import Operation
 from actors.store.transaction import Transaction
 
 _OPEN_EDGES = "SELECT job_id, needs, strict FROM actors_edges WHERE job_id IN :ids AND met = 0"
+_KEYS = "SELECT id, task, key, unique_key FROM actors_jobs WHERE id IN :ids AND unique_key <> ''"
+_CANCELLED = "SELECT count(*) FROM actors_jobs WHERE id IN :ids AND verdict = 'cancelled'"
 _BY_REQUEST = Failure("Cancelled", "it was cancelled on request")
 
 # For each job that exists: whether it was changed, or why it cannot be.
@@ -24,6 +26,21 @@ def cancel(tx: Transaction, ids: Sequence[int]) -> Operation[Report]:
     report: Report = {node.id: ledger.condemn(node, State.CANCELLED, _BY_REQUEST) for node in nodes}
     yield from ledger.conclude()
     return report
+
+
+def cancel_listed(tx: Transaction, ids: Sequence[int]) -> Operation[int]:
+    """`cancel`, counting too the jobs that an earlier batch's cancel has reached."""
+    yield from cancel(tx, ids)
+    cancelled: int = (yield _CANCELLED, {"ids": ids})[0][0]
+    return cancelled
+
+
+def find_ties(
+    tx: Transaction, ids: Sequence[int]
+) -> Operation[tuple[dict[int, tuple[str, ...]], list[tuple[int, int]]]]:
+    """The unique keys of these jobs, and what each still has to wait for."""
+    keys = {job: tuple(key) for job, *key in (yield _KEYS, {"ids": ids})}
+    return keys, [(job, need) for job, need, _ in (yield _OPEN_EDGES, {"ids": ids})]
 
 
 def replay(tx: Transaction, ids: Sequence[int]) -> Operation[Report]:
@@ -97,7 +114,7 @@ def _check_dependencies(ledger: Ledger, report: Report) -> Operation[set[int]]:
 
 
 def _revive(ledger: Ledger, node: Node, parent: Node | None, *, blocked: bool) -> None:
-    # Only a finalize step that failed by itself can pick up where it was.
+    # Only a finalize step that failed by itself, and has all its children, picks up where it was.
     gathered = node.phase == Phase.FINALIZE and node.children_failed == 0
     if not (gathered and node.state == State.DEAD):
         node.phase = Phase.RUN.value

@@ -1,0 +1,76 @@
+"""Steering many jobs, a batch to a transaction, in an order that hides where the batches fall."""
+
+import graphlib
+from collections.abc import Callable
+
+from actors.rules.states import FAILED, FINISHED, State
+from actors.rules.values import MAX_ID
+from actors.store import pruning, queries, steering
+from actors.store.queries import Filter
+from actors.store.sql import chunks
+from actors.store.store import Store
+
+OnProgress = Callable[[int], object]
+
+_BATCH = 1000
+
+
+async def cancel(store: Store, match: Filter, on_progress: OnProgress | None) -> int:
+    # Oldest first, or a parent would see its children end and move on before its own turn came.
+    ids = await _list(store, match._replace(undecided=True), frozenset(State) - FINISHED)
+    done = 0
+    for batch in chunks(ids, _BATCH):
+        done += await store.write(steering.cancel_listed, batch)
+        if on_progress:
+            on_progress(done)
+    return done
+
+
+async def replay(store: Store, match: Filter, on_progress: OnProgress | None) -> int:
+    done = 0
+    for batch in chunks(await _replay_order(store, await _list(store, match, FAILED)), _BATCH):
+        done += list((await store.write(steering.replay, batch)).values()).count(True)
+        if on_progress:
+            on_progress(done)
+    return done
+
+
+async def purge(store: Store, match: Filter, on_progress: OnProgress | None) -> int:
+    done, before = 0, MAX_ID
+    while ids := await store.read(queries.find_ids, match, _BATCH, before, FINISHED):
+        done, before = done + await purge_ids(store, ids), ids[-1]
+        if on_progress:
+            on_progress(done)
+    return done
+
+
+async def purge_ids(store: Store, ids: list[int]) -> int:
+    doomed = await store.read(pruning.find_purgeable, ids)
+    return sum([await store.write(pruning.delete, jobs) for jobs in pruning.batches(doomed)])
+
+
+async def _list(store: Store, match: Filter, states: frozenset[State]) -> list[int]:
+    """The ids of all matching jobs, oldest first."""
+    ids = [MAX_ID]
+    while batch := await store.read(queries.find_ids, match, 10 * _BATCH, ids[-1], states):
+        ids += batch
+    return ids[:0:-1]
+
+
+async def _replay_order(store: Store, ids: list[int]) -> list[int]:
+    """Each job after those it depends on. Of jobs with one unique key, only the newest."""
+    keys: dict[int, tuple[str, ...]] = {}
+    edges: list[tuple[int, int]] = []
+    for batch in chunks(ids):
+        their_keys, their_edges = await store.read(steering.find_ties, batch)
+        keys |= their_keys
+        edges += their_edges
+    newest = {keys[job]: job for job in sorted(keys)}
+    ids = [job for job in ids if job not in keys or newest[keys[job]] == job]
+    if all(need < job for job, need in edges):
+        return ids
+    needs: dict[int, list[int]] = {job: [] for job in ids}
+    for job, need in edges:
+        if job in needs and need in needs:
+            needs[job].append(need)
+    return list(graphlib.TopologicalSorter(needs).static_order())
