@@ -40,6 +40,19 @@ class Access(enum.Flag):
     WRITE = 2
 
 
+class Blank(pydantic.BaseModel):
+    pass
+
+
+class Dated(pydantic.BaseModel):
+    on: date
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def pass_on(cls, data):
+        return data
+
+
 @dataclass(frozen=True)
 class Point:
     x: int
@@ -131,6 +144,12 @@ KEPT = [
     (float | int, 1),
     (date | None, None),
     (list[int] | str, "12"),
+    (str | Path, Path("a")),
+    (Path | str, "a"),
+    (list[bytes | str], [b"abc", "abcd"]),
+    (date | datetime, datetime(2030, 1, 1)),
+    (Colour | str, Colour.RED),
+    (Blank | Dated, Dated(on=date(2030, 1, 1))),
     (Point | Tree, Tree("t")),
     (list[float], [math.nan, 1e308]),
     (tuple[int, str, date], (1, "a", date(2030, 1, 2))),

@@ -39,6 +39,7 @@ _COLLECTIONS: dict[Any, Any] = {
     abc.MutableSet: set,
 }
 _EXACT = Context(prec=40)  # The program's own context may round.
+_MEMBER = "$type"
 _MAPPINGS = (dict, abc.Mapping, abc.MutableMapping)
 
 
@@ -104,16 +105,16 @@ def strict_converter(base: cattrs.Converter | None) -> cattrs.Converter:
     ):
         converter.register_unstructure_hook_factory(matches, make_writer)
         converter.register_structure_hook_factory(matches, make_reader)
-    converter.register_structure_hook_factory(_is_mixed_union, _union_reader)
-    converter.register_unstructure_hook_func(
-        _is_pydantic, lambda model: model.model_dump(mode="json", by_alias=True, round_trip=True)
-    )
-    converter.register_structure_hook_func(
-        _is_pydantic, lambda data, kind: kind.model_validate_json(json.dumps(data), strict=True)
-    )
-    converter.register_structure_hook_func(_is_anything, lambda data, _: data)
     # Converter.copy leaves these out.
-    for union, hook in getattr(base, "_union_struct_registry", {}).items():
+    own_unions = getattr(base, "_union_struct_registry", {})
+    converter.register_unstructure_hook_factory(
+        lambda kind: _is_mixed_union(kind) and kind not in own_unions, _union_writer
+    )
+    converter.register_structure_hook_factory(_is_mixed_union, _union_reader)
+    converter.register_unstructure_hook_func(_is_pydantic, _write_model)
+    converter.register_structure_hook_func(_is_pydantic, _read_model)
+    converter.register_structure_hook_func(_is_anything, lambda data, _: data)
+    for union, hook in own_unions.items():
         converter.register_structure_hook_func(functools.partial(operator.eq, union), hook)
     return converter
 
@@ -156,6 +157,21 @@ def _register_text(converter: cattrs.Converter, kind: type, write: Hook, read: H
 def _is_pydantic(kind: Any) -> bool:
     pydantic = sys.modules.get("pydantic")
     return pydantic is not None and pydantic.BaseModel in getattr(kind, "__mro__", ())
+
+
+def _write_model(model: Any) -> Any:
+    return model.model_dump(mode="json", by_alias=True, round_trip=True)
+
+
+def _read_model(data: Any, kind: Any) -> Any:
+    text = json.dumps(data)
+    try:
+        return kind.model_validate_json(text, strict=True)
+    except ValueError:
+        # After a "before" validator, strict mode refuses even a date that pydantic wrote itself.
+        if _write_model(model := kind.model_validate_json(text)) == data:
+            return model
+        raise
 
 
 def _is_collection(kind: Any) -> bool:
@@ -241,12 +257,29 @@ def _mapping_reader(kind: Any, converter: cattrs.Converter) -> Hook:
     return read
 
 
+def _union_writer(kind: Any, converter: cattrs.Converter) -> Hook:
+    members = get_args(kind)
+
+    def write(value: Any) -> Any:
+        data = converter.unstructure(value)
+        own = next((each for each in type(value).__mro__ if each in members), None)
+        # Name the member only where it would be taken for another, as a Path for a str.
+        if own and data is not value and type(converter.structure(data, kind)) is not type(value):
+            return {_MEMBER: own.__name__, "value": data}
+        return data
+
+    return write
+
+
 def _union_reader(kind: Any, converter: cattrs.Converter) -> Hook:
     members = get_args(kind)
+    by_name = {member.__name__: member for member in members if isinstance(member, type)}
 
     def read(data: Any, _: Any) -> Any:
         if type(data) in members and type(data) in (bool, int, float, str, NoneType):
             return data
+        if type(data) is dict and data.keys() == {_MEMBER, "value"}:
+            return converter.structure(data["value"], by_name[data[_MEMBER]])
         for member in members:
             try:
                 return converter.structure(data, member)

@@ -166,7 +166,12 @@ class Parameters:
     @cached_property
     def _by_name(self) -> bool:
         named = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
-        return all(each.kind in named for each in self._signature.parameters.values())
+        # A wrapper shows the signature of what it wraps, but may pass on only *args.
+        outer = inspect.signature(self._function, follow_wrapped=False).parameters.values()
+        return all(each.kind in named for each in self._signature.parameters.values()) and (
+            any(each.kind is Parameter.VAR_KEYWORD for each in outer)
+            or [each.name for each in outer] == list(self._signature.parameters)
+        )
 
     @cached_property
     def _required(self) -> list[str]:

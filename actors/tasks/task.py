@@ -85,7 +85,8 @@ class Task(Generic[P, T_co, R_co]):
         """The `T` of finalize's `Children[T]`."""
         assert self.policy.finalize
         names = list(inspect.signature(self.policy.finalize).parameters)
-        return (*get_args(self._finalize_types.get(names[:2][-1])), Any)[0]
+        kind = self._finalize_types.get(names[:2][-1])
+        return (*get_args(kind), *get_args(getattr(kind, "__value__", None)), Any)[0]  # An alias.
 
     @cached_property
     def _finalize_types(self) -> dict[str, Any]:
