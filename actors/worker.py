@@ -9,6 +9,7 @@ from trio.lowlevel import enable_ki_protection
 
 from actors.client import Client
 from actors.nurseries import unwrapped_nursery
+from actors.rules.errors import ConfigError
 from actors.rules.policy import build
 from actors.runtime.context import Surroundings
 from actors.runtime.settings import Settings, WorkerOptions, index_tasks
@@ -55,6 +56,11 @@ async def open_worker(
     Leaving it stops claiming, waits up to `grace`, then cancels the handlers and hands their jobs
     back. A cancel or Ctrl-C skips the wait. Either way the outcomes in hand are written first.
     """
+    if not isinstance(client, Client):
+        raise ConfigError(
+            f"open_worker takes a client, not a {type(client).__name__}; "
+            "write `async with open_client(url) as client, open_worker(client, tasks)`"
+        )
     settings: Settings = build(Settings, options)
     token = trio.lowlevel.current_trio_token()
     around = Surroundings(

@@ -218,3 +218,36 @@ async def test_cancelling_a_big_family_stays_linear_after_analyze(url):
         assert await client.job(job.id).cancel()
         assert await client.purge() == size + 1
     assert meter.rows < 200 * size
+
+
+async def test_the_longest_retry_after_of_a_group_and_any_pause_hold(autojump_clock):
+    starts = []
+
+    @actors.task(retry=actors.Retry(base=0))
+    async def fetch(throttled: bool) -> None:
+        starts.append(trio.current_time())
+        if throttled and len(starts) == 1:
+            until = actors.current_job().scheduled_for + timedelta(seconds=600)
+            raise ExceptionGroup("", [actors.RetryAfter(until), actors.RetryAfter(5, "task")])
+
+    async with open_test_client() as client, actors.open_worker(client, [fetch]):
+        await client.enqueue_many([fetch.bind(True), fetch.bind(False).options(delay=1)])
+        await client.wait_idle()
+    assert starts == pytest.approx([0, 600, 600], abs=0.1)
+
+
+async def test_a_wrapper_may_take_only_positional_arguments():
+    async def add(a: int, b: int = 2) -> int:
+        return a + b
+
+    @functools.wraps(add)
+    async def wrapper(*args):
+        return await add(*args)
+
+    assert await run_job(actors.task(wrapper, retry=actors.Retry(attempts=1)).bind(1)) == 3
+
+
+async def test_a_worker_needs_a_client():
+    with pytest.raises(actors.ConfigError, match="takes a client, not a str"):
+        async with actors.open_worker("jobs.db", [nothing]):
+            pass

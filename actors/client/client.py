@@ -22,7 +22,7 @@ from actors.client.bulk import OnProgress
 from actors.client.events import Events
 from actors.client.filters import Filters, job_id, read_filter, read_scope
 from actors.client.job import Job
-from actors.client.options import Headers, check_headers, check_options, list_calls
+from actors.client.options import Headers, check_headers, check_options
 from actors.client.results import Results
 from actors.nurseries import unwrapped_nursery
 from actors.rules import values
@@ -35,7 +35,7 @@ from actors.store.hints import Topic
 from actors.store.store import Store, open_store
 from actors.store.transaction import Transaction
 from actors.store.urls import open_driver
-from actors.tasks.call import Call, prepare
+from actors.tasks.call import Call, list_calls, prepare
 from actors.tasks.codec import Codec
 from actors.tasks.task import AnyTask, Task
 

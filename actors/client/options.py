@@ -1,23 +1,13 @@
 """Checks for what a client, or `enqueue_on`, is given."""
 
-from collections.abc import Callable, Iterable, Mapping
-from typing import TypeVar
+from collections.abc import Callable, Mapping
 
 import cattrs
 
 from actors.rules import values
-from actors.rules.errors import ConfigError
-from actors.tasks.call import Call
 from actors.tasks.codec import DEFAULT_CODEC, Codec
 
-R = TypeVar("R")
 Headers = Callable[[], Mapping[str, str]]
-
-
-def list_calls(calls: Iterable[Call[R]]) -> list[Call[R]]:
-    if isinstance(calls, Call):
-        raise ConfigError("give a list of calls, as in [resize.bind(path)]")
-    return list(calls)
 
 
 def codec_for(converter: cattrs.Converter | None) -> Codec:

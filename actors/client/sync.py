@@ -6,11 +6,11 @@ from typing import Any
 
 import cattrs
 
-from actors.client.options import Headers, check_headers, codec_for, list_calls
+from actors.client.options import Headers, check_headers, codec_for
 from actors.store import borrowed
 from actors.store.enqueue import enqueue
 from actors.store.urls import check_schema
-from actors.tasks.call import Call, prepare
+from actors.tasks.call import Call, list_calls, prepare
 
 # A codec takes milliseconds to build, which would be spent inside the caller's transaction.
 _cached_codec = functools.lru_cache(maxsize=8)(codec_for)

@@ -3,9 +3,11 @@
 import functools
 import inspect
 import itertools
+import math
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any
 
+import trio
 from trio.lowlevel import disable_ki_protection
 
 from actors.rules import history
@@ -21,6 +23,8 @@ from actors.runtime.threads import Threads
 from actors.tasks.call import prepare, with_headers
 from actors.tasks.signals import GiveUp, RetryAfter, Snooze
 from actors.tasks.task import AnyTask
+
+_MIDDLEWARE_GRACE = 2.0
 
 
 class _Hopeless(PayloadError):
@@ -39,6 +43,7 @@ class Attempts:
         self.surroundings = surroundings
         self._codec = surroundings.codec
         self.threads = Threads()
+        self._finishing: dict[Claim, trio.CancelScope] = {}
 
     # Ctrl-C must be able to break into a handler that never yields.
     @disable_ki_protection
@@ -100,27 +105,51 @@ class Attempts:
     async def _through_middleware(self, job: JobContext, task: AnyTask) -> Any:
         returned: list[Any] = []
         raised: list[Exception] = []
+        spawned_before: int | None = None
+        claim, deadline = job._claim, trio.current_effective_deadline()
 
         async def call_handler() -> None:
-            job._children = []  # A middleware may call again after a failure.
+            nonlocal spawned_before
+            if spawned_before is None:
+                spawned_before = len(job._children)
+            job._children = list(job._children[:spawned_before])  # It may be called again.
+            finishing.shield, finishing.deadline = False, math.inf
             try:
-                returned.append(await self._call(task, job._claim))
+                returned.append(await self._call(task, claim))
             except Exception as error:
                 raised.append(error)
                 raise
+            # The work is done, and a cancel now would have it done again.
+            finishing.shield = True
+            if claim.stopped:
+                self.hurry(claim)
+            elif deadline < math.inf:
+                finishing.deadline = max(deadline, trio.current_time()) + _MIDDLEWARE_GRACE
 
         call_next: Callable[[], Awaitable[None]] = call_handler
         for middleware in reversed(self._middleware):
             call_next = functools.partial(middleware, job, call_next)
-        await call_next()
+        try:
+            with trio.CancelScope() as finishing:
+                self._finishing[claim] = finishing
+                await call_next()
+        finally:
+            del self._finishing[claim]
+        if finishing.cancelled_caught:
+            await trio.lowlevel.checkpoint()  # Raises the cancel that was held back.
         if returned:
             return returned[-1]
         raise raised[-1] if raised else ActorsError("no middleware let call_next() succeed")
 
+    def hurry(self, claim: Claim) -> None:
+        """Bound the time left to the middleware of a stopped attempt whose handler has returned."""
+        if (finishing := self._finishing.get(claim)) and finishing.shield:
+            finishing.deadline = min(finishing.deadline, trio.current_time() + _MIDDLEWARE_GRACE)
+
     def _spawned(self, job: JobContext, task: AnyTask, result: str) -> Outcome:
         outcome = Outcome(job._claim, Ending.SPAWNED, result)
         children: list[NewJob] = []
-        spawns = job._children or []
+        spawns = job._children
         try:
             # One batch, so that a child may depend on one from another spawn.
             jobs = iter(prepare([call for each in spawns for call in each.calls], self._codec))
@@ -138,7 +167,8 @@ class Attempts:
         """What the task's policy makes of an error."""
         retry = self._tasks[claim.origin.task].policy.retry
         causes: list[BaseException] = []
-        signal, snooze, gives_up, covered = None, 0.0, False, True
+        signals: list[RetryAfter] = []
+        snooze, gives_up, covered = 0.0, False, True
         for each in _leaves(error):
             if isinstance(each, _Hopeless):
                 return Outcome(claim, Ending.FAILED, failure=history.describe(PayloadError(each)))
@@ -147,7 +177,7 @@ class Attempts:
                 continue
             causes.append(each)
             if isinstance(each, RetryAfter):
-                signal = each
+                signals.append(each)
             else:
                 gives_up |= isinstance(each, GiveUp)
                 covered &= retry.covers(each)
@@ -159,10 +189,12 @@ class Attempts:
             return outcome
 
         outcome.unhealthy = True
-        asked = signal.seconds(moment(claim.origin.claimed_at + duration)) if signal else None
+        now = moment(claim.origin.claimed_at + duration)
+        waits = [each.seconds(now) for each in signals]
+        asked = max((wait for wait in waits if wait is not None), default=None)
         delay = retry.delay(claim.failures + 1, asked)
-        if signal and signal.pause:
-            scope = Scope("", claim.origin.task, claim.origin.key if signal.pause == "key" else "")
+        if pauses := {each.pause for each in signals if each.pause}:
+            scope = Scope("", claim.origin.task, "" if "task" in pauses else claim.origin.key)
             outcome.pause = scope, delay if asked is None else retry.floor(asked)
         if covered and claim.failures + 1 < retry.attempts:
             outcome.delay = delay

@@ -17,7 +17,7 @@ from actors.rules.states import Phase
 from actors.rules.work import Claim
 from actors.store.hints import Bell
 from actors.store.store import Store
-from actors.tasks.call import Call
+from actors.tasks.call import Call, list_calls
 from actors.tasks.codec import Codec
 
 if TYPE_CHECKING:
@@ -52,7 +52,7 @@ class JobContext:
     """One attempt of a job. Nothing here blocks, and all of it works in a thread."""
 
     _progress: Progress | None = None
-    _children: list[_SpawnCall] | None = None
+    _children: Sequence[_SpawnCall] = ()
     _returned = False
 
     def __init__(self, claim: Claim, surroundings: Surroundings) -> None:
@@ -134,7 +134,7 @@ class JobContext:
         if self._claim.phase != Phase.RUN or self._returned:
             raise ConfigError("only the first phase of a job can spawn children, while it runs")
         headers = self._surroundings.headers
-        spawned = _SpawnCall(list(calls), optional, headers() if headers else {})
+        spawned = _SpawnCall(list_calls(calls), optional, headers() if headers else {})
         vars(self).setdefault("_children", []).append(spawned)
 
 

@@ -65,6 +65,7 @@ class Dispatcher:
             claim.stopped = True
             if scope := self._scopes.get(claim):
                 scope.cancel()
+                self._attempts.hurry(claim)
 
     def interrupt(self) -> None:
         """Cancel every attempt, and start no more."""

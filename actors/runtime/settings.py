@@ -1,5 +1,6 @@
 """A worker's options, checked before anything is written."""
 
+import inspect
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypedDict
@@ -76,8 +77,10 @@ def _queue_policies(name: str, given: object) -> dict[Scope, SharedPolicy]:
     return policies
 
 
-def _middleware(name: str, given: object) -> object:
-    if not callable(given):
+def _middleware(name: str, given: Any) -> object:
+    try:
+        inspect.signature(given, follow_wrapped=False).bind("job", "call_next")
+    except TypeError:
         values.refuse(name, given, "give functions like `async def m(job, call_next)`")
     return given
 

@@ -101,7 +101,7 @@ class Call(Generic[R_co]):
     def __repr__(self) -> str:
         return f"<Call {self.task.name} {values.brief(self._arguments or self._bound)}>"
 
-    def options(self, **options: Unpack[CallOptions]) -> "Call[R_co]":
+    def options(self, /, **options: Unpack[CallOptions]) -> "Call[R_co]":
         """A copy of this call with these options set."""
         parts: list[Any] = list(self._placement)
         depends_on = self._depends_on
@@ -131,6 +131,12 @@ def _dependencies(given: object) -> tuple[int | Call[Any], ...]:
         else values.integer("depends_on", getattr(each, "id", each), 1, values.MAX_ID)
         for each in given
     )
+
+
+def list_calls(calls: Iterable[Call[R_co]]) -> list[Call[R_co]]:
+    if isinstance(calls, Call):
+        raise ConfigError("give a list of calls, as in [resize.bind(path)]")
+    return list(calls)
 
 
 def prepare(

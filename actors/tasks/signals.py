@@ -1,6 +1,6 @@
 """What a handler raises to steer its own job."""
 
-from datetime import datetime, timedelta
+from datetime import UTC, datetime, timedelta
 from typing import Literal
 
 from actors.backoff import parse_retry_after
@@ -9,17 +9,17 @@ from actors.rules.values import Duration
 
 
 class RetryAfter(Exception):
-    """A failure whose retry waits at least `value`: a duration, or a Retry-After header's text.
+    """A failure whose retry waits at least `value`: a duration, an instant, or a header's text.
 
     `pause` holds the whole task, or this key of it, on all workers until then.
     """
 
     # Defaults for a subclass that does not call this __init__.
-    value: Duration | str | None = None
+    value: Duration | datetime | str | None = None
     pause: Literal["task", "key"] | None = None
 
     def __init__(
-        self, value: Duration | str | None, pause: Literal["task", "key"] | None = None
+        self, value: Duration | datetime | str | None, pause: Literal["task", "key"] | None = None
     ) -> None:
         if pause not in (None, "task", "key"):
             values.refuse("pause", pause, 'it must be "task", "key" or None')
@@ -29,7 +29,10 @@ class RetryAfter(Exception):
 
     def seconds(self, now: datetime | None = None) -> float | None:
         """The wait that was asked for, or None if it is unreadable."""
-        value = self.value.total_seconds() if isinstance(self.value, timedelta) else self.value
+        value = self.value
+        if isinstance(value, datetime) and value.utcoffset() is not None:
+            value = max(value - (now or datetime.now(UTC)), timedelta())
+        value = value.total_seconds() if isinstance(value, timedelta) else value
         return parse_retry_after(str(value), now)
 
 
