@@ -37,6 +37,9 @@ class HeldAttempts:
         await self.release.acquire()
         return Outcome(job._claim, Ending.COMPLETED)
 
+    def hurry(self, claim):
+        pass
+
 
 def start_dispatcher(nursery, batches, concurrency):
     attempts = HeldAttempts()
@@ -91,9 +94,8 @@ async def finalize(count, limit, error_for=lambda ids: None):
         with channel:
             await channel.send(Outcome(claim(job_id), Ending.COMPLETED))
 
-    actor = finalizer.Finalizer(
-        SimpleNamespace(try_once=try_once, shares_commits=True), Lease(1), Tally(), limit
-    )
+    store = SimpleNamespace(try_once=try_once, shares_commits=True)
+    actor = finalizer.Finalizer(store, Lease(store, 1), Tally(), limit)
     send_outcomes, outcomes = trio.open_memory_channel(2)
     send_freed, freed = trio.open_memory_channel(count)
     async with trio.open_nursery() as nursery:

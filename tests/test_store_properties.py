@@ -108,7 +108,11 @@ class Actor:
 
     async def crash(self):
         await self.store.write(silence, self.id)
-        assert (await self.store.write(leases.rescue, self.id, 1000.0))[1] == len(self.held)
+        rescued = 0
+        # A job that another transaction has locked is left for the next round.
+        while self.id in await self.store.read(leases.find_silent, 1000.0):
+            rescued += (await self.store.write(leases.rescue, self.id, 1000.0) or ("", 0))[1]
+        assert rescued == len(self.held)
         self.stale, self.held = self.stale + self.held, []
         await self.register()
 
@@ -119,7 +123,8 @@ class Actor:
         await self.store.write(steering.replay, self.some_ids(6))
 
     async def fire(self):
-        await self.store.write(timers.fire)
+        for chore in timers.CHORES:
+            await self.store.write(chore)
 
     async def purge(self):
         doomed = await self.store.read(pruning.find_purgeable, self.some_ids(2))

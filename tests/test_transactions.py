@@ -13,8 +13,12 @@ import trio
 import trio_asyncio
 
 import actors
+from actors.store import leases
+from actors.store.claim import Request, claim
+from actors.store.turns import Turns
 from tests.support.connections import connect, is_postgres, sql
-from tests.support.waiting import result
+from tests.support.stage import states
+from tests.support.waiting import reaches, result
 
 
 @actors.task
@@ -203,3 +207,63 @@ asyncio.run(asyncio.sleep(0))
 async def test_enqueue_on_leaves_asyncio_unpatched(client, url):
     subprocess.run([sys.executable, "-c", SYNCHRONOUS_PROGRAM, url], check=True)
     assert [info.task for info in await client.find()] == ["ship"]
+
+
+def replacing(call):
+    return call.options(unique_key="K", on_duplicate="replace")
+
+
+@pytest.mark.parametrize("through", [None, "dependent"])
+async def test_a_job_that_a_caller_has_locked_holds_up_no_timer(postgres_url, through):
+    async with actors.open_client(postgres_url) as client:
+        late = ship.bind(0).options(delay=3600, expires_in=3600)
+        holder = replacing(ship.bind(1).options(depends_on=[late]) if through else late)
+        *_, held = await client.enqueue_many([late, holder] if through else [holder])
+        with connect(postgres_url) as other:  # An edge that upkeep is yet to check.
+            actors.enqueue_on(other, [ship.bind(2).options(depends_on=[held])])
+            other.commit()
+        with connect(postgres_url) as caller:
+            # As `replace` does, but on a job that can then expire.
+            sql(postgres_url, "UPDATE actors_jobs SET expires_at = 1 WHERE expires_at > 1")
+            caller.execute("SELECT 1 FROM actors_jobs WHERE id = %s FOR UPDATE", [held.id])
+            async with actors.open_worker(client, [ship]):
+                assert await result(await client.enqueue(ship.bind(3).options(delay=0.05))) == 3
+                caller.rollback()
+                await client.wait_idle()
+        assert (await client.snapshot()).counts["cancelled"] == (3 if through else 2)
+
+
+async def test_a_job_that_a_caller_has_locked_holds_up_no_rescue(postgres_url, stage):
+    work = stage.task()
+    async with actors.open_client(postgres_url) as client:
+        held, free = await client.enqueue_many([replacing(work.bind("held")), work.bind("free")])
+        gone = await client._store.write(leases.register, 60, {"name": "gone"}, {})
+        await client._store.write(claim, Request(leases.first_token(gone), 2, ["work"]), Turns())
+        sql(postgres_url, "UPDATE actors_workers SET lease = 0.001")
+        with connect(postgres_url) as caller:
+            actors.enqueue_on(caller, [replacing(work.bind("new"))])
+            async with stage.worker(client, lease=2):
+                assert await result(free) == "free"
+                assert await states(held) == ["running"]
+                assert not await client._store.write(leases.renew, gone, {})
+                caller.rollback()
+                assert (await reaches(held, "completed")).crashes >= 1
+        assert not (await client.snapshot()).workers
+
+
+async def test_how_a_connection_reads_text_and_marks_values_does_not_matter(client, url):
+    call = ship.bind(1).options(unique_key="K")
+    job = await client.enqueue(call)
+    with connect(url) as connection:
+        if is_postgres(url):
+            connection.cursor_factory = psycopg.RawCursor
+        else:
+            connection.text_factory = bytes
+        assert actors.enqueue_on(connection, [call]) == [job.id]
+        assert is_postgres(url) or connection.text_factory is bytes
+
+
+def test_a_connection_in_pipeline_mode_is_refused(postgres_url):
+    refused = pytest.raises(actors.ConfigError, match="pipeline")
+    with connect(postgres_url) as connection, connection.pipeline(), refused:
+        actors.enqueue_on(connection, [ship.bind(1)])

@@ -5,6 +5,7 @@ import trio
 
 import actors
 from tests.support.processes import Processes, Record
+from tests.support.stage import AT_ONCE, error_types, states
 from tests.support.waiting import idle, reaches, result, until
 
 
@@ -179,3 +180,75 @@ async def test_replace_waits_for_a_holder_that_has_started(client, tmp_path, fai
         assert await result(new) == "newest"
     assert record.values("started") == ["old", "newest"]
     assert (await old.info()).state == ("cancelled" if fail else "completed")
+
+
+async def test_replace_takes_the_newest_queue_priority_and_timeout(client):
+    job = await client.enqueue(keyed("a", queue="old", timeout=1e-9))
+    await client.enqueue(keyed("b", on_duplicate="replace", queue="new", priority=9))
+    info, queues = await job.info(), (await client.snapshot()).queues
+    assert (info.queue, info.priority) == ("new", 9)
+    assert [name for name, counts in queues.items() if counts["pending"]] == ["new"]
+    async with actors.open_worker(client, [echo], queues=["new"]):
+        assert await result(job) == "b"
+
+
+async def test_a_holder_that_expired_with_no_worker_up_swallows_no_call(client):
+    old = await client.enqueue(keyed("old", expires_in=1e-6))
+    dependent = await client.enqueue(echo.bind("x").options(depends_on=[old]))
+    new = await client.enqueue(keyed("new"))
+    assert await states(old, dependent, new) == ["cancelled", "cancelled", "pending"]
+    assert (new.duplicate, await error_types(old)) == (False, ["Expired"])
+
+
+async def test_a_holder_that_is_being_cancelled_swallows_no_call(client, stage):
+    work = stage.task(steps=["abort"])
+    stage.spawn("old", work.bind("child").options(delay=3600))
+    stage.hold("old:abort")
+    async with stage.worker(client):
+        old = await client.enqueue(work.bind("old").options(unique_key="K"))
+        await reaches(old, "waiting")
+        await old.cancel()
+        new, again = [await client.enqueue(work.bind("new").options(unique_key="K")) for _ in "12"]
+        assert (await states(new), again.id) == (["blocked"], new.id)
+        stage.release()
+        assert await result(new) == "new"
+    assert stage.started == ["old", "old:abort", "new"]
+
+
+async def test_a_call_cannot_depend_on_the_job_that_it_replaces(client, stage):
+    call = stage.task().bind("a").options(unique_key="K", on_duplicate="replace")
+    stage.hold("a")
+    async with stage.worker(client):
+        job = await client.enqueue(call)
+        await stage.starts("a")
+        with pytest.raises(actors.ConfigError, match=f"depends on job {job.id}, whose unique key"):
+            await client.enqueue(call.options(depends_on=[job]))
+
+
+async def test_replace_leaves_a_child_to_its_parent_and_runs_after_it(client, stage):
+    parent, child = stage.task("parent", steps=["finalize"]), stage.task("child", retry=AT_ONCE)
+    stage.spawn("root", child.bind("spawned").options(unique_key="K"))
+    stage.fail("spawned", times=1)
+    await client.pause(task=child)
+    async with stage.worker(client):
+        root = await client.enqueue(parent.bind("root"))
+        await reaches(root, "waiting")
+        call = child.bind("outside").options(unique_key="K", on_duplicate="replace")
+        outside = await client.enqueue(call)
+        await client.resume(task=child)
+        assert (await result(root), await result(outside)) == (["spawned"], "outside")
+    assert [each for each in stage.started if "root" not in each] == [*["spawned"] * 2, "outside"]
+
+
+@pytest.mark.parametrize("held", [False, True])
+async def test_a_child_spawned_as_optional_and_as_required_is_required(client, stage, held):
+    call = stage.task("child").bind("bad").options(unique_key="K")
+    stage.spawn("root", call, optional=True)
+    stage.spawn("root", call)
+    stage.fail("bad", error=actors.GiveUp("no"))
+    if held:
+        await client.enqueue(call.options(delay=3600))
+    root = await client.enqueue(stage.task().bind("root"))
+    async with stage.worker(client):
+        await reaches(root, "dead")
+    assert await error_types(root) == ["DuplicateJob" if held else "ChildFailed"]

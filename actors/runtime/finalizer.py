@@ -25,9 +25,8 @@ class Finalizer:
         self._tally = tally
         self._batch_limit = batch_limit
         self._give_up_at = math.inf
-        self._aside = trio.Semaphore(
-            2
-        )  # Outcomes that keep trying must not take a connection each.
+        # Outcomes that keep trying must not take a connection each.
+        self._aside = trio.Semaphore(2)
         self.batch = 0
 
     def give_up_after(self, seconds: float) -> None:
@@ -117,7 +116,7 @@ class Finalizer:
         while True:
             try:
                 async with self._aside if retry_on is StoreError else nullcontext():
-                    applied = await self._store.try_once(settle, batch, timeout=self._lease.timeout)
+                    applied = await self._lease.call(settle, batch)
                 break
             except retry_on as error:
                 if trio.current_time() > self._give_up_at:

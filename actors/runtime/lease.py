@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Awaitable, Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import trio
 
@@ -10,6 +10,8 @@ from actors.backoff import full_jitter
 from actors.rules.errors import Contended, StoreError
 from actors.rules.work import Claim
 from actors.store import leases
+from actors.store.sql import Operation
+from actors.store.store import Store
 
 T = TypeVar("T")
 
@@ -19,9 +21,10 @@ _COMPLAIN_EVERY = 10.0
 
 
 class Lease:
-    def __init__(self, beat: float, timeout: float = 15.0) -> None:
+    def __init__(self, store: Store, beat: float, timeout: float = 15.0) -> None:
         self.held: set[Claim] = set()  # From claim to settle.
-        self.timeout = timeout  # For a reply from the store, past which the connection is dropped.
+        self._store = store
+        self._timeout = timeout  # For a reply from the store, past which the connection is dropped.
         self._beat = beat
         self._complained_at = float("-inf")
         self.begin(0)
@@ -33,6 +36,12 @@ class Lease:
     def next_token(self) -> int:
         self._token += 1
         return self._token
+
+    def call(
+        self, operation: Callable[..., Operation[T]], *args: Any, write: bool = True
+    ) -> Awaitable[T]:
+        """Try the store once."""
+        return self._store.try_once(operation, *args, write=write, timeout=self._timeout)
 
     async def back_off(self, error: StoreError, failures: int) -> None:
         """Wait before the store is tried again: never so long that the lease could run out."""

@@ -102,9 +102,7 @@ class Scheduler:
                 if idle or not request.slots:
                     result = await self._stand_by(request, idle_until if idle else math.inf)
                 else:
-                    result = await self._store.try_once(
-                        claim, request, self._turns, timeout=self._lease.timeout
-                    )
+                    result = await self._lease.call(claim, request, self._turns)
             except StoreError as error:
                 survey, failures, idle_until = None, failures + 1, -math.inf
                 await self._recover(error, request, failures)
@@ -151,12 +149,7 @@ class Scheduler:
         # A frozen worker may hold a limit's lock. That must not stop other tasks.
         self._waits_for_locks = not isinstance(error, Contended)
         if error.in_doubt:
-            lease = self._lease
-            await lease.insist(
-                lambda: self._store.try_once(
-                    leases.undo_claim, request.token, timeout=lease.timeout
-                )
-            )
+            await self._lease.insist(lambda: self._lease.call(leases.undo_claim, request.token))
         await self._lease.back_off(error, failures)
 
     def _request(self, survey: Survey | None) -> Request:

@@ -4,6 +4,7 @@ import functools
 import logging
 import math
 from collections.abc import Awaitable, Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -11,6 +12,7 @@ from typing import Any, TypeVar
 import trio
 from trio.lowlevel import enable_ki_protection
 
+from actors.rules.errors import Contended
 from actors.rules.values import printable
 from actors.rules.work import Claim, NewJob
 from actors.runtime.context import Surroundings
@@ -53,11 +55,19 @@ class Upkeep:
     async def _write(self, operation: Callable[..., Operation[T]], *args: Any) -> T:
         return await self.lease.insist(lambda: self._try(operation, *args, write=True))
 
+    async def _unless_locked(self, call: Callable[[], Awaitable[T]]) -> T | None:
+        """Leave work for the next round if another transaction has its rows, and go on."""
+
+        async def attempt() -> T | None:
+            with suppress(Contended):
+                return await call()
+            return None
+
+        return await self.lease.insist(attempt)
+
     async def _try(self, operation: Callable[..., Operation[T]], *args: Any, write: bool) -> T:
         async with self._turn:
-            return await self.store.try_once(
-                operation, *args, write=write, timeout=self.lease.timeout
-            )
+            return await self.lease.call(operation, *args, write=write)
 
     @enable_ki_protection
     async def heartbeat(
@@ -105,14 +115,13 @@ class Upkeep:
         while True:
             await trio.sleep(self.store.every(self.settings.beat))
             for worker_id in await self._read(leases.find_silent, self._healthy_for()):
-                if lost := await self.lease.insist(functools.partial(self._rescue, worker_id)):
+                if lost := await self._unless_locked(functools.partial(self._rescue, worker_id)):
                     name, jobs = lost
                     logger.warning("worker %s went silent; rescued %d jobs", printable(name), jobs)
 
     async def _rescue(self, worker_id: int) -> tuple[str, int] | None:
         # Asked afresh at each try, since the store may go away in between.
-        healthy_for, timeout = self._healthy_for(), self.lease.timeout
-        return await self.store.try_once(leases.rescue, worker_id, healthy_for, timeout=timeout)
+        return await self.lease.call(leases.rescue, worker_id, self._healthy_for())
 
     def _healthy_for(self) -> float:
         """How long this worker's heartbeats have been getting through without a gap."""
@@ -137,11 +146,16 @@ class Upkeep:
         with self.store.hints.listen(Topic.TIMER) as hint:
             while True:
                 hint.heard()
-                wait = await self._read(timers.time_to_next)
-                if wait <= 0 and await self._write(timers.fire):
+                waits = await self._read(timers.time_to_next)
+                done = [
+                    await self._unless_locked(functools.partial(self._try, chore, write=True))
+                    for chore, wait in zip(timers.CHORES, waits, strict=True)
+                    if wait <= 0
+                ]
+                if any(done):
                     continue
                 # Rounding can leave a wait too short to move the clock.
-                wait = max(wait, 1e-6) if wait > 0 else _PACE_SECONDS
+                wait = min(max(each, 1e-6) if each > 0 else _PACE_SECONDS for each in waits)
                 due = trio.current_time() + min(wait, self.store.every(_POLL_SECONDS))
                 await self.store.pace(min(max(wait, 0.002), _PACE_SECONDS))
                 await hint.wait(due - trio.current_time())

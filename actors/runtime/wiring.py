@@ -48,7 +48,7 @@ class Runtime:
         self._scheduled = [
             (each, prepare([each.call], around.codec)[0]) for each in settings.schedules
         ]
-        self.lease = Lease(settings.beat, max(settings.lease, 5.0))
+        self.lease = Lease(store, settings.beat, max(settings.lease, 5.0))
         self._tally = Tally()
         self._limiter = RateLimiter(settings.pressure, store.every(2.0))
         self._scheduler = Scheduler(store, self.lease, tasks, settings, self._limiter.allowance)
@@ -151,7 +151,7 @@ class Runtime:
         }
 
     async def _register_again(self) -> int:
-        return await self._store.try_once(leases.register, *self._identity(), {})
+        return await self.lease.call(leases.register, *self._identity(), {})
 
     def _report(self) -> dict[str, Any]:
         capacity = self.settings.channel_capacity

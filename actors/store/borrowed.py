@@ -106,12 +106,21 @@ def run(connection: Any, schema: str | None, work: Work[T]) -> T:
     dialect: Dialect
     execute: Callable[[Query], Sequence[Any]]
     if isinstance(connection, sqlite3.Connection):
+        if (own := connection.text_factory) is not str:
+            connection.text_factory = str
+            try:
+                return run(connection, schema, work)
+            finally:
+                connection.text_factory = own
         dialect, execute = sqlite_connection.DIALECT, sqlite_connection.executor(connection)
         begin, end, undo = _sqlite_brackets(connection)
     elif _is(connection, "psycopg", "Connection"):
-        from psycopg.rows import tuple_row
+        import psycopg
 
-        dialect, cursor = _dialect(_Psycopg, schema), connection.cursor(row_factory=tuple_row)
+        if connection.info.pipeline_status:
+            raise ConfigError("enqueue_on needs its replies at once; call it outside the pipeline")
+        dialect = _dialect(_Psycopg, schema)
+        cursor = psycopg.Cursor(connection, row_factory=psycopg.rows.tuple_row)
 
         def execute(query: Query) -> Sequence[Any]:
             # Behind a pooler, the next transaction may not find a prepared statement.

@@ -11,6 +11,7 @@ from actors.rules.states import Phase, State
 from actors.rules.work import NewJob, Placement
 from actors.store import dependencies
 from actors.store.hints import Topic
+from actors.store.ledger import Ledger
 from actors.store.schema import HOLDS_KEY, reserve_ids
 from actors.store.sql import Operation, Rows
 from actors.store.transaction import Transaction
@@ -32,11 +33,13 @@ _HELD = f"""
         ) AS id FROM {{rows}}
     ) AS held WHERE id IS NOT NULL"""
 _HOLDERS = f"""
-    SELECT {HOLDS_KEY}, task, key, unique_key, id, queue, state, phase FROM actors_jobs
-    WHERE id IN :ids ORDER BY id """
+    SELECT {HOLDS_KEY}, task, key, unique_key, id, queue, state, phase, parent_id, verdict,
+        expires_at
+    FROM actors_jobs WHERE id IN :ids ORDER BY id """
 _SUPERSEDE = "UPDATE actors_jobs SET superseded = 1 WHERE id IN :ids"
 _REPLACE = """
     UPDATE actors_jobs SET state = r.state, arguments = r.arguments, headers = r.headers,
+        queue = r.queue, rank = r.rank, timeout = r.timeout, fail_fast = r.fail_fast,
         run_at = r.run_at, scheduled_for = r.run_at, expires_at = r.expires_at, failures = 0
     FROM {rows} WHERE actors_jobs.id = {one}r.id{end}"""
 _BACKLOG = """
@@ -60,6 +63,8 @@ _AS_GIVEN = (
     "optional",
 )
 _as_given = _getter(*_AS_GIVEN)
+_REPLACED = "headers", "queue", "rank", "timeout", "fail_fast"
+_replaced = _getter(*_REPLACED)
 _unique_key = _getter("unique_key")
 _identity = _getter("task", "key", "unique_key")
 _line = _getter("queue", "task")
@@ -77,6 +82,9 @@ class Holder(NamedTuple):
     queue: str
     state: str
     phase: int
+    parent_id: int | None
+    verdict: str | None
+    expires_at: float | None
 
 
 class Family(NamedTuple):
@@ -155,8 +163,10 @@ class _Batch:
         if not holders and len(keys) == len(self.placements):
             return
         ids = self.ids = list(self.ids)
+        self.placements = list(self.placements)
         first: dict[UniqueKey, int] = {}
         newest: dict[UniqueKey, int] = {}  # The last entry that replaces.
+        required: set[UniqueKey] = set()
         keyless, repeats = [], []
         for entry, each in enumerate(self.placements):
             if each.unique_key is None:
@@ -167,18 +177,20 @@ class _Batch:
                 repeats.append((entry, key))
             if each.replace:
                 newest[key] = entry
+            if not each.optional:
+                required.add(key)
 
-        if newest and not self.family:
-            holders = {key: holder for key, holder in holders.items() if key not in newest}
-            holders |= yield from find_holders(newest, lock=True)
+        if not self.family:
+            holders = yield from self._lock_those_that_yield(holders, newest)
 
         keyed = []
         for key, entry in first.items():
             holder = holders.get(key)
-            if holder and self.family and not self.placements[entry].optional:
+            if holder and self.family and key in required:
                 raise DuplicateJob(f"a child's unique key {key[2]!r} is held by job {holder.id}")
-            if holder and key in newest and not self.family:
-                if holder.state == State.RUNNING or holder.phase != Phase.RUN:
+            if holder and (key in newest or holder.verdict) and not self.family:
+                # A parent is to get the result of the call that it spawned.
+                if holder.state == State.RUNNING or holder.phase != Phase.RUN or holder.parent_id:
                     self.successions[ids[entry]] = holder.id
                     holder = None
                 else:
@@ -187,11 +199,28 @@ class _Batch:
                 ids[entry] = holder.id
                 self.duplicates.append(entry)
             else:
-                keyed.append(newest.get(key, entry))
+                keyed.append(stored := newest.get(key, entry))
+                if self.placements[stored].optional and key in required:
+                    self.placements[stored] = self.placements[stored]._replace(optional=0)
         for entry, key in repeats:
             ids[entry] = ids[first[key]]
             self.duplicates.append(entry)
         self.new = keyless + keyed
+
+    def _lock_those_that_yield(
+        self, holders: dict[UniqueKey, Holder], replaced: Collection[UniqueKey]
+    ) -> Operation[dict[UniqueKey, Holder]]:
+        """A holder gives up its key when it is replaced, or if its work will never be done."""
+        now = self.tx.now
+        late = {key for key, each in holders.items() if each.expires_at and each.expires_at <= now}
+        if late:
+            ledger = Ledger(self.tx)
+            ledger.expire((yield from ledger.load([holders[key].id for key in late])))
+            yield from ledger.conclude()
+        if yielding := {*replaced, *late, *(key for key, each in holders.items() if each.verdict)}:
+            holders = {key: holder for key, holder in holders.items() if key not in yielding}
+            holders |= yield from find_holders(yielding, lock=True)
+        return holders
 
     def write(self) -> Operation[None]:
         if self.successions:
@@ -248,9 +277,12 @@ class _Batch:
         rows = []
         for holder, entry in self.replaced.items():
             start = self._start(entry, holder.state == State.BLOCKED or holder.id in self.blocked)
-            self.tx.count(holder, holder.state, start[0])
-            rows.append((holder.id, self.arguments[entry], self.placements[entry].headers, *start))
-        yield _REPLACE, {"rows": Rows.of("id arguments headers state run_at expires_at", rows)}
+            each = self.placements[entry]
+            self.tx.count(holder, holder.state, None)
+            self.tx.count(each, None, start[0])
+            rows.append((holder.id, self.arguments[entry], *_replaced(each), *start))
+        names = f"id arguments {' '.join(_REPLACED)} state run_at expires_at"
+        yield _REPLACE, {"rows": Rows.of(names, rows)}
 
     def _start(self, entry: int, blocked: bool) -> tuple[str, float, float | None]:
         """The state, start time and expiry time of an entry."""

@@ -1,4 +1,4 @@
-"""Leases. A worker has one, which covers all its jobs, and ends only when its row is deleted.
+"""Leases. A worker has one, which covers all its jobs, and ends only when it is evicted.
 
 A claim token is the worker's id and a serial number in one integer, so it never repeats and a
 range of tokens is one worker's jobs.
@@ -23,14 +23,14 @@ _SERIAL_BITS = 36
 _REGISTER = """
     INSERT INTO actors_workers (started_at, heartbeat_at, lease, profile)
     VALUES (:now, :now, :lease, :profile) RETURNING id"""
-_RENEW = (
-    "UPDATE actors_workers SET heartbeat_at = :now, report = :report WHERE id = :id RETURNING 1"
-)
+_RENEW = """
+    UPDATE actors_workers SET heartbeat_at = :now, report = :report
+    WHERE id = :id AND lease > 0 RETURNING 1"""
 _IS_SILENT = "heartbeat_at + lease < :now AND lease <= :healthy_for"
 _SILENT = f"SELECT id FROM actors_workers WHERE {_IS_SILENT}"
-_EVICT = (
-    f"DELETE FROM actors_workers WHERE id IN ({_SILENT} AND id = :id {{skip}}) RETURNING profile"
-)
+_EVICT = f"""
+    UPDATE actors_workers SET lease = 0
+    WHERE id IN ({_SILENT} AND id = :id {{skip}}) RETURNING profile"""
 _LOCK = "SELECT 1 FROM actors_workers WHERE id = :id {lock}"
 _RETIRE = "DELETE FROM actors_workers WHERE id = :id"
 _HELD = "SELECT id FROM actors_jobs WHERE state = 'running' AND token BETWEEN :low AND :high"
@@ -71,15 +71,20 @@ def find_silent(tx: Transaction, healthy_for: float) -> Operation[list[int]]:
 def rescue(
     tx: Transaction, worker_id: int, healthy_for: float
 ) -> Operation[tuple[str, int] | None]:
-    """Take a silent worker's jobs back. Returns its name and how many it had."""
+    """Take a silent worker's jobs back. Returns its name and how many, unless all are locked."""
     evicted = yield _EVICT, {"id": worker_id, "now": tx.now, "healthy_for": healthy_for}
     if not evicted:
         return None
-    ledger = Ledger(tx)
-    nodes = yield from _load_held(ledger, *_tokens(worker_id))
+    ledger, (low, high) = Ledger(tx), _tokens(worker_id)
+    nodes = yield from _load_held(ledger, low, high, wait=False)
     for node in nodes:
         record_crash(ledger, node)
     yield from ledger.conclude()
+    # A caller's open transaction may have locked some. The row stays, so that we come back.
+    if not (yield _HELD, {"low": low, "high": high}):
+        yield _RETIRE, {"id": worker_id}
+    elif not nodes:
+        return None
     return json.loads(evicted[0][0])["name"], len(nodes)
 
 
@@ -106,10 +111,11 @@ def _tokens(worker_id: int) -> tuple[int, int]:
     return first_token(worker_id), first_token(worker_id + 1) - 1
 
 
-def _load_held(ledger: Ledger, low: int, high: int) -> Operation[list[Node]]:
+def _load_held(ledger: Ledger, low: int, high: int, *, wait: bool = True) -> Operation[list[Node]]:
     ids = [each for (each,) in (yield _HELD, {"low": low, "high": high})]
     # One may have been settled between the two reads.
-    return [node for node in (yield from ledger.load(ids)) if low <= (node.token or 0) <= high]
+    nodes = yield from ledger.load(ids, wait=wait)
+    return [node for node in nodes if low <= (node.token or 0) <= high]
 
 
 def _hand_back(tx: Transaction, low: int, high: int, but: Collection[int]) -> Operation[None]:

@@ -61,7 +61,7 @@ _written = operator.attrgetter(*_WRITTEN)
 
 _LOCK_ROOTS = "SELECT 1 FROM actors_jobs WHERE id IN :ids ORDER BY id {lock}"
 _ROOTS = "SELECT DISTINCT root_id FROM actors_jobs WHERE id IN :ids AND root_id IS NOT NULL"
-_LOAD = f"SELECT {', '.join(_LOADED)} FROM actors_jobs WHERE id IN :ids ORDER BY id {{lock}}"
+_LOAD = f"SELECT {', '.join(_LOADED)} FROM actors_jobs WHERE id IN :ids ORDER BY id "
 _WRITE = f"""
     UPDATE actors_jobs SET {", ".join(f"{name} = r.{name}" for name in _WRITTEN[1:-1])},
         result = coalesce(r.result, actors_jobs.result)
@@ -88,6 +88,8 @@ _STILL_BLOCKED = """
     WHERE (SELECT 1 FROM actors_edges e INDEXED BY actors_edges_open
         WHERE e.job_id = r.id AND e.met = 0 LIMIT 1) = 1"""
 
+_TOO_LATE = Failure("Expired", "it expired before it started")
+
 
 class Ledger:
     def __init__(self, tx: Transaction) -> None:
@@ -106,13 +108,15 @@ class Ledger:
             yield _LOCK_ROOTS, {"ids": new}
             self._roots |= new
 
-    def load(self, ids: Collection[int], *, roots_locked: bool = False) -> Operation[list[Node]]:
-        """Those of these jobs that exist."""
+    def load(
+        self, ids: Collection[int], *, roots_locked: bool = False, wait: bool = True
+    ) -> Operation[list[Node]]:
+        """Those of these jobs that exist and, unless it may `wait`, that nobody else has locked."""
         missing = sorted({each for each in ids if each not in self._nodes})
         if missing and self.tx.dialect.concurrent and not roots_locked:
             yield from self.lock_roots([root for (root,) in (yield _ROOTS, {"ids": missing})])
         for chunk in chunks(missing):
-            for row in (yield _LOAD, {"ids": chunk}):
+            for row in (yield _LOAD + ("{lock}" if wait else "{skip}"), {"ids": chunk}):
                 node = Node(*row)
                 self._nodes[node.id] = node
         return [self._nodes[each] for each in ids if each in self._nodes]
@@ -154,6 +158,12 @@ class Ledger:
         else:
             self.close(node)
         return True
+
+    def expire(self, nodes: Iterable[Node]) -> None:
+        """Cancel those that were to start by now."""
+        for node in nodes:
+            if node.expires_at is not None and node.expires_at <= self.tx.now:
+                self.condemn(node, State.CANCELLED, _TOO_LATE)
 
     def fail(self, node: Node, verdict: State, reason: Failure | None = None) -> None:
         """End a job whose attempt is over, unless it was cancelled meanwhile: that stands."""

@@ -136,7 +136,7 @@ def _may_run_again(ledger: Ledger, node: Node) -> bool:
     """False, and the job is ended, if it was cancelled or replaced while it ran."""
     if node.phase == Phase.ABORT:
         return True
-    if node.verdict or (node.superseded and node.phase == Phase.RUN):
+    if node.verdict or (node.superseded and node.phase == Phase.RUN and not node.parent_id):
         ledger.fail(node, State.CANCELLED, _REPLACED)
         return False
     return True

@@ -3,8 +3,7 @@
 import math
 from collections.abc import Mapping
 
-from actors.rules.history import Failure
-from actors.rules.states import FINISHED, State
+from actors.rules.states import FINISHED
 from actors.rules.ticks import Cron, Interval
 from actors.rules.values import MAX_ID
 from actors.rules.work import NewJob, Placement
@@ -12,7 +11,7 @@ from actors.store import dependencies
 from actors.store.enqueue import enqueue
 from actors.store.hints import Topic
 from actors.store.ledger import Ledger
-from actors.store.sql import Operation
+from actors.store.sql import Operation, Rows
 from actors.store.transaction import Transaction
 
 _BATCH = 2000
@@ -29,10 +28,11 @@ _PROMOTE = "UPDATE actors_jobs SET state = 'pending' WHERE id IN :ids RETURNING 
 _EXPIRED = """
     SELECT id FROM actors_jobs WHERE expires_at IS NOT NULL AND expires_at <= :now
     ORDER BY expires_at LIMIT :limit"""
-_CHECK_EDGES = """
-    UPDATE actors_edges SET checked = 1 WHERE (job_id, needs) IN (
-        SELECT job_id, needs FROM actors_edges WHERE checked = 0 LIMIT :limit {skip}
-    ) RETURNING needs"""
+_UNCHECKED = "SELECT job_id, needs FROM actors_edges WHERE checked = 0 LIMIT :limit {skip}"
+_FREE_STATES = "SELECT id, state FROM actors_jobs WHERE id IN :ids {skip}"
+_CHECK = """
+    UPDATE actors_edges SET checked = 1
+    WHERE (job_id, needs) IN (SELECT job_id, needs FROM {rows})"""
 _ADD_SCHEDULE = """
     INSERT INTO actors_schedules AS s (name, ticks, next_at) VALUES (:name, :ticks, :next_at)
     ON CONFLICT (name) DO UPDATE SET ticks = excluded.ticks, next_at = excluded.next_at
@@ -40,37 +40,48 @@ _ADD_SCHEDULE = """
 _CURSOR = "SELECT next_at, ticks FROM actors_schedules WHERE name = :name {lock}"
 _ADVANCE = "UPDATE actors_schedules SET next_at = :next_at WHERE name = :name"
 
-_TOO_LATE = Failure("Expired", "it expired before it started")
 
-
-def time_to_next(tx: Transaction) -> Operation[float]:
-    """Seconds until `fire` has something to do."""
-    [times] = yield _NEXT, {}
-    return min((each for each in times if each is not None), default=math.inf) - tx.now
-
-
-def fire(tx: Transaction) -> Operation[bool]:
-    """Do a batch of what is due. False if others had taken all of it."""
-    bounds = {"now": tx.now, "limit": _BATCH}
-    ledger = Ledger(tx)
-    expired = [each for (each,) in (yield _EXPIRED, bounds)]
-    for node in (yield from ledger.load(expired)):
-        if node.expires_at is not None and node.expires_at <= tx.now:
-            ledger.condemn(node, State.CANCELLED, _TOO_LATE)
-
-    # Edges from a caller's transaction took no locks, so their jobs may have ended unseen.
-    needs = {each for (each,) in (yield _CHECK_EDGES, bounds)}
-    states = yield from dependencies.states_of(needs, lock=True)
-    for need in needs:
-        if states.get(need) in FINISHED or need not in states:
-            ledger.resolve(need, states.get(need, "gone"))
-    yield from ledger.conclude()
-
-    if due := [each for (each,) in (yield _DUE, bounds)]:
+def promote(tx: Transaction) -> Operation[bool]:
+    if due := [each for (each,) in (yield _DUE, {"now": tx.now, "limit": _BATCH})]:
         for queue, task in (yield _PROMOTE, {"ids": due}):
             tx.count(Placement(queue, task), "scheduled", "pending")
         tx.hints.add(Topic.READY)
-    return bool(expired or needs or due)
+    return bool(due)
+
+
+def expire(tx: Transaction) -> Operation[bool]:
+    ledger = Ledger(tx)
+    ids = [each for (each,) in (yield _EXPIRED, {"now": tx.now, "limit": _BATCH})]
+    ledger.expire(nodes := (yield from ledger.load(ids, wait=False)))
+    yield from ledger.conclude()
+    return bool(nodes)
+
+
+def check_edges(tx: Transaction) -> Operation[bool]:
+    """Edges from a caller's transaction took no locks, so their jobs may have ended unseen."""
+    edges = yield _UNCHECKED, {"limit": _BATCH}
+    needs = {need for _, need in edges}
+    states = dict((yield _FREE_STATES, {"ids": needs}))
+    busy = yield from dependencies.states_of(needs - states.keys(), lock=False)
+    if checked := [(job, need) for job, need in edges if need not in busy]:
+        yield _CHECK, {"rows": Rows.of("job_id needs", checked)}
+    ledger = Ledger(tx)
+    for need in needs - busy.keys():
+        if states.get(need) in FINISHED or need not in states:
+            ledger.resolve(need, states.get(need, "gone"))
+    yield from ledger.conclude()
+    return bool(checked)
+
+
+# Each does a batch, and says whether it found any that others had not locked. They take a
+# transaction each, since a caller's open one may hold up the last two for as long as it likes.
+CHORES = promote, expire, check_edges
+
+
+def time_to_next(tx: Transaction) -> Operation[list[float]]:
+    """Seconds until each of `CHORES` has something to do."""
+    [times] = yield _NEXT, {}
+    return [math.inf if each is None else each - tx.now for each in times]
 
 
 def add_schedules(tx: Transaction, schedules: Mapping[str, Cron | Interval]) -> Operation[None]:
