@@ -33,6 +33,7 @@ _PACE_SECONDS = 0.05
 _CANCEL_SECONDS = 0.005
 _PROGRESS_SECONDS = 0.2
 _TIDY_SECONDS = 5.0
+_LONGEST_SEARCH = 0.05  # Of one page of jobs to prune. Any more was a stall or an outage.
 _SHORTEST_STALL = 0.5
 # Long enough for any reply under load; a lease that is shorter cannot be kept anyway.
 _SHORTEST_TIMEOUT = 2.0
@@ -190,8 +191,8 @@ class Upkeep:
             while sweep:
                 started = trio.current_time()
                 doomed = await self._read(pruning.find_prunable, sweep, retention.keep, min_age)
-                if not doomed.jobs:
-                    searching += trio.current_time() - started
+                if doomed.resume and not doomed.jobs:
+                    searching += min(trio.current_time() - started, _LONGEST_SEARCH)
                 for batch in pruning.batches(doomed):
                     await self._write(pruning.delete, batch)
                 sweep = doomed.resume
