@@ -69,7 +69,7 @@ _PEEK = f"""
     {{list_end}} FROM {{rows}}"""
 _PEEKS = {False: _PEEK % (">=", "ASC"), True: _PEEK % ("<=", "DESC")}
 _HEADS = """
-    SELECT id, state = 'pending' AND coalesce(expires_at > :now, true) FROM actors_jobs
+    SELECT id, queue, state = 'pending' AND coalesce(expires_at > :now, true) FROM actors_jobs
     WHERE id IN :ids {skip}"""
 _SUSPECTS = f"""
     SELECT rank, key, min({{place}}) FROM actors_jobs
@@ -161,8 +161,8 @@ def in_turn(last_keys: Mapping[int, str], max_rank: int) -> Iterator[tuple[Posit
 def peek_heads(tx: Transaction, lanes: Sequence[Lane]) -> Operation[None]:
     """Lock the job at each lane's edge, if it is still there to take."""
     heads = {lane.edge: lane for lane in lanes}
-    for job, ready in (yield _HEADS, {"ids": heads, "now": tx.now}):
-        if ready:
+    for job, queue, ready in (yield _HEADS, {"ids": heads, "now": tx.now}):
+        if ready and queue == heads[job].line.queue:  # A replacement may have moved it.
             heads[job].ahead, heads[job].edge = [job], job + 1
 
 
