@@ -150,7 +150,7 @@ async def run_async(bridge: Bridge | None, dialect: Dialect, connection: Any, wo
     if bridge and not dialect.concurrent and _is(connection, "aiosqlite", "Connection"):
         begin, end, undo = _sqlite_brackets(connection)
 
-        async def fetch(statement: str, values: list[Any]) -> Sequence[Any]:
+        async def fetch(statement: str, values: Sequence[Any]) -> Sequence[Any]:
             async with connection.cursor() as cursor:
                 cursor.row_factory = None
                 await cursor.execute(statement, values)
@@ -159,7 +159,7 @@ async def run_async(bridge: Bridge | None, dialect: Dialect, connection: Any, wo
     elif bridge and dialect.concurrent and _is(connection, "asyncpg", "Connection"):
         begin, end, undo = _postgres_brackets(connection.is_in_transaction())
 
-        async def fetch(statement: str, values: list[Any]) -> Sequence[Any]:
+        async def fetch(statement: str, values: Sequence[Any]) -> Sequence[Any]:
             return list(await connection.fetch(statement, *values))
 
     else:

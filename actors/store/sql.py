@@ -8,7 +8,9 @@ Statistics mislead both planners about a queue, so three forms leave them no cho
 `SEEK table alias BY index ON column = value` for a join.
 """
 
+import functools
 import json
+import operator
 import re
 import zlib
 from collections.abc import Awaitable, Callable, Generator, Sequence
@@ -17,12 +19,15 @@ from typing import Any, ClassVar, TypeVar
 T = TypeVar("T")
 Query = tuple[str, dict[str, Any]]
 Operation = Generator[Query, Sequence[Any], T]
+_Picker = Callable[[dict[str, Any]], Sequence[Any]]
+_Compiled = tuple[str, _Picker | None, list[str]]  # The last are the parameters that are lists.
 
 NOW = "SELECT CAST(extract(epoch FROM clock_timestamp()) AS double precision)"
 
 _MOST_STATEMENTS = 2000
 _BY_ID = "= {one}r.id{end}"
 _SEEK = r"SEEK (\w+) (\w+) BY (\w+) ON (\w+) = ([\w.]+)"
+_split = functools.cache(str.split)
 _dump = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False, check_circular=False).encode
 _load = json.JSONDecoder().raw_decode
 
@@ -57,8 +62,8 @@ class Rows:
     @classmethod
     def of(cls, names: str, rows: Sequence[Sequence[Any]], **more: Any) -> "Rows":
         if len(rows) == 1:
-            return cls(1, dict(zip(names.split(), rows[0], strict=True)), **more)
-        columns = zip(names.split(), zip(*rows, strict=True), strict=True)
+            return cls(1, dict(zip(_split(names), rows[0], strict=True)), **more)
+        columns = zip(_split(names), zip(*rows, strict=True), strict=True)
         return cls(len(rows), None, **dict(columns), **more)
 
     @property
@@ -71,6 +76,11 @@ def _cast(expression: str, column: str, suffix: str = "") -> str:
     return f"CAST({expression} AS {_TYPES.get(column, 'bigint')}{suffix})"
 
 
+def _picker(names: list[str]) -> _Picker:
+    pick = operator.itemgetter(*names)
+    return pick if len(names) > 1 else lambda parameters: (pick(parameters),)
+
+
 class Dialect:
     fragments: ClassVar[dict[str, str]]
     concurrent: ClassVar[bool]
@@ -78,20 +88,18 @@ class Dialect:
 
     def __init__(self, schema: str | None = None) -> None:
         self.schema = schema
-        self._compiled: dict[Any, tuple[str, list[str], list[str]]] = {}
+        self._compiled: dict[Any, _Compiled] = {}
 
-    def translate(self, query: Query) -> tuple[str, list[Any]]:
+    def translate(self, query: Query) -> tuple[str, Sequence[Any]]:
         """The statement and its values, in order, as the driver takes them."""
         text, parameters = query
-        if not parameters and (known := self._compiled.get(text)):
-            return known[0], []
         rows: Rows | None = parameters.get("rows")
         shape = (text, *rows.constant, 0, *rows.counted, 0, *rows.varying) if rows else text
-        if shape not in self._compiled:
+        if not (compiled := self._compiled.get(shape)):
             if len(self._compiled) >= _MOST_STATEMENTS:
                 self._compiled.clear()
-            self._compiled[shape] = self._compile(text, rows)
-        statement, names, lists = self._compiled[shape]
+            compiled = self._compiled[shape] = self._compile(text, rows)
+        statement, pick, lists = compiled
         if rows:
             parameters = parameters | rows.constant
             if rows.varying:
@@ -100,9 +108,9 @@ class Dialect:
                 )
         if lists:
             parameters = parameters | {name: self._bind_list(parameters[name]) for name in lists}
-        return statement, [parameters[name] for name in names]
+        return statement, pick(parameters) if pick else ()
 
-    def _compile(self, text: str, rows: Rows | None) -> tuple[str, list[str], list[str]]:
+    def _compile(self, text: str, rows: Rows | None) -> _Compiled:
         fragments = self.fragments
         if rows:
             columns = [f"{_cast(f':{name}', name)} AS {name}" for name in rows.constant]
@@ -122,7 +130,7 @@ class Dialect:
         text = re.sub(r"\bIN :(\w+)", fragments["in_list"], text)
         names = []
         text = re.sub(r"(?<![:\w]):(\w+)", lambda match: self._placeholder(match[1], names), text)
-        return self._qualify(text), names, lists
+        return self._qualify(text), _picker(names) if names else None, lists
 
     def _placeholder(self, name: str, names: list[str]) -> str:
         if name not in names:
