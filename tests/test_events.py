@@ -247,3 +247,10 @@ async def test_odd_progress_harms_no_other_job(autojump_clock, virtual, stage, b
         await idle(virtual)
     assert [job.state.finished for job in await virtual.find()] == [True, True]
     assert stage.started == ["x"]
+
+
+async def test_unwanted_kinds_take_no_room_in_the_buffer(client, stage):
+    async with client.events(buffer=2, kinds=["paused"]) as events:
+        await client.pause(queue="default")
+        await client.enqueue_many([stage.task().bind("x")] * 5)
+        assert ([event.kind for event in drain(events)], events.missed) == (["paused"], 0)

@@ -160,9 +160,11 @@ class Client:
         return await self._store.read(snapshot.take)
 
     @asynccontextmanager
-    async def events(self, buffer: int = 1000) -> AsyncIterator[Events]:
+    async def events(
+        self, buffer: int = 1000, *, kinds: Iterable[str] | None = None
+    ) -> AsyncIterator[Events]:
         """Subscribe to what this client and its workers commit from now on."""
-        subscription = Events(values.integer("buffer", buffer, least=1))
+        subscription = Events(values.integer("buffer", buffer, least=1), kinds)
         self._subscribers.add(subscription)
         try:
             yield subscription

@@ -4,12 +4,12 @@ import contextlib
 import functools
 import logging
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import trio
 
+from actors.rules import values
 from actors.rules.records import Event, EventKind
-from actors.rules.values import printable
 
 logger = logging.getLogger("actors")
 
@@ -25,13 +25,18 @@ _LEVELS = {
 class Events:
     """One subscription. When its buffer is full the oldest event goes, and `missed` counts it."""
 
-    def __init__(self, buffer: int) -> None:
+    def __init__(self, buffer: int, kinds: Iterable[str] | None = None) -> None:
+        try:
+            self._kinds = frozenset(EventKind if kinds is None else map(EventKind, kinds))
+        except (ValueError, TypeError):
+            values.refuse("kinds", kinds, f"give a list of {', '.join(EventKind)}")
         self.missed = 0
         self._buffer: deque[Event] = deque(maxlen=buffer)
         self._readers = trio.lowlevel.ParkingLot()
         self._closed = False
 
     def _deliver(self, events: Sequence[Event]) -> None:
+        events = [event for event in events if event.kind in self._kinds]
         before = len(self._buffer)
         self._buffer.extend(events)
         self.missed += before + len(events) - len(self._buffer)
@@ -86,7 +91,7 @@ def log(events: Sequence[Event]) -> None:
         # This follows a commit, which a program's filter or record factory must not seem to undo.
         with contextlib.suppress(Exception):
             record = logger.makeRecord(
-                logger.name, level, __file__, 0, "%s", (printable(message),), None
+                logger.name, level, __file__, 0, "%s", (values.printable(message),), None
             )
             vars(record).update(job_id=event.job_id, task=event.task)
             logger.handle(record)
