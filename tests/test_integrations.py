@@ -141,6 +141,64 @@ async def test_a_stuck_endpoint_stalls_no_worker_and_is_told_what_it_missed(clie
     assert len(posted(ingest)) + missed == 300
 
 
+async def test_export_loses_nothing_of_a_burst_by_default(client, ingest):
+    async with actors.export_events(client, ingest.url) as batcher:
+        await client.enqueue_many([double.bind(1)] * 12_000)
+    assert (len({event["id"] for event in posted(ingest)}), batcher.dropped) == (12_000, 0)
+
+
+async def test_export_buffers_only_the_chosen_kinds(client, ingest):
+    async with actors.export_events(client, ingest.url, kinds=["paused"], buffer=2) as batcher:
+        await client.pause(queue="default")
+        await client.enqueue_many([double.bind(1)] * 10)
+    assert (batcher.sent, batcher.dropped, ingest.posts[-1][1]["missed"]) == (1, 0, 0)
+
+
+async def test_export_posts_progress_as_an_object(client, ingest):
+    @actors.task(name="half")
+    async def half() -> None:
+        actors.current_job().progress(1, 2)
+        await trio.sleep_forever()
+
+    export = actors.export_events(client, ingest.url, kinds=["progress"], max_size=1)
+    async with export, actors.open_worker(client, [half], grace=0):
+        await client.enqueue(half.bind())
+        await until(lambda: ingest.posts)
+    assert posted(ingest)[0]["progress"] == {"done": 1, "total": 2, "message": ""}
+
+
+@pytest.fixture
+def stuck_url(monkeypatch):
+    """An endpoint that never answers. It has no socket, so it suits virtual time."""
+    monkeypatch.setattr("httpx.AsyncClient.post", lambda *_, **__: trio.sleep_forever())
+    return "http://127.0.0.1/ingest"
+
+
+async def test_export_counts_what_it_misses_and_logs_it_seldom(
+    autojump_clock, virtual, stuck_url, caplog
+):
+    with trio.CancelScope() as scope:
+        async with actors.export_events(virtual, stuck_url, max_size=1, buffer=5) as batcher:
+            for _ in range(15):
+                await virtual.enqueue_many([double.bind(1)] * 20)
+                await trio.sleep(1)
+            scope.cancel()
+    missed = [int(text.split()[3]) for text in caplog.messages if "missed" in text]
+    assert len(missed) == 3  # At once, after ten seconds, and on exit.
+    assert (sum(missed), batcher.dropped) == (300 - 5 - 1, 300)
+
+
+async def test_a_cancelled_export_takes_one_grace_and_logs_one_drop(
+    autojump_clock, virtual, stuck_url, caplog
+):
+    with trio.move_on_after(1):
+        async with actors.export_events(virtual, stuck_url, max_size=2, grace=2):
+            await virtual.enqueue_many([double.bind(1)] * 100)
+            await trio.sleep_forever()
+    assert trio.current_time() == 3
+    assert caplog.messages == ["dropped 100 unsent item(s): the batcher's grace ran out"]
+
+
 @pytest.mark.parametrize("bad", [{"url": "me:hunter2@host"}, {"url": 5}, {"kinds": ["done"]}])
 async def test_export_names_a_bad_option(client, ingest, bad):
     with pytest.raises(actors.ConfigError, match=f"^{next(iter(bad))}") as caught:

@@ -1,11 +1,14 @@
 """Posts a client's events to an HTTP ingest endpoint."""
 
 import dataclasses
+import itertools
 import json
-import uuid
+import logging
+import math
+import secrets
 from collections.abc import AsyncIterator, Iterable, Mapping
 from contextlib import asynccontextmanager, suppress
-from datetime import timedelta
+from datetime import datetime, timedelta
 from typing import Any
 
 import trio
@@ -19,7 +22,12 @@ with needs_extra("http"):
 
 __all__ = ["export_events"]
 
-Record = dict[str, Any]
+# An event with its id, which stays the same across retries so that the endpoint can drop repeats.
+Entry = tuple[int, actors.Event]
+
+logger = logging.getLogger("actors")
+
+_LOG_EVERY = 10.0
 
 
 @asynccontextmanager
@@ -33,16 +41,16 @@ async def export_events(
     max_wait: float | timedelta = 5.0,
     retry: actors.Retry = RETRY,
     timeout: float | timedelta = 10.0,
-    buffer: int = 10_000,
+    buffer: int = 100_000,
     grace: float | timedelta = 10.0,
-) -> AsyncIterator[Batcher[Record]]:
+) -> AsyncIterator[Batcher[Entry]]:
     """Post the events of the block to `url`, as `{"events": [...], "missed": total}`.
 
-    A slow endpoint never stalls a worker: once the buffers are full, events are counted in
-    `missed`. Leaving the block sends what is left, as `open_batcher` does.
+    A slow endpoint never stalls a worker: events that find the buffer full are logged, and counted
+    in `missed` and in the batcher's `dropped`. Leaving the block sends what is left, as
+    `open_batcher` does.
     """
     endpoint = _endpoint(url)
-    wanted = _kinds(kinds)
     limit = seconds("timeout", timeout, positive=True)
     # httpx logs each URL that it requests, so the password travels apart from it.
     auth = (endpoint.username, endpoint.password) if endpoint.userinfo else None
@@ -50,45 +58,69 @@ async def export_events(
     fields = httpx.Headers({"Content-Type": "application/json"})
     fields.update(headers)
 
-    async def post(batch: list[Record]) -> None:
+    async def post(batch: list[Entry]) -> None:
+        records = [{"id": f"{number:032x}", **_plain(event)} for number, event in batch]
         # Plain ASCII, since error text may hold what UTF-8 cannot encode.
-        body = json.dumps({"events": batch, "missed": events.missed})
+        body = json.dumps({"events": records, "missed": relay.missed}, default=_plain)
         with trio.move_on_after(limit):
             return _check(await http.post(endpoint, content=body))
         raise TimeoutError(f"{endpoint.host} did not answer within {limit:g} s")
 
-    async def relay(batcher: Batcher[Record]) -> None:
-        async for event in events:
-            if event.kind in wanted:
-                # Kept here until it is added, so that cancelling the relay does not lose it.
-                in_hand.append(_record(event))
-                await batcher.add(in_hand[0])
-                in_hand.pop()
-
-    in_hand: list[Record] = []
     async with (
         httpx.AsyncClient(headers=fields, auth=auth, timeout=None) as http,
-        client.events(buffer=buffer) as events,
+        client.events(buffer, kinds=kinds) as events,
         open_batcher(
-            post, max_size=max_size, max_wait=max_wait, retry=retry, grace=grace
+            post, max_size=max_size, max_wait=max_wait, retry=retry, buffer=buffer, grace=grace
         ) as batcher,
     ):
+        relay = _Relay(events, batcher)
         try:
             async with actors.unwrapped_nursery() as nursery:
-                nursery.start_soon(relay, batcher)
+                nursery.start_soon(relay.run)
                 yield batcher
                 nursery.cancel_scope.cancel()
         finally:
-            with suppress(trio.WouldBlock, trio.EndOfChannel):
-                while True:
-                    if (event := events.receive_nowait()).kind in wanted:
-                        in_hand.append(_record(event))
-            with trio.move_on_after(seconds("grace", grace), shield=True):
-                while in_hand:
-                    await batcher.add(in_hand[0])
-                    del in_hand[0]
-            if in_hand:
-                batcher._drop(len(in_hand), "the exporter's grace ran out")
+            relay.finish()
+
+
+class _Relay:
+    """Moves events to the batcher. It never waits for room, so only the batcher needs a grace."""
+
+    def __init__(self, events: actors.Events, batcher: Batcher[Entry]) -> None:
+        self.missed = 0
+        self._events = events
+        self._batcher = batcher
+        self._ids = itertools.count(secrets.randbits(127))
+        self._refused = 0
+        self._logged = 0
+        self._logged_at = -math.inf
+
+    async def run(self) -> None:
+        async for event in self._events:
+            self._add(event)
+            if trio.current_time() >= self._logged_at + _LOG_EVERY:
+                self._log_missed()
+
+    def finish(self) -> None:
+        with suppress(trio.WouldBlock):
+            while True:
+                self._add(self._events.receive_nowait())
+        self._log_missed()
+
+    def _add(self, event: actors.Event) -> None:
+        try:
+            self._batcher.add_nowait((next(self._ids), event))
+        except trio.WouldBlock:
+            self._refused += 1
+        # One commit can overflow the subscription before this task has a turn.
+        missed = self._refused + self._events.missed
+        self._batcher.dropped += missed - self.missed
+        self.missed = missed
+
+    def _log_missed(self) -> None:
+        if count := self.missed - self._logged:
+            self._logged, self._logged_at = self.missed, trio.current_time()
+            logger.error("the exporter missed %d event(s): its buffer was full", count)
 
 
 def _endpoint(url: str) -> httpx.URL:
@@ -100,17 +132,11 @@ def _endpoint(url: str) -> httpx.URL:
     raise actors.ConfigError("url is not valid: give one such as https://example.com/ingest")
 
 
-def _kinds(kinds: Iterable[str] | None) -> frozenset[actors.EventKind]:
-    try:
-        return frozenset(actors.EventKind if kinds is None else map(actors.EventKind, kinds))
-    except (ValueError, TypeError):
-        rule = f"give a list of {', '.join(actors.EventKind)}"
-        raise actors.ConfigError(f"kinds={kinds!r} is not valid: {rule}") from None
-
-
-def _record(event: actors.Event) -> Record:
-    """`id` stays the same across retries, so that the endpoint can drop repeats."""
-    return dataclasses.asdict(event) | {"id": uuid.uuid4().hex, "at": event.at.isoformat()}
+def _plain(value: Any) -> Any:
+    """One level of JSON data. `dataclasses.asdict` copies deeply, at more cost than a job has."""
+    if isinstance(value, datetime):
+        return value.isoformat()
+    return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
 
 
 def _check(response: httpx.Response) -> None:
