@@ -199,6 +199,23 @@ async def test_a_cancelled_export_takes_one_grace_and_logs_one_drop(
     assert caplog.messages == ["dropped 100 unsent item(s): the batcher's grace ran out"]
 
 
+@pytest.mark.parametrize(
+    ("headers", "named"),
+    [
+        ({"X-Key": "Bearer hunter2\n"}, "X-Key"),
+        ({"X-Key": "hunter2é"}, "X-Key"),
+        ({"X-Key": None}, "X-Key"),
+        ({"X-Key: hunter2": ""}, "headers"),
+        ("X-Key: hunter2", "headers"),
+    ],
+)
+async def test_export_refuses_a_bad_header_without_its_value(client, ingest, headers, named):
+    with pytest.raises(actors.ConfigError, match=named) as caught:
+        async with actors.export_events(client, ingest.url, headers=headers):
+            pass
+    assert "hunter2" not in str(caught.value)
+
+
 @pytest.mark.parametrize("bad", [{"url": "me:hunter2@host"}, {"url": 5}, {"kinds": ["done"]}])
 async def test_export_names_a_bad_option(client, ingest, bad):
     with pytest.raises(actors.ConfigError, match=f"^{next(iter(bad))}") as caught:

@@ -5,6 +5,7 @@ import itertools
 import json
 import logging
 import math
+import re
 import secrets
 from collections.abc import AsyncIterator, Iterable, Mapping
 from contextlib import asynccontextmanager, suppress
@@ -28,6 +29,8 @@ Entry = tuple[int, actors.Event]
 logger = logging.getLogger("actors")
 
 _LOG_EVERY = 10.0
+_HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
+_HEADER_VALUE = re.compile(r"([!-~]([ -~\t]*[!-~])?)?")
 
 
 @asynccontextmanager
@@ -55,8 +58,7 @@ async def export_events(
     # httpx logs each URL that it requests, so the password travels apart from it.
     auth = (endpoint.username, endpoint.password) if endpoint.userinfo else None
     endpoint = endpoint.copy_with(userinfo=b"")
-    fields = httpx.Headers({"Content-Type": "application/json"})
-    fields.update(headers)
+    fields = _headers({} if headers is None else headers)
 
     async def post(batch: list[Entry]) -> None:
         records = [{"id": f"{number:032x}", **_plain(event)} for number, event in batch]
@@ -130,6 +132,21 @@ def _endpoint(url: str) -> httpx.URL:
             return endpoint
     # The value is left out: it may hold a password.
     raise actors.ConfigError("url is not valid: give one such as https://example.com/ingest")
+
+
+def _headers(given: Mapping[str, str]) -> httpx.Headers:
+    """httpx checks these only as it sends, and its error quotes the value, which may be a token."""
+    if not isinstance(given, Mapping) or not all(
+        isinstance(name, str) and _HEADER_NAME.fullmatch(name) for name in given
+    ):
+        raise actors.ConfigError('headers is not valid: give {"Name": "value"}, with bare names')
+    fields = httpx.Headers({"Content-Type": "application/json"})
+    for name, value in given.items():
+        if not isinstance(value, str) or not _HEADER_VALUE.fullmatch(value):
+            rule = "give a string of printable ASCII, with no space or line break at either end"
+            raise actors.ConfigError(f"headers[{name!r}] is not valid: {rule}")
+        fields[name] = value
+    return fields
 
 
 def _plain(value: Any) -> Any:
