@@ -165,3 +165,10 @@ async def test_a_bad_option_is_named(autojump_clock, bad):
     with pytest.raises(actors.ConfigError, match=f"{next(iter(bad))}=.* is not valid"):
         async with actors.open_batcher(Sink(), **{"max_size": 1} | bad):
             pass
+
+
+async def test_a_plain_function_as_send_fails_once(autojump_clock):
+    batches = []
+    with pytest.raises(actors.ConfigError, match="give an async function"):
+        await send_one(batches.append)
+    assert batches == [["item"]]

@@ -1,5 +1,6 @@
 """Gathers items in memory and sends them in batches."""
 
+import inspect
 import itertools
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -76,7 +77,10 @@ class Batcher(Generic[T]):
     async def _flush(self) -> None:
         for attempt in itertools.count(1):
             try:
-                await self._send(self._batch.copy())
+                sending = self._send(self._batch.copy())
+                if not inspect.isawaitable(sending):
+                    break
+                await sending
             except Exception as error:
                 hopeless = isinstance(error, actors.GiveUp) or not self._retry.covers(error)
                 if hopeless or attempt >= self._retry.attempts:
@@ -88,6 +92,11 @@ class Batcher(Generic[T]):
             else:
                 self.sent += len(self._batch)
                 return
+        # Only a call can tell a plain function from a lambda that returns a coroutine.
+        raise actors.ConfigError(
+            f"send={self._send!r} is not valid: give an async function; "
+            "for one that blocks, write lambda items: trio.to_thread.run_sync(send, items)"
+        )
 
     def _drop(self, count: int, why: str) -> None:
         self.dropped += count
