@@ -133,6 +133,11 @@ def test_a_url_in_the_wrong_place_is_not_echoed_with_its_password(run):
     assert "hunter2" not in run("stats", "postgresql://me:hunter2@127.0.0.1/app", code=2).output
 
 
+def test_the_hint_for_a_foreign_scheme_is_not_masked(run):
+    hint = run("stats", "--db", "postgresql+asyncpg://me:hunter2@db.invalid/app", code=2).stderr
+    assert "postgresql://user@host/database" in hint and "hunter2" not in hint
+
+
 def test_option_flags(run):
     flags = ("--queue", "q", "--priority", -3, "--key", "k", "--unique-key", "u")
     first = run("enqueue", "shop:add", '{"a": 1}', *flags, "--run-at", "2099-01-01T02:00+02:00")

@@ -137,6 +137,23 @@ async def test_a_url_that_is_not_ours_is_refused(url, tmp_path, monkeypatch):
     assert contents(tmp_path) == {}
 
 
+@pytest.mark.parametrize(
+    ("url", "cause"),
+    [
+        ('"postgresql://me:secret@db.invalid/jobs"', "remove the quotes"),
+        ("'jobs.db'", "remove the quotes"),
+        ("me:secret@db.invalid:5432/jobs", "lacks its scheme"),
+        ("//me:secret/2@db.invalid", "lacks its scheme"),
+        (" postgresql://me:secret@db.invalid/jobs", "not a database URL"),
+    ],
+)
+async def test_a_mangled_url_is_not_taken_for_a_path(url, cause, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    message = await refusal(url, actors.ConfigError)
+    assert cause in message and "secret" not in message
+    assert contents(tmp_path) == {}
+
+
 async def test_schemas_keep_their_jobs_apart(postgres_url):
     async with (
         actors.open_client(postgres_url, schema="Shop_1") as shop,

@@ -11,7 +11,7 @@ from actors.rules.errors import ConfigError
 from actors.store.bridge import Bridge, open_bridge
 from actors.store.driver import Driver
 
-_FORMS = "give a path, sqlite:///path or postgresql://user:password@host/database"
+_FORMS = "give a path, sqlite:///path or postgresql://user@host/database"
 
 
 def check_schema(schema: str | None) -> str | None:
@@ -36,14 +36,29 @@ def _postgres_location(url: str) -> str:
     return f"postgresql://{user}{hosts}{parts.path}"
 
 
-def _sqlite_path(url: str) -> str:
-    path = url.removeprefix("sqlite:///")
+def sqlite_path(url: str | os.PathLike[str]) -> str | None:
+    """The file that `open_client(url)` would open, or None if `url` names a PostgreSQL database.
+
+    Errors quote paths, so text that may be a mangled URL raises `ConfigError`, and is not quoted.
+    """
+    if not isinstance(url, str | os.PathLike):
+        raise ConfigError(f"the database is given as {type(url).__name__}; {_FORMS}")
+    if os.fspath(url).startswith(("postgresql://", "postgres://")):
+        return None
+    path = os.fspath(url).removeprefix("sqlite:///")
     if path in ("", ":memory:"):
         raise ConfigError(f"{_FORMS}; for a store in memory, use actors.testing.open_test_client")
+    if path.startswith(("'", '"')):
+        raise ConfigError(
+            "the database begins with a quotation mark; remove the quotes, "
+            "which an environment file may keep as part of the value"
+        )
     if scheme := re.match(r"([\w+.-]+)://", path):
         raise ConfigError(f"a URL that begins {scheme[0]} is not supported; {_FORMS}")
-    if re.search(r"\b(password|dbname) *=|^postgres(ql)?:", path):
+    if re.search(r"://|\b(password|dbname) *=|^postgres(ql)?:", path):
         raise ConfigError(f"that is not a database URL; {_FORMS}")
+    if re.match(r"(//)?[^/]*:.*@", path):
+        raise ConfigError("the database URL lacks its scheme; begin it with postgresql://")
     return path
 
 
@@ -51,10 +66,9 @@ def _sqlite_path(url: str) -> str:
 async def open_driver(
     url: str | os.PathLike[str], schema: str | None, *, create: bool
 ) -> AsyncIterator[tuple[Driver, Bridge]]:
-    if not isinstance(url, str | os.PathLike):
-        raise ConfigError(f"the database is given as {type(url).__name__}; {_FORMS}")
-    text, schema = os.fspath(url), check_schema(schema)
-    if text.startswith(("postgresql://", "postgres://")):
+    path, schema = sqlite_path(url), check_schema(schema)
+    if path is None:
+        text = os.fspath(url)
         location = _postgres_location(text)
         try:
             from actors.store.postgres import open_postgres
@@ -68,6 +82,5 @@ async def open_driver(
     else:
         from actors.store.sqlite import open_sqlite
 
-        path = _sqlite_path(text)
         async with open_bridge() as bridge, open_sqlite(bridge, path, create=create) as file:
             yield file, bridge
