@@ -36,6 +36,7 @@ from actors.rules.values import MAX_PAYLOAD_BYTES, printable
 from actors.runtime.children import Child, Children
 from actors.runtime.context import JobContext, current_job
 from actors.runtime.settings import Middleware, WorkerOptions
+from actors.store.urls import sqlite_path
 from actors.tasks.call import Call
 from actors.tasks.schedule import Schedule
 from actors.tasks.signals import GiveUp, RetryAfter, Snooze
@@ -98,6 +99,7 @@ __all__ = [
     "open_worker",
     "printable",
     "serve_worker",
+    "sqlite_path",
     "task",
     "unwrapped_nursery",
 ]
