@@ -121,10 +121,11 @@ def test_a_failed_expectation_fails_the_command(tmp_path):
     ("text", "arguments", "words"),
     [
         (SMALL + "kyes = 1", [], "s.toml: unknown key tasks.a.kyes; did you mean 'keys'?"),
-        (SMALL, ["--db", "mysql://me:secret@127.0.0.1/x"], "must be a path"),
+        (SMALL, ["--db", "mysql://me:secret@127.0.0.1/x"], "is not supported"),
+        (SMALL, ["--db", "me:secret@127.0.0.1/x"], "lacks its scheme"),
         (SMALL + '[workers]\nstate = "json:loads"', [], "worker 1 exited with status 1: TypeError"),
     ],
-    ids=["scenario", "database", "worker"],
+    ids=["scenario", "database", "scheme", "worker"],
 )
 def test_a_run_that_cannot_start_says_why(tmp_path, text, arguments, words):
     done = load(tmp_path, text, *arguments)

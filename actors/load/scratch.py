@@ -35,12 +35,12 @@ class Scratch:
 @asynccontextmanager
 async def open_scratch(db: str | None, *, relayed: bool, keep: bool) -> AsyncIterator[Scratch]:
     """On SQLite `db` only chooses the disk, and is never opened."""
-    postgres = db is not None and db.startswith(("postgresql://", "postgres://"))
-    directory = _make_directory(None if postgres else db)
+    beside = None if db is None else actors.sqlite_path(db)
+    directory = _make_directory(beside)
     async with AsyncExitStack() as stack:
         if not keep:
             stack.callback(shutil.rmtree, directory, ignore_errors=True)
-        if db is None or not postgres:
+        if db is None or beside:
             path = str(directory / "jobs.db")
             location = f"SQLite, in {directory.parent}"
             yield Scratch(directory, path, None, location, functools.partial(_hold_lock, path))
@@ -60,13 +60,10 @@ async def open_scratch(db: str | None, *, relayed: bool, keep: bool) -> AsyncIte
         yield Scratch(directory, db, schema, f"{location}, schema {schema}", relay.outage)
 
 
-def _make_directory(db: str | None) -> Path:
+def _make_directory(beside: str | None) -> Path:
     parent = None
-    if db is not None:
-        path = db.removeprefix("sqlite:///")
-        if "://" in path or "password=" in path:
-            raise actors.ConfigError("the database must be a path, sqlite:///path or postgresql://")
-        parent = Path(path).expanduser().absolute()
+    if beside:
+        parent = Path(beside).expanduser().absolute()
         parent = parent if parent.is_dir() else parent.parent
     try:
         return Path(tempfile.mkdtemp(prefix="actors-load-", dir=parent))
