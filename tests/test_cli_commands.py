@@ -123,7 +123,7 @@ def test_a_mistyped_path_creates_nothing(run, command):
 
 def test_migrate_makes_the_tables_in_a_schema(run, postgres_url, cluster):
     where = ("--db", postgres_url, "--schema", "jobs")
-    run("stats", *where, code=3)
+    assert "schema jobs" in run("stats", *where, code=3).stderr
     assert cluster.password not in run("migrate", *where).output
     run("stats", *where)
     run("stats", "--db", postgres_url, code=3)

@@ -57,7 +57,7 @@ async def open_scratch(db: str | None, *, relayed: bool, keep: bool) -> AsyncIte
             nursery = await stack.enter_async_context(actors.unwrapped_nursery())
             stack.callback(nursery.cancel_scope.cancel)
             db = await relay.start(nursery)
-        yield Scratch(directory, db, schema, f"{location}, schema {schema}", relay.outage)
+        yield Scratch(directory, db, schema, location, relay.outage)
 
 
 def _make_directory(beside: str | None) -> Path:

@@ -69,7 +69,7 @@ async def open_driver(
     path, schema = sqlite_path(url), check_schema(schema)
     if path is None:
         text = os.fspath(url)
-        location = _postgres_location(text)
+        location = _postgres_location(text) + (f", schema {schema}" if schema else "")
         try:
             from actors.store.postgres import open_postgres
         except ModuleNotFoundError:
