@@ -72,6 +72,11 @@ async def test_jobs_already_there_are_not_touched(client, url):
     assert "actors:" not in json.dumps(report.as_json())  # The user, whom the password follows.
 
 
+async def test_the_schema_is_dropped_through_a_url_with_connect_timeout(postgres_url):
+    await run_scenario(parse_scenario(SMALL), f"{postgres_url}?connect_timeout=30")
+    assert not leftovers(postgres_url)
+
+
 def test_ctrl_c_leaves_nothing_behind(tmp_path, url):
     text = SMALL + 'run_time = 600\nthread = true\n[workers]\ncount = 2\n[[faults]]\nkind = "stop"'
     with running(tmp_path, text + "\nat = 0\nduration = 600", url) as (runner, workers):

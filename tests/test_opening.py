@@ -188,6 +188,18 @@ async def test_a_wrong_port_password_or_database_gives_one_line(cluster, postgre
         assert password not in f"{client.location} {client!r}"
 
 
+async def test_connect_timeout_is_ours_and_other_options_are_the_server_s(
+    postgres_url, monkeypatch
+):
+    async with actors.open_client(f"{postgres_url}?connect_timeout=30&application_name=a%20b"):
+        assert sql(postgres_url, "SELECT 1 FROM pg_stat_activity WHERE application_name = 'a b'")
+    await refusal(f"{postgres_url}?connect_timeout=soon", actors.ConfigError)
+    monkeypatch.setattr("actors.store.postgres._CONNECT_SECONDS", 3600)
+    with socket.create_server((HOST, 0)) as mute:
+        url = with_port(postgres_url, mute.getsockname()[1])
+        assert "did not answer" in await refusal(f"{url}?connect_timeout=1")
+
+
 async def open_without_asyncpg(url):
     sys.modules["asyncpg"] = None
     sys.modules.pop("actors.store.postgres", None)  # The parent process has imported it.

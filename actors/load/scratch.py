@@ -87,7 +87,9 @@ async def _drop_schema(url: str, schema: str) -> None:
     import asyncpg  # An optional dependency, which opening the client has proved present.
 
     async def drop() -> None:
-        connection = await asyncpg.connect(url, timeout=10, command_timeout=60)
+        connection = await asyncpg.connect(
+            _without(url, "connect_timeout"), timeout=10, command_timeout=60
+        )
         try:
             await connection.execute(f"DROP SCHEMA IF EXISTS {schema} CASCADE")
         finally:
@@ -98,6 +100,11 @@ async def _drop_schema(url: str, schema: str) -> None:
             await trio.to_thread.run_sync(asyncio.run, drop())
         except (OSError, asyncpg.PostgresError, asyncpg.InterfaceError) as error:
             raise actors.StoreError(f"could not drop the schema {schema}: {error}") from None
+
+
+def _without(url: str, *options: str) -> str:
+    address, _, query = url.partition("?")
+    return f"{address}?{urlencode([each for each in parse_qsl(query) if each[0] not in options])}"
 
 
 class _Relay:
@@ -121,10 +128,8 @@ class _Relay:
         nursery.start_soon(
             trio.serve_listeners, functools.partial(self._link, host, port), listeners
         )
-        return parts._replace(
-            netloc=f"{credentials}{at}127.0.0.1:{listeners[0].socket.getsockname()[1]}",
-            query=urlencode({k: v for k, v in query.items() if k not in ("host", "port")}),
-        ).geturl()
+        netloc = f"{credentials}{at}127.0.0.1:{listeners[0].socket.getsockname()[1]}"
+        return _without(parts._replace(netloc=netloc).geturl(), "host", "port")
 
     async def outage(self, seconds: float) -> None:
         self._down = True

@@ -7,6 +7,7 @@ import uuid
 from collections.abc import AsyncIterator, Collection, Coroutine, Sequence
 from contextlib import asynccontextmanager
 from typing import Any, TypeVar
+from urllib.parse import parse_qsl, urlencode
 
 import asyncpg
 import trio
@@ -49,6 +50,14 @@ _SETTINGS = (
 )
 _FOR_SESSION = "; ".join(f"SET {setting}" for setting in _SETTINGS)
 _FOR_TRANSACTION = "; ".join(f"SET LOCAL {setting}" for setting in _SETTINGS)
+
+
+def _take_connect_timeout(url: str) -> tuple[str, float]:
+    """asyncpg does not know this option of libpq, and would send it to the server as a setting."""
+    address, _, query = url.partition("?")
+    options = dict(parse_qsl(query))
+    seconds = int(options.pop("connect_timeout", 0))
+    return f"{address}?{urlencode(options)}", seconds if seconds > 0 else _CONNECT_SECONDS
 
 
 class _Session:
@@ -96,7 +105,7 @@ class PostgresDriver:
         self.location = location
         self.commits = 0
         self._bridge = bridge
-        self._url = url
+        self._url, self._connect_seconds = _take_connect_timeout(url)
         self._idle: list[_Session] = []
         self._channel = channel_of(schema)
         self._name = uuid.uuid4().hex
@@ -111,8 +120,8 @@ class PostgresDriver:
         except _ERRORS as error:
             raise explain(error, self.location) from None
 
-    async def _connect(self, timeout: float) -> _Session:
-        scope = trio.move_on_after(min(timeout, _CONNECT_SECONDS))
+    async def _connect(self, timeout: float = math.inf) -> _Session:
+        scope = trio.move_on_after(min(timeout, self._connect_seconds))
         return await self._within(scope, _Session.connect(self._url))
 
     @asynccontextmanager
@@ -214,7 +223,7 @@ class PostgresDriver:
             await trio.sleep(full_jitter(failures, 0.05, 2.0))
 
     async def _listen(self, hints: Hints, hear: Any) -> None:
-        session = await self._connect(_CONNECT_SECONDS)
+        session = await self._connect()
         try:
             if session.pooled:
                 return  # A pooler would give the subscription to whoever is next.
@@ -234,10 +243,10 @@ class PostgresDriver:
 async def open_postgres(
     bridge: Bridge, url: str, location: str, schema: str | None
 ) -> AsyncIterator[PostgresDriver]:
-    driver = PostgresDriver(bridge, url, location, schema)
     announcing = trio.CancelScope(shield=True)
     try:
-        driver._idle.append(await driver._connect(_CONNECT_SECONDS))
+        driver = PostgresDriver(bridge, url, location, schema)
+        driver._idle.append(await driver._connect())
     except ValueError:
         # asyncpg's own message may quote a piece of the password.
         raise ConfigError(f"{location}: the URL has a part that is not valid") from None
