@@ -21,6 +21,11 @@ NAMES = ["burst", "chaos", "fan-out", "noisy-tenant", "retry-storm", "steady"]
 SMALL = 'producers = { tasks = "a", count = 20 }\n[tasks.a]\n'
 
 
+@pytest.fixture(autouse=True)
+def no_outer_database(monkeypatch):
+    monkeypatch.delenv("ACTORS_DB", raising=False)
+
+
 def shown(report):
     console = Console(width=100)
     with console.capture() as capture:
@@ -137,6 +142,13 @@ def test_a_run_that_cannot_start_says_why(tmp_path, text, arguments, words):
     assert done.returncode == 2
     assert words in done.stderr
     assert "Traceback" not in done.stderr and "secret" not in done.stderr
+
+
+def test_the_database_may_come_from_the_environment(tmp_path, sqlite_url, monkeypatch):
+    monkeypatch.setenv("ACTORS_DB", sqlite_url)
+    report = json.loads(load(tmp_path, SMALL, "--json", "-").stdout)
+    assert report["store"] == f"SQLite, in {tmp_path}"
+    assert not Path(sqlite_url).exists()
 
 
 def test_own_tasks_and_limits_that_workers_ignore(tmp_path):

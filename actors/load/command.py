@@ -34,6 +34,8 @@ class _CannotRun(click.ClickException):
 @click.argument("path", metavar="SCENARIO.toml")
 @click.option(
     "--db",
+    envvar="ACTORS_DB",
+    show_envvar=True,
     metavar="URL",
     help="A PostgreSQL URL to make a scratch schema in, or a SQLite path to make a scratch file "
     "beside. Jobs already there are not touched. By default, SQLite in a temporary directory.",
