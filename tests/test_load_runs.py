@@ -156,6 +156,7 @@ def test_own_tasks_and_limits_that_workers_ignore(tmp_path):
     (tmp_path / "mine.py").write_text("""
 import contextlib, datetime, sys, trio, actors
 
+print("nor does what a module prints")
 limits = {} if sys.argv == ["-c"] else {"max_concurrent": 1, "rate_limit": "1/m"}
 
 @contextlib.asynccontextmanager

@@ -3,8 +3,9 @@
 import json
 import os
 import signal
+import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from dataclasses import replace
 from pathlib import Path
 
@@ -69,7 +70,8 @@ def load(
     Exits with 1 if an invariant or an expectation fails, and with 2 or 3 if it cannot be run.
     """
     try:
-        scenario = read_scenario(path).scaled(scale)
+        with redirect_stdout(sys.stderr):  # Users' modules may print as they are imported.
+            scenario = read_scenario(path).scaled(scale)
         if seed is not None:
             scenario = replace(scenario, seed=seed)
         if json_path and str(json_path) != "-" and not os.access(json_path.parent, os.W_OK):
@@ -77,7 +79,7 @@ def load(
         if check:
             click.echo(actors.printable(f"{path} is valid"))
             return
-        with show_progress() as on_progress:
+        with redirect_stdout(sys.stderr), show_progress() as on_progress:
             outcome = trio.run(_run, scenario, db, keep, on_progress)
         if isinstance(outcome, int):
             click.echo("Interrupted. Every worker has been stopped.", err=True)
