@@ -1,6 +1,7 @@
 """The checker passes a sound history, and fails each invariant when a violation is planted."""
 
 import math
+from dataclasses import replace
 
 import pytest
 
@@ -20,6 +21,7 @@ from actors.load.record import (
     open_recorder,
 )
 from actors.load.report import make_report
+from actors.load.scenario import Expect
 from actors.load.workload import Workload
 
 SCENARIO = parse_scenario("""
@@ -258,3 +260,12 @@ def test_figures():
     assert (timeline.backlog[0], timeline.backlog[-1]) == (100, 0)
     assert [(f.worker, f.seconds, f.jobs) for f in report.faults] == [(2, 9, 1)]
     assert report.passed
+
+
+def test_a_bound_on_recovery_needs_a_fault():
+    story, scenario = Story(), replace(SCENARIO, expect=(Expect(max_recovery=5),))
+    story.job("plain", 1, 2)
+    [verdict] = make_report(scenario, WORKLOAD, story, 9, [], "store", None).expectations
+    assert (verdict.passed, verdict.details) == (False, ("there was no fault to measure",))
+    story.strikes.append(Strike("kill", 3, 4, process=2))
+    assert make_report(scenario, WORKLOAD, story, 9, [], "store", None).expectations[0].passed

@@ -137,7 +137,7 @@ def _judge(
     expect: Expect, figures: Figures, faults: list[Recovery], memory: dict[int, float]
 ) -> Iterator[Verdict]:
     scope = "".join(f"{k} {v}: " for k, v in (("task", expect.task), ("key", expect.key)) if v)
-    recovery = max((each.seconds for each in faults), default=0.0)
+    recovery = max((each.seconds for each in faults), default=None)
     bounds = [
         ("throughput", "at least", expect.min_throughput, figures.throughput, " jobs/s"),
         ("dead jobs", "at most", expect.max_dead, figures.dead, ""),
@@ -154,7 +154,8 @@ def _judge(
             continue
         claim = f"{scope}{name} {relation} {bound:,g}{unit}"
         if value is None or not figures.jobs:
-            yield Verdict(claim, False, ("there was no such job to measure",))
+            missing = "fault" if name == "recovery" and not faults else "such job"
+            yield Verdict(claim, False, (f"there was no {missing} to measure",))
         else:
             passed = value >= bound if relation == "at least" else value <= bound
             yield Verdict(claim, passed, (f"was {round(value, 3):,g}{unit}",))
