@@ -192,3 +192,11 @@ async def test_a_run_is_bounded_in_time():
     report = await run_scenario(parse_scenario("drain_timeout = 1\n" + SMALL + "run_time = 600"))
     assert not report.passed
     assert "raise drain_timeout" in shown(report)
+
+
+async def test_a_run_that_times_out_names_the_task_that_no_worker_serves():
+    scenario = parse_scenario(f"drain_timeout = 2\n{SMALL}")
+    # The reader refuses this, but cannot foresee a child from another module, which ends alike.
+    elsewhere = replace(scenario.workers[0], queues=("other",))
+    report = await run_scenario(replace(scenario, workers=(elsewhere,)))
+    assert "task a in queue default: no worker" in shown(report)

@@ -103,7 +103,18 @@ async def _drive(
     if drained.is_set():
         return []
     what = "the queue had not drained" if produced.is_set() else "the producers had not finished"
-    return [f"{what} after {limit:g} s; if it was only slow, raise drain_timeout"]
+    unserved = await _unserved(producers.client)
+    return [f"{what} after {limit:g} s; if it was only slow, raise drain_timeout", *unserved]
+
+
+async def _unserved(client: actors.Client) -> list[str]:
+    with trio.move_on_after(5), suppress(actors.StoreError):  # An outage may still be on.
+        return [
+            f"task {hold.task} in queue {hold.queue}: {hold.detail}"
+            for hold in (await client.snapshot()).holds
+            if hold.reason is actors.HoldReason.NO_WORKER
+        ]
+    return []
 
 
 async def _watch(
