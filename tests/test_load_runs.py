@@ -200,3 +200,17 @@ async def test_a_run_that_times_out_names_the_task_that_no_worker_serves():
     elsewhere = replace(scenario.workers[0], queues=("other",))
     report = await run_scenario(replace(scenario, workers=(elsewhere,)))
     assert "task a in queue default: no worker" in shown(report)
+
+
+@pytest.mark.parametrize(
+    ("ending", "cause"),
+    [
+        (r"raise OSError('no route\nsee manual')", r"status 1: OSError: no route\nsee manual"),
+        ("os._exit(3)", "status 3: it raised nothing"),
+    ],
+)
+def test_the_cause_of_a_worker_s_exit_is_not_guessed_from_its_log(tmp_path, ending, cause):
+    source = f"import os\ndef state():\n    print('chatter', flush=True)\n    {ending}"
+    (tmp_path / "mine.py").write_text(source)
+    done = load(tmp_path, SMALL + '[workers]\nstate = "mine:state"')
+    assert cause in done.stderr and "chatter" not in done.stderr

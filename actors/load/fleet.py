@@ -61,7 +61,7 @@ class Fleet:
             with trio.move_on_after(_START_SECONDS) as waiting:
                 await place.serving.wait()
             if waiting.cancelled_caught:
-                raise LoadError(f"worker {place.number} did not start: {self._last_words(place)}")
+                raise LoadError(f"worker {place.number} did not start; {self._last_words(place)}")
 
     async def finish(self) -> None:
         """Let idle workers write their last entries and leave."""
@@ -77,22 +77,22 @@ class Fleet:
     async def _keep_filled(self, place: Place) -> None:
         first = True
         while not self._closing:
-            status = await self._run_process(place)
+            ending = await self._run_process(place)
             if self._closing:
                 return
             served = place.serving.is_set()
             if not served or not place.strike or place.strike.kind == "stop":
-                what = f"worker {place.number} exited with status {status}: "
                 if first and not served:
-                    raise LoadError(what + self._last_words(place))
-                self.exits.append(what + self._last_words(place))
+                    raise LoadError(ending)
+                self.exits.append(ending)
                 place.strike = Strike("exit", time.monotonic(), process=place.process_number)
                 place.downtime = 0.0
                 self._history.strikes.append(place.strike)
             first, place.serving = False, trio.Event()
             await trio.sleep(place.downtime)
 
-    async def _run_process(self, place: Place) -> int:
+    async def _run_process(self, place: Place) -> str:
+        """Returns how the process ended, in words."""
         scratch = self._scratch
         number = place.process_number = next(self._numbers)
         self._history.workers[number] = place.number
@@ -116,7 +116,11 @@ class Fleet:
                 if place.strike:
                     place.strike.end, place.strike = time.monotonic(), None
                 place.serving.set()
-            return await process.wait()
+            status = await process.wait()
+            cause = "it raised nothing; --keep keeps its log"
+            with suppress(FileNotFoundError):
+                cause = orders.error_path.read_text("utf-8", "replace")
+            return f"worker {place.number} exited with status {status}: {cause}"
         finally:
             place.send(signal.SIGKILL)
             place.process = None
@@ -127,5 +131,5 @@ class Fleet:
 
     def _last_words(self, place: Place) -> str:
         log = self._scratch.directory / f"{place.process_number}.log"
-        lines = [line.strip(" |+-") for line in log.read_text(errors="replace").splitlines()]
-        return actors.printable(next(filter(None, reversed(lines)), "it logged nothing")[:500])
+        lines = log.read_text(errors="replace").strip().splitlines()
+        return f"its log ends: {actors.printable(lines[-1][:500])}" if lines else "its log is empty"

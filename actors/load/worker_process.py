@@ -20,6 +20,7 @@ from typing import Any, NamedTuple
 import trio
 
 import actors
+from actors.cli.modules import located
 from actors.load.record import PHASES, Kind, Recorder, entry, open_recorder
 from actors.load.scenario import Scenario, Workers
 from actors.load.workload import Workload
@@ -36,6 +37,11 @@ class Orders(NamedTuple):
     directory: Path
     process: int
 
+    @property
+    def error_path(self) -> Path:
+        """Where the process leaves the error that ended it, apart from all that it logs."""
+        return self.directory / f"{self.process}.error"
+
 
 def main() -> None:
     orders: Orders = pickle.load(sys.stdin.buffer)
@@ -43,8 +49,12 @@ def main() -> None:
     ready = os.dup(1)
     os.dup2(2, 1)  # What the user's tasks print goes to the log.
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-    with open_recorder(orders.directory, orders.process) as recorder:
-        trio.run(_serve, orders, recorder, ready)
+    try:
+        with open_recorder(orders.directory, orders.process) as recorder:
+            trio.run(_serve, orders, recorder, ready)
+    except BaseException as error:
+        orders.error_path.write_text(actors.printable(located(error)), "utf-8")
+        raise
 
 
 def _die_with_runner() -> None:
