@@ -271,7 +271,7 @@ async def test_piped_output_is_one_whole_plain_snapshot(client, capsys, monkeypa
     assert "\x1b" not in text
 
 
-async def test_dead_jobs_are_read_only_when_their_count_changes(client):
+async def test_dead_jobs_are_read_at_once_when_their_count_changes(client):
     feed = Feed(client)
 
     async def reads():
@@ -287,6 +287,25 @@ async def test_dead_jobs_are_read_only_when_their_count_changes(client):
     await client.purge(state="dead")
     await reads()
     assert feed.dead == []
+
+
+async def test_dead_jobs_are_read_again_in_time_though_their_count_is_unchanged(
+    autojump_clock, virtual
+):
+    feed = Feed(virtual)
+
+    async def errors():
+        await feed.read()
+        await feed.read_dead()
+        return [group.error for group in feed.dead]
+
+    await bury(virtual, "old")
+    assert await errors() == ["ValueError: old"]
+    await virtual.purge(state="dead")
+    await bury(virtual, "new")
+    assert await errors() == ["ValueError: old"]
+    await trio.sleep(11)
+    assert await errors() == ["ValueError: new"]
 
 
 async def test_throughput_adds_up_to_the_attempts_made(client):

@@ -13,6 +13,8 @@ from actors import State
 
 DEAD_PER_LANE = 100
 _LANES_PER_READ = 10
+# A job that dies as another is replayed or purged leaves the count as it was.
+_DEAD_LASTS = 10.0
 _HISTORY = 300
 # Longer than this without a heartbeat, and a worker's last rate no longer counts.
 _RATE_LASTS = 3.0
@@ -40,6 +42,11 @@ class _Pace(NamedTuple):
     rates: tuple[float, float] | None
 
 
+class _Read(NamedTuple):
+    dead: int
+    at: float
+
+
 class Feed:
     def __init__(self, client: actors.Client) -> None:
         self.client = client
@@ -50,7 +57,7 @@ class Feed:
         self.failed: deque[float] = deque(maxlen=_HISTORY)
         self._paces: dict[int, _Pace] = {}
         self._dead: dict[tuple[str, str], list[DeadGroup]] = {}
-        self._dead_counts: dict[tuple[str, str], int] = {}
+        self._dead_reads: dict[tuple[str, str], _Read] = {}
 
     @property
     def dead(self) -> list[DeadGroup]:
@@ -64,25 +71,27 @@ class Feed:
 
     def forget_dead(self) -> None:
         """Read them again: a replayed job can die anew and leave the count as it was."""
-        self._dead_counts.clear()
+        self._dead_reads.clear()
 
     async def read_dead(self) -> bool:
-        """Read some lanes whose dead count has changed, and say whether there were any."""
+        """Read some lanes: first any whose dead count has changed, and say whether one had."""
         lanes = self.snapshot.lanes if self.snapshot else ()
         counts = {(x.queue, x.task): x.counts[State.DEAD] for x in lanes if x.counts[State.DEAD]}
         self._dead = {lane: groups for lane, groups in self._dead.items() if lane in counts}
-        known = self._dead_counts = {x: n for x, n in self._dead_counts.items() if x in counts}
+        known = self._dead_reads = {x: n for x, n in self._dead_reads.items() if x in counts}
         # `known` is in order of reading, so a lane that keeps changing cannot starve the others.
-        stale = [x for x in counts if x not in known] + [x for x in known if known[x] != counts[x]]
-        for lane in stale[:_LANES_PER_READ]:
+        changed = [x for x in counts if x not in known]
+        changed += [x for x in known if known[x].dead != counts[x]]
+        old = [x for x in known if trio.current_time() - known[x].at > _DEAD_LASTS]
+        for lane in list(dict.fromkeys(changed + old))[:_LANES_PER_READ]:
             queue, task = lane
             jobs = await self.client.find(
                 state=State.DEAD, queue=queue, task=task, limit=DEAD_PER_LANE
             )
             self._dead[lane] = _group(jobs, partial=counts[lane] > DEAD_PER_LANE)
             known.pop(lane, None)
-            known[lane] = counts[lane]
-        return bool(stale)
+            known[lane] = _Read(counts[lane], trio.current_time())
+        return bool(changed)
 
     def _measure(self, snapshot: actors.Snapshot) -> None:
         """Rates run from heartbeat to heartbeat, so they do not beat against our own polling."""
