@@ -153,7 +153,7 @@ async def test_one_screen_shows_the_cluster_at_both_sizes(client, url):
             r"fail +■ no worker",
             r"● .* 2/8 .*s( +\d+/\w+ x\d+){4}",
             r"whole .*\n.*├ part .*━━━─+ +25%.*\n.*└ part",
-            r"fail +2 .*ValueError: order 22 is lost",
+            r"fail +2 .*ValueError: order # is lost",
         ]
         await terminal.see(*everything, r"done +▁", r"ValueError: no file \[/x\]")
         terminal.resize(200, 50)
@@ -306,6 +306,14 @@ async def test_dead_jobs_are_read_again_in_time_though_their_count_is_unchanged(
     assert await errors() == ["ValueError: old"]
     await trio.sleep(11)
     assert await errors() == ["ValueError: new"]
+
+
+async def test_a_group_shows_its_pattern_only_where_its_errors_differ(client):
+    await bury(client, "HTTP 503", "HTTP 404", "port 25", "port 25")
+    feed = Feed(client)
+    await feed.read()
+    await feed.read_dead()
+    assert [group.error for group in feed.dead] == ["ValueError: HTTP #", "ValueError: port 25"]
 
 
 async def test_throughput_adds_up_to_the_attempts_made(client):

@@ -129,7 +129,7 @@ def _group(jobs: list[actors.JobInfo], *, partial: bool) -> list[DeadGroup]:
             queue=members[0].queue,
             task=members[0].task,
             pattern=pattern,
-            error=last_error(members[0]),
+            error=pattern if len(set(map(last_error, members))) > 1 else last_error(members[0]),
             ids=tuple(job.id for job in members),
             latest=max(job.finished_at or job.created_at for job in members),
             partial=partial,
