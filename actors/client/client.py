@@ -145,9 +145,9 @@ class Client:
 
     async def resume(
         self, *, queue: str | None = None, task: AnyTask | str | None = None, key: str | None = None
-    ) -> None:
-        """Lift the pause that was made with the same arguments."""
-        await self._store.write(limits.set_paused, read_scope(queue, task, key), False)
+    ) -> bool:
+        """Lift the pause that was made with the same arguments. False if there was none."""
+        return await self._store.write(limits.set_paused, read_scope(queue, task, key), False)
 
     async def wait_idle(self) -> None:
         """Wait until no job is unfinished."""

@@ -188,12 +188,13 @@ def store_policies(tx: Transaction, policies: Mapping[Scope, SharedPolicy]) -> O
         tx.hints.add(Topic.READY)
 
 
-def set_paused(tx: Transaction, scope: Scope, paused: bool) -> Operation[None]:
+def set_paused(tx: Transaction, scope: Scope, paused: bool) -> Operation[bool]:
     rows = yield _KEYED, {"keys": [scope.key], "low": scope.key, "high": scope.key}
-    if paused != any(row[3] for row in rows if tuple(row[:3]) == scope):
+    if changed := paused != any(row[3] for row in rows if tuple(row[:3]) == scope):
         yield _SAVE_PAUSE, {"rows": Rows.of("queue task key paused", [(*scope, int(paused))])}
         tx.record(EventKind.PAUSED if paused else EventKind.RESUMED, None, scope)
         tx.hints.add(Topic.READY)
+    return changed
 
 
 def any_idle(tx: Transaction) -> Operation[bool]:
