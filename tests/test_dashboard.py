@@ -214,6 +214,8 @@ async def test_pause_resume_and_bulk_cancel_without_colour(client, url):
         await terminal.type("ju", "The pause is on all of queue mail")
         await terminal.type("y", "Resumed queue mail")
         assert await pauses() == []
+        await terminal.until(lambda: "paused" not in terminal.text)
+        await terminal.type("u", "There was no pause on queue mail, task fail")
         await terminal.type("c", "Cancel ALL unfinished jobs of queue mail, task fail")
         await terminal.type("y", "Cancelled 2 jobs")
         await terminal.type("\r", r"cancelled .*\n.* cancelled")

@@ -123,10 +123,9 @@ async def resume(database: Database, **filters: Any) -> None:
     """Lift the pause that has the same filters."""
     lane, label = _lane(filters)
     async with database.open() as client:
-        before = await _pauses(client)
-        await client.resume(**lane)
+        done = await client.resume(**lane)
         left = await _pauses(client)
-    click.echo(safe(f"Resumed {label}." if left != before else f"There was no pause on {label}."))
+    click.echo(safe(f"Resumed {label}." if done else f"There was no pause on {label}."))
     for other in left:
         note(f"Still paused: {other}")
 

@@ -117,8 +117,8 @@ def pause(client: actors.Client, target: object) -> Action | str:
 
 def resume(client: actors.Client, target: object, holds: Iterable[actors.Hold]) -> Action | str:
     async def run(scope: Scope) -> str:
-        await client.resume(queue=scope.queue, task=scope.task, key=scope.key)
-        return f"Resumed {scope}."
+        done = await client.resume(queue=scope.queue, task=scope.task, key=scope.key)
+        return f"Resumed {scope}." if done else f"There was no pause on {scope}."
 
     if not isinstance(target, Scope):
         return "Select a queue, a task or a pause to resume."
