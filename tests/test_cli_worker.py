@@ -135,6 +135,13 @@ def test_the_supervisor_passes_on_both_signals(shell):
     assert info(shell, job).state == "pending"
 
 
+def test_a_user_s_file_does_not_hide_the_standard_library_from_processes(shell):
+    (shell.directory / "email.py").write_text("")
+    supervisor = shell.start("worker", "shop", "--processes", 1)
+    supervisor.expect(READY)
+    assert supervisor.stop() == 0
+
+
 def test_a_killed_supervisor_leaves_no_orphans(shell):
     supervisor = shell.start("worker", "shop", "--processes", 2)
     supervisor.expect(READY, 2)

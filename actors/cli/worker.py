@@ -91,7 +91,8 @@ def _flag(option: str) -> str:
 
 
 def _supervise(processes: int, database: Database, target: str, flags: dict[str, Any]) -> int:
-    command = [sys.executable, "-m", "actors", "worker", target, "--supervised"]
+    # Without -P, a file such as email.py in this directory would hide the standard library's.
+    command = [sys.executable, "-P", "-m", "actors", "worker", target, "--supervised"]
     for option, value in flags.items():
         for each in value if isinstance(value, tuple) else [value]:
             command += [_flag(option), f"{each:f}" if isinstance(each, float) else str(each)]
