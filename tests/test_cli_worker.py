@@ -171,6 +171,10 @@ def test_a_mistake_gets_one_line_and_creates_nothing(shell, arguments, message):
     assert not os.path.exists(shell.url)
 
 
+def test_a_list_of_queues_in_one_flag_is_refused(shell):
+    assert "--queue a --queue b" in shell.run("worker", "shop", "--queue", "a,b", code=2).stderr
+
+
 @pytest.mark.parametrize("wrong", ["host", "password", "database"])
 def test_a_wrong_address_gets_one_line_without_the_password(shell, cluster, postgres_url, wrong):
     shell.url = {

@@ -33,12 +33,21 @@ _count = functools.partial(click.option, type=whole(1), metavar="N")
 _time = functools.partial(click.option, type=duration, metavar="DURATION")
 
 
+def _one_queue(text: str) -> str:
+    # A worker on a queue that nobody uses looks healthy.
+    if "," in text:
+        raise click.BadParameter("repeat the flag for several queues: --queue a --queue b")
+    return name(text)
+
+
 @click.command()
 @click.argument("target", metavar="MODULE[:NAME]")
 @with_database
 @_count("--processes", help="Run this many workers, and restart any that dies.")
 @_count("--concurrency", help="The most jobs that each worker runs at once.  [default: 100]")
-@click.option("--queue", "--queues", multiple=True, type=name, help="Serve only this; repeatable.")
+@click.option(
+    "--queue", multiple=True, type=_one_queue, metavar="NAME", help="Serve only this; repeatable."
+)
 @_time(
     "--lease",
     type=positive_duration,
