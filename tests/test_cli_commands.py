@@ -197,6 +197,8 @@ def test_every_bad_line_is_named_and_nothing_is_stored(run):
         '{"task": "add", "arguments": {"a": NaN}}': "NaN",
         '{"task": "add", "arguments": {"a": 1}, "priorty": 1}': "did you mean 'priority'",
         '{"task": "add", "arguments": {"a": 1}, "run_at": "2099-01-01"}': "run_at",
+        '{"task": "add", "arguments": {"a": 1}, "delay": "soon"}': "delay: 'soon' is not",
+        '{"task": "add", "arguments": {"a": 1}, "self": 1}': "unknown option 'self'",
         "[" * 100_000: "nested",
     }
     done = run("enqueue", "shop", "-f", "-", stdin="\n".join([good, *bad]), code=2)
@@ -204,7 +206,7 @@ def test_every_bad_line_is_named_and_nothing_is_stored(run):
     for number, (report, cause) in enumerate(zip(reports, bad.values(), strict=True), 2):
         assert f"line {number}: " in report
         assert cause in report
-    assert "9 of 10" in summary
+    assert "11 of 12" in summary
 
     orphan = '{"task": "add", "arguments": {"a": 1}, "depends_on": [99]}'
     assert "line 3" in run("enqueue", "shop", "-f", "-", stdin=f"{good}\n\n{orphan}", code=2).stderr

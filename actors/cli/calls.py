@@ -7,6 +7,8 @@ from datetime import datetime
 from types import ModuleType
 from typing import Any, NoReturn
 
+import click
+
 import actors
 from actors.cli.exits import Failure, note
 from actors.cli.modules import AnyTask, suggest, tasks_in
@@ -75,7 +77,10 @@ class CallReader:
             options |= {"delay": None, "run_at": None}
         for option, value in own.items():
             textual = isinstance(value, str) and option in _FROM_TEXT
-            options[option] = _FROM_TEXT[option](value) if textual else value
+            try:
+                options[option] = _FROM_TEXT[option](value) if textual else value
+            except (click.BadParameter, ValueError) as error:
+                raise ValueError(f"{option}: {error}") from None
         # The client checks these two as well, but cannot name the line.
         if task.needs_key and not options.get("key"):
             raise ValueError(f'task {task.name!r} has limits per key; give --key, or a "key"')
