@@ -2,9 +2,12 @@
 
 import json
 import os
+import pty
+import signal
 import subprocess
 import sys
-from contextlib import closing
+import time
+from contextlib import closing, redirect_stdout
 
 import pytest
 import trio
@@ -12,7 +15,7 @@ from click.testing import CliRunner
 
 import actors
 from actors.cli import main
-from tests.support.command import MODULE, Shell
+from tests.support.command import MODULE, Shell, until
 
 
 @pytest.fixture
@@ -237,3 +240,26 @@ def test_the_demo_prints_a_snapshot_and_leaves_nothing(tmp_path, monkeypatch):
     assert done.stderr == ""
     assert os.listdir(scratch) == []
     assert not (tmp_path / "unused.db").exists()
+
+
+def test_the_demo_cleans_up_after_a_hang_up(tmp_path, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    with closing(Shell(tmp_path, "unused.db")) as shell:
+        demo = shell.start("demo", "--seconds", "10m")
+        until(lambda: list(tmp_path.glob("actors-demo-*")))
+        demo.send_signal(signal.SIGHUP)
+        assert demo.wait(60) == 0
+    assert not list(tmp_path.glob("actors-demo-*"))
+
+
+def test_on_a_dumb_terminal_the_demo_runs_before_it_prints(monkeypatch):
+    async def note_the_time(client):
+        printed_at.append(time.monotonic())
+
+    printed_at, began = [], time.monotonic()
+    monkeypatch.setattr("actors.dashboard.run_dashboard", note_the_time)
+    monkeypatch.setenv("TERM", "dumb")
+    outer, inner = pty.openpty()
+    with open(outer), open(inner, "w") as terminal, redirect_stdout(terminal):
+        main(["demo", "--seconds", "1"], standalone_mode=False)
+    assert printed_at[0] - began >= 1

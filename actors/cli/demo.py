@@ -2,7 +2,7 @@
 
 import logging
 import math
-import sys
+import signal
 import tempfile
 from pathlib import Path
 
@@ -28,11 +28,12 @@ async def demo(seconds: float | None) -> None:
     terminal, the workload runs for a few seconds and one snapshot is printed.
     """
     from actors.dashboard import run_dashboard
+    from actors.dashboard.terminal import is_interactive
 
     # Some jobs die on purpose, and their log records would land on the dashboard.
     logging.getLogger("actors").addHandler(logging.NullHandler())
     with (
-        trio.open_signal_receiver(*SIGNALS) as signals,
+        trio.open_signal_receiver(*SIGNALS, signal.SIGHUP) as signals,
         tempfile.TemporaryDirectory(prefix="actors-demo-") as directory,
     ):
         async with (
@@ -48,7 +49,7 @@ async def demo(seconds: float | None) -> None:
 
             nursery.start_soon(stop_on_signal)
             nursery.start_soon(demo_tasks.feed, client)
-            if not sys.stdout.isatty():
+            if not is_interactive():
                 await trio.sleep(_PIPED_SECONDS if seconds is None else seconds)
                 seconds = None
             with trio.move_on_after(math.inf if seconds is None else seconds):
