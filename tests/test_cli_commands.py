@@ -141,6 +141,22 @@ def test_the_hint_for_a_foreign_scheme_is_not_masked(run):
     assert "postgresql://user@host/database" in hint and "hunter2" not in hint
 
 
+def test_text_that_the_output_cannot_encode_is_escaped(run):
+    run("enqueue", "shop:echo", '{"text": "宽"}')
+    assert r"\u5bbd" in CliRunner("cp1252").invoke(main, "jobs", catch_exceptions=False).stdout
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="there is no /dev/full")
+@pytest.mark.parametrize("command", ["stats", "dashboard"])
+def test_a_full_output_gives_one_line(run, command):
+    run("migrate")
+    with open("/dev/full", "w") as full:
+        arguments = [sys.executable, "-m", "actors", command]
+        done = subprocess.run(arguments, stdout=full, stderr=subprocess.PIPE, text=True)
+    [line] = done.stderr.splitlines()
+    assert (done.returncode, "cannot write the output" in line) == (1, True)
+
+
 def test_option_flags(run):
     flags = ("--queue", "q", "--priority", -3, "--key", "k", "--unique-key", "u")
     first = run("enqueue", "shop:add", '{"a": 1}', *flags, "--run-at", "2099-01-01T02:00+02:00")

@@ -1,7 +1,9 @@
 """The `actors` command."""
 
 import difflib
+import io
 import pkgutil
+import sys
 from typing import Any
 
 import click
@@ -40,8 +42,13 @@ class _LazyGroup(click.Group):
         return None
 
     def invoke(self, ctx: click.Context) -> Any:
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(errors="backslashreplace")  # Jobs may hold any text.
         with reported():
-            return super().invoke(ctx)
+            try:
+                return super().invoke(ctx)
+            finally:
+                print(end="", flush=True)  # At exit it would be too late to report a failure.
 
 
 @click.group("actors", cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})

@@ -1,8 +1,10 @@
 """Exit codes, and the one place where an error becomes a message."""
 
+import errno
 import re
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from enum import IntEnum
 
 import click
@@ -64,6 +66,10 @@ def reported() -> Iterator[None]:
             raise click.exceptions.Exit(Exit.INTERRUPTED) from None
         if isinstance(error, actors.ActorsError):
             raise Failure(safe(str(error)), code_for(error)) from None
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+            with suppress(OSError):
+                sys.stdout.close()  # Or Python tries again at exit, and complains.
+            raise Failure(f"cannot write the output: {error.strerror}", Exit.REFUSED) from None
         if isinstance(error, click.ClickException):
             text = error.format_message()
             cleaned = "\n".join(map(safe, text.split("\n")))
