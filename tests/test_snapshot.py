@@ -89,6 +89,15 @@ async def test_the_oldest_pending_job_is_dated_from_when_it_became_ready(
     assert (oldest - START).total_seconds() == pytest.approx(100, abs=1)
 
 
+async def test_with_no_worker_an_overdue_job_ages_and_is_held(autojump_clock, virtual, stage):
+    await virtual.enqueue(stage.task("due").bind("x").options(delay=100))
+    await virtual.enqueue(stage.task("later").bind("x").options(delay=300))
+    await trio.sleep(200)
+    snapshot = await virtual.snapshot()
+    assert snapshot.oldest_pending == START + timedelta(seconds=100)
+    assert [(hold.task, hold.reason) for hold in snapshot.holds] == [("due", "no_worker")]
+
+
 async def test_caps_and_missing_workers_are_shown_as_holds(client, stage):
     capped, unknown = stage.task("capped", max_concurrent=1), stage.task("unknown")
     stage.tasks.remove(unknown)
@@ -112,3 +121,11 @@ async def test_a_snapshot_does_not_scan_the_jobs(url, stage):
     async with metered_client(url) as (client, meter):
         assert (await client.snapshot()).counts["pending"] == 20_000
     assert meter.rows < 10_000
+
+
+async def test_a_snapshot_does_not_scan_overdue_jobs(url, stage):
+    async with actors.open_client(url) as client:
+        await client.enqueue_many([stage.task().bind("x").options(delay=0.001)] * 30_000)
+    async with metered_client(url) as (client, meter):
+        assert (await client.snapshot()).oldest_pending
+    assert meter.rows < 15_000

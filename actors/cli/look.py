@@ -45,7 +45,7 @@ async def stats(database: Database, as_json: bool) -> None:
     print_table([("QUEUE", "TASK", *map(str.upper, states)), *lanes, total])
     if oldest := snapshot.oldest_pending:
         seconds = (snapshot.at - oldest).total_seconds()
-        click.echo(f"\nThe oldest pending job has waited {seconds:,.0f} s.")
+        click.echo(f"\nThe oldest ready job has waited {seconds:,.0f} s.")
     if snapshot.holds:
         click.echo()
         holds = [

@@ -107,7 +107,7 @@ class Snapshot:
 
     @property
     def oldest_pending(self) -> datetime | None:
-        """When the longest-waiting pending job became ready."""
+        """When the longest-waiting job became ready. A scheduled job counts once it is due."""
         return min(
             (each.oldest_pending for each in self.lanes if each.oldest_pending), default=None
         )

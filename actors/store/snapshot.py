@@ -28,6 +28,7 @@ from actors.store.sql import Operation
 from actors.store.transaction import STATE_SUMS, Transaction
 
 _MOST_ROWS = 200
+_MOST_OVERDUE = 1000
 
 _COUNTS = f"SELECT queue, task, {STATE_SUMS} FROM actors_counts GROUP BY queue, task ORDER BY 1, 2"
 _WORKERS = """
@@ -38,6 +39,12 @@ _ACTIVE = """
 _RUNNING = f"{_ACTIVE} WHERE state = 'running' ORDER BY token LIMIT {_MOST_ROWS}"
 _BY_ID = f"{_ACTIVE} WHERE id IN :ids ORDER BY id"
 _READY_SINCE = "SELECT id, run_at FROM actors_jobs WHERE id IN :ids"
+# Only a worker makes a scheduled job pending, so with none running the due ones pile up here.
+_OVERDUE = f"""
+    SELECT queue, task, min(run_at) FROM (
+        SELECT queue, task, run_at FROM actors_jobs INDEXED BY actors_scheduled
+        WHERE state = 'scheduled' AND run_at <= :now ORDER BY run_at LIMIT {_MOST_OVERDUE}
+    ) AS due GROUP BY queue, task ORDER BY 1, 2"""
 _PAUSED_KEYS = f"SELECT key FROM actors_limits WHERE paused = 1 AND key <> '' LIMIT {_MOST_ROWS}"
 
 
@@ -57,7 +64,8 @@ def take(tx: Transaction) -> Operation[Snapshot]:
         elif line.head:
             found.append(Lane(line, line.rank, line.key, line.head))
     since = dict((yield _READY_SINCE, {"ids": [lane.edge for lane in found]}))
-    oldest: dict[tuple[str, str], float] = {}
+    oldest = {(queue, task): due for queue, task, due in (yield _OVERDUE, {"now": tx.now})}
+    overdue = list(oldest)
     for lane in found:
         name = lane.line.queue, lane.line.task
         oldest[name] = min(oldest.get(name, tx.now), since.get(lane.edge, tx.now))
@@ -76,7 +84,7 @@ def take(tx: Transaction) -> Operation[Snapshot]:
             LaneCounts(queue, task, _total([counts]), moment(oldest.get((queue, task))))
             for queue, task, *counts in rows
         ),
-        holds=(yield from _holds(tx, lines, found, workers)),
+        holds=(yield from _holds(tx, lines, found, overdue, workers)),
         workers=workers,
         running=tuple(sorted(running, key=lambda job: job.id)),
         waiting=tuple(job for job in waiting if job.state == State.WAITING),
@@ -136,42 +144,47 @@ def _active(*row: Any) -> ActiveJob:
 
 
 def _holds(
-    tx: Transaction, lines: list[Line], found: list[Lane], workers: Sequence[WorkerInfo]
+    tx: Transaction,
+    lines: list[Line],
+    found: list[Lane],
+    overdue: list[tuple[str, str]],
+    workers: Sequence[WorkerInfo],
 ) -> Operation[tuple[Hold, ...]]:
     gates = Gates(tx)
     yield from gates.open([(line.queue, line.task) for line in lines], lock=False)
     yield from gates.open_keys("", [key for (key,) in (yield _PAUSED_KEYS, {})])
-    holds: list[Hold] = []
-    by_line: dict[int, list[Lane]] = defaultdict(list)
+    by_line: dict[tuple[str, str], list[Lane]] = {(x.queue, x.task): [] for x in lines}
     for lane in found:
-        by_line[id(lane.line)].append(lane)
+        by_line[lane.line.queue, lane.line.task].append(lane)
+    holds: list[Hold] = []
+    for name in dict.fromkeys([*by_line, *overdue]):
+        holds += _unserved(*name, by_line.get(name, []), workers)
     wide, keyed = [], []
     for line in lines:
-        own = by_line[id(line)]
+        own = by_line[line.queue, line.task]
         yield from gates.open_keys(line.task, {lane.key for lane in own})
         wide += gates.of_line(line.queue, line.task)
         keyed += [gate for lane in own for gate in gates.of_key(line.queue, line.task, lane.key)]
-        holds += _unserved(line, own, workers)
     closed = {gate.scope: gate for gate in (*gates.paused(), *wide, *keyed) if gate.room <= 0}
     return (*holds, *map(_explain, list(closed.values())[:_MOST_ROWS]))
 
 
-def _unserved(line: Line, own: list[Lane], workers: Sequence[WorkerInfo]) -> list[Hold]:
+def _unserved(queue: str, task: str, own: list[Lane], workers: Sequence[WorkerInfo]) -> list[Hold]:
     able = [
         worker
         for worker in workers
         if worker.alive
-        and line.task in worker.tasks
-        and (worker.queues is None or line.queue in worker.queues)
+        and task in worker.tasks
+        and (worker.queues is None or queue in worker.queues)
     ]
     if not able:
         detail = "no worker knows this task and serves this queue"
-        return [Hold(line.queue, line.task, None, HoldReason.NO_WORKER, None, detail)]
+        return [Hold(queue, task, None, HoldReason.NO_WORKER, None, detail)]
     floor = min(-MAX_COUNT if each.min_priority is None else each.min_priority for each in able)
     if any(-lane.rank < floor for lane in own):
         source, value = max(able[0].pressure.items(), key=lambda item: item[1])
         detail = f"{source} at {value:.0%} holds priorities below {floor}"
-        return [Hold(line.queue, line.task, None, HoldReason.PRESSURE, None, detail)]
+        return [Hold(queue, task, None, HoldReason.PRESSURE, None, detail)]
     return []
 
 
