@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import cattrs
 
 from actors.client.client import Client, run_client
-from actors.client.options import check_options
+from actors.client.options import Headers, check_headers, check_options
 from actors.rules import values
 from actors.rules.errors import ConfigError
 from actors.rules.records import EventKind, JobInfo
@@ -33,14 +33,16 @@ async def open_test_client(
     *,
     converter: cattrs.Converter | None = None,
     max_pending: Mapping[str, int] | None = None,
+    headers: Headers | None = None,
 ) -> AsyncIterator[Client]:
     """A client on an empty store whose time starts at `now` and follows trio's clock."""
     codec, max_pending = check_options(converter, max_pending)
+    check_headers(headers)
     start = time.time() if now is None else values.instant("now", now)
     with contextlib.closing(MemoryDriver(start)) as driver:
         async with (
             open_store(driver, solitary=True) as store,
-            run_client(Client(store, None, codec, max_pending, None)) as client,
+            run_client(Client(store, None, codec, max_pending, headers)) as client,
         ):
             yield client
 

@@ -97,3 +97,15 @@ async def test_assert_enqueued_finds_the_call_or_shows_what_is_there(autojump_cl
         await assert_enqueued(virtual, scale.bind(0, offset=8))
     with pytest.raises(AssertionError):
         await assert_enqueued(virtual, scale.bind(0, offset=7).options(queue="other"))
+
+
+async def test_the_test_client_adds_headers():
+    @actors.task
+    async def tenant() -> str:
+        return actors.current_job().headers["tenant"]
+
+    async with (
+        open_test_client(headers=lambda: {"tenant": "acme"}) as client,
+        actors.open_worker(client, [tenant]),
+    ):
+        assert await (await client.enqueue(tenant.bind())).result() == "acme"
