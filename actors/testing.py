@@ -1,6 +1,7 @@
 """Helpers for users' tests: the real store and runtime, in memory and on trio's clock."""
 
 import contextlib
+import inspect
 import json
 import time
 from collections.abc import AsyncIterator, Iterable, Mapping
@@ -12,11 +13,16 @@ import cattrs
 from actors.client.client import Client, run_client
 from actors.client.options import Headers, check_headers, check_options
 from actors.rules import values
-from actors.rules.errors import ConfigError
-from actors.rules.records import EventKind, JobInfo
+from actors.rules.errors import ConfigError, PayloadError
+from actors.rules.records import EventKind, JobInfo, moment
+from actors.rules.states import State
+from actors.rules.work import Placement
 from actors.store.memory import MemoryDriver
+from actors.store.sql import Operation
 from actors.store.store import open_store
+from actors.store.transaction import Transaction
 from actors.tasks.call import Call, prepare
+from actors.tasks.codec import Codec
 from actors.tasks.task import AnyTask
 from actors.worker import open_worker
 
@@ -25,6 +31,10 @@ __all__ = ["assert_enqueued", "open_test_client", "run_job"]
 R = TypeVar("R")
 
 _ENDS = (EventKind.COMPLETED, EventKind.DEAD, EventKind.CANCELLED)
+# What `JobInfo` leaves out. Its `run_at` moves with each retry, and `scheduled_for` does not.
+_OPTIONS = """
+    SELECT timeout, fail_fast, created_at, coalesce(scheduled_for, created_at), expires_at
+    FROM actors_jobs WHERE id = :id"""
 
 
 @contextlib.asynccontextmanager
@@ -71,18 +81,62 @@ async def run_job(call: Call[R], tasks: Iterable[AnyTask] = (), state: Iterable[
 
 
 async def assert_enqueued(client: Client, call: Call[Any]) -> JobInfo:
-    """The newest job with the call's task, arguments, queue, priority and keys.
+    """The newest job that matches the call and is not cancelled.
 
-    Raises `AssertionError`, which shows the task's jobs, if there is none.
+    The task, arguments, queue, priority, keys, `timeout` and `fail_fast` are always compared;
+    `delay`, `run_at` and `expires_in` if the call has them. Raises `AssertionError`, which shows
+    how the task's jobs differ, if there is no match.
     """
-    [(place, arguments, _)] = prepare([call.options(depends_on=())], client._codec)
-    wanted = json.loads(arguments), place.queue, -place.rank, place.key or None, place.unique_key
-    found = []
+    [(place, text, _)] = prepare([call.options(depends_on=())], client._codec)
+    defaults = _defaults(call.task, client._codec)
+    wanted = {
+        "arguments": defaults | json.loads(text),
+        "queue": place.queue,
+        "priority": -place.rank,
+        "key": place.key or None,
+        "unique_key": place.unique_key,
+        "timeout": place.timeout,
+        "fail_fast": bool(place.fail_fast),
+        "cancelled": False,
+    }
+    times = {"delay": place.delay, "run_at": moment(place.run_at), "expires_in": place.expires_in}
+    wanted |= {name: value for name, value in times.items() if value is not None}
+    misses = []
     for job in await client.find(task=call.task, limit=values.MAX_COUNT):
-        found.append((job.arguments, job.queue, job.priority, job.key, job.unique_key))
-        if found[-1] == wanted:
+        found = {name: getattr(job, name) for name in ("queue", "priority", "key", "unique_key")}
+        found |= {"arguments": defaults | job.arguments, "cancelled": job.state is State.CANCELLED}
+        found |= await client._store.read(_stored_options, job.id, place)
+        wrong = [f"{x} is {found[x]!r}, not {wanted[x]!r}" for x in wanted if found[x] != wanted[x]]
+        if not wrong:
             return job
-    raise AssertionError(
-        f"no job of {call.task.name} has (arguments, queue, priority, key, unique_key) = {wanted}; "
-        f"its newest have {found[:10]}"
-    )
+        misses.append(f"job {job.id}: {'; '.join(wrong)}")
+    raise AssertionError("\n".join([f"no job matches {call!r}", *misses[:10]]))
+
+
+def _defaults(task: AnyTask, codec: Codec) -> dict[str, Any]:
+    """The defaults of the task's parameters, as they would be stored if a call spelt them out."""
+    defaults: dict[str, Any] = {}
+    for name, parameter in inspect.signature(task.function).parameters.items():
+        if parameter.default is not parameter.empty:
+            with contextlib.suppress(PayloadError):  # Then no call can spell it out.
+                defaults |= json.loads(task.parameters.write({name: parameter.default}, codec))
+    return defaults
+
+
+def _stored_options(tx: Transaction, job_id: int, asked: Placement) -> Operation[dict[str, Any]]:
+    [(timeout, fail_fast, created, start, expiry)] = yield _OPTIONS, {"id": job_id}
+    # A replacement restarts these spans, at a moment that is not stored.
+    latest = tx.now if asked.replace else created
+
+    def span(end: float, seconds: float | None) -> float:
+        if seconds is not None and created + seconds <= end <= latest + seconds:
+            return seconds
+        return round(float(end - created), 6)
+
+    return {
+        "timeout": timeout,
+        "fail_fast": bool(fail_fast),
+        "delay": span(start, asked.delay),
+        "run_at": moment(start),
+        "expires_in": expiry and span(expiry, asked.expires_in),
+    }

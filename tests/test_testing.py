@@ -109,3 +109,41 @@ async def test_the_test_client_adds_headers():
         actors.open_worker(client, [tenant]),
     ):
         assert await (await client.enqueue(tenant.bind())).result() == "acme"
+
+
+@pytest.mark.parametrize(
+    "option",
+    [
+        {"delay": 0.1},
+        {"run_at": START + timedelta(days=1)},
+        {"expires_in": 60},
+        {"timeout": 5},
+        {"fail_fast": False},
+    ],
+    ids=lambda option: next(iter(option)),
+)
+async def test_assert_enqueued_wants_the_options_of_the_call(autojump_clock, virtual, option):
+    call = scale.bind(1).options(**option)
+    await virtual.enqueue(scale.bind(1))
+    with pytest.raises(AssertionError, match=f"job 1: {next(iter(option))} is"):
+        await assert_enqueued(virtual, call)
+    job = await virtual.enqueue(call)
+    assert (await assert_enqueued(virtual, call)).id == job.id
+
+
+async def test_assert_enqueued_finds_a_debounced_job(autojump_clock, virtual):
+    call = scale.bind(1).options(delay=60, unique_key="k", on_duplicate="replace")
+    for _ in range(2):
+        await virtual.enqueue(call)
+        await trio.sleep(10)
+    await assert_enqueued(virtual, call)
+    await assert_enqueued(virtual, scale.bind(1).options(unique_key="k"))
+
+
+async def test_assert_enqueued_knows_defaults_and_ignores_a_cancelled_job(autojump_clock, virtual):
+    job, _ = await virtual.enqueue_many([scale.bind(1), scale.bind(2, 0)])
+    await assert_enqueued(virtual, scale.bind(1, 0))
+    await assert_enqueued(virtual, scale.bind(2))
+    await job.cancel()
+    with pytest.raises(AssertionError, match="job 1: cancelled"):
+        await assert_enqueued(virtual, scale.bind(1))
