@@ -17,11 +17,12 @@ from actors.rules.errors import ConfigError, PayloadError
 from actors.rules.records import EventKind, JobInfo, moment
 from actors.rules.states import State
 from actors.rules.work import Placement
+from actors.runtime.settings import index_tasks
 from actors.store.memory import MemoryDriver
 from actors.store.sql import Operation
 from actors.store.store import open_store
 from actors.store.transaction import Transaction
-from actors.tasks.call import Call, prepare
+from actors.tasks.call import Call, not_a_call, prepare
 from actors.tasks.codec import Codec
 from actors.tasks.task import AnyTask
 from actors.worker import open_worker
@@ -62,18 +63,19 @@ async def run_job(call: Call[R], tasks: Iterable[AnyTask] = (), state: Iterable[
 
     Retries wait as their policy says, so use an autojumping clock for a job that may fail.
     """
-    known = [call.task, *tasks]
-    names = {task.name for task in known}
+    if not isinstance(call, Call):
+        raise not_a_call("the first argument", call)
+    known = index_tasks([call.task, *tasks])
     async with (
         open_test_client() as client,
-        open_worker(client, known, state=state, grace=0),
+        open_worker(client, known.values(), state=state, grace=0),
         client.events(buffer=values.MAX_COUNT) as events,
     ):
         job = await client.enqueue(call)
         async for event in events:
             if event.job_id == job.id and event.kind in _ENDS:
                 break
-            if event.kind == EventKind.ENQUEUED and event.task not in names:
+            if event.kind == EventKind.ENQUEUED and event.task not in known:
                 assert event.job_id
                 if (await client.job(event.job_id).info()).parent_id:
                     raise ConfigError(f"a child's task is not in tasks: {event.task!r}")

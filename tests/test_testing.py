@@ -147,3 +147,11 @@ async def test_assert_enqueued_knows_defaults_and_ignores_a_cancelled_job(autoju
     await job.cancel()
     with pytest.raises(AssertionError, match="job 1: cancelled"):
         await assert_enqueued(virtual, scale.bind(1))
+
+
+async def test_run_job_says_what_it_takes():
+    task = actors.task(lambda: None, name="task")
+    with pytest.raises(actors.ConfigError, match="not a call"):
+        await run_job(task)
+    with pytest.raises(actors.ConfigError, match="decorated"):
+        await run_job(task.bind(), tasks=[print])

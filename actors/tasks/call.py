@@ -133,6 +133,13 @@ def _dependencies(given: object) -> tuple[int | Call[Any], ...]:
     )
 
 
+def not_a_call(what: str, given: object) -> ConfigError:
+    return ConfigError(
+        f"{what} is {values.brief(given)}, not a call: "
+        "write resize.bind(path), not resize(path) or resize"
+    )
+
+
 def list_calls(calls: Iterable[Call[R_co]]) -> list[Call[R_co]]:
     if isinstance(calls, Call):
         raise ConfigError("give a list of calls, as in [resize.bind(path)]")
@@ -149,10 +156,7 @@ def prepare(
     positions: dict[int, int] = {}
     for call in calls:
         if not isinstance(call, Call):
-            raise ConfigError(
-                f"entry {len(jobs)} is {values.brief(call)}, not a call: "
-                "write resize.bind(path), not resize(path) or resize"
-            )
+            raise not_a_call(f"entry {len(jobs)}", call)
         placement, arguments = call._placement, call._arguments
         if call._bound is not None and (arguments is None or codec is not DEFAULT_CODEC):
             arguments = call.task.parameters.write(call._bound, codec)
