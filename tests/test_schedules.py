@@ -87,6 +87,16 @@ async def test_two_versions_of_a_schedule_do_not_fight_during_a_deploy(
     assert ticks.hours() == [n + 0.5 for n in range(24)]
 
 
+async def test_a_schedule_goes_on_when_a_worker_that_changed_it_has_left(
+    autojump_clock, virtual, ticks
+):
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(ticks.serve, virtual, 6.5 * HOUR, "0 * * * *")
+        await trio.sleep(1.5 * HOUR)
+        await ticks.serve(virtual, HOUR, "0 0 1 6 *")
+    assert ticks.hours() == [1, 3, 4, 5, 6]
+
+
 async def test_a_unique_key_keeps_ticks_from_piling_up(autojump_clock, virtual, stage):
     call = stage.task().bind("x").options(unique_key="u", queue="q", priority=3)
     stage.hold("x")

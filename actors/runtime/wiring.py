@@ -31,6 +31,8 @@ from actors.runtime.settings import Settings
 from actors.runtime.tally import Tally
 from actors.runtime.upkeep import Upkeep
 from actors.store import leases, timers
+from actors.store.sql import Operation
+from actors.store.transaction import Transaction
 from actors.tasks.call import prepare
 from actors.tasks.task import AnyTask
 
@@ -48,6 +50,7 @@ class Runtime:
         self._scheduled = [
             (each, prepare([each.call], around.codec)[0]) for each in settings.schedules
         ]
+        self._ticks = {each.name: each.ticks for each in settings.schedules}
         self.lease = Lease(store, settings.beat, max(settings.lease, 5.0))
         self._tally = Tally()
         self._limiter = RateLimiter(settings.pressure, store.every(2.0))
@@ -65,9 +68,13 @@ class Runtime:
     async def register(self) -> None:
         policies = {Scope(task=name): task.policy.shared() for name, task in self._tasks.items()}
         policies.update(self.settings.queue_policies or {})
-        if ticks := {each.name: each.ticks for each in self.settings.schedules}:
-            await self._store.write(timers.add_schedules, ticks)
-        self.lease.begin(await self._store.write(leases.register, *self._identity(), policies))
+
+        def register(tx: Transaction) -> Operation[int]:
+            worker_id = yield from leases.register(tx, *self._identity(), policies)
+            yield from timers.add_schedules(tx, self._ticks)
+            return worker_id
+
+        self.lease.begin(await self._store.write(register))
 
     @enable_ki_protection
     async def run(self) -> None:
@@ -148,6 +155,7 @@ class Runtime:
             "concurrency": self.settings.concurrency,
             "tasks": sorted(self._tasks),
             "queues": None if queues is None else sorted(queues),
+            "schedules": {name: str(ticks) for name, ticks in self._ticks.items()},
         }
 
     async def _register_again(self) -> int:

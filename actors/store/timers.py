@@ -1,5 +1,6 @@
 """What time alone brings about: jobs fall due or expire, and schedules tick."""
 
+import json
 import math
 from collections.abc import Mapping
 
@@ -15,7 +16,7 @@ from actors.store.sql import Operation, Rows
 from actors.store.transaction import Transaction
 
 _BATCH = 2000
-_STAND_IN_SECONDS = 60.0
+_STAND_BY_SECONDS = 10.0
 
 _NEXT = """
     SELECT (SELECT min(run_at) FROM actors_jobs WHERE state = 'scheduled'),
@@ -38,6 +39,7 @@ _ADD_SCHEDULE = """
     ON CONFLICT (name) DO UPDATE SET ticks = excluded.ticks, next_at = excluded.next_at
     WHERE s.ticks <> excluded.ticks"""
 _CURSOR = "SELECT next_at, ticks FROM actors_schedules WHERE name = :name {lock}"
+_LIVE_WORKERS = "SELECT profile FROM actors_workers WHERE heartbeat_at + lease > :now"
 _ADVANCE = "UPDATE actors_schedules SET next_at = :next_at WHERE name = :name"
 
 
@@ -94,13 +96,14 @@ def add_schedules(tx: Transaction, schedules: Mapping[str, Cron | Interval]) -> 
 def tick(tx: Transaction, name: str, ticks: Cron | Interval, job: NewJob) -> Operation[float]:
     """Enqueue the job if the schedule is due. Returns the seconds until its next tick."""
     rows = yield _CURSOR, {"name": name}
-    if not rows:
+    if not rows or rows[0][1] != str(ticks):
+        # Another worker has changed it. That stands for as long as any with the change is alive.
+        for (profile,) in (yield _LIVE_WORKERS, {"now": tx.now}) if rows else ():
+            if json.loads(profile).get("schedules", {}).get(name) == rows[0][1]:
+                return _STAND_BY_SECONDS
         yield from add_schedules(tx, {name: ticks})
         return 0.0
     next_at: float = rows[0][0]
-    if rows[0][1] != str(ticks) and tx.now < next_at + _STAND_IN_SECONDS:
-        # A newer worker has changed it. This one steps in only if that one is gone.
-        return next_at + _STAND_IN_SECONDS - tx.now
     if next_at <= tx.now:
         latest, next_at = ticks.advance(next_at, tx.now)
         placement, arguments, _ = job
