@@ -131,3 +131,28 @@ async def test_an_open_breaker_outlasts_a_long_quiet_spell(autojump_clock, virtu
         await virtual.enqueue_many([work.bind("x").options(key="k")] * 5)
         await trio.sleep(10)
         assert stage.running == ["x"]
+
+
+async def test_bad_jobs_do_not_keep_the_breaker_open(client, stage):
+    breaker = actors.Breaker(failures=3, cooldown=0.02)
+    work = stage.task(breaker=breaker, max_concurrent=1, retry=actors.Retry(attempts=50, base=0))
+    stage.fail("a", "b", "c")
+    *_, good = await client.enqueue_many(map(work.bind, ["a", "b", "c", "good"]))
+    async with stage.worker(client):
+        await result(good)
+    assert stage.started.index("good") <= 3 + 2
+
+
+async def test_a_budget_that_is_raised_forgets_the_old_one_s_debt(autojump_clock, virtual, stage):
+    stage.fail("bad")
+    stage.fail("once", "later", times=1)
+    old = stage.task(retry_budget="3/d", retry=actors.Retry(base=0))
+    async with stage.worker(virtual):
+        await virtual.enqueue(old.bind("bad"))
+        await virtual.wait_idle()
+    stage.tasks.pop()
+    new = stage.task(retry_budget="60/m", retry=actors.Retry(base=0))
+    async with stage.worker(virtual):
+        await virtual.enqueue(new.bind("once"))
+        await trio.sleep(2)
+        assert await result(await virtual.enqueue(new.bind("later"))) == "later"

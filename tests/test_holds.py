@@ -203,19 +203,25 @@ async def test_a_retry_and_a_resume_are_found_among_many_held_keys(autojump_cloc
         await result(paused, 0.5)
 
 
-async def test_held_keys_are_not_visited_again_to_start_another(url, stage, monkeypatch):
-    monkeypatch.setattr(crowds, "rest_after", lambda held: 3600)
-    work = stage.task(rate_limit_per_key="100/s", max_concurrent_per_key=1, retry=ONCE)
+@pytest.mark.parametrize(("tasks", "keys"), [(1, 600), (6, 100)])
+async def test_held_keys_are_not_visited_again(url, stage, monkeypatch, tasks, keys):
+    async def rows_to_start_others(rest):
+        monkeypatch.setattr(crowds, "rest_after", lambda held: rest * (held > crowds.MANY_KEYS))
+        async with metered_client(url) as (client, meter), stage.worker(client):
+            for n in range(15):
+                call = works[0].bind("up").options(key=f"up {n % 10}")
+                await result((await client.enqueue_many([call] * 3))[-1])
+        return meter.rows
+
+    limits = {"rate_limit_per_key": "100/s", "max_concurrent_per_key": 1, "retry": ONCE}
+    works = [stage.task(f"task {n}", **limits) for n in range(tasks)]
     async with actors.open_client(url) as client:
-        await shut_out_keys(client, stage, work, 1000)
+        for work in works:
+            await shut_out_keys(client, stage, work, keys)
         async with stage.worker(client, grace=30):
-            await until(lambda: len(stage.ended) == 1000)
-    async with metered_client(url) as (client, meter), stage.worker(client):
-        for n in range(30):
-            jobs = await client.enqueue_many([work.bind("up").options(key=f"up {n % 20}")] * 3)
-            await result(jobs[-1])
-    assert stage.started.count("down") == 1000
-    assert meter.rows < 90 * 1000
+            await until(lambda: len(stage.ended) == 600)
+    assert 3 * await rows_to_start_others(3600) < await rows_to_start_others(0)
+    assert stage.started.count("down") == 600
 
 
 async def test_a_worker_whose_jobs_are_all_held_is_idle(client, stage):
@@ -243,3 +249,22 @@ async def test_idle_keys_leave_nothing_behind(url, client, stage):
         await idle(client)
         assert await client.purge(task=work) == 400
         await until(lambda: max(stored_rows(url).values()) < 100)
+
+
+async def test_a_chain_of_dependents_is_not_late_among_held_keys(autojump_clock, virtual, stage):
+    work = stage.task(rate_limit_per_key="20/s")
+    await shut_out_keys(virtual, stage, work, 1000)
+    async with stage.worker(virtual):
+        await trio.sleep(0.01)
+        calls = [work.bind("up").options(key="0")]
+        for n in range(1, 6):
+            calls.append(work.bind("up").options(key=str(n), depends_on=calls[-1:]))
+        await result((await virtual.enqueue_many(calls))[-1], 0.1)
+
+
+async def test_a_replacement_cannot_move_a_job_past_max_pending(url, stage):
+    call = stage.task().bind("x").options(unique_key="K", on_duplicate="replace")
+    async with actors.open_client(url, max_pending={"full": 1}) as client:
+        await client.enqueue_many([call, call.options(queue="full", unique_key="other")])
+        with pytest.raises(actors.QueueFull):
+            await client.enqueue(call.options(queue="full"))

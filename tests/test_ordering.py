@@ -1,5 +1,6 @@
 """Who goes next: priorities, FIFO and LIFO, weights and fair turns."""
 
+import itertools
 import random
 
 import pytest
@@ -145,3 +146,79 @@ async def test_a_worker_serves_only_its_queues(autojump_clock, virtual, stage):
         await stage.starts("b")
     assert [job.queue for job in await virtual.find(state=actors.State.PENDING)] == ["a"]
     assert stage.started == ["b"]
+
+
+@pytest.mark.parametrize(
+    "limit",
+    [{"max_concurrent": 1}, {"max_in_flight": 1}, {"max_concurrent_per_key": 1}],
+    ids="".join,
+)
+async def test_queues_share_a_limited_task_by_weight(client, stage, limit):
+    work = stage.task(**limit)
+    calls = [work.bind(queue).options(queue=queue, key="k") for queue in "ab" for _ in range(40)]
+    policies = {"b": QueuePolicy(weight=4)}
+    started = await drain(client, stage, calls, queue_policies=policies, concurrency=10)
+    assert started[:40].count("b") == pytest.approx(32, abs=2)
+
+
+async def test_a_queue_that_was_paused_has_saved_up_no_turns(autojump_clock, virtual, stage):
+    work = stage.task(rate_limit="1/s")
+    await virtual.enqueue_many([work.bind(queue).options(queue=queue) for queue in "ab"] * 100)
+    await virtual.pause(queue="b")
+    async with stage.worker(virtual):
+        await until(lambda: len(stage.started) >= 50, 100)
+        await virtual.resume(queue="b")
+        await virtual.wait_idle()
+    assert stage.started[52:72].count("a") == pytest.approx(10, abs=1)
+
+
+async def test_a_flood_in_one_task_does_not_hide_the_keys_of_another(client, stage):
+    fetch, mail = stage.task("fetch"), stage.task("mail")
+    calls = [fetch.bind("ash").options(key="ash")] * 30
+    calls += [mail.bind(key).options(key=key) for key in ("ash", "oak")]
+    assert (await drain(client, stage, calls)).index("oak") < 3
+
+
+@pytest.mark.parametrize("own_task", [False, True])
+@pytest.mark.parametrize("key", [None, "acme", "zeta", "\U0001f333"])
+async def test_keys_that_keep_rising_starve_no_other(client, stage, key, own_task):
+    numbers = iter(range(80))
+
+    def next_order():
+        return [order.bind().options(key=f"order {n:03}") for n in itertools.islice(numbers, 1)]
+
+    @actors.task(name="order")
+    async def order(label: str = "order") -> None:
+        stage.started.append(label)
+        if len(stage.started) == 10:
+            other = stage.tasks[1] if own_task else order
+            await client.enqueue(other.bind("other").options(key=key))
+        await client.enqueue_many(next_order())
+
+    stage.task("other")
+    stage.tasks.append(order)
+    started = await drain(client, stage, [call for _ in range(5) for call in next_order()])
+    assert started.index("other") < 10 + 4 * 5
+
+
+async def test_one_key_at_several_priorities_leaves_the_cap_to_others(
+    autojump_clock, virtual, stage
+):
+    work = stage.task(max_concurrent=3, max_concurrent_per_key=1)
+    stage.hold("a", "b", "c")
+    calls = [work.bind("a").options(key="a", priority=n) for n in (1, 2, 3)]
+    await virtual.enqueue_many(calls + [work.bind(key).options(key=key) for key in "bc"])
+    async with stage.worker(virtual):
+        await stage.starts("a", "b", "c")
+
+
+async def test_an_urgent_job_overtakes_a_bulk_drain_on_a_test_s_clock(
+    autojump_clock, virtual, stage
+):
+    work = stage.task()
+    await virtual.enqueue_many([work.bind("x")] * 3000)
+    async with virtual.events() as events, stage.worker(virtual):
+        await anext(events)
+        await virtual.enqueue(work.bind("urgent").options(priority=9))
+        await virtual.wait_idle()
+    assert stage.started.index("urgent") < 1000

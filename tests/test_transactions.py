@@ -267,3 +267,15 @@ def test_a_connection_in_pipeline_mode_is_refused(postgres_url):
     refused = pytest.raises(actors.ConfigError, match="pipeline")
     with connect(postgres_url) as connection, connection.pipeline(), refused:
         actors.enqueue_on(connection, [ship.bind(1)])
+
+
+@pytest.mark.parametrize("limit", [{"max_concurrent": 1}, {"rate_limit": "100/s"}], ids="".join)
+async def test_a_job_that_a_caller_has_locked_holds_up_no_other_key(postgres_url, stage, limit):
+    work = stage.task(**limit)
+    async with actors.open_client(postgres_url) as client:
+        await client.enqueue(replacing(work.bind("old").options(key="a")))
+        jobs = await client.enqueue_many(work.bind(key).options(key=key) for key in "bcb")
+        with connect(postgres_url) as caller:
+            actors.enqueue_on(caller, [replacing(work.bind("new").options(key="a"))])
+            async with stage.worker(client):
+                assert [await result(job) for job in jobs] == list("bcb")

@@ -114,8 +114,13 @@ class Gate:
         self.changed = True
 
     def can_retry(self) -> bool:
-        budget = self.limits.budget
-        return not budget or budget.as_budget().room(self.usage.budget_full_at, self.now) > 0
+        if not self.limits.budget:
+            return True
+        bucket = self.limits.budget.as_budget()
+        # A budget that was raised is at worst empty, whatever the old one had yet to regain.
+        if self.usage.budget_full_at > (empty := self.now + bucket.tolerance + bucket.interval):
+            self.usage.budget_full_at, self.changed = empty, True
+        return bucket.room(self.usage.budget_full_at, self.now) > 0
 
     def spend_retry(self) -> None:
         if self.limits.budget:

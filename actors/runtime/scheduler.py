@@ -25,6 +25,7 @@ _CONTENDED_SECONDS = 0.05
 # On a server, one batch can be claimed while the last runs and the one before is settled.
 _MOST_AT_ONCE = 500
 # Among this many jobs claimed at once, being a moment late for a new priority means nothing.
+# On a test's clock, though, a moment never passes.
 _BULK = 32
 
 
@@ -95,7 +96,7 @@ class Scheduler:
         failures, idle_until = 0, -math.inf
         while True:
             idle = trio.current_time() < idle_until
-            if not idle and self._wake.heard() and self.batch < _BULK:
+            if not idle and self._wake.heard() and (self.batch < _BULK or self._store.solitary):
                 survey = None
             request = self._request(survey)
             try:

@@ -3,23 +3,22 @@
 import math
 import time
 from collections import deque
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from itertools import groupby
 from operator import attrgetter
 from typing import NamedTuple
 
 from actors.rules.errors import Contended
-from actors.rules.gate import Gate, Scope, Usage
-from actors.rules.policy import Limits
+from actors.rules.gate import Scope
 from actors.rules.records import EventKind
 from actors.rules.values import MAX_COUNT, MAX_ID
 from actors.rules.work import Claim, Origin
-from actors.store import crowds, lanes, leases
-from actors.store.crowds import MANY_KEYS, Crowd
+from actors.store import lanes, leases
 from actors.store.hints import Topic
 from actors.store.lanes import Lane, Line
 from actors.store.limits import Gates
+from actors.store.search import Search
 from actors.store.sql import Operation
 from actors.store.transaction import Transaction
 from actors.store.turns import Turns
@@ -113,6 +112,7 @@ class _Offer(NamedTuple):
     lanes: list[Lane]
     depth: int  # How many jobs of each lane to look at first.
     lifo: bool
+    cut_short: list[Line]  # Those that may have more open lanes than these.
 
 
 class _Claiming:
@@ -123,10 +123,8 @@ class _Claiming:
         self.result = result
         self.gates = Gates(tx)
         self.max_rank = MAX_COUNT if request.min_priority is None else -request.min_priority
-        self.bulkheads = {
-            task: Gate(("", task, ""), Limits(cap=MAX_COUNT), Usage(), 0, False, MAX_COUNT - room)
-            for task, room in request.room_here.items()
-        }
+        self.search = Search(self.gates, turns, request.room_here, self.max_rank)
+        result.holds = self.search.holds
 
     def run(self, lines: list[Line]) -> Operation[None]:
         names = [(line.queue, line.task) for line in lines]
@@ -136,57 +134,41 @@ class _Claiming:
         if self.request.takes_suspect:
             yield from self._take_suspect([line for line in lines if line.has_suspects])
         queues: dict[str, list[Line]] = {}
+        search = self.search
         for line in lines:
-            if line.head and line.rank <= self.max_rank and self._is_open(self._gates_of(line)):
+            if line.head and line.rank <= self.max_rank and search.is_open(search.gates_of(line)):
                 queues.setdefault(line.queue, []).append(line)
-
-        served = self.turns.begin(queues, self.tx.now)
-        while served and (wanted := self.result.slots - len(self.result.claims)):
-            weights = {queue: self.gates.policy(queue).weight for queue in served}
-            per_weight = wanted / sum(weights.values())
-            offers: list[_Offer] = []
-            for queue in sorted(served, key=served.__getitem__):
-                if share := min(wanted, math.ceil(per_weight * weights[queue])):
-                    offers.append((yield from self._offer(queue, queues[queue], share)))
-                    wanted -= share
-            yield from self._look_ahead(offers)
-            for offer in offers:
-                got = yield from self._pick(offer)
-                served[offer.queue] += got / weights[offer.queue]
-                if got < offer.share:
-                    del served[offer.queue]
-            yield from self._take([lane for offer in offers for lane in offer.lanes if lane.taken])
+        while queues and (wanted := self.result.slots - len(self.result.claims)):
+            yield from self._share_out(wanted, queues)
         yield from self.gates.save()
 
-    def _gates_of(self, line: Line) -> list[Gate]:
-        gates = self.gates.of_line(line.queue, line.task)
-        return [*gates, self.bulkheads[line.task]] if line.task in self.bulkheads else gates
-
-    def _is_open(self, gates: list[Gate]) -> bool:
-        """Whether all have room. For one that has none, note when to look again."""
-        is_open = True
-        for gate in gates:
-            if gate.room <= 0:
-                is_open = False
-                if gate.until < math.inf:
-                    self.result.holds[Scope(*gate.scope)] = gate.until - self.tx.now
-        return is_open
-
-    def _sort_out(self, line: Line, found: list[Lane]) -> Operation[tuple[list[Lane], list[Lane]]]:
-        """Give the lanes their gates, and return those that are open and those that are held."""
-        shared = self._gates_of(line)
-        if keys := [lane.key for lane in found if lane.key]:
-            yield from self.gates.open_keys(line.task, keys)
-        admissible: list[Lane] = []
-        held: list[Lane] = []
-        for lane in found:
-            lane.gates = shared + self.gates.of_key(line.queue, line.task, lane.key)
-            (admissible if self._is_open(lane.gates) else held).append(lane)
-        return admissible, held
+    def _share_out(self, wanted: int, queues: dict[str, list[Line]]) -> Operation[None]:
+        """Offer the slots to the queues by weight, and strike off the lines that have no more."""
+        weights = {queue: self.gates.policy(queue).weight for queue in queues}
+        per_weight = wanted / sum(weights.values())
+        offers: list[_Offer] = []
+        for queue in self.turns.queues_in_turn(queues):
+            if share := min(wanted, math.ceil(per_weight * weights[queue])):
+                offers.append((yield from self._offer(queue, queues[queue], share)))
+                wanted -= share
+        yield from self._look_ahead(offers)
+        served, filled = {}, []
+        for offer in offers:
+            if got := (yield from self._pick(offer)):
+                served[offer.queue] = got / weights[offer.queue]
+            if got == offer.share:
+                filled.append(offer.queue)
+            elif offer.cut_short:
+                queues[offer.queue] = offer.cut_short
+                self.search.pass_over(offer.lanes)
+            else:
+                del queues[offer.queue]
+        self.turns.charge(served, filled)
+        yield from self._take([lane for offer in offers for lane in offer.lanes if lane.taken])
 
     def _take_suspect(self, lines: list[Line]) -> Operation[None]:
         for line in lines:
-            admissible, _ = yield from self._sort_out(line, (yield from lanes.suspects(line)))
+            admissible, _ = yield from self.search.sort_out(line, (yield from lanes.suspects(line)))
             for lane in admissible:
                 yield from lanes.peek_heads(self.tx, [lane])
                 if lane.ahead and lane.rank <= self.max_rank:
@@ -194,62 +176,23 @@ class _Claiming:
                     yield from self._take([lane])
                     return
 
-    def _open_lanes(self, line: Line, wanted: int) -> Operation[list[Lane]]:
-        """The line's next `wanted` open lanes, in turn."""
-        assert line.head
-        if not line.several:
-            return (yield from self._sort_out(line, [Lane(line, line.rank, line.key, line.head)]))[
-                0
-            ]
-        tx, scope = self.tx, Scope(line.queue, line.task)
-        crowd = self.turns.crowds.pop(scope, None)
-        if crowd and (yield from crowd.catch_up(tx, line)):
-            found, held, _ = yield from self._search(line, wanted, crowd.walk)
-            crowd.set_aside(held, tx.now)
-            key, look_at = crowd.next_look()
-            self.result.holds[scope._replace(key=key)] = look_at - tx.now
-            self.turns.crowds[scope] = crowd
-        else:
-            found, held, seen_all = yield from self._search(line, wanted, lanes.walk)
-            if seen_all and len(held) > MANY_KEYS:
-                newest = crowd.newest if crowd else (yield from crowds.newest_job())
-                self.turns.crowds[scope] = Crowd(found, held, newest, tx.now)
-        return found[:wanted]
-
-    def _search(
-        self, line: Line, wanted: int, walk: Callable[..., Operation[list[Lane]]]
-    ) -> Operation[tuple[list[Lane], list[Lane], bool]]:
-        """Open lanes in turn, the held ones among them, and whether those are all there are."""
-        found: list[Lane] = []
-        held: list[Lane] = []
-        for after, end in lanes.in_turn(self.turns.keys_of(line.queue, line.task), self.max_rank):
-            more = not lanes.beyond(line.rank, line.key, end)
-            while more and len(found) < wanted:
-                steps = min(wanted - len(found) + len(held), 5000)
-                walked = yield from walk(self.tx, line, after, end, steps)
-                admissible, closed = yield from self._sort_out(line, walked)
-                found += admissible
-                held += closed
-                if len(held) > MANY_KEYS:  # It is worth going on, to spare later claims the walk.
-                    wanted = max(wanted, len(held) // 8)
-                if more := len(walked) == steps:
-                    after = walked[-1].rank, walked[-1].key
-        return found, held, len(found) < wanted
-
     def _offer(self, queue: str, lines: list[Line], share: int) -> Operation[_Offer]:
         found: list[Lane] = []
+        cut_short = []
         for line in lines:
-            if self._is_open(gates := self._gates_of(line)):
+            if self.search.is_open(gates := self.search.gates_of(line)):
                 most = min([share, *[gate.room for gate in gates]])
-                found += yield from self._open_lanes(line, most)
-        last = self.turns.keys_of(queue)
+                own = yield from self.search.open_lanes(line, most)
+                found += own
+                if line.several and len(own) == most:
+                    cut_short.append(line)
         if len(lines) > 1:  # Each line's own lanes come in turn already.
-            found.sort(key=lambda x: (x.rank, x.rank in last and x.key <= last[x.rank], x.key))
+            self.turns.sort(queue, found)
         # To merge lanes, it takes a look one job past the share of each.
         depth = math.ceil(share / (len(found) or 1)) + (len(lines) > 1 and share > 1)
         if depth > 1:
             depth = min(depth, max((lane.room for lane in found), default=0))
-        return _Offer(queue, share, found, depth, self.gates.policy(queue).lifo)
+        return _Offer(queue, share, found, depth, self.gates.policy(queue).lifo, cut_short)
 
     def _look_ahead(self, offers: list[_Offer]) -> Operation[None]:
         alike: dict[tuple[int, bool], list[Lane]] = {}
@@ -258,6 +201,9 @@ class _Claiming:
                 lane.edge = MAX_ID
             if offer.lanes:
                 alike.setdefault((offer.depth, offer.lifo), []).extend(offer.lanes)
+        every = [lane for offer in offers for lane in offer.lanes]
+        if probing := [lane for lane in every for gate in lane.gates if gate.probing]:
+            yield from lanes.start_at_least_failed(probing)
         for (depth, lifo), found in alike.items():
             if depth == 1 and not lifo and all(lane.line.several for lane in found):
                 # The walk has just named the first job of each.
@@ -268,16 +214,15 @@ class _Claiming:
 
     def _pick(self, offer: _Offer) -> Operation[int]:
         """Admit up to a queue's share of jobs: by priority, then keys in turn, then by age."""
-        queue, share, found, _, lifo = offer
+        queue, share, found, _, lifo, _ = offer
         wanted = share
-        for rank, equals in groupby(found, attrgetter("rank")):
+        for _, equals in groupby(found, attrgetter("rank")):
             ring = deque([list(group) for _, group in groupby(equals, attrgetter("key"))])
-            last: dict[str, str] = {}
+            last: dict[str, Lane] = {}  # By task, and for the whole queue.
             while wanted and ring:
                 group = ring.popleft()
-                key, count = group[0].key, 1 if ring else wanted
-                first = group[0]
-                if count == len(group) == 1 and first.ahead and self._is_open(first.gates):
+                first, count = group[0], 1 if ring else wanted
+                if count == len(group) == 1 and first.ahead and self.search.is_open(first.gates):
                     got = first.take(1)
                 else:
                     got = yield from self._pick_oldest(
@@ -286,17 +231,20 @@ class _Claiming:
                 wanted -= got
                 if got == count:
                     ring.append(group)
+                # The key has had its turn in each task, whichever of them had the oldest job.
                 for lane in group if got else ():
+                    if lane.line.several:
+                        last[lane.line.task] = lane
                     if lane.taken:
-                        last[""] = last[lane.line.task if lane.line.several else ""] = key
-            for task, key in last.items():
-                self.turns.remember(Scope(queue, task), rank, key)
+                        last[""] = lane
+            for task, lane in last.items():
+                yield from self.turns.pass_on(Scope(queue, task), lane)
         return share - wanted
 
     def _pick_oldest(self, group: list[Lane], count: int, depth: int, lifo: bool) -> Operation[int]:
         """Admit up to `count` jobs of one key, in order across its tasks."""
         wanted = count
-        while wanted and (group := [lane for lane in group if self._is_open(lane.gates)]):
+        while wanted and (group := [lane for lane in group if self.search.is_open(lane.gates)]):
             if empty := [lane for lane in group if not lane.ahead and not lane.drained]:
                 most = min(max(depth, wanted), max(lane.room for lane in empty))
                 yield from lanes.peek(self.tx, empty, most, lifo=lifo)

@@ -120,7 +120,8 @@ def enqueue(
             ),
         )
     if max_pending:
-        yield from _check_room(tx, max_pending, [placements[entry] for entry in batch.new])
+        moved = [n for holder, n in batch.replaced.items() if holder.queue != placements[n].queue]
+        yield from _check_room(tx, max_pending, [placements[n] for n in (*batch.new, *moved)])
     yield from batch.write()
 
     ids = list(batch.ids)

@@ -34,7 +34,8 @@ _IN_LINE = "queue = line.queue AND task = line.task"
 _SURVEY = f"""
     SELECT line.queue, line.task, head.rank, head.key, head.id,
         coalesce({", ".join(_next_lane("id", _IN_LINE, "head"))}),
-        (SELECT 1 FROM actors_jobs WHERE {SUSPECT} AND {_IN_LINE} LIMIT 1)
+        (SELECT 1 FROM actors_jobs WHERE {SUSPECT} AND {_IN_LINE} LIMIT 1),
+        (SELECT max(id) FROM actors_jobs)
     FROM (
         SELECT queue, task FROM actors_counts GROUP BY queue, task HAVING sum(pending) > 0
     ) AS line LEFT JOIN actors_jobs head ON head.id = {{one}}(
@@ -59,6 +60,18 @@ _VISIT = f"""
         SELECT id FROM {_READY_JOBS}
             AND queue = :queue AND task = :task AND rank = r.rank AND key = r.key
         ORDER BY {{place}} LIMIT 1
+    ) FROM {{rows}}"""
+_OLDER = f"""
+    SELECT key FROM {_READY_JOBS} AND queue = :queue AND task = :task AND rank = :rank
+        AND key > :key AND {{place}} <= :newest
+    ORDER BY key, {{place}} LIMIT 1"""
+_LEAST_FAILED = f"""
+    SELECT r.n, (
+        SELECT id FROM (
+            SELECT id, failures FROM {_READY_JOBS}
+                AND queue = r.queue AND task = r.task AND rank = r.rank AND key = r.key
+            ORDER BY {{place}} LIMIT 200
+        ) AS first ORDER BY failures, id LIMIT 1
     ) FROM {{rows}}"""
 _PEEK = f"""
     SELECT r.n, {{list_begin}}
@@ -85,6 +98,7 @@ class Line:
     head: int | None
     several: int | None  # Whether it has more lanes.
     has_suspects: int | None
+    newest: int  # The highest id of any job.
 
 
 @dataclass(slots=True)
@@ -92,11 +106,15 @@ class Lane:
     line: Line
     rank: int
     key: str
-    edge: int  # The next job to look at has this id or lies beyond it.
+    head: int  # No job of it had a lower id when it was found.
+    edge: int = field(init=False)  # The next job to look at has this id or lies beyond it.
     gates: list[Gate] = field(default_factory=list)
     ahead: list[int] = field(default_factory=list)  # Jobs seen and locked, the next one last.
     taken: list[int] = field(default_factory=list)
     drained: bool = False
+
+    def __post_init__(self) -> None:
+        self.edge = self.head
 
     @property
     def room(self) -> int:
@@ -156,6 +174,23 @@ def in_turn(last_keys: Mapping[int, str], max_rank: int) -> Iterator[tuple[Posit
             yield (rank - 1, None), (rank, key)
             start = rank, None
     yield start, (max_rank, None)
+
+
+def skip_newer(lane: Lane, newest: int) -> Operation[str | None]:
+    """A key just short of the next one after the lane's that has a job up to an id, if any has."""
+    place = {"queue": lane.line.queue, "task": lane.line.task, "rank": lane.rank, "key": lane.key}
+    for (key,) in (yield _OLDER, {**place, "newest": newest}):
+        below = min(ord(key[-1]) - 1, 0xD7FF)  # No database takes a surrogate, or NUL.
+        return max(lane.key, str(key[:-1]) + (f"{below:c}\U0010ffff" if below else ""))
+    return None
+
+
+def start_at_least_failed(lanes: Sequence[Lane]) -> Operation[None]:
+    """A breaker's probe tests the service, and so must not be one bad job again and again."""
+    places = [(each.line.queue, each.line.task, each.rank, each.key) for each in lanes]
+    rows = Rows.of("queue task rank key", places, n=range(len(lanes)))
+    for n, job in (yield _LEAST_FAILED, {"rows": rows}):
+        lanes[n].edge = job or lanes[n].edge
 
 
 def peek_heads(tx: Transaction, lanes: Sequence[Lane]) -> Operation[None]:

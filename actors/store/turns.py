@@ -1,42 +1,78 @@
 """Whose turn it is among queues and keys. A worker keeps this from one claim to the next."""
 
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
-from typing import Any
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
 
 from actors.rules.gate import Scope
-from actors.store.crowds import Crowd
+from actors.store import lanes
+from actors.store.crowds import Crowds
+from actors.store.lanes import Lane, Line
+from actors.store.sql import Operation
 
 _SCOPES_REMEMBERED, _RANKS_REMEMBERED = 2000, 8
-_CROWD_KEPT_SECONDS = 2.0  # Past its use, for the next to take over from.
 
 
-@dataclass
+class _Round(NamedTuple):
+    """One pass over the keys of a rank, in their order.
+
+    It is for the keys that had jobs when it began. Otherwise keys that keep rising, as order
+    numbers do, would make it last for ever.
+    """
+
+    last_key: str
+    newest: int  # The highest job id when it began.
+
+
 class Turns:
-    served: dict[str, float] = field(default_factory=dict)  # Jobs by weight, of busy queues.
-    # The key that was served last at each rank: of a whole queue, and of each task in it.
-    last_keys: dict[Scope, dict[int, str]] = field(default_factory=dict)
-    crowds: dict[Scope, Crowd] = field(default_factory=dict)
+    def __init__(self) -> None:
+        self.crowds = Crowds()
+        # Fair queueing: jobs by weight, on a scale whose present is `_level`.
+        self._served: dict[str, float] = {}
+        self._level = 0.0
+        self._rounds: dict[Scope, dict[int, _Round]] = {}  # Of a queue, and of each task in it.
 
-    def begin(self, queues: Collection[str], now: float) -> dict[str, float]:
-        """`served` for these queues. One that was idle joins the busy ones with no credit saved."""
-        self.crowds = {
-            line: crowd
-            for line, crowd in self.crowds.items()
-            if now < crowd.good_until + _CROWD_KEPT_SECONDS
+    def queues_in_turn(self, queues: Iterable[str]) -> list[str]:
+        return sorted(queues, key=lambda queue: self._served.get(queue, -math.inf))
+
+    def charge(self, served: Mapping[str, float], filled: Iterable[str]) -> None:
+        """Count jobs by weight. A queue that was idle or held has no credit saved."""
+        starts = {queue: max(self._served.get(queue, 0.0), self._level) for queue in served}
+        for queue, amount in served.items():
+            _put_last(self._served, queue, starts[queue] + amount, _SCOPES_REMEMBERED)
+        # Only a queue that could use its whole share shows how far behind a busy one is.
+        busy = [starts[queue] for queue in filled]
+        self._level = min(busy) if busy else max(starts.values(), default=self._level)
+
+    def last_keys(self, line: Line) -> dict[int, str]:
+        rounds = self._rounds.get(Scope(line.queue, line.task), {})
+        return {rank: each.last_key for rank, each in rounds.items()}
+
+    def sort(self, queue: str, found: list[Lane]) -> None:
+        """Put the lanes of several tasks in turn: those left in this round, then the next's."""
+        rounds = self._rounds.get(Scope(queue), {})
+        left = {
+            (lane.rank, lane.key)
+            for lane in found
+            if (current := rounds.get(lane.rank))
+            and current.last_key < lane.key
+            and lane.head <= current.newest
         }
-        level = min((self.served[queue] for queue in queues if queue in self.served), default=0.0)
-        self.served = {queue: n - level for queue, n in self.served.items() if queue in queues}
-        for queue in queues:
-            self.served.setdefault(queue, 0.0)
-        return self.served
+        found.sort(key=lambda lane: (lane.rank, (lane.rank, lane.key) not in left, lane.key))
 
-    def keys_of(self, queue: str, task: str = "") -> Mapping[int, str]:
-        return self.last_keys.get(Scope(queue, task), {})
-
-    def remember(self, scope: Scope, rank: int, key: str) -> None:
-        _put_last(self.last_keys, scope, self.last_keys.get(scope, {}), _SCOPES_REMEMBERED)
-        _put_last(self.last_keys[scope], rank, key, _RANKS_REMEMBERED)
+    def pass_on(self, scope: Scope, lane: Lane) -> Operation[None]:
+        """Note that the lane's key has had its turn."""
+        rounds = self._rounds.get(scope, {})
+        _put_last(self._rounds, scope, rounds, _SCOPES_REMEMBERED)
+        current = rounds.pop(lane.rank, None)
+        key: str | None = lane.key
+        if not current or lane.key <= current.last_key:
+            current = _Round(lane.key, max(lane.line.newest, lane.head))
+        elif lane.head > current.newest:
+            # A queue's keys come sorted with those of this round first. A task's come as stored.
+            key = (yield from lanes.skip_newer(lane, current.newest)) if scope.task else None
+        if key is not None:
+            _put_last(rounds, lane.rank, _Round(key, current.newest), _RANKS_REMEMBERED)
 
 
 def _put_last(recent: dict[Any, Any], key: object, value: object, most: int) -> None:
