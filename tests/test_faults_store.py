@@ -38,7 +38,7 @@ async def claim_and_go_silent(client, url):
     request = Request(leases.first_token(worker_id), 1, [double.name])
     [claimed] = (await store.write(claim, request, Turns())).claims
     sql(url, "UPDATE actors_workers SET heartbeat_at = heartbeat_at - 61")
-    assert await store.read(leases.find_silent, 60) == [worker_id]
+    assert await store.read(leases.find_silent) == {worker_id: 60}
     return worker_id, claimed
 
 

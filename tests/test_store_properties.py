@@ -110,7 +110,7 @@ class Actor:
         await self.store.write(silence, self.id)
         rescued = 0
         # A job that another transaction has locked is left for the next round.
-        while self.id in await self.store.read(leases.find_silent, 1000.0):
+        while self.id in await self.store.read(leases.find_silent):
             rescued += (await self.store.write(leases.rescue, self.id, 1000.0) or ("", 0))[1]
         assert rescued == len(self.held)
         self.stale, self.held = self.stale + self.held, []

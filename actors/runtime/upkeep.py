@@ -13,6 +13,7 @@ import trio
 from trio.lowlevel import enable_ki_protection
 
 from actors.rules.errors import Contended
+from actors.rules.pulse import Pulse
 from actors.rules.values import printable
 from actors.rules.work import Claim, NewJob
 from actors.runtime.context import Surroundings
@@ -47,8 +48,9 @@ class Upkeep:
     stop_attempts: Callable[[Iterable[Claim]], None]
     # Chores take turns on one connection. Heartbeats and rescues wait for none of them.
     _turn: trio.Lock = field(default_factory=trio.Lock)
-    _healthy_since: float = math.inf
-    _last_beat: float = -math.inf
+
+    def __post_init__(self) -> None:
+        self._pulse = Pulse(self.settings.beat)
 
     async def _read(self, operation: Callable[..., Operation[T]], *args: Any) -> T:
         return await self.lease.insist(lambda: self._try(operation, *args, write=False))
@@ -76,17 +78,13 @@ class Upkeep:
     ) -> None:
         lease, beat = self.settings.lease, self.settings.beat
         timeout = max(lease / 3, _SHORTEST_TIMEOUT)
-        last = self._healthy_since = trio.current_time()
         while True:
             renewed = await self.lease.insist(
                 lambda: self.store.try_once(
                     leases.renew, self.lease.worker_id, report(), timeout=timeout
                 )
             )
-            now = trio.current_time()
-            if now - last > lease * 0.6:
-                self._healthy_since = now
-            last = self._last_beat = now
+            self._pulse.beat(trio.current_time())
             if not renewed:
                 logger.warning(
                     "the lease ran out, and other workers took %d jobs", len(self.lease.held)
@@ -115,20 +113,15 @@ class Upkeep:
     async def rescue(self) -> None:
         while True:
             await trio.sleep(self.store.every(self.settings.beat))
-            for worker_id in await self._read(leases.find_silent, self._healthy_for()):
-                if lost := await self._unless_locked(functools.partial(self._rescue, worker_id)):
+            for silent in (await self._read(leases.find_silent)).items():
+                if lost := await self._unless_locked(functools.partial(self._rescue, *silent)):
                     name, jobs = lost
                     logger.warning("worker %s went silent; rescued %d jobs", printable(name), jobs)
 
-    async def _rescue(self, worker_id: int) -> tuple[str, int] | None:
+    async def _rescue(self, worker_id: int, lease: float) -> tuple[str, int] | None:
         # Asked afresh at each try, since the store may go away in between.
-        return await self.lease.call(leases.rescue, worker_id, self._healthy_for())
-
-    def _healthy_for(self) -> float:
-        """How long this worker's heartbeats have been getting through without a gap."""
-        now = trio.current_time()
-        unbroken = now - self._last_beat < self.settings.lease * 0.6
-        return now - self._healthy_since if unbroken else 0.0
+        healthy_for = self._pulse.unbroken_for(lease, trio.current_time())
+        return await self.lease.call(leases.rescue, worker_id, healthy_for)
 
     @enable_ki_protection
     async def deliver_cancels(self) -> None:

@@ -26,11 +26,12 @@ _REGISTER = """
 _RENEW = """
     UPDATE actors_workers SET heartbeat_at = :now, report = :report
     WHERE id = :id AND lease > 0 RETURNING 1"""
-_IS_SILENT = "heartbeat_at + lease < :now AND lease <= :healthy_for"
-_SILENT = f"SELECT id FROM actors_workers WHERE {_IS_SILENT}"
-_EVICT = f"""
-    UPDATE actors_workers SET lease = 0
-    WHERE id IN ({_SILENT} AND id = :id {{skip}}) RETURNING profile"""
+_SILENT = "SELECT id, lease FROM actors_workers WHERE heartbeat_at + lease < :now"
+_EVICT = """
+    UPDATE actors_workers SET lease = 0 WHERE id IN (
+        SELECT id FROM actors_workers
+        WHERE id = :id AND heartbeat_at + lease < :now AND lease <= :healthy_for {skip}
+    ) RETURNING profile"""
 _LOCK = "SELECT 1 FROM actors_workers WHERE id = :id {lock}"
 _RETIRE = "DELETE FROM actors_workers WHERE id = :id"
 _HELD = "SELECT id FROM actors_jobs WHERE state = 'running' AND token BETWEEN :low AND :high"
@@ -63,15 +64,18 @@ def renew(tx: Transaction, worker_id: int, report: Mapping[str, Any]) -> Operati
     return bool((yield _RENEW, {"id": worker_id, "now": tx.now, "report": json.dumps(report)}))
 
 
-def find_silent(tx: Transaction, healthy_for: float) -> Operation[list[int]]:
-    """Workers that stayed silent for their whole lease while the store was there to hear them."""
-    return [each for (each,) in (yield _SILENT, {"now": tx.now, "healthy_for": healthy_for})]
+def find_silent(tx: Transaction) -> Operation[dict[int, float]]:
+    """The lease of each worker that has been silent for all of it."""
+    return dict((yield _SILENT, {"now": tx.now}))
 
 
 def rescue(
     tx: Transaction, worker_id: int, healthy_for: float
 ) -> Operation[tuple[str, int] | None]:
-    """Take a silent worker's jobs back. Returns its name and how many, unless all are locked."""
+    """Take back the jobs of a worker that was silent while the store was there to hear it.
+
+    Returns its name and how many, unless all of them are locked.
+    """
     evicted = yield _EVICT, {"id": worker_id, "now": tx.now, "healthy_for": healthy_for}
     if not evicted:
         return None
