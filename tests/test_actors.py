@@ -94,7 +94,7 @@ async def finalize(count, limit, error_for=lambda ids: None):
         with channel:
             await channel.send(Outcome(claim(job_id), Ending.COMPLETED))
 
-    store = SimpleNamespace(try_once=try_once, shares_commits=True)
+    store = SimpleNamespace(try_once=try_once, shares_commits=True, closed=False)
     actor = finalizer.Finalizer(store, Lease(store, 1), Tally(), limit)
     send_outcomes, outcomes = trio.open_memory_channel(2)
     send_freed, freed = trio.open_memory_channel(count)

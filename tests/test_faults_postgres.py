@@ -192,6 +192,17 @@ async def test_a_worker_leaves_a_server_that_has_gone_silent(client, proxied, pr
     assert (await job.info()).state == "running"
 
 
+async def test_a_read_from_a_silent_server_can_be_cancelled(client, proxied, proxy):
+    job = proxied.job((await client.enqueue(echo.bind("a"))).id)
+    proxy.silence(b"ISOLATION LEVEL")
+    started = trio.current_time()
+    with trio.move_on_after(0.1) as scope:
+        await job.info()
+    assert scope.cancelled_caught
+    assert trio.current_time() - started < 20, "it waited for the reply's own timeout"
+    assert (await job.info()).state == "pending"
+
+
 async def test_everything_works_behind_pgbouncer(cluster, url, record):
     if find_pgbouncer() is None:
         missing("PgBouncer")

@@ -190,6 +190,8 @@ async def run_client(client: Client) -> AsyncIterator[Client]:
             yield client
         finally:
             waiting.cancel()
+            for subscription in client._subscribers:
+                subscription._close()
 
 
 @asynccontextmanager

@@ -45,6 +45,8 @@ class Lease:
 
     async def back_off(self, error: StoreError, failures: int) -> None:
         """Wait before the store is tried again: never so long that the lease could run out."""
+        if self._store.closed:
+            raise error
         now = trio.current_time()
         # A lock that is taken for a moment is no news.
         lasting = failures > 8 or (failures > 3 and not isinstance(error, Contended))

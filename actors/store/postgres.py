@@ -135,6 +135,9 @@ class PostgresDriver:
             # The others have most likely gone the same way, and each would cost a timeout.
             await self._drop([session, *self._idle])
             raise
+        except (trio.Cancelled, KeyboardInterrupt):
+            await self._drop([session])  # It may be in the middle of a statement.
+            raise
         finally:
             reusable = not session.connection.is_closed() and len(self._idle) < _MOST_IDLE
             if reusable and not session.connection.is_in_transaction():

@@ -14,6 +14,7 @@ _KINDS: dict[str, type[StoreError]] = {
     "40": Contended,  # Deadlock.
     "53300": StoreAway,  # Too many connections.
     "54": Rejected,
+    "55000": StoreAway,  # The database takes no connections for now.
     "55P03": Contended,  # Lock timeout.
     "57": StoreAway,  # Shutting down or starting.
     "P0": Rejected,  # Raised by a trigger.

@@ -68,7 +68,9 @@ class Store:
         self._queue: list[_Request] = []
         self._riders: list[_Request] = []
         self._queued = Bell()
-        self._closed = False
+        self.closed = False
+        self._in_flight = 0
+        self._landed = Bell()
         # Workers' calls do not count, so users who wait for locks cannot starve a heartbeat.
         self._user_calls = trio.Semaphore(_MOST_USER_CONNECTIONS)
 
@@ -141,7 +143,9 @@ class Store:
                 if share:
                     return await self._share(request, self._queue)
                 async with self._user_calls:
-                    return (await self._run([request]))[0]
+                    # A server can keep a read waiting, and nothing is lost by cancelling one.
+                    shield = request.write or self.shares_commits
+                    return (await self._run([request], shield=shield))[0]
             except _TryAlone:
                 share = False
             except (StoreAway, Contended) as error:
@@ -164,7 +168,7 @@ class Store:
     async def _commit_shared(self) -> None:
         """Whatever gathers while one commit is under way shares the next."""
         with trio.CancelScope(shield=True):
-            while self._queue or not self._closed:
+            while self._queue or not self.closed:
                 if not self._queue:
                     await self._queued.wait(math.inf)
                 batch = self._queue[:_MOST_SHARERS]
@@ -173,6 +177,8 @@ class Store:
                     batch += self._riders
                     self._riders.clear()
                     await self._answer(batch)
+            while self._in_flight:  # The driver must outlive the calls of other tasks too.
+                await self._landed.wait(math.inf)
 
     async def _answer(self, batch: list[_Request]) -> None:
         for request in batch:
@@ -190,7 +196,7 @@ class Store:
             trio.lowlevel.reschedule(request.task, reply)
 
     @enable_ki_protection
-    async def _run(self, requests: list[_Request]) -> list[Any]:
+    async def _run(self, requests: list[_Request], *, shield: bool = True) -> list[Any]:
         self._check_open()
         wanted, write = self.wanted_events(), requests[0].write
         opened: list[Transaction] = []
@@ -208,12 +214,17 @@ class Store:
             yield from tx.write_counts()
             return results
 
+        self._in_flight += 1
         try:
-            with trio.CancelScope(shield=True):
+            with trio.CancelScope(shield=shield):
                 results = await self.driver.transact(work, write=write, timeout=requests[0].timeout)
         except InDoubt as error:
             error.transaction = opened[0] if opened else None
             raise
+        finally:
+            self._in_flight -= 1
+            if self.closed:
+                self._landed.ring()
         if write:
             self.publish(opened[0])
         return results
@@ -225,7 +236,7 @@ class Store:
         self.on_commit(tx)
 
     def _check_open(self) -> None:
-        if self._closed:
+        if self.closed:
             raise StoreError(CLOSED)
 
     @enable_ki_protection
@@ -264,6 +275,6 @@ async def open_store(
                 await store.write(schema.migrate)
             yield store
         finally:
-            store._closed = True
+            store.closed = True
             store._queued.ring()
             relaying.cancel()
