@@ -6,7 +6,7 @@ import pytest
 
 import actors
 from actors.client import bulk
-from actors.store import pruning
+from actors.store import pruning, steering
 from tests.support.effort import metered_client
 from tests.support.stage import ONCE, states
 from tests.support.waiting import idle, reaches, result
@@ -121,3 +121,15 @@ async def test_a_replayed_parent_under_a_completed_root_keeps_its_children(clien
         assert await client.purge(state="completed") == 0
         stage.release()
         assert await result(middle) == ["quick", "slow"]
+
+
+async def test_a_job_that_has_left_the_state_since_it_was_listed_is_spared(client, stage):
+    stage.hold("x")
+    jobs = await client.enqueue_many([stage.task().bind("x")] * 2)
+    async with stage.worker(client, concurrency=1):
+        await stage.starts("x")
+        ids = [job.id for job in jobs]
+        assert await client._store.write(steering.cancel_listed, ids, "pending") == 1
+        stage.release()
+        await idle(client)
+    assert await states(*jobs) == ["completed", "cancelled"]

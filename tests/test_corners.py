@@ -17,6 +17,7 @@ import pytest
 import trio
 
 import actors
+from actors.rules.pulse import Pulse
 from actors.testing import open_test_client, run_job
 from tests.support.effort import metered_client
 from tests.support.waiting import idle, reaches, until
@@ -251,3 +252,69 @@ async def test_a_worker_needs_a_client():
     with pytest.raises(actors.ConfigError, match="takes a client, not a str"):
         async with actors.open_worker("jobs.db", [nothing]):
             pass
+
+
+class RateLimited(actors.RetryAfter):
+    def __init__(self, seconds):
+        super().__init__(seconds)
+        self.seconds = seconds
+
+
+@dataclass(frozen=True)
+class Frozen(Exception):
+    pass
+
+
+def nested(depth):
+    return functools.reduce(lambda error, _: ExceptionGroup("", [error]), range(depth), OSError())
+
+
+@pytest.mark.parametrize(
+    ("act", "stored"),
+    [
+        (lambda: RateLimited(1), "RateLimited"),
+        (Frozen, "Frozen"),
+        (lambda: actors.RetryAfter(10**5000), "ValueError"),
+        (lambda: nested(1500), "RecursionError"),
+        (lambda: actors.current_job().progress(0, decimal.Decimal(0)), "ConfigError"),
+    ],
+)
+async def test_an_odd_error_fails_only_its_job(client, act, stored):
+    @actors.task(retry=actors.Retry(attempts=1))
+    def odd() -> None:
+        raise act()
+
+    async with actors.open_worker(client, [odd]):
+        info = await reaches(await client.enqueue(odd.bind()), "dead")
+    assert [error.type for error in info.errors] == [stored]
+
+
+async def test_a_replayed_job_shows_nothing_of_its_last_run(client):
+    @actors.task
+    async def halfway() -> None:
+        actors.current_job().progress(1, 2)
+        raise actors.GiveUp("no")
+
+    job = await client.enqueue(halfway.bind())
+    async with actors.open_worker(client, [halfway]):
+        assert (await reaches(job, "dead")).progress
+    await job.replay()
+    info = await job.info()
+    assert (info.progress, info.started_at) == (None, None)
+
+
+def test_a_gap_is_judged_by_the_lease_of_the_silent_worker():
+    pulse = Pulse(beat=1)
+    for now in [*range(100), *range(116, 120)]:
+        pulse.beat(now)
+    assert [pulse.unbroken_for(lease, 120) for lease in (15, 60)] == [4, 120]
+    assert [pulse.unbroken_for(lease, 130) for lease in (15, 60)] == [0, 130]
+
+
+@pytest.mark.parametrize("url", ["sqlite:///a.db?mode=ro", "sqlite:a.db", "file:a.db", "~none/a"])
+async def test_a_url_of_another_library_makes_no_file(url, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(actors.ActorsError):
+        async with actors.open_client(url):
+            pass
+    assert not list(tmp_path.iterdir())

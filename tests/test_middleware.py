@@ -83,3 +83,38 @@ async def test_one_with_the_wrong_parameters_is_refused(client, stage):
     with pytest.raises(actors.ConfigError, match="call_next"):
         async with stage.worker(client, middleware=[lambda job: None]):
             pass
+
+
+async def with_a_finally(job, call_next):
+    try:
+        await call_next()
+    finally:
+        await trio.lowlevel.checkpoint()
+
+
+async def test_its_finally_does_not_hide_that_a_thread_still_runs(client):
+    started, release = threading.Event(), threading.Event()
+
+    @actors.task
+    def stubborn() -> None:
+        started.set()
+        release.wait(30)
+
+    async with actors.open_worker(client, [stubborn], grace=0, middleware=[with_a_finally]):
+        job = await client.enqueue(stubborn.bind())
+        await until(started.is_set)
+    state = (await job.info()).state
+    release.set()
+    assert state == "running"
+
+
+async def test_its_finally_does_not_hide_a_late_error(autojump_clock, virtual):
+    @actors.task(timeout=1)
+    async def late() -> None:
+        with trio.CancelScope(shield=True):
+            await trio.sleep(5)
+        raise actors.GiveUp("no")
+
+    async with actors.open_worker(virtual, [late], middleware=[with_a_finally]):
+        await reaches(job := await virtual.enqueue(late.bind()), "dead")
+    assert await error_types(job) == ["GiveUp"]

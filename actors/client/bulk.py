@@ -20,7 +20,7 @@ async def cancel(store: Store, match: Filter, on_progress: OnProgress | None) ->
     ids = await _list(store, match._replace(undecided=True), frozenset(State) - FINISHED)
     done = 0
     for batch in chunks(ids, _BATCH):
-        done += await store.write(steering.cancel_listed, batch)
+        done += await store.write(steering.cancel_listed, batch, match.state)
         if on_progress:
             on_progress(done)
     return done

@@ -64,6 +64,7 @@ class Claim:
     headers: str | None
     value: str | None
     stopped: bool = False
+    abandoned: bool = False  # Its thread runs on, so it has no outcome and is not handed back.
 
 
 class Ending(Enum):

@@ -3,6 +3,7 @@
 import functools
 import inspect
 import itertools
+import logging
 import math
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 import trio
 from trio.lowlevel import disable_ki_protection
 
-from actors.rules import history
+from actors.rules import history, values
 from actors.rules.errors import ActorsError, PayloadError
 from actors.rules.gate import Scope
 from actors.rules.records import moment
@@ -23,6 +24,8 @@ from actors.runtime.threads import Threads
 from actors.tasks.call import prepare, with_headers
 from actors.tasks.signals import GiveUp, RetryAfter, Snooze
 from actors.tasks.task import AnyTask
+
+logger = logging.getLogger("actors")
 
 _MIDDLEWARE_GRACE = 2.0
 
@@ -81,10 +84,10 @@ class Attempts:
             return step(*arguments)
         if task.is_async:
             return task.function(*args, **kwargs)  # type: ignore[no-any-return]
-        return self._in_thread(functools.partial(task.function, *args, **kwargs))
+        return self._in_thread(functools.partial(task.function, *args, **kwargs), claim)
 
-    async def _in_thread(self, function: Callable[[], Any]) -> Any:
-        value = await self.threads.run(function)
+    async def _in_thread(self, function: Callable[[], Any], claim: Claim) -> Any:
+        value = await self.threads.run(function, claim)
         # A plain wrapper round an async function looks like a thread handler.
         return await value if inspect.iscoroutine(value) else value
 
@@ -118,8 +121,13 @@ class Attempts:
                 returned.append(await self._call(task, claim))
             except Exception as error:
                 raised.append(error)
+                if trio.current_effective_deadline() == -math.inf:
+                    let_finish()
                 raise
-            # The work is done, and a cancel now would have it done again.
+            let_finish()
+
+        def let_finish() -> None:
+            """The handler has had its say, which a cancel of the middleware would throw away."""
             finishing.shield = True
             if claim.stopped:
                 self.hurry(claim)
@@ -133,6 +141,9 @@ class Attempts:
             with trio.CancelScope() as finishing:
                 self._finishing[claim] = finishing
                 await call_next()
+        except RuntimeError as error:
+            if not (returned and left_scope_open(error)):
+                raise
         finally:
             del self._finishing[claim]
         if finishing.cancelled_caught:
@@ -173,7 +184,7 @@ class Attempts:
             if isinstance(each, _Hopeless):
                 return Outcome(claim, Ending.FAILED, failure=history.describe(PayloadError(each)))
             if isinstance(each, Snooze):
-                snooze = max(snooze, each.seconds)
+                snooze = max(snooze, values.seconds("Snooze", each.seconds))
                 continue
             causes.append(each)
             if isinstance(each, RetryAfter):
@@ -190,7 +201,7 @@ class Attempts:
 
         outcome.unhealthy = True
         now = moment(claim.origin.claimed_at + duration)
-        waits = [each.seconds(now) for each in signals]
+        waits = [RetryAfter.seconds(each, now) for each in signals]  # A subclass may hide it.
         asked = max((wait for wait in waits if wait is not None), default=None)
         delay = retry.delay(claim.failures + 1, asked)
         if pauses := {each.pause for each in signals if each.pause}:
@@ -199,6 +210,13 @@ class Attempts:
         if covered and claim.failures + 1 < retry.attempts:
             outcome.delay = delay
         return outcome
+
+
+def left_scope_open(error: RuntimeError) -> bool:
+    """Whether this is trio's complaint about that. If so, it is logged."""
+    if found := "ancel scope" in str(error):
+        logger.error("a handler left a cancel scope open, as a generator can: %s", error)
+    return found
 
 
 def _leaves(error: BaseException) -> list[BaseException]:

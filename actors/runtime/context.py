@@ -117,7 +117,7 @@ class JobContext:
 
     def progress(self, done: float, total: float | None = None, message: str = "") -> None:
         """Call this as often as you like: only the latest is stored, a few times a second."""
-        for name, number in (("done", done), ("total", total or 0)):
+        for name, number in (("done", done), ("total", 0 if total is None else total)):
             if not isinstance(number, int | float) or not math.isfinite(number):
                 values.refuse(name, number, "it must be a finite number")
         self._progress = Progress(done, total, values.storable(str(message), 500))

@@ -1,7 +1,6 @@
 """The dispatcher runs handlers, each in a cancel scope. It never touches the store."""
 
 import contextvars
-import logging
 import math
 import types
 from collections import deque
@@ -12,13 +11,10 @@ import trio
 from trio.lowlevel import enable_ki_protection
 
 from actors.rules.work import Claim, Ending, Outcome
-from actors.runtime.attempt import Attempts
+from actors.runtime.attempt import Attempts, left_scope_open
 from actors.runtime.context import JobContext, current
-from actors.runtime.threads import Abandoned
 
 T = TypeVar("T")
-
-logger = logging.getLogger("actors")
 
 _THREAD_GRACE = 1.0
 # trio has no public way to tell that a handler has left a scope open.
@@ -117,9 +113,8 @@ class Dispatcher:
                 with trio.CancelScope() as scope:
                     await self._run_slice(scope)
             except RuntimeError as error:
-                if "ancel scope" not in str(error):
+                if not left_scope_open(error):
                     raise
-                logger.error("a handler left a cancel scope open, as a generator can: %s", error)
             if self._ready:
                 await trio.lowlevel.checkpoint()
             elif not self._closed:
@@ -166,13 +161,16 @@ class Dispatcher:
         try:
             outcome = await self._attempts.run(job)
         except BaseException as error:
-            if self._interrupted and BaseExceptionGroup("", [error]).subgroup(Abandoned):
-                return None
-            outcome = self._after_error(claim, error, scope, self._now() - started)
+            try:
+                outcome = self._after_error(claim, error, scope, self._now() - started)
+            except Exception as trouble:  # The error is the handler's, and may break any rule.
+                outcome = self._attempts.failed(claim, trouble, self._now() - started)
         finally:
             del self._scopes[claim]
             if claim.timeout:
                 scope.deadline = math.inf
+        if claim.abandoned:
+            return None
         self._last_end = self._now()
         outcome.duration = self._last_end - started
         outcome.progress = job._progress

@@ -7,11 +7,9 @@ from typing import Any
 import outcome
 import trio
 
+from actors.rules.work import Claim
+
 _SECONDS_BEFORE_JUMP = 1.0
-
-
-class Abandoned(BaseException):
-    """The worker is leaving while the handler's thread still runs."""
 
 
 class _Watch:
@@ -37,10 +35,11 @@ class Threads:
         self._abandon_at = float("inf")
         self._running, self._threshold = 0, 0.0
 
-    async def run(self, function: Callable[[], Any]) -> Any:
+    async def run(self, function: Callable[[], Any], claim: Claim) -> Any:
         """If cancelled, waits for the thread. One that then returns has still returned."""
         with self._holding_the_clock():
-            return await self._run(function)
+            ending = await self._run(function, claim)
+        return ending.unwrap()
 
     @contextmanager
     def _holding_the_clock(self) -> Iterator[None]:
@@ -60,7 +59,7 @@ class Threads:
             if not self._running:
                 clock.autojump_threshold = self._threshold
 
-    async def _run(self, function: Callable[[], Any]) -> Any:
+    async def _run(self, function: Callable[[], Any], claim: Claim) -> outcome.Outcome[Any]:
         watch: Any = _Watch()
         results: list[outcome.Outcome[Any]] = []
         try:
@@ -77,8 +76,9 @@ class Threads:
                 await watch.ended.wait()
             self._waits.remove(wait)
             if not results:
-                raise Abandoned from None
-        return results[0].unwrap()
+                claim.abandoned = True
+                raise
+        return results[0]
 
     def abandon_after(self, seconds: float) -> None:
         self._abandon_at = trio.current_time() + seconds

@@ -207,7 +207,7 @@ async def open_sqlite(
     try:
         path = Path(location).expanduser().resolve()
         _check_path(path, location, create=create)
-    except (OSError, ValueError) as error:
+    except (OSError, RuntimeError, ValueError) as error:
         raise StoreError(f"{location}: {error}") from None
     async with (
         _open_thread(bridge, path, location) as writer,

@@ -14,23 +14,27 @@ from actors.store.transaction import Transaction
 _OPEN_EDGES = "SELECT job_id, needs, strict FROM actors_edges WHERE job_id IN :ids AND met = 0"
 _KEYS = "SELECT id, task, key, unique_key FROM actors_jobs WHERE id IN :ids AND unique_key <> ''"
 _CANCELLED = "SELECT count(*) FROM actors_jobs WHERE id IN :ids AND verdict = 'cancelled'"
+_START_AFRESH = """
+    UPDATE actors_jobs SET progress = NULL, started_at = NULL
+    WHERE id IN :ids AND started_at IS NOT NULL"""
 _BY_REQUEST = Failure("Cancelled", "it was cancelled on request")
 
 # For each job that exists: whether it was changed, or why it cannot be.
 Report = dict[int, bool | ActorsError]
 
 
-def cancel(tx: Transaction, ids: Sequence[int]) -> Operation[Report]:
+def cancel(tx: Transaction, ids: Sequence[int], state: str | None = None) -> Operation[Report]:
+    """Cancel these jobs, or those of them that are still in `state`."""
     ledger = Ledger(tx)
-    nodes = yield from ledger.load(ids)
+    nodes = [node for node in (yield from ledger.load(ids)) if state in (None, node.state)]
     report: Report = {node.id: ledger.condemn(node, State.CANCELLED, _BY_REQUEST) for node in nodes}
     yield from ledger.conclude()
     return report
 
 
-def cancel_listed(tx: Transaction, ids: Sequence[int]) -> Operation[int]:
+def cancel_listed(tx: Transaction, ids: Sequence[int], state: str | None) -> Operation[int]:
     """`cancel`, counting too the jobs that an earlier batch's cancel has reached."""
-    yield from cancel(tx, ids)
+    yield from cancel(tx, ids, state)
     cancelled: int = (yield _CANCELLED, {"ids": ids})[0][0]
     return cancelled
 
@@ -71,6 +75,7 @@ def replay(tx: Transaction, ids: Sequence[int]) -> Operation[Report]:
     for node in nodes:
         if report[node.id] is True:
             _revive(ledger, node, parents.get(node.parent_id or 0), blocked=node.id in blocked)
+    yield _START_AFRESH, {"ids": [job for job, replays in report.items() if replays is True]}
     yield from ledger.conclude()
     return report
 

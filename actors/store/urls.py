@@ -55,7 +55,7 @@ def sqlite_path(url: str | os.PathLike[str]) -> str | None:
         )
     if scheme := re.match(r"([\w+.-]+)://", path):
         raise ConfigError(f"a URL that begins {scheme[0]} is not supported; {_FORMS}")
-    if re.search(r"://|\b(password|dbname) *=|^postgres(ql)?:", path):
+    if re.search(r"://|\b(password|dbname) *=|^(postgres(ql)?|sqlite|file):|\?\w+=", path):
         raise ConfigError(f"that is not a database URL; {_FORMS}")
     if re.match(r"(//)?[^/]*:.*@", path):
         raise ConfigError("the database URL lacks its scheme; begin it with postgresql://")
