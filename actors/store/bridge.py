@@ -2,8 +2,8 @@
 
 import logging
 import warnings
-from collections.abc import AsyncIterator, Coroutine
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Coroutine, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
@@ -73,10 +73,10 @@ async def open_bridge() -> AsyncIterator[Bridge]:
         with trio.CancelScope(shield=True):
             async with trio_asyncio.open_loop() as loop:
                 loop.set_exception_handler(_log_stray_error)
-                _run_callbacks_together(loop)
-                loops.append(loop)
-                opened.set()
-                await closing.wait()
+                with _fewer_turns(loop):
+                    loops.append(loop)
+                    opened.set()
+                    await closing.wait()
 
     async with unwrapped_nursery() as nursery:
         try:
@@ -88,7 +88,8 @@ async def open_bridge() -> AsyncIterator[Bridge]:
             closing.set()
 
 
-def _run_callbacks_together(loop: Any) -> None:
+@contextmanager
+def _fewer_turns(loop: Any) -> Iterator[None]:
     """Run a chain of ready callbacks in one turn of trio's loop, not in one turn each.
 
     Every reply from a database is such a chain, and the turns cost more than the callbacks.
@@ -102,7 +103,16 @@ def _run_callbacks_together(loop: Any) -> None:
             for _ in range(_MOST_CALLBACKS):
                 await run_one(no_wait=True)
 
-    loop._main_loop_one = run_ready
+    @enable_ki_protection
+    async def go_on() -> None:
+        """A socket's reader would spend a further turn on waiting for its chain to run."""
+
+    loop._main_loop_one, loop.synchronize = run_ready, go_on
+    loop._check_callback = lambda callback, method: None  # asyncio checks only in debug mode.
+    try:
+        yield
+    finally:
+        del loop.synchronize  # Closing the loop needs the real one.
 
 
 def _log_stray_error(loop: Any, context: dict[str, Any]) -> None:
