@@ -1,4 +1,4 @@
-"""When a schedule ticks."""
+"""When a schedule ticks. Each kind's `str` is stored, to tell when a schedule has changed."""
 
 import math
 from dataclasses import dataclass
@@ -17,6 +17,9 @@ _LOOK_BACK = 3 * 3600
 @dataclass(frozen=True)
 class Interval:
     seconds: float
+
+    def __str__(self) -> str:
+        return f"every {self.seconds!r} s"
 
     def first_after(self, now: float) -> float:
         return now + self.seconds
@@ -37,6 +40,9 @@ class Cron:
             CronSim(self.expression, datetime.now(self.zone))
         except CronSimError as error:
             values.refuse("when", self.expression, f'{error}; write cron as in "0 2 * * *"')
+
+    def __str__(self) -> str:
+        return f"{self.expression} in {self.zone}"
 
     def first_after(self, now: float) -> float:
         start = datetime.fromtimestamp(now, self.zone)

@@ -20,35 +20,35 @@ CREATE TABLE public.actors_edges (
 );
 CREATE TABLE public.actors_jobs (
     id bigint NOT NULL,
-    token bigint,
-    created_at double precision NOT NULL,
     run_at double precision NOT NULL,
-    started_at double precision,
-    finished_at double precision,
-    scheduled_for double precision,
-    expires_at double precision,
-    timeout double precision,
-    parent_id bigint,
-    root_id bigint,
-    first_child bigint,
-    children integer,
-    children_left integer,
-    children_failed integer,
     rank integer NOT NULL,
-    failures integer DEFAULT 0 NOT NULL,
     crashes smallint DEFAULT 0 NOT NULL,
-    phase smallint DEFAULT 0 NOT NULL,
-    optional smallint NOT NULL,
-    fail_fast smallint NOT NULL,
-    has_finalize smallint,
-    has_abort smallint,
     superseded smallint DEFAULT 0 NOT NULL,
     state text NOT NULL COLLATE pg_catalog."C",
     queue text NOT NULL COLLATE pg_catalog."C",
     task text NOT NULL COLLATE pg_catalog."C",
     key text NOT NULL COLLATE pg_catalog."C",
+    token bigint,
+    finished_at double precision,
+    expires_at double precision,
+    parent_id bigint,
     unique_key text COLLATE pg_catalog."C",
     verdict text,
+    created_at double precision NOT NULL,
+    started_at double precision,
+    scheduled_for double precision,
+    timeout double precision,
+    root_id bigint,
+    first_child bigint,
+    children integer,
+    children_left integer,
+    children_failed integer,
+    failures integer DEFAULT 0 NOT NULL,
+    phase smallint DEFAULT 0 NOT NULL,
+    optional smallint NOT NULL,
+    fail_fast smallint NOT NULL,
+    has_finalize smallint,
+    has_abort smallint,
     progress text,
     headers text,
     errors text,
@@ -105,20 +105,20 @@ INSERT INTO public.actors_counts VALUES ('default', 'double', 30693, 1, 0, 0, 2,
 INSERT INTO public.actors_counts VALUES ('default', 'double', 30695, 1, 1, 0, -1, 0, 1, 0, 0);
 INSERT INTO public.actors_counts VALUES ('paused', 'double', 30695, 0, 0, 1, 0, 0, 0, 0, 0);
 INSERT INTO public.actors_edges VALUES (10, 4, 1, 0, 1);
-INSERT INTO public.actors_jobs VALUES (1, NULL, 1698947868.121333, 1698947868.121333, 1698947868.143874, 1698947868.155757, 1698947868.121333, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 0, 0, 0, 0, 0, 1, NULL, NULL, 0, 'completed', 'default', 'double', 'acme', NULL, NULL, NULL, NULL, NULL, '2', '{"order":{"number":1,"due":"2026-01-01"}}');
-INSERT INTO public.actors_jobs VALUES (3, NULL, 1698947868.121333, 1698947968.121333, NULL, 1698947868.142116, 1698947968.121333, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 0, 0, 0, 0, 0, 1, NULL, NULL, 0, 'cancelled', 'default', 'double', 'acme', NULL, 'cancelled', NULL, NULL, '["Cancelled","it was cancelled on request","",0,0,1698947868.142]', NULL, '{"order":{"number":3,"due":"2026-01-03"}}');
-INSERT INTO public.actors_jobs VALUES (7, NULL, 1698947868.155757, 1698947868.155757, NULL, NULL, NULL, NULL, NULL, 5, 5, NULL, NULL, NULL, NULL, 0, 0, 0, 0, 0, 1, NULL, NULL, 0, 'pending', 'paused', 'double', 'acme', NULL, NULL, NULL, NULL, NULL, NULL, '{"order":{"number":10,"due":"2026-01-10"}}');
-INSERT INTO public.actors_jobs VALUES (2, NULL, 1698947868.121333, 1698947868.121333, 1698947868.143874, 1698947868.155757, 1698947868.121333, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 0, 1, 0, 0, 0, 1, NULL, NULL, 0, 'dead', 'default', 'double', 'acme', NULL, 'dead', NULL, NULL, '["GiveUp","no stock","Traceback (most recent call last):\n  File \"tasks.py\", line 7, in double\n    if order.number==2: raise actors.GiveUp(\"no stock\")\nGiveUp: no stock\n",1,0,1698947868.156]', NULL, '{"order":{"number":2,"due":"2026-01-02"}}');
-INSERT INTO public.actors_jobs VALUES (4, 68719476743, 1698947868.121333, 1698947868.121333, 1698947868.165472, NULL, 1698947868.121333, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 0, 0, 0, 0, 0, 1, NULL, NULL, 0, 'running', 'default', 'double', 'acme', NULL, NULL, '[1, 2, "halfway"]', NULL, NULL, NULL, '{"order":{"number":4,"due":"2026-01-04"}}');
-INSERT INTO public.actors_jobs VALUES (6, NULL, 1698947868.155757, 1698947868.155757, 1698947868.165472, 1698947868.168971, NULL, NULL, NULL, 5, 5, NULL, NULL, NULL, NULL, 0, 0, 0, 0, 0, 1, NULL, NULL, 0, 'completed', 'default', 'double', 'acme', NULL, NULL, NULL, NULL, NULL, '18', '{"order":{"number":9,"due":"2026-01-09"}}');
-INSERT INTO public.actors_jobs VALUES (5, NULL, 1698947868.121333, 1698947868.121333, 1698947868.143874, NULL, 1698947868.121333, NULL, NULL, NULL, NULL, 6, 2, 1, 0, 0, 0, 0, 1, 0, 1, 1, 0, 0, 'waiting', 'default', 'total', '', NULL, NULL, NULL, NULL, NULL, '100', '{}');
-INSERT INTO public.actors_jobs VALUES (9, NULL, 1698947869.16343, 1698947869.16343, NULL, NULL, 1698947869.16343, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 0, 0, 0, 0, 0, 1, NULL, NULL, 0, 'pending', 'paused', 'double', 'acme', 'six', NULL, NULL, '{"trace": "1"}', NULL, NULL, '{"order":{"number":6,"due":"2026-01-06"}}');
-INSERT INTO public.actors_jobs VALUES (8, NULL, 1698947869.16343, 1698947969.16343, NULL, NULL, 1698947969.16343, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 0, 0, 0, 0, 0, 1, NULL, NULL, 0, 'scheduled', 'default', 'double', 'acme', NULL, NULL, NULL, NULL, NULL, NULL, '{"order":{"number":5,"due":"2026-01-05"}}');
-INSERT INTO public.actors_jobs VALUES (10, NULL, 1698947869.16343, 1698947869.16343, NULL, NULL, 1698947869.16343, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 0, 0, 0, 0, 0, 1, NULL, NULL, 0, 'blocked', 'default', 'double', 'acme', NULL, NULL, NULL, NULL, NULL, NULL, '{"order":{"number":7,"due":"2026-01-07"}}');
+INSERT INTO public.actors_jobs VALUES (1, 1698947868.121333, 0, 0, 0, 'completed', 'default', 'double', 'acme', NULL, 1698947868.155757, NULL, NULL, NULL, NULL, 1698947868.121333, 1698947868.143874, 1698947868.121333, NULL, NULL, NULL, NULL, NULL, NULL, 0, 0, 0, 1, NULL, NULL, NULL, NULL, NULL, '2', '{"order":{"number":1,"due":"2026-01-01"}}');
+INSERT INTO public.actors_jobs VALUES (3, 1698947968.121333, 0, 0, 0, 'cancelled', 'default', 'double', 'acme', NULL, 1698947868.142116, NULL, NULL, NULL, 'cancelled', 1698947868.121333, NULL, 1698947968.121333, NULL, NULL, NULL, NULL, NULL, NULL, 0, 0, 0, 1, NULL, NULL, NULL, NULL, '["Cancelled","it was cancelled on request","",0,0,1698947868.142]', NULL, '{"order":{"number":3,"due":"2026-01-03"}}');
+INSERT INTO public.actors_jobs VALUES (7, 1698947868.155757, 0, 0, 0, 'pending', 'paused', 'double', 'acme', NULL, NULL, NULL, 5, NULL, NULL, 1698947868.155757, NULL, NULL, NULL, 5, NULL, NULL, NULL, NULL, 0, 0, 0, 1, NULL, NULL, NULL, NULL, NULL, NULL, '{"order":{"number":10,"due":"2026-01-10"}}');
+INSERT INTO public.actors_jobs VALUES (2, 1698947868.121333, 0, 0, 0, 'dead', 'default', 'double', 'acme', NULL, 1698947868.155757, NULL, NULL, NULL, 'dead', 1698947868.121333, 1698947868.143874, 1698947868.121333, NULL, NULL, NULL, NULL, NULL, NULL, 1, 0, 0, 1, NULL, NULL, NULL, NULL, '["GiveUp","no stock","Traceback (most recent call last):\n  File \"tasks.py\", line 7, in double\n    if order.number==2: raise actors.GiveUp(\"no stock\")\nGiveUp: no stock\n",1,0,1698947868.156]', NULL, '{"order":{"number":2,"due":"2026-01-02"}}');
+INSERT INTO public.actors_jobs VALUES (4, 1698947868.121333, 0, 0, 0, 'running', 'default', 'double', 'acme', 68719476743, NULL, NULL, NULL, NULL, NULL, 1698947868.121333, 1698947868.165472, 1698947868.121333, NULL, NULL, NULL, NULL, NULL, NULL, 0, 0, 0, 1, NULL, NULL, '[1, 2, "halfway"]', NULL, NULL, NULL, '{"order":{"number":4,"due":"2026-01-04"}}');
+INSERT INTO public.actors_jobs VALUES (6, 1698947868.155757, 0, 0, 0, 'completed', 'default', 'double', 'acme', NULL, 1698947868.168971, NULL, 5, NULL, NULL, 1698947868.155757, 1698947868.165472, NULL, NULL, 5, NULL, NULL, NULL, NULL, 0, 0, 0, 1, NULL, NULL, NULL, NULL, NULL, '18', '{"order":{"number":9,"due":"2026-01-09"}}');
+INSERT INTO public.actors_jobs VALUES (5, 1698947868.121333, 0, 0, 0, 'waiting', 'default', 'total', '', NULL, NULL, NULL, NULL, NULL, NULL, 1698947868.121333, 1698947868.143874, 1698947868.121333, NULL, NULL, 6, 2, 1, 0, 0, 1, 0, 1, 1, 0, NULL, NULL, NULL, '100', '{}');
+INSERT INTO public.actors_jobs VALUES (9, 1698947869.16343, 0, 0, 0, 'pending', 'paused', 'double', 'acme', NULL, NULL, NULL, NULL, 'six', NULL, 1698947869.16343, NULL, 1698947869.16343, NULL, NULL, NULL, NULL, NULL, NULL, 0, 0, 0, 1, NULL, NULL, NULL, '{"trace": "1"}', NULL, NULL, '{"order":{"number":6,"due":"2026-01-06"}}');
+INSERT INTO public.actors_jobs VALUES (8, 1698947969.16343, 0, 0, 0, 'scheduled', 'default', 'double', 'acme', NULL, NULL, NULL, NULL, NULL, NULL, 1698947869.16343, NULL, 1698947969.16343, NULL, NULL, NULL, NULL, NULL, NULL, 0, 0, 0, 1, NULL, NULL, NULL, NULL, NULL, NULL, '{"order":{"number":5,"due":"2026-01-05"}}');
+INSERT INTO public.actors_jobs VALUES (10, 1698947869.16343, 0, 0, 0, 'blocked', 'default', 'double', 'acme', NULL, NULL, NULL, NULL, NULL, NULL, 1698947869.16343, NULL, 1698947869.16343, NULL, NULL, NULL, NULL, NULL, NULL, 0, 0, 0, 1, NULL, NULL, NULL, NULL, NULL, NULL, '{"order":{"number":7,"due":"2026-01-07"}}');
 INSERT INTO public.actors_limits VALUES ('', '', 'paused', 1, 0, NULL, NULL);
 INSERT INTO public.actors_limits VALUES ('', 'double', '', 0, 1698947868.1870737, '{"limits": {"rate": {"text": "100/s", "burst": 0, "count": 100.0, "period": 1.0}, "cap": 0, "budget": null, "breaker": null}, "per_key": {"rate": null, "cap": 2, "budget": null, "breaker": null}, "lifo": false, "weight": 1}', '[0.0, 1698947868.1870737, 1698947868.165472, 0.0, [], 0.0, []]');
 INSERT INTO public.actors_meta VALUES (1, 0);
-INSERT INTO public.actors_schedules VALUES ('yearly', 'Cron(expression=''0 0 1 1 *'', zone=zoneinfo.ZoneInfo(key=''UTC''))', 1730297600);
+INSERT INTO public.actors_schedules VALUES ('yearly', '0 0 1 1 * in UTC', 1730297600);
 INSERT INTO public.actors_workers VALUES (1, 1698947868.095219, 1698947869.458096, 0.5, '{"name": "host:1", "concurrency": 100, "tasks": ["double", "total"], "queues": null}', '{"succeeded": 3, "failed": 1, "wait_times": [0.009715, 0.009715, 0.009715, 0.009715, 0.009715, 0.009715, 0.009715, 0.009715, 0.009715, 0.009715, 0.009715, 0.009715, 0.009715, 0.009715, 0.009715, 0.009715, 0.009715, 0.009715, 0.009715, 0.009715, 0.009715, 0.009715, 0.009715, 0.009715, 0.009715, 0.022541, 0.022541, 0.022541, 0.022541, 0.022541, 0.022541, 0.022541, 0.022541, 0.022541, 0.022541, 0.022541, 0.022541, 0.022541, 0.022541, 0.022541, 0.022541, 0.022541, 0.022541, 0.022541, 0.022541, 0.022541, 0.022541, 0.022541, 0.022541, 0.022541, 0.022541, 0.022541, 0.022541, 0.022541, 0.022541, 0.022541, 0.022541, 0.022541, 0.022541, 0.022541, 0.022541, 0.022541, 0.022541, 0.022541, 0.022541, 0.022541, 0.022541, 0.022541, 0.022541, 0.022541, 0.022541, 0.022541, 0.022541, 0.022541, 0.022541, 0.022541, 0.022541, 0.022541, 0.022541, 0.022541, 0.022541, 0.022541, 0.022541, 0.022541, 0.022541, 0.022541, 0.022541, 0.022541, 0.022541, 0.022541, 0.022541, 0.022541, 0.022541, 0.022541, 0.022541, 0.022541, 0.022541, 0.022541, 0.022541, 0.022541], "run_times": [2.7e-05, 2.7e-05, 2.7e-05, 2.7e-05, 2.7e-05, 2.7e-05, 2.7e-05, 2.7e-05, 2.7e-05, 2.7e-05, 2.7e-05, 2.7e-05, 2.7e-05, 2.7e-05, 2.7e-05, 2.7e-05, 2.7e-05, 2.7e-05, 2.7e-05, 2.7e-05, 2.7e-05, 2.7e-05, 2.7e-05, 2.7e-05, 2.7e-05, 2.7e-05, 2.7e-05, 2.7e-05, 2.7e-05, 2.7e-05, 2.7e-05, 2.7e-05, 2.7e-05, 2.7e-05, 2.7e-05, 2.7e-05, 2.7e-05, 2.7e-05, 2.7e-05, 2.7e-05, 2.7e-05, 2.7e-05, 2.7e-05, 2.7e-05, 2.7e-05, 2.7e-05, 2.7e-05, 2.7e-05, 2.7e-05, 2.7e-05, 6.6e-05, 6.6e-05, 6.6e-05, 6.6e-05, 6.6e-05, 6.6e-05, 6.6e-05, 6.6e-05, 6.6e-05, 6.6e-05, 6.6e-05, 6.6e-05, 6.6e-05, 6.6e-05, 6.6e-05, 6.6e-05, 6.6e-05, 6.6e-05, 6.6e-05, 6.6e-05, 6.6e-05, 6.6e-05, 6.6e-05, 6.6e-05, 6.6e-05, 0.000193, 0.000193, 0.000193, 0.000193, 0.000193, 0.000193, 0.000193, 0.000193, 0.000193, 0.000193, 0.000193, 0.000193, 0.000193, 0.000193, 0.000193, 0.000193, 0.000193, 0.000193, 0.000193, 0.000193, 0.000193, 0.000193, 0.000193, 0.000193, 0.000193], "running": 1, "pressure": {}, "min_priority": null, "actors": {"rate limiter": [0, 1000, 0], "scheduler": [0, 1000, 0], "dispatcher": [0, 1000, 2], "finalizer": [0, 1000, 1]}}');
 SELECT pg_catalog.setval('public.actors_jobs_id_seq', 10, true);
 SELECT pg_catalog.setval('public.actors_workers_id_seq', 1, true);

@@ -20,51 +20,51 @@ CREATE TABLE actors_edges (
 INSERT INTO "actors_edges" VALUES(10,4,1,0,1);
 CREATE TABLE actors_jobs (
         id INTEGER PRIMARY KEY,
-        token bigint,
-        created_at double precision NOT NULL,
         run_at double precision NOT NULL,
-        started_at double precision,
-        finished_at double precision,
-        scheduled_for double precision,
-        expires_at double precision,
-        timeout double precision,
-        parent_id bigint,
-        root_id bigint,
-        first_child bigint,
-        children integer,
-        children_left integer,
-        children_failed integer,
         rank integer NOT NULL,
-        failures integer NOT NULL DEFAULT 0,
         crashes smallint NOT NULL DEFAULT 0,
-        phase smallint NOT NULL DEFAULT 0,
-        optional smallint NOT NULL,
-        fail_fast smallint NOT NULL,
-        has_finalize smallint,
-        has_abort smallint,
         superseded smallint NOT NULL DEFAULT 0,
         state text  NOT NULL,
         queue text  NOT NULL,
         task text  NOT NULL,
         key text  NOT NULL,
+        token bigint,
+        finished_at double precision,
+        expires_at double precision,
+        parent_id bigint,
         unique_key text ,
         verdict text,
+        created_at double precision NOT NULL,
+        started_at double precision,
+        scheduled_for double precision,
+        timeout double precision,
+        root_id bigint,
+        first_child bigint,
+        children integer,
+        children_left integer,
+        children_failed integer,
+        failures integer NOT NULL DEFAULT 0,
+        phase smallint NOT NULL DEFAULT 0,
+        optional smallint NOT NULL,
+        fail_fast smallint NOT NULL,
+        has_finalize smallint,
+        has_abort smallint,
         progress text,
         headers text,
         errors text,
         result text,
         arguments text NOT NULL
     );
-INSERT INTO "actors_jobs" VALUES(1,NULL,1698947866.1405754,1698947866.1405754,1698947866.1422975,1698947866.1464329,1698947866.1405754,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,0,0,0,0,0,1,NULL,NULL,0,'completed','default','double','acme',NULL,NULL,NULL,NULL,NULL,'2','{"order":{"number":1,"due":"2026-01-01"}}');
-INSERT INTO "actors_jobs" VALUES(2,NULL,1698947866.1405754,1698947866.1405754,1698947866.1422975,1698947866.1464329,1698947866.1405754,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,0,1,0,0,0,1,NULL,NULL,0,'dead','default','double','acme',NULL,'dead',NULL,NULL,'["GiveUp","no stock","Traceback (most recent call last):\n  File \"tasks.py\", line 7, in double\n    if order.number==2: raise actors.GiveUp(\"no stock\")\nGiveUp: no stock\n",1,0,1698947866.146]',NULL,'{"order":{"number":2,"due":"2026-01-02"}}');
-INSERT INTO "actors_jobs" VALUES(3,NULL,1698947866.1405754,1698947966.1405754,NULL,1698947866.1449742,1698947966.1405754,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,0,0,0,0,0,1,NULL,NULL,0,'cancelled','default','double','acme',NULL,'cancelled',NULL,NULL,'["Cancelled","it was cancelled on request","",0,0,1698947866.145]',NULL,'{"order":{"number":3,"due":"2026-01-03"}}');
-INSERT INTO "actors_jobs" VALUES(4,68719476743,1698947866.1405754,1698947866.1405754,1698947866.1491816,NULL,1698947866.1405754,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,0,0,0,0,0,1,NULL,NULL,0,'running','default','double','acme',NULL,NULL,'[1, 2, "halfway"]',NULL,NULL,NULL,'{"order":{"number":4,"due":"2026-01-04"}}');
-INSERT INTO "actors_jobs" VALUES(5,NULL,1698947866.1405754,1698947866.1405754,1698947866.1422975,NULL,1698947866.1405754,NULL,NULL,NULL,NULL,6,2,1,0,0,0,0,1,0,1,1,0,0,'waiting','default','total','',NULL,NULL,NULL,NULL,NULL,'100','{}');
-INSERT INTO "actors_jobs" VALUES(6,NULL,1698947866.1464329,1698947866.1464329,1698947866.1491816,1698947866.1506205,NULL,NULL,NULL,5,5,NULL,NULL,NULL,NULL,0,0,0,0,0,1,NULL,NULL,0,'completed','default','double','acme',NULL,NULL,NULL,NULL,NULL,'18','{"order":{"number":9,"due":"2026-01-09"}}');
-INSERT INTO "actors_jobs" VALUES(7,NULL,1698947866.1464329,1698947866.1464329,NULL,NULL,NULL,NULL,NULL,5,5,NULL,NULL,NULL,NULL,0,0,0,0,0,1,NULL,NULL,0,'pending','paused','double','acme',NULL,NULL,NULL,NULL,NULL,NULL,'{"order":{"number":10,"due":"2026-01-10"}}');
-INSERT INTO "actors_jobs" VALUES(8,NULL,1698947867.1473222,1698947967.1473222,NULL,NULL,1698947967.1473222,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,0,0,0,0,0,1,NULL,NULL,0,'scheduled','default','double','acme',NULL,NULL,NULL,NULL,NULL,NULL,'{"order":{"number":5,"due":"2026-01-05"}}');
-INSERT INTO "actors_jobs" VALUES(9,NULL,1698947867.1473222,1698947867.1473222,NULL,NULL,1698947867.1473222,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,0,0,0,0,0,1,NULL,NULL,0,'pending','paused','double','acme','six',NULL,NULL,'{"trace": "1"}',NULL,NULL,'{"order":{"number":6,"due":"2026-01-06"}}');
-INSERT INTO "actors_jobs" VALUES(10,NULL,1698947867.1473222,1698947867.1473222,NULL,NULL,1698947867.1473222,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,0,0,0,0,0,1,NULL,NULL,0,'blocked','default','double','acme',NULL,NULL,NULL,NULL,NULL,NULL,'{"order":{"number":7,"due":"2026-01-07"}}');
+INSERT INTO "actors_jobs" VALUES(1,1698947866.1405754,0,0,0,'completed','default','double','acme',NULL,1698947866.1464329,NULL,NULL,NULL,NULL,1698947866.1405754,1698947866.1422975,1698947866.1405754,NULL,NULL,NULL,NULL,NULL,NULL,0,0,0,1,NULL,NULL,NULL,NULL,NULL,'2','{"order":{"number":1,"due":"2026-01-01"}}');
+INSERT INTO "actors_jobs" VALUES(2,1698947866.1405754,0,0,0,'dead','default','double','acme',NULL,1698947866.1464329,NULL,NULL,NULL,'dead',1698947866.1405754,1698947866.1422975,1698947866.1405754,NULL,NULL,NULL,NULL,NULL,NULL,1,0,0,1,NULL,NULL,NULL,NULL,'["GiveUp","no stock","Traceback (most recent call last):\n  File \"tasks.py\", line 7, in double\n    if order.number==2: raise actors.GiveUp(\"no stock\")\nGiveUp: no stock\n",1,0,1698947866.146]',NULL,'{"order":{"number":2,"due":"2026-01-02"}}');
+INSERT INTO "actors_jobs" VALUES(3,1698947966.1405754,0,0,0,'cancelled','default','double','acme',NULL,1698947866.1449742,NULL,NULL,NULL,'cancelled',1698947866.1405754,NULL,1698947966.1405754,NULL,NULL,NULL,NULL,NULL,NULL,0,0,0,1,NULL,NULL,NULL,NULL,'["Cancelled","it was cancelled on request","",0,0,1698947866.145]',NULL,'{"order":{"number":3,"due":"2026-01-03"}}');
+INSERT INTO "actors_jobs" VALUES(4,1698947866.1405754,0,0,0,'running','default','double','acme',68719476743,NULL,NULL,NULL,NULL,NULL,1698947866.1405754,1698947866.1491816,1698947866.1405754,NULL,NULL,NULL,NULL,NULL,NULL,0,0,0,1,NULL,NULL,'[1, 2, "halfway"]',NULL,NULL,NULL,'{"order":{"number":4,"due":"2026-01-04"}}');
+INSERT INTO "actors_jobs" VALUES(5,1698947866.1405754,0,0,0,'waiting','default','total','',NULL,NULL,NULL,NULL,NULL,NULL,1698947866.1405754,1698947866.1422975,1698947866.1405754,NULL,NULL,6,2,1,0,0,1,0,1,1,0,NULL,NULL,NULL,'100','{}');
+INSERT INTO "actors_jobs" VALUES(6,1698947866.1464329,0,0,0,'completed','default','double','acme',NULL,1698947866.1506205,NULL,5,NULL,NULL,1698947866.1464329,1698947866.1491816,NULL,NULL,5,NULL,NULL,NULL,NULL,0,0,0,1,NULL,NULL,NULL,NULL,NULL,'18','{"order":{"number":9,"due":"2026-01-09"}}');
+INSERT INTO "actors_jobs" VALUES(7,1698947866.1464329,0,0,0,'pending','paused','double','acme',NULL,NULL,NULL,5,NULL,NULL,1698947866.1464329,NULL,NULL,NULL,5,NULL,NULL,NULL,NULL,0,0,0,1,NULL,NULL,NULL,NULL,NULL,NULL,'{"order":{"number":10,"due":"2026-01-10"}}');
+INSERT INTO "actors_jobs" VALUES(8,1698947967.1473222,0,0,0,'scheduled','default','double','acme',NULL,NULL,NULL,NULL,NULL,NULL,1698947867.1473222,NULL,1698947967.1473222,NULL,NULL,NULL,NULL,NULL,NULL,0,0,0,1,NULL,NULL,NULL,NULL,NULL,NULL,'{"order":{"number":5,"due":"2026-01-05"}}');
+INSERT INTO "actors_jobs" VALUES(9,1698947867.1473222,0,0,0,'pending','paused','double','acme',NULL,NULL,NULL,NULL,'six',NULL,1698947867.1473222,NULL,1698947867.1473222,NULL,NULL,NULL,NULL,NULL,NULL,0,0,0,1,NULL,NULL,NULL,'{"trace": "1"}',NULL,NULL,'{"order":{"number":6,"due":"2026-01-06"}}');
+INSERT INTO "actors_jobs" VALUES(10,1698947867.1473222,0,0,0,'blocked','default','double','acme',NULL,NULL,NULL,NULL,NULL,NULL,1698947867.1473222,NULL,1698947867.1473222,NULL,NULL,NULL,NULL,NULL,NULL,0,0,0,1,NULL,NULL,NULL,NULL,NULL,NULL,'{"order":{"number":7,"due":"2026-01-07"}}');
 CREATE TABLE actors_limits (
         key text  NOT NULL,
         task text  NOT NULL,
@@ -84,7 +84,7 @@ CREATE TABLE actors_schedules (
         ticks text NOT NULL,
         next_at double precision NOT NULL
     ) WITHOUT ROWID;
-INSERT INTO "actors_schedules" VALUES('yearly','Cron(expression=''0 0 1 1 *'', zone=zoneinfo.ZoneInfo(key=''UTC''))',1730297600.0);
+INSERT INTO "actors_schedules" VALUES('yearly','0 0 1 1 * in UTC',1730297600.0);
 CREATE TABLE actors_workers (
         id INTEGER PRIMARY KEY AUTOINCREMENT,
         started_at double precision NOT NULL,
