@@ -97,6 +97,15 @@ class Cluster:
         self.stop()
         self.start()
 
+    def serve_tls(self, key_and_certificate: bytes) -> None:
+        pem, owner = self._data / "server.pem", self._data.stat()
+        pem.touch(0o600)
+        pem.write_bytes(key_and_certificate)
+        os.chown(pem, owner.st_uid, owner.st_gid)
+        with (self._data / "postgresql.conf").open("a") as config:
+            config.write(f"ssl = on\nssl_cert_file = '{pem}'\nssl_key_file = '{pem}'\n")
+        self.restart()
+
     def create_database(self) -> str:
         """The URL of a new, empty database."""
         name = f"db_{next(self._numbers)}"
