@@ -3,6 +3,7 @@
 import os
 import random
 import signal
+import threading
 import time
 
 import psutil
@@ -241,6 +242,7 @@ async def under_load(url, record):
 
 
 def user_program(url, record):
+    threading.excepthook = lambda failure: record.note("thread", repr(failure.exc_value))
     try:
         trio.run(under_load, url, record)
     except* KeyboardInterrupt:
@@ -253,10 +255,11 @@ async def test_ctrl_c_at_a_random_moment_exits_every_time(url, tmp_path, process
             record = Record(tmp_path / f"record-{turn}")
             process = processes.run(user_program, url, record)
             await record.wait("loaded" if turn % 4 else "running")  # Some hit it as it opens.
-            await trio.sleep(random.uniform(0, 0.04))
+            await trio.sleep(random.uniform(0, 0.04 if turn % 4 else 0.01))
             os.kill(process.pid, signal.SIGINT)
             assert await exit_code(process) == 0
             assert record.notes("interrupted")
+            assert not record.values("thread")
 
     async with trio.open_nursery() as nursery:
         for first in range(2):

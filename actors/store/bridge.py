@@ -8,6 +8,7 @@ from contextvars import ContextVar
 from typing import Any, TypeVar
 
 import trio
+from outcome import capture
 from trio.lowlevel import enable_ki_protection
 
 from actors.nurseries import unwrapped_nursery
@@ -45,20 +46,34 @@ class Bridge:
         return result
 
     @enable_ki_protection
-    async def run_one_step(self, coroutine: Coroutine[Any, Any, T]) -> T:
-        """`run`, without the cost of a task, for code that awaits one future and returns it."""
+    async def finish(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        """Run asyncio code to its end, whatever comes."""
+        result: T = await _wait_out(self._loop.create_task(coroutine))
+        return result
+
+    @enable_ki_protection
+    async def finish_one_step(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        """`finish`, without the cost of a task, for code that awaits one future and returns it."""
         token = self._current_loop.set(self._loop)
         try:
             future = coroutine.send(None)
         finally:
             self._current_loop.reset(token)
         coroutine.close()
-        result: T = await self._loop.run_aio_future(future)
+        result: T = await _wait_out(future)
         return result
 
     def of_caller(self) -> "Bridge":
         """The loop that the calling task opened, which its own connections belong to."""
         return Bridge(self._current_loop.get() or self._loop, self._current_loop)
+
+
+@enable_ki_protection
+async def _wait_out(future: Any) -> Any:
+    """A shield would not do, since Ctrl-C reaches the main task through one. Here it waits."""
+    task = trio.lowlevel.current_task()
+    future.add_done_callback(lambda _: trio.lowlevel.reschedule(task, capture(future.result)))
+    return await trio.lowlevel.wait_task_rescheduled(lambda _: trio.lowlevel.Abort.FAILED)
 
 
 @asynccontextmanager
@@ -73,6 +88,9 @@ async def open_bridge() -> AsyncIterator[Bridge]:
         with trio.CancelScope(shield=True):
             async with trio_asyncio.open_loop() as loop:
                 loop.set_exception_handler(_log_stray_error)
+                # Ctrl-C can break a helper task of the loop as it starts. Nothing may be under way.
+                await trio.lowlevel.checkpoint()
+                await trio.lowlevel.checkpoint()
                 with _fewer_turns(loop):
                     loops.append(loop)
                     opened.set()

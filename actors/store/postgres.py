@@ -151,8 +151,7 @@ class PostgresDriver:
                 session.connection.terminate()
 
         self._idle = [each for each in self._idle if each not in sessions]
-        with trio.CancelScope(shield=True):
-            await self._bridge.run(terminate())
+        await self._bridge.finish(terminate())
 
     async def transact(self, work: Work[T], *, write: bool, timeout: float) -> T:
         async with self._session(timeout) as session:

@@ -57,7 +57,7 @@ class _Thread:
         statement: Any = function
         try:
             hop: Any = self._connection.execute_fetchall(statement)
-            result: T = await self._bridge.run_one_step(hop)
+            result: T = await self._bridge.finish_one_step(hop)
         except sqlite3.Error as error:
             raise explain(error, self._location) from None
         return result
@@ -78,18 +78,17 @@ async def _open_thread(bridge: Bridge, path: Path, location: str) -> AsyncIterat
         await connection
 
     try:
-        with trio.CancelScope(shield=True):
-            try:
-                await bridge.run(connect())
-            except sqlite3.Error as error:
-                # The thread still has to report to the loop, which must outlive it.
+        try:
+            await bridge.finish(connect())
+        except sqlite3.Error as error:
+            # The thread still has to report to the loop, which must outlive it.
+            with trio.CancelScope(shield=True):
                 await trio.to_thread.run_sync(connection._thread.join)
-                raise explain(error, location) from None
+            raise explain(error, location) from None
         yield _Thread(bridge, connection, location)
     finally:
         # The thread is no daemon: left open, it would hang the process at exit.
-        with trio.CancelScope(shield=True):
-            await bridge.run(connection.close())
+        await bridge.finish(connection.close())
 
 
 class SqliteDriver:
@@ -217,11 +216,10 @@ async def open_sqlite(
         deadline = trio.current_time() + PATIENCE
         for failures in itertools.count(1):
             try:
-                with trio.CancelScope(shield=True):
-                    # Look first: even the switch to WAL would change a file that is not ours.
-                    version = await driver.transact(schema.read_version, write=False, timeout=0)
-                    if version or create:
-                        await writer.call(driver.prepare)
+                # Look first: even the switch to WAL would change a file that is not ours.
+                version = await driver.transact(schema.read_version, write=False, timeout=0)
+                if version or create:
+                    await writer.call(driver.prepare)
                 break
             except StoreAway:
                 if trio.current_time() > deadline:
