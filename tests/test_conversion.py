@@ -146,6 +146,8 @@ KEPT = [
     (list[int] | str, "12"),
     (str | Path, Path("a")),
     (Path | str, "a"),
+    (dict[str, Any] | str, {"$type": "str", "value": "a"}),
+    (dict | list, {"$type": None, "value": {"$type": "Money", "value": 5}}),
     (list[bytes | str], [b"abc", "abcd"]),
     (date | datetime, datetime(2030, 1, 1)),
     (Colour | str, Colour.RED),

@@ -309,6 +309,7 @@ def test_a_gap_is_judged_by_the_lease_of_the_silent_worker():
         pulse.beat(now)
     assert [pulse.unbroken_for(lease, 120) for lease in (15, 60)] == [4, 120]
     assert [pulse.unbroken_for(lease, 130) for lease in (15, 60)] == [0, 130]
+    assert pulse.unbroken_for(0.5, 121) == 5
 
 
 @pytest.mark.parametrize("url", ["sqlite:///a.db?mode=ro", "sqlite:a.db", "file:a.db", "~none/a"])

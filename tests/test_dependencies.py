@@ -210,3 +210,17 @@ async def test_a_chain_of_100_000_is_stored_started_and_cancelled(client, stage)
         await reaches(jobs[-1], "cancelled", patience=120)
     counts = (await client.snapshot()).counts
     assert (counts["completed"], counts["cancelled"]) == (20, 99_980)
+
+
+async def test_a_cycle_through_a_job_that_could_be_replayed_is_refused(client, stage):
+    work = stage.task()
+    late = work.bind("late").options(unique_key="K", on_duplicate="replace", delay=3600)
+    need = await client.enqueue(late)
+    stage.spawn("root", work.bind("child").options(depends_on=[need]), optional=True)
+    stage.spawn("root", work.bind("slow").options(delay=3600))
+    root = await client.enqueue(work.bind("root"))
+    async with stage.worker(client):
+        await reaches(root, "waiting")
+    await client.cancel_all(state="blocked")
+    with pytest.raises(actors.ConfigError, match="cycle"):
+        await client.enqueue(late.options(depends_on=[root]))

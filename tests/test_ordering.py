@@ -7,6 +7,9 @@ import pytest
 
 import actors
 from actors import QueuePolicy
+from actors.store.claim import Request, claim
+from actors.store.turns import Turns
+from tests.support.effort import metered_client
 from tests.support.waiting import idle, until
 
 
@@ -222,3 +225,30 @@ async def test_an_urgent_job_overtakes_a_bulk_drain_on_a_test_s_clock(
         await virtual.enqueue(work.bind("urgent").options(priority=9))
         await virtual.wait_idle()
     assert stage.started.index("urgent") < 1000
+
+
+async def test_keys_that_keep_falling_do_not_starve_their_own_task(client, stage):
+    numbers = iter(range(60, 0, -1))
+    report = stage.task("report")
+
+    @actors.task(name="mail")
+    async def mail() -> None:
+        stage.started.append("mail")
+        await client.enqueue(report.bind("report").options(key=f"day {next(numbers):02}"))
+
+    stage.tasks.append(mail)
+    calls = [report.bind("tenant").options(key="tenant"), *[mail.bind()] * 40]
+    started = await drain(client, stage, calls)
+    assert "tenant" in started[:10]
+    assert started[:40].count("report") >= 10
+
+
+async def test_a_claim_gives_up_on_a_long_run_of_expired_keys(url, stage):
+    work = stage.task()
+    async with actors.open_client(url) as client:
+        calls = [work.bind("x").options(key=str(n), expires_in=1e-6) for n in range(5000)]
+        await client.enqueue_many(calls)
+    async with metered_client(url) as (client, meter):
+        result = await client._store.write(claim, Request(1, 4, [work.name]), Turns())
+    assert not result.claims
+    assert meter.rows < 200_000

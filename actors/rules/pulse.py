@@ -4,6 +4,8 @@ import math
 
 # With a beat and a retry on top, an outage that lasts this share of a lease could use it up.
 _BREAK = 0.4
+# A busy worker is often this late, and must still get to rescue one whose lease is tiny.
+_LATE_BEATS = 2
 
 
 class Pulse:
@@ -22,5 +24,6 @@ class Pulse:
 
     def unbroken_for(self, lease: float, now: float) -> float:
         """The time since the last gap that could have silenced a live worker with this lease."""
+        longest = max(_BREAK * lease, _LATE_BEATS * self._beat)
         gaps = [*self._gaps, (now, now - self._last - self._beat)]
-        return now - max(ended for ended, late in gaps if late > _BREAK * lease)
+        return now - max(ended for ended, late in gaps if late > longest)

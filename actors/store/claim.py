@@ -23,6 +23,9 @@ from actors.store.sql import Operation
 from actors.store.transaction import Transaction
 from actors.store.turns import Turns
 
+# How many lanes a claim looks through when their jobs turn out to be locked or expired.
+_FURTHEST = 512
+
 # The lock on the lease keeps a rescuer from evicting the worker and missing these jobs.
 _TAKE = """
     UPDATE actors_jobs SET state = 'running', token = :token, started_at = :now, expires_at = NULL
@@ -125,6 +128,7 @@ class _Claiming:
         self.max_rank = MAX_COUNT if request.min_priority is None else -request.min_priority
         self.search = Search(self.gates, turns, request.room_here, self.max_rank)
         result.holds = self.search.holds
+        self.reach: dict[str, int] = {}  # For a queue whose first lanes had too little to give.
 
     def run(self, lines: list[Line]) -> Operation[None]:
         names = [(line.queue, line.task) for line in lines]
@@ -158,8 +162,8 @@ class _Claiming:
                 served[offer.queue] = got / weights[offer.queue]
             if got == offer.share:
                 filled.append(offer.queue)
-            elif offer.cut_short:
-                queues[offer.queue] = offer.cut_short
+            elif offer.cut_short and (reach := self.reach.get(offer.queue, 1)) < _FURTHEST:
+                queues[offer.queue], self.reach[offer.queue] = offer.cut_short, 8 * reach
                 self.search.pass_over(offer.lanes)
             else:
                 del queues[offer.queue]
@@ -182,6 +186,7 @@ class _Claiming:
         for line in lines:
             if self.search.is_open(gates := self.search.gates_of(line)):
                 most = min([share, *[gate.room for gate in gates]])
+                most = max(most, min(most * self.reach.get(queue, 1), _FURTHEST))
                 own = yield from self.search.open_lanes(line, most)
                 found += own
                 if line.several and len(own) == most:
@@ -219,6 +224,7 @@ class _Claiming:
         for _, equals in groupby(found, attrgetter("rank")):
             ring = deque([list(group) for _, group in groupby(equals, attrgetter("key"))])
             last: dict[str, Lane] = {}  # By task, and for the whole queue.
+            tasks: set[str] = set()
             while wanted and ring:
                 group = ring.popleft()
                 first, count = group[0], 1 if ring else wanted
@@ -237,8 +243,9 @@ class _Claiming:
                         last[lane.line.task] = lane
                     if lane.taken:
                         last[""] = lane
+                        tasks.add(lane.line.task)
             for task, lane in last.items():
-                yield from self.turns.pass_on(Scope(queue, task), lane)
+                yield from self.turns.pass_on(Scope(queue, task), lane, tasks)
         return share - wanted
 
     def _pick_oldest(self, group: list[Lane], count: int, depth: int, lifo: bool) -> Operation[int]:

@@ -24,9 +24,10 @@ _ANCESTORS = """
         SELECT parent_id, (SELECT j.parent_id FROM actors_jobs j WHERE j.id = up.parent_id)
         FROM up WHERE parent_id IS NOT NULL
     ) SELECT id, parent_id FROM up WHERE parent_id IS NOT NULL"""
+# A failure stops at jobs that have ended. A search for cycles does not, since they may be replayed.
 _WAITS = """
     e.met < 1 AND e.strict >= :strict
-    AND (SELECT finished_at IS NULL FROM actors_jobs j WHERE j.id = e.job_id)"""
+    AND (:strict < 1 OR (SELECT finished_at IS NULL FROM actors_jobs j WHERE j.id = e.job_id))"""
 _DEPENDENTS = f"""
     WITH RECURSIVE down(needs, job_id) AS (
         SELECT needs, job_id FROM actors_edges e INDEXED BY actors_edges_needs

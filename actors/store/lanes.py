@@ -180,8 +180,8 @@ def skip_newer(lane: Lane, newest: int) -> Operation[str | None]:
     """A key just short of the next one after the lane's that has a job up to an id, if any has."""
     place = {"queue": lane.line.queue, "task": lane.line.task, "rank": lane.rank, "key": lane.key}
     for (key,) in (yield _OLDER, {**place, "newest": newest}):
-        below = min(ord(key[-1]) - 1, 0xD7FF)  # No database takes a surrogate, or NUL.
-        return max(lane.key, str(key[:-1]) + (f"{below:c}\U0010ffff" if below else ""))
+        below = min(ord(key[-1]) - 1, 0x7F)  # Any database takes ASCII, but for NUL.
+        return max(lane.key, str(key[:-1]) + (f"{below:c}\x7f" if below else ""))
     return None
 
 

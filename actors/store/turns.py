@@ -1,7 +1,7 @@
 """Whose turn it is among queues and keys. A worker keeps this from one claim to the next."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Set
 from typing import Any, NamedTuple
 
 from actors.rules.gate import Scope
@@ -22,6 +22,13 @@ class _Round(NamedTuple):
 
     last_key: str
     newest: int  # The highest job id when it began.
+    tasks: Set[str]  # Those that have had a turn in it.
+
+    def has_left(self, lane: Lane) -> bool:
+        # A task that only ever has new keys to offer gets one turn all the same.
+        return self.last_key < lane.key and (
+            lane.head <= self.newest or lane.line.task not in self.tasks
+        )
 
 
 class Turns:
@@ -51,28 +58,23 @@ class Turns:
     def sort(self, queue: str, found: list[Lane]) -> None:
         """Put the lanes of several tasks in turn: those left in this round, then the next's."""
         rounds = self._rounds.get(Scope(queue), {})
-        left = {
-            (lane.rank, lane.key)
-            for lane in found
-            if (current := rounds.get(lane.rank))
-            and current.last_key < lane.key
-            and lane.head <= current.newest
-        }
+        left = {(x.rank, x.key) for x in found if x.rank in rounds and rounds[x.rank].has_left(x)}
         found.sort(key=lambda lane: (lane.rank, (lane.rank, lane.key) not in left, lane.key))
 
-    def pass_on(self, scope: Scope, lane: Lane) -> Operation[None]:
-        """Note that the lane's key has had its turn."""
+    def pass_on(self, scope: Scope, lane: Lane, tasks: Set[str]) -> Operation[None]:
+        """Note that the keys up to the lane's have had their turn, with jobs of these tasks."""
         rounds = self._rounds.get(scope, {})
         _put_last(self._rounds, scope, rounds, _SCOPES_REMEMBERED)
         current = rounds.pop(lane.rank, None)
         key: str | None = lane.key
         if not current or lane.key <= current.last_key:
-            current = _Round(lane.key, max(lane.line.newest, lane.head))
-        elif lane.head > current.newest:
+            current = _Round(lane.key, max(lane.line.newest, lane.head), frozenset())
+        elif not current.has_left(lane):
             # A queue's keys come sorted with those of this round first. A task's come as stored.
             key = (yield from lanes.skip_newer(lane, current.newest)) if scope.task else None
         if key is not None:
-            _put_last(rounds, lane.rank, _Round(key, current.newest), _RANKS_REMEMBERED)
+            moved_on = _Round(key, current.newest, current.tasks | tasks)
+            _put_last(rounds, lane.rank, moved_on, _RANKS_REMEMBERED)
 
 
 def _put_last(recent: dict[Any, Any], key: object, value: object, most: int) -> None:

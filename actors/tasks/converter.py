@@ -257,11 +257,17 @@ def _mapping_reader(kind: Any, converter: cattrs.Converter) -> Hook:
     return read
 
 
+def _is_tagged(data: Any) -> bool:
+    return type(data) is dict and data.keys() == {_MEMBER, "value"}
+
+
 def _union_writer(kind: Any, converter: cattrs.Converter) -> Hook:
     members = get_args(kind)
 
     def write(value: Any) -> Any:
         data = converter.unstructure(value)
+        if _is_tagged(data):
+            return {_MEMBER: None, "value": data}
         own = next((each for each in type(value).__mro__ if each in members), None)
         # Name the member only where it would be taken for another, as a Path for a str.
         if own and data is not value and type(converter.structure(data, kind)) is not type(value):
@@ -278,8 +284,10 @@ def _union_reader(kind: Any, converter: cattrs.Converter) -> Hook:
     def read(data: Any, _: Any) -> Any:
         if type(data) in members and type(data) in (bool, int, float, str, NoneType):
             return data
-        if type(data) is dict and data.keys() == {_MEMBER, "value"}:
-            return converter.structure(data["value"], by_name[data[_MEMBER]])
+        if _is_tagged(data):
+            name, data = data[_MEMBER], data["value"]
+            if name is not None:
+                return converter.structure(data, by_name[name])
         for member in members:
             try:
                 return converter.structure(data, member)
