@@ -109,14 +109,16 @@ class Attempts:
         returned: list[Any] = []
         raised: list[Exception] = []
         spawned_before: int | None = None
-        claim, deadline = job._claim, trio.current_effective_deadline()
+        claim = job._claim
+        deadline = trio.current_effective_deadline() if claim.timeout else math.inf
 
         async def call_handler() -> None:
             nonlocal spawned_before
             if spawned_before is None:
                 spawned_before = len(job._children)
-            job._children = list(job._children[:spawned_before])  # It may be called again.
-            finishing.shield, finishing.deadline = False, math.inf
+            else:  # A middleware calls again.
+                job._children = list(job._children[:spawned_before])
+                finishing.shield, finishing.deadline = False, math.inf
             try:
                 returned.append(await self._call(task, claim))
             except Exception as error:
