@@ -73,6 +73,10 @@ class InDoubt(StoreAway):
     """What to publish, should the commit turn out to have happened."""
 
 
+class StoreLost(StoreError):
+    """The database was deleted or replaced while open. No later call on this client will work."""
+
+
 class Contended(StoreError):
     """Another transaction holds rows that this one needs. The same call may work later."""
 
