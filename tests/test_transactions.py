@@ -279,3 +279,20 @@ async def test_a_job_that_a_caller_has_locked_holds_up_no_other_key(postgres_url
             actors.enqueue_on(caller, [replacing(work.bind("new").options(key="a"))])
             async with stage.worker(client):
                 assert [await result(job) for job in jobs] == list("bcb")
+
+
+@both_kinds
+@pytest.mark.parametrize("on_duplicate", ["keep", "replace"])
+async def test_keys_match_in_a_database_with_no_encoding(postgres_url, open_caller, on_duplicate):
+    url = f"{postgres_url}_ascii"
+    with psycopg.connect(postgres_url, autocommit=True) as admin:
+        name = url.rpartition("/")[2]
+        admin.execute(f"CREATE DATABASE {name} ENCODING 'SQL_ASCII' TEMPLATE template0")
+    call = ship.bind(1).options(unique_key="clé", key="é", on_duplicate=on_duplicate)
+    async with actors.open_client(url) as client, open_caller(client, url) as caller:
+        job = await client.enqueue(call)
+        await caller.execute("BEGIN")
+        same, dependent = await caller.enqueue(call, ship.bind(2).options(depends_on=[job]))
+        await caller.execute("COMMIT")
+        assert same == job.id
+        assert await states(job, client.job(dependent)) == ["pending", "blocked"]

@@ -16,6 +16,7 @@ from actors.store.bridge import Bridge
 from actors.store.driver import Work
 from actors.store.sql import (
     NOW,
+    TABLES_SCHEMA,
     Dialect,
     Operation,
     Postgres,
@@ -31,6 +32,7 @@ T = TypeVar("T")
 
 _LOCATION = "the caller's connection"
 _MOST_TRIES = 20
+_NOW_AND_SCHEMA = f"{NOW}, {TABLES_SCHEMA}"
 
 
 class _Psycopg(Postgres):
@@ -75,12 +77,15 @@ def _postgres_brackets(in_transaction: bool) -> tuple[list[str], list[str], list
 def _bracketed(dialect: Dialect, work: Work[T], begin: list[str], end: list[str]) -> Operation[T]:
     for statement in begin:
         yield statement, {}
-    now = (yield NOW, {})[0][0] if dialect.concurrent else time.time()
+    if dialect.concurrent:
+        [(now, schema)] = yield _NOW_AND_SCHEMA, {"schema": dialect.schema}
+    else:
+        now = time.time()
     tx = Transaction(dialect, now, borrowed=True)
     result = yield from work(tx)
     yield from tx.write_counts()
     if dialect.concurrent and tx.hints:
-        yield f"NOTIFY {channel_of(dialect.schema)}, 'caller {' '.join(sorted(tx.hints))}'", {}
+        yield f"NOTIFY {channel_of(schema)}, 'caller {' '.join(sorted(tx.hints))}'", {}
     for statement in end:
         yield statement, {}
     return result
@@ -115,18 +120,12 @@ def run(connection: Any, schema: str | None, work: Work[T]) -> T:
         dialect, execute = sqlite_connection.DIALECT, sqlite_connection.executor(connection)
         begin, end, undo = _sqlite_brackets(connection)
     elif _is(connection, "psycopg", "Connection"):
-        import psycopg
+        from actors.store import psycopg_connection
 
         if connection.info.pipeline_status:
             raise ConfigError("enqueue_on needs its replies at once; call it outside the pipeline")
         dialect = _dialect(_Psycopg, schema)
-        cursor = psycopg.Cursor(connection, row_factory=psycopg.rows.tuple_row)
-
-        def execute(query: Query) -> Sequence[Any]:
-            # Behind a pooler, the next transaction may not find a prepared statement.
-            cursor.execute(*dialect.translate(query), prepare=False)
-            return cursor.fetchall() if cursor.description else []
-
+        execute = psycopg_connection.executor(connection, dialect)
         idle = connection.info.transaction_status.name == "IDLE"
         begin, end, undo = _postgres_brackets(not (idle and connection.autocommit))
     else:

@@ -20,7 +20,7 @@ from actors.store.bridge import Bridge
 from actors.store.driver import Work
 from actors.store.hints import Bell, Hints, Topic
 from actors.store.postgres_errors import explain
-from actors.store.sql import NOW, Dialect, Postgres, Query, channel_of, drive_async
+from actors.store.sql import NOW, TABLES_SCHEMA, Dialect, Postgres, Query, channel_of, drive_async
 from actors.store.transaction import Transaction
 
 T = TypeVar("T")
@@ -107,7 +107,7 @@ class PostgresDriver:
         self._bridge = bridge
         self._url, self._connect_seconds = _take_connect_timeout(url)
         self._idle: list[_Session] = []
-        self._channel = channel_of(schema)
+        self._channel: str | None = None
         self._name = uuid.uuid4().hex
         self._unannounced: set[Topic] = set()
         self._announcing = Bell()
@@ -205,12 +205,22 @@ class PostgresDriver:
 
     async def _flush_announcements(self) -> None:
         topics, self._unannounced = self._unannounced, set()
-        notify = f"NOTIFY {self._channel}, '{' '.join([self._name, *topics])}'"
         if topics:
             with contextlib.suppress(StoreError):
                 async with self._session(_PING_SECONDS) as session:
+                    channel = await self._find_channel(session)
+                    notify = f"NOTIFY {channel}, '{' '.join([self._name, *topics])}'"
                     scope = trio.move_on_after(_PING_SECONDS)
                     await self._within(scope, session.connection.execute(notify))
+
+    async def _find_channel(self, session: _Session) -> str:
+        """Looked up at its first use, by when the tables exist."""
+        if self._channel is None:
+            query = f"SELECT {TABLES_SCHEMA}", {"schema": self.dialect.schema}
+            call = session.fetch(*self.dialect.translate(query))
+            [(schema,)] = await self._within(trio.move_on_after(_PING_SECONDS), call)
+            self._channel = channel_of(schema)
+        return self._channel
 
     async def relay_hints(self, hints: Hints) -> None:
         def hear(connection: object, pid: int, channel: str, payload: str) -> None:
@@ -229,7 +239,7 @@ class PostgresDriver:
         try:
             if session.pooled:
                 return  # A pooler would give the subscription to whoever is next.
-            call = session.connection.add_listener(self._channel, hear)
+            call = session.connection.add_listener(await self._find_channel(session), hear)
             await self._within(trio.move_on_after(_PING_SECONDS), call)
             hints.ring()
             # A connection can go silent without closing. Only asking it shows that.

@@ -24,6 +24,16 @@ _Compiled = tuple[str, _Picker | None, list[str]]  # The last are the parameters
 
 NOW = "SELECT CAST(extract(epoch FROM clock_timestamp()) AS double precision)"
 
+# The schema that holds the tables, which names their locks and their channel. Clients must agree
+# on it, though one spells it out and others reach it through search paths that differ.
+# Before the first migration, it is the schema in which the tables will be created.
+TABLES_SCHEMA = """coalesce(
+    :schema,
+    (SELECT nspname FROM pg_namespace WHERE oid =
+        (SELECT relnamespace FROM pg_class WHERE oid = to_regclass('actors_meta'))),
+    current_schema(),
+    '')"""
+
 _MOST_STATEMENTS = 2000
 _BY_ID = "= {one}r.id{end}"
 _SEEK = r"SEEK (\w+) (\w+) BY (\w+) ON (\w+) = ([\w.]+)"
@@ -293,6 +303,6 @@ def chunks(items: Sequence[T], size: int = 5000) -> Generator[Sequence[T], None,
         yield items[start : start + size]
 
 
-def channel_of(schema: str | None) -> str:
-    """The channel on which PostgreSQL carries hints for one set of tables."""
-    return f"actors_{zlib.crc32((schema or 'public').encode()):x}"
+def channel_of(tables_schema: str) -> str:
+    """The channel on which PostgreSQL carries hints for the tables in this schema."""
+    return f"actors_{zlib.crc32(tables_schema.encode()):x}"

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 from actors.rules.records import Event, EventKind, moment
 from actors.rules.states import State
 from actors.store.hints import Topic
-from actors.store.sql import Dialect, Operation, Rows
+from actors.store.sql import TABLES_SCHEMA, Dialect, Operation, Rows
 
 STATES = tuple(state.value for state in State)
 STATE_SUMS = ", ".join(f"CAST(sum({state}) AS bigint)" for state in STATES)
@@ -21,8 +21,7 @@ _ADD_COUNTS = f"""
     ON CONFLICT (queue, task, shard) DO UPDATE SET
     {", ".join(f"{state} = c.{state} + excluded.{state}" for state in STATES)}"""
 
-# The server names the schema, since one client may spell out what another leaves to the default.
-_LOCK_SPACE = "hashtext('actors ' || coalesce(:schema, current_schema(), ''))"
+_LOCK_SPACE = f"hashtext('actors ' || {TABLES_SCHEMA})"
 _TRY_LOCK = f"SELECT pg_try_advisory_xact_lock({_LOCK_SPACE}, :id)"
 _LOCK = f"""
     SELECT CAST(extract(epoch FROM max(locked_at)) AS double precision) FROM (
