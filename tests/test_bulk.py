@@ -133,3 +133,31 @@ async def test_a_job_that_has_left_the_state_since_it_was_listed_is_spared(clien
         stage.release()
         await idle(client)
     assert await states(*jobs) == ["completed", "cancelled"]
+
+
+@pytest.mark.parametrize("method", ["cancel_all", "replay_all", "purge", "pause"])
+async def test_a_missing_value_does_not_widen_a_change(client, stage, method):
+    work = stage.task()
+    jobs = await client.enqueue_many(work.bind(key).options(key=key) for key in "ab")
+    await jobs[0].cancel()
+    names = ["queue", "task", "key"] + ([] if method == "pause" else ["state", "parent"])
+    for name in names:
+        for missing in (None, "", [], False):
+            for others in ({}, {"queue": "default", "task": work}):
+                with pytest.raises(actors.ConfigError, match=name):
+                    await getattr(client, method)(**others | {name: missing})
+    assert await states(*jobs) == ["cancelled", "pending"]
+    assert not [hold for hold in (await client.snapshot()).holds if hold.reason == "pause"]
+
+
+async def test_a_pause_takes_no_filter_that_it_would_ignore(client):
+    with pytest.raises(actors.ConfigError, match="state"):
+        await client.pause(queue="mail", state="pending")
+
+
+async def test_none_still_finds_any_job_and_names_a_pause_as_its_hold_does(client, stage):
+    await client.enqueue(stage.task().bind("x").options(key="acme"))
+    assert len(await client.find(key=None)) == 1
+    await client.pause(key="acme")
+    [hold] = [hold for hold in (await client.snapshot()).holds if hold.reason == "pause"]
+    assert await client.resume(queue=hold.queue, task=hold.task, key=hold.key)

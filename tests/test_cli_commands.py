@@ -101,7 +101,19 @@ def test_pause_and_resume(run, filled):
 
 
 @pytest.mark.parametrize("command", ["cancel", "replay", "purge", "pause", "resume"])
-@pytest.mark.parametrize("selection", [[], ["--task", ""], [1, "--queue", "q"], [1, "--all"]])
+@pytest.mark.parametrize(
+    "selection",
+    [
+        [],
+        [""],
+        ["--task", ""],
+        ["--queue", "q", "--key", ""],
+        ["--queue", "q", "--state", ""],
+        ["--queue", "q", "--parent", ""],
+        [1, "--queue", "q"],
+        [1, "--all"],
+    ],
+)
 def test_nothing_acts_on_everything_by_accident(run, command, selection):
     assert "Error" in run(command, *selection, code=2).stderr
 

@@ -20,7 +20,15 @@ from actors.client import bulk
 from actors.client import events as event_log
 from actors.client.bulk import OnProgress
 from actors.client.events import Events
-from actors.client.filters import Filters, job_id, read_filter, read_scope
+from actors.client.filters import (
+    BulkFilters,
+    Filters,
+    ScopeFilters,
+    job_id,
+    read_filter,
+    read_strict_filter,
+    scope_of,
+)
 from actors.client.job import Job
 from actors.client.options import Headers, check_headers, check_options
 from actors.client.results import Results
@@ -120,34 +128,37 @@ class Client:
         return await self._store.read(queries.find, read_filter(filters), most, below)
 
     async def cancel_all(
-        self, *, on_progress: OnProgress | None = None, **filters: Unpack[Filters]
+        self, *, on_progress: OnProgress | None = None, **filters: Unpack[BulkFilters]
     ) -> int:
         """Cancel the matching jobs and their descendants, and return how many matched."""
-        return await bulk.cancel(self._store, read_filter(filters), on_progress)
+        return await bulk.cancel(self._store, read_strict_filter(filters), on_progress)
 
     async def replay_all(
-        self, *, on_progress: OnProgress | None = None, **filters: Unpack[Filters]
+        self, *, on_progress: OnProgress | None = None, **filters: Unpack[BulkFilters]
     ) -> int:
         """Replay those of the matching jobs that can be, and return how many."""
-        return await bulk.replay(self._store, read_filter(filters), on_progress)
+        return await bulk.replay(self._store, read_strict_filter(filters), on_progress)
 
     async def purge(
-        self, *, on_progress: OnProgress | None = None, **filters: Unpack[Filters]
+        self, *, on_progress: OnProgress | None = None, **filters: Unpack[BulkFilters]
     ) -> int:
         """Delete the matching finished jobs, with their descendants, and return how many went."""
-        return await bulk.purge(self._store, read_filter(filters), on_progress)
+        return await bulk.purge(self._store, read_strict_filter(filters), on_progress)
 
-    async def pause(
-        self, *, queue: str | None = None, task: AnyTask | str | None = None, key: str | None = None
-    ) -> None:
+    async def pause(self, **filters: Unpack[ScopeFilters]) -> None:
         """Start no job that matches all of what is given, on any worker, until `resume`."""
-        await self._store.write(limits.set_paused, read_scope(queue, task, key), True)
+        values.refuse_unknown(filters, ScopeFilters.__annotations__, "filter")
+        await self._store.write(limits.set_paused, scope_of(read_strict_filter(filters)), True)
 
     async def resume(
         self, *, queue: str | None = None, task: AnyTask | str | None = None, key: str | None = None
     ) -> bool:
-        """Lift the pause that was made with the same arguments. False if there was none."""
-        return await self._store.write(limits.set_paused, read_scope(queue, task, key), False)
+        """Lift the pause that was made with the same arguments. False if there was none.
+
+        This names one pause, as a `Hold` does: None is a part that the pause does not have.
+        """
+        scope = scope_of(read_filter({"queue": queue, "task": task, "key": key}))
+        return await self._store.write(limits.set_paused, scope, False)
 
     async def wait_idle(self) -> None:
         """Wait until no job is unfinished."""

@@ -1,6 +1,7 @@
 """The filters that `find` and the bulk operations share."""
 
-from typing import TypedDict
+from collections.abc import Mapping
+from typing import Any, TypedDict
 
 from actors.rules import values
 from actors.rules.errors import ConfigError
@@ -12,6 +13,8 @@ from actors.tasks.task import AnyTask, Task
 
 
 class Filters(TypedDict, total=False):
+    """What `find` takes. It changes nothing, so None may stand for "any"."""
+
     state: State | str | None
     task: AnyTask | str | None
     queue: str | None
@@ -19,11 +22,26 @@ class Filters(TypedDict, total=False):
     parent: HasId | int | None
 
 
+class ScopeFilters(TypedDict, total=False):
+    """What `pause` takes."""
+
+    task: AnyTask | str
+    queue: str
+    key: str
+
+
+class BulkFilters(ScopeFilters, total=False):
+    """What `cancel_all`, `replay_all` and `purge` take."""
+
+    state: State | str
+    parent: HasId | int
+
+
 def job_id(option: str, job: object) -> int:
     return values.integer(option, getattr(job, "id", job), 0, values.MAX_ID)
 
 
-def read_filter(filters: Filters) -> Filter:
+def read_filter(filters: Mapping[str, Any]) -> Filter:
     values.refuse_unknown(filters, Filters.__annotations__, "filter")
     state, task, queue, key, parent = map(filters.get, ("state", "task", "queue", "key", "parent"))
     if state is not None:
@@ -39,8 +57,23 @@ def read_filter(filters: Filters) -> Filter:
     )
 
 
-def read_scope(queue: str | None, task: AnyTask | str | None, key: str | None) -> Scope:
-    match = read_filter({"queue": queue, "task": task, "key": key})
+def read_strict_filter(filters: Mapping[str, Any]) -> Filter:
+    """The filter of a call that changes jobs, where a missing value must not widen the match.
+
+    `JobInfo.key` is None for a job without a key, so `cancel_all(key=info.key)` is an easy slip.
+    """
+    match = read_filter(filters)
+    for name, value in filters.items():
+        if value is None:
+            raise ConfigError(
+                f"{name}=None would match jobs of every {name}; "
+                f"give a {name}, or leave `{name}=` out if that is what you mean"
+            )
+    return match
+
+
+def scope_of(match: Filter) -> Scope:
+    """The pause that has the filter's queue, task and key."""
     if match == Filter():
         raise ConfigError("name a queue, a task or a key")
     return Scope(match.queue or "", match.task or "", match.key or "")

@@ -3,6 +3,7 @@
 from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import Any
 
 import actors
 from actors import HoldReason, State
@@ -27,12 +28,17 @@ class Scope:
     def parts(self) -> tuple[str | None, str | None, str | None]:
         return self.queue, self.task, self.key
 
+    @property
+    def filters(self) -> dict[str, Any]:
+        """The parts that are given, as arguments for the client."""
+        named = zip(("queue", "task", "key"), self.parts, strict=True)
+        return {name: part for name, part in named if part is not None}
+
     def covers(self, other: "Scope") -> bool:
         return all(a in (None, b) for a, b in zip(self.parts, other.parts, strict=True))
 
     def __str__(self) -> str:
-        named = zip(("queue", "task", "key"), self.parts, strict=True)
-        return ", ".join(f"{name} {part}" for name, part in named if part) or "all queues"
+        return ", ".join(f"{name} {part}" for name, part in self.filters.items()) or "all queues"
 
 
 @dataclass(frozen=True)
@@ -65,7 +71,7 @@ def cancel(client: actors.Client, target: object) -> Action | str:
         return f"Cancelled {job}." if done else f"Nothing to cancel: {job} has ended."
 
     async def many(scope: Scope) -> str:
-        total = await client.cancel_all(queue=scope.queue, task=scope.task, key=scope.key)
+        total = await client.cancel_all(**scope.filters)
         return f"Cancelled {plural(total, 'job')}."
 
     if isinstance(target, JobRef):
@@ -91,8 +97,7 @@ def replay(client: actors.Client, target: object) -> Action | str:
         return f"Replayed {total} of {plural(len(ids), 'job')}.{refusal}"
 
     async def many(scope: Scope) -> str:
-        queue, task, key = scope.parts
-        total = await client.replay_all(state=State.DEAD, queue=queue, task=task, key=key)
+        total = await client.replay_all(state=State.DEAD, **scope.filters)
         return f"Replayed {plural(total, 'job')}."
 
     if isinstance(target, JobRef):
@@ -107,7 +112,7 @@ def replay(client: actors.Client, target: object) -> Action | str:
 
 def pause(client: actors.Client, target: object) -> Action | str:
     async def run(scope: Scope) -> str:
-        await client.pause(queue=scope.queue, task=scope.task, key=scope.key)
+        await client.pause(**scope.filters)
         return f"Paused {scope}. Press u to resume."
 
     if isinstance(target, Scope) and any(target.parts):
@@ -117,7 +122,7 @@ def pause(client: actors.Client, target: object) -> Action | str:
 
 def resume(client: actors.Client, target: object, holds: Iterable[actors.Hold]) -> Action | str:
     async def run(scope: Scope) -> str:
-        done = await client.resume(queue=scope.queue, task=scope.task, key=scope.key)
+        done = await client.resume(**scope.filters)
         return f"Resumed {scope}." if done else f"There was no pause on {scope}."
 
     if not isinstance(target, Scope):
