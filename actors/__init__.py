@@ -105,6 +105,9 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
+    # Not in __all__, since loading it patches asyncio.
+    import trio_asyncio as trio_asyncio
+
     from actors.integrations.batcher import Batcher, open_batcher
 
     # Not in __all__, since it needs an extra.
@@ -120,6 +123,10 @@ else:
     def __getattr__(name):
         if name in ("dashboard", "load", "testing"):
             return importlib.import_module(f"actors.{name}")
+        if name == "trio_asyncio":
+            from actors.store.asyncio_loop import import_trio_asyncio
+
+            return import_trio_asyncio()
         if name in _LAZY:
             return getattr(importlib.import_module(_LAZY[name]), name)
         raise AttributeError(f"module 'actors' has no attribute {name!r}")

@@ -15,8 +15,8 @@ import asyncpg
 import cattrs
 import pytest
 import trio
-import trio_asyncio
 
+from actors import trio_asyncio
 from tests.support.connections import connect, sql
 
 
@@ -39,7 +39,7 @@ def test_importing_trio_asyncio_patches_asyncio():
     program = """
 import asyncio
 before = asyncio.get_event_loop_policy
-import trio_asyncio
+from actors import trio_asyncio
 print(asyncio.get_event_loop_policy is before)
 """
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "False\n"

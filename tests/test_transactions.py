@@ -10,9 +10,9 @@ import asyncpg
 import psycopg
 import pytest
 import trio
-import trio_asyncio
 
 import actors
+from actors import trio_asyncio
 from actors.store import leases
 from actors.store.claim import Request, claim
 from actors.store.turns import Turns

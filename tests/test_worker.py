@@ -8,9 +8,9 @@ from collections import Counter
 
 import pytest
 import trio
-import trio_asyncio
 
 import actors
+from actors import trio_asyncio
 from tests.support.waiting import idle, reaches, result, until
 
 tenant = contextvars.ContextVar("tenant", default="nobody")

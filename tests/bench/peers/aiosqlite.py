@@ -1,8 +1,8 @@
 """Not a queue but a floor: one durable insert through the bridge that actors also crosses."""
 
 import aiosqlite
-import trio_asyncio
 
+from actors import trio_asyncio
 from tests.bench.probe import LABEL, Stopwatch, check
 
 
