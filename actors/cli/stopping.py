@@ -1,11 +1,13 @@
 """How a worker process stops: gently, then at once, and by a deadline whatever handlers do."""
 
 import contextlib
+import logging
 import os
 import signal
 import socket
 import sys
 import threading
+import time
 from collections.abc import Iterator
 
 import trio
@@ -16,6 +18,12 @@ from actors.cli.logs import log
 SIGNALS = (signal.SIGTERM, signal.SIGINT)
 # Seconds from the second signal to the deadline.
 HURRIED_TIMEOUT = 5.0
+# How long a forced exit waits for its output to be written.
+_FLUSH_TIMEOUT = 1.0
+
+
+class StoppedEarly(BaseException):
+    """A signal came while the module was imported. `SystemExit` would pass for the module's own."""
 
 
 class Stopper:
@@ -33,13 +41,14 @@ class Stopper:
         for number in SIGNALS:
             signal.signal(number, self._on_signal)
 
-    def follow_supervisor(self) -> None:
-        """Take requests from standard input, which is a socket to the supervisor."""
-        self._supervisor = socket.socket(fileno=os.dup(0))
-        self._supervisor.setblocking(True)
-        with open(os.devnull) as nothing:
-            os.dup2(nothing.fileno(), 0)
-        threading.Thread(target=self._listen, args=[self._supervisor], daemon=True).start()
+    def follow_supervisor(self, descriptor: int) -> None:
+        """Take requests also from this socket to the supervisor."""
+        link = self._supervisor = socket.socket(fileno=descriptor)
+        link.setblocking(True)
+        # A child that held the socket open would hide this process's death from the supervisor.
+        link.set_inheritable(False)
+        os.register_at_fork(after_in_child=link.close)
+        threading.Thread(target=self._listen, args=[link], daemon=True).start()
 
     @contextlib.contextmanager
     def cancellable(self) -> Iterator[None]:
@@ -61,7 +70,7 @@ class Stopper:
         self._signals += 1
         self._reach(self._signals)
         if self._token is None:  # Still importing: there is nothing to finish.
-            sys.exit(Exit.OK)
+            raise StoppedEarly
 
     def _listen(self, supervisor: socket.socket) -> None:
         requests = 0
@@ -93,9 +102,20 @@ class Stopper:
 
 
 def _force_exit() -> None:
-    # Logging could block on a full pipe, or on a lock that the stuck code holds.
-    message = "still not stopped at the deadline; exiting, and leaving running jobs to their lease"
-    farewell = threading.Thread(target=log.error, args=[message], daemon=True)
-    farewell.start()
-    farewell.join(1)
-    os._exit(Exit.FORCED)
+    # `os._exit` flushes nothing. Each flush could block, on a full pipe or on a lock that the
+    # stuck code holds, so each has a thread of its own.
+    deadline = time.monotonic() + _FLUSH_TIMEOUT
+    try:
+        flushes = [_log_forced_exit, *(each.flush for each in (sys.stdout, sys.stderr) if each)]
+        threads = [threading.Thread(target=flush, daemon=True) for flush in flushes]
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join(deadline - time.monotonic())
+    finally:
+        os._exit(Exit.FORCED)
+
+
+def _log_forced_exit() -> None:
+    log.error("still not stopped at the deadline; exiting, and leaving running jobs to their lease")
+    logging.shutdown()  # The application's handlers may buffer records.

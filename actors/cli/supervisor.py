@@ -1,12 +1,17 @@
 """`actors worker --processes N`: keeps N worker processes running.
 
-Each child has a socket as its standard input. The child writes its stop timeout there once it is
+Each child inherits one end of a socket. The child writes its stop timeout there once it is
 serving. The supervisor writes a byte for each signal, and its death closes the socket, which stops
 the child too.
+
+In a container even a single worker runs under a supervisor, which collects the orphans. The worker
+could not: it cannot tell an orphan from a child whose exit code a handler is about to ask for.
 """
 
 import contextlib
+import os
 import signal
+import subprocess
 from collections.abc import Mapping, Sequence
 
 import trio
@@ -15,6 +20,7 @@ import actors
 from actors.backoff import jitter
 from actors.cli.exits import Exit
 from actors.cli.logs import log
+from actors.cli.orphans import adopts_orphans, next_ended_child
 from actors.cli.stopping import HURRIED_TIMEOUT, SIGNALS
 
 _FIRST_DELAY = 0.25
@@ -26,16 +32,24 @@ _KILL_MARGIN = 2.0
 
 
 class Supervisor:
-    def __init__(self, command: Sequence[str], environment: Mapping[str, str]) -> None:
+    """With `processes=None` it stands in for one worker, and ends when that does."""
+
+    def __init__(
+        self, command: Sequence[str], environment: Mapping[str, str], processes: int | None
+    ) -> None:
+        self._count = processes or 1
+        self._restarts = processes is not None
         self._command = command
         self._environment = environment
         self._children: dict[trio.Process, trio.socket.SocketType] = {}
+        # Held until a new child is in `_children`, so that it is never taken for an orphan.
+        self._spawning = trio.Lock()
         self._stopping = trio.Event()
         self._started = trio.Event()
         self._timeout = HURRIED_TIMEOUT
         self._code: int = Exit.OK
 
-    async def run(self, count: int) -> int:
+    async def run(self) -> int:
         """The exit code, once every child has ended."""
         with trio.open_signal_receiver(*SIGNALS) as signals:
             async with actors.unwrapped_nursery() as background:
@@ -47,11 +61,13 @@ class Supervisor:
                         await self._request_stop()
 
                 background.start_soon(pass_on)
+                if adopts_orphans():
+                    await background.start(self._act_as_init)
                 async with actors.unwrapped_nursery() as keepers:
                     # One goes first, so that a mistake is reported once and not N times.
                     keepers.start_soon(self._keep_one)
                     await self._started.wait()
-                    for _ in range(count - 1):
+                    for _ in range(self._count - 1):
                         keepers.start_soon(self._keep_one)
                 background.cancel_scope.cancel()
         return self._code
@@ -61,10 +77,8 @@ class Supervisor:
         while not self._stopping.is_set():
             began = trio.current_time()
             pid, code = await self._run_child()
-            if self._stopping.is_set() or not self._started.is_set():
-                # A signal kills a child that has not yet set its handlers, and had no jobs.
-                if code and -code not in SIGNALS:
-                    self._code = code if code > 0 else Exit.FORCED
+            if self._stopping.is_set() or not self._started.is_set() or not self._restarts:
+                self._code = self._exit_code(code) or self._code
                 self._stopping.set()
                 break
             if trio.current_time() - began > _STEADY:
@@ -75,14 +89,28 @@ class Supervisor:
                 await self._stopping.wait()
         self._started.set()
 
+    def _exit_code(self, code: int) -> int:
+        """Ours, for a child that ended with `code` and will not be replaced."""
+        if code >= 0:
+            return code
+        if -code in SIGNALS:  # It had not yet set its handlers, and so had no jobs.
+            return Exit.OK
+        if self._stopping.is_set() or self._restarts:
+            return Exit.FORCED
+        return 128 - code  # As a shell or a container runtime would report the worker's death.
+
     async def _run_child(self) -> tuple[int, int]:
         ours, theirs = trio.socket.socketpair()
         with ours:
             with theirs:
-                child = await trio.lowlevel.open_process(
-                    self._command, stdin=theirs.fileno(), env=self._environment
-                )
-            self._children[child] = ours
+                async with self._spawning:
+                    child = await trio.lowlevel.open_process(
+                        [*self._command, "--supervisor-fd", str(theirs.fileno())],
+                        pass_fds=[theirs.fileno()],
+                        stdin=subprocess.DEVNULL if self._restarts else None,
+                        env=self._environment,
+                    )
+                    self._children[child] = ours
             if self._stopping.is_set():
                 child.terminate()
             with contextlib.suppress(ConnectionError):
@@ -93,7 +121,30 @@ class Supervisor:
             del self._children[child]
         return child.pid, code
 
+    async def _act_as_init(self, task_status: trio.TaskStatus[None]) -> None:
+        """Collect orphans, and pass on the signals that the kernel would drop for process 1."""
+        passed_on = (signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
+        with trio.open_signal_receiver(signal.SIGCHLD, *passed_on) as signals:
+            task_status.started()
+            async for number in signals:
+                if number == signal.SIGCHLD:
+                    await self._collect_orphans()
+                else:
+                    for child in self._children:
+                        child.send_signal(number)
+
+    async def _collect_orphans(self) -> None:
+        async with self._spawning:
+            while pid := next_ended_child():
+                if workers := [child for child in self._children if child.pid == pid]:
+                    await workers[0].wait()  # This keeps the exit code for `_run_child`.
+                else:
+                    os.waitpid(pid, 0)
+
     async def _request_stop(self) -> None:
+        if not self._started.is_set() and not self._stopping.is_set():
+            for child in self._children:
+                child.terminate()  # Only a real signal interrupts a slow import.
         self._stopping.set()
         for link in list(self._children.values()):
             with contextlib.suppress(OSError, trio.ClosedResourceError):

@@ -1,10 +1,11 @@
 """`actors worker`."""
 
 import functools
+import io
 import os
 import sys
 from collections.abc import AsyncIterator, Callable
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, suppress
 from types import ModuleType
 from typing import Any
 
@@ -13,7 +14,7 @@ import trio
 
 import actors
 from actors.cli.exits import Failure, sole
-from actors.cli.logs import LEVELS, log, start_logging
+from actors.cli.logs import LEVELS, WorkerLog, log
 from actors.cli.modules import import_target, located, suggest, tasks_in
 from actors.cli.options import (
     Database,
@@ -24,8 +25,10 @@ from actors.cli.options import (
     whole,
     with_database,
 )
-from actors.cli.stopping import HURRIED_TIMEOUT, Stopper
+from actors.cli.orphans import adopts_orphans
+from actors.cli.stopping import HURRIED_TIMEOUT, StoppedEarly, Stopper
 from actors.cli.supervisor import Supervisor
+from actors.forking import plain_children
 
 Opener = Callable[[], AbstractAsyncContextManager[actors.Worker]]
 
@@ -59,15 +62,17 @@ def _one_queue(text: str) -> str:
 @_time("--min-age", help="Keep every finished job for this long.  [default: 1d]")
 @_count("--channel-capacity", help="The bound of the channels between actors.")
 @_count("--finalize-batch", help="The most results written in one transaction.")
-@click.option("--log-level", type=click.Choice(LEVELS, case_sensitive=False), default="info")
-@click.option("--supervised", is_flag=True, hidden=True)
+@click.option(
+    "--log-level", type=click.Choice(LEVELS, case_sensitive=False), help="[default: info]"
+)
+@click.option("--supervisor-fd", type=int, hidden=True)
 def worker(
     database: Database,
     target: str,
     processes: int | None,
     stop_timeout: float | None,
-    log_level: str,
-    supervised: bool,
+    log_level: str | None,
+    supervisor_fd: int | None,
     **flags: Any,
 ) -> None:
     """Run jobs until stopped.
@@ -78,36 +83,45 @@ def worker(
     SIGTERM or Ctrl-C stops claiming and lets running jobs end. A second one hands them back now.
     """
     flags = given(flags)
-    if processes:
-        start_logging(log_level)
+    worker_log = WorkerLog(log_level)
+    if processes or adopts_orphans():
+        worker_log.start()
         flags |= given({"stop_timeout": stop_timeout, "log_level": log_level})
         sys.exit(_supervise(processes, database, target, flags))
 
-    stopper = Stopper(HURRIED_TIMEOUT if stop_timeout is None else stop_timeout)
-    if supervised:
-        stopper.follow_supervisor()
-    module, factory = import_target(target)
-    start_logging(log_level)
-    if factory:
-        opener = _users_opener(module, factory, database, flags)
-    else:
-        opener = functools.partial(_open_for_module, module, database, flags)
-    trio.run(_serve, opener, target, stopper, stop_timeout)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # Into a pipe, as in a container, Python would hold back what jobs print until it has 8 KB.
+        sys.stdout.reconfigure(line_buffering=True)
+    # The module may fork a pool of processes before any client is open.
+    with plain_children(), suppress(StoppedEarly):
+        stopper = Stopper(HURRIED_TIMEOUT if stop_timeout is None else stop_timeout)
+        if supervisor_fd is not None:
+            stopper.follow_supervisor(supervisor_fd)
+        module, factory = import_target(target)
+        worker_log.start()
+        if factory:
+            opener = _users_opener(module, factory, database, flags)
+        else:
+            worker_log.finish_set_up()
+            opener = functools.partial(_open_for_module, module, database, flags)
+        trio.run(_serve, opener, target, stopper, stop_timeout, worker_log)
 
 
 def _flag(option: str) -> str:
     return "--" + option.replace("_", "-")
 
 
-def _supervise(processes: int, database: Database, target: str, flags: dict[str, Any]) -> int:
+def _supervise(
+    processes: int | None, database: Database, target: str, flags: dict[str, Any]
+) -> int:
     # Without -P, a file such as email.py in this directory would hide the standard library's.
-    command = [sys.executable, "-P", "-m", "actors", "worker", target, "--supervised"]
+    command = [sys.executable, "-P", "-m", "actors", "worker", target]
     for option, value in flags.items():
         for each in value if isinstance(value, tuple) else [value]:
             command += [_flag(option), f"{each:f}" if isinstance(each, float) else str(each)]
     # In the environment, the password stays out of the list of processes.
     environment = os.environ | given({"ACTORS_DB": database.url, "ACTORS_SCHEMA": database.schema})
-    return trio.run(Supervisor(command, environment).run, processes)
+    return trio.run(Supervisor(command, environment, processes).run)
 
 
 @asynccontextmanager
@@ -154,7 +168,9 @@ def _users_opener(
     return open_it
 
 
-async def _serve(opener: Opener, target: str, stopper: Stopper, timeout: float | None) -> None:
+async def _serve(
+    opener: Opener, target: str, stopper: Stopper, timeout: float | None, worker_log: WorkerLog
+) -> None:
     with stopper.cancellable():
         async with AsyncExitStack() as stack:
             try:
@@ -164,6 +180,7 @@ async def _serve(opener: Opener, target: str, stopper: Stopper, timeout: float |
                     raise
                 log.debug("%s failed to start", target, exc_info=True)
                 raise Failure(f"{target} failed to start: {located(error)}") from None
+            worker_log.finish_set_up()
             if isinstance(opened, actors.Worker):
                 stopper.timeout = opened.grace + opened.lease if timeout is None else timeout
                 log.info("worker %d is ready, with concurrency %d", opened.id, opened.concurrency)

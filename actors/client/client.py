@@ -32,9 +32,10 @@ from actors.client.filters import (
 from actors.client.job import Job
 from actors.client.options import Headers, check_headers, check_options
 from actors.client.results import Results
+from actors.forking import plain_children
 from actors.nurseries import unwrapped_nursery
 from actors.rules import values
-from actors.rules.records import JobInfo
+from actors.rules.records import EventKind, JobInfo
 from actors.rules.snapshot import Snapshot
 from actors.store import borrowed, limits, queries, snapshot
 from actors.store.bridge import Bridge
@@ -70,7 +71,7 @@ class Client:
         self._headers = headers
         self._results = Results(store)
         self._subscribers: set[Events] = set()
-        store.wanted_events = lambda: event_log.wanted(bool(self._subscribers))
+        store.wanted_events = self._wanted_events
         store.on_commit = self._publish
 
     @property
@@ -183,6 +184,11 @@ class Client:
             self._subscribers.remove(subscription)
             subscription._close()
 
+    def _wanted_events(self) -> frozenset[EventKind]:
+        """Asked as each transaction begins, so it follows logging that is set up at any time."""
+        event_log.keep_enabled()
+        return event_log.wanted(bool(self._subscribers))
+
     def _publish(self, tx: Transaction) -> None:
         self._results.check(tx.ended)
         if tx.events:
@@ -198,7 +204,8 @@ async def run_client(client: Client) -> AsyncIterator[Client]:
     async with unwrapped_nursery() as nursery:
         try:
             nursery.start_soon(client._results.run, waiting)
-            yield client
+            with plain_children():  # Every worker runs inside its client's block.
+                yield client
         finally:
             waiting.cancel()
             for subscription in client._subscribers:

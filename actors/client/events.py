@@ -68,6 +68,15 @@ class Events:
         return self._buffer.popleft()
 
 
+def keep_enabled() -> None:
+    """Undo `disable_existing_loggers`, which would hide dead jobs. A level silences this logger.
+
+    It is the default of `dictConfig`, `fileConfig` and Django's LOGGING, and takes in our logger
+    only because `import actors` came first.
+    """
+    logger.disabled = False
+
+
 def wanted(subscribed: bool) -> frozenset[EventKind]:
     return _kinds_from(logging.DEBUG if subscribed else logger.getEffectiveLevel())
 

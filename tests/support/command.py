@@ -112,13 +112,15 @@ class Shell:
     def __init__(self, directory, url):
         self.directory = directory
         self.url = url
+        self.prefix = []  # A program that runs the command.
         self._started = []
         (directory / "shop.py").write_text(MODULE)
 
     def _launch(self, arguments):
         # -P leaves the directory off the path, as the installed script does.
-        command = [sys.executable, "-P", "-m", "actors", *map(str, arguments)]
+        command = [*self.prefix, sys.executable, "-P", "-m", "actors", *map(str, arguments)]
         outer = {name: value for name, value in os.environ.items() if "ACTORS_" not in name}
+        outer.pop("PYTHONUNBUFFERED", None)
         return command, {"cwd": self.directory, "env": outer | {"ACTORS_DB": self.url}}
 
     def run(self, *arguments, code=0, stdin=""):

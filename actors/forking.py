@@ -1,0 +1,72 @@
+"""Makes a child that a handler forks behave as it would under plain Python.
+
+`multiprocessing` forks without starting a new program, so its child keeps the worker's signal
+handlers. Those only pass the signal to an event loop, which does not run in the child. Left alone,
+the child would ignore `Process.terminate()`, and whoever joins it would wait for ever.
+
+A child that starts a new program, as with `subprocess`, needs none of this: `exec` resets it.
+"""
+
+import functools
+import os
+import signal
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+# The packages whose signal handlers need the parent's event loop. An application's own are kept.
+_LOOP_PACKAGES = ("actors", "trio", "trio_asyncio")
+
+_open_blocks: set[object] = set()
+# For each thread that is in the middle of a fork, the signals that it had blocked before.
+_masks: dict[int, set[int | signal.Signals]] = {}
+
+
+@contextmanager
+def plain_children() -> Iterator[None]:
+    """A child that any thread forks during this block loses the event loop's signal handlers."""
+    _register_hooks()
+    block = object()
+    _open_blocks.add(block)
+    try:
+        yield
+    finally:
+        _open_blocks.discard(block)
+
+
+@functools.cache  # Python cannot remove such hooks, so they are added once.
+def _register_hooks() -> None:
+    if sys.platform != "win32":
+        os.register_at_fork(
+            before=_block_signals, after_in_parent=_unblock_signals, after_in_child=_reset_child
+        )
+
+
+def _loop_signals() -> list[int]:
+    def package(handler: object) -> str:
+        return str(getattr(handler, "__module__", "")).partition(".")[0]
+
+    return [n for n in signal.valid_signals() if package(signal.getsignal(n)) in _LOOP_PACKAGES]
+
+
+def _block_signals() -> None:
+    # A signal that reached the child before its handlers were reset would be lost. Blocked, it
+    # waits, so `terminate()` works even straight after `start()`.
+    if _open_blocks:
+        _masks[threading.get_ident()] = signal.pthread_sigmask(signal.SIG_BLOCK, _loop_signals())
+
+
+def _unblock_signals() -> None:
+    if (mask := _masks.pop(threading.get_ident(), None)) is not None:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+def _reset_child() -> None:
+    if _open_blocks:
+        _open_blocks.clear()
+        signal.set_wakeup_fd(-1)  # Or the child's signals would wake the parent's loop.
+        for number in _loop_signals():
+            interrupt = number == signal.SIGINT
+            signal.signal(number, signal.default_int_handler if interrupt else signal.SIG_DFL)
+    _unblock_signals()
