@@ -1,5 +1,6 @@
 """The commands that change what is stored: cancel, replay, purge, pause, resume and migrate."""
 
+import functools
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any
@@ -8,6 +9,7 @@ import click
 
 import actors
 from actors import Client, Job, State
+from actors.cancel_report import watch_cancelled
 from actors.cli import options
 from actors.cli.exits import Exit, code_for, note, safe
 from actors.cli.options import JOB_ID, Command, Database, given, in_trio, with_database
@@ -34,10 +36,34 @@ def _selects(*states: State) -> Callable[[Command], Command]:
 
 @click.command()
 @_selects(*(state for state in State if not state.finished))
-async def cancel(database: Database, **selection: Any) -> None:
-    """Cancel unfinished jobs and their descendants."""
-    rule = "only an unfinished job can be cancelled"
-    await _act(database, _Action("Cancelled", Job.cancel, Client.cancel_all, rule), **selection)
+async def cancel(
+    database: Database, ids: tuple[int, ...], everything: bool, **filters: Any
+) -> None:
+    """Cancel unfinished jobs and their descendants.
+
+    A running job is asked to stop. The command waits a few seconds, and says whether it did.
+    """
+    filters = _check_selection(ids, everything, filters)
+    stopping: list[int] = []
+
+    async def cancel_one(job: Job[Any]) -> bool:
+        if asked := await job.cancel():
+            stopping.append(job.id)
+        return asked
+
+    cancel_many = functools.partial(Client.cancel_all, on_stopping=stopping.append)
+    rule = "it has ended, or was told to stop before"
+    action = _Action("Asked to cancel", cancel_one, cancel_many, rule)
+    async with database.open() as client:
+        count, code = await _act_on_all(client, action, ids, filters)
+        report = await watch_cancelled([client.job(job_id) for job_id in stopping])
+    click.echo(f"Cancelled {counted(count - report.not_cancelled)}.")
+    for sentence in report.sentences():
+        click.echo(sentence)
+    # A job that was named and ended by itself is a refusal, whether before the cancel or after.
+    if ids and (report.completed or report.dead):
+        code = max(code, Exit.REFUSED)
+    click.get_current_context().exit(code)
 
 
 @click.command()
@@ -59,24 +85,39 @@ async def purge(database: Database, **selection: Any) -> None:
 async def _act(
     database: Database, action: _Action, ids: tuple[int, ...], everything: bool, **filters: Any
 ) -> None:
+    filters = _check_selection(ids, everything, filters)
+    async with database.open() as client:
+        count, code = await _act_on_all(client, action, ids, filters)
+    click.echo(f"{action.done} {counted(count)}.")
+    click.get_current_context().exit(code)
+
+
+def _check_selection(
+    ids: tuple[int, ...], everything: bool, filters: dict[str, Any]
+) -> dict[str, Any]:
+    """The filters that were given."""
     filters = given(filters)
     if sum(map(bool, (ids, filters, everything))) != 1:
         raise click.UsageError("Give job ids, or filters, or --all: exactly one of the three.")
-    codes = [Exit.OK]
-    async with database.open() as client:
-        with progress(action.done) as update:
-            if ids:
-                count = 0
-                for job_id in dict.fromkeys(ids):
-                    codes.append(await _act_on_one(client.job(job_id), action))
-                    count += codes[-1] == Exit.OK
-                    update(count)
-            else:
-                count = await action.many(client, on_progress=update, **filters)
-        if not count:
-            await note_unknown_names(client, filters)
-    click.echo(f"{action.done} {counted(count)}.")
-    click.get_current_context().exit(max(codes))
+    return filters
+
+
+async def _act_on_all(
+    client: Client, action: _Action, ids: tuple[int, ...], filters: dict[str, Any]
+) -> tuple[int, Exit]:
+    """How many jobs took the action, and the exit code."""
+    count, codes = 0, [Exit.OK]
+    with progress(action.done) as update:
+        if ids:
+            for job_id in dict.fromkeys(ids):
+                codes.append(await _act_on_one(client.job(job_id), action))
+                count += codes[-1] == Exit.OK
+                update(count)
+        else:
+            count = await action.many(client, on_progress=update, **filters)
+    if not count:
+        await note_unknown_names(client, filters)
+    return count, max(codes)
 
 
 async def _act_on_one(job: Job[Any], action: _Action) -> Exit:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from actors.rules.states import FAILED, FINISHED, State
 from actors.rules.values import MAX_ID
-from actors.store import pruning, queries, steering
+from actors.store import cancelling, pruning, queries, steering
 from actors.store.queries import Filter
 from actors.store.sql import chunks
 from actors.store.store import Store
@@ -15,12 +15,21 @@ OnProgress = Callable[[int], object]
 _BATCH = 1000
 
 
-async def cancel(store: Store, match: Filter, on_progress: OnProgress | None) -> int:
+async def cancel(
+    store: Store,
+    match: Filter,
+    on_progress: OnProgress | None,
+    on_stopping: Callable[[int], object] | None,
+) -> int:
     # Oldest first, or a parent would see its children end and move on before its own turn came.
     ids = await _list(store, match._replace(undecided=True), frozenset(State) - FINISHED)
     done = 0
     for batch in chunks(ids, _BATCH):
-        done += await store.write(steering.cancel_listed, batch, match.state)
+        reached, stopping = await store.write(cancelling.cancel_batch, batch, match.state)
+        done += reached
+        if on_stopping:
+            for job_id in stopping:
+                on_stopping(job_id)
         if on_progress:
             on_progress(done)
     return done

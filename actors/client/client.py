@@ -6,6 +6,7 @@ import os
 from collections.abc import (
     AsyncIterator,
     Awaitable,
+    Callable,
     Iterable,
     Mapping,
 )
@@ -129,10 +130,18 @@ class Client:
         return await self._store.read(queries.find, read_filter(filters), most, below)
 
     async def cancel_all(
-        self, *, on_progress: OnProgress | None = None, **filters: Unpack[BulkFilters]
+        self,
+        *,
+        on_progress: OnProgress | None = None,
+        on_stopping: Callable[[int], object] | None = None,
+        **filters: Unpack[BulkFilters],
     ) -> int:
-        """Cancel the matching jobs and their descendants, and return how many matched."""
-        return await bulk.cancel(self._store, read_strict_filter(filters), on_progress)
+        """Cancel the matching jobs and their descendants, and return how many matched.
+
+        This waits for no handler, and a running job may still complete. `on_stopping` is called
+        with the id of each job that is counted but is not `cancelled` yet.
+        """
+        return await bulk.cancel(self._store, read_strict_filter(filters), on_progress, on_stopping)
 
     async def replay_all(
         self, *, on_progress: OnProgress | None = None, **filters: Unpack[BulkFilters]

@@ -7,6 +7,7 @@ from typing import Any
 
 import actors
 from actors import HoldReason, State
+from actors.cancel_report import watch_cancelled
 from actors.dashboard.feed import DeadGroup
 from actors.dashboard.ink import plural
 
@@ -67,12 +68,18 @@ def cancel(client: actors.Client, target: object) -> Action | str:
     """Like its siblings, returns a hint if the key does not apply to `target`."""
 
     async def one(job: JobRef) -> str:
-        done = await client.job(job.id).cancel()
-        return f"Cancelled {job}." if done else f"Nothing to cancel: {job} has ended."
+        handle = client.job(job.id)
+        if not await handle.cancel():
+            return f"Nothing to cancel: {job} has ended, or was told to stop before."
+        report = await watch_cancelled([handle])
+        return " ".join(report.sentences()) or f"Cancelled {job}."
 
     async def many(scope: Scope) -> str:
-        total = await client.cancel_all(**scope.filters)
-        return f"Cancelled {plural(total, 'job')}."
+        stopping: list[int] = []
+        total = await client.cancel_all(on_stopping=stopping.append, **scope.filters)
+        report = await watch_cancelled([client.job(job_id) for job_id in stopping])
+        cancelled = plural(total - report.not_cancelled, "job")
+        return " ".join([f"Cancelled {cancelled}.", *report.sentences()])
 
     if isinstance(target, JobRef):
         return Action(lambda: one(target), f"Cancel {target} and its descendants?")
