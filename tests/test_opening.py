@@ -145,6 +145,35 @@ async def test_a_url_that_is_not_ours_is_refused(url, tmp_path, monkeypatch):
         ("me:secret@db.invalid:5432/jobs", "lacks its scheme"),
         ("//me:secret/2@db.invalid", "lacks its scheme"),
         (" postgresql://me:secret@db.invalid/jobs", "not a database URL"),
+        ("host=db.invalid port=5432 user=app", "name=value"),
+        ("Server=db.invalid;Pwd=secret", "name=value"),
+        ("ACTORS_DB=jobs.db", "name=value"),
+        ("db.invalid:5432/jobs", "lacks its scheme"),
+        ("db.invalid:5432", "lacks its scheme"),
+        ("app@db.invalid", "lacks its scheme"),
+        ("//db.invalid/jobs", "lacks its scheme"),
+        ("localhost", "lacks its scheme"),
+        ("127.0.0.1", "lacks its scheme"),
+        ("postgresql//db.invalid", "not a database URL"),
+        ("postgresql:/db.invalid", "not a database URL"),
+        ("Postgres:db.invalid", "not a database URL"),
+        ("postgress:db.invalid", "not a database URL"),
+        ("postgresql%3A%2F%2Fme%3Asecret%40db.invalid", "not a database URL"),
+        ("jdbc:postgresql://db.invalid/jobs", "not a database URL"),
+        ("psql -h db.invalid", "not a database URL"),
+        ("sqlite3:jobs.db", "not a database URL"),
+        (":memory", "not a database URL"),
+        ("sqlite://jobs.db", "sqlite:///path"),
+        ("\u201cjobs.db\u201d", "remove the quotes"),
+        ("jobs.db\r", "line break"),
+        (" jobs.db", "stray space"),
+        ("$DATABASE_URL", "variable"),
+        ("sqlite:///${NAME}.db", "variable"),
+        ("%DATABASE_URL%", "variable"),
+        ("{{ database }}", "variable"),
+        ("DATABASE_URL", "variable"),
+        ("None", "variable"),
+        (Path("postgresql://me:secret@db.invalid/jobs"), "not a database URL"),
     ],
 )
 async def test_a_mangled_url_is_not_taken_for_a_path(url, cause, tmp_path, monkeypatch):
@@ -152,6 +181,16 @@ async def test_a_mangled_url_is_not_taken_for_a_path(url, cause, tmp_path, monke
     message = await refusal(url, actors.ConfigError)
     assert cause in message and "secret" not in message
     assert contents(tmp_path) == {}
+
+
+@pytest.mark.parametrize("name", ["env=prod.db", "me@home.db", "12:30.db", "None", "100%?.db"])
+async def test_a_file_with_an_odd_name_opens_when_it_is_plainly_a_path(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for url in (tmp_path / name, f"./{name}", f"sqlite:///{name}"):
+        async with actors.open_client(url) as client:
+            await client.enqueue(ping.bind())
+    assert list(contents(tmp_path)) == [name]
+    assert sql(str(tmp_path / name), "SELECT count(*) FROM actors_jobs") == [(3,)]
 
 
 async def test_schemas_keep_their_jobs_apart(postgres_url):

@@ -12,6 +12,34 @@ from actors.store.bridge import Bridge, open_bridge
 from actors.store.driver import Driver
 
 _FORMS = "give a path, sqlite:///path or postgresql://user@host/database"
+_NOT_A_URL = f"that is not a database URL; {_FORMS}"
+_NO_SCHEME = "the database URL lacks its scheme; begin it with postgresql://"
+_UNSET = "the database looks like a variable that is not set, or was not expanded"
+
+# Taken for a path, a mistyped URL would give each machine a queue of its own, with no error.
+_NEVER_A_PATH = [
+    (
+        r"^['\"`\u2018\u201c]",
+        "the database begins with a quotation mark; remove the quotes, "
+        "which an environment file may keep as part of the value",
+    ),
+    # postgresql:/host, jobs.db?mode=ro, a whole line of an environment file
+    (r"://|%3A%2F|\b(password|dbname) *=|^(postgres(ql)?|sqlite|file):|\?\w+=", _NOT_A_URL),
+    (r"^(//)?[^/]*:.*@", _NO_SCHEME),
+    (r"^[\s\ufeff\u200b]|\s$|[\r\n]", "the database has a stray space or line break; remove it"),
+    (r"^\$|\$[{(]|\{\{", _UNSET),
+]
+_PLAINLY_A_PATH = r"sqlite:///|/(?!/)|[.~]+[/\\]|[A-Za-z]:[/\\]|\\\\"
+_UNLIKELY_A_PATH = [
+    # None, %DATABASE_URL%, <your database>, {url}, DATABASE_URL
+    (r"^(none|null|nil|undefined|%\w+%.*|<.*>|\{.*\}|\w+_(url|uri|dsn)|actors_db)$", _UNSET),
+    # host=db port=5432, Server=db;Database=jobs, ACTORS_DB=jobs.db
+    (r"^[\w -]+=", f"the database is given as name=value; {_FORMS}"),
+    # db:5432/jobs, app@db/jobs, //db/jobs, 10.0.0.7/jobs, localhost
+    (r"^[^/]*:\d+($|[/,])|^[^/]*@|^//|^(localhost|\d+(\.\d+){3})($|/)", _NO_SCHEME),
+    # Any other scheme, or one with a slip in its punctuation; a command line
+    (r"^[^/]*:|^(postgres(ql)?|sqlite3?)(\+\w+)?($|;|//)|^(psql|sqlite3) |^-", _NOT_A_URL),
+]
 
 
 def check_schema(schema: str | None) -> str | None:
@@ -48,17 +76,15 @@ def sqlite_path(url: str | os.PathLike[str]) -> str | None:
     path = os.fspath(url).removeprefix("sqlite:///")
     if path in ("", ":memory:"):
         raise ConfigError(f"{_FORMS}; for a store in memory, use actors.testing.open_test_client")
-    if path.startswith(("'", '"')):
-        raise ConfigError(
-            "the database begins with a quotation mark; remove the quotes, "
-            "which an environment file may keep as part of the value"
-        )
     if scheme := re.match(r"([\w+.-]+)://", path):
         raise ConfigError(f"a URL that begins {scheme[0]} is not supported; {_FORMS}")
-    if re.search(r"://|\b(password|dbname) *=|^(postgres(ql)?|sqlite|file):|\?\w+=", path):
-        raise ConfigError(f"that is not a database URL; {_FORMS}")
-    if re.match(r"(//)?[^/]*:.*@", path):
-        raise ConfigError("the database URL lacks its scheme; begin it with postgresql://")
+    for pattern, complaint in _NEVER_A_PATH:
+        if re.search(pattern, path, re.IGNORECASE):
+            raise ConfigError(complaint)
+    if not re.match(_PLAINLY_A_PATH, os.fspath(url)):
+        for pattern, complaint in _UNLIKELY_A_PATH:
+            if re.search(pattern, path, re.IGNORECASE):
+                raise ConfigError(f"{complaint}. If it is a file, give its absolute path")
     return path
 
 
