@@ -9,9 +9,11 @@ import pytest
 
 import actors
 from tests.conftest import missing
+from tests.support.connections import connect, sql
 from tests.support.examples import run, started, wait_for_jobs
 
 ODD_NAMES = [b"a b", b"-", b"new\nline", b"back\\slash", b"cr\r", b"\xff\xfe", b"[red]\x1b", b"Z"]
+COMPLETED = "SELECT count(*) FROM actors_jobs WHERE state = 'completed'"
 
 
 @pytest.fixture
@@ -106,6 +108,28 @@ async def test_a_leftover_job_cannot_credit_a_file_with_the_hash_of_another(tree
 def test_leaves_out_its_own_database(tree):
     expected = sha256sum(".", tree)
     assert [run("checksum_tree", ".", cwd=tree).stdout for _ in range(2)] == [expected] * 2
+
+
+def test_hashing_its_own_database_beside_a_reader_leaves_it_whole(tree):
+    database = str(tree / "checksums.db")
+    sparse(tree / "big", 100 << 20)
+    run("checksum_tree", tree / "sub", cwd=tree)
+    # The example skips its database by name. Under a second name it hashes all three files.
+    with connect(database) as keeper:
+        keeper.execute("SELECT * FROM actors_meta").fetchall()
+        for end in ("", "-wal", "-shm"):
+            os.link(database + end, tree / f"alias{end}")
+        with started("checksum_tree", ".", cwd=tree) as process:
+            while process.poll() is None and sql(database, COMPLETED) == [(40,)]:
+                pass
+            keeper.close()
+            while process.poll() is None:
+                assert sql(database, COMPLETED) >= [(40,)]
+            lines = process.stdout.read().splitlines()
+    assert (process.returncode, len(lines)) == (0, 44)
+    assert set(sha256sum("./sub", tree).splitlines()) < set(lines)
+    assert sql(database, "PRAGMA integrity_check") == [("ok",)]
+    assert sql(database, COMPLETED) == [(40 + 44,)]
 
 
 def test_names_the_cause_of_bad_input(tree, tmp_path):

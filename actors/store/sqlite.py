@@ -8,7 +8,6 @@ import threading
 import time
 from collections.abc import AsyncIterator, Callable, Collection
 from contextlib import asynccontextmanager
-from pathlib import Path
 from typing import Any, TypeVar
 
 import aiosqlite
@@ -21,7 +20,8 @@ from actors.store.bridge import Bridge
 from actors.store.driver import Work
 from actors.store.hints import Hints, Topic
 from actors.store.sql import Dialect
-from actors.store.sqlite_connection import DIALECT, explain, transact
+from actors.store.sqlite_connection import DIALECT, explain
+from actors.store.sqlite_guard import Guard
 from actors.store.store import PATIENCE
 
 T = TypeVar("T")
@@ -64,9 +64,10 @@ class _Thread:
 
 
 @asynccontextmanager
-async def _open_thread(bridge: Bridge, path: Path, location: str) -> AsyncIterator[_Thread]:
+async def _open_thread(bridge: Bridge, uri: str, location: str) -> AsyncIterator[_Thread]:
     connection = aiosqlite.connect(
-        path,
+        uri,
+        uri=True,
         factory=_Connection,
         isolation_level=None,
         timeout=_BUSY_SECONDS,
@@ -94,11 +95,10 @@ async def _open_thread(bridge: Bridge, path: Path, location: str) -> AsyncIterat
 class SqliteDriver:
     dialect: Dialect = DIALECT
 
-    def __init__(self, path: Path, location: str, writer: _Thread, reader: _Thread) -> None:
+    def __init__(self, guard: Guard, location: str, writer: _Thread, reader: _Thread) -> None:
         self.location = location
         self.commits = 0
-        self._path = path
-        self._wal = f"{path}-wal"
+        self._guard = guard
         self._writer = writer
         self._reader = reader
         self._writing = threading.Lock()
@@ -108,28 +108,29 @@ class SqliteDriver:
     async def transact(self, work: Work[T], *, write: bool, timeout: float) -> T:
         if write:
             return await self._writer.call(lambda connection: self._write(connection, work))
-        return await self._reader.call(lambda each: transact(each, work, time.time, write=False))
+        return await self._reader.call(lambda each: self._guard.read(each, work))
 
     def prepare(self, connection: sqlite3.Connection) -> None:
+        _make_durable(connection)
         for setting in (
             "journal_mode = WAL",
-            "synchronous = FULL",
             "wal_autocheckpoint = 0",
             f"journal_size_limit = {_WAL_BYTES}",
             "cache_size = -4000",
             "temp_store = MEMORY",
         ):
             connection.execute(f"PRAGMA {setting}").fetchall()
+        self._guard.start(connection)
         self._connection = connection
 
     def _write(self, connection: sqlite3.Connection, work: Work[T]) -> T:
         with self._writing:
             changes = connection.total_changes
-            result = transact(connection, work, time.time, write=True)
+            result = self._guard.write(connection, work)
             if connection.total_changes != changes:
                 self.commits += 1
                 # The commit stands whatever becomes of this, and the next one tries again.
-                with contextlib.suppress(sqlite3.Error, OSError):
+                with contextlib.suppress(sqlite3.Error, OSError, StoreError):
                     self._checkpoint(connection)
             return result
 
@@ -139,23 +140,23 @@ class SqliteDriver:
         Before 3.51.3, SQLite can lose commits when a checkpoint overlaps another connection's
         reset of the log. Its own checkpoints go ahead without the lock when they cannot get it.
         """
-        size = os.stat(self._wal).st_size
+        size = os.stat(self._guard.log_path).st_size
         if size <= _WAL_BYTES:
             self._checkpoint_at = _WAL_BYTES
         if size <= self._checkpoint_at:
             return
-        with contextlib.closing(sqlite3.connect(self._path, timeout=0)) as other:
-            connection.execute("BEGIN IMMEDIATE")
-            try:
-                # Readers of an older state keep the log from being reset. Ours end soon.
-                for pause in (0.002, 0.008, 0.04, 0):
-                    _, frames, copied = other.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchone()
-                    if copied == frames:
-                        return
-                    time.sleep(pause)
-                self._checkpoint_at = size + _WAL_BYTES
-            finally:
-                connection.execute("ROLLBACK")
+        with (
+            self._guard.checkpointing(connection),
+            contextlib.closing(sqlite3.connect(self._guard.uri, uri=True, timeout=0)) as other,
+        ):
+            _make_durable(other)
+            # Readers of an older state keep the log from being reset. Ours end soon.
+            for pause in (0.002, 0.008, 0.04, 0):
+                _, frames, copied = other.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchone()
+                if copied == frames:
+                    return
+                time.sleep(pause)
+            self._checkpoint_at = size + _WAL_BYTES
 
     def announce(self, topics: Collection[Topic]) -> None:
         """Other processes see the commit itself."""
@@ -185,44 +186,36 @@ class SqliteDriver:
                 await trio.to_thread.run_sync(watcher.join, limiter=trio.CapacityLimiter(1))
 
 
-def _check_path(path: Path, location: str, *, create: bool) -> None:
-    if path.is_dir():
-        raise StoreError(f"{location}: it is a directory, not a database file")
-    if not path.exists() and not create:
-        raise StoreError(f"{location}: no such file")
-    if not path.parent.is_dir():
-        raise StoreError(f"{location}: there is no directory {path.parent}")
-    if not all(os.access(each, os.W_OK) for each in (path, path.parent) if each.exists()):
-        raise StoreError(f"{location}: the file and its directory must be writable")
-    # SQLite would take a file of one byte for an empty database, and overwrite it.
-    if path.exists() and path.stat().st_size == 1:
-        raise StoreError(f"{location}: file is not a database")
+def _make_durable(connection: sqlite3.Connection) -> None:
+    """For each connection that may commit or checkpoint."""
+    connection.execute("PRAGMA synchronous = FULL")
+    # On macOS a plain fsync leaves the data in the drive's cache. Other systems ignore this.
+    connection.execute("PRAGMA fullfsync = ON")
 
 
 @asynccontextmanager
 async def open_sqlite(
     bridge: Bridge, location: str, *, create: bool
 ) -> AsyncIterator[SqliteDriver]:
-    try:
-        path = Path(location).expanduser().resolve()
-        _check_path(path, location, create=create)
-    except (OSError, RuntimeError, ValueError) as error:
-        raise StoreError(f"{location}: {error}") from None
-    async with (
-        _open_thread(bridge, path, location) as writer,
-        _open_thread(bridge, path, location) as reader,
-    ):
-        driver = SqliteDriver(path, location, writer, reader)
-        deadline = trio.current_time() + PATIENCE
-        for failures in itertools.count(1):
-            try:
-                # Look first: even the switch to WAL would change a file that is not ours.
-                version = await driver.transact(schema.read_version, write=False, timeout=0)
-                if version or create:
-                    await writer.call(driver.prepare)
-                break
-            except StoreAway:
-                if trio.current_time() > deadline:
-                    raise
-                await trio.sleep(full_jitter(failures, 0.01, 0.5))
-        yield driver
+    guard = Guard(location, create=create)
+    async with _open_thread(bridge, guard.uri, location) as writer:
+        try:
+            async with _open_thread(bridge, guard.uri, location) as reader:
+                driver = SqliteDriver(guard, location, writer, reader)
+                deadline = trio.current_time() + PATIENCE
+                for failures in itertools.count(1):
+                    try:
+                        guard.check_unclaimed()
+                        # Look first: even the switch to WAL would change a file that is not ours.
+                        version = await driver.transact(schema.read_version, write=False, timeout=0)
+                        if version or create:
+                            await reader.call(_make_durable)
+                            await writer.call(driver.prepare)
+                        break
+                    except StoreAway:
+                        if trio.current_time() > deadline:
+                            raise
+                        await trio.sleep(full_jitter(failures, 0.01, 0.5))
+                yield driver
+        finally:
+            await writer.call(guard.close)

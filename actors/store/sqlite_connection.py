@@ -1,5 +1,6 @@
 """SQLite's side of a transaction: plain blocking code, run in whichever thread owns it."""
 
+import contextlib
 import sqlite3
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -14,11 +15,57 @@ T = TypeVar("T")
 
 DIALECT = Sqlite()
 
+CALLERS_CONNECTION = "the caller's connection"
+LOCKED = "the database is locked by another connection"
+
+_OLDEST_VERSION = (3, 35, 0)  # The first with RETURNING.
+_NO_JSON = "this Python's SQLite was built without JSON functions; use one with 3.38 or later"
+_BEGIN_IMMEDIATE = (
+    "begin it with BEGIN IMMEDIATE (in Django, put "
+    '"transaction_mode": "IMMEDIATE" in the database\'s OPTIONS)'
+)
+
+
+def _too_old() -> str | None:
+    if sqlite3.sqlite_version_info >= _OLDEST_VERSION:
+        return None
+    return (
+        f"this Python has SQLite {sqlite3.sqlite_version}, and actors needs 3.35 or later; "
+        "use a newer build of Python, or PostgreSQL"
+    )
+
+
+def check_library(location: str) -> None:
+    """Refuse a SQLite that cannot run our SQL, before any file is touched."""
+    if reason := _too_old():
+        raise StoreError(f"{location}: {reason}")
+    with contextlib.closing(sqlite3.connect(":memory:")) as connection:
+        try:
+            connection.execute("SELECT * FROM json_each('[]')")
+        except sqlite3.Error as error:
+            raise explain(error, location) from None
+
 
 def explain(error: sqlite3.Error, location: str) -> StoreError:
-    code = (getattr(error, "sqlite_errorcode", None) or 0) & 0xFF
+    if reason := _too_old():
+        return StoreError(f"{location}: {reason}")
+    if str(error).startswith(("no such table: json_", "no such function: json_")):
+        return StoreError(f"{location}: {_NO_JSON}")
+    extended_code = getattr(error, "sqlite_errorcode", None) or 0
+    code = extended_code & 0xFF
+    # Our own writes all begin with BEGIN IMMEDIATE.
+    if location == CALLERS_CONNECTION and extended_code == sqlite3.SQLITE_BUSY_SNAPSHOT:
+        return StoreAway(
+            f"{location}: its transaction began by reading, and cannot write because another "
+            f"connection has written since; {_BEGIN_IMMEDIATE}"
+        )
+    if location == CALLERS_CONNECTION and code == sqlite3.SQLITE_BUSY:
+        return StoreAway(
+            f"{location}: {LOCKED}. Either the connection's timeout ran out, or its transaction "
+            f"began by reading and so cannot wait for the lock; if so, {_BEGIN_IMMEDIATE}"
+        )
     if code in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED, sqlite3.SQLITE_PROTOCOL):
-        return StoreAway(f"{location}: the database is locked by another connection")
+        return StoreAway(f"{location}: {LOCKED}")
     if isinstance(error, sqlite3.IntegrityError | sqlite3.DataError):
         return Rejected(f"{location}: {error}")
     if str(error).startswith("no such table: actors_"):
@@ -37,6 +84,11 @@ def transact(
 ) -> T:
     # A transaction that begins by reading cannot wait for the write lock later.
     connection.execute("BEGIN IMMEDIATE" if write else "BEGIN")
+    return run_and_commit(connection, work, clock)
+
+
+def run_and_commit(connection: sqlite3.Connection, work: Work[T], clock: Callable[[], float]) -> T:
+    """The rest of a transaction that has begun."""
     try:
         result = drive(work(Transaction(DIALECT, clock())), executor(connection))
         connection.execute("COMMIT")

@@ -1,0 +1,41 @@
+"""What `Guard` asks of a system's file locks. `sqlite_locks_linux` has the full answer."""
+
+import sqlite3
+from collections.abc import Callable
+
+
+class Locks:
+    """For where there are no descriptor locks: SQLite's own have to do.
+
+    On Windows they are enough, since there a lock belongs to the handle that took it.
+    """
+
+    def claimed_by_others(self, claim: int) -> bool:
+        """Whether a client uses the database or the index as part of another set of files."""
+        return False
+
+    def hold(self, claim: int) -> bool:
+        """Mark the files as open. `claim` stands for the set of them. False if they are busy."""
+        return True
+
+    def drop_claim(self) -> None:
+        """Let new clients use whatever files are now at the path."""
+
+    def begin_write(self, connection: sqlite3.Connection) -> bool:
+        """Begin a transaction that excludes other writers until `end_write`. False if busy."""
+        connection.execute("BEGIN IMMEDIATE")
+        return True
+
+    def end_write(self) -> None:
+        """Call this after the commit or the rollback."""
+
+    def watch_snapshot(self) -> Callable[[], bool]:
+        """Call this before a read. The result tells, after it, whether what it saw was whole."""
+        return lambda: True
+
+    def wait_for_checkpoints(self) -> None:
+        """Call this between a checkpoint and `end_write`."""
+
+    def close(self, connection: sqlite3.Connection, *, tidy: bool) -> None:
+        """Close the last connection. If `tidy`, SQLite may checkpoint and delete the log."""
+        connection.close()
