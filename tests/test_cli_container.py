@@ -82,7 +82,7 @@ def test_orphans_are_collected_and_handlers_keep_their_exit_codes(shell, start_f
     first.send_signal(signal.SIGUSR1)
     running.expect("got SIGUSR1")
     first.terminate()
-    assert running.wait(60) == 0
+    assert running.wait(60) == 0, running.log
     assert "stopped" in running.log
 
 
@@ -94,7 +94,7 @@ def test_a_signal_to_every_process_counts_once(shell, start_first):
     running.expect("stopping")
     assert json.loads(shell.run("show", job, "--json").stdout)["state"] == "running"
     (shell.directory / "go").touch()
-    assert running.wait(60) == 0
+    assert running.wait(60) == 0, running.log
     assert json.loads(shell.run("show", job, "--json").stdout)["result"] == "released"
 
 
@@ -109,7 +109,7 @@ def test_a_signal_ends_a_slow_import(shell, start_first):
     (shell.directory / "slow.py").write_text("import time; print('importing'); time.sleep(600)")
     running, first = start_first("slow", ready="importing")
     first.terminate()
-    assert running.wait(60) == 0
+    assert running.wait(60) == 0, running.log
 
 
 def test_output_comes_line_by_line_and_outlasts_a_forced_exit(shell):

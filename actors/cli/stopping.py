@@ -31,6 +31,7 @@ class Stopper:
 
     def __init__(self, timeout: float) -> None:
         self.timeout = timeout
+        self._main_thread = threading.get_ident()
         self._level = 0
         self._signals = 0
         self._serving = False
@@ -69,7 +70,7 @@ class Stopper:
     def _on_signal(self, *_: object) -> None:
         self._signals += 1
         self._reach(self._signals)
-        if self._token is None:  # Still importing: there is nothing to finish.
+        if self._token is None and self._signals == 1:  # Still importing: nothing to finish.
             raise StoppedEarly
 
     def _listen(self, supervisor: socket.socket) -> None:
@@ -78,6 +79,8 @@ class Stopper:
             while supervisor.recv(1):
                 requests += 1
                 self._reach(requests)
+                if self._token is None:  # Only a signal to its own thread interrupts an import.
+                    signal.pthread_kill(self._main_thread, signal.SIGTERM)
         log.warning("the supervisor is gone")
         self._reach(1)
 

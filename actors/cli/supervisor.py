@@ -142,9 +142,6 @@ class Supervisor:
                     os.waitpid(pid, 0)
 
     async def _request_stop(self) -> None:
-        if not self._started.is_set() and not self._stopping.is_set():
-            for child in self._children:
-                child.terminate()  # Only a real signal interrupts a slow import.
         self._stopping.set()
         for link in list(self._children.values()):
             with contextlib.suppress(OSError, trio.ClosedResourceError):
