@@ -293,6 +293,7 @@ async def test_a_trace_runs_from_enqueue_through_attempts_to_children(url):
     ]
     assert failed.events[0].attributes["exception.message"] == "once"
     assert snoozed.attributes["actors.snoozed"]
+    assert {span.attributes["messaging.operation.name"] for span in attempts} == {"run"}
     assert child.parent.span_id == returned.context.span_id
     assert child.context.trace_id == request.context.trace_id
     assert alone.parent is None

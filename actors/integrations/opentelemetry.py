@@ -29,6 +29,7 @@ def trace_middleware(
     async def traced(job: actors.JobContext, call_next: CallNext) -> None:
         attributes: dict[str, str | int] = {
             "messaging.system": "actors",
+            "messaging.operation.name": job.phase,
             "messaging.operation.type": "process",
             "messaging.destination.name": job.queue,
             "messaging.message.id": str(job.id),
