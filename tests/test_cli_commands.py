@@ -259,6 +259,23 @@ def test_a_command_loads_no_other():
     assert not {"actors.dashboard", "actors.load", "actors.cli.worker", "rich.console"} & {*loaded}
 
 
+def test_help_and_a_snapshot_need_nothing_that_only_unix_has(run):
+    program = """
+import signal, sys, trio, click
+sys.modules.update(dict.fromkeys(["termios", "tty", "resource"]))
+for name in "HUP KILL STOP CONT CHLD QUIT USR1 USR2 WINCH TSTP".split():
+    delattr(signal, f"SIG{name}")
+import actors.dashboard, actors.load
+from actors.cli import main
+main(["--help"], standalone_mode=False)
+main(["dashboard"])
+"""
+    run("enqueue", "shop:add", '{"a": 1}', "--queue", "slow")
+    output = subprocess.check_output([sys.executable, "-c", program], text=True)
+    assert "Run a load test" in output
+    assert "slow" in output
+
+
 def test_the_demo_prints_a_snapshot_and_leaves_nothing(tmp_path, monkeypatch):
     (scratch := tmp_path / "scratch").mkdir()
     monkeypatch.setenv("TMPDIR", str(scratch))

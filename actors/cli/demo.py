@@ -3,6 +3,7 @@
 import logging
 import math
 import signal
+import sys
 import tempfile
 from pathlib import Path
 
@@ -32,8 +33,9 @@ async def demo(seconds: float | None) -> None:
 
     # Some jobs die on purpose, and their log records would land on the dashboard.
     logging.getLogger("actors").addHandler(logging.NullHandler())
+    hang_up = () if sys.platform == "win32" else (signal.SIGHUP,)
     with (
-        trio.open_signal_receiver(*SIGNALS, signal.SIGHUP) as signals,
+        trio.open_signal_receiver(*SIGNALS, *hang_up) as signals,
         tempfile.TemporaryDirectory(prefix="actors-demo-") as directory,
     ):
         async with (

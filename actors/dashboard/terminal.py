@@ -4,9 +4,7 @@ import os
 import re
 import signal
 import sys
-import termios
 import threading
-import tty
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 
@@ -25,6 +23,9 @@ _ASCII = str.maketrans("─━│╭╮╰╯├└▌■●○·…▁▂▃▄
 
 
 def is_interactive() -> bool:
+    """Whether there is a Unix terminal to take over. Without one, a snapshot is printed."""
+    if sys.platform == "win32":
+        return False
     return sys.stdout.isatty() and os.environ.get("TERM") not in ("dumb", "unknown")
 
 
@@ -39,6 +40,10 @@ def size() -> tuple[int, int]:
 @contextmanager
 def take_over(console: Console) -> Iterator[None]:
     """The alternate screen, with keys arriving one by one and not echoed."""
+    # Only Unix has these, and a snapshot needs neither.
+    import termios
+    import tty
+
     with ExitStack() as undo:
         # After a hang-up there is nothing left to restore.
         undo.enter_context(suppress(termios.error))

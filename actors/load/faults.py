@@ -16,7 +16,8 @@ from actors.load.record import History, Strike
 from actors.load.scenario import Fault, Scenario
 from actors.load.scratch import Outage
 
-_SIGNALS = {"kill": signal.SIGKILL, "term": signal.SIGTERM, "stop": signal.SIGSTOP}
+# By name, since only Unix has them all.
+_SIGNALS = {"kill": "SIGKILL", "term": "SIGTERM", "stop": "SIGSTOP"}
 
 
 def _times(fault: Fault) -> Iterator[float]:
@@ -57,7 +58,7 @@ class Faults:
             strike = Strike(fault.kind, time.monotonic(), process=place.process_number)
             place.strike, place.downtime = strike, fault.duration
             self.history.strikes.append(strike)
-            place.send(_SIGNALS[fault.kind])
+            place.send(signal.Signals[_SIGNALS[fault.kind]])
             if fault.kind == "stop":
                 striking.start_soon(self._resume, place, strike, fault.duration)
 

@@ -1,5 +1,6 @@
 """One run, from an empty scratch store to the report."""
 
+import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -9,7 +10,7 @@ import trio
 
 import actors
 from actors.load.faults import Faults
-from actors.load.fleet import Fleet
+from actors.load.fleet import Fleet, LoadError
 from actors.load.producers import Producers
 from actors.load.record import History, Lane, open_recorder
 from actors.load.report import Report, Verdict, make_report
@@ -44,6 +45,8 @@ async def run_scenario(
     instance. `keep` leaves the store, the record and the logs for inspection. Cancelling kills
     every worker and, without `keep`, removes all that the run made.
     """
+    if sys.platform == "win32":
+        raise LoadError("a load test needs Unix's signals and process groups; run it under WSL")
     on_progress(Status("starting"))
     history, workload = History(), Workload(scenario)
     relayed = outage is None and any(fault.kind == "outage" for fault in scenario.faults)

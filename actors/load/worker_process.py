@@ -6,7 +6,6 @@ Its orders come on standard input, which keeps the database's password out of `p
 import logging
 import os
 import pickle
-import resource
 import signal
 import sys
 import threading
@@ -148,5 +147,7 @@ async def _watch_self(recorder: Recorder) -> None:
 def _peak_memory() -> int:
     if sys.platform == "linux":  # There, ru_maxrss starts from the size of the parent.
         return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
+    import resource  # Only Unix has it, and scenarios and reports can be read anywhere.
+
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     return peak if sys.platform == "darwin" else peak * 1024
