@@ -1,4 +1,4 @@
-"""Sessions. Plain `nox` runs lint, types and tests."""
+"""Sessions. Plain `nox` runs lint, types and tests on the Python that runs it."""
 
 import shutil
 from pathlib import Path
@@ -10,6 +10,15 @@ nox.options.reuse_venv = "yes"
 
 PROJECT = nox.project.load_toml("pyproject.toml")
 EXTRAS = PROJECT["project"]["optional-dependencies"]
+PYTHONS = nox.project.python_versions(PROJECT)
+
+# What a new Python is most likely to break: asyncio's insides, annotations and the first program.
+SMOKE_TESTS = [
+    "tests/test_host_asyncio.py",
+    "tests/test_tasks.py",
+    "tests/test_transactions.py",
+    "tests/test_examples_checksum.py",
+]
 
 
 def group(name):
@@ -30,7 +39,13 @@ def install_wheel(session, *requirements):
         )
     for file in ("pyproject.toml", "README.md", "CHANGELOG.md", "LICENSE"):
         shutil.copy(file, scratch)
+    # The tests that run the released code take it from the history, which is not copied.
+    session.env["ACTORS_REPOSITORY"] = str(Path.cwd())
     session.chdir(scratch)
+
+
+def run_pytest(session, *paths):
+    session.run("python", "-m", "pytest", "-q", "-n", "3", *paths, *session.posargs)
 
 
 @nox.session
@@ -49,9 +64,21 @@ def types(session):
 
 @nox.session
 def tests(session):
-    """For another Python: nox -s tests --force-python 3.12"""
     install_wheel(session, *group("test"))
-    session.run("python", "-m", "pytest", "-q", "-n", "3", *session.posargs)
+    run_pytest(session)
+
+
+@nox.session(python=PYTHONS)
+def python(session):
+    """The tests on each supported Python, or on one: nox -s python-3.14"""
+    tests(session)
+
+
+@nox.session(python=PYTHONS[-1])
+def smoke(session):
+    """A minute's worth of the tests, on the newest supported Python."""
+    install_wheel(session, *group("smoke"))
+    run_pytest(session, *SMOKE_TESTS)
 
 
 @nox.session
@@ -60,7 +87,7 @@ def lowest(session):
     declared = [*PROJECT["project"]["dependencies"], *(r for rs in EXTRAS.values() for r in rs)]
     pins = [requirement.split(",")[0].replace(">=", "==") for requirement in declared]
     install_wheel(session, *pins, *group("test"))
-    session.run("python", "-m", "pytest", "-q", "-n", "3", *session.posargs)
+    run_pytest(session)
 
 
 @nox.session
