@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 import signal
 import sqlite3
 import stat
@@ -309,6 +310,29 @@ async def test_closing_leaves_a_restored_file_and_the_one_moved_aside_whole(path
         backup.rename(path)
     assert (stored(path), stored(path + ".old")) == (3, 50)
     assert Path(path).read_bytes() == restored
+
+
+@linux_only
+@pytest.mark.parametrize("earlier_jobs", [1, 1000], ids=["all in the log", "after a checkpoint"])
+async def test_a_backup_copied_over_the_file_is_noticed_and_left_whole(path, backup, earlier_jobs):
+    async with actors.open_client(path) as first, actors.open_client(path) as second:
+        await first.enqueue_many([note.bind("x" * 5000)] * earlier_jobs)
+        shutil.copyfile(backup, path)
+        for client in (first, second):
+            with pytest.raises(StoreLost, match="overwritten"):
+                await client.enqueue(note.bind())
+    assert Path(path).read_bytes() == backup.read_bytes()
+    assert stored(path) == 3
+
+
+async def test_what_leaves_the_database_whole_is_not_taken_for_a_loss(path):
+    async with actors.open_client(path) as client:
+        for script in ("VACUUM", "PRAGMA wal_checkpoint", "PRAGMA wal_checkpoint(TRUNCATE)") * 2:
+            assert elsewhere(path, script)
+            await client.enqueue(note.bind("x" * 5000))
+            os.utime(path)
+            await client.enqueue(note.bind())
+    assert stored(path) == 12
 
 
 async def test_closing_leaves_the_log_of_a_new_database_at_the_path(path):

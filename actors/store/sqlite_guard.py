@@ -33,6 +33,7 @@ T = TypeVar("T")
 
 _FileId = tuple[int, int]  # Device and inode.
 
+_ABSENT = (FileNotFoundError, NotADirectoryError)
 _MOST_READS = 5
 _creating = threading.Lock()
 
@@ -70,6 +71,7 @@ class Guard:
         """What to connect to. SQLite may not create the file: it would let everyone read it."""
         self.log_path = f"{self._path}-wal"
         self._index_path = f"{self._path}-shm"
+        self._set_aside_path = f"{self._path}-wal-set-aside"
         with self._explaining_os_errors():
             self._locks = _locks_for(self._path, Path(self._index_path))
         self._opened: _Files | None = None
@@ -95,6 +97,7 @@ class Guard:
             if not self._locks.hold(files.claim()):
                 raise StoreAway(f"{self._location}: {LOCKED}")
         self._opened = files
+        self._check(connection)  # The first look, for later ones to compare with.
 
     def read(self, connection: sqlite3.Connection, work: Work[T]) -> T:
         """Run `work` on one snapshot. It is run again if a checkpoint may have disturbed that."""
@@ -131,6 +134,7 @@ class Guard:
         with self._writing(connection):
             yield
             self._locks.wait_for_checkpoints()
+        self._check(connection)  # As in `start`, since the checkpoint has changed the file.
 
     def close(self, connection: sqlite3.Connection) -> None:
         """Close the client's last connection."""
@@ -167,47 +171,63 @@ class Guard:
         if self._opened is None:
             return
         try:
-            if self._loss is None and self._look() == self._opened:
+            if self._loss is None and self._is_in_place(self._opened):
                 return
         except OSError as error:
             raise StoreError(f"{self._location}: {error}") from None
         with self._noticing, self._explaining_os_errors():
             if self._loss is None:
-                self._loss = self._describe_loss(self._opened)
-                with contextlib.suppress(sqlite3.Error, OSError):
-                    self._salvage(connection, self._opened)
-        raise StoreLost(self._loss)
-
-    def _describe_loss(self, opened: _Files) -> str:
-        names = ("the database file", "its -wal file", "its -shm file")
-        changes = (
-            f"{name} was {'replaced' if now else 'deleted or moved'}"
-            for name, then, now in zip(names, opened, self._look(), strict=True)
-            if now != then
+                self._give_up(connection, self._opened)
+        raise StoreLost(
+            f"{self._location}: {self._loss} while this client had it open; open a new client"
         )
-        change = next(changes, "the database file was moved")
-        return f"{self._location}: {change} while this client had it open; open a new client"
 
-    def _salvage(self, connection: sqlite3.Connection, opened: _Files) -> None:
-        """If the database and its log have been parted, keep the commits that are in the log."""
-        now = self._look()._replace(database=_identify(str(self._path)))
-        if now.database == opened.database:
-            # Our index may only serve for a checkpoint if nobody has written to a new log.
-            same_index = now.log_index == opened.log_index
-            if now.log is None or (same_index and os.path.getsize(self.log_path) == 0):
-                _empty_log(connection)
-            # Otherwise a new client in this process would inherit the lost index from SQLite.
-            if same_index:
-                self._locks.drop_claim()
-            return
+    def _is_in_place(self, opened: _Files) -> bool:
         try:
-            _empty_log(connection)  # Into the old file, which may only have been renamed.
-        finally:
-            # Left here, the log would be applied to whichever database is at the path next.
-            for path, ours in ((self.log_path, opened.log), (self._index_path, opened.log_index)):
-                if _identify(path) == ours:
-                    os.unlink(path)
-            self._locks.drop_claim()
+            database = os.stat(self._given)
+        except _ABSENT:
+            return False
+        return (
+            (database.st_dev, database.st_ino) == opened.database
+            and _identify(self.log_path) == opened.log
+            and _identify(self._index_path) == opened.log_index
+            and not self._locks.was_overwritten(database.st_mtime_ns)
+        )
+
+    def _give_up(self, connection: sqlite3.Connection, opened: _Files) -> None:
+        """Note what happened. Keep the log's commits, and keep them out of any other database."""
+        now = self._look()
+        overwritten = _identify(self._set_aside_path) == opened.log or (
+            now.database == opened.database
+            and self._locks.was_overwritten(os.stat(self._given).st_mtime_ns)
+        )
+        self._loss = "the database file was overwritten" if overwritten else _change(opened, now)
+        with contextlib.suppress(sqlite3.Error, OSError):
+            if overwritten:
+                self._clear_path(opened, keep_log=True)
+            elif _identify(str(self._path)) != opened.database:
+                with contextlib.suppress(sqlite3.Error):
+                    _empty_log(connection)  # Into the old file, which may only have been renamed.
+                self._clear_path(opened, keep_log=False)
+            else:
+                # A checkpoint is safe only if nobody has written to a new log meanwhile.
+                same_index = now.log_index == opened.log_index
+                if now.log is None or (same_index and os.path.getsize(self.log_path) == 0):
+                    _empty_log(connection)
+                # Otherwise SQLite would hand the lost index to a new client in this process.
+                if same_index:
+                    self._locks.drop_claim()
+
+    def _clear_path(self, opened: _Files, *, keep_log: bool) -> None:
+        """Left in place, our log would be applied to whichever database is there next."""
+        if _identify(self.log_path) == opened.log:
+            if keep_log:
+                os.replace(self.log_path, self._set_aside_path)
+            else:
+                os.unlink(self.log_path)
+        if _identify(self._index_path) == opened.log_index:
+            os.unlink(self._index_path)
+        self._locks.drop_claim()
 
     @contextlib.contextmanager
     def _explaining_os_errors(self) -> Iterator[None]:
@@ -230,9 +250,17 @@ def _locks_for(database: Path, index: Path) -> Locks:
 def _identify(path: str) -> _FileId | None:
     try:
         stat = os.stat(path)
-    except (FileNotFoundError, NotADirectoryError):
+    except _ABSENT:
         return None
     return stat.st_dev, stat.st_ino
+
+
+def _change(opened: _Files, now: _Files) -> str:
+    names = ("the database file", "its -wal file", "its -shm file")
+    for name, ours, found in zip(names, opened, now, strict=True):
+        if found != ours:
+            return f"{name} was {'replaced' if found else 'deleted or moved'}"
+    return "one of its files was moved"  # And moved back since.
 
 
 def _empty_log(connection: sqlite3.Connection) -> None:

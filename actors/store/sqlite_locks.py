@@ -33,6 +33,13 @@ class Locks:
         """Call this before a read. The result tells, after it, whether what it saw was whole."""
         return lambda: True
 
+    def was_overwritten(self, modified: int) -> bool:
+        """Whether something other than SQLite has written to the database file, as `cp` does.
+
+        `modified` is the file's modification time. True is certain, but False is not.
+        """
+        return False
+
     def wait_for_checkpoints(self) -> None:
         """Call this between a checkpoint and `end_write`."""
 

@@ -13,8 +13,10 @@ import secrets
 import sqlite3
 import struct
 import time
+import zlib
 from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 from actors.store import file_locks
 from actors.store.file_locks import READ, UNLOCK, WRITE, LockFile, Span
@@ -28,13 +30,28 @@ _WRITER = Span(120)
 _CHECKPOINT_COPYING = Span(123)
 _INDEX_OPEN = Span(128)  # Whoever finds this unlocked empties the index.
 _HEADER_BYTES = 96  # Every commit changes them.
-_LOG_STATE = struct.Struct("=16xI12x8s88xI")  # Frames, salt, frames that a checkpoint may copy.
+_LOG_STATE = struct.Struct("=16xI12x8s56xI28xI")
 
 # Two ranges of our own, far beyond any byte that SQLite locks.
 _CANARIES = Span(1 << 60, 1 << 60)
 _CLAIMS = Span(1 << 61, 1 << 60)
 
 _MOST_TRIES = 20
+_SAMPLE_BYTES = 256 * 1024  # Enough for the first page of each of our tables.
+
+
+class _Checkpoints(NamedTuple):
+    """How far checkpoints have come. SQLite changes the database file only after changing this."""
+
+    salt: bytes  # New each time that the log is restarted.
+    copied: int  # Frames of the log that are in the database file.
+    begun: int  # The same, counting a checkpoint that is under way.
+
+
+class _Sample(NamedTuple):
+    checkpoints: _Checkpoints
+    modified: int
+    checksum: int
 
 
 class DescriptorLocks(Locks):
@@ -44,6 +61,7 @@ class DescriptorLocks(Locks):
         self._database: LockFile
         self._index: LockFile
         self._held = False
+        self._sample: _Sample | None = None
         # A process lock that only we know of. While it stands, no close has dropped SQLite's.
         self._canary = Span(_CANARIES.start + secrets.randbelow(_CANARIES.length))
 
@@ -116,16 +134,34 @@ class DescriptorLocks(Locks):
         # copied into the database. We cannot tell which lock is ours, so we look for those two.
         if not self._held:
             return super().watch_snapshot()
-        frames, salt, _ = self._log_state()
+        frames, before = self._log_state()
 
         def is_whole() -> bool:
-            _, salt_now, copied = self._log_state()
-            return salt_now == salt and copied <= frames
+            _, after = self._log_state()
+            return after.salt == before.salt and after.begun <= frames
 
         return is_whole
 
-    def _log_state(self) -> tuple[int, bytes, int]:
-        return _LOG_STATE.unpack(self._index.read(_LOG_STATE.size).ljust(_LOG_STATE.size, b"\0"))
+    def was_overwritten(self, modified: int) -> bool:
+        _, checkpoints = self._log_state()
+        last = self._sample
+        if last and last.checkpoints == checkpoints and last.modified == modified:
+            return False
+        if checkpoints.copied != checkpoints.begun:
+            return False
+        checksum = zlib.crc32(self._database.read(_SAMPLE_BYTES))
+        if self._log_state()[1] != checkpoints:
+            return False
+        if last and last.checkpoints == checkpoints and last.checksum != checksum:
+            return True
+        self._sample = _Sample(checkpoints, modified, checksum)
+        return False
+
+    def _log_state(self) -> tuple[int, _Checkpoints]:
+        """How many frames the log has, and what has become of them."""
+        data = self._index.read(_LOG_STATE.size).ljust(_LOG_STATE.size, b"\0")
+        frames, salt, copied, begun = _LOG_STATE.unpack(data)
+        return frames, _Checkpoints(salt, copied, begun)
 
     def wait_for_checkpoints(self) -> None:
         # If our checkpoint lost its lock, another program's may have begun beside it. The next
