@@ -123,6 +123,29 @@ assert asyncio.run(main()) == look()
     run(program, url)
 
 
+@pytest.mark.parametrize("load", ["", "from actors import trio_asyncio"])
+def test_a_child_forked_from_trio_runs_loops_of_its_own(url, load):
+    program = f"""
+import multiprocessing
+{load}
+warnings.filterwarnings("ignore", ".*fork")
+
+def child():
+    trio.run(trio.sleep, 0)
+    asyncio.run(ordinary())
+
+async def main():
+    async with actors.open_client(url):
+        process = multiprocessing.get_context("fork").Process(target=child)
+        process.start()
+        await trio.to_thread.run_sync(process.join)
+        assert process.exitcode == 0
+
+trio.run(main)
+"""
+    run(program, url)
+
+
 OWN_LOOP = """
 async def use_own_loop(client, trio_asyncio):
     async def count():
