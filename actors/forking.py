@@ -15,6 +15,8 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import sniffio
+
 # The packages whose signal handlers need the parent's event loop. An application's own are kept.
 _LOOP_PACKAGES = ("actors", "trio", "trio_asyncio")
 
@@ -69,4 +71,14 @@ def _reset_child() -> None:
         for number in _loop_signals():
             interrupt = number == signal.SIGINT
             signal.signal(number, signal.default_int_handler if interrupt else signal.SIG_DFL)
+        _reset_thread()
     _unblock_signals()
+
+
+def _reset_thread() -> None:
+    """The thread that forked is the child's main thread, and should pass for one."""
+    # Or httpx and anyio would use trio inside the child's `asyncio.run`.
+    sniffio.thread_local.name = None
+    # A `def` runs in a daemon thread, and new threads inherit that: the child would exit without
+    # waiting for them. The public `daemon` cannot be set on a thread that has started.
+    threading.current_thread()._daemonic = False  # type: ignore[attr-defined]

@@ -11,8 +11,8 @@ import pytest
 from tests.support.command import Shell
 
 MODULE = """
-import contextlib, json, multiprocessing, os, signal, subprocess, sys, time
-import trio
+import asyncio, contextlib, json, multiprocessing, signal, subprocess, sys, threading, time
+import sniffio, trio
 import actors
 
 once = actors.Retry(attempts=1)
@@ -21,13 +21,18 @@ def own_handler(*_): ...
 
 signal.signal(signal.SIGUSR1, own_handler)
 
-def signal_state():
+async def library():
+    return sniffio.current_async_library()
+
+def child_state():
     return [
         signal.getsignal(signal.SIGTERM) == signal.SIG_DFL,
         signal.getsignal(signal.SIGINT) == signal.default_int_handler,
         signal.getsignal(signal.SIGUSR1) == own_handler,
         signal.set_wakeup_fd(-1) == -1,
         not signal.pthread_sigmask(signal.SIG_BLOCK, []),
+        asyncio.run(library()) == "asyncio",
+        not threading.Thread().daemon,
     ]
 
 def terminated(child):
@@ -41,7 +46,7 @@ def observe(method):
     context = multiprocessing.get_context(method)
     codes = {terminated(context.Process(target=time.sleep, args=[600])) for _ in range(3)}
     with context.Pool(1) as pool:
-        state = pool.apply(signal_state)
+        state = pool.apply(child_state)
         pool.apply_async(time.sleep, [600])
     with subprocess.Popen(["sleep", "600"]) as program:
         program.terminate()
@@ -74,7 +79,7 @@ if __name__ == "__main__":
     trio.run(main)
 """
 
-PLAIN = {"codes": [-signal.SIGTERM] * 2, "state": [True] * 6}
+PLAIN = {"codes": [-signal.SIGTERM] * 2, "state": [True] * 8}
 
 
 @pytest.fixture
