@@ -1,5 +1,7 @@
 """Schedules: one job per tick, whoever is running."""
 
+import subprocess
+import sys
 from datetime import UTC, datetime, timedelta
 from itertools import pairwise
 from zoneinfo import ZoneInfo
@@ -114,6 +116,40 @@ async def test_a_unique_key_keeps_ticks_from_piling_up(autojump_clock, virtual, 
 def test_a_bad_schedule_is_refused_by_name(ticks, when, tz):
     with pytest.raises(actors.ConfigError, match="schedule 'nightly'"):
         Schedule("nightly", when, ticks.task.bind(), tz=tz)
+
+
+@pytest.mark.parametrize(
+    ("when", "first"),
+    [
+        ("@hourly", "2030-01-02T04:00"),
+        ("@daily", "2030-01-03T00:00"),
+        (" @Midnight", "2030-01-03T00:00"),
+        ("@weekly", "2030-01-06T00:00"),
+        ("@monthly", "2030-02-01T00:00"),
+        ("@yearly", "2031-01-01T00:00"),
+        ("@annually", "2031-01-01T00:00"),
+        ("15 10 * * * *", "2030-01-02T03:10:15"),
+    ],
+)
+def test_cron_takes_nicknames_and_a_field_of_seconds(ticks, when, first):
+    schedule = Schedule("report", when, ticks.task.bind())
+    now = datetime.fromisoformat("2030-01-02T03:04Z").timestamp()
+    assert schedule.ticks.first_after(now) == datetime.fromisoformat(f"{first}Z").timestamp()
+
+
+def test_an_unknown_nickname_lists_the_known_ones(ticks):
+    with pytest.raises(actors.ConfigError, match=r"@reboot.*@daily"):
+        Schedule("report", "@reboot", ticks.task.bind())
+
+
+def test_a_system_without_time_zones_is_told_what_to_install():
+    program = (
+        "import sys; sys.modules['tzdata'] = None; import actors, zoneinfo;"
+        "zoneinfo.reset_tzpath([]);"
+        "actors.Schedule('a', '@daily', actors.task(lambda: 1).bind(), tz='Europe/Oslo')"
+    )
+    ended = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert "pip install tzdata" in ended.stderr.splitlines()[-1]
 
 
 async def test_two_schedules_of_one_name_are_refused(autojump_clock, virtual, ticks):

@@ -13,6 +13,16 @@ from actors.rules import values
 # repeated hour that matters, where local time alone does not say which pass it is.
 _LOOK_BACK = 3 * 3600
 
+_NICKNAMES = {
+    "@yearly": "0 0 1 1 *",
+    "@annually": "0 0 1 1 *",
+    "@monthly": "0 0 1 * *",
+    "@weekly": "0 0 * * 0",
+    "@daily": "0 0 * * *",
+    "@midnight": "0 0 * * *",
+    "@hourly": "0 * * * *",
+}
+
 
 @dataclass(frozen=True)
 class Interval:
@@ -32,10 +42,17 @@ class Interval:
 
 @dataclass(frozen=True)
 class Cron:
+    """Five fields, or six with the seconds first, or a nickname such as `@daily`."""
+
     expression: str
     zone: ZoneInfo
 
     def __post_init__(self) -> None:
+        word = self.expression.strip().lower()
+        if word.startswith("@"):
+            if word not in _NICKNAMES:
+                values.refuse("when", self.expression, f"use one of {', '.join(_NICKNAMES)}")
+            object.__setattr__(self, "expression", _NICKNAMES[word])
         try:
             CronSim(self.expression, datetime.now(self.zone))
         except CronSimError as error:

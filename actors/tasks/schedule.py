@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from typing import Any
-from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
+from zoneinfo import ZoneInfo, ZoneInfoNotFoundError, available_timezones
 
 from actors.rules import values
 from actors.rules.errors import ConfigError
@@ -44,4 +44,9 @@ class Schedule:
         try:
             return ZoneInfo(str(self.tz))
         except (ZoneInfoNotFoundError, ValueError, OSError):
+            if not available_timezones():
+                raise ConfigError(
+                    f"tz={self.tz!r} cannot be looked up, since this system has no time zone "
+                    "database; install one with `pip install tzdata`"
+                ) from None
             values.refuse("tz", self.tz, 'give an IANA zone, such as "Europe/Helsinki"')
