@@ -2,20 +2,25 @@
 
 import enum
 import math
-from collections import deque
-from collections.abc import Mapping, Sequence
+import typing
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Collection, Mapping, Sequence, Set
 from dataclasses import dataclass, field
-from datetime import UTC, date, datetime, time, timedelta
+from datetime import UTC, date, datetime, time, timedelta, tzinfo
 from decimal import Decimal
+from fractions import Fraction
+from functools import cached_property
+from ipaddress import IPv4Address, IPv4Interface
 from pathlib import Path
 from typing import Annotated, Any, Generic, Literal, NamedTuple, NewType, TypedDict, TypeVar
-from uuid import UUID
+from uuid import UUID, uuid4
 from zoneinfo import ZoneInfo
 
 import attrs
 import cattrs
 import pydantic
 import pytest
+from typing_extensions import TypeAliasType
 
 import actors
 from actors.testing import open_test_client
@@ -102,6 +107,80 @@ class Money:
         self.cents = cents
 
 
+class Patch(pydantic.BaseModel):
+    id: UUID = pydantic.Field(default_factory=uuid4)
+    title: str | None = None
+    note: str | None = None
+
+
+class Closed(pydantic.BaseModel, extra="forbid", frozen=True):
+    title: str | None = None
+    at: datetime | None = None
+
+
+class Agenda(pydantic.BaseModel):
+    patches: dict[int, tuple[Patch, ...]] = {}
+    closed: Closed | None = None
+    alarms: list[time] = []
+    anything: Any = None
+    _cursor: int = 0
+
+
+class Renamed(pydantic.BaseModel):
+    user: str = pydantic.Field(validation_alias="userName")
+    age: int = pydantic.Field(default=0, serialization_alias="years")
+    city: str = pydantic.Field(default="", validation_alias=pydantic.AliasPath("address", 0))
+    site: pydantic.HttpUrl | None = None
+
+
+class Login(pydantic.BaseModel):
+    token: pydantic.SecretStr
+
+
+class Planet(enum.Enum):
+    EARTH = (5.97e24, (1, 2))
+    LANDING = date(1969, 7, 20)
+
+
+class Mode(enum.StrEnum):
+    FAST = "fast"
+
+
+class Seasons(tzinfo):
+    def utcoffset(self, when):
+        return when and timedelta(hours=2 if 3 < when.month < 11 else 1)
+
+
+@dataclass
+class Counted:
+    label: str = field(compare=False)
+    hits: int = field(default=0, init=False, compare=False)
+
+    @cached_property
+    def title(self):
+        return self.label.title()
+
+
+@dataclass
+class Twin:
+    x: int
+    y: float = 0.0
+
+
+@attrs.define
+class Tracked:
+    hits: int = attrs.field(default=0, init=False, eq=False)
+
+
+Couple = TypeAliasType("Couple", tuple[T, T], type_params=(T,))
+
+
+def changed(value, **attributes):
+    for name, each in attributes.items():
+        setattr(value, name, each)
+    return value
+
+
 def echo(kind, received=None):
     async def function(value):
         if received is not None:
@@ -183,6 +262,38 @@ KEPT = [
     (Account, Account(id=UUID(int=1), opened=datetime(2030, 1, 2, tzinfo=UTC), tags={"a"})),
     (UNANNOTATED, {"a": [1, 2.5, None, True, {"b": "c"}]}),
     (Any, nested(100)),
+    (float, 1),
+    (list[float], [1, 1.0]),
+    (Sequence[date], (date(2030, 1, 2),)),
+    (Sequence[int] | None, ()),
+    (Sequence[int] | str, (1, 2)),
+    (Collection[int], {1}),
+    (Set[int], {1}),
+    (typing.Tuple, (1, "a")),  # noqa: UP006
+    (list[str] | list[date], [date(2030, 1, 2)]),
+    (Point | Twin, Twin(1)),
+    (Couple[date], (date(2030, 1, 2), date(2030, 1, 3))),
+    (Planet, Planet.EARTH),
+    (dict[Planet, Planet], {Planet.EARTH: Planet.LANDING}),
+    (dict[str, int], Counter("aab")),
+    (Mapping[str, int], OrderedDict(b=1, a=2)),
+    (dict[str, list[int]], defaultdict(list, a=[1])),
+    (Counter[str], Counter("aab")),
+    (OrderedDict[str, date], OrderedDict(a=date(2030, 1, 2))),
+    (defaultdict[str, int], defaultdict(int, a=1)),
+    (time, time(9, tzinfo=HELSINKI)),
+    (time, time(3, 30, fold=1)),
+    (datetime, datetime(2030, 10, 27, 3, 30, fold=1)),
+    (datetime, datetime(2030, 3, 31, 3, 30, tzinfo=HELSINKI)),
+    (Fraction, Fraction(1, 3)),
+    (ZoneInfo, HELSINKI),
+    (IPv4Address, IPv4Address("192.0.2.1")),
+    (IPv4Interface, IPv4Interface("192.0.2.1/24")),
+    (Counted, changed(Counted("a"), title="cached")),
+    (pydantic.HttpUrl, pydantic.HttpUrl("https://example.com/a")),
+    (Renamed, Renamed(userName="a", age=3, address=["Oulu"], site="https://example.com")),
+    (Agenda, Agenda(closed=Closed(at=datetime(2030, 10, 27, 3, 30, tzinfo=HELSINKI, fold=1)))),
+    (Agenda, Agenda(alarms=[time(9, tzinfo=HELSINKI)])),
 ]
 
 
@@ -244,6 +355,22 @@ REFUSED = [
     (UNANNOTATED, print),
     (Any, nested(101)),
     (Any, LOOP),
+    (Any, {"a": [OrderedDict(a=1)]}),
+    (Any, [Level.HIGH]),
+    (str, Mode.FAST),
+    (dict[str, int], {Mode.FAST: 1}),
+    (set[int], {Level.HIGH}),
+    (set[int], frozenset({1})),
+    (tuple[str, date], Pair("a", date(2030, 1, 2))),
+    (dict[str, int], defaultdict(lambda: 7)),
+    (deque[int], deque([1], maxlen=3)),
+    (datetime, datetime(2030, 1, 2, tzinfo=Seasons())),
+    (Counted, changed(Counted("a"), hits=3)),
+    (list[Counted], [changed(Counted("a"), undeclared=1)]),
+    (Tracked, changed(Tracked(), hits=3)),
+    (Agenda, changed(Agenda(), _cursor=3)),
+    (Agenda, Agenda(anything=Level.HIGH)),
+    (pydantic.HttpUrl, "https://example.com/a"),
 ]
 
 
@@ -252,6 +379,45 @@ async def test_a_value_that_would_change_is_refused(memory, kind, value):
     with pytest.raises(actors.PayloadError, match=r"'echo'.*'value'"):
         await memory.enqueue(echo(kind).bind(value))
     assert await memory.find() == []
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        Patch(title="new"),
+        Patch(note=None),
+        Closed(title="new"),
+        Renamed(userName="a"),
+        Agenda(patches={1: (Patch(), Patch(note="n"))}),
+        pydantic.RootModel[list[Patch]]([Patch(title="new")]),
+    ],
+)
+async def test_a_model_s_unset_fields_stay_unset_and_keep_their_values(client, value):
+    received = []
+    returned = await run(client, echo(type(value), received).bind(value))
+    for each in (received[0], returned):
+        assert each.model_dump(exclude_unset=True) == value.model_dump(exclude_unset=True)
+        assert each.model_dump() == value.model_dump()
+
+
+@pytest.mark.parametrize("value", [Patch(title="new"), Closed(title="new")])
+async def test_pydantic_alone_can_read_a_stored_model(memory, value):
+    info = await (await memory.enqueue(echo(type(value)).bind(value))).info()
+    assert value.model_validate(info.arguments["value"]).model_dump() == value.model_dump()
+
+
+@pytest.mark.parametrize("kind", [Login, pydantic.SecretStr, pydantic.SecretStr | None, Any])
+async def test_a_secret_is_refused_with_the_reason(memory, kind):
+    value = Login(token="teapot") if kind is Login else pydantic.SecretStr("teapot")
+    with pytest.raises(actors.PayloadError, match="stored in the clear") as caught:
+        await memory.enqueue(echo(kind).bind(value))
+    assert "teapot" not in str(caught.value)
+
+
+async def test_a_refusal_names_the_part_that_would_change(memory):
+    value = [Counted("a"), changed(Counted("b"), hits=3)]
+    with pytest.raises(actors.PayloadError, match=r"at \[1\]\.hits, is 3 but would be 0"):
+        await memory.enqueue(echo(list[Counted]).bind(value))
 
 
 def test_a_good_call_does_not_excuse_a_later_bad_one():
@@ -324,8 +490,8 @@ async def test_a_converter_adds_types_and_stays_strict():
 
 @pytest.mark.parametrize(
     ("kind", "value"),
-    [(int, "1"), (None, 1), (Any, object()), (str, "x" * 2**23)],
-    ids=["wrong type", "not none", "no json", "too large"],
+    [(int, "1"), (None, 1), (Any, object()), (str, "x" * 2**23), (int, Level.HIGH)],
+    ids=["wrong type", "not none", "no json", "too large", "subclass"],
 )
 async def test_a_result_that_cannot_be_stored_is_not_retried(memory, kind, value):
     runs = []

@@ -1,16 +1,18 @@
 """Values to JSON text and back, with proof that nothing changed on the way."""
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from json.encoder import encode_basestring_ascii
 from types import NoneType
-from typing import Any
+from typing import Any, NoReturn
 
 import cattrs
 
 from actors.rules.errors import PayloadError
 from actors.rules.values import MAX_NESTING, MAX_PAYLOAD_BYTES, brief
+from actors.tasks.comparison import MISSING, Change, find_change
 from actors.tasks.converter import strict_converter
+from actors.tasks.models import SECRETS_REFUSED, is_secret
 
 # Values of exactly these types need no converter and no proof.
 PLAIN_WRITERS: dict[type, Callable[[Any], str]] = {
@@ -21,7 +23,14 @@ PLAIN_WRITERS: dict[type, Callable[[Any], str]] = {
     NoneType: lambda _: "null",
 }
 
-_dump = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+
+def _refuse_object(value: Any) -> NoReturn:
+    if is_secret(value):
+        raise TypeError(SECRETS_REFUSED)
+    raise TypeError(f"{type(value).__name__} has no JSON form; give the client a converter for it")
+
+
+_dump = json.JSONEncoder(separators=(",", ":"), check_circular=False, default=_refuse_object).encode
 
 
 class Codec:
@@ -39,9 +48,8 @@ class Codec:
         if text.count("[") + text.count("{") > MAX_NESTING and _too_deep(data):
             raise PayloadError(f"{what} is nested more than {MAX_NESTING} deep")
         copy = self.read(data, kind, what)
-        if not _same(value, copy):
-            advice = "annotate it with its type" if kind is Any else f"its type is {_label(kind)}"
-            raise PayloadError(f"{what} is {brief(value)} but would be {brief(copy)}; {advice}")
+        if change := find_change(value, copy):
+            raise _changed(what, kind, change)
         return text, copy
 
     def read(self, data: Any, kind: Any, what: str) -> Any:
@@ -101,6 +109,27 @@ def _unfit(what: str, problem: str, kind: Any, error: Exception) -> PayloadError
     return PayloadError(f"{what} {problem} as {_label(kind)}: {cause[:500]}")
 
 
+def _changed(what: str, kind: Any, change: Change) -> PayloadError:
+    path, sent, received = change
+    place = f"{what}, at {path[:200].lstrip('.')}," if path else what
+    if is_secret(sent):
+        return PayloadError(f"{place} is refused: {SECRETS_REFUSED}")
+    before, after = brief(sent), brief(received)
+    if sent is MISSING or received is MISSING:
+        advice = "declare it in an annotation, with its type"
+    elif type(sent) is not type(received):
+        before += f" ({type(sent).__name__})"
+        after += f" ({type(received).__name__})"
+        advice = "convert it, or annotate it with its own type"
+    elif getattr(sent, "tzinfo", None):
+        advice = "give its zone as a zoneinfo.ZoneInfo"
+    elif kind is Any:
+        advice = "annotate it with its type"
+    else:
+        advice = f"that is not stored for {_label(kind)}, so pass it as an argument of its own"
+    return PayloadError(f"{place} is {before} but would be {after}; {advice}")
+
+
 def _too_deep(data: Any) -> bool:
     level = [data]
     for _ in range(MAX_NESTING + 1):
@@ -109,24 +138,6 @@ def _too_deep(data: Any) -> bool:
             return False
         level = [x for each in nested for x in (each.values() if type(each) is dict else each)]
     return True
-
-
-def _same(value: Any, copy: Any) -> bool:
-    """Equality that also holds for NaN, and for objects that define no comparison."""
-    try:
-        if value == copy:
-            return True
-    except (ValueError, ArithmeticError):  # Arrays and signalling NaNs refuse to say.
-        return type(value) is type(copy)
-    if type(value) is not type(copy):
-        return False
-    if isinstance(value, list | tuple):
-        return len(value) == len(copy) and all(map(_same, value, copy))
-    if isinstance(value, Mapping):
-        return value.keys() == copy.keys() and all(_same(value[key], copy[key]) for key in value)
-    if (state := value.__getstate__()) is not None:
-        return _same(state, copy.__getstate__())
-    return value != value or not any("__eq__" in vars(kind) for kind in type(value).__mro__[:-1])
 
 
 # Holds nothing but caches of hooks, which cattrs is slow to build.
