@@ -1,4 +1,10 @@
-"""A function's parameters: binding arguments to them, and handing stored ones back."""
+"""A function's parameters: binding arguments to them, and handing stored ones back.
+
+Arguments are stored as a JSON object, by name. A wrapper shows the signature of what it wraps, but
+may add or take away arguments, so it has to be called just as `bind` was. For a wrapper, spaces
+after the object record that: one, and one more for each argument that was given by position.
+Every JSON reader skips them.
+"""
 
 import contextlib
 import copy
@@ -6,29 +12,26 @@ import inspect
 import json
 import typing
 from collections.abc import Callable
-from functools import cached_property, partial
+from functools import cached_property
 from inspect import Parameter
 from types import UnionType
 from typing import Any
 
-from actors.rules.errors import ConfigError, PayloadError
+from actors.rules.errors import PayloadError
 from actors.rules.values import brief
+from actors.tasks.annotations import annotations_of, signature_of
 from actors.tasks.codec import DEFAULT_CODEC, PLAIN_WRITERS, Codec, check_size, is_safe, load
 
 _MOST_SHAPES = 256
 _scan = json.JSONDecoder().raw_decode
 
 
-def annotations_of(function: Callable[..., Any], owner: str) -> dict[str, Any]:
-    while isinstance(function, partial):
-        function = function.func
-    try:
-        return typing.get_type_hints(function)
-    except Exception as error:
-        raise ConfigError(
-            f"{owner}: its annotations cannot be resolved ({error}); "
-            "define or import their types at the top of the module"
-        ) from None
+class _Bound(dict[str, Any]):
+    """Arguments by name, and the spaces that go after their JSON."""
+
+    def __init__(self, arguments: dict[str, Any], spaces: str) -> None:
+        super().__init__(arguments)
+        self.spaces = spaces
 
 
 def _is_plain(exact: type, kind: Any) -> bool:
@@ -38,10 +41,10 @@ def _is_plain(exact: type, kind: Any) -> bool:
     return exact in PLAIN_WRITERS and (kind is Any or exact in members)
 
 
-def _template(names: list[str], types: list[type]) -> Callable[..., str]:
+def _template(names: list[str], types: list[type], spaces: str) -> Callable[..., str]:
     """A function from values to their JSON, compiled since a loop over them is slower."""
     scope: dict[str, Any] = {f"write{n}": PLAIN_WRITERS[kind] for n, kind in enumerate(types)}
-    scope["text"] = "{" + ",".join(f"{json.dumps(name)}:%s" for name in names) + "}"
+    scope["text"] = "{" + ",".join(f"{json.dumps(name)}:%s" for name in names) + "}" + spaces
     values = ", ".join(f"value{n}" for n in range(len(names)))
     written = "".join(f"write{n}(value{n}), " for n in range(len(names)))
     fill: Callable[..., str] = eval(f"lambda {values}: text % ({written})", scope)
@@ -58,7 +61,8 @@ class Parameters:
     def __init__(self, function: Callable[..., Any], owner: str) -> None:
         self._function = function
         self._owner = owner
-        self._signature = inspect.signature(function)
+        self._signature = signature_of(function)
+        self._wrapped = hasattr(function, "__wrapped__")
         self._templates: dict[tuple[Any, ...], Callable[..., str]] = {}
         self._plain_shapes: set[tuple[Any, ...]] = set()
 
@@ -97,25 +101,30 @@ class Parameters:
 
         bound = self._match(args, kwargs)
         if all(_is_plain(type(value), self.types[name]) for name, value in bound.items()):
-            self._remember(shape, [*list(bound)[: len(args)], *kwargs], given)
+            self._remember(shape, [*list(bound)[: len(args)], *kwargs], given, bound.spaces)
         try:
             return self._write(bound, DEFAULT_CODEC)
         except PayloadError:
             if all(self.types[name] in PLAIN_WRITERS for name in bound):
                 raise
         with contextlib.suppress(Exception):
-            bound = copy.deepcopy(bound)
+            bound = _Bound(copy.deepcopy(dict(bound)), bound.spaces)
         return None, bound
 
-    def _match(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    def _match(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Bound:
         try:
-            return self._signature.bind(*args, **kwargs).arguments
+            arguments = self._signature.bind(*args, **kwargs).arguments
+            if self._wrapped:
+                self._outer_signature.bind(*args, **kwargs)
         except TypeError as error:
-            raise _WrongArguments(f"{self._owner}: {error}") from None
+            raise _WrongArguments(f"{self._owner}: {error}{self._wrapper_advice}") from None
+        return _Bound(arguments, " " * (len(args) + 1) if self._wrapped else "")
 
-    def _remember(self, shape: tuple[Any, ...], names: list[str], given: tuple[Any, ...]) -> None:
+    def _remember(
+        self, shape: tuple[Any, ...], names: list[str], given: tuple[Any, ...], spaces: str
+    ) -> None:
         if len(self._templates) < _MOST_SHAPES:
-            self._templates[shape] = _template(names, list(map(type, given)))
+            self._templates[shape] = _template(names, list(map(type, given)), spaces)
 
     def write(self, bound: dict[str, Any], codec: Codec) -> str:
         return self._write(bound, codec)[0]
@@ -123,25 +132,72 @@ class Parameters:
     def _write(self, bound: dict[str, Any], codec: Codec) -> tuple[str, dict[str, Any]]:
         parts, copies = [], {}
         for name, value in bound.items():
-            text, copies[name] = codec.write(value, self.types[name], self._argument(name))
+            try:
+                text, copies[name] = codec.write(value, self.types[name], self._argument(name))
+            except PayloadError as error:
+                raise PayloadError(f"{error}{self._wrapper_advice}") from None
             parts.append(f"{PLAIN_WRITERS[str](name)}:{text}")
-        text = "{" + ",".join(parts) + "}"
+        spaces = bound.spaces if isinstance(bound, _Bound) else ""
+        text = "{" + ",".join(parts) + "}" + spaces
         check_size(text, f"{self._owner}: the call")
-        return text, copies
+        return text, _Bound(copies, spaces)
 
     def read(self, stored: str | bytes, codec: Codec) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """Stored arguments as the function takes them."""
         try:
             text = stored if isinstance(stored, str) else stored.decode()
             data, end = _scan(text)
-            if (*data, *map(type, data.values())) in self._plain_shapes and end == len(text):
-                return (), data
+            if (*data, *map(type, data.values())) in self._plain_shapes:
+                if end == len(text):
+                    return (), data
+                if not text[end:].strip(" "):
+                    return self._as_bound(data, len(text) - end - 1)
         except (ValueError, TypeError, AttributeError, RecursionError):
             pass  # The full check names the cause.
-        return self.convert(load(stored, f"{self._owner}: the call"), codec)
+        data = load(stored, f"{self._owner}: the call")
+        if self._wrapped and (spaces := len(stored) - len(stored.rstrip())):
+            return self._as_bound(self._values(data, codec), spaces - 1)
+        return self.convert(data, codec)
 
     def convert(self, data: Any, codec: Codec) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """Arguments given by name as plain JSON data, as the function takes them."""
+        values = self._values(data, codec)
+        return ((), values) if self._by_name else self._by_position(values)
+
+    def _by_position(self, values: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        bound = self._signature.bind_partial()
+        bound.arguments.update(values)
+        bound.apply_defaults()
+        return bound.args, bound.kwargs
+
+    def _as_bound(
+        self, values: dict[str, Any], positional: int
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """The arguments with as many by position as `bind` was given, and the rest by keyword."""
+        args: list[Any] = []
+        kwargs: dict[str, Any] = {}
+        skipped = False  # A parameter has been added since, so the later ones have moved.
+        for name, parameter in self._signature.parameters.items():
+            if name not in values:
+                skipped = True
+            elif parameter.kind is Parameter.VAR_KEYWORD:
+                kwargs |= values[name]
+            elif parameter.kind in (Parameter.VAR_POSITIONAL, Parameter.POSITIONAL_ONLY):
+                if skipped or kwargs:
+                    return self._by_position(values)
+                variable = parameter.kind is Parameter.VAR_POSITIONAL
+                args += values[name] if variable else [values[name]]
+            elif (
+                len(args) < positional
+                and not skipped
+                and parameter.kind is not Parameter.KEYWORD_ONLY
+            ):
+                args.append(values[name])
+            else:
+                kwargs[name] = values[name]
+        return tuple(args), kwargs
+
+    def _values(self, data: Any, codec: Codec) -> dict[str, Any]:
         if not isinstance(data, dict):
             raise PayloadError(f"{self._owner}: arguments must be an object, not {brief(data)}")
         parameters = self._signature.parameters
@@ -150,24 +206,39 @@ class Parameters:
                 raise PayloadError(f"{self._owner} takes no argument {brief(name)}")
         for name in self._required:
             if name not in data:
-                raise PayloadError(f"{self._argument(name)} is missing")
+                raise PayloadError(f"{self._argument(name)} is missing{self._wrapper_advice}")
         types = self.types
         values = {name: codec.read(data[name], types[name], self._argument(name)) for name in data}
-        if not self._by_name:
-            bound = self._signature.bind_partial()
-            bound.arguments.update(values)
-            bound.apply_defaults()
-            return bound.args, bound.kwargs
         plain = all(_is_plain(type(value), types[name]) for name, value in data.items())
-        if plain and len(self._plain_shapes) < _MOST_SHAPES:
+        if plain and self._by_name and len(self._plain_shapes) < _MOST_SHAPES:
             self._plain_shapes.add((*data, *map(type, data.values())))
-        return (), values
+        return values
+
+    @cached_property
+    def _outer_signature(self) -> inspect.Signature:
+        """The signature of the wrapper itself."""
+        try:
+            return signature_of(self._function, follow_wrapped=False)
+        except ValueError:  # It is written in C, as that of `functools.cache` is.
+            return self._signature
+
+    @cached_property
+    def _wrapper_advice(self) -> str:
+        if not self._wrapped:
+            return ""
+        # `functools.wraps` has replaced every other name that it had.
+        code = getattr(self._function, "__code__", None)
+        wrapper = code.co_qualname if code else type(self._function).__name__
+        return (
+            f". Arguments must suit both the function and its wrapper, {wrapper}; if that supplies "
+            "or changes any, make a task of a plain function that calls this one"
+        )
 
     @cached_property
     def _by_name(self) -> bool:
         named = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
         # A wrapper shows the signature of what it wraps, but may pass on only *args.
-        outer = inspect.signature(self._function, follow_wrapped=False).parameters.values()
+        outer = self._outer_signature.parameters.values()
         return all(each.kind in named for each in self._signature.parameters.values()) and (
             any(each.kind is Parameter.VAR_KEYWORD for each in outer)
             or [each.name for each in outer] == list(self._signature.parameters)

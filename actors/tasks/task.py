@@ -1,11 +1,11 @@
 """The `task` decorator."""
 
+import dataclasses
 import functools
 import inspect
 import sys
 from collections.abc import Awaitable, Callable, Coroutine
 from functools import cached_property
-from pathlib import Path
 from typing import (
     Any,
     Generic,
@@ -24,9 +24,12 @@ from actors.rules.policy import Breaker, Retry, TaskPolicy, blame, build
 from actors.rules.rates import Rate
 from actors.rules.values import Duration
 from actors.rules.work import Placement
+from actors.tasks.annotations import annotations_of, signature_of
 from actors.tasks.call import Call
 from actors.tasks.codec import DEFAULT_CODEC
-from actors.tasks.parameters import Parameters, annotations_of
+from actors.tasks.module_names import module_names
+from actors.tasks.names import check_default_name
+from actors.tasks.parameters import Parameters
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -38,11 +41,14 @@ R_co = TypeVar("R_co", covariant=True)
 class Task(Generic[P, T_co, R_co]):
     """A function with a policy. `T_co` is what calling it gives, `R_co` what its jobs give."""
 
-    def __init__(self, function: Callable[P, T_co], policy: TaskPolicy) -> None:
+    def __init__(
+        self, function: Callable[P, T_co], policy: TaskPolicy, other_name: str | None = None
+    ) -> None:
         functools.update_wrapper(self, function, updated=())
         self.function = function
         self.policy = policy
         self.name = policy.name
+        self._other_name = other_name
         self.is_async = inspect.iscoroutinefunction(function)
         self.needs_key = bool(policy.shared().per_key)
         self.parameters = Parameters(function, f"task {self.name!r}")
@@ -72,6 +78,16 @@ class Task(Generic[P, T_co, R_co]):
         return self.bind(*args, **kwargs)
 
     @cached_property
+    def twin(self) -> "Task[P, T_co, R_co] | None":
+        """This task under the name that its module was reached by, where that is another.
+
+        Stored jobs may have that name, so a worker serves both.
+        """
+        if self._other_name is None:
+            return None
+        return Task(self.function, dataclasses.replace(self.policy, name=self._other_name))
+
+    @cached_property
     def value_type(self) -> Any:
         """The type that the function returns."""
         return self.parameters.types["return"]
@@ -84,7 +100,7 @@ class Task(Generic[P, T_co, R_co]):
     def child_type(self) -> Any:
         """The `T` of finalize's `Children[T]`."""
         assert self.policy.finalize
-        names = list(inspect.signature(self.policy.finalize).parameters)
+        names = list(signature_of(self.policy.finalize).parameters)
         kind = self._finalize_types.get(names[:2][-1])
         return (*get_args(kind), *get_args(getattr(kind, "__value__", None)), Any)[0]  # An alias.
 
@@ -146,19 +162,26 @@ def task(function: Any = None, /, **policy: Any) -> Any:
     """Make a function a task. An `async def` runs in trio, a plain `def` in a thread."""
     if function is None:
         return functools.partial(task, **policy)
+    if isinstance(function, functools.partial):
+        values.refuse("task", function, "decorate a function, and give its arguments to bind()")
     if not inspect.isroutine(function):
         values.refuse("task", function, "decorate a function; a name is given as @task(name=...)")
-    if "name" not in policy:
-        policy["name"] = f"{_module_name(function)}.{function.__name__}"
+    named, other_name = "name" in policy, None
+    if not named:
+        module, reached_as = module_names(function)
+        policy["name"] = f"{module}.{function.__name__}"
+        other_name = f"{reached_as}.{function.__name__}" if reached_as != module else None
     try:
         if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
             raise ConfigError("a generator cannot be a task; return a list instead")
         checked: TaskPolicy = build(TaskPolicy, policy)
         _check_step("finalize", checked.finalize, "value", "children")
         _check_step("abort", checked.abort, "value")
+        if not named:
+            check_default_name(checked.name, function, sys._getframe(1))
     except ConfigError as error:
         blame(f"task {values.brief(policy['name'])}", error)
-    return Task(function, checked)
+    return Task(function, checked, other_name)
 
 
 def _check_step(option: str, step: Callable[..., Any] | None, *parameters: str) -> None:
@@ -168,23 +191,6 @@ def _check_step(option: str, step: Callable[..., Any] | None, *parameters: str) 
     if not inspect.iscoroutinefunction(step):
         values.refuse(option, step, rule)
     try:
-        inspect.signature(step).bind(*parameters)
+        signature_of(step).bind(*parameters)
     except TypeError:
         values.refuse(option, step, rule)
-
-
-def _module_name(function: Any) -> str:
-    """The name that the function's module is imported by, even when it is run as a script."""
-    name: str = function.__module__
-    module = sys.modules.get(name)
-    if name not in ("__main__", "__mp_main__") or module is None:
-        return name
-    if module.__spec__:
-        return module.__spec__.name
-    if not hasattr(module, "__file__"):
-        return name
-    path = Path(str(module.__file__)).resolve()
-    parts = [path.stem]
-    while (path := path.parent).name and (path / "__init__.py").exists():
-        parts.insert(0, path.name)
-    return ".".join(parts)
