@@ -4,27 +4,28 @@ import difflib
 import importlib
 import os
 import sys
-import sysconfig
 import traceback
 from collections.abc import Iterable
+from pathlib import Path
 from types import ModuleType
-from typing import Any
 
-import actors
+from actors.cli.discovery import LIBRARIES, find_tasks
+from actors.cli.discovery import AnyTask as AnyTask
 from actors.cli.exits import Failure, sole
-
-AnyTask = actors.Task[..., Any, Any]
 
 
 def import_target(target: str) -> tuple[ModuleType, str]:
     """The module, and the name after the colon, which may be empty."""
     path, _, name = target.partition(":")
-    # A shell completes file names, so app/tasks.py is taken for app.tasks.
-    dotted = os.path.normpath(path).removesuffix(".py").replace(os.sep, ".")
-    if not all(dotted.split(".")):
-        raise Failure(f"{path!r} is not a module name; write app.tasks for ./app/tasks.py")
     if os.getcwd() not in sys.path:
         sys.path.insert(0, os.getcwd())
+    root, dotted = _locate(path)
+    if not all(dotted.split(".")):
+        raise Failure(f"{path!r} is not a module name; write app.tasks for ./app/tasks.py")
+    if root not in sys.path:
+        sys.path.insert(0, root)
+    if dotted.startswith("src."):  # Its modules import each other without that prefix.
+        sys.path.append(os.path.join(root, "src"))
     try:
         return importlib.import_module(dotted), name
     except (Exception, SystemExit) as error:
@@ -33,23 +34,34 @@ def import_target(target: str) -> tuple[ModuleType, str]:
         raise Failure(f"cannot import {dotted}: {located(error)}") from None
 
 
+def _locate(path: str) -> tuple[str, str]:
+    """The directory to import from, and the module's name there."""
+    root = Path.cwd()
+    # A shell completes file names, so app/tasks.py is taken for app.tasks.
+    file = Path(os.path.abspath(path))
+    if os.path.isfile(file) and (os.path.isabs(path) or root not in file.parents):
+        on_path = {Path(entry).absolute() for entry in sys.path if entry != os.sep}
+        root = file.parent
+        while root.name and (root / "__init__.py").exists():
+            root = root.parent
+        root = next((each for each in (root, *root.parents) if each in on_path), root)
+        path = str(file.relative_to(root))
+    dotted = os.path.normpath(path).removesuffix(".py").replace(os.sep, ".")
+    return str(root), dotted.removesuffix(".__init__")
+
+
 def located(raised: BaseException) -> str:
     """An error in users' code on one line, with the last place in that code that it passed."""
     error = sole(raised)
-    libraries = (
-        "<",
-        os.path.dirname(actors.__file__) + os.sep,
-        *map(sysconfig.get_path, ("stdlib", "purelib")),
-    )
     frames = traceback.extract_tb(error.__traceback__)
-    own = [frame for frame in frames if not frame.filename.startswith(libraries)]
+    own = [frame for frame in frames if not frame.filename.startswith(LIBRARIES)]
     place = f" ({own[-1].filename}, line {own[-1].lineno})" if own else ""
     return f"{type(error).__name__}: {error}{place}"
 
 
 def tasks_in(module: ModuleType) -> dict[str, AnyTask]:
-    """The tasks that the module defines or imports, by the names it gives them."""
-    tasks = {name: each for name, each in vars(module).items() if isinstance(each, actors.Task)}
+    """The tasks that the module holds, each under the expression that reaches it from there."""
+    tasks = find_tasks(module)
     if not tasks:
         raise Failure(f"{module.__name__} has no tasks; decorate a function with @actors.task")
     return tasks
