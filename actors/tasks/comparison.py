@@ -10,7 +10,7 @@ from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping
 from datetime import datetime, time
 from decimal import Decimal
-from functools import cached_property
+from functools import cached_property, lru_cache
 from types import NoneType
 from typing import Any, NamedTuple
 
@@ -44,7 +44,20 @@ def find_change(sent: Any, received: Any) -> Change | None:
 
 def is_model(value: Any) -> bool:
     """Whether this is an instance of a pydantic model."""
-    return hasattr(type(value), "__pydantic_fields_set__")
+    kind: type = type(value)
+    return _is_model_class(kind)
+
+
+@lru_cache(maxsize=1024)
+def _is_model_class(kind: type) -> bool:
+    return hasattr(kind, "__pydantic_fields_set__")
+
+
+@lru_cache(maxsize=1024)
+def _keeps_fields_in_dict(kind: type) -> bool:
+    """Whether this is a dataclass or an attrs class whose whole state is its `__dict__`."""
+    slotted = any(vars(each).get("__slots__") is not None for each in kind.__mro__)
+    return not slotted and (dataclasses.is_dataclass(kind) or attrs.has(kind))
 
 
 def fields_of(value: Any) -> dict[str, Any] | None:
@@ -69,12 +82,14 @@ def fields_of(value: Any) -> dict[str, Any] | None:
 def _compare(sent: Any, received: Any, seen: set[tuple[int, int]]) -> Change | None:
     if sent is received:
         return None
-    kind = type(sent)
+    kind: type = type(sent)
     if kind is not type(received):
         return Change("", sent, received)
     if kind in _PRIMITIVES:
         return None if sent == received else Change("", sent, received)
     if kind in (list, dict, tuple) and _same_plain_data(sent, received):
+        return None
+    if _keeps_fields_in_dict(kind) and _same_plain_data(vars(sent), vars(received)):
         return None
 
     parts = _parts(sent, received)

@@ -11,6 +11,7 @@ pydantic is never imported here: a program that has a model has imported it alre
 
 import contextlib
 import copy
+import functools
 import json
 import sys
 from collections import deque
@@ -54,8 +55,11 @@ def field_adapter(kind: type) -> Any:
 
 def write_model(model: Any) -> Any:
     """The first form that gives this model back. Failing that, one whose fault can be named."""
+    notes = _notes_on(model)
+    if not _has_aliases(model.__class__) and not (notes and _minds_extra_keys(model)):
+        return _with_notes(_dump(model), notes)
     readable = []
-    for data in _forms(model):
+    for data in _forms(model, notes):
         with contextlib.suppress(ValueError, LookupError):
             if find_change(model, read_model(data, type(model))) is None:
                 return data
@@ -71,10 +75,22 @@ def read_model(data: Any, kind: Any) -> Any:
     return _restore(_validate(data.get(_ROOT, data), kind, notes.get("by_name", False)), notes)
 
 
-def _forms(model: Any) -> Iterator[Any]:
-    notes = _notes_on(model)
-    if notes and model.model_config.get("extra") in ("forbid", "allow"):
-        # To a reader that knows nothing of notes, they would be an extra field of this model.
+@functools.lru_cache(maxsize=1024)
+def _has_aliases(kind: Any) -> bool:
+    """Whether it, or a model inside it, may have a field with an alias."""
+    return "_alias'" in repr(kind.__pydantic_core_schema__)
+
+
+def _minds_extra_keys(model: Any) -> bool:
+    return bool(model.__pydantic_root_model__) or model.model_config.get("extra") in (
+        "forbid",
+        "allow",
+    )
+
+
+def _forms(model: Any, notes: dict[str, Any]) -> Iterator[Any]:
+    if notes and _minds_extra_keys(model):
+        # A reader that knows nothing of notes would take them for part of this model.
         yield _dump(model, exclude_unset=True)
     yield _with_notes(_dump(model), notes)
     # A field may be written under one alias and read under another. Its name serves for both.
@@ -138,9 +154,8 @@ def _restore(value: Any, notes: dict[str, Any]) -> Any:
         zone = ZoneInfo(notes["zone"]) if notes.get("zone") else value.tzinfo
         return value.replace(tzinfo=zone, fold=notes.get("fold", 0))
     noted = notes.get("parts", {})
-    restored = {
-        key: _restore(part, noted[str(key)]) for key, part in _parts(value) if str(key) in noted
-    }
+    parts = _parts(value) if noted else ()
+    restored = {key: _restore(part, noted[str(key)]) for key, part in parts if str(key) in noted}
     if isinstance(value, tuple):
         items = [restored.get(index, part) for index, part in enumerate(value)]
         return getattr(value, "_make", tuple)(items)
