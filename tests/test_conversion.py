@@ -146,6 +146,14 @@ class Mode(enum.StrEnum):
     FAST = "fast"
 
 
+class Loose(pydantic.BaseModel, use_enum_values=True):
+    total: float = 0
+    weights: dict[str, float] = {"a": 1}
+    checked: float = pydantic.Field(default=0, validate_default=True)
+    mode: Mode = Mode.FAST
+    sizes: Sequence[int] | None = None
+
+
 class Seasons(tzinfo):
     def utcoffset(self, when):
         return when and timedelta(hours=2 if 3 < when.month < 11 else 1)
@@ -263,6 +271,9 @@ KEPT = [
     (UNANNOTATED, {"a": [1, 2.5, None, True, {"b": "c"}]}),
     (Any, nested(100)),
     (float, 1),
+    (Loose, Loose()),
+    (Loose, changed(Loose(sizes=(1, 2)), total=3)),
+    (pydantic.AwareDatetime, datetime(2030, 1, 2, tzinfo=HELSINKI)),
     (list[float], [1, 1.0]),
     (Sequence[date], (date(2030, 1, 2),)),
     (Sequence[int] | None, ()),
@@ -367,6 +378,7 @@ REFUSED = [
     (datetime, datetime(2030, 1, 2, tzinfo=Seasons())),
     (Counted, changed(Counted("a"), hits=3)),
     (list[Counted], [changed(Counted("a"), undeclared=1)]),
+    (list[Twin], [Twin(1), changed(Twin(2), undeclared=1)]),
     (Tracked, changed(Tracked(), hits=3)),
     (Agenda, changed(Agenda(), _cursor=3)),
     (Agenda, Agenda(anything=Level.HIGH)),

@@ -83,11 +83,14 @@ def _compare(sent: Any, received: Any, seen: set[tuple[int, int]]) -> Change | N
     if sent is received:
         return None
     kind: type = type(sent)
-    if kind is not type(received):
+    their_kind: type = type(received)
+    if kind is not their_kind:
         return Change("", sent, received)
     if kind in _PRIMITIVES:
         return None if sent == received else Change("", sent, received)
     if kind in (list, dict, tuple) and _same_plain_data(sent, received):
+        return None
+    if isinstance(sent, list) and _same_plain_records(sent, received):
         return None
     if _keeps_fields_in_dict(kind) and _same_plain_data(vars(sent), vars(received)):
         return None
@@ -114,6 +117,16 @@ def _same_plain_data(sent: Any, received: Any) -> bool:
         return marshal.dumps(sent, 2) == marshal.dumps(received, 2)
     except ValueError:
         return False
+
+
+def _same_plain_records(sent: list[Any], received: list[Any]) -> bool:
+    """The same shortcut for rows of one class, which is what most long lists are."""
+    kinds: set[type] = {*map(type, sent), *map(type, received)}
+    return (
+        len(kinds) == 1
+        and _keeps_fields_in_dict(kinds.pop())
+        and _same_plain_data(list(map(vars, sent)), list(map(vars, received)))
+    )
 
 
 # The template of a step in a path, the key to fill it with, and the part of each value.

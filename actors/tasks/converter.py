@@ -218,11 +218,16 @@ def _register_text(converter: cattrs.Converter, kind: type, write: Hook, read: H
 def _field_writer(kind: Any, converter: cattrs.Converter) -> Hook:
     if hasattr(kind, "get_secret_value"):
         raise TypeError(models.SECRETS_REFUSED)
-    return functools.partial(models.field_adapter(kind).dump_python, mode="json", warnings="error")
+    adapter = models.field_adapter(kind)
+    if adapter.core_schema["type"] == "datetime":  # Such as AwareDatetime. Ours keeps the zone.
+        return converter.get_unstructure_hook(datetime)
+    return functools.partial(adapter.dump_python, mode="json", warnings="error")
 
 
 def _field_reader(kind: Any, converter: cattrs.Converter) -> Hook:
     adapter = models.field_adapter(kind)
+    if adapter.core_schema["type"] == "datetime":
+        return lambda data, _: adapter.validate_python(converter.structure(data, datetime))
     return lambda data, _: adapter.validate_json(json.dumps(data), strict=True)
 
 

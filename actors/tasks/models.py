@@ -15,15 +15,17 @@ import functools
 import json
 import sys
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime, time
-from typing import Any
+from typing import Any, get_args, get_origin
 from zoneinfo import ZoneInfo
 
 from actors.tasks.comparison import fields_of, find_change, is_model
 
 _NOTES = "$notes"
 _ROOT = "$root"
+# JSON gives an int in a float's field back as a float, and a tuple in a Sequence's as a list.
+_STAND_INS: dict[str, tuple[type, type]] = {"int": (int, float), "tuple": (tuple, Sequence)}
 _PRIMITIVES = frozenset({str, int, float, bool, type(None)})
 
 SECRETS_REFUSED = (
@@ -127,9 +129,7 @@ def _notes_on(value: Any) -> dict[str, Any]:
     if isinstance(value, datetime | time):
         zone = value.tzinfo.key if isinstance(value.tzinfo, ZoneInfo) else None
         return {"zone": zone, "fold": value.fold} if zone or value.fold else {}
-    notes: dict[str, Any] = {}
-    if is_model(value) and (unset := type(value).model_fields.keys() - value.model_fields_set):
-        notes["unset"] = sorted(unset)
+    notes = _notes_on_fields(value) if is_model(value) else {}
     parts = {
         str(key): found
         for key, part in _parts(value)
@@ -138,13 +138,39 @@ def _notes_on(value: Any) -> dict[str, Any]:
     return notes | {"parts": parts} if parts else notes
 
 
+def _notes_on_fields(model: Any) -> dict[str, Any]:
+    names, stand_ins = _declared(model.__class__)
+    notes: dict[str, Any] = {}
+    if unset := names - model.model_fields_set:
+        notes["unset"] = sorted(unset)
+    for name, label in stand_ins:
+        if type(vars(model).get(name)) is _STAND_INS[label][0]:
+            notes.setdefault("classes", {})[name] = label
+    return notes
+
+
+@functools.lru_cache(maxsize=1024)
+def _declared(kind: Any) -> tuple[set[str], list[tuple[str, str]]]:
+    """The names of a model's fields, and the stand-ins that each admits."""
+    fields = kind.model_fields
+    return set(fields), [
+        (name, label)
+        for name, field in fields.items()
+        for label, (_, declared) in _STAND_INS.items()
+        if any(
+            (get_origin(x) or x) is declared
+            for x in (field.annotation, *get_args(field.annotation))
+        )
+    ]
+
+
 def _parts(value: Any) -> Iterable[tuple[Any, Any]]:
     if isinstance(value, list | tuple | deque):
         return enumerate(value)
     if isinstance(value, dict):
         return value.items()
     if is_model(value):  # Its private attributes are not stored.
-        return list(value)
+        return [*vars(value).items(), *(value.__pydantic_extra__ or {}).items()]
     return (fields_of(value) or {}).items()
 
 
@@ -163,8 +189,28 @@ def _restore(value: Any, notes: dict[str, Any]) -> Any:
     for key, part in restored.items():
         if isinstance(value, list | deque | dict):
             value[key] = part
+        elif is_model(value) and key in (value.__pydantic_extra__ or ()):
+            value.__pydantic_extra__[key] = part
         else:
             object.__setattr__(value, key, part)  # Past validators, and even if it is frozen.
     if is_model(value):
-        value.model_fields_set.difference_update(notes.get("unset", ()))
+        _restore_fields(value, notes)
     return value
+
+
+def _restore_fields(model: Any, notes: dict[str, Any]) -> None:
+    values, fields = vars(model), type(model).model_fields
+    for name, label in notes.get("classes", {}).items():
+        if isinstance(values.get(name), float | list):
+            values[name] = _STAND_INS[label][0](values[name])
+    for name in fields.keys() & notes.get("unset", ()):
+        model.model_fields_set.discard(name)
+        # pydantic takes a default as it is written, whereas the stored copy has been validated.
+        field = fields[name]
+        validated = field.validate_default or model.model_config.get("validate_default")
+        if (
+            not validated
+            and field.default == values[name]
+            and find_change(field.default, values[name])
+        ):
+            values[name] = copy.deepcopy(field.default)
