@@ -1,6 +1,7 @@
 """Values to JSON text and back, with proof that nothing changed on the way."""
 
 import json
+import math
 from collections.abc import Callable
 from json.encoder import encode_basestring_ascii
 from types import NoneType
@@ -18,8 +19,8 @@ from actors.tasks.models import SECRETS_REFUSED, is_secret
 PLAIN_WRITERS: dict[type, Callable[[Any], str]] = {
     int: repr,
     str: encode_basestring_ascii,
-    float: json.dumps,
-    bool: json.dumps,
+    float: lambda value: repr(value) if math.isfinite(value) else json.dumps(value),
+    bool: lambda value: "true" if value else "false",
     NoneType: lambda _: "null",
 }
 

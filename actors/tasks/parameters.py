@@ -10,6 +10,7 @@ import contextlib
 import copy
 import inspect
 import json
+import operator
 import typing
 from collections.abc import Callable
 from functools import cached_property
@@ -41,14 +42,23 @@ def _is_plain(exact: type, kind: Any) -> bool:
     return exact in PLAIN_WRITERS and (kind is Any or exact in members)
 
 
-def _template(names: list[str], types: list[type], spaces: str) -> Callable[..., str]:
-    """A function from values to their JSON, compiled since a loop over them is slower."""
-    scope: dict[str, Any] = {f"write{n}": PLAIN_WRITERS[kind] for n, kind in enumerate(types)}
-    scope["text"] = "{" + ",".join(f"{json.dumps(name)}:%s" for name in names) + "}" + spaces
-    values = ", ".join(f"value{n}" for n in range(len(names)))
-    written = "".join(f"write{n}(value{n}), " for n in range(len(names)))
-    fill: Callable[..., str] = eval(f"lambda {values}: text % ({written})", scope)
-    return fill
+_Template = Callable[[tuple[Any, ...]], str]
+
+
+def _template(names: list[str], types: list[type], spaces: str) -> _Template:
+    """A function from values of these types to their JSON."""
+    text = "{" + ",".join(f"{json.dumps(name)}:%s" for name in names) + "}" + spaces
+    writers = [PLAIN_WRITERS[kind] for kind in types]
+    # The commonest shapes are spared the loop, which costs more than writing their values does.
+    if all(kind is int for kind in types):
+        return text.__mod__
+    if len(writers) == 1:
+        [only] = writers
+        return lambda values: text % only(values[0])
+    if len(writers) == 2:
+        first, second = writers
+        return lambda values: text % (first(values[0]), second(values[1]))
+    return lambda values: text % (*map(operator.call, writers, values),)
 
 
 class Parameters:
@@ -63,7 +73,7 @@ class Parameters:
         self._owner = owner
         self._signature = signature_of(function)
         self._wrapped = hasattr(function, "__wrapped__")
-        self._templates: dict[tuple[Any, ...], Callable[..., str]] = {}
+        self._templates: dict[tuple[Any, ...], _Template] = {}
         self._plain_shapes: set[tuple[Any, ...]] = set()
 
     # Resolved on first use, since an annotation may name a class that is defined further down.
@@ -92,7 +102,7 @@ class Parameters:
         shape = (*map(type, given), *kwargs) if kwargs else tuple(map(type, given))
         if fill := self._templates.get(shape):
             try:
-                text = fill(*given)
+                text = fill(given)
             except ValueError:  # An integer with more digits than Python prints.
                 pass
             else:
