@@ -253,6 +253,12 @@ def test_every_command_has_help_and_a_misspelt_one_a_suggestion(run):
     assert "'stats'" in run("stast", code=2).stderr
 
 
+def test_load_tests_need_nothing_of_the_command_line():
+    code = "import sys, actors.load; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert "actors.cli" not in loaded
+
+
 def test_a_command_loads_no_other():
     code = "import sys, actors.cli; actors.cli.main.get_command(None, 'stats'); print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()

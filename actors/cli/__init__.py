@@ -25,7 +25,7 @@ _COMMANDS = {
     "purge": "actors.cli.steer:purge",
     "pause": "actors.cli.steer:pause",
     "resume": "actors.cli.steer:resume",
-    "load": "actors.load.command:load",
+    "load": "actors.cli.load:load",
 }
 
 

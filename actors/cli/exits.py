@@ -10,6 +10,7 @@ from enum import IntEnum
 import click
 
 import actors
+from actors.tracebacks import sole as sole
 
 _PASSWORD = re.compile(r"(://[^\s:/@]*:)\S*(?=@)|(\bpassword=)[^\s&]+")
 
@@ -47,13 +48,6 @@ def safe(text: str) -> str:
 def note(text: str) -> None:
     """A remark for the person, kept out of the output that a script reads."""
     click.echo(safe(text), err=True)
-
-
-def sole(error: BaseException) -> BaseException:
-    """What is inside the groups that users' own nurseries wrap round a single error."""
-    while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
-        error = error.exceptions[0]
-    return error
 
 
 @contextmanager

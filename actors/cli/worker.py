@@ -13,9 +13,9 @@ import click
 import trio
 
 import actors
-from actors.cli.exits import Failure, sole
+from actors.cli.exits import Failure
 from actors.cli.logs import LEVELS, WorkerLog, log
-from actors.cli.modules import import_target, located, suggest, tasks_in
+from actors.cli.modules import import_target, suggest, tasks_in
 from actors.cli.options import (
     Database,
     duration,
@@ -29,6 +29,7 @@ from actors.cli.orphans import adopts_orphans
 from actors.cli.stopping import HURRIED_TIMEOUT, StoppedEarly, Stopper
 from actors.cli.supervisor import Supervisor
 from actors.forking import plain_children
+from actors.tracebacks import located, sole
 
 Opener = Callable[[], AbstractAsyncContextManager[actors.Worker]]
 

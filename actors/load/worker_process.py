@@ -19,10 +19,10 @@ from typing import Any, NamedTuple
 import trio
 
 import actors
-from actors.cli.modules import located
 from actors.load.record import PHASES, Kind, Recorder, entry, open_recorder
 from actors.load.scenario import Scenario, Workers
 from actors.load.workload import Workload
+from actors.tracebacks import located
 
 _ENDINGS = {actors.EventKind.COMPLETED, actors.EventKind.DEAD, actors.EventKind.CANCELLED}
 _TICK = 0.05
