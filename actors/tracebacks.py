@@ -8,7 +8,7 @@ import traceback
 LIBRARIES = (
     "<",
     os.path.dirname(__file__) + os.sep,
-    *map(sysconfig.get_path, ("stdlib", "purelib")),
+    *map(sysconfig.get_path, ("stdlib", "purelib", "platlib")),
 )
 
 
