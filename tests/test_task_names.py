@@ -10,6 +10,7 @@ import pytest
 
 import actors
 from actors.cli.modules import tasks_in
+from tests.support.waiting import result
 
 
 def write(folder, files):
@@ -120,6 +121,20 @@ def test_a_name_that_could_mean_two_functions_is_refused(load, source):
 def test_a_name_that_means_one_function_is_kept_even_on_a_reload(load, source, name):
     program = load(f"from helpers import *\n{source}", helpers=HELPERS)
     assert program.f.name == importlib.reload(program).f.name == name
+
+
+async def test_jobs_stored_under_the_name_that_a_module_was_reached_by_still_run(
+    client, tmp_path, load
+):
+    write(tmp_path, {"src/billing.py": "import actors\n@actors.task\ndef total(): return 7"})
+    try:
+        total = load("from src.billing import total").total
+    finally:
+        del sys.modules["src"], sys.modules["src.billing"]
+    assert total.name == "billing.total"
+    job = await client.enqueue(actors.task(total.function, name="src.billing.total").bind())
+    async with actors.open_worker(client, [total]):
+        assert await result(job) == 7
 
 
 def test_a_partial_is_refused_with_the_way_out(load):

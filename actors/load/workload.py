@@ -10,6 +10,7 @@ from typing import Any
 import trio
 
 import actors
+from actors.cli.discovery import find_tasks
 from actors.load import settings
 from actors.load.scenario import Scenario, TaskSpec
 
@@ -40,7 +41,7 @@ class Workload:
             except (actors.PayloadError, TypeError) as error:
                 raise actors.ConfigError(f"tasks.{name}.arguments: {error}") from None
             module = sys.modules[spec.use.partition(":")[0]]
-            neighbours += [each for each in vars(module).values() if isinstance(each, actors.Task)]
+            neighbours += find_tasks(module).values()
         self.served = list(dict.fromkeys([*self.tasks.values(), *neighbours]))
 
     def call(self, name: str, seed: int, origin: float, key: str | None) -> actors.Call[Any]:

@@ -128,4 +128,5 @@ def index_tasks(tasks: Iterable[AnyTask]) -> dict[str, AnyTask]:
         if by_name.setdefault(task.name, task) is not task:
             raise ConfigError(f"two tasks are named {task.name!r}; give one @task(name=...)")
         task.result_type, task.value_type  # noqa: B018 - Resolving them raises if they are bad.
-    return by_name
+    twins = {task.twin.name: task.twin for task in by_name.values() if task.twin}
+    return twins | by_name
