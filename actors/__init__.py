@@ -5,8 +5,7 @@ from typing import TYPE_CHECKING
 
 from actors import backoff
 from actors.client import Client, Events, Job, enqueue_on, open_client
-from actors.nurseries import unwrapped_nursery
-from actors.rules.errors import (
+from actors.model.errors import (
     ActorsError,
     ConfigError,
     DuplicateJob,
@@ -17,12 +16,12 @@ from actors.rules.errors import (
     QueueFull,
     StoreError,
 )
-from actors.rules.gate import HoldReason
-from actors.rules.policy import Breaker, QueuePolicy, Retention, Retry, TaskPolicy
-from actors.rules.pressure import PressureSource
-from actors.rules.rates import Rate
-from actors.rules.records import ErrorInfo, Event, EventKind, JobInfo, Progress
-from actors.rules.snapshot import (
+from actors.model.limiter import HoldReason
+from actors.model.policy import Breaker, QueuePolicy, Retention, Retry, TaskPolicy
+from actors.model.pressure import PressureSource
+from actors.model.rates import Rate
+from actors.model.records import ErrorInfo, Event, EventKind, JobInfo, Progress
+from actors.model.snapshot import (
     ActiveJob,
     ActorInfo,
     Hold,
@@ -31,17 +30,18 @@ from actors.rules.snapshot import (
     Snapshot,
     WorkerInfo,
 )
-from actors.rules.states import State
-from actors.rules.values import MAX_PAYLOAD_BYTES, printable
-from actors.runtime.children import Child, Children
-from actors.runtime.context import JobContext, current_job
-from actors.runtime.settings import Middleware, WorkerOptions
-from actors.store.urls import sqlite_path
+from actors.model.states import State
+from actors.model.validation import MAX_PAYLOAD_BYTES, printable
+from actors.nurseries import unwrapped_nursery
+from actors.store.drivers.urls import sqlite_path
 from actors.tasks.call import Call
 from actors.tasks.schedule import Schedule
 from actors.tasks.signals import GiveUp, RetryAfter, Snooze
 from actors.tasks.task import Task, task
-from actors.worker import Worker, open_worker, serve_worker
+from actors.worker.handlers.children import Child, Children
+from actors.worker.handlers.context import JobContext, current_job
+from actors.worker.settings import Middleware, WorkerOptions
+from actors.worker.worker import Worker, open_worker, serve_worker
 
 __all__ = [
     "MAX_PAYLOAD_BYTES",
@@ -124,7 +124,7 @@ else:
         if name in ("dashboard", "load", "testing"):
             return importlib.import_module(f"actors.{name}")
         if name == "trio_asyncio":
-            from actors.store.asyncio_loop import import_trio_asyncio
+            from actors.store.drivers.asyncio_loop import import_trio_asyncio
 
             return import_trio_asyncio()
         if name in _LAZY:

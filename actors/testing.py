@@ -12,20 +12,20 @@ import cattrs
 
 from actors.client.client import Client, run_client
 from actors.client.options import Headers, check_headers, check_options
-from actors.rules import values
-from actors.rules.errors import ConfigError, PayloadError
-from actors.rules.records import EventKind, JobInfo, moment
-from actors.rules.states import State
-from actors.rules.work import Placement
-from actors.runtime.settings import index_tasks
-from actors.store.memory import MemoryDriver
-from actors.store.sql import Operation
+from actors.model import validation
+from actors.model.errors import ConfigError, PayloadError
+from actors.model.records import EventKind, JobInfo, moment
+from actors.model.states import State
+from actors.model.work import Placement
+from actors.store.drivers.memory import MemoryDriver
+from actors.store.sql.dialects import Operation
 from actors.store.store import open_store
 from actors.store.transaction import Transaction
 from actors.tasks.call import Call, not_a_call, prepare
 from actors.tasks.codec import Codec
 from actors.tasks.task import AnyTask
-from actors.worker import open_worker
+from actors.worker.settings import index_tasks
+from actors.worker.worker import open_worker
 
 __all__ = ["assert_enqueued", "open_test_client", "run_job"]
 
@@ -49,7 +49,7 @@ async def open_test_client(
     """A client on an empty store whose time starts at `now` and follows trio's clock."""
     codec, max_pending = check_options(converter, max_pending)
     check_headers(headers)
-    start = time.time() if now is None else values.instant("now", now)
+    start = time.time() if now is None else validation.instant("now", now)
     with contextlib.closing(MemoryDriver(start)) as driver:
         async with (
             open_store(driver, solitary=True) as store,
@@ -69,7 +69,7 @@ async def run_job(call: Call[R], tasks: Iterable[AnyTask] = (), state: Iterable[
     async with (
         open_test_client() as client,
         open_worker(client, known.values(), state=state, grace=0),
-        client.events(buffer=values.MAX_COUNT) as events,
+        client.events(buffer=validation.MAX_COUNT) as events,
     ):
         job = await client.enqueue(call)
         async for event in events:
@@ -104,7 +104,7 @@ async def assert_enqueued(client: Client, call: Call[Any]) -> JobInfo:
     times = {"delay": place.delay, "run_at": moment(place.run_at), "expires_in": place.expires_in}
     wanted |= {name: value for name, value in times.items() if value is not None}
     misses = []
-    for job in await client.find(task=call.task, limit=values.MAX_COUNT):
+    for job in await client.find(task=call.task, limit=validation.MAX_COUNT):
         found = {name: getattr(job, name) for name in ("queue", "priority", "key", "unique_key")}
         found |= {"arguments": defaults | job.arguments, "cancelled": job.state is State.CANCELLED}
         found |= await client._store.read(_stored_options, job.id, place)

@@ -15,11 +15,11 @@ import trio.testing
 
 import actors
 from actors.client.client import Client, run_client
-from actors.rules.errors import InDoubt, StoreAway
-from actors.store import claim
-from actors.store.memory import MemoryDriver
-from actors.store.sql import drive
-from actors.store.sqlite_connection import DIALECT, executor
+from actors.model.errors import InDoubt, StoreAway
+from actors.store.claim import claim
+from actors.store.drivers.memory import MemoryDriver
+from actors.store.drivers.sqlite.connection import DIALECT, executor
+from actors.store.sql.dialects import drive
 from actors.store.store import open_store
 from actors.store.transaction import Transaction
 from actors.tasks.codec import DEFAULT_CODEC

@@ -7,13 +7,13 @@ import trio
 from trio.testing import wait_all_tasks_blocked
 
 import actors
-from actors.rules.errors import Contended, Rejected, StoreAway
-from actors.rules.work import Claim, Ending, Origin, Outcome
-from actors.runtime import finalizer, wiring
-from actors.runtime.dispatcher import Dispatcher
-from actors.runtime.lease import Lease
-from actors.runtime.tally import Tally
-from actors.runtime.threads import Threads
+from actors.model.errors import Contended, Rejected, StoreAway
+from actors.model.work import Claim, Ending, Origin, Outcome
+from actors.worker import finalizer, wiring
+from actors.worker.dispatcher import Dispatcher
+from actors.worker.handlers.in_thread import Threads
+from actors.worker.lease import Lease
+from actors.worker.stats import Tally
 from tests.support.connections import is_postgres, sql
 from tests.support.waiting import idle
 

@@ -6,7 +6,7 @@ import pytest
 
 import actors
 from actors.client import bulk
-from actors.store import pruning, steering
+from actors.store.jobs import cancel_and_replay, prune
 from tests.support.effort import metered_client
 from tests.support.stage import ONCE, states
 from tests.support.waiting import idle, reaches, result
@@ -96,10 +96,10 @@ async def test_children_that_a_replay_would_read_are_not_purged(client, stage):
 @pytest.mark.parametrize("replayed_first", [False, True])
 async def test_a_replay_in_the_middle_of_a_purge_sees_all_children(client, stage, replayed_first):
     job = await die_in_finalize(client, stage)
-    doomed = await client._store.read(pruning.find_purgeable, [job.id])
+    doomed = await client._store.read(prune.find_purgeable, [job.id])
     if replayed_first:
         await job.replay()
-    assert await client._store.write(pruning.delete, doomed.jobs[:2]) == 2 * (not replayed_first)
+    assert await client._store.write(prune.delete, doomed.jobs[:2]) == 2 * (not replayed_first)
     await job.replay()
     async with stage.worker(client):
         assert await result(job) == list("abc")
@@ -129,7 +129,7 @@ async def test_a_job_that_has_left_the_state_since_it_was_listed_is_spared(clien
     async with stage.worker(client, concurrency=1):
         await stage.starts("x")
         ids = [job.id for job in jobs]
-        assert await client._store.write(steering.cancel_listed, ids, "pending") == 1
+        assert await client._store.write(cancel_and_replay.cancel_listed, ids, "pending") == 1
         stage.release()
         await idle(client)
     assert await states(*jobs) == ["completed", "cancelled"]

@@ -17,7 +17,7 @@ import pytest
 import trio
 
 import actors
-from actors.rules.pulse import Pulse
+from actors.model.outages import Pulse
 from actors.testing import open_test_client, run_job
 from tests.support.effort import metered_client
 from tests.support.waiting import idle, reaches, until

@@ -10,7 +10,7 @@ from urllib.parse import unquote, urlsplit
 import pytest
 
 import actors
-from actors.rules.states import state_diagram
+from actors.model.states import state_diagram
 from actors.tasks.call import CallOptions
 
 ROOT = Path(__file__).parents[1]

@@ -8,9 +8,9 @@ import pytest
 import trio
 
 import actors
-from actors.store import leases
-from actors.store.claim import Request, claim
-from actors.store.turns import Turns
+from actors.store import workers
+from actors.store.claim.claim import Request, claim
+from actors.store.claim.fairness import Turns
 from tests.conftest import missing
 from tests.support.connections import connect, sql
 from tests.support.postgres import Bouncer, Cluster, find_pgbouncer
@@ -320,13 +320,13 @@ async def test_a_claim_uses_an_index_under_stale_statistics(client, url):
 
     def measured_claim(tx, serial):
         [before] = yield statistics, {}
-        request = Request(leases.first_token(worker_id) + serial, 1, [echo.name])
+        request = Request(workers.first_token(worker_id) + serial, 1, [echo.name])
         assert len((yield from claim(tx, request, Turns())).claims) == 1
         [after] = yield statistics, {}
         return [new - old for old, new in zip(before, after, strict=True)]
 
     sql(url, "ALTER TABLE actors_jobs SET (autovacuum_enabled = off)")
-    worker_id = await client._store.write(leases.register, 3600, {}, {})
+    worker_id = await client._store.write(workers.register, 3600, {}, {})
     await client.enqueue(echo.bind("a"))
     sql(url, "ANALYZE")
     await client._store.write(measured_claim, 0)  # Its plans are now cached, too.

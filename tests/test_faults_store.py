@@ -7,12 +7,12 @@ import pytest
 import trio
 
 import actors
-from actors.rules.history import Failure
-from actors.rules.work import Ending, Outcome
-from actors.store import leases
-from actors.store.claim import Request, claim
-from actors.store.settle import settle
-from actors.store.turns import Turns
+from actors.model.history import Failure
+from actors.model.work import Ending, Outcome
+from actors.store import workers
+from actors.store.claim.claim import Request, claim
+from actors.store.claim.fairness import Turns
+from actors.store.jobs.finish import settle
 from tests.support.connections import connect, is_postgres, sql
 from tests.support.processes import Processes, Record
 from tests.support.waiting import idle, result, until
@@ -34,11 +34,11 @@ async def held(record: Record, until_note: str, size: int = 1) -> str:
 async def claim_and_go_silent(client, url):
     """A worker that has claimed one job and let its lease run out."""
     store = client._store
-    worker_id = await store.write(leases.register, 60, {"name": "silent"}, {})
-    request = Request(leases.first_token(worker_id), 1, [double.name])
+    worker_id = await store.write(workers.register, 60, {"name": "silent"}, {})
+    request = Request(workers.first_token(worker_id), 1, [double.name])
     [claimed] = (await store.write(claim, request, Turns())).claims
     sql(url, "UPDATE actors_workers SET heartbeat_at = heartbeat_at - 61")
-    assert await store.read(leases.find_silent) == {worker_id: 60}
+    assert await store.read(workers.find_silent) == {worker_id: 60}
     return worker_id, claimed
 
 
@@ -47,7 +47,7 @@ async def test_a_job_completes_between_a_rescuer_s_read_and_its_write(client, ur
     worker_id, claimed = await claim_and_go_silent(client, url)
     await client._store.write(settle, [Outcome(claimed, Ending.COMPLETED, "2")])
     before = await job.info()
-    await client._store.write(leases.rescue, worker_id, 60)
+    await client._store.write(workers.rescue, worker_id, 60)
     assert await job.info() == before
     assert (before.state, before.crashes) == ("completed", 0)
 
@@ -58,7 +58,7 @@ async def test_a_job_completes_inside_a_rescuer_s_transaction(postgres_url):
             await other._store.write(settle, [Outcome(claimed, Ending.COMPLETED, "2")])
 
     def raced_rescue(tx):
-        rescue, rows = leases.rescue(tx, worker_id, 60), None
+        rescue, rows = workers.rescue(tx, worker_id, 60), None
         while rows != [(job.id,)]:
             rows = [tuple(row) for row in (yield rescue.send(rows))]
         with ThreadPoolExecutor() as pool:  # It has just seen the job running.
@@ -80,15 +80,15 @@ async def test_a_job_completes_inside_a_rescuer_s_transaction(postgres_url):
 async def test_a_heartbeat_between_a_rescuer_s_read_and_its_write_keeps_the_job(client, url):
     job = await client.enqueue(double.bind(1))
     worker_id, _ = await claim_and_go_silent(client, url)
-    assert await client._store.write(leases.renew, worker_id, {})
-    assert await client._store.write(leases.rescue, worker_id, 60) is None
+    assert await client._store.write(workers.renew, worker_id, {})
+    assert await client._store.write(workers.rescue, worker_id, 60) is None
     assert (await job.info()).state == "running"
 
 
 async def test_no_ending_of_a_superseded_attempt_is_written(client, url):
     job = await client.enqueue(double.bind(1))
     worker_id, stale = await claim_and_go_silent(client, url)
-    await client._store.write(leases.rescue, worker_id, 60)
+    await client._store.write(workers.rescue, worker_id, 60)
     _, current = await claim_and_go_silent(client, url)
     endings = [
         Outcome(stale, Ending.COMPLETED, "0"),

@@ -7,9 +7,9 @@ from copy import deepcopy
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from actors.rules.gate import Gate, HoldReason, Scope, Usage
-from actors.rules.policy import Breaker, Limits
-from actors.rules.rates import Rate
+from actors.model.limiter import Gate, HoldReason, Scope, Usage
+from actors.model.policy import Breaker, Limits
+from actors.model.rates import Rate
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=100)
 

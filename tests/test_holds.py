@@ -4,7 +4,7 @@ import pytest
 import trio
 
 import actors
-from actors.store import crowds
+from actors.store.claim import held_keys
 from tests.support.effort import metered_client, stored_rows
 from tests.support.stage import ONCE, claim_rounds, hold_for, states
 from tests.support.waiting import idle, result, until
@@ -206,7 +206,9 @@ async def test_a_retry_and_a_resume_are_found_among_many_held_keys(autojump_cloc
 @pytest.mark.parametrize(("tasks", "keys"), [(1, 600), (6, 100)])
 async def test_held_keys_are_not_visited_again(url, stage, monkeypatch, tasks, keys):
     async def rows_to_start_others(rest):
-        monkeypatch.setattr(crowds, "rest_after", lambda held: rest * (held > crowds.MANY_KEYS))
+        monkeypatch.setattr(
+            held_keys, "rest_after", lambda held: rest * (held > held_keys.MANY_KEYS)
+        )
         async with metered_client(url) as (client, meter), stage.worker(client):
             for n in range(15):
                 call = works[0].bind("up").options(key=f"up {n % 10}")

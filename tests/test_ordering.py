@@ -7,8 +7,8 @@ import pytest
 
 import actors
 from actors import QueuePolicy
-from actors.store.claim import Request, claim
-from actors.store.turns import Turns
+from actors.store.claim.claim import Request, claim
+from actors.store.claim.fairness import Turns
 from tests.support.effort import metered_client
 from tests.support.waiting import idle, until
 

@@ -12,10 +12,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from actors.backoff import full_jitter, jitter, parse_retry_after
-from actors.rules import values
-from actors.rules.errors import ConfigError
-from actors.rules.rates import Rate
-from actors.rules.ticks import Cron, Interval
+from actors.model import validation
+from actors.model.errors import ConfigError
+from actors.model.rates import Rate
+from actors.model.recurrence import Cron, Interval
 from actors.tasks.signals import RetryAfter
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=150)
@@ -71,7 +71,7 @@ def test_any_rate_is_usable_or_refused(text):
 @given(anything)
 def test_any_duration_is_usable_or_refused(value):
     try:
-        seconds = values.seconds("delay", value)
+        seconds = validation.seconds("delay", value)
     except ConfigError as error:
         assert str(error).startswith("delay=")
     else:

@@ -10,7 +10,7 @@ import trio
 
 import actors
 from actors import Retention
-from actors.store import pruning
+from actors.store.jobs import prune
 from tests.support.effort import stored_rows
 from tests.support.stage import ONCE, states
 from tests.support.waiting import idle, reaches, result, until
@@ -188,15 +188,15 @@ async def test_old_jobs_that_must_stay_do_not_push_out_the_newest(autojump_clock
 
 
 async def test_a_stall_does_not_put_pruning_off(autojump_clock, virtual, stage, monkeypatch):
-    stalls, find_prunable = iter([600]), pruning.find_prunable
+    stalls, find_prunable = iter([600]), prune.find_prunable
 
     def stalled(tx, sweep, *bounds):
         if seconds := next(stalls, 0):
             autojump_clock.jump(seconds)
-            return pruning.Doomed([], sweep)
+            return prune.Doomed([], sweep)
         return (yield from find_prunable(tx, sweep, *bounds))
 
-    monkeypatch.setattr(pruning, "find_prunable", stalled)
+    monkeypatch.setattr(prune, "find_prunable", stalled)
     work = stage.task()
     async with stage.worker(virtual, retention=NOTHING):
         await trio.sleep(601)

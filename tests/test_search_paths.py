@@ -8,7 +8,7 @@ import trio
 
 import actors
 from actors.store.schema import migrate
-from actors.store.sql import channel_of
+from actors.store.sql.dialects import channel_of
 from tests.support.connections import connect, sql
 from tests.support.waiting import PATIENCE, idle, until
 from tests.test_transactions import open_async, open_sync, ship

@@ -15,9 +15,9 @@ import pytest
 import trio
 
 import actors
-from actors.rules.errors import StoreLost
-from actors.store import sqlite_connection
-from actors.store.sqlite_guard import Guard
+from actors.model.errors import StoreLost
+from actors.store.drivers.sqlite import connection as sqlite_connection
+from actors.store.drivers.sqlite.guard import Guard
 from tests.support.connections import sql
 from tests.support.processes import Processes, Record, exit_code
 from tests.support.waiting import result
@@ -346,7 +346,7 @@ async def test_closing_leaves_the_log_of_a_new_database_at_the_path(path):
 
 @linux_only
 async def test_a_restored_file_is_not_opened_with_the_log_of_the_old_one(path, backup, monkeypatch):
-    monkeypatch.setattr("actors.store.sqlite.PATIENCE", 0)
+    monkeypatch.setattr("actors.store.drivers.sqlite.driver.PATIENCE", 0)
     async with actors.open_client(path) as old:
         await old.enqueue(note.bind())
         backup.rename(path)
@@ -362,7 +362,7 @@ async def test_a_restored_file_is_not_opened_with_the_log_of_the_old_one(path, b
 
 @linux_only
 async def test_a_system_without_descriptor_locks_still_notices_a_lost_file(path, monkeypatch):
-    monkeypatch.setattr("actors.store.file_locks._F_OFD_SETLK", 9999)
+    monkeypatch.setattr("actors.store.drivers.sqlite.file_locks._F_OFD_SETLK", 9999)
     async with actors.open_client(path) as client:
         await client.enqueue(note.bind())
         assert len(await client.find()) == 1

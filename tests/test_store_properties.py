@@ -7,17 +7,18 @@ import pytest
 import trio
 
 import actors
-from actors.rules.errors import Contended
-from actors.rules.gate import Scope
-from actors.rules.history import Failure
-from actors.rules.policy import Limits, SharedPolicy
-from actors.rules.states import FINISHED, Phase
-from actors.rules.work import Ending, Outcome, Placement, Spawn
-from actors.store import leases, pruning, steering, timers
-from actors.store.claim import Request, claim
-from actors.store.enqueue import enqueue
-from actors.store.settle import settle
-from actors.store.turns import Turns
+from actors.model.errors import Contended
+from actors.model.history import Failure
+from actors.model.limiter import Scope
+from actors.model.policy import Limits, SharedPolicy
+from actors.model.states import FINISHED, Phase
+from actors.model.work import Ending, Outcome, Placement, Spawn
+from actors.store import workers
+from actors.store.claim.claim import Request, claim
+from actors.store.claim.fairness import Turns
+from actors.store.jobs import cancel_and_replay, prune, timers
+from actors.store.jobs.enqueue import enqueue
+from actors.store.jobs.finish import settle
 from tests.support import invariants
 
 CAPS = {"capped": (2, 0), "keyed": (0, 1)}
@@ -40,8 +41,8 @@ class Actor:
         self.held, self.stale = [], []
 
     async def register(self):
-        self.id = await self.store.write(leases.register, 1000.0, {"name": "actor"}, POLICIES)
-        self.token, self.turns = leases.first_token(self.id), Turns()
+        self.id = await self.store.write(workers.register, 1000.0, {"name": "actor"}, POLICIES)
+        self.token, self.turns = workers.first_token(self.id), Turns()
 
     def new_jobs(self, most, children=False):
         pick, chance, jobs = self.random.choice, self.random.random, []
@@ -110,26 +111,26 @@ class Actor:
         await self.store.write(silence, self.id)
         rescued = 0
         # A job that another transaction has locked is left for the next round.
-        while self.id in await self.store.read(leases.find_silent):
-            rescued += (await self.store.write(leases.rescue, self.id, 1000.0) or ("", 0))[1]
+        while self.id in await self.store.read(workers.find_silent):
+            rescued += (await self.store.write(workers.rescue, self.id, 1000.0) or ("", 0))[1]
         assert rescued == len(self.held)
         self.stale, self.held = self.stale + self.held, []
         await self.register()
 
     async def cancel(self):
-        await self.store.write(steering.cancel, self.some_ids(2))
+        await self.store.write(cancel_and_replay.cancel, self.some_ids(2))
 
     async def replay(self):
-        await self.store.write(steering.replay, self.some_ids(6))
+        await self.store.write(cancel_and_replay.replay, self.some_ids(6))
 
     async def fire(self):
         for chore in timers.CHORES:
             await self.store.write(chore)
 
     async def purge(self):
-        doomed = await self.store.read(pruning.find_purgeable, self.some_ids(2))
+        doomed = await self.store.read(prune.find_purgeable, self.some_ids(2))
         self.world.purged.update(job for job, _ in doomed.jobs)
-        await self.store.write(pruning.delete, doomed.jobs)
+        await self.store.write(prune.delete, doomed.jobs)
 
     async def run(self, steps):
         moves = [self.enqueue, self.claim, self.settle] * 3

@@ -3,11 +3,11 @@
 import graphlib
 from collections.abc import Callable
 
-from actors.rules.states import FAILED, FINISHED, State
-from actors.rules.values import MAX_ID
-from actors.store import cancelling, pruning, queries, steering
-from actors.store.queries import Filter
-from actors.store.sql import chunks
+from actors.model.states import FAILED, FINISHED, State
+from actors.model.validation import MAX_ID
+from actors.store.jobs import cancel_and_replay, cancelling, find, prune
+from actors.store.jobs.find import Filter
+from actors.store.sql.dialects import chunks
 from actors.store.store import Store
 
 OnProgress = Callable[[int], object]
@@ -38,7 +38,7 @@ async def cancel(
 async def replay(store: Store, match: Filter, on_progress: OnProgress | None) -> int:
     done = 0
     for batch in chunks(await _replay_order(store, await _list(store, match, FAILED)), _BATCH):
-        done += list((await store.write(steering.replay, batch)).values()).count(True)
+        done += list((await store.write(cancel_and_replay.replay, batch)).values()).count(True)
         if on_progress:
             on_progress(done)
     return done
@@ -46,7 +46,7 @@ async def replay(store: Store, match: Filter, on_progress: OnProgress | None) ->
 
 async def purge(store: Store, match: Filter, on_progress: OnProgress | None) -> int:
     done, before = 0, MAX_ID
-    while ids := await store.read(queries.find_ids, match, _BATCH, before, FINISHED):
+    while ids := await store.read(find.find_ids, match, _BATCH, before, FINISHED):
         done, before = done + await purge_ids(store, ids), ids[-1]
         if on_progress:
             on_progress(done)
@@ -54,14 +54,14 @@ async def purge(store: Store, match: Filter, on_progress: OnProgress | None) -> 
 
 
 async def purge_ids(store: Store, ids: list[int]) -> int:
-    doomed = await store.read(pruning.find_purgeable, ids)
-    return sum([await store.write(pruning.delete, jobs) for jobs in pruning.batches(doomed)])
+    doomed = await store.read(prune.find_purgeable, ids)
+    return sum([await store.write(prune.delete, jobs) for jobs in prune.batches(doomed)])
 
 
 async def _list(store: Store, match: Filter, states: frozenset[State]) -> list[int]:
     """The ids of all matching jobs, oldest first."""
     ids = [MAX_ID]
-    while batch := await store.read(queries.find_ids, match, 10 * _BATCH, ids[-1], states):
+    while batch := await store.read(find.find_ids, match, 10 * _BATCH, ids[-1], states):
         ids += batch
     return ids[:0:-1]
 
@@ -71,7 +71,7 @@ async def _replay_order(store: Store, ids: list[int]) -> list[int]:
     keys: dict[int, tuple[str, ...]] = {}
     edges: list[tuple[int, int]] = []
     for batch in chunks(ids):
-        their_keys, their_edges = await store.read(steering.find_ties, batch)
+        their_keys, their_edges = await store.read(cancel_and_replay.find_ties, batch)
         keys |= their_keys
         edges += their_edges
     newest = {keys[job]: job for job in sorted(keys)}

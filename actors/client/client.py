@@ -34,17 +34,19 @@ from actors.client.job import Job
 from actors.client.options import Headers, check_headers, check_options
 from actors.client.results import Results
 from actors.forking import plain_children
+from actors.model import validation
+from actors.model.records import EventKind, JobInfo
+from actors.model.snapshot import Snapshot
 from actors.nurseries import unwrapped_nursery
-from actors.rules import values
-from actors.rules.records import EventKind, JobInfo
-from actors.rules.snapshot import Snapshot
-from actors.store import borrowed, limits, queries, snapshot
-from actors.store.bridge import Bridge
-from actors.store.enqueue import enqueue
-from actors.store.hints import Topic
+from actors.store import limits
+from actors.store.drivers import callers
+from actors.store.drivers.bridge import Bridge
+from actors.store.drivers.urls import open_driver
+from actors.store.jobs import find, snapshot
+from actors.store.jobs.enqueue import enqueue
 from actors.store.store import Store, open_store
 from actors.store.transaction import Transaction
-from actors.store.urls import open_driver
+from actors.store.wakeups import Topic
 from actors.tasks.call import Call, list_calls, prepare
 from actors.tasks.codec import Codec
 from actors.tasks.task import AnyTask, Task
@@ -105,7 +107,7 @@ class Client:
         jobs = prepare(calls, self._codec, self._headers)
         if connection is not None:
             work = functools.partial(enqueue, jobs=jobs, max_pending=self._max_pending)
-            return borrowed.run_async(self._bridge, self._store.driver.dialect, connection, work)
+            return callers.run_async(self._bridge, self._store.driver.dialect, connection, work)
         # Dependencies name entries by their place, so such a batch cannot be joined with others.
         if any(map(_needs, jobs)):
             return self._store.write(enqueue, jobs, self._max_pending)
@@ -118,16 +120,16 @@ class Client:
     def job(self, id: int, task: AnyTask | None = None) -> Job[Any]:
         """A handle for a stored job. Its result is typed by `task`, else plain JSON data."""
         if task is not None and not isinstance(task, Task):
-            values.refuse("task", task, "give the task itself, or leave it out")
+            validation.refuse("task", task, "give the task itself, or leave it out")
         return Job(self, job_id("id", id), task, False)
 
     async def find(
         self, *, limit: int = 100, before: int | None = None, **filters: Unpack[Filters]
     ) -> list[JobInfo]:
         """The newest matching jobs. For the next page, pass the last one's id as `before`."""
-        below = values.MAX_ID if before is None else job_id("before", before)
-        most = values.integer("limit", limit)
-        return await self._store.read(queries.find, read_filter(filters), most, below)
+        below = validation.MAX_ID if before is None else job_id("before", before)
+        most = validation.integer("limit", limit)
+        return await self._store.read(find.find, read_filter(filters), most, below)
 
     async def cancel_all(
         self,
@@ -157,7 +159,7 @@ class Client:
 
     async def pause(self, **filters: Unpack[ScopeFilters]) -> None:
         """Start no job that matches all of what is given, on any worker, until `resume`."""
-        values.refuse_unknown(filters, ScopeFilters.__annotations__, "filter")
+        validation.refuse_unknown(filters, ScopeFilters.__annotations__, "filter")
         await self._store.write(limits.set_paused, scope_of(read_strict_filter(filters)), True)
 
     async def resume(
@@ -173,7 +175,7 @@ class Client:
     async def wait_idle(self) -> None:
         """Wait until no job is unfinished."""
         with self._store.hints.listen(Topic.ENDED) as hint:
-            while await self._store.read(queries.count_unfinished):
+            while await self._store.read(find.count_unfinished):
                 await self._store.pace(0.02)
                 await hint.wait(self._store.every(0.5))
 
@@ -185,7 +187,7 @@ class Client:
         self, buffer: int = 1000, *, kinds: Iterable[str] | None = None
     ) -> AsyncIterator[Events]:
         """Subscribe to what this client and its workers commit from now on."""
-        subscription = Events(values.integer("buffer", buffer, least=1), kinds)
+        subscription = Events(validation.integer("buffer", buffer, least=1), kinds)
         self._subscribers.add(subscription)
         try:
             yield subscription

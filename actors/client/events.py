@@ -8,8 +8,8 @@ from collections.abc import Iterable, Sequence
 
 import trio
 
-from actors.rules import values
-from actors.rules.records import Event, EventKind
+from actors.model import validation
+from actors.model.records import Event, EventKind
 
 logger = logging.getLogger("actors")
 
@@ -29,7 +29,7 @@ class Events:
         try:
             self._kinds = frozenset(EventKind if kinds is None else map(EventKind, kinds))
         except (ValueError, TypeError):
-            values.refuse("kinds", kinds, f"give a list of {', '.join(EventKind)}")
+            validation.refuse("kinds", kinds, f"give a list of {', '.join(EventKind)}")
         self.missed = 0
         self._buffer: deque[Event] = deque(maxlen=buffer)
         self._readers = trio.lowlevel.ParkingLot()
@@ -100,7 +100,7 @@ def log(events: Sequence[Event]) -> None:
         # This follows a commit, which a program's filter or record factory must not seem to undo.
         with contextlib.suppress(Exception):
             record = logger.makeRecord(
-                logger.name, level, __file__, 0, "%s", (values.printable(message),), None
+                logger.name, level, __file__, 0, "%s", (validation.printable(message),), None
             )
             vars(record).update(job_id=event.job_id, task=event.task)
             logger.handle(record)

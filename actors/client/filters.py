@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from typing import Any, TypedDict
 
-from actors.rules import values
-from actors.rules.errors import ConfigError
-from actors.rules.gate import Scope
-from actors.rules.states import State
-from actors.store.queries import Filter
+from actors.model import validation
+from actors.model.errors import ConfigError
+from actors.model.limiter import Scope
+from actors.model.states import State
+from actors.store.jobs.find import Filter
 from actors.tasks.call import HasId
 from actors.tasks.task import AnyTask, Task
 
@@ -38,21 +38,21 @@ class BulkFilters(ScopeFilters, total=False):
 
 
 def job_id(option: str, job: object) -> int:
-    return values.integer(option, getattr(job, "id", job), 0, values.MAX_ID)
+    return validation.integer(option, getattr(job, "id", job), 0, validation.MAX_ID)
 
 
 def read_filter(filters: Mapping[str, Any]) -> Filter:
-    values.refuse_unknown(filters, Filters.__annotations__, "filter")
+    validation.refuse_unknown(filters, Filters.__annotations__, "filter")
     state, task, queue, key, parent = map(filters.get, ("state", "task", "queue", "key", "parent"))
     if state is not None:
         state = str(state).lower()
-        values.refuse_unknown([state], map(str, State), "state")
+        validation.refuse_unknown([state], map(str, State), "state")
     task = task.name if isinstance(task, Task) else task
     return Filter(
         state,
-        None if task is None else values.name("task", task),
-        None if queue is None else values.name("queue", queue),
-        None if key is None else values.name("key", key, values.MAX_KEY_BYTES),
+        None if task is None else validation.name("task", task),
+        None if queue is None else validation.name("queue", queue),
+        None if key is None else validation.name("key", key, validation.MAX_KEY_BYTES),
         None if parent is None else job_id("parent", parent),
     )
 

@@ -4,12 +4,11 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from actors.client import bulk
-from actors.client.results import not_found
-from actors.rules.errors import ActorsError
-from actors.rules.records import JobInfo
-from actors.runtime.children import result_of
-from actors.store import queries, steering
-from actors.store.sql import Operation
+from actors.client.results import not_found, result_of
+from actors.model.errors import ActorsError
+from actors.model.records import JobInfo
+from actors.store.jobs import cancel_and_replay, find
+from actors.store.sql.dialects import Operation
 from actors.store.transaction import Transaction
 from actors.tasks.task import AnyTask
 
@@ -41,17 +40,17 @@ class Job(Generic[R_co]):
         return result
 
     async def info(self) -> JobInfo:
-        for info in await self._client._store.read(queries.describe, [self.id]):
+        for info in await self._client._store.read(find.describe, [self.id]):
             return info
         raise not_found(self.id)
 
     async def cancel(self) -> bool:
         """Cancel the job and its descendants. False if its end was already decided."""
-        return await self._steer(steering.cancel)
+        return await self._steer(cancel_and_replay.cancel)
 
     async def replay(self) -> bool:
         """Run a dead or cancelled job again. False if it is in any other state."""
-        return await self._steer(steering.replay)
+        return await self._steer(cancel_and_replay.replay)
 
     async def purge(self) -> bool:
         """Delete the job and its descendants. False if they are unfinished or still needed."""
@@ -59,7 +58,7 @@ class Job(Generic[R_co]):
         return await bulk.purge_ids(self._client._store, [self.id]) > 0
 
     async def _steer(
-        self, operation: Callable[[Transaction, Sequence[int]], Operation[steering.Report]]
+        self, operation: Callable[[Transaction, Sequence[int]], Operation[cancel_and_replay.Report]]
     ) -> bool:
         report = await self._client._store.write(operation, [self.id])
         changed = report.get(self.id, not_found(self.id))

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 
 import cattrs
 
-from actors.rules import values
+from actors.model import validation
 from actors.tasks.codec import DEFAULT_CODEC, Codec
 
 Headers = Callable[[], Mapping[str, str]]
@@ -12,13 +12,13 @@ Headers = Callable[[], Mapping[str, str]]
 
 def codec_for(converter: cattrs.Converter | None) -> Codec:
     if converter is not None and not isinstance(converter, cattrs.BaseConverter):
-        values.refuse("converter", converter, "give a cattrs.Converter")
+        validation.refuse("converter", converter, "give a cattrs.Converter")
     return DEFAULT_CODEC if converter is None else Codec(converter)
 
 
 def check_headers(headers: Headers | None) -> Headers | None:
     if headers is not None and not callable(headers):
-        values.refuse("headers", headers, "give a function that returns a mapping")
+        validation.refuse("headers", headers, "give a function that returns a mapping")
     return headers
 
 
@@ -26,8 +26,10 @@ def check_options(
     converter: cattrs.Converter | None, max_pending: Mapping[str, int] | None
 ) -> tuple[Codec, Mapping[str, int] | None]:
     if max_pending is not None and not isinstance(max_pending, Mapping):
-        values.refuse("max_pending", max_pending, 'give limits by queue, as in {"mail": 100_000}')
+        validation.refuse(
+            "max_pending", max_pending, 'give limits by queue, as in {"mail": 100_000}'
+        )
     return codec_for(converter), max_pending and {
-        values.name("max_pending", queue): values.integer(f"max_pending[{queue!r}]", most)
+        validation.name("max_pending", queue): validation.integer(f"max_pending[{queue!r}]", most)
         for queue, most in max_pending.items()
     }

@@ -4,16 +4,26 @@ import copy
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import trio
 from trio.lowlevel import enable_ki_protection
 
-from actors.rules.errors import ActorsError, JobNotFound, StoreAway, StoreError
-from actors.rules.states import FINISHED
-from actors.store import queries
-from actors.store.hints import Bell, Topic
-from actors.store.sql import chunks
+from actors.model import history
+from actors.model.errors import (
+    ActorsError,
+    JobCancelled,
+    JobFailed,
+    JobNotFound,
+    StoreAway,
+    StoreError,
+)
+from actors.model.states import FINISHED, State
+from actors.store.jobs import find
+from actors.store.sql.dialects import chunks
 from actors.store.store import CLOSED, Store
+from actors.store.wakeups import Bell, Topic
+from actors.tasks.codec import Codec
 
 _POLL_SECONDS = 0.5
 
@@ -22,12 +32,21 @@ def not_found(job_id: int) -> JobNotFound:
     return JobNotFound(f"there is no job {job_id}: it never existed, or it was pruned or purged")
 
 
+def result_of(end: find.End, codec: Codec, kind: Any) -> Any:
+    """The result of a job that has ended, or the error that says why there is none."""
+    if end.state == State.COMPLETED:
+        assert end.result is not None
+        return codec.read_result(end.result, kind, f"task {end.task!r}: the result of job {end.id}")
+    error = JobFailed if end.state == State.DEAD else JobCancelled
+    raise error(end.id, end.task, history.cause_of_end(end.errors))
+
+
 @dataclass(eq=False)
 class _Wait:
     over: trio.Event = field(default_factory=trio.Event)
-    answer: queries.End | ActorsError | None = None
+    answer: find.End | ActorsError | None = None
 
-    def give(self, answer: queries.End | ActorsError) -> None:
+    def give(self, answer: find.End | ActorsError) -> None:
         self.answer = answer
         self.over.set()
 
@@ -41,7 +60,7 @@ class Results:
         self._wanted = trio.Event()
         self._closed = False
 
-    async def wait(self, job_id: int) -> queries.End:
+    async def wait(self, job_id: int) -> find.End:
         if self._closed:
             raise StoreError(CLOSED)
         wait, waits = _Wait(), self._waits.setdefault(job_id, set())
@@ -53,7 +72,7 @@ class Results:
             waits.remove(wait)
             if not waits:
                 del self._waits[job_id]
-        if isinstance(wait.answer, queries.End):
+        if isinstance(wait.answer, find.End):
             return wait.answer
         assert wait.answer
         raise wait.answer
@@ -83,7 +102,7 @@ class Results:
         # A wait that begins during the read may be for a replay, and gets a read of its own.
         waits = [(job_id, wait) for job_id in ids for wait in self._waits.get(job_id, ())]
         try:
-            ends = {end.id: end for end in await self._store.read(queries.ends, ids)}
+            ends = {end.id: end for end in await self._store.read(find.ends, ids)}
         except StoreAway:
             self._wanted.set()  # A job outlives an outage, and so does the wait for it.
         except StoreError as error:

@@ -7,9 +7,9 @@ from typing import Any
 import cattrs
 
 from actors.client.options import Headers, check_headers, codec_for
-from actors.store import borrowed
-from actors.store.enqueue import enqueue
-from actors.store.urls import check_schema
+from actors.store.drivers import callers
+from actors.store.drivers.urls import check_schema
+from actors.store.jobs.enqueue import enqueue
 from actors.tasks.call import Call, list_calls, prepare
 
 # A codec takes milliseconds to build, which would be spent inside the caller's transaction.
@@ -30,5 +30,5 @@ def enqueue_on(
     jobs = prepare(list_calls(calls), _cached_codec(converter), check_headers(headers))
     if not jobs:
         return []
-    ids = borrowed.run(connection, check_schema(schema), functools.partial(enqueue, jobs=jobs))
+    ids = callers.run(connection, check_schema(schema), functools.partial(enqueue, jobs=jobs))
     return [abs(each) for each in ids]

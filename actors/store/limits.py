@@ -6,15 +6,15 @@ from collections.abc import Collection, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
-from actors.rules.gate import Gate, Scope, Usage
-from actors.rules.policy import Breaker, Limits, SharedPolicy
-from actors.rules.rates import Rate
-from actors.rules.records import EventKind
-from actors.store.dependencies import states_of
-from actors.store.hints import Topic
-from actors.store.schema import RUNNING_KEYED
-from actors.store.sql import Operation, Rows
+from actors.model.limiter import Gate, Scope, Usage
+from actors.model.policy import Breaker, Limits, SharedPolicy
+from actors.model.rates import Rate
+from actors.model.records import EventKind
+from actors.store.jobs.dependencies import states_of
+from actors.store.schema.migrate import RUNNING_KEYED
+from actors.store.sql.dialects import Operation, Rows
 from actors.store.transaction import Transaction
+from actors.store.wakeups import Topic
 
 _NO_POLICY = SharedPolicy()
 _NO_LIMITS = Limits()

@@ -13,14 +13,14 @@ import trio
 from trio.lowlevel import Abort, current_task, enable_ki_protection, wait_task_rescheduled
 
 from actors.backoff import full_jitter
+from actors.model.errors import Contended, InDoubt, StoreAway, StoreError
+from actors.model.records import EventKind
 from actors.nurseries import unwrapped_nursery
-from actors.rules.errors import Contended, InDoubt, StoreAway, StoreError
-from actors.rules.records import EventKind
-from actors.store import schema
-from actors.store.driver import Driver
-from actors.store.hints import Bell, Hints
-from actors.store.sql import Operation
+from actors.store.drivers.driver import Driver
+from actors.store.schema import migrate
+from actors.store.sql.dialects import Operation
 from actors.store.transaction import Transaction
+from actors.store.wakeups import Bell, Hints
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -268,11 +268,11 @@ async def open_store(
         try:
             nursery.start_soon(store._commit_shared)
             nursery.start_soon(store._relay_hints, relaying)
-            version = await store.read(schema.read_version)
+            version = await store.read(migrate.read_version)
             if version == 0 and not create:
-                raise StoreError(f"{driver.location}: {schema.NO_TABLES}")
-            if version < schema.VERSION:
-                await store.write(schema.migrate)
+                raise StoreError(f"{driver.location}: {migrate.NO_TABLES}")
+            if version < migrate.VERSION:
+                await store.write(migrate.migrate)
             yield store
         finally:
             store.closed = True

@@ -5,10 +5,10 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable
 from typing import Any, Protocol
 
-from actors.rules.records import Event, EventKind, moment
-from actors.rules.states import State
-from actors.store.hints import Topic
-from actors.store.sql import TABLES_SCHEMA, Dialect, Operation, Rows
+from actors.model.records import Event, EventKind, moment
+from actors.model.states import State
+from actors.store.sql.dialects import TABLES_SCHEMA, Dialect, Operation, Rows
+from actors.store.wakeups import Topic
 
 STATES = tuple(state.value for state in State)
 STATE_SUMS = ", ".join(f"CAST(sum({state}) AS bigint)" for state in STATES)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from actors.rules.errors import ConfigError
+from actors.model.errors import ConfigError
 
 if sys.version_info >= (3, 14):
     from annotationlib import Format

@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterable, Mapping
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, Generic, Literal, Protocol, TypedDict, TypeVar, Unpack
 
-from actors.rules import policy, values
-from actors.rules.errors import ConfigError
-from actors.rules.values import Duration
-from actors.rules.work import NewJob, Placement
+from actors.model import policy, validation
+from actors.model.errors import ConfigError
+from actors.model.validation import Duration
+from actors.model.work import NewJob, Placement
 from actors.tasks.codec import DEFAULT_CODEC, Codec
 
 if TYPE_CHECKING:
@@ -40,12 +40,12 @@ class CallOptions(TypedDict, total=False):
 
 
 def _key(option: str, value: object) -> str | None:
-    return None if value is None else values.name(option, value, values.MAX_KEY_BYTES)
+    return None if value is None else validation.name(option, value, validation.MAX_KEY_BYTES)
 
 
 def _replaces(option: str, value: object) -> bool:
     if value not in ("keep", "replace"):
-        values.refuse(option, value, 'it must be "keep" or "replace"')
+        validation.refuse(option, value, 'it must be "keep" or "replace"')
     return value == "replace"
 
 
@@ -53,10 +53,12 @@ def write_headers(option: str, value: object) -> str | None:
     if not isinstance(value, Mapping) or not all(
         isinstance(part, str) for pair in value.items() for part in pair
     ):
-        values.refuse(option, value, "give a mapping of strings to strings")
+        validation.refuse(option, value, "give a mapping of strings to strings")
     text = json.dumps(dict(value))
     if len(text) > _MAX_HEADERS_BYTES:
-        values.refuse(option, value, f"they must take at most {_MAX_HEADERS_BYTES} bytes as JSON")
+        validation.refuse(
+            option, value, f"they must take at most {_MAX_HEADERS_BYTES} bytes as JSON"
+        )
     return text if value else None
 
 
@@ -64,12 +66,12 @@ def write_headers(option: str, value: object) -> str | None:
 _OPTIONS: dict[str, tuple[int, policy.Check]] = {
     option: (Placement._fields.index(field), check)
     for option, field, check in (
-        ("queue", "queue", values.name),
+        ("queue", "queue", validation.name),
         ("priority", "rank", lambda name, value: -policy.priority(name, value)),
         ("timeout", "timeout", policy.optional(policy.positive_seconds)),
-        ("fail_fast", "fail_fast", lambda name, value: int(values.flag(name, value))),
-        ("delay", "delay", policy.optional(values.seconds)),
-        ("run_at", "run_at", policy.optional(values.instant)),
+        ("fail_fast", "fail_fast", lambda name, value: int(validation.flag(name, value))),
+        ("delay", "delay", policy.optional(validation.seconds)),
+        ("run_at", "run_at", policy.optional(validation.instant)),
         ("expires_in", "expires_in", policy.optional(policy.positive_seconds)),
         ("key", "key", lambda name, value: _key(name, value) or ""),
         ("unique_key", "unique_key", _key),
@@ -99,7 +101,7 @@ class Call(Generic[R_co]):
         self._depends_on = depends_on
 
     def __repr__(self) -> str:
-        return f"<Call {self.task.name} {values.brief(self._arguments or self._bound)}>"
+        return f"<Call {self.task.name} {validation.brief(self._arguments or self._bound)}>"
 
     def options(self, /, **options: Unpack[CallOptions]) -> "Call[R_co]":
         """A copy of this call with these options set."""
@@ -113,7 +115,7 @@ class Call(Generic[R_co]):
                 elif name == "depends_on":
                     depends_on = _dependencies(value)
                 else:
-                    values.refuse_unknown([name], CallOptions.__annotations__)
+                    validation.refuse_unknown([name], CallOptions.__annotations__)
             placement = tuple.__new__(Placement, parts)
             if placement.delay is not None and placement.run_at is not None:
                 raise ConfigError("give delay or run_at, not both")
@@ -124,18 +126,18 @@ class Call(Generic[R_co]):
 
 def _dependencies(given: object) -> tuple[int | Call[Any], ...]:
     if not isinstance(given, Iterable):
-        values.refuse("depends_on", given, "give a list of jobs, ids or calls")
+        validation.refuse("depends_on", given, "give a list of jobs, ids or calls")
     return tuple(
         each
         if isinstance(each, Call)
-        else values.integer("depends_on", getattr(each, "id", each), 1, values.MAX_ID)
+        else validation.integer("depends_on", getattr(each, "id", each), 1, validation.MAX_ID)
         for each in given
     )
 
 
 def not_a_call(what: str, given: object) -> ConfigError:
     return ConfigError(
-        f"{what} is {values.brief(given)}, not a call: "
+        f"{what} is {validation.brief(given)}, not a call: "
         "write resize.bind(path), not resize(path) or resize"
     )
 

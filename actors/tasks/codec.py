@@ -9,8 +9,8 @@ from typing import Any, NoReturn
 
 import cattrs
 
-from actors.rules.errors import PayloadError
-from actors.rules.values import MAX_NESTING, MAX_PAYLOAD_BYTES, brief
+from actors.model.errors import PayloadError
+from actors.model.validation import MAX_NESTING, MAX_PAYLOAD_BYTES, brief
 from actors.tasks.comparison import MISSING, Change, find_change
 from actors.tasks.converter import strict_converter
 from actors.tasks.models import SECRETS_REFUSED, is_secret

@@ -25,7 +25,7 @@ import attrs
 import cattrs
 from cattrs.disambiguators import create_default_dis_func
 
-from actors.rules.values import brief
+from actors.model.validation import brief
 from actors.tasks import models
 from actors.tasks.comparison import find_change
 

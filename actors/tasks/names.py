@@ -10,7 +10,7 @@ from collections.abc import Callable
 from types import CodeType, FrameType, ModuleType
 from typing import Any
 
-from actors.rules.errors import ConfigError
+from actors.model.errors import ConfigError
 
 _Function = Callable[..., Any]
 

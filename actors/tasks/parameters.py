@@ -18,8 +18,8 @@ from inspect import Parameter
 from types import UnionType
 from typing import Any
 
-from actors.rules.errors import PayloadError
-from actors.rules.values import brief
+from actors.model.errors import PayloadError
+from actors.model.validation import brief
 from actors.tasks.annotations import annotations_of, signature_of
 from actors.tasks.codec import DEFAULT_CODEC, PLAIN_WRITERS, Codec, check_size, is_safe, load
 

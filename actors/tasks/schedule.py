@@ -4,11 +4,11 @@ from dataclasses import dataclass, field
 from typing import Any
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError, available_timezones
 
-from actors.rules import values
-from actors.rules.errors import ConfigError
-from actors.rules.policy import blame, positive_seconds
-from actors.rules.ticks import Cron, Interval
-from actors.rules.values import Duration
+from actors.model import validation
+from actors.model.errors import ConfigError
+from actors.model.policy import blame, positive_seconds
+from actors.model.recurrence import Cron, Interval
+from actors.model.validation import Duration
 from actors.tasks.call import Call
 
 
@@ -24,9 +24,9 @@ class Schedule:
 
     def __post_init__(self) -> None:
         try:
-            values.name("name", self.name)
+            validation.name("name", self.name)
             if not isinstance(self.call, Call):
-                values.refuse("call", self.call, "give a call, as in report.bind()")
+                validation.refuse("call", self.call, "give a call, as in report.bind()")
             placement = self.call._placement
             if self.call._depends_on or placement.delay or placement.run_at is not None:
                 raise ConfigError("its call cannot have delay, run_at or depends_on")
@@ -37,7 +37,7 @@ class Schedule:
                 else Interval(positive_seconds("when", self.when))
             )
         except ConfigError as error:
-            blame(f"schedule {values.brief(self.name)}", error)
+            blame(f"schedule {validation.brief(self.name)}", error)
         object.__setattr__(self, "ticks", ticks)
 
     def _zone(self) -> ZoneInfo:
@@ -49,4 +49,4 @@ class Schedule:
                     f"tz={self.tz!r} cannot be looked up, since this system has no time zone "
                     "database; install one with `pip install tzdata`"
                 ) from None
-            values.refuse("tz", self.tz, 'give an IANA zone, such as "Europe/Helsinki"')
+            validation.refuse("tz", self.tz, 'give an IANA zone, such as "Europe/Helsinki"')

@@ -4,8 +4,8 @@ from datetime import UTC, datetime, timedelta
 from typing import Literal
 
 from actors.backoff import parse_retry_after
-from actors.rules import values
-from actors.rules.values import Duration
+from actors.model import validation
+from actors.model.validation import Duration
 
 
 class RetryAfter(Exception):
@@ -22,7 +22,7 @@ class RetryAfter(Exception):
         self, value: Duration | datetime | str | None, pause: Literal["task", "key"] | None = None
     ) -> None:
         if pause not in (None, "task", "key"):
-            values.refuse("pause", pause, 'it must be "task", "key" or None')
+            validation.refuse("pause", pause, 'it must be "task", "key" or None')
         super().__init__(value)
         self.value = value
         self.pause = pause
@@ -43,7 +43,7 @@ class Snooze(Exception):
 
     def __init__(self, duration: Duration) -> None:
         super().__init__(duration)
-        self.seconds = values.seconds("duration", duration)
+        self.seconds = validation.seconds("duration", duration)
 
 
 class GiveUp(Exception):

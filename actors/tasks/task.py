@@ -18,12 +18,12 @@ from typing import (
     overload,
 )
 
-from actors.rules import values
-from actors.rules.errors import ConfigError
-from actors.rules.policy import Breaker, Retry, TaskPolicy, blame, build
-from actors.rules.rates import Rate
-from actors.rules.values import Duration
-from actors.rules.work import Placement
+from actors.model import validation
+from actors.model.errors import ConfigError
+from actors.model.policy import Breaker, Retry, TaskPolicy, blame, build
+from actors.model.rates import Rate
+from actors.model.validation import Duration
+from actors.model.work import Placement
 from actors.tasks.annotations import annotations_of, signature_of
 from actors.tasks.call import Call
 from actors.tasks.codec import DEFAULT_CODEC
@@ -163,9 +163,11 @@ def task(function: Any = None, /, **policy: Any) -> Any:
     if function is None:
         return functools.partial(task, **policy)
     if isinstance(function, functools.partial):
-        values.refuse("task", function, "decorate a function, and give its arguments to bind()")
+        validation.refuse("task", function, "decorate a function, and give its arguments to bind()")
     if not inspect.isroutine(function):
-        values.refuse("task", function, "decorate a function; a name is given as @task(name=...)")
+        validation.refuse(
+            "task", function, "decorate a function; a name is given as @task(name=...)"
+        )
     named, other_name = "name" in policy, None
     if not named:
         module, reached_as = module_names(function)
@@ -180,7 +182,7 @@ def task(function: Any = None, /, **policy: Any) -> Any:
         if not named:
             check_default_name(checked.name, function, sys._getframe(1))
     except ConfigError as error:
-        blame(f"task {values.brief(policy['name'])}", error)
+        blame(f"task {validation.brief(policy['name'])}", error)
     return Task(function, checked, other_name)
 
 
@@ -189,8 +191,8 @@ def _check_step(option: str, step: Callable[..., Any] | None, *parameters: str) 
         return
     rule = f"give an async def that takes ({', '.join(parameters)})"
     if not inspect.iscoroutinefunction(step):
-        values.refuse(option, step, rule)
+        validation.refuse(option, step, rule)
     try:
         signature_of(step).bind(*parameters)
     except TypeError:
-        values.refuse(option, step, rule)
+        validation.refuse(option, step, rule)

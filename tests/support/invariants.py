@@ -2,9 +2,9 @@
 
 from collections import Counter, defaultdict, namedtuple
 
-from actors.rules.states import FINISHED
-from actors.store.leases import worker_of
+from actors.model.states import FINISHED
 from actors.store.transaction import STATE_SUMS, STATES
+from actors.store.workers import worker_of
 
 Row = namedtuple(
     "Row",

@@ -20,7 +20,12 @@ from tests.support.waiting import until
 # Forks of a parent that has done the imports start in milliseconds.
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
-    ["actors.store.postgres", "actors.store.sqlite", "psycopg", "pytest"]
+    [
+        "actors.store.drivers.postgres.driver",
+        "actors.store.drivers.sqlite.driver",
+        "psycopg",
+        "pytest",
+    ]
 )
 
 

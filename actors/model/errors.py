@@ -1,0 +1,85 @@
+"""The errors that the package raises."""
+
+from typing import Any
+
+from actors.model.records import ErrorInfo
+
+
+class ActorsError(Exception):
+    """The base of every error that this package raises."""
+
+
+class ConfigError(ActorsError, ValueError):
+    """A policy, an option or a dependency is not valid. Nothing was written."""
+
+
+class PayloadError(ActorsError, ValueError):
+    """An argument or a result would not come out of the store as it went in."""
+
+
+class JobNotFound(ActorsError, LookupError):
+    """No job has this id: it never existed, or it was pruned or purged."""
+
+
+class DuplicateJob(ActorsError):
+    """The job's unique key is held by another job."""
+
+
+class QueueFull(ActorsError):
+    """The enqueue would take a queue past `max_pending`. Nothing was stored."""
+
+
+class _JobEnded(ActorsError):
+    verb: str
+
+    def __init__(self, job_id: int, task: str, error: ErrorInfo | None) -> None:
+        super().__init__(job_id, task, error)
+        self.job_id = job_id
+        self.task = task
+        self.error = error
+
+    def __str__(self) -> str:
+        cause = f": {self.error}" if self.error else ""
+        return f"job {self.job_id} ({self.task}) {self.verb}{cause}"
+
+
+class JobFailed(_JobEnded):
+    """The job is dead. `error` is what ended it."""
+
+    verb = "is dead"
+
+
+class JobCancelled(_JobEnded):
+    """The job was cancelled. `error` gives the reason."""
+
+    verb = "was cancelled"
+
+
+class StoreError(ActorsError):
+    """The database could not do what was asked. Unless `in_doubt`, nothing was written."""
+
+    in_doubt = False
+
+
+class StoreAway(StoreError):
+    """The database is unreachable or locked as a whole. The same call may work later."""
+
+
+class InDoubt(StoreAway):
+    """The connection was lost during the commit, which may or may not have happened."""
+
+    in_doubt = True
+    transaction: Any = None
+    """What to publish, should the commit turn out to have happened."""
+
+
+class StoreLost(StoreError):
+    """The database was deleted or replaced while open. No later call on this client will work."""
+
+
+class Contended(StoreError):
+    """Another transaction holds rows that this one needs. The same call may work later."""
+
+
+class Rejected(StoreError):
+    """The database refused the data itself, so the same call will not work later."""

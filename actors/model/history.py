@@ -1,0 +1,88 @@
+"""A job's error history: one line of JSON for each entry, bounded in size and number."""
+
+import json
+import traceback
+from functools import lru_cache
+from json.encoder import encode_basestring_ascii as quote
+from typing import NamedTuple
+
+from actors.model.records import ErrorInfo, moment
+from actors.model.states import Phase
+from actors.model.validation import storable
+
+MAX_ENTRIES = 25
+MAX_MESSAGE = 2000
+MAX_TRACEBACK = 8000
+
+
+class Failure(NamedTuple):
+    type: str
+    message: str
+    traceback: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.type}: {self.message}" if self.message else self.type
+
+
+def describe(error: BaseException, cause: BaseException | None = None) -> Failure:
+    """Text for `error` that can always be stored, named after `cause` if that lies within it."""
+    cause = error if cause is None else cause
+    kind = storable(type(cause).__name__, 200)
+    try:
+        message = storable(str(cause), MAX_MESSAGE)
+    except BaseException:
+        message = "<the error's __str__ failed>"
+    try:
+        trace = storable(_traceback(error, f"{kind}: {message}"), MAX_TRACEBACK)
+    except BaseException:
+        trace = "<the traceback could not be formatted>"
+    return Failure(kind, message, trace)
+
+
+def _traceback(error: BaseException, summary: str) -> str:
+    entry = error.__traceback__
+    while entry and entry.tb_frame.f_globals.get("__package__") in (
+        "actors.worker",
+        "actors.worker.handlers",
+        "outcome",
+    ):
+        entry = entry.tb_next
+    chained = error.__cause__ or error.__context__ or hasattr(error, "__notes__")
+    if chained or isinstance(error, (BaseExceptionGroup, SyntaxError)):
+        return "".join(traceback.format_exception(type(error), error, entry))
+    frames = []
+    while entry:
+        code = entry.tb_frame.f_code
+        frames.append((code.co_filename, entry.tb_lineno, code.co_name))
+        entry = entry.tb_next
+    return f"Traceback (most recent call last):\n{_stack(*frames)}{summary}\n"
+
+
+# In a retry storm, formatting one stack over and over would cost more than the jobs do.
+@lru_cache(maxsize=256)
+def _stack(*frames: tuple[str, int, str]) -> str:
+    return "".join(traceback.format_list([traceback.FrameSummary(*each) for each in frames]))
+
+
+def append(history: str | None, failure: Failure, attempt: int, phase: int, now: float) -> str:
+    """The history with one more entry. A full one keeps its first entry and its latest."""
+    kind, message, trace = map(quote, failure)
+    line = f"[{kind},{message},{trace},{attempt},{phase:d},{now:.3f}]"
+    if not history:
+        return line
+    first, *rest = history.split("\n")
+    return "\n".join([first, *rest[2 - MAX_ENTRIES :], line])
+
+
+def read(history: str | None) -> list[ErrorInfo]:
+    return [_entry(line) for line in history.split("\n")] if history else []
+
+
+def _entry(line: str) -> ErrorInfo:
+    kind, message, trace, attempt, phase, at = json.loads(line)
+    return ErrorInfo(kind, message, trace, attempt, Phase(phase).name.lower(), moment(at))
+
+
+def cause_of_end(history: str | None) -> ErrorInfo | None:
+    """The entry that ended the job. Failures of its abort step came after that."""
+    return next((entry for entry in reversed(read(history)) if entry.phase != "abort"), None)

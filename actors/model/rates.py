@@ -1,0 +1,94 @@
+"""Rates: how they are written, and how starts are spaced to keep them."""
+
+import math
+import re
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from actors.model import validation
+from actors.model.errors import ConfigError
+
+_SPELLINGS = {
+    1: "s sec secs second seconds",
+    60: "m min mins minute minutes",
+    3600: "h hr hrs hour hours",
+    86400: "d day days",
+}
+_UNITS = {word: length for length, words in _SPELLINGS.items() for word in words.split()}
+_NUMBER = r"(\d[\d_]{0,15}(?<!_)(?:\.\d{1,12})?|\.\d{1,12})"
+_RATE = re.compile(rf"{_NUMBER} ?/ ?{_NUMBER}? ?([a-z]+)", re.ASCII)
+_RULE = 'write a count above zero, a slash and a period, as in "100/m", "0.5/s" or "10/5s"'
+
+
+class Bucket(NamedTuple):
+    """A token bucket whose whole state is one instant: when it will be full again."""
+
+    interval: float
+    tolerance: float
+
+    def room(self, full_at: float, now: float) -> int:
+        spare = self.tolerance - max(0.0, full_at - now)
+        return 0 if spare < 0 else int(spare / self.interval) + 1
+
+    def opens_at(self, full_at: float) -> float:
+        return full_at - self.tolerance
+
+    def spend(self, full_at: float, now: float, tokens: int) -> float:
+        return max(full_at, now) + tokens * self.interval
+
+
+@dataclass(frozen=True)
+class Rate:
+    """At most `count` in any `period` seconds, plus `burst`."""
+
+    text: str = field(compare=False)
+    burst: int = 0
+    count: float = field(init=False, repr=False)
+    period: float = field(init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        validation.integer("burst", self.burst)
+        count, period = _parse(self.text)
+        object.__setattr__(self, "count", count)
+        object.__setattr__(self, "period", period)
+
+    def __str__(self) -> str:
+        return f"{self.text} (burst {self.burst})" if self.burst else self.text
+
+    def as_limit(self) -> Bucket:
+        """Evenly spaced starts: any `count + 1` of them span more than a period."""
+        count = math.ceil(self.count)
+        period = self.period * count / self.count
+        # A late claim may catch up by `slack`. `margin` absorbs the uneven time from claim to
+        # start, so that whoever counts the starts sees the rate kept too.
+        slack = min(0.04 * period, 0.25)
+        margin = min(0.04 * period, 0.25)
+        interval = (period + slack + margin) / count
+        return Bucket(interval, slack + self.burst * interval)
+
+    def as_budget(self) -> Bucket:
+        """A period's worth of tokens, which may all be spent at once."""
+        # On the grid of an instant's float, so that rounding cannot eat the last token.
+        interval = max(1, int(self.period / self.count * 2**21)) / 2**21
+        return Bucket(interval, (max(1, int(self.count)) + self.burst - 1) * interval)
+
+
+def _parse(text: object) -> tuple[float, float]:
+    tidy = " ".join(text.lower().split()) if isinstance(text, str) and len(text) < 100 else ""
+    match = _RATE.fullmatch(tidy)
+    if match and match[3] in _UNITS:
+        count = float(match[1].replace("_", ""))
+        period = float((match[2] or "1").replace("_", "")) * _UNITS[match[3]]
+        if count > 0 and 0 < period / count <= validation.MAX_SECONDS:
+            return count, period
+    validation.refuse("rate", text, _RULE)
+
+
+def rate(option: str, value: Rate | str | None) -> Rate | None:
+    if value is None or isinstance(value, Rate):
+        return value
+    try:
+        return Rate(value)
+    except ConfigError:
+        pass
+    validation.refuse(option, value, _RULE)

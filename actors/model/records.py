@@ -1,0 +1,92 @@
+"""What users read about jobs: their details, errors and events."""
+
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from enum import StrEnum
+from typing import Any, overload
+
+from actors.model.states import State
+
+
+@overload
+def moment(timestamp: float) -> datetime: ...
+@overload
+def moment(timestamp: None) -> None: ...
+def moment(timestamp: float | None) -> datetime | None:
+    return None if timestamp is None else datetime.fromtimestamp(timestamp, UTC)
+
+
+@dataclass(frozen=True, slots=True)
+class ErrorInfo:
+    """A failure of one attempt, or the reason why a job was ended."""
+
+    type: str
+    message: str
+    traceback: str
+    attempt: int
+    phase: str
+    at: datetime
+
+    def __str__(self) -> str:
+        return f"{self.type}: {self.message}" if self.message else self.type
+
+
+@dataclass(frozen=True, slots=True)
+class Progress:
+    done: float
+    total: float | None
+    message: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class JobInfo:
+    """A job as it was stored when it was read. `arguments` and `result` are plain JSON data."""
+
+    id: int
+    task: str
+    queue: str
+    key: str | None
+    unique_key: str | None
+    priority: int
+    arguments: dict[str, Any]
+    state: State
+    phase: str
+    attempts: int
+    crashes: int
+    parent_id: int | None
+    progress: Progress | None
+    result: Any
+    errors: list[ErrorInfo]
+    created_at: datetime
+    run_at: datetime
+    started_at: datetime | None
+    finished_at: datetime | None
+
+
+class EventKind(StrEnum):
+    ENQUEUED = "enqueued"
+    STARTED = "started"
+    PROGRESS = "progress"
+    RETRYING = "retrying"
+    SNOOZED = "snoozed"
+    WAITING = "waiting"
+    COMPLETED = "completed"
+    DEAD = "dead"
+    CANCELLED = "cancelled"
+    PAUSED = "paused"
+    RESUMED = "resumed"
+
+
+@dataclass(frozen=True, slots=True)
+class Event:
+    """Something that this client committed. `paused` and `resumed` have no job."""
+
+    kind: EventKind
+    job_id: int | None
+    task: str | None
+    queue: str | None
+    key: str | None
+    at: datetime
+    error: str | None = None
+    progress: Progress | None = None
+    duplicate: bool = False

@@ -1,0 +1,79 @@
+"""When a schedule ticks. Each kind's `str` is stored, to tell when a schedule has changed."""
+
+import math
+from dataclasses import dataclass
+from datetime import datetime
+from zoneinfo import ZoneInfo
+
+from cronsim import CronSim, CronSimError
+
+from actors.model import validation
+
+# Longer than any clock change. A search that starts this far back cannot begin inside a
+# repeated hour that matters, where local time alone does not say which pass it is.
+_LOOK_BACK = 3 * 3600
+
+_NICKNAMES = {
+    "@yearly": "0 0 1 1 *",
+    "@annually": "0 0 1 1 *",
+    "@monthly": "0 0 1 * *",
+    "@weekly": "0 0 * * 0",
+    "@daily": "0 0 * * *",
+    "@midnight": "0 0 * * *",
+    "@hourly": "0 * * * *",
+}
+
+
+@dataclass(frozen=True)
+class Interval:
+    seconds: float
+
+    def __str__(self) -> str:
+        return f"every {self.seconds!r} s"
+
+    def first_after(self, now: float) -> float:
+        return now + self.seconds
+
+    def advance(self, due: float, now: float) -> tuple[float, float]:
+        """The latest tick from `due` to `now`, and the one after it."""
+        latest = due + (now - due) // self.seconds * self.seconds
+        return latest, latest + self.seconds
+
+
+@dataclass(frozen=True)
+class Cron:
+    """Five fields, or six with the seconds first, or a nickname such as `@daily`."""
+
+    expression: str
+    zone: ZoneInfo
+
+    def __post_init__(self) -> None:
+        word = self.expression.strip().lower()
+        if word.startswith("@"):
+            if word not in _NICKNAMES:
+                validation.refuse("when", self.expression, f"use one of {', '.join(_NICKNAMES)}")
+            object.__setattr__(self, "expression", _NICKNAMES[word])
+        try:
+            CronSim(self.expression, datetime.now(self.zone))
+        except CronSimError as error:
+            validation.refuse("when", self.expression, f'{error}; write cron as in "0 2 * * *"')
+
+    def __str__(self) -> str:
+        return f"{self.expression} in {self.zone}"
+
+    def first_after(self, now: float) -> float:
+        start = datetime.fromtimestamp(now, self.zone)
+        if start.fold:
+            start = datetime.fromtimestamp(now - _LOOK_BACK, self.zone)
+        ticks = (tick.timestamp() for tick in CronSim(self.expression, start))
+        return next((tick for tick in ticks if tick > now), math.inf)
+
+    def advance(self, due: float, now: float) -> tuple[float, float]:
+        """The latest tick from `due` to `now`, and the one after it."""
+        # Halve the gap, so that a long outage costs no more than a short one.
+        latest, limit = due, now
+        while (following := self.first_after(latest)) <= now:
+            middle = (following + limit) / 2
+            later = self.first_after(middle)
+            latest, limit = (later, limit) if later <= now else (following, middle)
+        return latest, following

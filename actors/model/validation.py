@@ -1,0 +1,110 @@
+"""Checks for the plain values that options take, and the stated size limits."""
+
+import difflib
+import math
+import re
+import reprlib
+from collections.abc import Iterable
+from datetime import datetime, timedelta
+from typing import NoReturn
+
+from actors.model.errors import ConfigError
+
+Duration = float | timedelta
+
+MAX_PAYLOAD_BYTES = 8 * 2**20
+MAX_NESTING = 100
+# Together these fit in one PostgreSQL index entry.
+MAX_NAME_BYTES = 255
+MAX_KEY_BYTES = 1000
+MAX_SECONDS = 100 * 366 * 86400.0
+MAX_COUNT = 2**31 - 1
+MAX_ID = 2**63 - 1
+
+_UNSTORABLE = re.compile("[\0\ud800-\udfff]")
+_short = reprlib.Repr()
+_short.maxstring = _short.maxother = 80
+
+
+def brief(value: object) -> str:
+    """`repr`, cut to a length that suits an error message."""
+    if isinstance(value, int) and value.bit_length() > 256:
+        return "a huge integer"
+    return _short.repr(value)
+
+
+def refuse(option: str, value: object, rule: str) -> NoReturn:
+    raise ConfigError(f"{option}={brief(value)} is not valid: {rule}")
+
+
+def refuse_unknown(given: Iterable[str], known: Iterable[str], what: str = "option") -> None:
+    names = list(known)
+    for name in given:
+        if name not in names:
+            nearest = difflib.get_close_matches(str(name), names, n=1)
+            advice = f"did you mean {nearest[0]!r}?" if nearest else f"use one of {names}"
+            raise ConfigError(f"unknown {what} {brief(name)}; {advice}")
+
+
+def seconds(option: str, value: object, *, positive: bool = False) -> float:
+    number = value.total_seconds() if isinstance(value, timedelta) else value
+    if isinstance(number, bool) or not isinstance(number, int | float):
+        refuse(option, value, "give seconds as a number, or a timedelta")
+    if not 0 <= number <= MAX_SECONDS or (positive and not number):
+        least = "more than zero" if positive else "zero or more"
+        refuse(option, value, f"it must be {least}, and at most 100 years")
+    return float(number)
+
+
+def patience(option: str, value: object) -> float:
+    """A duration that may be endless."""
+    return math.inf if value == math.inf else seconds(option, value)
+
+
+def instant(option: str, value: object) -> float:
+    if not isinstance(value, datetime) or value.utcoffset() is None:
+        refuse(option, value, "give an aware datetime, such as datetime.now(UTC)")
+    if not 1 < value.year < 9999:
+        refuse(option, value, "the year must be from 2 to 9998")
+    return value.timestamp()
+
+
+def integer(option: str, value: object, least: int = 0, most: int = MAX_COUNT) -> int:
+    if isinstance(value, bool) or not isinstance(value, int) or not least <= value <= most:
+        refuse(option, value, f"it must be a whole number from {least} to {most}")
+    return int(value)
+
+
+def flag(option: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        refuse(option, value, "it must be True or False")
+    return value
+
+
+def name(option: str, value: object, limit: int = MAX_NAME_BYTES) -> str:
+    if type(value) is str and 0 < len(value) <= limit and value.isascii() and "\0" not in value:
+        return value
+    if not isinstance(value, str) or not value:
+        refuse(option, value, "it must be a string, and not empty")
+    if len(value) > limit or len(value.encode(errors="replace")) > limit:
+        refuse(option, value, f"it must be at most {limit} bytes in UTF-8")
+    if _UNSTORABLE.search(value):
+        refuse(option, value, "it must hold no NUL and no lone surrogate")
+    return str.__str__(value)
+
+
+def storable(text: str, limit: int) -> str:
+    """`text` with its middle cut out past `limit`, and what no database holds escaped."""
+    if len(text) > limit:
+        half = limit // 2
+        text = f"{text[:half]} [{len(text) - 2 * half} characters cut] {text[-half:]}"
+    if text.isascii() and "\0" not in text:
+        return text
+    return _UNSTORABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def printable(text: str) -> str:
+    """`text` on one line, with control characters escaped so that a terminal shows them."""
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)

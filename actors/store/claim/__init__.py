@@ -1,0 +1,1 @@
+"""Choosing the jobs that start now, and taking them. Begin with `claim`."""

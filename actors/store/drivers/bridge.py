@@ -1,0 +1,89 @@
+"""Calling asyncio libraries, such as aiosqlite, from trio."""
+
+import logging
+from collections.abc import AsyncIterator, Coroutine
+from contextlib import asynccontextmanager
+from typing import Any, TypeVar
+
+import trio
+from outcome import capture
+from trio.lowlevel import enable_ki_protection
+
+from actors.nurseries import unwrapped_nursery
+
+T = TypeVar("T")
+
+logger = logging.getLogger("actors")
+
+
+class Bridge:
+    def __init__(self, loop: Any) -> None:
+        # Imported late, so that a program that opens no client does not load asyncio.
+        from actors.store.drivers import asyncio_loop
+
+        self._loop = loop
+        self._step = asyncio_loop.step
+        self._loop_of_caller = asyncio_loop.loop_of_caller
+
+    @enable_ki_protection
+    async def run(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        """Run asyncio code. Cancelling this cancels it, and waits until it has unwound."""
+        result: T = await self._loop.run_aio_coroutine(coroutine)
+        return result
+
+    @enable_ki_protection
+    async def finish(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        """Run asyncio code to its end, whatever comes."""
+        result: T = await _wait_out(self._loop.create_task(coroutine))
+        return result
+
+    @enable_ki_protection
+    async def finish_one_step(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        """`finish`, without the cost of a task, for code that awaits one future and returns it."""
+        future = self._step(self._loop, coroutine)
+        coroutine.close()
+        result: T = await _wait_out(future)
+        return result
+
+    def of_caller(self) -> "Bridge":
+        """The loop that the calling task opened, which its own connections belong to."""
+        return Bridge(self._loop_of_caller() or self._loop)
+
+
+@enable_ki_protection
+async def _wait_out(future: Any) -> Any:
+    """A shield would not do, since Ctrl-C reaches the main task through one. Here it waits."""
+    task = trio.lowlevel.current_task()
+    future.add_done_callback(lambda _: trio.lowlevel.reschedule(task, capture(future.result)))
+    return await trio.lowlevel.wait_task_rescheduled(lambda _: trio.lowlevel.Abort.FAILED)
+
+
+@asynccontextmanager
+async def open_bridge() -> AsyncIterator[Bridge]:
+    """A loop in a shielded task of its own, so that it neither wraps nor hides the caller's."""
+    from actors.store.drivers.asyncio_loop import open_loop
+
+    opened, closing = trio.Event(), trio.Event()
+    loops = []
+
+    @enable_ki_protection
+    async def host() -> None:
+        with trio.CancelScope(shield=True):
+            async with open_loop() as loop:
+                loop.set_exception_handler(_log_stray_error)
+                loops.append(loop)
+                opened.set()
+                await closing.wait()
+
+    async with unwrapped_nursery() as nursery:
+        try:
+            # nursery.start would deadlock on the shield if the caller is already cancelled.
+            nursery.start_soon(host)
+            await opened.wait()
+            yield Bridge(loops[0])
+        finally:
+            closing.set()
+
+
+def _log_stray_error(loop: Any, context: dict[str, Any]) -> None:
+    logger.debug("asyncio: %s", context["message"], exc_info=context.get("exception"))

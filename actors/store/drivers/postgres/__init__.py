@@ -1,0 +1,1 @@
+"""The driver for PostgreSQL. Only `errors` can be imported without psycopg."""

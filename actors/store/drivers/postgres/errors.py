@@ -1,0 +1,30 @@
+"""What PostgreSQL's errors mean to the store, whichever library raised them."""
+
+from actors.model.errors import Contended, Rejected, StoreAway, StoreError
+from actors.store.schema import migrate
+
+# By SQLSTATE, or by its class: the first two characters.
+_KINDS: dict[str, type[StoreError]] = {
+    "08": StoreAway,  # Connection exception.
+    "22": Rejected,
+    "23": Rejected,
+    "23505": Contended,  # A unique key was taken meanwhile; the next try sees by whom.
+    "25006": StoreAway,  # Read only, as during a failover.
+    "25P03": StoreAway,  # We stalled in a transaction, and the server ended it.
+    "40": Contended,  # Deadlock.
+    "53300": StoreAway,  # Too many connections.
+    "54": Rejected,
+    "55000": StoreAway,  # The database takes no connections for now.
+    "55P03": Contended,  # Lock timeout.
+    "57": StoreAway,  # Shutting down or starting.
+    "P0": Rejected,  # Raised by a trigger.
+}
+
+
+def explain(error: Exception, location: str) -> StoreError:
+    code = getattr(error, "sqlstate", None)
+    if code in ("42P01", "3F000"):
+        return StoreError(f"{location}: {migrate.NO_TABLES}")
+    kind = (_KINDS.get(code) or _KINDS.get(code[:2], StoreError)) if code else StoreAway
+    cause = str(error).partition("\n")[0] or "the server did not answer in time"
+    return kind(f"{location}: {cause}")

@@ -1,0 +1,1 @@
+"""The driver for a SQLite file, and what keeps that file safe."""

@@ -1,0 +1,1 @@
+"""The operations on jobs, from `enqueue` to `prune`."""

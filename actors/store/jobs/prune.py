@@ -1,0 +1,156 @@
+"""Deleting finished jobs, by retention or on request."""
+
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+from actors.model.states import FINISHED, Phase, State
+from actors.model.work import Placement
+from actors.store.sql.dialects import Operation, chunks
+from actors.store.transaction import STATE_SUMS, STATES, Transaction
+
+_WINDOW = 1000
+
+_PRUNABLE_COUNT = "SELECT coalesce(sum(completed + cancelled), 0) FROM actors_counts"
+_SCAN = """
+    SELECT id, created_at, state, parent_id FROM actors_jobs WHERE id > :after
+    ORDER BY id LIMIT :limit"""
+_TREES = """
+    WITH RECURSIVE tree(id, parent_id, state, finished_at) AS (
+        SELECT id, parent_id, state, finished_at FROM actors_jobs WHERE id IN :ids
+        UNION
+        SELECT j.id, j.parent_id, j.state, j.finished_at
+        FROM tree SEEK actors_jobs j BY actors_children ON parent_id = tree.id
+    ) SELECT id, parent_id, state, finished_at, (
+        SELECT 1 FROM actors_edges e INDEXED BY actors_edges_needs WHERE e.needs = tree.id
+            AND (SELECT finished_at IS NULL FROM actors_jobs j WHERE j.id = e.job_id)
+        ORDER BY e.met LIMIT 1
+    ) FROM tree ORDER BY id DESC"""
+# A replay of a parent that died in its finalize step reads the same children again.
+_NEEDED_ABOVE = f"""
+    SELECT id, (SELECT finished_at IS NULL FROM actors_jobs root WHERE root.id = j.root_id) OR (
+        SELECT finished_at IS NULL
+            OR state = 'dead' AND phase = {Phase.FINALIZE.value} AND children_failed = 0
+        FROM actors_jobs parent WHERE parent.id = j.parent_id
+    ) FROM actors_jobs j WHERE id IN :ids"""
+_LOCK = "SELECT id, finished_at, parent_id FROM actors_jobs WHERE id IN :ids {skip}"
+# The state is disguised, to keep the planner off the index of dead jobs.
+_DISOWN = "UPDATE actors_jobs SET children_failed = NULL WHERE id IN :ids AND state || '' = 'dead'"
+_UNFINISHED = "SELECT id FROM actors_jobs WHERE id IN :ids AND finished_at IS NULL"
+_DELETE = "DELETE FROM actors_jobs WHERE id IN :ids RETURNING queue, task, state"
+_DELETE_EDGES = "DELETE FROM actors_edges WHERE job_id IN :ids"
+_KEEP_LAST_ID = "UPDATE actors_meta SET last_id = :id WHERE last_id < :id"
+_GATHER_COUNTS = f"""
+    WITH taken AS (
+        DELETE FROM actors_counts WHERE (queue, task, shard) IN (
+            SELECT queue, task, shard FROM actors_counts WHERE shard <> 0 {{skip}}
+        ) RETURNING *
+    ) SELECT queue, task, {STATE_SUMS} FROM taken GROUP BY queue, task"""
+_EMPTY_COUNTS = f"FROM actors_counts WHERE {' AND '.join(f'{state} = 0' for state in STATES)}"
+_ANY_UNTIDY = f"SELECT 1 {_EMPTY_COUNTS} OR shard <> 0 LIMIT 1"
+
+
+class Doomed(NamedTuple):
+    """Jobs to delete, children before their parents, with when each ended."""
+
+    jobs: list[tuple[int, float]]
+    resume: "Sweep | None" = None
+
+
+class Sweep(NamedTuple):
+    """How far a pass over the jobs has come."""
+
+    after: int = 0
+    staying: int = 0  # Old jobs that must stay, which take no place among the newest `keep`.
+
+
+def find_prunable(tx: Transaction, sweep: Sweep, keep: int, min_age: float) -> Operation[Doomed]:
+    """Whole trees among the next jobs after an id that are outside both bounds of retention."""
+    excess = int((yield _PRUNABLE_COUNT, {})[0][0]) - keep - sweep.staying
+    if excess <= 0:
+        return Doomed([])
+    cutoff = tx.now - min_age
+    window = {"after": sweep.after, "limit": _WINDOW}
+    rows = [row for row in (yield _SCAN, window) if row[1] <= cutoff]
+    prunable = {State.COMPLETED, State.CANCELLED}
+    roots = [job for job, _, state, parent in rows if state in prunable and not parent]
+    trees = yield from _free_trees(roots, prunable, cutoff)
+    jobs: list[tuple[int, float]] = []
+    going: set[int] = set()
+    staying = 0
+    for job, _, state, _ in rows:
+        if tree := trees.get(job):
+            if len(jobs) + len(tree) + staying > excess:
+                return Doomed(jobs)
+            jobs += tree
+            going.update(member for member, _ in tree)
+        elif state in prunable and job not in going:
+            staying += 1
+    more = len(rows) == _WINDOW
+    return Doomed(jobs, Sweep(rows[-1][0], sweep.staying + staying) if more else None)
+
+
+def find_purgeable(tx: Transaction, ids: Sequence[int]) -> Operation[Doomed]:
+    """These jobs with their descendants, less those that another job may yet need."""
+    free = [job for job, needed in (yield _NEEDED_ABOVE, {"ids": ids}) if not needed]
+    trees = yield from _free_trees(free, FINISHED, float("inf"))
+    return Doomed(sorted((job for tree in trees.values() for job in tree), reverse=True))
+
+
+def _free_trees(
+    tops: list[int], states: Collection[State], cutoff: float
+) -> Operation[dict[int, list[tuple[int, float]]]]:
+    """The trees that can go whole, each under the highest of `tops` in it, children first."""
+    rows = (yield _TREES, {"ids": tops}) if tops else ()
+    staying: set[int] = set()
+    for job, parent, state, finished_at, needed in rows:  # A child is newer than its parent.
+        if needed or job in staying or state not in states or finished_at > cutoff:
+            staying.update((job, parent))
+    top_of = {top: top for top in tops if top not in staying}
+    for job, parent, *_ in reversed(rows):
+        if parent in top_of:
+            top_of[job] = top_of[parent]
+    trees: dict[int, list[tuple[int, float]]] = {}
+    for job, _, _, finished_at, _ in rows:
+        if job in top_of:
+            trees.setdefault(top_of[job], []).append((job, finished_at))
+    return trees
+
+
+def delete(tx: Transaction, jobs: Sequence[tuple[int, float]]) -> Operation[int]:
+    """Delete the jobs that are not in use and have not been replayed since they were found."""
+    ended = dict(jobs)
+    locked = yield _LOCK, {"ids": ended}
+    parent_of = {job: parent for job, finished_at, parent in locked if finished_at == ended[job]}
+    replayed: set[int] = set()
+    if parents := {parent for parent in parent_of.values() if parent}:
+        # A parent that has lost children must start from its first phase, should it be replayed.
+        yield _DISOWN, {"ids": parents}
+        replayed = {each for (each,) in (yield _UNFINISHED, {"ids": parents})}
+    ids = [job for job, parent in parent_of.items() if parent not in replayed]
+    if not ids:
+        return 0
+    for queue, task, state in (yield _DELETE, {"ids": ids}):
+        tx.count(Placement(queue, task), state, None)
+    yield _DELETE_EDGES, {"ids": ids}
+    if not tx.dialect.concurrent:
+        yield _KEEP_LAST_ID, {"id": max(ids)}
+    return len(ids)
+
+
+def batches(doomed: Doomed) -> list[Sequence[tuple[int, float]]]:
+    return list(chunks(doomed.jobs, _WINDOW))
+
+
+def counts_need_tidying(tx: Transaction) -> Operation[bool]:
+    return bool((yield _ANY_UNTIDY, {}))
+
+
+def tidy_counts(tx: Transaction) -> Operation[None]:
+    """Add up the rows that connections count in, and drop those that count nothing."""
+    if tx.dialect.concurrent:
+        yield from tx.lock(["counts"])
+        for queue, task, *counts in (yield _GATHER_COUNTS, {}):
+            for state, jobs in zip(STATES, counts, strict=True):
+                tx.count(Placement(queue, task), None, state, jobs)
+        yield from tx.write_counts(shard=0)
+    yield f"DELETE {_EMPTY_COUNTS} AND shard = 0", {}

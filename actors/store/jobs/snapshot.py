@@ -1,0 +1,204 @@
+"""Reading the whole cluster, at a cost that does not grow with the number of jobs."""
+
+import json
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from actors.model.limiter import Gate, HoldReason
+from actors.model.records import moment
+from actors.model.snapshot import (
+    ActiveJob,
+    ActorInfo,
+    Counts,
+    Hold,
+    LaneCounts,
+    Percentiles,
+    Snapshot,
+    WorkerInfo,
+)
+from actors.model.states import State
+from actors.model.validation import MAX_COUNT
+from actors.store.claim import ready_index
+from actors.store.claim.ready_index import Lane, Line
+from actors.store.jobs import dependencies, progress
+from actors.store.limits import Gates
+from actors.store.sql.dialects import Operation
+from actors.store.transaction import STATE_SUMS, Transaction
+from actors.store.workers import worker_of
+
+_MOST_ROWS = 200
+_MOST_OVERDUE = 1000
+
+_COUNTS = f"SELECT queue, task, {STATE_SUMS} FROM actors_counts GROUP BY queue, task ORDER BY 1, 2"
+_WORKERS = """
+    SELECT id, started_at, heartbeat_at, lease, profile, report FROM actors_workers ORDER BY id"""
+_ACTIVE = """
+    SELECT id, task, queue, key, state, parent_id, token, failures, started_at, progress,
+        children, children_left FROM actors_jobs"""
+_RUNNING = f"{_ACTIVE} WHERE state = 'running' ORDER BY token LIMIT {_MOST_ROWS}"
+_BY_ID = f"{_ACTIVE} WHERE id IN :ids ORDER BY id"
+_READY_SINCE = "SELECT id, run_at FROM actors_jobs WHERE id IN :ids"
+# Only a worker makes a scheduled job pending, so with none running the due ones pile up here.
+_OVERDUE = f"""
+    SELECT queue, task, min(run_at) FROM (
+        SELECT queue, task, run_at FROM actors_jobs INDEXED BY actors_scheduled
+        WHERE state = 'scheduled' AND run_at <= :now ORDER BY run_at LIMIT {_MOST_OVERDUE}
+    ) AS due GROUP BY queue, task ORDER BY 1, 2"""
+_PAUSED_KEYS = f"SELECT key FROM actors_limits WHERE paused = 1 AND key <> '' LIMIT {_MOST_ROWS}"
+
+
+def take(tx: Transaction) -> Operation[Snapshot]:
+    rows = [row for row in (yield _COUNTS, {}) if any(row[2:])]
+    reports = [
+        (*row[:4], *(json.loads(text or "{}") for text in row[4:])) for row in (yield _WORKERS, {})
+    ]
+    workers = tuple(_worker(tx.now, *row) for row in reports)
+    alive = [row[5] for row, worker in zip(reports, workers, strict=True) if worker.alive]
+
+    lines = yield from ready_index.survey()
+    found: list[Lane] = []
+    for line in lines:
+        if line.several:
+            found += yield from ready_index.walk(
+                tx, line, ready_index.FIRST, (MAX_COUNT, None), _MOST_ROWS
+            )
+        elif line.head:
+            found.append(Lane(line, line.rank, line.key, line.head))
+    since = dict((yield _READY_SINCE, {"ids": [lane.edge for lane in found]}))
+    oldest = {(queue, task): due for queue, task, due in (yield _OVERDUE, {"now": tx.now})}
+    overdue = list(oldest)
+    for lane in found:
+        name = lane.line.queue, lane.line.task
+        oldest[name] = min(oldest.get(name, tx.now), since.get(lane.edge, tx.now))
+
+    running = [_active(*row) for row in (yield _RUNNING, {})]
+    above = yield from dependencies.ancestors([job.id for job in running if job.parent_id])
+    parents = sorted({parent for _, parent in above})[-5 * _MOST_ROWS :]
+    waiting = [_active(*row) for row in (yield _BY_ID, {"ids": parents})]
+
+    return Snapshot(
+        at=moment(tx.now),
+        counts=_total(row[2:] for row in rows),
+        queues=_total_by(0, rows),
+        tasks=_total_by(1, rows),
+        lanes=tuple(
+            LaneCounts(queue, task, _total([counts]), moment(oldest.get((queue, task))))
+            for queue, task, *counts in rows
+        ),
+        holds=(yield from _holds(tx, lines, found, overdue, workers)),
+        workers=workers,
+        running=tuple(sorted(running, key=lambda job: job.id)),
+        waiting=tuple(job for job in waiting if job.state == State.WAITING),
+        wait_time=_percentiles(report.get("wait_times", ()) for report in alive),
+        run_time=_percentiles(report.get("run_times", ()) for report in alive),
+    )
+
+
+def _total(rows: Iterable[Sequence[int]]) -> Counts:
+    sums = [sum(column) for column in zip(*rows, strict=True)] or [0] * len(State)
+    return dict(zip(State, sums, strict=True))
+
+
+def _total_by(column: int, rows: list[Any]) -> dict[str, Counts]:
+    groups = defaultdict(list)
+    for row in rows:
+        groups[row[column]].append(row[2:])
+    return {name: _total(group) for name, group in sorted(groups.items())}
+
+
+def _percentiles(samples: Iterable[Sequence[float]]) -> Percentiles | None:
+    merged = sorted(each for sample in samples for each in sample)
+    if not merged:
+        return None
+    return Percentiles(merged[len(merged) // 2], merged[math.ceil(len(merged) * 0.99) - 1])
+
+
+def _worker(
+    now: float, worker_id: int, started: float, beat: float, lease: float, profile: Any, report: Any
+) -> WorkerInfo:
+    return WorkerInfo(
+        id=worker_id,
+        name=profile["name"],
+        started_at=moment(started),
+        heartbeat_at=moment(beat),
+        lease=lease,
+        alive=beat + lease > now,
+        concurrency=profile["concurrency"],
+        running=report.get("running", 0),
+        tasks=tuple(profile["tasks"]),
+        queues=None if profile["queues"] is None else tuple(profile["queues"]),
+        succeeded=report.get("succeeded", 0),
+        failed=report.get("failed", 0),
+        actors={name: ActorInfo(*each) for name, each in report.get("actors", {}).items()},
+        pressure=report.get("pressure", {}),
+        min_priority=report.get("min_priority"),
+    )
+
+
+def _active(*row: Any) -> ActiveJob:
+    job, task, queue, key, state, parent, token, failures, started, report, children, left = row
+    worker = token and worker_of(token)
+    details = moment(started), progress.read(report), children or 0, left or 0
+    return ActiveJob(
+        job, task, queue, key or None, State(state), parent, worker, failures + 1, *details
+    )
+
+
+def _holds(
+    tx: Transaction,
+    lines: list[Line],
+    found: list[Lane],
+    overdue: list[tuple[str, str]],
+    workers: Sequence[WorkerInfo],
+) -> Operation[tuple[Hold, ...]]:
+    gates = Gates(tx)
+    yield from gates.open([(line.queue, line.task) for line in lines], lock=False)
+    yield from gates.open_keys("", [key for (key,) in (yield _PAUSED_KEYS, {})])
+    by_line: dict[tuple[str, str], list[Lane]] = {(x.queue, x.task): [] for x in lines}
+    for lane in found:
+        by_line[lane.line.queue, lane.line.task].append(lane)
+    holds: list[Hold] = []
+    for name in dict.fromkeys([*by_line, *overdue]):
+        holds += _unserved(*name, by_line.get(name, []), workers)
+    wide, keyed = [], []
+    for line in lines:
+        own = by_line[line.queue, line.task]
+        yield from gates.open_keys(line.task, {lane.key for lane in own})
+        wide += gates.of_line(line.queue, line.task)
+        keyed += [gate for lane in own for gate in gates.of_key(line.queue, line.task, lane.key)]
+    closed = {gate.scope: gate for gate in (*gates.paused(), *wide, *keyed) if gate.room <= 0}
+    return (*holds, *map(_explain, list(closed.values())[:_MOST_ROWS]))
+
+
+def _unserved(queue: str, task: str, own: list[Lane], workers: Sequence[WorkerInfo]) -> list[Hold]:
+    able = [
+        worker
+        for worker in workers
+        if worker.alive
+        and task in worker.tasks
+        and (worker.queues is None or queue in worker.queues)
+    ]
+    if not able:
+        detail = "no worker knows this task and serves this queue"
+        return [Hold(queue, task, None, HoldReason.NO_WORKER, None, detail)]
+    floor = min(-MAX_COUNT if each.min_priority is None else each.min_priority for each in able)
+    if any(-lane.rank < floor for lane in own):
+        source, value = max(able[0].pressure.items(), key=lambda item: item[1])
+        detail = f"{source} at {value:.0%} holds priorities below {floor}"
+        return [Hold(queue, task, None, HoldReason.PRESSURE, None, detail)]
+    return []
+
+
+def _explain(gate: Gate) -> Hold:
+    timed = gate.until < math.inf
+    detail = {
+        HoldReason.PAUSE: "paused",
+        HoldReason.RETRY_AFTER: "a handler asked to wait",
+        HoldReason.BREAKER: "breaker open" if timed else "breaker half-open, probing",
+        HoldReason.CAP: f"at its cap of {gate.limits.cap}",
+        HoldReason.RATE: f"rate {gate.limits.rate}",
+    }[gate.reason]
+    queue, task, key = (part or None for part in gate.scope)
+    return Hold(queue, task, key, gate.reason, moment(gate.until) if timed else None, detail)

@@ -1,0 +1,112 @@
+"""What time alone brings about: jobs fall due or expire, and schedules tick."""
+
+import json
+import math
+from collections.abc import Mapping
+
+from actors.model.recurrence import Cron, Interval
+from actors.model.states import FINISHED
+from actors.model.validation import MAX_ID
+from actors.model.work import NewJob, Placement
+from actors.store.jobs import dependencies
+from actors.store.jobs.enqueue import enqueue
+from actors.store.jobs.transitions import Ledger
+from actors.store.sql.dialects import Operation, Rows
+from actors.store.transaction import Transaction
+from actors.store.wakeups import Topic
+
+_BATCH = 2000
+_STAND_BY_SECONDS = 10.0
+
+_NEXT = """
+    SELECT (SELECT min(run_at) FROM actors_jobs WHERE state = 'scheduled'),
+        (SELECT min(expires_at) FROM actors_jobs WHERE expires_at IS NOT NULL),
+        (SELECT min(checked) FROM actors_edges WHERE checked = 0)"""
+_DUE = """
+    SELECT id FROM actors_jobs WHERE state = 'scheduled' AND run_at <= :now
+    ORDER BY run_at LIMIT :limit {skip}"""
+_PROMOTE = "UPDATE actors_jobs SET state = 'pending' WHERE id IN :ids RETURNING queue, task"
+_EXPIRED = """
+    SELECT id FROM actors_jobs WHERE expires_at IS NOT NULL AND expires_at <= :now
+    ORDER BY expires_at LIMIT :limit"""
+_UNCHECKED = "SELECT job_id, needs FROM actors_edges WHERE checked = 0 LIMIT :limit {skip}"
+_FREE_STATES = "SELECT id, state FROM actors_jobs WHERE id IN :ids {skip}"
+_CHECK = """
+    UPDATE actors_edges SET checked = 1
+    WHERE (job_id, needs) IN (SELECT job_id, needs FROM {rows})"""
+_ADD_SCHEDULE = """
+    INSERT INTO actors_schedules AS s (name, ticks, next_at) VALUES (:name, :ticks, :next_at)
+    ON CONFLICT (name) DO UPDATE SET ticks = excluded.ticks, next_at = excluded.next_at
+    WHERE s.ticks <> excluded.ticks"""
+_CURSOR = "SELECT next_at, ticks FROM actors_schedules WHERE name = :name {lock}"
+_LIVE_WORKERS = "SELECT profile FROM actors_workers WHERE heartbeat_at + lease > :now"
+_ADVANCE = "UPDATE actors_schedules SET next_at = :next_at WHERE name = :name"
+
+
+def promote(tx: Transaction) -> Operation[bool]:
+    if due := [each for (each,) in (yield _DUE, {"now": tx.now, "limit": _BATCH})]:
+        for queue, task in (yield _PROMOTE, {"ids": due}):
+            tx.count(Placement(queue, task), "scheduled", "pending")
+        tx.hints.add(Topic.READY)
+    return bool(due)
+
+
+def expire(tx: Transaction) -> Operation[bool]:
+    ledger = Ledger(tx)
+    ids = [each for (each,) in (yield _EXPIRED, {"now": tx.now, "limit": _BATCH})]
+    ledger.expire(nodes := (yield from ledger.load(ids, wait=False)))
+    yield from ledger.conclude()
+    return bool(nodes)
+
+
+def check_edges(tx: Transaction) -> Operation[bool]:
+    """Edges from a caller's transaction took no locks, so their jobs may have ended unseen."""
+    edges = yield _UNCHECKED, {"limit": _BATCH}
+    needs = {need for _, need in edges}
+    states = dict((yield _FREE_STATES, {"ids": needs}))
+    busy = yield from dependencies.states_of(needs - states.keys(), lock=False)
+    if checked := [(job, need) for job, need in edges if need not in busy]:
+        yield _CHECK, {"rows": Rows.of("job_id needs", checked)}
+    ledger = Ledger(tx)
+    for need in needs - busy.keys():
+        if states.get(need) in FINISHED or need not in states:
+            ledger.resolve(need, states.get(need, "gone"))
+    yield from ledger.conclude()
+    return bool(checked)
+
+
+# Each does a batch, and says whether it found any that others had not locked. They take a
+# transaction each, since a caller's open one may hold up the last two for as long as it likes.
+CHORES = promote, expire, check_edges
+
+
+def time_to_next(tx: Transaction) -> Operation[list[float]]:
+    """Seconds until each of `CHORES` has something to do."""
+    [times] = yield _NEXT, {}
+    return [math.inf if each is None else each - tx.now for each in times]
+
+
+def add_schedules(tx: Transaction, schedules: Mapping[str, Cron | Interval]) -> Operation[None]:
+    """Give each schedule a cursor. One whose ticks have changed starts afresh."""
+    for name, ticks in sorted(schedules.items()):
+        next_at = min(ticks.first_after(tx.now), float(MAX_ID))
+        yield _ADD_SCHEDULE, {"name": name, "ticks": str(ticks), "next_at": next_at}
+
+
+def tick(tx: Transaction, name: str, ticks: Cron | Interval, job: NewJob) -> Operation[float]:
+    """Enqueue the job if the schedule is due. Returns the seconds until its next tick."""
+    rows = yield _CURSOR, {"name": name}
+    if not rows or rows[0][1] != str(ticks):
+        # Another worker has changed it. That stands for as long as any with the change is alive.
+        for (profile,) in (yield _LIVE_WORKERS, {"now": tx.now}) if rows else ():
+            if json.loads(profile).get("schedules", {}).get(name) == rows[0][1]:
+                return _STAND_BY_SECONDS
+        yield from add_schedules(tx, {name: ticks})
+        return 0.0
+    next_at: float = rows[0][0]
+    if next_at <= tx.now:
+        latest, next_at = ticks.advance(next_at, tx.now)
+        placement, arguments, _ = job
+        yield from enqueue(tx, [(placement._replace(run_at=latest), arguments, ())])
+        yield _ADVANCE, {"name": name, "next_at": next_at}
+    return next_at - tx.now

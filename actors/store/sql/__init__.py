@@ -1,0 +1,1 @@
+"""SQL that is written once, and its translation for each database."""

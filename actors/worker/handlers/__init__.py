@@ -1,0 +1,1 @@
+"""Running one attempt, and the places where a handler can run."""

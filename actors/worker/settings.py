@@ -1,0 +1,134 @@
+"""A worker's options, checked before anything is written."""
+
+import inspect
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypedDict
+
+from actors.model import validation
+from actors.model.errors import ConfigError
+from actors.model.limiter import Scope
+from actors.model.policy import (
+    Check,
+    Checked,
+    QueuePolicy,
+    Retention,
+    SharedPolicy,
+    at_least_one,
+    blame,
+    instance_of,
+    option,
+    optional,
+    positive_seconds,
+)
+from actors.model.pressure import PressureSource
+from actors.model.validation import Duration
+from actors.tasks.schedule import Schedule
+from actors.tasks.task import AnyTask, Task
+
+if TYPE_CHECKING:
+    from actors.worker.handlers.context import JobContext
+
+Middleware = Callable[["JobContext", Callable[[], Awaitable[None]]], Awaitable[None]]
+
+
+class WorkerOptions(TypedDict, total=False):
+    """`Settings` as `open_worker` takes them."""
+
+    concurrency: int
+    channel_capacity: int
+    finalize_batch: int
+    queues: Iterable[str] | None
+    queue_policies: Mapping[str, QueuePolicy] | None
+    lease: Duration
+    grace: Duration
+    state: Iterable[object]
+    middleware: Iterable[Middleware]
+    schedules: Iterable[Schedule]
+    pressure: Iterable[PressureSource]
+    retention: Retention
+
+
+def _each(check: Check) -> Check:
+    def check_all(name: str, given: object) -> tuple[Any, ...]:
+        if isinstance(given, str | Mapping) or not isinstance(given, Iterable):
+            validation.refuse(name, given, "give a list")
+        return tuple(check(name, each) for each in given)
+
+    return check_all
+
+
+def _queues(name: str, given: object) -> frozenset[str]:
+    if not (names := frozenset(_each(validation.name)(name, given))):
+        validation.refuse(
+            name, given, "name at least one queue, or leave the option out to serve all"
+        )
+    return names
+
+
+def _queue_policies(name: str, given: object) -> dict[Scope, SharedPolicy]:
+    if not isinstance(given, Mapping):
+        validation.refuse(name, given, "give a mapping of queue names to actors.QueuePolicy(...)")
+    policies = {}
+    for queue, policy in given.items():
+        try:
+            scope = Scope(queue=validation.name("name", queue))
+            policies[scope] = instance_of(QueuePolicy)("policy", policy).shared()
+        except ConfigError as error:
+            blame(f"queue {validation.brief(queue)}", error)
+    return policies
+
+
+def _middleware(name: str, given: Any) -> object:
+    try:
+        inspect.signature(given, follow_wrapped=False).bind("job", "call_next")
+    except TypeError:
+        validation.refuse(name, given, "give functions like `async def m(job, call_next)`")
+    return given
+
+
+def _pressure_source(name: str, given: Any) -> object:
+    if not isinstance(getattr(given, "name", None), str) or not hasattr(given, "value"):
+        validation.refuse(name, given, "give actors.PressureSource(name, function)")
+    return given
+
+
+def _schedules(name: str, given: object) -> tuple[Schedule, ...]:
+    schedules: tuple[Schedule, ...] = _each(instance_of(Schedule))(name, given)
+    names = [each.name for each in schedules]
+    if repeated := [each for each in names if names.count(each) > 1]:
+        raise ConfigError(f"two schedules are named {repeated[0]!r}")
+    return schedules
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings(Checked):
+    concurrency: int = option(100, at_least_one)
+    channel_capacity: int = option(1000, at_least_one)
+    finalize_batch: int = option(500, at_least_one)
+    queues: frozenset[str] | None = option(None, optional(_queues))
+    queue_policies: Mapping[Scope, SharedPolicy] | None = option(None, optional(_queue_policies))
+    lease: float = option(15.0, positive_seconds)
+    grace: float = option(30.0, validation.patience)
+    state: tuple[object, ...] = option((), _each(lambda name, given: given))
+    middleware: tuple[Middleware, ...] = option((), _each(_middleware))
+    schedules: tuple[Schedule, ...] = option((), _schedules)
+    pressure: tuple[PressureSource, ...] = option((), _each(_pressure_source))
+    retention: Retention = option(Retention(), instance_of(Retention))
+
+    @property
+    def beat(self) -> float:
+        """The time between heartbeats, and the longest wait before the store is tried again."""
+        return min(1.0, self.lease / 5)
+
+
+def index_tasks(tasks: Iterable[AnyTask]) -> dict[str, AnyTask]:
+    by_name: dict[str, AnyTask] = {}
+    for task in _each(lambda name, given: given)("tasks", tasks):
+        if not isinstance(task, Task):
+            validation.refuse("tasks", task, "each must be a function decorated with @actors.task")
+        if by_name.setdefault(task.name, task) is not task:
+            raise ConfigError(f"two tasks are named {task.name!r}; give one @task(name=...)")
+        task.result_type, task.value_type  # noqa: B018 - Resolving them raises if they are bad.
+    twins = {task.twin.name: task.twin for task in by_name.values() if task.twin}
+    return twins | by_name

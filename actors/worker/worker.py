@@ -1,0 +1,102 @@
+"""Workers: running a client's jobs."""
+
+from collections.abc import AsyncIterator, Iterable
+from contextlib import asynccontextmanager, suppress
+from typing import NoReturn, Unpack
+
+import trio
+from trio.lowlevel import enable_ki_protection
+
+from actors.client import Client
+from actors.model.errors import ConfigError
+from actors.model.policy import build
+from actors.nurseries import unwrapped_nursery
+from actors.tasks.task import AnyTask
+from actors.worker.handlers.context import Surroundings
+from actors.worker.settings import Settings, WorkerOptions, index_tasks
+from actors.worker.wiring import Runtime
+
+
+class Worker:
+    """A running worker. Made by `open_worker`."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+
+    @property
+    def id(self) -> int:
+        """Its id in snapshots. A worker that has lost its lease carries on under a new one."""
+        return self._runtime.lease.worker_id
+
+    @property
+    def concurrency(self) -> int:
+        return self._runtime.settings.concurrency
+
+    @property
+    def lease(self) -> float:
+        return self._runtime.settings.lease
+
+    @property
+    def grace(self) -> float:
+        return self._runtime.settings.grace
+
+    @property
+    def running(self) -> int:
+        """How many jobs it holds."""
+        return len(self._runtime.lease.held)
+
+
+@asynccontextmanager
+@enable_ki_protection
+async def open_worker(
+    client: Client, tasks: Iterable[AnyTask], **options: Unpack[WorkerOptions]
+) -> AsyncIterator[Worker]:
+    """Run jobs of these tasks for the length of the block.
+
+    Leaving it stops claiming, waits up to `grace`, then cancels the handlers and hands their jobs
+    back. A cancel or Ctrl-C skips the wait. Either way the outcomes in hand are written first.
+    """
+    if not isinstance(client, Client):
+        raise ConfigError(
+            f"open_worker takes a client, not a {type(client).__name__}; "
+            "write `async with open_client(url) as client, open_worker(client, tasks)`"
+        )
+    settings: Settings = build(Settings, options)
+    token = trio.lowlevel.current_trio_token()
+    around = Surroundings(
+        client, client._store, client._codec, client._headers, settings.state, token
+    )
+    runtime = Runtime(around, index_tasks(tasks), settings)
+    await runtime.register()
+    async with unwrapped_nursery() as nursery:
+        nursery.start_soon(runtime.run)
+        try:
+            try:
+                yield Worker(runtime)
+            except Exception:
+                # A cancel ends the wait, but must not hide the error.
+                with suppress(trio.Cancelled):
+                    await _wind_down(runtime)
+                raise
+            await _wind_down(runtime)
+        finally:
+            runtime.interrupt()
+
+
+async def _wind_down(runtime: Runtime) -> None:
+    runtime.stop_claiming()
+    with trio.move_on_after(runtime.settings.grace):
+        await runtime.drained.wait()
+
+
+async def serve_worker(
+    client: Client,
+    tasks: Iterable[AnyTask],
+    *,
+    task_status: trio.TaskStatus[Worker] = trio.TASK_STATUS_IGNORED,
+    **options: Unpack[WorkerOptions],
+) -> NoReturn:
+    """Run a worker until cancelled. `nursery.start` returns it once it is running."""
+    async with open_worker(client, tasks, **options) as worker:
+        task_status.started(worker)
+        await trio.sleep_forever()
