@@ -59,9 +59,9 @@ class Link:
     def announce(self, topics):
         for store in self.world.stores:
             if store.driver is not self and self.world.random.random() < 0.7:
-                store.hints.ring(topics)
+                store.wakeups.ring(topics)
 
-    async def relay_hints(self, hints):
+    async def relay_wakeups(self, wakeups):
         pass
 
 

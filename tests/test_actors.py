@@ -13,7 +13,7 @@ from actors.worker import finalizer, wiring
 from actors.worker.dispatcher import Dispatcher
 from actors.worker.handlers.in_thread import Threads
 from actors.worker.lease import Lease
-from actors.worker.stats import Tally
+from actors.worker.stats import Stats
 from tests.support.connections import is_postgres, sql
 from tests.support.waiting import idle
 
@@ -95,7 +95,7 @@ async def finalize(count, limit, error_for=lambda ids: None):
             await channel.send(Outcome(claim(job_id), Ending.COMPLETED))
 
     store = SimpleNamespace(try_once=try_once, shares_commits=True, closed=False)
-    actor = finalizer.Finalizer(store, Lease(store, 1), Tally(), limit)
+    actor = finalizer.Finalizer(store, Lease(store, 1), Stats(), limit)
     send_outcomes, outcomes = trio.open_memory_channel(2)
     send_freed, freed = trio.open_memory_channel(count)
     async with trio.open_nursery() as nursery:

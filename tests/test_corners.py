@@ -17,7 +17,7 @@ import pytest
 import trio
 
 import actors
-from actors.model.outages import Pulse
+from actors.model.outages import OutageTracker
 from actors.testing import open_test_client, run_job
 from tests.support.effort import metered_client
 from tests.support.waiting import idle, reaches, until
@@ -304,7 +304,7 @@ async def test_a_replayed_job_shows_nothing_of_its_last_run(client):
 
 
 def test_a_gap_is_judged_by_the_lease_of_the_silent_worker():
-    pulse = Pulse(beat=1)
+    pulse = OutageTracker(beat=1)
     for now in [*range(100), *range(116, 120)]:
         pulse.beat(now)
     assert [pulse.unbroken_for(lease, 120) for lease in (15, 60)] == [4, 120]

@@ -10,7 +10,7 @@ import trio
 import actors
 from actors.store import workers
 from actors.store.claim.claim import Request, claim
-from actors.store.claim.fairness import Turns
+from actors.store.claim.fairness import Fairness
 from tests.conftest import missing
 from tests.support.connections import connect, sql
 from tests.support.postgres import Bouncer, Cluster, find_pgbouncer
@@ -321,7 +321,7 @@ async def test_a_claim_uses_an_index_under_stale_statistics(client, url):
     def measured_claim(tx, serial):
         [before] = yield statistics, {}
         request = Request(workers.first_token(worker_id) + serial, 1, [echo.name])
-        assert len((yield from claim(tx, request, Turns())).claims) == 1
+        assert len((yield from claim(tx, request, Fairness())).claims) == 1
         [after] = yield statistics, {}
         return [new - old for old, new in zip(before, after, strict=True)]
 

@@ -11,8 +11,8 @@ from actors.model.history import Failure
 from actors.model.work import Ending, Outcome
 from actors.store import workers
 from actors.store.claim.claim import Request, claim
-from actors.store.claim.fairness import Turns
-from actors.store.jobs.finish import settle
+from actors.store.claim.fairness import Fairness
+from actors.store.jobs.finish import finish
 from tests.support.connections import connect, is_postgres, sql
 from tests.support.processes import Processes, Record
 from tests.support.waiting import idle, result, until
@@ -36,7 +36,7 @@ async def claim_and_go_silent(client, url):
     store = client._store
     worker_id = await store.write(workers.register, 60, {"name": "silent"}, {})
     request = Request(workers.first_token(worker_id), 1, [double.name])
-    [claimed] = (await store.write(claim, request, Turns())).claims
+    [claimed] = (await store.write(claim, request, Fairness())).claims
     sql(url, "UPDATE actors_workers SET heartbeat_at = heartbeat_at - 61")
     assert await store.read(workers.find_silent) == {worker_id: 60}
     return worker_id, claimed
@@ -45,7 +45,7 @@ async def claim_and_go_silent(client, url):
 async def test_a_job_completes_between_a_rescuer_s_read_and_its_write(client, url):
     job = await client.enqueue(double.bind(1))
     worker_id, claimed = await claim_and_go_silent(client, url)
-    await client._store.write(settle, [Outcome(claimed, Ending.COMPLETED, "2")])
+    await client._store.write(finish, [Outcome(claimed, Ending.COMPLETED, "2")])
     before = await job.info()
     await client._store.write(workers.rescue, worker_id, 60)
     assert await job.info() == before
@@ -55,7 +55,7 @@ async def test_a_job_completes_between_a_rescuer_s_read_and_its_write(client, ur
 async def test_a_job_completes_inside_a_rescuer_s_transaction(postgres_url):
     async def complete():
         async with actors.open_client(postgres_url) as other:
-            await other._store.write(settle, [Outcome(claimed, Ending.COMPLETED, "2")])
+            await other._store.write(finish, [Outcome(claimed, Ending.COMPLETED, "2")])
 
     def raced_rescue(tx):
         rescue, rows = workers.rescue(tx, worker_id, 60), None
@@ -97,10 +97,10 @@ async def test_no_ending_of_a_superseded_attempt_is_written(client, url):
         Outcome(stale, Ending.RELEASED),
     ]
     before = await job.info()
-    assert [await client._store.write(settle, [each]) for each in endings] == [0] * 4
+    assert [await client._store.write(finish, [each]) for each in endings] == [0] * 4
     assert await job.info() == before
     # One worker can hold both attempts, and their outcomes can share a batch.
-    await client._store.write(settle, [*endings, Outcome(current, Ending.COMPLETED, "2")])
+    await client._store.write(finish, [*endings, Outcome(current, Ending.COMPLETED, "2")])
     assert await result(job) == 2
     sql(url, "DELETE FROM actors_workers")
     counts = (await client.snapshot()).counts

@@ -7,7 +7,7 @@ from copy import deepcopy
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from actors.model.limiter import Gate, HoldReason, Scope, Usage
+from actors.model.limiter import HoldReason, Limiter, Scope, Usage
 from actors.model.policy import Breaker, Limits
 from actors.model.rates import Rate
 
@@ -24,7 +24,7 @@ rates = st.builds(
 breakers = st.builds(
     Breaker, st.integers(1, 4), st.integers(1, 20), st.integers(1, 20), st.integers(1, 3)
 )
-# A gap as a share of the period, or None for "as soon as the gate opens"; and the jobs ready.
+# A gap as a share of the period, or None for "as soon as the limiter opens"; and the jobs ready.
 claims = st.lists(
     st.tuples(st.none() | st.floats(0, 0.1) | st.floats(0, 3), st.integers(0, 100)),
     min_size=20,
@@ -32,13 +32,13 @@ claims = st.lists(
 )
 
 
-def gate(limits, usage, now, **conditions):
-    return Gate(Scope(task="t"), limits, usage, now, **conditions)
+def limiter(limits, usage, now, **conditions):
+    return Limiter(Scope(task="t"), limits, usage, now, **conditions)
 
 
 def claim(limits, usage, now, ready):
-    current = gate(limits, usage, now)
-    taken = min(ready, current.room)
+    current = limiter(limits, usage, now)
+    taken = min(ready, current.capacity)
     if taken:
         current.admit(list(range(taken)))
     return taken
@@ -53,10 +53,10 @@ def fullest_window(instants, period):
 def test_no_window_holds_more_than_the_rate(rate, steps):
     limits, usage, now, starts = Limits(rate), Usage(), EPOCH, []
     for gap, ready in steps:
-        current = gate(limits, usage, now)
+        current = limiter(limits, usage, now)
         if gap is not None:
             now += gap * rate.period
-        elif not current.room:
+        elif not current.capacity:
             now = current.until + 1e-6
         starts += [now] * claim(limits, usage, now, ready)
     assert fullest_window(starts, rate.period) <= rate.count + rate.burst
@@ -68,24 +68,24 @@ def test_a_backlog_reaches_nine_tenths_of_the_rate_though_wakes_are_late(rate, r
     limits, usage, now, started = Limits(rate), Usage(), EPOCH, 0
     while now < EPOCH + 5 * rate.period:
         taken = claim(limits, usage, now, 1000)
-        assert taken, "the gate was shut at the time it said it would open"
+        assert taken, "the limiter was shut at the time it said it would open"
         started += taken
-        shut = gate(limits, usage, now)
-        assert (shut.room, shut.reason) == (0, HoldReason.RATE)
+        shut = limiter(limits, usage, now)
+        assert (shut.capacity, shut.reason) == (0, HoldReason.RATE)
         now = shut.until + random.uniform(1e-6, min(0.02 * rate.period, 0.1))
     assert started >= math.floor(0.9 * 5 * rate.count)
 
 
 @seeded
 @given(rates, claims)
-def test_forgetting_an_idle_gate_changes_nothing(rate, steps):
+def test_forgetting_an_idle_limiter_changes_nothing(rate, steps):
     limits, usage, now = Limits(rate, budget=rate), Usage(), EPOCH
     for gap, ready in steps:
         now += (gap or 0) * rate.period
         claim(limits, usage, now, ready)
-    later = max(now, gate(limits, usage, now).idle_at())
+    later = max(now, limiter(limits, usage, now).idle_at())
     assert later <= now + 2 * rate.period * (1 + rate.burst)
-    assert gate(limits, usage, later).room == gate(limits, Usage(), later).room
+    assert limiter(limits, usage, later).capacity == limiter(limits, Usage(), later).capacity
 
 
 def test_a_fractional_rate_is_one_start_per_longer_period():
@@ -107,7 +107,7 @@ def test_a_budget_starts_full_and_refills_at_its_rate(rate, steps):
     limits, usage = Limits(budget=rate), Usage()
 
     def spend(now, wanted):
-        current, spent = gate(limits, usage, now), 0
+        current, spent = limiter(limits, usage, now), 0
         while spent < wanted and current.can_retry():
             current.spend_retry()
             spent += 1
@@ -127,10 +127,10 @@ def test_a_budget_starts_full_and_refills_at_its_rate(rate, steps):
 @given(rates, st.integers(0, 5), st.integers(0, 8), st.booleans(), st.integers(-5, 5))
 def test_the_tightest_limit_wins(rate, cap, running, paused, held_for):
     usage = Usage(held_until=EPOCH + held_for)
-    room = gate(Limits(rate, cap), usage, EPOCH, running=running, paused=paused).room
-    by_rate = gate(Limits(rate), Usage(), EPOCH).room
+    capacity = limiter(Limits(rate, cap), usage, EPOCH, running=running, paused=paused).capacity
+    by_rate = limiter(Limits(rate), Usage(), EPOCH).capacity
     by_cap = max(0, cap - running) if cap else math.inf
-    assert room == (0 if paused or held_for > 0 else min(by_rate, by_cap))
+    assert capacity == (0 if paused or held_for > 0 else min(by_rate, by_cap))
 
 
 @seeded
@@ -153,15 +153,15 @@ def test_a_breaker_follows_the_textbook(breaker, steps):
     opened_at, failures, probes, running, last_id = None, [], set(), [], 0
     for gap, ready, pick, healthy in steps:
         now += gap
-        current = gate(limits, usage, now)
+        current = limiter(limits, usage, now)
         if opened_at is None:
-            assert current.room > 1000
+            assert current.capacity > 1000
         elif now < opened_at + breaker.cooldown:
-            assert (current.room, current.until) == (0, opened_at + breaker.cooldown)
+            assert (current.capacity, current.until) == (0, opened_at + breaker.cooldown)
         else:
-            assert current.room == breaker.probes - len(probes)
+            assert current.capacity == breaker.probes - len(probes)
 
-        started = list(range(last_id + 1, last_id + 1 + min(ready, current.room)))
+        started = list(range(last_id + 1, last_id + 1 + min(ready, current.capacity)))
         last_id += len(started)
         current.admit(started)
         running += started
@@ -170,7 +170,7 @@ def test_a_breaker_follows_the_textbook(breaker, steps):
             continue
 
         ended = running.pop(pick % len(running))
-        before, current = deepcopy(usage), gate(limits, usage, now)
+        before, current = deepcopy(usage), limiter(limits, usage, now)
         current.judge(ended, healthy=healthy)
         assert current.changed or usage == before, "a change would not be stored"
         if ended in probes and healthy is None:

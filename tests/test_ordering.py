@@ -8,7 +8,7 @@ import pytest
 import actors
 from actors import QueuePolicy
 from actors.store.claim.claim import Request, claim
-from actors.store.claim.fairness import Turns
+from actors.store.claim.fairness import Fairness
 from tests.support.effort import metered_client
 from tests.support.waiting import idle, until
 
@@ -249,6 +249,6 @@ async def test_a_claim_gives_up_on_a_long_run_of_expired_keys(url, stage):
         calls = [work.bind("x").options(key=str(n), expires_in=1e-6) for n in range(5000)]
         await client.enqueue_many(calls)
     async with metered_client(url) as (client, meter):
-        result = await client._store.write(claim, Request(1, 4, [work.name]), Turns())
+        result = await client._store.write(claim, Request(1, 4, [work.name]), Fairness())
     assert not result.claims
     assert meter.rows < 200_000

@@ -15,10 +15,10 @@ from actors.model.states import FINISHED, Phase
 from actors.model.work import Ending, Outcome, Placement, Spawn
 from actors.store import workers
 from actors.store.claim.claim import Request, claim
-from actors.store.claim.fairness import Turns
+from actors.store.claim.fairness import Fairness
 from actors.store.jobs import cancel_and_replay, prune, timers
 from actors.store.jobs.enqueue import enqueue
-from actors.store.jobs.finish import settle
+from actors.store.jobs.finish import finish
 from tests.support import invariants
 
 CAPS = {"capped": (2, 0), "keyed": (0, 1)}
@@ -42,7 +42,7 @@ class Actor:
 
     async def register(self):
         self.id = await self.store.write(workers.register, 1000.0, {"name": "actor"}, POLICIES)
-        self.token, self.turns = workers.first_token(self.id), Turns()
+        self.token, self.turns = workers.first_token(self.id), Fairness()
 
     def new_jobs(self, most, children=False):
         pick, chance, jobs = self.random.choice, self.random.random, []
@@ -95,17 +95,17 @@ class Actor:
             return Outcome(held, Ending.FAILED, failure=Failure("Error", "planned"), delay=delay)
         return Outcome(held, self.random.choice([Ending.SNOOZED, Ending.RELEASED]), delay=0.001)
 
-    async def settle(self, calm=False):
+    async def finish(self, calm=False):
         self.random.shuffle(self.held)
         count = len(self.held) if calm else self.random.randint(0, len(self.held))
         batch, self.held = self.held[:count], self.held[count:]
         outcomes = [self.outcome(each, calm) for each in batch]
-        assert await self.store.write(settle, outcomes) == len(outcomes)
+        assert await self.store.write(finish, outcomes) == len(outcomes)
         self.stale += batch
 
-    async def settle_again(self):
+    async def finish_again(self):
         outcomes = [self.outcome(each, False) for each in self.stale[-5:]]
-        assert await self.store.write(settle, outcomes) == 0
+        assert await self.store.write(finish, outcomes) == 0
 
     async def crash(self):
         await self.store.write(silence, self.id)
@@ -133,8 +133,8 @@ class Actor:
         await self.store.write(prune.delete, doomed.jobs)
 
     async def run(self, steps):
-        moves = [self.enqueue, self.claim, self.settle] * 3
-        moves += [self.settle_again, self.crash, self.cancel, self.replay, self.fire, self.purge]
+        moves = [self.enqueue, self.claim, self.finish] * 3
+        moves += [self.finish_again, self.crash, self.cancel, self.replay, self.fire, self.purge]
         for _ in range(steps):
             with contextlib.suppress(Contended):
                 await self.random.choice(moves)()
@@ -168,6 +168,6 @@ async def test_the_promises_hold_through_any_history(client, seed):
             for actor in team:
                 await actor.fire()
                 await actor.claim()
-                await actor.settle(calm=True)
+                await actor.finish(calm=True)
             await world.check()
     assert len(world.completed) > 10

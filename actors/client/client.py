@@ -174,10 +174,10 @@ class Client:
 
     async def wait_idle(self) -> None:
         """Wait until no job is unfinished."""
-        with self._store.hints.listen(Topic.ENDED) as hint:
+        with self._store.wakeups.listen(Topic.ENDED) as wakeup:
             while await self._store.read(find.count_unfinished):
                 await self._store.pace(0.02)
-                await hint.wait(self._store.every(0.5))
+                await wakeup.wait(self._store.every(0.5))
 
     async def snapshot(self) -> Snapshot:
         return await self._store.read(snapshot.take)

@@ -22,7 +22,7 @@ from actors.model.states import FINISHED, State
 from actors.store.jobs import find
 from actors.store.sql.dialects import chunks
 from actors.store.store import CLOSED, Store
-from actors.store.wakeups import Bell, Topic
+from actors.store.wakeups import Topic, Wakeup
 from actors.tasks.codec import Codec
 
 _POLL_SECONDS = 0.5
@@ -56,7 +56,7 @@ class Results:
         self._store = store
         self._waits: dict[int, set[_Wait]] = {}
         self._to_read: set[int] = set()
-        self._work = Bell()
+        self._work = Wakeup()
         self._wanted = trio.Event()
         self._closed = False
 
@@ -121,9 +121,9 @@ class Results:
     async def _poll(self) -> None:
         """Jobs that other processes end come with no ids, so all must be looked at."""
         await self._wanted.wait()
-        with self._store.hints.listen(Topic.ENDED) as hint:
+        with self._store.wakeups.listen(Topic.ENDED) as wakeup:
             while True:
-                await hint.wait(self._store.every(_POLL_SECONDS))
+                await wakeup.wait(self._store.every(_POLL_SECONDS))
                 if not self._store.solitary:
                     self.check(self._waits)
                 await self._store.pace(0.005 + len(self._waits) * 50e-6)

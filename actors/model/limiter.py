@@ -1,4 +1,4 @@
-"""A gate decides how many jobs of one scope may start now.
+"""A limiter decides how many jobs of one scope may start now.
 
 Pauses, rates, caps, budgets and breakers are all kept by this one mechanism. The scope says
 whom it applies to: a queue, a task, a key, or any combination of them.
@@ -33,7 +33,7 @@ class HoldReason(StrEnum):
 
 @dataclass(slots=True)
 class Usage:
-    """What a gate remembers between transactions. Instants are on the store's clock."""
+    """What a limiter remembers between transactions. Instants are on the store's clock."""
 
     held_until: float = 0.0
     rate_full_at: float = 0.0
@@ -44,10 +44,20 @@ class Usage:
     probes: list[int] = field(default_factory=list)
 
 
-class Gate:
-    """One scope's limits at one instant. `room` is how many more jobs may start."""
+class Limiter:
+    """One scope's limits at one instant. `capacity` is how many more jobs may start."""
 
-    __slots__ = ("changed", "limits", "now", "probing", "reason", "room", "scope", "until", "usage")
+    __slots__ = (
+        "capacity",
+        "changed",
+        "limits",
+        "now",
+        "probing",
+        "reason",
+        "scope",
+        "until",
+        "usage",
+    )
 
     def __init__(
         self,
@@ -64,12 +74,12 @@ class Gate:
         self.now = now
         self.changed = False
         self.probing = bool(limits.breaker and usage.open_until)
-        self.room = MAX_COUNT
-        self.reason = HoldReason.PAUSE  # The tightest limit, which holds jobs once room is 0.
+        self.capacity = MAX_COUNT
+        self.reason = HoldReason.PAUSE  # The tightest limit, which holds jobs once capacity is 0.
         self.until = math.inf
 
         if paused:
-            self.room = 0
+            self.capacity = 0
         if usage.held_until > now:
             self._narrow(0, HoldReason.RETRY_AFTER, usage.held_until)
         if limits.breaker and usage.open_until > now:
@@ -83,22 +93,22 @@ class Gate:
             # A rate that was raised must not go on paying the debts of the old one.
             most = usage.last_start + bucket.tolerance + bucket.interval
             usage.rate_full_at = min(usage.rate_full_at, most)
-            room = bucket.room(usage.rate_full_at, now)
-            spent = bucket.spend(usage.rate_full_at, now, room)
-            self._narrow(room, HoldReason.RATE, bucket.opens_at(spent))
+            capacity = bucket.room(usage.rate_full_at, now)
+            spent = bucket.spend(usage.rate_full_at, now, capacity)
+            self._narrow(capacity, HoldReason.RATE, bucket.opens_at(spent))
 
-    def _narrow(self, room: int, reason: HoldReason, until: float = math.inf) -> None:
-        if room < self.room and self.room:
-            self.room, self.reason, self.until = room if room > 0 else 0, reason, until
+    def _narrow(self, capacity: int, reason: HoldReason, until: float = math.inf) -> None:
+        if capacity < self.capacity and self.capacity:
+            self.capacity, self.reason, self.until = capacity if capacity > 0 else 0, reason, until
 
     @property
     def opens_at(self) -> float:
-        """It has no room before then. One that waits for a job to end may open at any moment."""
+        """It has no capacity before then. One that waits for a job to end may open at any moment."""
         timed = self.until < math.inf or self.reason is HoldReason.PAUSE
-        return self.until if self.room <= 0 and timed else self.now
+        return self.until if self.capacity <= 0 and timed else self.now
 
     def admit(self, job_ids: list[int]) -> None:
-        self.room -= len(job_ids)
+        self.capacity -= len(job_ids)
         usage = self.usage
         if self.limits.rate:
             bucket = self.limits.rate.as_limit()

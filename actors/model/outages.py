@@ -8,7 +8,7 @@ _BREAK = 0.4
 _LATE_BEATS = 2
 
 
-class Pulse:
+class OutageTracker:
     def __init__(self, beat: float) -> None:
         self._beat = beat
         self._last = -math.inf

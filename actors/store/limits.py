@@ -1,4 +1,4 @@
-"""Stored policies, pauses and usage, and the gates that a transaction makes from them."""
+"""Stored policies, pauses and usage, and the limiters that a transaction makes from them."""
 
 import dataclasses
 import json
@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
-from actors.model.limiter import Gate, Scope, Usage
+from actors.model.limiter import Limiter, Scope, Usage
 from actors.model.policy import Breaker, Limits, SharedPolicy
 from actors.model.rates import Rate
 from actors.model.records import EventKind
@@ -61,15 +61,15 @@ def _read_policy(text: str) -> SharedPolicy:
     )
 
 
-class Gates:
-    """The gates that one transaction sees. Scopes that nothing limits have none."""
+class Limiters:
+    """The limiters that one transaction sees. Scopes that nothing limits have none."""
 
     def __init__(self, tx: Transaction) -> None:
         self.tx = tx
         self._rows: dict[tuple[str, str, str], tuple[int, str | None]] = {}
         self._policies: dict[tuple[str, str], SharedPolicy] = {}
         self._running: dict[tuple[str, str, str], int] = {}
-        self._gates: dict[tuple[str, str, str], Gate] = {}
+        self._limiters: dict[tuple[str, str, str], Limiter] = {}
         self._keys_with_rows: set[str] = set()
         self._limited_by_key: set[str] = set()
         self._stale_probes: set[int] = set()
@@ -79,7 +79,7 @@ class Gates:
 
     def open(
         self,
-        lines: Collection[tuple[str, str]],
+        lanes: Collection[tuple[str, str]],
         *,
         lock: bool = True,
         wait: bool = True,
@@ -90,7 +90,7 @@ class Gates:
         Unless it may `wait`, this returns the scopes that others have locked.
         """
         yield from self._read(_UNKEYED, {})
-        scopes = {scope for queue, task in lines for scope in ((queue, ""), ("", task))}
+        scopes = {scope for queue, task in lanes for scope in ((queue, ""), ("", task))}
         limited = [
             (scope, policy)
             for scope, policy in self._policies.items()
@@ -137,43 +137,51 @@ class Gates:
             states = yield from states_of(probes, lock=False)
             self._stale_probes.update(each for each in probes if states.get(each) != "running")
 
-    def of_line(self, queue: str, task: str) -> list[Gate]:
+    def of_lane(self, queue: str, task: str) -> list[Limiter]:
         if not self._rows:
             return []
         scopes = (queue, "", ""), ("", task, ""), (queue, task, "")
-        return [self.gate(each) for each in scopes if each in self._rows]
+        return [self.limiter(each) for each in scopes if each in self._rows]
 
-    def of_key(self, queue: str, task: str, key: str) -> list[Gate]:
+    def of_key(self, queue: str, task: str, key: str) -> list[Limiter]:
         if key and key in self._keys_with_rows:
             scopes = ("", task, key), ("", "", key), (queue, "", key), (queue, task, key)
-            return [self.gate(each) for each in scopes if each in self._rows or self._limits(each)]
-        return [self.gate(("", task, key))] if key and task in self._limited_by_key else []
+            return [
+                self.limiter(each) for each in scopes if each in self._rows or self._limits(each)
+            ]
+        return [self.limiter(("", task, key))] if key and task in self._limited_by_key else []
 
-    def gate(self, scope: tuple[str, str, str]) -> Gate:
-        """The scope's gate, even if nothing limits it yet."""
-        if gate := self._gates.get(scope):
-            return gate
+    def limiter(self, scope: tuple[str, str, str]) -> Limiter:
+        """The scope's limiter, even if nothing limits it yet."""
+        if limiter := self._limiters.get(scope):
+            return limiter
         paused, text = self._rows.get(scope, (0, None))
         usage = Usage(*json.loads(text)) if text else Usage()
         if usage.probes:
             usage.probes = [each for each in usage.probes if each not in self._stale_probes]
         limits, running = self._limits(scope), self._running.get(scope, 0)
-        gate = self._gates[scope] = Gate(scope, limits, usage, self.tx.now, paused > 0, running)
-        return gate
+        limiter = self._limiters[scope] = Limiter(
+            scope, limits, usage, self.tx.now, paused > 0, running
+        )
+        return limiter
 
     def _limits(self, scope: tuple[str, str, str]) -> Limits:
         policy = self._policies.get(scope[:2])
         return _NO_LIMITS if policy is None else policy.per_key if scope[2] else policy.limits
 
-    def paused(self) -> list[Gate]:
-        """The gates of the paused scopes among those that were read."""
-        return [self.gate(scope) for scope, (paused, _) in self._rows.items() if paused]
+    def paused(self) -> list[Limiter]:
+        """The limiters of the paused scopes among those that were read."""
+        return [self.limiter(scope) for scope, (paused, _) in self._rows.items() if paused]
 
     def save(self) -> Operation[None]:
         rows = [
-            (*scope, json.dumps([getattr(gate.usage, n) for n in _USAGE_FIELDS]), gate.idle_at())
-            for scope, gate in self._gates.items()
-            if gate.changed
+            (
+                *scope,
+                json.dumps([getattr(limiter.usage, n) for n in _USAGE_FIELDS]),
+                limiter.idle_at(),
+            )
+            for scope, limiter in self._limiters.items()
+            if limiter.changed
         ]
         if rows:
             yield _SAVE_USAGE, {"rows": Rows.of("queue task key usage idle_at", sorted(rows))}
@@ -185,7 +193,7 @@ def store_policies(tx: Transaction, policies: Mapping[Scope, SharedPolicy]) -> O
     if rows := [(*scope, text) for scope, text in texts.items() if text != stored.get(scope)]:
         yield from tx.lock(repr(row[:2]) for row in rows)
         yield _SAVE_POLICY, {"rows": Rows.of("queue task key policy", sorted(rows))}
-        tx.hints.add(Topic.READY)
+        tx.wakeups.add(Topic.READY)
 
 
 def set_paused(tx: Transaction, scope: Scope, paused: bool) -> Operation[bool]:
@@ -193,7 +201,7 @@ def set_paused(tx: Transaction, scope: Scope, paused: bool) -> Operation[bool]:
     if changed := paused != any(row[3] for row in rows if tuple(row[:3]) == scope):
         yield _SAVE_PAUSE, {"rows": Rows.of("queue task key paused", [(*scope, int(paused))])}
         tx.record(EventKind.PAUSED if paused else EventKind.RESUMED, None, scope)
-        tx.hints.add(Topic.READY)
+        tx.wakeups.add(Topic.READY)
     return changed
 
 

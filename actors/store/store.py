@@ -20,7 +20,7 @@ from actors.store.drivers.driver import Driver
 from actors.store.schema import migrate
 from actors.store.sql.dialects import Operation
 from actors.store.transaction import Transaction
-from actors.store.wakeups import Bell, Hints
+from actors.store.wakeups import Wakeup, Wakeups
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -58,7 +58,7 @@ class _TryAlone(Exception):
 class Store:
     def __init__(self, driver: Driver, *, solitary: bool = False) -> None:
         self.driver = driver
-        self.hints = Hints()
+        self.wakeups = Wakeups()
         self.solitary = solitary
         """Whether no other process can reach the data, so that nothing needs polling."""
         self.shares_commits = not driver.dialect.concurrent
@@ -67,19 +67,19 @@ class Store:
         self.on_commit: Callable[[Transaction], None] = lambda tx: None
         self._queue: list[_Request] = []
         self._riders: list[_Request] = []
-        self._queued = Bell()
+        self._queued = Wakeup()
         self.closed = False
         self._in_flight = 0
-        self._landed = Bell()
+        self._landed = Wakeup()
         # Workers' calls do not count, so users who wait for locks cannot starve a heartbeat.
         self._user_calls = trio.Semaphore(_MOST_USER_CONNECTIONS)
 
     def every(self, seconds: float) -> float:
-        """How long to wait before looking again for what a hint may have missed."""
+        """How long to wait before looking again for what a wakeup may have missed."""
         return math.inf if self.solitary else seconds
 
     async def pace(self, seconds: float) -> None:
-        """Let hints from a busy cluster gather before acting on them again."""
+        """Let wakeups from a busy cluster gather before acting on them again."""
         await trio.sleep(0 if self.solitary else seconds)
 
     async def read(
@@ -230,9 +230,9 @@ class Store:
         return results
 
     def publish(self, tx: Transaction) -> None:
-        if tx.hints:
-            self.hints.ring(tx.hints)
-            self.driver.announce(tx.hints)
+        if tx.wakeups:
+            self.wakeups.ring(tx.wakeups)
+            self.driver.announce(tx.wakeups)
         self.on_commit(tx)
 
     def _check_open(self) -> None:
@@ -240,10 +240,10 @@ class Store:
             raise StoreError(CLOSED)
 
     @enable_ki_protection
-    async def _relay_hints(self, scope: trio.CancelScope) -> None:
+    async def _relay_wakeups(self, scope: trio.CancelScope) -> None:
         with scope:
-            await self.hints.wanted.wait()
-            await self.driver.relay_hints(self.hints)
+            await self.wakeups.wanted.wait()
+            await self.driver.relay_wakeups(self.wakeups)
 
 
 def _merge_key(request: _Request) -> Any:
@@ -267,7 +267,7 @@ async def open_store(
     async with unwrapped_nursery() as nursery:
         try:
             nursery.start_soon(store._commit_shared)
-            nursery.start_soon(store._relay_hints, relaying)
+            nursery.start_soon(store._relay_wakeups, relaying)
             version = await store.read(migrate.read_version)
             if version == 0 and not create:
                 raise StoreError(f"{driver.location}: {migrate.NO_TABLES}")

@@ -52,7 +52,7 @@ class Transaction:
         self.wanted: Collection[EventKind] = ()
         """The kinds of event that anyone listens to. Making others would be wasted work."""
         self.events: list[Event] = []
-        self.hints: set[Topic] = set()
+        self.wakeups: set[Topic] = set()
         self.ended: list[int] = []
         self.settled: dict[int, int] = defaultdict(int)
         """Attempts that were settled, by claim token."""

@@ -1,4 +1,4 @@
-"""Hints that something changed. They only shorten waits: every listener also polls."""
+"""Wakeups that something changed. They only shorten waits: every listener also polls."""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -15,7 +15,7 @@ class Topic(StrEnum):
     ENDED = "ended"
 
 
-class Bell:
+class Wakeup:
     """Remembers a ring until it is heard. For one listener."""
 
     def __init__(self) -> None:
@@ -56,15 +56,15 @@ class Bell:
         return self.heard()
 
 
-class Hints:
+class Wakeups:
     def __init__(self) -> None:
-        self._bells: dict[Topic, set[Bell]] = {topic: set() for topic in Topic}
+        self._bells: dict[Topic, set[Wakeup]] = {topic: set() for topic in Topic}
         self.wanted = trio.Event()
         """Set by the first listener. A process that only enqueues never has to listen."""
 
     @contextmanager
-    def listen(self, topic: Topic) -> Iterator[Bell]:
-        bell = Bell()
+    def listen(self, topic: Topic) -> Iterator[Wakeup]:
+        bell = Wakeup()
         self._bells[topic].add(bell)
         self.wanted.set()
         try:

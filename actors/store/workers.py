@@ -11,7 +11,7 @@ from typing import Any
 from actors.model.limiter import Scope
 from actors.model.policy import SharedPolicy
 from actors.store.jobs.finish import put_back, record_crash
-from actors.store.jobs.transitions import Ledger, Node
+from actors.store.jobs.transitions import JobRow, Transitions
 from actors.store.limits import store_policies
 from actors.store.schema.migrate import STOPPING
 from actors.store.sql.dialects import Operation
@@ -79,17 +79,17 @@ def rescue(
     evicted = yield _EVICT, {"id": worker_id, "now": tx.now, "healthy_for": healthy_for}
     if not evicted:
         return None
-    ledger, (low, high) = Ledger(tx), _tokens(worker_id)
-    nodes = yield from _load_held(ledger, low, high, wait=False)
-    for node in nodes:
-        record_crash(ledger, node)
-    yield from ledger.conclude()
+    transitions, (low, high) = Transitions(tx), _tokens(worker_id)
+    job_rows = yield from _load_held(transitions, low, high, wait=False)
+    for job_row in job_rows:
+        record_crash(transitions, job_row)
+    yield from transitions.conclude()
     # A caller's open transaction may have locked some. The row stays, so that we come back.
     if not (yield _HELD, {"low": low, "high": high}):
         yield _RETIRE, {"id": worker_id}
-    elif not nodes:
+    elif not job_rows:
         return None
-    return json.loads(evicted[0][0])["name"], len(nodes)
+    return json.loads(evicted[0][0])["name"], len(job_rows)
 
 
 def undo_claim(tx: Transaction, token: int) -> Operation[None]:
@@ -103,7 +103,7 @@ def retire(tx: Transaction, worker_id: int, unfinished: Collection[int]) -> Oper
     """Hand back all but the `unfinished` jobs. If there are any, the lease is left to run out."""
     yield _LOCK if unfinished else _RETIRE, {"id": worker_id}
     yield from _hand_back(tx, *_tokens(worker_id), unfinished)
-    tx.hints.add(Topic.READY)
+    tx.wakeups.add(Topic.READY)
 
 
 def find_cancelled(tx: Transaction) -> Operation[set[tuple[int, int]]]:
@@ -115,16 +115,18 @@ def _tokens(worker_id: int) -> tuple[int, int]:
     return first_token(worker_id), first_token(worker_id + 1) - 1
 
 
-def _load_held(ledger: Ledger, low: int, high: int, *, wait: bool = True) -> Operation[list[Node]]:
+def _load_held(
+    transitions: Transitions, low: int, high: int, *, wait: bool = True
+) -> Operation[list[JobRow]]:
     ids = [each for (each,) in (yield _HELD, {"low": low, "high": high})]
     # One may have been settled between the two reads.
-    nodes = yield from ledger.load(ids, wait=wait)
-    return [node for node in nodes if low <= (node.token or 0) <= high]
+    job_rows = yield from transitions.load(ids, wait=wait)
+    return [job_row for job_row in job_rows if low <= (job_row.token or 0) <= high]
 
 
 def _hand_back(tx: Transaction, low: int, high: int, but: Collection[int]) -> Operation[None]:
-    ledger = Ledger(tx)
-    for node in (yield from _load_held(ledger, low, high)):
-        if node.id not in but:
-            put_back(ledger, node)
-    yield from ledger.conclude()
+    transitions = Transitions(tx)
+    for job_row in (yield from _load_held(transitions, low, high)):
+        if job_row.id not in but:
+            put_back(transitions, job_row)
+    yield from transitions.conclude()

@@ -10,19 +10,19 @@ from trio.lowlevel import enable_ki_protection
 from actors.model import history
 from actors.model.errors import Contended, InDoubt, Rejected, StoreAway, StoreError
 from actors.model.work import Claim, Ending, Outcome
-from actors.store.jobs.finish import settle
+from actors.store.jobs.finish import finish
 from actors.store.store import Store
 from actors.worker.lease import Lease
-from actors.worker.stats import Tally
+from actors.worker.stats import Stats
 
 _GATHER_SECONDS = 0.01
 
 
 class Finalizer:
-    def __init__(self, store: Store, lease: Lease, tally: Tally, batch_limit: int) -> None:
+    def __init__(self, store: Store, lease: Lease, stats: Stats, batch_limit: int) -> None:
         self._store = store
         self._lease = lease
-        self._tally = tally
+        self._stats = stats
         self._batch_limit = batch_limit
         self._give_up_at = math.inf
         # Outcomes that keep trying must not take a connection each.
@@ -46,7 +46,7 @@ class Finalizer:
                     if not self._store.shares_commits:
                         await self._let_gather(outcomes)
                     batch = self._drain(first, outcomes)
-                    self._tally.add(batch)
+                    self._stats.add(batch)
                     try:
                         await self._write(batch, retry_on=StoreAway)
                     except Contended:
@@ -116,7 +116,7 @@ class Finalizer:
         while True:
             try:
                 async with self._aside if retry_on is StoreError else nullcontext():
-                    applied = await self._lease.call(settle, batch)
+                    applied = await self._lease.call(finish, batch)
                 break
             except retry_on as error:
                 if trio.current_time() > self._give_up_at:

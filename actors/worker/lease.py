@@ -22,7 +22,7 @@ _COMPLAIN_EVERY = 10.0
 
 class Lease:
     def __init__(self, store: Store, beat: float, timeout: float = 15.0) -> None:
-        self.held: set[Claim] = set()  # From claim to settle.
+        self.held: set[Claim] = set()  # From claim to finish.
         self._store = store
         self._timeout = timeout  # For a reply from the store, past which the connection is dropped.
         self._beat = beat

@@ -13,7 +13,7 @@ import trio
 from trio.lowlevel import enable_ki_protection
 
 from actors.model.errors import Contended
-from actors.model.outages import Pulse
+from actors.model.outages import OutageTracker
 from actors.model.validation import printable
 from actors.model.work import Claim, NewJob
 from actors.store import limits, workers
@@ -22,7 +22,7 @@ from actors.store.sql.dialects import Operation
 from actors.store.store import Store
 from actors.store.wakeups import Topic
 from actors.tasks.schedule import Schedule
-from actors.worker.handlers.context import Surroundings
+from actors.worker.handlers.context import WorkerContext
 from actors.worker.lease import Lease
 from actors.worker.settings import Settings
 
@@ -42,7 +42,7 @@ _SHORTEST_TIMEOUT = 2.0
 
 
 @dataclass
-class Upkeep:
+class Maintenance:
     store: Store
     lease: Lease
     settings: Settings
@@ -51,7 +51,7 @@ class Upkeep:
     _turn: trio.Lock = field(default_factory=trio.Lock)
 
     def __post_init__(self) -> None:
-        self._pulse = Pulse(self.settings.beat)
+        self._pulse = OutageTracker(self.settings.beat)
 
     async def _read(self, operation: Callable[..., Operation[T]], *args: Any) -> T:
         return await self.lease.insist(lambda: self._try(operation, *args, write=False))
@@ -92,7 +92,7 @@ class Upkeep:
                 )
                 self.stop_attempts(self.lease.held)
                 self.lease.begin(await self.lease.insist(register))
-                self.store.hints.ring([Topic.READY])
+                self.store.wakeups.ring([Topic.READY])
             await trio.sleep(self.store.every(beat))
 
     @enable_ki_protection
@@ -126,10 +126,10 @@ class Upkeep:
 
     @enable_ki_protection
     async def deliver_cancels(self) -> None:
-        with self.store.hints.listen(Topic.CANCEL) as hint:
+        with self.store.wakeups.listen(Topic.CANCEL) as wakeup:
             while True:
-                # A claim may be on its way to `held`, so a hint counts even if that is empty.
-                if await hint.wait(self.store.every(_POLL_SECONDS)) or self.lease.held:
+                # A claim may be on its way to `held`, so a wakeup counts even if that is empty.
+                if await wakeup.wait(self.store.every(_POLL_SECONDS)) or self.lease.held:
                     await self.store.pace(_CANCEL_SECONDS)
                     if cancelled := await self._read(workers.find_cancelled):
                         held = self.lease.held
@@ -138,9 +138,9 @@ class Upkeep:
 
     @enable_ki_protection
     async def fire_timers(self) -> None:
-        with self.store.hints.listen(Topic.TIMER) as hint:
+        with self.store.wakeups.listen(Topic.TIMER) as wakeup:
             while True:
-                hint.heard()
+                wakeup.heard()
                 waits = await self._read(timers.time_to_next)
                 done = [
                     await self._unless_locked(functools.partial(self._try, chore, write=True))
@@ -153,7 +153,7 @@ class Upkeep:
                 wait = min(max(each, 1e-6) if each > 0 else _PACE_SECONDS for each in waits)
                 due = trio.current_time() + min(wait, self.store.every(_POLL_SECONDS))
                 await self.store.pace(min(max(wait, 0.002), _PACE_SECONDS))
-                await hint.wait(due - trio.current_time())
+                await wakeup.wait(due - trio.current_time())
 
     @enable_ki_protection
     async def tick(self, schedule: Schedule, job: NewJob) -> None:
@@ -163,7 +163,7 @@ class Upkeep:
             await trio.sleep(min(max(wait, 1e-6), self.store.every(30.0)))
 
     @enable_ki_protection
-    async def store_progress(self, around: Surroundings) -> None:
+    async def store_progress(self, around: WorkerContext) -> None:
         while True:
             await around.reported.wait(math.inf)
             jobs = [around.reporting.pop() for _ in range(len(around.reporting))]

@@ -11,10 +11,10 @@ from actors.model.errors import Contended, StoreError
 from actors.model.states import CRASH_LIMIT, SUSPECT_CRASHES
 from actors.model.work import Claim
 from actors.store import workers
-from actors.store.claim.claim import Claimed, Request, Survey, claim, claim_on_news
-from actors.store.claim.fairness import Turns
+from actors.store.claim.claim import Claimed, ReadyLanes, Request, claim, claim_on_news
+from actors.store.claim.fairness import Fairness
 from actors.store.store import Store
-from actors.store.wakeups import Bell, Topic
+from actors.store.wakeups import Topic, Wakeup
 from actors.tasks.task import AnyTask
 from actors.worker.lease import Lease
 from actors.worker.messages import Allowance, Holds
@@ -48,9 +48,9 @@ class Scheduler:
         }
         self._in_flight: Counter[str] = Counter()
         self._suspect: tuple[Claim, float] | None = None  # With when it stops being watched.
-        self._turns = Turns()
+        self._turns = Fairness()
         self._waits_for_locks = True
-        self._wake = Bell()
+        self._wake = Wakeup()
         self._claiming = trio.CancelScope()
         self.batch = 0
 
@@ -68,8 +68,8 @@ class Scheduler:
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self._hear_allowances, allowances)
             nursery.start_soon(self._hear_freed, freed)
-            with holds, claimed, self._claiming, self._store.hints.listen(Topic.READY) as hint:
-                self._wake = hint
+            with holds, claimed, self._claiming, self._store.wakeups.listen(Topic.READY) as wakeup:
+                self._wake = wakeup
                 await self._keep_claiming(holds, claimed)
 
     @enable_ki_protection
@@ -92,7 +92,7 @@ class Scheduler:
     async def _keep_claiming(
         self, holds: trio.MemorySendChannel[Holds], claimed: trio.MemorySendChannel[list[Claim]]
     ) -> None:
-        survey: Survey | None = None
+        survey: ReadyLanes | None = None
         failures, idle_until = 0, -math.inf
         while True:
             idle = trio.current_time() < idle_until
@@ -153,7 +153,7 @@ class Scheduler:
             await self._lease.insist(lambda: self._lease.call(workers.undo_claim, request.token))
         await self._lease.back_off(error, failures)
 
-    def _request(self, survey: Survey | None) -> Request:
+    def _request(self, survey: ReadyLanes | None) -> Request:
         free = self._settings.concurrency - len(self._lease.held)
         return Request(
             self._lease.next_token(),

@@ -9,7 +9,7 @@ _RECENT = 1000
 _SAMPLED_PER_BATCH = 50
 
 
-class Tally:
+class Stats:
     def __init__(self) -> None:
         self._succeeded = self._failed = 0
         self._waits: deque[float] = deque(maxlen=_RECENT)

@@ -4,7 +4,7 @@
           ^-----------holds-----------'  ^------------------freed--------------------'
 
 Stopping the scheduler closes `claimed` and `holds`. Each actor ends when its input has closed and
-its work is done, and closes its own output. Upkeep goes on until the last outcome is written.
+its work is done, and closes its own output. Maintenance goes on until the last outcome is written.
 """
 
 import logging
@@ -28,21 +28,21 @@ from actors.tasks.task import AnyTask
 from actors.worker.dispatcher import SERVER_SLICE_SECONDS, SLICE_SECONDS, Dispatcher
 from actors.worker.finalizer import Finalizer
 from actors.worker.handlers.attempt import Attempts
-from actors.worker.handlers.context import Surroundings
+from actors.worker.handlers.context import WorkerContext
 from actors.worker.lease import Lease
-from actors.worker.maintenance import Upkeep
+from actors.worker.maintenance import Maintenance
 from actors.worker.messages import Allowance, Holds
 from actors.worker.rate_limiter import RateLimiter
 from actors.worker.scheduler import Scheduler
 from actors.worker.settings import Settings
-from actors.worker.stats import Tally
+from actors.worker.stats import Stats
 
 logger = logging.getLogger("actors")
 
 
 class Runtime:
     def __init__(
-        self, around: Surroundings, tasks: Mapping[str, AnyTask], settings: Settings
+        self, around: WorkerContext, tasks: Mapping[str, AnyTask], settings: Settings
     ) -> None:
         store = self._store = around.store
         self._around = around
@@ -53,7 +53,7 @@ class Runtime:
         ]
         self._ticks = {each.name: each.ticks for each in settings.schedules}
         self.lease = Lease(store, settings.beat, max(settings.lease, 5.0))
-        self._tally = Tally()
+        self._stats = Stats()
         self._limiter = RateLimiter(settings.pressure, store.every(2.0))
         self._scheduler = Scheduler(store, self.lease, tasks, settings, self._limiter.allowance)
         attempts = Attempts(tasks, settings.middleware, around)
@@ -61,7 +61,7 @@ class Runtime:
         self._dispatcher = Dispatcher(
             attempts, settings.concurrency, self._on_keyboard_interrupt, seconds
         )
-        self._finalizer = Finalizer(store, self.lease, self._tally, settings.finalize_batch)
+        self._finalizer = Finalizer(store, self.lease, self._stats, settings.finalize_batch)
         self._inputs: dict[str, tuple[Any, trio.MemoryReceiveChannel[Any]]] = {}
         self._keyboard_interrupt = self._interrupted = False
         self.drained = trio.Event()
@@ -93,8 +93,8 @@ class Runtime:
             "finalizer": (self._finalizer, outcomes),
         }
         with trio.CancelScope(shield=True):
-            async with trio.open_nursery() as upkeep:
-                self._start_upkeep(upkeep)
+            async with trio.open_nursery() as maintenance:
+                self._start_maintenance(maintenance)
                 async with trio.open_nursery() as actors:
                     actors.start_soon(self._limiter.run, holds, send_allowances)
                     actors.start_soon(
@@ -102,27 +102,27 @@ class Runtime:
                     )
                     actors.start_soon(self._dispatcher.run, claimed, send_outcomes)
                     actors.start_soon(self._finalizer.run, outcomes, send_freed)
-                upkeep.cancel_scope.cancel()
+                maintenance.cancel_scope.cancel()
             await self._retire()
         self.drained.set()
         if self._keyboard_interrupt:
             raise KeyboardInterrupt
 
-    def _start_upkeep(self, nursery: trio.Nursery) -> None:
-        upkeep = Upkeep(self._store, self.lease, self.settings, self._dispatcher.stop)
-        nursery.start_soon(upkeep.heartbeat, self._report, self._register_again)
-        nursery.start_soon(upkeep.store_progress, self._around)
+    def _start_maintenance(self, nursery: trio.Nursery) -> None:
+        maintenance = Maintenance(self._store, self.lease, self.settings, self._dispatcher.stop)
+        nursery.start_soon(maintenance.heartbeat, self._report, self._register_again)
+        nursery.start_soon(maintenance.store_progress, self._around)
         for loop in (
-            upkeep.report_stalls,
-            upkeep.rescue,
-            upkeep.deliver_cancels,
-            upkeep.fire_timers,
-            upkeep.prune,
-            upkeep.tidy,
+            maintenance.report_stalls,
+            maintenance.rescue,
+            maintenance.deliver_cancels,
+            maintenance.fire_timers,
+            maintenance.prune,
+            maintenance.tidy,
         ):
             nursery.start_soon(loop)
         for schedule, job in self._scheduled:
-            nursery.start_soon(upkeep.tick, schedule, job)
+            nursery.start_soon(maintenance.tick, schedule, job)
 
     def stop_claiming(self) -> None:
         self._scheduler.stop()
@@ -164,7 +164,7 @@ class Runtime:
 
     def _report(self) -> dict[str, Any]:
         capacity = self.settings.channel_capacity
-        return self._tally.report() | {
+        return self._stats.report() | {
             "running": len(self.lease.held),
             "pressure": dict(self._limiter.pressure),
             "min_priority": self._limiter.allowance.min_priority,

@@ -12,7 +12,7 @@ from actors.model.errors import ConfigError
 from actors.model.policy import build
 from actors.nurseries import unwrapped_nursery
 from actors.tasks.task import AnyTask
-from actors.worker.handlers.context import Surroundings
+from actors.worker.handlers.context import WorkerContext
 from actors.worker.settings import Settings, WorkerOptions, index_tasks
 from actors.worker.wiring import Runtime
 
@@ -63,7 +63,7 @@ async def open_worker(
         )
     settings: Settings = build(Settings, options)
     token = trio.lowlevel.current_trio_token()
-    around = Surroundings(
+    around = WorkerContext(
         client, client._store, client._codec, client._headers, settings.state, token
     )
     runtime = Runtime(around, index_tasks(tasks), settings)

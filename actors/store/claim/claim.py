@@ -1,4 +1,4 @@
-"""Claiming: choosing which jobs start now, admitting them through their gates, taking them."""
+"""Claiming: choosing which jobs start now, admitting them through their limiters, taking them."""
 
 import math
 import time
@@ -16,15 +16,15 @@ from actors.model.validation import MAX_COUNT, MAX_ID
 from actors.model.work import Claim, Origin
 from actors.store import workers
 from actors.store.claim import ready_index
-from actors.store.claim.fairness import Turns
-from actors.store.claim.ready_index import Lane, Line
-from actors.store.claim.scan import Search
-from actors.store.limits import Gates
+from actors.store.claim.fairness import Fairness
+from actors.store.claim.ready_index import KeyGroup, Lane
+from actors.store.claim.scan import Scan
+from actors.store.limits import Limiters
 from actors.store.sql.dialects import Operation
 from actors.store.transaction import Transaction
 from actors.store.wakeups import Topic
 
-# How many lanes a claim looks through when their jobs turn out to be locked or expired.
+# How many groups a claim looks through when their jobs turn out to be locked or expired.
 _FURTHEST = 512
 
 # The lock on the lease keeps a rescuer from evicting the worker and missing these jobs.
@@ -43,113 +43,117 @@ class Request:
     slots: int
     tasks: Collection[str]
     queues: Collection[str] | None = None
-    room_here: Mapping[str, int] = field(default_factory=dict)  # Tasks with max_in_flight.
+    capacity_here: Mapping[str, int] = field(default_factory=dict)  # Tasks with max_in_flight.
     held: Collection[Scope] = ()
     min_priority: int | None = None
     takes_suspect: bool = True
-    survey: "Survey | None" = None  # An earlier one, to use if it is still good.
+    survey: "ReadyLanes | None" = None  # An earlier one, to use if it is still good.
     waits_for_locks: bool = True
 
 
-class Survey(NamedTuple):
-    lines: list[Line]
+class ReadyLanes(NamedTuple):
+    lanes: list[Lane]
     good_until: float
 
 
 @dataclass
 class Claimed:
     slots: int
-    survey: Survey | None = None
+    survey: ReadyLanes | None = None
     claims: list[Claim] = field(default_factory=list)
     holds: dict[Scope, float] = field(default_factory=dict)  # Seconds until each may open.
     contended: bool = False
     locked_out: bool = False  # Of a limit, which another transaction holds.
 
 
-def claim_on_news(tx: Transaction, request: Request, turns: Turns) -> Operation[Claimed]:
+def claim_on_news(tx: Transaction, request: Request, turns: Fairness) -> Operation[Claimed]:
     """Claim only if this very transaction has freed slots of the worker, or made jobs ready."""
     worker = workers.worker_of(request.token)
     freed = sum(n for token, n in tx.settled.items() if workers.worker_of(token) == worker)
-    if freed or (request.slots and Topic.READY in tx.hints):
+    if freed or (request.slots and Topic.READY in tx.wakeups):
         return (yield from claim(tx, request, turns, freed))
     return Claimed(0)
 
 
-def claim(tx: Transaction, request: Request, turns: Turns, freed: int = 0) -> Operation[Claimed]:
+def claim(tx: Transaction, request: Request, turns: Fairness, freed: int = 0) -> Operation[Claimed]:
     slots = request.slots + freed
     survey = request.survey
-    if survey is None or tx.now >= survey.good_until or Topic.READY in tx.hints:
+    if survey is None or tx.now >= survey.good_until or Topic.READY in tx.wakeups:
         survey = yield from _survey(tx, request)
-    lines = survey.lines
+    lanes = survey.lanes
     claiming = _Claiming(tx, request, turns, Claimed(slots, survey))
     if request.held:
         held = request.held
-        lines = [
-            line
-            for line in lines
-            if (line.queue, "", "") not in held and ("", line.task, "") not in held
+        lanes = [
+            lane
+            for lane in lanes
+            if (lane.queue, "", "") not in held and ("", lane.task, "") not in held
         ]
-    if lines:
-        yield from claiming.run(lines)
+    if lanes:
+        yield from claiming.run(lanes)
     return claiming.result
 
 
-def _survey(tx: Transaction, request: Request) -> Operation[Survey]:
-    if Topic.READY in tx.hints:
-        yield from tx.write_counts()  # The survey finds lines by their counts.
+def _survey(tx: Transaction, request: Request) -> Operation[ReadyLanes]:
+    if Topic.READY in tx.wakeups:
+        yield from tx.write_counts()  # The survey finds lanes by their counts.
     started = time.perf_counter()
-    lines = [
-        line
-        for line in (yield from ready_index.survey())
-        if line.task in request.tasks and (request.queues is None or line.queue in request.queues)
+    lanes = [
+        lane
+        for lane in (yield from ready_index.survey())
+        if lane.task in request.tasks and (request.queues is None or lane.queue in request.queues)
     ]
-    # With many lines, or on PostgreSQL behind the index entries of claimed jobs, a survey is
+    # With many lanes, or on PostgreSQL behind the index entries of claimed jobs, a survey is
     # slow. Using it for a while keeps it to a small share of the time.
-    return Survey(lines, tx.now + min(40 * (time.perf_counter() - started), 1.0))
+    return ReadyLanes(lanes, tx.now + min(40 * (time.perf_counter() - started), 1.0))
 
 
 class _Offer(NamedTuple):
-    """A queue's share of the free slots, and its open lanes in the order of their turns."""
+    """A queue's share of the free slots, and its open groups in the order of their turns."""
 
     queue: str
     share: int
-    lanes: list[Lane]
-    depth: int  # How many jobs of each lane to look at first.
+    groups: list[KeyGroup]
+    depth: int  # How many jobs of each group to look at first.
     lifo: bool
-    cut_short: list[Line]  # Those that may have more open lanes than these.
+    cut_short: list[Lane]  # Those that may have more open groups than these.
 
 
 class _Claiming:
-    def __init__(self, tx: Transaction, request: Request, turns: Turns, result: Claimed) -> None:
+    def __init__(self, tx: Transaction, request: Request, turns: Fairness, result: Claimed) -> None:
         self.tx = tx
         self.request = request
         self.turns = turns
         self.result = result
-        self.gates = Gates(tx)
+        self.limiters = Limiters(tx)
         self.max_rank = MAX_COUNT if request.min_priority is None else -request.min_priority
-        self.search = Search(self.gates, turns, request.room_here, self.max_rank)
+        self.search = Scan(self.limiters, turns, request.capacity_here, self.max_rank)
         result.holds = self.search.holds
-        self.reach: dict[str, int] = {}  # For a queue whose first lanes had too little to give.
+        self.reach: dict[str, int] = {}  # For a queue whose first groups had too little to give.
 
-    def run(self, lines: list[Line]) -> Operation[None]:
-        names = [(line.queue, line.task) for line in lines]
-        if busy := (yield from self.gates.open(names, wait=self.request.waits_for_locks)):
+    def run(self, lanes: list[Lane]) -> Operation[None]:
+        names = [(lane.queue, lane.task) for lane in lanes]
+        if busy := (yield from self.limiters.open(names, wait=self.request.waits_for_locks)):
             self.result.locked_out = True
-            lines = [each for each in lines if busy.isdisjoint({(each.queue, ""), ("", each.task)})]
+            lanes = [each for each in lanes if busy.isdisjoint({(each.queue, ""), ("", each.task)})]
         if self.request.takes_suspect:
-            yield from self._take_suspect([line for line in lines if line.has_suspects])
-        queues: dict[str, list[Line]] = {}
+            yield from self._take_suspect([lane for lane in lanes if lane.has_suspects])
+        queues: dict[str, list[Lane]] = {}
         search = self.search
-        for line in lines:
-            if line.head and line.rank <= self.max_rank and search.is_open(search.gates_of(line)):
-                queues.setdefault(line.queue, []).append(line)
+        for lane in lanes:
+            if (
+                lane.head
+                and lane.rank <= self.max_rank
+                and search.is_open(search.limiters_of(lane))
+            ):
+                queues.setdefault(lane.queue, []).append(lane)
         while queues and (wanted := self.result.slots - len(self.result.claims)):
             yield from self._share_out(wanted, queues)
-        yield from self.gates.save()
+        yield from self.limiters.save()
 
-    def _share_out(self, wanted: int, queues: dict[str, list[Line]]) -> Operation[None]:
-        """Offer the slots to the queues by weight, and strike off the lines that have no more."""
-        weights = {queue: self.gates.policy(queue).weight for queue in queues}
+    def _share_out(self, wanted: int, queues: dict[str, list[Lane]]) -> Operation[None]:
+        """Offer the slots to the queues by weight, and strike off the lanes that have no more."""
+        weights = {queue: self.limiters.policy(queue).weight for queue in queues}
         per_weight = wanted / sum(weights.values())
         offers: list[_Offer] = []
         for queue in self.turns.queues_in_turn(queues):
@@ -165,58 +169,58 @@ class _Claiming:
                 filled.append(offer.queue)
             elif offer.cut_short and (reach := self.reach.get(offer.queue, 1)) < _FURTHEST:
                 queues[offer.queue], self.reach[offer.queue] = offer.cut_short, 8 * reach
-                self.search.pass_over(offer.lanes)
+                self.search.pass_over(offer.groups)
             else:
                 del queues[offer.queue]
         self.turns.charge(served, filled)
-        yield from self._take([lane for offer in offers for lane in offer.lanes if lane.taken])
+        yield from self._take([group for offer in offers for group in offer.groups if group.taken])
 
-    def _take_suspect(self, lines: list[Line]) -> Operation[None]:
-        for line in lines:
+    def _take_suspect(self, lanes: list[Lane]) -> Operation[None]:
+        for lane in lanes:
             admissible, _ = yield from self.search.sort_out(
-                line, (yield from ready_index.suspects(line))
+                lane, (yield from ready_index.suspects(lane))
             )
-            for lane in admissible:
-                yield from ready_index.peek_heads(self.tx, [lane])
-                if lane.ahead and lane.rank <= self.max_rank:
-                    lane.take(1)
-                    yield from self._take([lane])
+            for group in admissible:
+                yield from ready_index.peek_heads(self.tx, [group])
+                if group.ahead and group.rank <= self.max_rank:
+                    group.take(1)
+                    yield from self._take([group])
                     return
 
-    def _offer(self, queue: str, lines: list[Line], share: int) -> Operation[_Offer]:
-        found: list[Lane] = []
+    def _offer(self, queue: str, lanes: list[Lane], share: int) -> Operation[_Offer]:
+        found: list[KeyGroup] = []
         cut_short = []
-        for line in lines:
-            if self.search.is_open(gates := self.search.gates_of(line)):
-                most = min([share, *[gate.room for gate in gates]])
+        for lane in lanes:
+            if self.search.is_open(limiters := self.search.limiters_of(lane)):
+                most = min([share, *[limiter.capacity for limiter in limiters]])
                 most = max(most, min(most * self.reach.get(queue, 1), _FURTHEST))
-                own = yield from self.search.open_lanes(line, most)
+                own = yield from self.search.open_groups(lane, most)
                 found += own
-                if line.several and len(own) == most:
-                    cut_short.append(line)
-        if len(lines) > 1:  # Each line's own lanes come in turn already.
+                if lane.several and len(own) == most:
+                    cut_short.append(lane)
+        if len(lanes) > 1:  # Each lane's own groups come in turn already.
             self.turns.sort(queue, found)
-        # To merge lanes, it takes a look one job past the share of each.
-        depth = math.ceil(share / (len(found) or 1)) + (len(lines) > 1 and share > 1)
+        # To merge groups, it takes a look one job past the share of each.
+        depth = math.ceil(share / (len(found) or 1)) + (len(lanes) > 1 and share > 1)
         if depth > 1:
-            depth = min(depth, max((lane.room for lane in found), default=0))
-        return _Offer(queue, share, found, depth, self.gates.policy(queue).lifo, cut_short)
+            depth = min(depth, max((group.capacity for group in found), default=0))
+        return _Offer(queue, share, found, depth, self.limiters.policy(queue).lifo, cut_short)
 
     def _look_ahead(self, offers: list[_Offer]) -> Operation[None]:
-        alike: dict[tuple[int, bool], list[Lane]] = {}
+        alike: dict[tuple[int, bool], list[KeyGroup]] = {}
         for offer in offers:
-            for lane in offer.lanes if offer.lifo else ():
-                lane.edge = MAX_ID
-            if offer.lanes:
-                alike.setdefault((offer.depth, offer.lifo), []).extend(offer.lanes)
-        every = [lane for offer in offers for lane in offer.lanes]
-        if probing := [lane for lane in every for gate in lane.gates if gate.probing]:
+            for group in offer.groups if offer.lifo else ():
+                group.edge = MAX_ID
+            if offer.groups:
+                alike.setdefault((offer.depth, offer.lifo), []).extend(offer.groups)
+        every = [group for offer in offers for group in offer.groups]
+        if probing := [group for group in every for limiter in group.limiters if limiter.probing]:
             yield from ready_index.start_at_least_failed(probing)
         for (depth, lifo), found in alike.items():
-            if depth == 1 and not lifo and all(lane.line.several for lane in found):
+            if depth == 1 and not lifo and all(group.lane.several for group in found):
                 # The walk has just named the first job of each.
                 yield from ready_index.peek_heads(self.tx, found)
-                found = [lane for lane in found if not lane.ahead]
+                found = [group for group in found if not group.ahead]
             if found:
                 self.result.contended |= yield from ready_index.peek(
                     self.tx, found, depth, lifo=lifo
@@ -227,62 +231,70 @@ class _Claiming:
         queue, share, found, _, lifo, _ = offer
         wanted = share
         for _, equals in groupby(found, attrgetter("rank")):
-            ring = deque([list(group) for _, group in groupby(equals, attrgetter("key"))])
-            last: dict[str, Lane] = {}  # By task, and for the whole queue.
+            ring = deque([list(same_key) for _, same_key in groupby(equals, attrgetter("key"))])
+            last: dict[str, KeyGroup] = {}  # By task, and for the whole queue.
             tasks: set[str] = set()
             while wanted and ring:
-                group = ring.popleft()
-                first, count = group[0], 1 if ring else wanted
-                if count == len(group) == 1 and first.ahead and self.search.is_open(first.gates):
+                same_key = ring.popleft()
+                first, count = same_key[0], 1 if ring else wanted
+                if (
+                    count == len(same_key) == 1
+                    and first.ahead
+                    and self.search.is_open(first.limiters)
+                ):
                     got = first.take(1)
                 else:
                     got = yield from self._pick_oldest(
-                        group, count, wanted // (len(ring) + 1), lifo
+                        same_key, count, wanted // (len(ring) + 1), lifo
                     )
                 wanted -= got
                 if got == count:
-                    ring.append(group)
+                    ring.append(same_key)
                 # The key has had its turn in each task, whichever of them had the oldest job.
-                for lane in group if got else ():
-                    if lane.line.several:
-                        last[lane.line.task] = lane
-                    if lane.taken:
-                        last[""] = lane
-                        tasks.add(lane.line.task)
-            for task, lane in last.items():
-                yield from self.turns.pass_on(Scope(queue, task), lane, tasks)
+                for group in same_key if got else ():
+                    if group.lane.several:
+                        last[group.lane.task] = group
+                    if group.taken:
+                        last[""] = group
+                        tasks.add(group.lane.task)
+            for task, group in last.items():
+                yield from self.turns.pass_on(Scope(queue, task), group, tasks)
         return share - wanted
 
-    def _pick_oldest(self, group: list[Lane], count: int, depth: int, lifo: bool) -> Operation[int]:
+    def _pick_oldest(
+        self, same_key: list[KeyGroup], count: int, depth: int, lifo: bool
+    ) -> Operation[int]:
         """Admit up to `count` jobs of one key, in order across its tasks."""
         wanted = count
-        while wanted and (group := [lane for lane in group if self.search.is_open(lane.gates)]):
-            if empty := [lane for lane in group if not lane.ahead and not lane.drained]:
-                most = min(max(depth, wanted), max(lane.room for lane in empty))
+        while wanted and (
+            same_key := [group for group in same_key if self.search.is_open(group.limiters)]
+        ):
+            if empty := [group for group in same_key if not group.ahead and not group.drained]:
+                most = min(max(depth, wanted), max(group.capacity for group in empty))
                 yield from ready_index.peek(self.tx, empty, most, lifo=lifo)
-            if group := [lane for lane in group if lane.ahead]:
+            if same_key := [group for group in same_key if group.ahead]:
                 wanted -= ready_index.take_merged(
-                    group, min(wanted, *[lane.room for lane in group]), lifo
+                    same_key, min(wanted, *[group.capacity for group in same_key]), lifo
                 )
         return count - wanted
 
-    def _take(self, picked: list[Lane]) -> Operation[None]:
+    def _take(self, picked: list[KeyGroup]) -> Operation[None]:
         tx, token = self.tx, self.request.token
         origins: dict[int, Origin] = {}
-        for lane in picked:
-            line = lane.line
-            origin = Origin(line.queue, line.task, lane.key, token, tx.now)
-            for gate in lane.gates:
-                if gate.limits.cap:
+        for group in picked:
+            lane = group.lane
+            origin = Origin(lane.queue, lane.task, group.key, token, tx.now)
+            for limiter in group.limiters:
+                if limiter.limits.cap:
                     origin.limited = True
-                if gate.probing:
+                if limiter.probing:
                     origin.probe = True
-            for job in lane.taken:
+            for job in group.taken:
                 origins[job] = origin
-            tx.count(origin, "pending", "running", len(lane.taken))
+            tx.count(origin, "pending", "running", len(group.taken))
             # A survey that is used again then starts past the index entries of taken jobs.
-            if not line.several and line.head == lane.taken[0] < lane.taken[-1]:
-                line.head = lane.taken[-1] + 1
+            if not lane.several and lane.head == group.taken[0] < group.taken[-1]:
+                lane.head = group.taken[-1] + 1
         if not origins:
             return
         take = {"ids": origins, "token": token, "worker": workers.worker_of(token), "now": tx.now}

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from actors.model.limiter import Scope
 from actors.store.claim import ready_index
-from actors.store.claim.held_keys import Crowds
-from actors.store.claim.ready_index import Lane, Line
+from actors.store.claim.held_keys import HeldKeyCache
+from actors.store.claim.ready_index import KeyGroup, Lane
 from actors.store.sql.dialects import Operation
 
 _SCOPES_REMEMBERED, _RANKS_REMEMBERED = 2000, 8
@@ -24,16 +24,16 @@ class _Round(NamedTuple):
     newest: int  # The highest job id when it began.
     tasks: Set[str]  # Those that have had a turn in it.
 
-    def has_left(self, lane: Lane) -> bool:
+    def has_left(self, group: KeyGroup) -> bool:
         # A task that only ever has new keys to offer gets one turn all the same.
-        return self.last_key < lane.key and (
-            lane.head <= self.newest or lane.line.task not in self.tasks
+        return self.last_key < group.key and (
+            group.head <= self.newest or group.lane.task not in self.tasks
         )
 
 
-class Turns:
+class Fairness:
     def __init__(self) -> None:
-        self.crowds = Crowds()
+        self.crowds = HeldKeyCache()
         # Fair queueing: jobs by weight, on a scale whose present is `_level`.
         self._served: dict[str, float] = {}
         self._level = 0.0
@@ -51,30 +51,30 @@ class Turns:
         busy = [starts[queue] for queue in filled]
         self._level = min(busy) if busy else max(starts.values(), default=self._level)
 
-    def last_keys(self, line: Line) -> dict[int, str]:
-        rounds = self._rounds.get(Scope(line.queue, line.task), {})
+    def last_keys(self, lane: Lane) -> dict[int, str]:
+        rounds = self._rounds.get(Scope(lane.queue, lane.task), {})
         return {rank: each.last_key for rank, each in rounds.items()}
 
-    def sort(self, queue: str, found: list[Lane]) -> None:
-        """Put the lanes of several tasks in turn: those left in this round, then the next's."""
+    def sort(self, queue: str, found: list[KeyGroup]) -> None:
+        """Put the groups of several tasks in turn: those left in this round, then the next's."""
         rounds = self._rounds.get(Scope(queue), {})
         left = {(x.rank, x.key) for x in found if x.rank in rounds and rounds[x.rank].has_left(x)}
-        found.sort(key=lambda lane: (lane.rank, (lane.rank, lane.key) not in left, lane.key))
+        found.sort(key=lambda group: (group.rank, (group.rank, group.key) not in left, group.key))
 
-    def pass_on(self, scope: Scope, lane: Lane, tasks: Set[str]) -> Operation[None]:
-        """Note that the keys up to the lane's have had their turn, with jobs of these tasks."""
+    def pass_on(self, scope: Scope, group: KeyGroup, tasks: Set[str]) -> Operation[None]:
+        """Note that the keys up to the group's have had their turn, with jobs of these tasks."""
         rounds = self._rounds.get(scope, {})
         _put_last(self._rounds, scope, rounds, _SCOPES_REMEMBERED)
-        current = rounds.pop(lane.rank, None)
-        key: str | None = lane.key
-        if not current or lane.key <= current.last_key:
-            current = _Round(lane.key, max(lane.line.newest, lane.head), frozenset())
-        elif not current.has_left(lane):
+        current = rounds.pop(group.rank, None)
+        key: str | None = group.key
+        if not current or group.key <= current.last_key:
+            current = _Round(group.key, max(group.lane.newest, group.head), frozenset())
+        elif not current.has_left(group):
             # A queue's keys come sorted with those of this round first. A task's come as stored.
-            key = (yield from ready_index.skip_newer(lane, current.newest)) if scope.task else None
+            key = (yield from ready_index.skip_newer(group, current.newest)) if scope.task else None
         if key is not None:
             moved_on = _Round(key, current.newest, current.tasks | tasks)
-            _put_last(rounds, lane.rank, moved_on, _RANKS_REMEMBERED)
+            _put_last(rounds, group.rank, moved_on, _RANKS_REMEMBERED)
 
 
 def _put_last(recent: dict[Any, Any], key: object, value: object, most: int) -> None:

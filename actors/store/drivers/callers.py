@@ -85,8 +85,8 @@ def _bracketed(dialect: Dialect, work: Work[T], begin: list[str], end: list[str]
     tx = Transaction(dialect, now, borrowed=True)
     result = yield from work(tx)
     yield from tx.write_counts()
-    if dialect.concurrent and tx.hints:
-        yield f"NOTIFY {channel_of(schema)}, 'caller {' '.join(sorted(tx.hints))}'", {}
+    if dialect.concurrent and tx.wakeups:
+        yield f"NOTIFY {channel_of(schema)}, 'caller {' '.join(sorted(tx.wakeups))}'", {}
     for statement in end:
         yield statement, {}
     return result

@@ -5,7 +5,7 @@ from typing import Protocol, TypeVar
 
 from actors.store.sql.dialects import Dialect, Operation
 from actors.store.transaction import Transaction
-from actors.store.wakeups import Hints, Topic
+from actors.store.wakeups import Topic, Wakeups
 
 T = TypeVar("T")
 Work = Callable[[Transaction], Operation[T]]
@@ -26,5 +26,5 @@ class Driver(Protocol):
     def announce(self, topics: Collection[Topic]) -> None:
         """Tell other processes, soon and at best effort."""
 
-    async def relay_hints(self, hints: Hints) -> None:
-        """Ring `hints` for what other processes do, until cancelled."""
+    async def relay_wakeups(self, wakeups: Wakeups) -> None:
+        """Ring `wakeups` for what other processes do, until cancelled."""

@@ -12,7 +12,7 @@ import trio
 from actors.store.drivers.driver import Work
 from actors.store.drivers.sqlite.connection import DIALECT, explain, transact
 from actors.store.sql.dialects import Dialect
-from actors.store.wakeups import Hints, Topic
+from actors.store.wakeups import Topic, Wakeups
 
 T = TypeVar("T")
 
@@ -42,7 +42,7 @@ class MemoryDriver:
     def announce(self, topics: Collection[Topic]) -> None:
         """No other process can reach this database."""
 
-    async def relay_hints(self, hints: Hints) -> None:
+    async def relay_wakeups(self, wakeups: Wakeups) -> None:
         """No other process can reach this database."""
 
     def close(self) -> None:

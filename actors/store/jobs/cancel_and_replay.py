@@ -7,7 +7,7 @@ from actors.model.history import Failure
 from actors.model.states import FAILED, FINISHED, Phase, State
 from actors.store.jobs import dependencies
 from actors.store.jobs.enqueue import find_holders
-from actors.store.jobs.transitions import Ledger, Node
+from actors.store.jobs.transitions import JobRow, Transitions
 from actors.store.sql.dialects import Operation
 from actors.store.transaction import Transaction
 
@@ -25,10 +25,15 @@ Report = dict[int, bool | ActorsError]
 
 def cancel(tx: Transaction, ids: Sequence[int], state: str | None = None) -> Operation[Report]:
     """Cancel these jobs, or those of them that are still in `state`."""
-    ledger = Ledger(tx)
-    nodes = [node for node in (yield from ledger.load(ids)) if state in (None, node.state)]
-    report: Report = {node.id: ledger.condemn(node, State.CANCELLED, _BY_REQUEST) for node in nodes}
-    yield from ledger.conclude()
+    transitions = Transitions(tx)
+    job_rows = [
+        job_row for job_row in (yield from transitions.load(ids)) if state in (None, job_row.state)
+    ]
+    report: Report = {
+        job_row.id: transitions.request_end(job_row, State.CANCELLED, _BY_REQUEST)
+        for job_row in job_rows
+    }
+    yield from transitions.conclude()
     return report
 
 
@@ -48,39 +53,53 @@ def find_ties(
 
 
 def replay(tx: Transaction, ids: Sequence[int]) -> Operation[Report]:
-    ledger = Ledger(tx)
-    nodes = yield from ledger.load(sorted(ids))
-    report: Report = {node.id: node.state in FAILED for node in nodes}
-    nodes = [node for node in nodes if node.state in FAILED]
-    parent_ids = {each for node in nodes for each in (node.parent_id, node.root_id) if each}
-    parents = {node.id: node for node in (yield from ledger.load(parent_ids, roots_locked=True))}
-    keys = [(node.task, node.key, node.unique_key) for node in nodes if node.unique_key]
+    transitions = Transitions(tx)
+    job_rows = yield from transitions.load(sorted(ids))
+    report: Report = {job_row.id: job_row.state in FAILED for job_row in job_rows}
+    job_rows = [job_row for job_row in job_rows if job_row.state in FAILED]
+    parent_ids = {
+        each for job_row in job_rows for each in (job_row.parent_id, job_row.root_id) if each
+    }
+    parents = {
+        job_row.id: job_row
+        for job_row in (yield from transitions.load(parent_ids, roots_locked=True))
+    }
+    keys = [
+        (job_row.task, job_row.key, job_row.unique_key)
+        for job_row in job_rows
+        if job_row.unique_key
+    ]
     holders = {key: holder.id for key, holder in (yield from find_holders(keys)).items()}
 
-    for node in nodes:
-        if node.parent_id and not _takes_back(parents, node):
-            report[node.id] = ConfigError(
-                f"job {node.id} cannot run again by itself, since its parent has moved on; "
-                f"replay job {node.parent_id}"
+    for job_row in job_rows:
+        if job_row.parent_id and not _takes_back(parents, job_row):
+            report[job_row.id] = ConfigError(
+                f"job {job_row.id} cannot run again by itself, since its parent has moved on; "
+                f"replay job {job_row.parent_id}"
             )
-        elif node.unique_key:
-            holder = holders.setdefault((node.task, node.key, node.unique_key), node.id)
-            if holder != node.id:
-                report[node.id] = DuplicateJob(
-                    f"job {node.id} cannot be replayed: "
-                    f"job {holder} now holds its unique key {node.unique_key!r}"
+        elif job_row.unique_key:
+            holder = holders.setdefault((job_row.task, job_row.key, job_row.unique_key), job_row.id)
+            if holder != job_row.id:
+                report[job_row.id] = DuplicateJob(
+                    f"job {job_row.id} cannot be replayed: "
+                    f"job {holder} now holds its unique key {job_row.unique_key!r}"
                 )
 
-    blocked = yield from _check_dependencies(ledger, report)
-    for node in nodes:
-        if report[node.id] is True:
-            _revive(ledger, node, parents.get(node.parent_id or 0), blocked=node.id in blocked)
+    blocked = yield from _check_dependencies(transitions, report)
+    for job_row in job_rows:
+        if report[job_row.id] is True:
+            _revive(
+                transitions,
+                job_row,
+                parents.get(job_row.parent_id or 0),
+                blocked=job_row.id in blocked,
+            )
     yield _START_AFRESH, {"ids": [job for job, replays in report.items() if replays is True]}
-    yield from ledger.conclude()
+    yield from transitions.conclude()
     return report
 
 
-def _takes_back(above: dict[int, Node], child: Node) -> bool:
+def _takes_back(above: dict[int, JobRow], child: JobRow) -> bool:
     parent, root = above.get(child.parent_id or 0), above.get(child.root_id or 0)
     if parent is None or parent.first_child is None or child.id < parent.first_child:
         return False
@@ -90,7 +109,7 @@ def _takes_back(above: dict[int, Node], child: Node) -> bool:
     return parent.state == State.WAITING and not parent.verdict
 
 
-def _check_dependencies(ledger: Ledger, report: Report) -> Operation[set[int]]:
+def _check_dependencies(transitions: Transitions, report: Report) -> Operation[set[int]]:
     """Refuse jobs that would wait for a failed one. Returns those that have to wait."""
     edges = yield _OPEN_EDGES, {"ids": [job for job, replays in report.items() if replays is True]}
     states = yield from dependencies.states_of({need for _, need, _ in edges}, lock=True)
@@ -114,25 +133,29 @@ def _check_dependencies(ledger: Ledger, report: Report) -> Operation[set[int]]:
                 failed.append(job)
     for _, need, _ in edges:
         if states.get(need, State.DEAD) in FINISHED and report.get(need) is not True:
-            ledger.resolve(need, states.get(need, "gone"))
+            transitions.resolve(need, states.get(need, "gone"))
     return {job for job, _, _ in edges}
 
 
-def _revive(ledger: Ledger, node: Node, parent: Node | None, *, blocked: bool) -> None:
+def _revive(
+    transitions: Transitions, job_row: JobRow, parent: JobRow | None, *, blocked: bool
+) -> None:
     # Only a finalize step that failed by itself, and has all its children, picks up where it was.
-    gathered = node.phase == Phase.FINALIZE and node.children_failed == 0
-    if not (gathered and node.state == State.DEAD):
-        node.phase = Phase.RUN.value
-        node.first_child = node.children = node.children_left = node.children_failed = None
-    node.verdict = node.finished_at = None
-    node.failures = node.crashes = node.superseded = 0
-    node.run_at = ledger.tx.now
+    gathered = job_row.phase == Phase.FINALIZE and job_row.children_failed == 0
+    if not (gathered and job_row.state == State.DEAD):
+        job_row.phase = Phase.RUN.value
+        job_row.first_child = job_row.children = job_row.children_left = job_row.children_failed = (
+            None
+        )
+    job_row.verdict = job_row.finished_at = None
+    job_row.failures = job_row.crashes = job_row.superseded = 0
+    job_row.run_at = transitions.tx.now
     if blocked:
-        ledger.move(node, State.BLOCKED)
+        transitions.move(job_row, State.BLOCKED)
     else:
-        ledger.release(node)
+        transitions.release(job_row)
     if parent and parent.children_left:
         parent.children_left += 1
-        if not node.optional:
+        if not job_row.optional:
             parent.children_failed = (parent.children_failed or 1) - 1
-        ledger.touch(parent)
+        transitions.touch(parent)

@@ -10,7 +10,7 @@ from actors.model.records import EventKind
 from actors.model.states import Phase, State
 from actors.model.work import NewJob, Placement
 from actors.store.jobs import dependencies
-from actors.store.jobs.transitions import Ledger
+from actors.store.jobs.transitions import Transitions
 from actors.store.schema.migrate import HOLDS_KEY, reserve_ids
 from actors.store.sql.dialects import Operation, Rows
 from actors.store.transaction import Transaction
@@ -215,9 +215,9 @@ class _Batch:
         now = self.tx.now
         late = {key for key, each in holders.items() if each.expires_at and each.expires_at <= now}
         if late:
-            ledger = Ledger(self.tx)
-            ledger.expire((yield from ledger.load([holders[key].id for key in late])))
-            yield from ledger.conclude()
+            transitions = Transitions(self.tx)
+            transitions.expire((yield from transitions.load([holders[key].id for key in late])))
+            yield from transitions.conclude()
         if yielding := {*replaced, *late, *(key for key, each in holders.items() if each.verdict)}:
             holders = {key: holder for key, holder in holders.items() if key not in yielding}
             holders |= yield from find_holders(yielding, lock=True)
@@ -266,7 +266,7 @@ class _Batch:
                 tx.count(self.placements[entry], None, state)
         else:
             constant["state"], constant["run_at"] = "pending", tx.now
-            tx.hints.add(Topic.READY)
+            tx.wakeups.add(Topic.READY)
             if self.alike:
                 tx.count(placements[0], None, "pending", size)
             else:
@@ -291,9 +291,9 @@ class _Batch:
         run_at = now + (each.delay or 0.0) if each.run_at is None else each.run_at
         state = "blocked" if blocked else "scheduled" if run_at > now else "pending"
         if state == "pending":
-            self.tx.hints.add(Topic.READY)
+            self.tx.wakeups.add(Topic.READY)
         if state != "pending" or each.expires_in:
-            self.tx.hints.add(Topic.TIMER)
+            self.tx.wakeups.add(Topic.TIMER)
         return state, run_at, now + each.expires_in if each.expires_in else None
 
 

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from actors.model.limiter import Gate, HoldReason
+from actors.model.limiter import HoldReason, Limiter
 from actors.model.records import moment
 from actors.model.snapshot import (
     ActiveJob,
@@ -21,9 +21,9 @@ from actors.model.snapshot import (
 from actors.model.states import State
 from actors.model.validation import MAX_COUNT
 from actors.store.claim import ready_index
-from actors.store.claim.ready_index import Lane, Line
+from actors.store.claim.ready_index import KeyGroup, Lane
 from actors.store.jobs import dependencies, progress
-from actors.store.limits import Gates
+from actors.store.limits import Limiters
 from actors.store.sql.dialects import Operation
 from actors.store.transaction import STATE_SUMS, Transaction
 from actors.store.workers import worker_of
@@ -57,21 +57,21 @@ def take(tx: Transaction) -> Operation[Snapshot]:
     workers = tuple(_worker(tx.now, *row) for row in reports)
     alive = [row[5] for row, worker in zip(reports, workers, strict=True) if worker.alive]
 
-    lines = yield from ready_index.survey()
-    found: list[Lane] = []
-    for line in lines:
-        if line.several:
+    lanes = yield from ready_index.survey()
+    found: list[KeyGroup] = []
+    for lane in lanes:
+        if lane.several:
             found += yield from ready_index.walk(
-                tx, line, ready_index.FIRST, (MAX_COUNT, None), _MOST_ROWS
+                tx, lane, ready_index.FIRST, (MAX_COUNT, None), _MOST_ROWS
             )
-        elif line.head:
-            found.append(Lane(line, line.rank, line.key, line.head))
-    since = dict((yield _READY_SINCE, {"ids": [lane.edge for lane in found]}))
+        elif lane.head:
+            found.append(KeyGroup(lane, lane.rank, lane.key, lane.head))
+    since = dict((yield _READY_SINCE, {"ids": [group.edge for group in found]}))
     oldest = {(queue, task): due for queue, task, due in (yield _OVERDUE, {"now": tx.now})}
     overdue = list(oldest)
-    for lane in found:
-        name = lane.line.queue, lane.line.task
-        oldest[name] = min(oldest.get(name, tx.now), since.get(lane.edge, tx.now))
+    for group in found:
+        name = group.lane.queue, group.lane.task
+        oldest[name] = min(oldest.get(name, tx.now), since.get(group.edge, tx.now))
 
     running = [_active(*row) for row in (yield _RUNNING, {})]
     above = yield from dependencies.ancestors([job.id for job in running if job.parent_id])
@@ -87,7 +87,7 @@ def take(tx: Transaction) -> Operation[Snapshot]:
             LaneCounts(queue, task, _total([counts]), moment(oldest.get((queue, task))))
             for queue, task, *counts in rows
         ),
-        holds=(yield from _holds(tx, lines, found, overdue, workers)),
+        holds=(yield from _holds(tx, lanes, found, overdue, workers)),
         workers=workers,
         running=tuple(sorted(running, key=lambda job: job.id)),
         waiting=tuple(job for job in waiting if job.state == State.WAITING),
@@ -148,31 +148,41 @@ def _active(*row: Any) -> ActiveJob:
 
 def _holds(
     tx: Transaction,
-    lines: list[Line],
-    found: list[Lane],
+    lanes: list[Lane],
+    found: list[KeyGroup],
     overdue: list[tuple[str, str]],
     workers: Sequence[WorkerInfo],
 ) -> Operation[tuple[Hold, ...]]:
-    gates = Gates(tx)
-    yield from gates.open([(line.queue, line.task) for line in lines], lock=False)
-    yield from gates.open_keys("", [key for (key,) in (yield _PAUSED_KEYS, {})])
-    by_line: dict[tuple[str, str], list[Lane]] = {(x.queue, x.task): [] for x in lines}
-    for lane in found:
-        by_line[lane.line.queue, lane.line.task].append(lane)
+    limiters = Limiters(tx)
+    yield from limiters.open([(lane.queue, lane.task) for lane in lanes], lock=False)
+    yield from limiters.open_keys("", [key for (key,) in (yield _PAUSED_KEYS, {})])
+    by_lane: dict[tuple[str, str], list[KeyGroup]] = {(x.queue, x.task): [] for x in lanes}
+    for group in found:
+        by_lane[group.lane.queue, group.lane.task].append(group)
     holds: list[Hold] = []
-    for name in dict.fromkeys([*by_line, *overdue]):
-        holds += _unserved(*name, by_line.get(name, []), workers)
+    for name in dict.fromkeys([*by_lane, *overdue]):
+        holds += _unserved(*name, by_lane.get(name, []), workers)
     wide, keyed = [], []
-    for line in lines:
-        own = by_line[line.queue, line.task]
-        yield from gates.open_keys(line.task, {lane.key for lane in own})
-        wide += gates.of_line(line.queue, line.task)
-        keyed += [gate for lane in own for gate in gates.of_key(line.queue, line.task, lane.key)]
-    closed = {gate.scope: gate for gate in (*gates.paused(), *wide, *keyed) if gate.room <= 0}
+    for lane in lanes:
+        own = by_lane[lane.queue, lane.task]
+        yield from limiters.open_keys(lane.task, {group.key for group in own})
+        wide += limiters.of_lane(lane.queue, lane.task)
+        keyed += [
+            limiter
+            for group in own
+            for limiter in limiters.of_key(lane.queue, lane.task, group.key)
+        ]
+    closed = {
+        limiter.scope: limiter
+        for limiter in (*limiters.paused(), *wide, *keyed)
+        if limiter.capacity <= 0
+    }
     return (*holds, *map(_explain, list(closed.values())[:_MOST_ROWS]))
 
 
-def _unserved(queue: str, task: str, own: list[Lane], workers: Sequence[WorkerInfo]) -> list[Hold]:
+def _unserved(
+    queue: str, task: str, own: list[KeyGroup], workers: Sequence[WorkerInfo]
+) -> list[Hold]:
     able = [
         worker
         for worker in workers
@@ -184,21 +194,21 @@ def _unserved(queue: str, task: str, own: list[Lane], workers: Sequence[WorkerIn
         detail = "no worker knows this task and serves this queue"
         return [Hold(queue, task, None, HoldReason.NO_WORKER, None, detail)]
     floor = min(-MAX_COUNT if each.min_priority is None else each.min_priority for each in able)
-    if any(-lane.rank < floor for lane in own):
+    if any(-group.rank < floor for group in own):
         source, value = max(able[0].pressure.items(), key=lambda item: item[1])
         detail = f"{source} at {value:.0%} holds priorities below {floor}"
         return [Hold(queue, task, None, HoldReason.PRESSURE, None, detail)]
     return []
 
 
-def _explain(gate: Gate) -> Hold:
-    timed = gate.until < math.inf
+def _explain(limiter: Limiter) -> Hold:
+    timed = limiter.until < math.inf
     detail = {
         HoldReason.PAUSE: "paused",
         HoldReason.RETRY_AFTER: "a handler asked to wait",
         HoldReason.BREAKER: "breaker open" if timed else "breaker half-open, probing",
-        HoldReason.CAP: f"at its cap of {gate.limits.cap}",
-        HoldReason.RATE: f"rate {gate.limits.rate}",
-    }[gate.reason]
-    queue, task, key = (part or None for part in gate.scope)
-    return Hold(queue, task, key, gate.reason, moment(gate.until) if timed else None, detail)
+        HoldReason.CAP: f"at its cap of {limiter.limits.cap}",
+        HoldReason.RATE: f"rate {limiter.limits.rate}",
+    }[limiter.reason]
+    queue, task, key = (part or None for part in limiter.scope)
+    return Hold(queue, task, key, limiter.reason, moment(limiter.until) if timed else None, detail)

@@ -10,7 +10,7 @@ from actors.model.validation import MAX_ID
 from actors.model.work import NewJob, Placement
 from actors.store.jobs import dependencies
 from actors.store.jobs.enqueue import enqueue
-from actors.store.jobs.transitions import Ledger
+from actors.store.jobs.transitions import Transitions
 from actors.store.sql.dialects import Operation, Rows
 from actors.store.transaction import Transaction
 from actors.store.wakeups import Topic
@@ -47,16 +47,16 @@ def promote(tx: Transaction) -> Operation[bool]:
     if due := [each for (each,) in (yield _DUE, {"now": tx.now, "limit": _BATCH})]:
         for queue, task in (yield _PROMOTE, {"ids": due}):
             tx.count(Placement(queue, task), "scheduled", "pending")
-        tx.hints.add(Topic.READY)
+        tx.wakeups.add(Topic.READY)
     return bool(due)
 
 
 def expire(tx: Transaction) -> Operation[bool]:
-    ledger = Ledger(tx)
+    transitions = Transitions(tx)
     ids = [each for (each,) in (yield _EXPIRED, {"now": tx.now, "limit": _BATCH})]
-    ledger.expire(nodes := (yield from ledger.load(ids, wait=False)))
-    yield from ledger.conclude()
-    return bool(nodes)
+    transitions.expire(job_rows := (yield from transitions.load(ids, wait=False)))
+    yield from transitions.conclude()
+    return bool(job_rows)
 
 
 def check_edges(tx: Transaction) -> Operation[bool]:
@@ -67,11 +67,11 @@ def check_edges(tx: Transaction) -> Operation[bool]:
     busy = yield from dependencies.states_of(needs - states.keys(), lock=False)
     if checked := [(job, need) for job, need in edges if need not in busy]:
         yield _CHECK, {"rows": Rows.of("job_id needs", checked)}
-    ledger = Ledger(tx)
+    transitions = Transitions(tx)
     for need in needs - busy.keys():
         if states.get(need) in FINISHED or need not in states:
-            ledger.resolve(need, states.get(need, "gone"))
-    yield from ledger.conclude()
+            transitions.resolve(need, states.get(need, "gone"))
+    yield from transitions.conclude()
     return bool(checked)
 
 

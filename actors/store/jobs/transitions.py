@@ -1,6 +1,6 @@
 """The one place where a job's end is decided and passed on to its parent, children and dependents.
 
-A ledger locks and loads the jobs it needs, changes them in memory, and writes them back at once.
+A transitions locks and loads the jobs it needs, changes them in memory, and writes them back at once.
 Cascades of any depth therefore take a few statements and no recursion.
 """
 
@@ -19,7 +19,7 @@ from actors.store.wakeups import Topic
 
 
 @dataclass(slots=True)
-class Node:
+class JobRow:
     """A locked job."""
 
     queue: str
@@ -55,7 +55,7 @@ class Node:
 Ended = tuple[int, str, int, int]
 
 
-_NAMES = [each.name for each in fields(Node)]
+_NAMES = [each.name for each in fields(JobRow)]
 _LOADED, _WRITTEN = _NAMES[:-1], _NAMES[_NAMES.index("id") :]
 _written = operator.attrgetter(*_WRITTEN)
 
@@ -91,13 +91,15 @@ _STILL_BLOCKED = """
 _TOO_LATE = Failure("Expired", "it expired before it started")
 
 
-class Ledger:
+class Transitions:
     def __init__(self, tx: Transaction) -> None:
         self.tx = tx
-        self._nodes: dict[int, Node] = {}
+        self._job_rows: dict[int, JobRow] = {}
         self._roots: set[int] = set()
-        self._changed: dict[int, Node] = {}
-        self._felled: list[Node] = []  # Parents whose descendants are yet to be cancelled.
+        self._changed: dict[int, JobRow] = {}
+        self._parents_to_cancel: list[
+            JobRow
+        ] = []  # Parents whose descendants are yet to be cancelled.
         self._successors: list[int] = []  # Jobs that ended while they may have followed another.
         self._ended: list[Ended] = []  # Jobs whose parents are yet to hear.
         self._resolved: dict[int, str] = {}  # Jobs whose dependents are yet to hear.
@@ -110,110 +112,114 @@ class Ledger:
 
     def load(
         self, ids: Collection[int], *, roots_locked: bool = False, wait: bool = True
-    ) -> Operation[list[Node]]:
+    ) -> Operation[list[JobRow]]:
         """Those of these jobs that exist and, unless it may `wait`, that nobody else has locked."""
-        missing = sorted({each for each in ids if each not in self._nodes})
+        missing = sorted({each for each in ids if each not in self._job_rows})
         if missing and self.tx.dialect.concurrent and not roots_locked:
             yield from self.lock_roots([root for (root,) in (yield _ROOTS, {"ids": missing})])
         for chunk in chunks(missing):
             for row in (yield _LOAD + ("{lock}" if wait else "{skip}"), {"ids": chunk}):
-                node = Node(*row)
-                self._nodes[node.id] = node
-        return [self._nodes[each] for each in ids if each in self._nodes]
+                job_row = JobRow(*row)
+                self._job_rows[job_row.id] = job_row
+        return [self._job_rows[each] for each in ids if each in self._job_rows]
 
-    def touch(self, node: Node) -> None:
-        self._changed[node.id] = node
+    def touch(self, job_row: JobRow) -> None:
+        self._changed[job_row.id] = job_row
 
-    def move(self, node: Node, state: State) -> None:
-        assert (node.state, state) in TRANSITIONS, (node.state, state)
-        self.tx.count(node, node.state, state)
-        node.state, node.token = str(state), None
-        self._changed[node.id] = node
+    def move(self, job_row: JobRow, state: State) -> None:
+        assert (job_row.state, state) in TRANSITIONS, (job_row.state, state)
+        self.tx.count(job_row, job_row.state, state)
+        job_row.state, job_row.token = str(state), None
+        self._changed[job_row.id] = job_row
 
-    def requeue(self, node: Node, delay: float = 0.0) -> None:
-        node.run_at = self.tx.now + delay
-        self.release(node)
+    def requeue(self, job_row: JobRow, delay: float = 0.0) -> None:
+        job_row.run_at = self.tx.now + delay
+        self.release(job_row)
 
-    def release(self, node: Node) -> None:
+    def release(self, job_row: JobRow) -> None:
         """Make the job ready, as of its `run_at`."""
-        later = node.run_at > self.tx.now
-        self.move(node, State.SCHEDULED if later else State.PENDING)
-        self.tx.hints.add(Topic.TIMER if later else Topic.READY)
+        later = job_row.run_at > self.tx.now
+        self.move(job_row, State.SCHEDULED if later else State.PENDING)
+        self.tx.wakeups.add(Topic.TIMER if later else Topic.READY)
 
-    def note(self, node: Node, failure: Failure) -> None:
-        node.errors = history.append(node.errors, failure, node.failures, node.phase, self.tx.now)
+    def note(self, job_row: JobRow, failure: Failure) -> None:
+        job_row.errors = history.append(
+            job_row.errors, failure, job_row.failures, job_row.phase, self.tx.now
+        )
 
-    def condemn(self, node: Node, verdict: State, reason: Failure | None) -> bool:
+    def request_end(self, job_row: JobRow, verdict: State, reason: Failure | None) -> bool:
         """Decide that the job will not complete. False if its end was decided already."""
-        if node.verdict or node.state in FINISHED:
+        if job_row.verdict or job_row.state in FINISHED:
             return False
-        node.verdict = verdict.value
-        self._changed[node.id] = node
+        job_row.verdict = verdict.value
+        self._changed[job_row.id] = job_row
         if reason:
-            self.note(node, reason)
-        if node.state == State.RUNNING:
-            self.tx.hints.add(Topic.CANCEL)
-        elif node.children_left:
-            self._felled.append(node)
+            self.note(job_row, reason)
+        if job_row.state == State.RUNNING:
+            self.tx.wakeups.add(Topic.CANCEL)
+        elif job_row.children_left:
+            self._parents_to_cancel.append(job_row)
         else:
-            self.close(node)
+            self.close(job_row)
         return True
 
-    def expire(self, nodes: Iterable[Node]) -> None:
+    def expire(self, job_rows: Iterable[JobRow]) -> None:
         """Cancel those that were to start by now."""
-        for node in nodes:
-            if node.expires_at is not None and node.expires_at <= self.tx.now:
-                self.condemn(node, State.CANCELLED, _TOO_LATE)
+        for job_row in job_rows:
+            if job_row.expires_at is not None and job_row.expires_at <= self.tx.now:
+                self.request_end(job_row, State.CANCELLED, _TOO_LATE)
 
-    def fail(self, node: Node, verdict: State, reason: Failure | None = None) -> None:
+    def fail(self, job_row: JobRow, verdict: State, reason: Failure | None = None) -> None:
         """End a job whose attempt is over, unless it was cancelled meanwhile: that stands."""
-        if not node.verdict:
-            node.verdict = verdict.value
+        if not job_row.verdict:
+            job_row.verdict = verdict.value
             if reason:
-                self.note(node, reason)
-        self.close(node)
+                self.note(job_row, reason)
+        self.close(job_row)
 
-    def close(self, node: Node) -> None:
+    def close(self, job_row: JobRow) -> None:
         """Carry out the verdict on a job of which nothing runs, after its abort step if any."""
-        assert node.verdict
-        if node.has_abort and node.phase == Phase.FINALIZE:
-            node.phase, node.failures, node.crashes = Phase.ABORT.value, 0, 0
-            if node.state == State.PENDING:
-                self.touch(node)
+        assert job_row.verdict
+        if job_row.has_abort and job_row.phase == Phase.FINALIZE:
+            job_row.phase, job_row.failures, job_row.crashes = Phase.ABORT.value, 0, 0
+            if job_row.state == State.PENDING:
+                self.touch(job_row)
             else:
-                self.requeue(node)
+                self.requeue(job_row)
         else:
-            self._end(node, State(node.verdict))
+            self._end(job_row, State(job_row.verdict))
 
-    def gather(self, node: Node) -> None:
+    def gather(self, job_row: JobRow) -> None:
         """Move on a waiting parent that has no unfinished child."""
-        if node.verdict:
-            self.close(node)
-        elif node.children_failed:
-            reason = Failure("ChildFailed", f"{node.children_failed} of its children failed")
-            self.fail(node, State.DEAD, reason)
-        elif node.has_finalize:
-            self.requeue(node)
+        if job_row.verdict:
+            self.close(job_row)
+        elif job_row.children_failed:
+            reason = Failure("ChildFailed", f"{job_row.children_failed} of its children failed")
+            self.fail(job_row, State.DEAD, reason)
+        elif job_row.has_finalize:
+            self.requeue(job_row)
         else:
-            self._end(node, State.COMPLETED)
+            self._end(job_row, State.COMPLETED)
 
-    def _end(self, node: Node, state: State) -> None:
-        if node.unique_key and node.state == State.BLOCKED:
-            self._successors.append(node.id)
-        self.move(node, state)
-        node.finished_at, node.expires_at = self.tx.now, None
+    def _end(self, job_row: JobRow, state: State) -> None:
+        if job_row.unique_key and job_row.state == State.BLOCKED:
+            self._successors.append(job_row.id)
+        self.move(job_row, state)
+        job_row.finished_at, job_row.expires_at = self.tx.now, None
         if state.value in self.tx.wanted:
-            cause = None if state == State.COMPLETED else history.cause_of_end(node.errors)
-            self.tx.record(EventKind(state), node.id, node, error=cause and str(cause))
-        parent = node.parent_id
-        self.announce([node.id], state, [(node.id, state, parent, node.optional)] if parent else [])
+            cause = None if state == State.COMPLETED else history.cause_of_end(job_row.errors)
+            self.tx.record(EventKind(state), job_row.id, job_row, error=cause and str(cause))
+        parent = job_row.parent_id
+        self.announce(
+            [job_row.id], state, [(job_row.id, state, parent, job_row.optional)] if parent else []
+        )
 
     def announce(self, ids: Collection[int], state: State, children: list[Ended]) -> None:
         """Pass on the end of these jobs. `children` are those of them that have a parent."""
         self._ended += children
         self._resolved.update(dict.fromkeys(ids, state))
         self.tx.ended += ids
-        self.tx.hints.add(Topic.ENDED)
+        self.tx.wakeups.add(Topic.ENDED)
 
     def resolve(self, job_id: int, state: str) -> None:
         """Tell the dependents of a job that ended, or vanished, before their edges were seen."""
@@ -222,8 +228,8 @@ class Ledger:
     def conclude(self) -> Operation[None]:
         """Follow every consequence, then write all changes."""
         climbed = False
-        while self._felled or self._ended or self._resolved:
-            if self._felled:
+        while self._parents_to_cancel or self._ended or self._resolved:
+            if self._parents_to_cancel:
                 yield from self._cancel_descendants()
             elif self._ended:
                 yield from self._tell_parents(load_ancestors=climbed)
@@ -236,21 +242,21 @@ class Ledger:
             yield _RETURN_KEYS, {"ids": [each for (each,) in followed]}
 
     def _cancel_descendants(self) -> Operation[None]:
-        rows = yield _DESCENDANTS, {"ids": [node.id for node in self._felled]}
-        for node in (yield from self.load([each for (each,) in rows], roots_locked=True)):
-            reason = Failure("Cancelled", f"its parent, job {node.parent_id}, will not complete")
-            self.condemn(node, State.CANCELLED, reason)
+        rows = yield _DESCENDANTS, {"ids": [job_row.id for job_row in self._parents_to_cancel]}
+        for job_row in (yield from self.load([each for (each,) in rows], roots_locked=True)):
+            reason = Failure("Cancelled", f"its parent, job {job_row.parent_id}, will not complete")
+            self.request_end(job_row, State.CANCELLED, reason)
         # Those among them that are parents had their descendants in the same list.
-        self._felled = []
+        self._parents_to_cancel = []
 
     def _tell_parents(self, *, load_ancestors: bool) -> Operation[None]:
         ended, self._ended = self._ended, []
-        parents = {parent for _, _, parent, _ in ended} - self._nodes.keys()
+        parents = {parent for _, _, parent, _ in ended} - self._job_rows.keys()
         if parents and load_ancestors:
             parents |= {parent for _, parent in (yield from dependencies.ancestors(parents))}
         yield from self.load(parents, roots_locked=True)
         for child, state, parent_id, optional in ended:
-            parent = self._nodes.get(parent_id)
+            parent = self._job_rows.get(parent_id)
             # A child that was replayed after its parent ended has nobody waiting for it.
             if not parent or not parent.children_left:
                 continue
@@ -259,7 +265,7 @@ class Ledger:
             if state != State.COMPLETED and not optional:
                 parent.children_failed = (parent.children_failed or 0) + 1
                 reason = Failure("ChildFailed", f"its child, job {child}, is {state}")
-                if parent.fail_fast and self.condemn(parent, State.DEAD, reason):
+                if parent.fail_fast and self.request_end(parent, State.DEAD, reason):
                     continue
             if not parent.children_left:
                 self.gather(parent)
@@ -277,16 +283,18 @@ class Ledger:
         doomed = (yield from dependencies.dependents(failed, strict=True)) if failed else ()
         yield from self.load(freed | {job for _, job in doomed})
         for need, job in doomed:
-            if (node := self._nodes.get(job)) and node.state == State.BLOCKED:
+            if (job_row := self._job_rows.get(job)) and job_row.state == State.BLOCKED:
                 state = resolved.get(need, State.CANCELLED)
                 reason = Failure("DependencyFailed", f"it depends on job {need}, which is {state}")
-                self.condemn(node, State.CANCELLED, reason)
-        blocked = [node for node in (yield from self.load(freed)) if node.state == State.BLOCKED]
+                self.request_end(job_row, State.CANCELLED, reason)
+        blocked = [
+            job_row for job_row in (yield from self.load(freed)) if job_row.state == State.BLOCKED
+        ]
         if blocked:
             # Read only now that the jobs are locked: another transaction may meet the last edge.
-            rows = Rows(len(blocked), id=[node.id for node in blocked])
+            rows = Rows(len(blocked), id=[job_row.id for job_row in blocked])
             still = {each for (each,) in (yield _STILL_BLOCKED, {"rows": rows})}
-            for node in blocked:
-                if node.id not in still:
-                    node.run_at = max(node.run_at, self.tx.now)
-                    self.release(node)
+            for job_row in blocked:
+                if job_row.id not in still:
+                    job_row.run_at = max(job_row.run_at, self.tx.now)
+                    self.release(job_row)

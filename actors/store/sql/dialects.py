@@ -304,5 +304,5 @@ def chunks(items: Sequence[T], size: int = 5000) -> Generator[Sequence[T], None,
 
 
 def channel_of(tables_schema: str) -> str:
-    """The channel on which PostgreSQL carries hints for the tables in this schema."""
+    """The channel on which PostgreSQL carries wakeups for the tables in this schema."""
     return f"actors_{zlib.crc32(tables_schema.encode()):x}"

@@ -21,7 +21,7 @@ from actors.tasks.call import prepare, with_headers
 from actors.tasks.signals import GiveUp, RetryAfter, Snooze
 from actors.tasks.task import AnyTask
 from actors.worker.handlers.children import Children
-from actors.worker.handlers.context import JobContext, Surroundings
+from actors.worker.handlers.context import JobContext, WorkerContext
 from actors.worker.handlers.in_thread import Threads
 from actors.worker.settings import Middleware
 
@@ -39,7 +39,7 @@ class Attempts:
         self,
         tasks: Mapping[str, AnyTask],
         middleware: Sequence[Middleware],
-        surroundings: Surroundings,
+        surroundings: WorkerContext,
     ) -> None:
         self._tasks = tasks
         self._middleware = middleware

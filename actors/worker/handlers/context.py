@@ -16,7 +16,7 @@ from actors.model.records import Progress, moment
 from actors.model.states import Phase
 from actors.model.work import Claim
 from actors.store.store import Store
-from actors.store.wakeups import Bell
+from actors.store.wakeups import Wakeup
 from actors.tasks.call import Call, list_calls
 from actors.tasks.codec import Codec
 
@@ -29,7 +29,7 @@ current: ContextVar["JobContext"] = ContextVar("actors.current_job")
 
 
 @dataclass
-class Surroundings:
+class WorkerContext:
     """What all the attempts of one worker share."""
 
     client: "Client"
@@ -39,7 +39,7 @@ class Surroundings:
     state: Sequence[object]
     token: trio.lowlevel.TrioToken
     reporting: set["JobContext"] = field(default_factory=set)  # With progress not yet stored.
-    reported: Bell = field(default_factory=Bell)
+    reported: Wakeup = field(default_factory=Wakeup)
 
 
 class _SpawnCall(NamedTuple):
@@ -55,7 +55,7 @@ class JobContext:
     _children: Sequence[_SpawnCall] = ()
     _returned = False
 
-    def __init__(self, claim: Claim, surroundings: Surroundings) -> None:
+    def __init__(self, claim: Claim, surroundings: WorkerContext) -> None:
         self._claim = claim
         self._surroundings = surroundings
 

@@ -29,7 +29,7 @@ from actors.store.sql.dialects import (
     drive_async,
 )
 from actors.store.transaction import Transaction
-from actors.store.wakeups import Bell, Hints, Topic
+from actors.store.wakeups import Topic, Wakeup, Wakeups
 
 T = TypeVar("T")
 
@@ -118,7 +118,7 @@ class PostgresDriver:
         self._channel: str | None = None
         self._name = uuid.uuid4().hex
         self._unannounced: set[Topic] = set()
-        self._announcing = Bell()
+        self._announcing = Wakeup()
 
     async def _within(self, scope: trio.CancelScope, coroutine: Coroutine[Any, Any, T]) -> T:
         try:
@@ -230,26 +230,26 @@ class PostgresDriver:
             self._channel = channel_of(schema)
         return self._channel
 
-    async def relay_hints(self, hints: Hints) -> None:
+    async def relay_wakeups(self, wakeups: Wakeups) -> None:
         def hear(connection: object, pid: int, channel: str, payload: str) -> None:
             sender, *topics = payload.split(" ")
             if sender != self._name:
-                hints.ring(topic for topic in Topic if topic in topics)
+                wakeups.ring(topic for topic in Topic if topic in topics)
 
         for failures in itertools.count(1):
             with contextlib.suppress(StoreError):
-                await self._listen(hints, hear)
+                await self._listen(wakeups, hear)
                 return
             await trio.sleep(full_jitter(failures, 0.05, 2.0))
 
-    async def _listen(self, hints: Hints, hear: Any) -> None:
+    async def _listen(self, wakeups: Wakeups, hear: Any) -> None:
         session = await self._connect()
         try:
             if session.pooled:
                 return  # A pooler would give the subscription to whoever is next.
             call = session.connection.add_listener(await self._find_channel(session), hear)
             await self._within(trio.move_on_after(_PING_SECONDS), call)
-            hints.ring()
+            wakeups.ring()
             # A connection can go silent without closing. Only asking it shows that.
             while True:
                 await trio.sleep(_PING_SECONDS)

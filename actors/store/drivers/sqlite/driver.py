@@ -22,7 +22,7 @@ from actors.store.drivers.sqlite.guard import Guard
 from actors.store.schema import migrate
 from actors.store.sql.dialects import Dialect
 from actors.store.store import PATIENCE
-from actors.store.wakeups import Hints, Topic
+from actors.store.wakeups import Topic, Wakeups
 
 T = TypeVar("T")
 
@@ -161,7 +161,7 @@ class SqliteDriver:
     def announce(self, topics: Collection[Topic]) -> None:
         """Other processes see the commit itself."""
 
-    async def relay_hints(self, hints: Hints) -> None:
+    async def relay_wakeups(self, wakeups: Wakeups) -> None:
         token, stop = trio.lowlevel.current_trio_token(), threading.Event()
 
         def watch() -> None:
@@ -173,7 +173,7 @@ class SqliteDriver:
                         version = self._connection.execute("PRAGMA data_version").fetchall()
                         if version != seen:
                             seen = version
-                            token.run_sync_soon(hints.ring)
+                            token.run_sync_soon(wakeups.ring)
                 time.sleep(_WATCH_SECONDS)
 
         watcher = threading.Thread(target=watch, name="actors-watch", daemon=True)
