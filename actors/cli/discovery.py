@@ -3,9 +3,7 @@
 import contextlib
 import functools
 import gc
-import os
 import sys
-import sysconfig
 from collections import deque
 from collections.abc import Iterator
 from types import (
@@ -19,15 +17,10 @@ from types import (
 from typing import Any
 
 import actors
+from actors.tracebacks import LIBRARIES
 
 AnyTask = actors.Task[..., Any, Any]
 
-# How the file names of code that is not the user's own begin.
-LIBRARIES = (
-    "<",
-    os.path.dirname(actors.__file__) + os.sep,
-    *map(sysconfig.get_path, ("stdlib", "purelib", "platlib")),
-)
 _COLLECTIONS = (list, tuple, set, frozenset, deque)
 
 

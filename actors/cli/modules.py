@@ -4,14 +4,14 @@ import difflib
 import importlib
 import os
 import sys
-import traceback
 from collections.abc import Iterable
 from pathlib import Path
 from types import ModuleType
 
-from actors.cli.discovery import LIBRARIES, find_tasks
 from actors.cli.discovery import AnyTask as AnyTask
-from actors.cli.exits import Failure, sole
+from actors.cli.discovery import find_tasks
+from actors.cli.exits import Failure
+from actors.tracebacks import located
 
 
 def import_target(target: str) -> tuple[ModuleType, str]:
@@ -48,15 +48,6 @@ def _locate(path: str) -> tuple[str, str]:
         path = str(file.relative_to(root))
     dotted = os.path.normpath(path).removesuffix(".py").replace(os.sep, ".")
     return str(root), dotted.removesuffix(".__init__")
-
-
-def located(raised: BaseException) -> str:
-    """An error in users' code on one line, with the last place in that code that it passed."""
-    error = sole(raised)
-    frames = traceback.extract_tb(error.__traceback__)
-    own = [frame for frame in frames if not frame.filename.startswith(LIBRARIES)]
-    place = f" ({own[-1].filename}, line {own[-1].lineno})" if own else ""
-    return f"{type(error).__name__}: {error}{place}"
 
 
 def tasks_in(module: ModuleType) -> dict[str, AnyTask]:
