@@ -14,10 +14,10 @@ PYTHONS = nox.project.python_versions(PROJECT)
 
 # What a new Python is most likely to break: asyncio's insides, annotations and the first program.
 SMOKE_TESTS = [
-    "tests/test_host_asyncio.py",
-    "tests/test_tasks.py",
-    "tests/test_transactions.py",
-    "tests/test_examples_checksum.py",
+    "tests/store/test_host_asyncio.py",
+    "tests/tasks/test_tasks.py",
+    "tests/client/test_transactions.py",
+    "tests/docs/test_examples_checksum.py",
 ]
 
 

@@ -4,8 +4,8 @@ import sys
 
 import pytest
 
-from tests import test_docs
 from tests.compat.release import released
+from tests.docs import test_docs
 
 
 def changed_programs():

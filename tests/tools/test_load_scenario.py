@@ -16,7 +16,7 @@ from actors.load import parse_scenario, read_scenario
 from actors.load.producers import arrivals
 from actors.load.scenario import Producer, RunTime
 
-EXAMPLES = sorted((Path(__file__).parent.parent / "examples" / "load").glob("*.toml"))
+EXAMPLES = sorted((Path(__file__).parents[2] / "examples" / "load").glob("*.toml"))
 BASE = '[[producers]]\ntasks = "mail"\ncount = 1\n[tasks.mail]\n'
 fuzz = settings(max_examples=200, deadline=None, suppress_health_check=list(HealthCheck))
 

@@ -29,7 +29,7 @@ async def test_calling_a_task_runs_the_function():
 
 def test_the_default_policy():
     policy = add.policy
-    assert policy.name == add.name == "tests.test_tasks.add"
+    assert policy.name == add.name == "tests.tasks.test_tasks.add"
     assert (policy.queue, policy.priority, policy.fail_fast) == ("default", 0, True)
     assert policy.timeout is None
     assert policy.retry == actors.Retry(
@@ -70,7 +70,7 @@ def test_the_decorator_takes_exactly_the_fields_of_the_policy():
     ],
 )
 def test_a_bad_policy_names_the_task_and_the_option(option, value):
-    with pytest.raises(actors.ConfigError, match=rf"'tests\.test_tasks\.plain'.*{option}="):
+    with pytest.raises(actors.ConfigError, match=rf"'tests\.tasks\.test_tasks\.plain'.*{option}="):
         actors.task(**{option: value})(plain)
 
 

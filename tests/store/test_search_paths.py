@@ -9,9 +9,9 @@ import trio
 import actors
 from actors.store.schema import migrate
 from actors.store.sql.dialects import channel_of
+from tests.client.test_transactions import open_async, open_sync, ship
 from tests.support.connections import connect, sql
 from tests.support.waiting import PATIENCE, idle, until
-from tests.test_transactions import open_async, open_sync, ship
 
 ADVISORY_WAITS = """
     SELECT classid FROM pg_locks WHERE locktype = 'advisory' AND NOT granted

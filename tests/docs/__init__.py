@@ -1,0 +1,1 @@
+"""The manual and the examples, run as their readers would run them."""

@@ -1,0 +1,1 @@
+"""One feature a file, followed from the client through the store to the worker."""

@@ -1,0 +1,1 @@
+"""Tests of actors.tasks: declaring tasks, binding calls and converting values."""

@@ -1,0 +1,1 @@
+"""Tests of what is built on the public interface: dashboard, load tests, integrations."""
