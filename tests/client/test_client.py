@@ -7,6 +7,7 @@ import trio
 
 import actors
 from actors import State
+from actors.testing import open_test_client
 from tests.support.waiting import idle, reaches, result, until
 
 
@@ -352,3 +353,31 @@ async def test_a_wait_that_begins_after_a_replay_never_gets_the_earlier_end(clie
     async with actors.open_worker(client, [double]):
         release.set()
         assert await result(job) == 2
+
+
+@actors.task
+async def forever() -> None:
+    await trio.sleep_forever()
+
+
+async def test_a_cancel_that_races_the_claim_is_delivered(autojump_clock):
+    async with open_test_client() as client, actors.open_worker(client, [forever]):
+        for _ in range(50):
+            job = await client.enqueue(forever.bind())
+            await job.cancel()
+            with trio.fail_after(1), pytest.raises(actors.JobCancelled):
+                await job.result()
+
+
+async def test_a_replayed_job_shows_nothing_of_its_last_run(client):
+    @actors.task
+    async def halfway() -> None:
+        actors.current_job().progress(1, 2)
+        raise actors.GiveUp("no")
+
+    job = await client.enqueue(halfway.bind())
+    async with actors.open_worker(client, [halfway]):
+        assert (await reaches(job, "dead")).progress
+    await job.replay()
+    info = await job.info()
+    assert (info.progress, info.started_at) == (None, None)

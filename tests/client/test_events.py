@@ -1,5 +1,6 @@
 """Events, middleware and progress."""
 
+import logging
 from collections import defaultdict
 from contextlib import suppress
 
@@ -254,3 +255,23 @@ async def test_unwanted_kinds_take_no_room_in_the_buffer(client, stage):
         await client.pause(queue="default")
         await client.enqueue_many([stage.task().bind("x")] * 5)
         assert ([event.kind for event in drain(events)], events.missed) == (["paused"], 0)
+
+
+@actors.task
+async def nothing(n: int = 0) -> None:
+    pass
+
+
+async def test_a_broken_log_filter_undoes_no_commit(client, caplog):
+    def broken(record):
+        raise KeyError("job")
+
+    caplog.set_level(logging.DEBUG, "actors")
+    logging.getLogger("actors").addFilter(broken)
+    try:
+        async with trio.open_nursery() as nursery:
+            for n in range(3):
+                nursery.start_soon(client.enqueue, nothing.bind(n))
+    finally:
+        logging.getLogger("actors").removeFilter(broken)
+    assert len(await client.find()) == 3

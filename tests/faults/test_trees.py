@@ -1,10 +1,13 @@
 """Trees and graphs under races, crashes and size."""
 
+import contextlib
 import os
 import random
+import sqlite3
 from collections import Counter
 from contextlib import suppress
 
+import psycopg
 import pytest
 import trio
 
@@ -333,3 +336,29 @@ async def test_no_mix_of_options_strands_a_job(autojump_clock, virtual, seed):
 async def test_no_mix_of_options_strands_a_job_between_two_clients(url, client):
     async with actors.open_client(url) as other:
         await Tangle(0, unit=0.01).check(client, other, rounds=3)
+
+
+@actors.task
+async def nothing(n: int = 0) -> None:
+    pass
+
+
+@actors.task
+async def family(size: int) -> None:
+    actors.current_job().spawn_children(nothing.bind(n) for n in range(size))
+
+
+async def test_cancelling_a_big_family_stays_linear_after_analyze(url):
+    size = 2000
+    async with actors.open_client(url) as client:
+        job = await client.enqueue(family.bind(size))
+        async with actors.open_worker(client, [family]):
+            await reaches(job, "waiting")
+    connect = psycopg.connect if url.startswith("postgresql") else sqlite3.connect
+    with contextlib.closing(connect(url)) as connection:
+        connection.execute("ANALYZE")
+        connection.commit()
+    async with metered_client(url) as (client, meter):
+        assert await client.job(job.id).cancel()
+        assert await client.purge() == size + 1
+    assert meter.rows < 200 * size

@@ -5,6 +5,7 @@ import trio
 
 import actors
 from actors.store.claim import held_keys
+from actors.testing import open_test_client
 from tests.support.effort import metered_client, stored_rows
 from tests.support.stage import ONCE, claim_rounds, hold_for, states
 from tests.support.waiting import idle, result, until
@@ -270,3 +271,19 @@ async def test_a_replacement_cannot_move_a_job_past_max_pending(url, stage):
         await client.enqueue_many([call, call.options(queue="full", unique_key="other")])
         with pytest.raises(actors.QueueFull):
             await client.enqueue(call.options(queue="full"))
+
+
+@actors.task
+async def nothing(n: int = 0) -> None:
+    pass
+
+
+async def test_many_held_keys_do_not_throttle_an_open_one(autojump_clock):
+    async with open_test_client() as client:
+        for n in range(300):
+            await client.pause(key=f"held {n}")
+        await client.enqueue_many(nothing.bind().options(key=f"held {n}") for n in range(300))
+        jobs = await client.enqueue_many(nothing.bind().options(key="open") for _ in range(1000))
+        async with actors.open_worker(client, [nothing]):
+            await jobs[-1].result()
+        assert trio.current_time() == 0

@@ -8,6 +8,7 @@ import trio
 
 import actors
 from actors import QueuePolicy, Rate, Retry, RetryAfter
+from actors.testing import open_test_client
 from tests.support.stage import AT_ONCE, ONCE, START, claim_rounds, error_types, hold_for, states
 from tests.support.waiting import idle, reaches, result, until
 
@@ -326,3 +327,19 @@ async def test_a_cap_holds_for_workers_that_share_a_client(client, stage):
         await stage.starts(*"xxx")
         await claim_rounds(client)
     assert stage.peak == 3
+
+
+async def test_the_longest_retry_after_of_a_group_and_any_pause_hold(autojump_clock):
+    starts = []
+
+    @actors.task(retry=actors.Retry(base=0))
+    async def fetch(throttled: bool) -> None:
+        starts.append(trio.current_time())
+        if throttled and len(starts) == 1:
+            until = actors.current_job().scheduled_for + timedelta(seconds=600)
+            raise ExceptionGroup("", [actors.RetryAfter(until), actors.RetryAfter(5, "task")])
+
+    async with open_test_client() as client, actors.open_worker(client, [fetch]):
+        await client.enqueue_many([fetch.bind(True), fetch.bind(False).options(delay=1)])
+        await client.wait_idle()
+    assert starts == pytest.approx([0, 600, 600], abs=0.1)

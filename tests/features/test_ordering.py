@@ -4,11 +4,13 @@ import itertools
 import random
 
 import pytest
+import trio
 
 import actors
 from actors import QueuePolicy
 from actors.store.claim.claim import Request, claim
 from actors.store.claim.fairness import Fairness
+from actors.testing import open_test_client
 from tests.support.effort import metered_client
 from tests.support.waiting import idle, until
 
@@ -252,3 +254,25 @@ async def test_a_claim_gives_up_on_a_long_run_of_expired_keys(url, stage):
         result = await client._store.write(claim, Request(1, 4, [work.name]), Fairness())
     assert not result.claims
     assert meter.rows < 200_000
+
+
+@actors.task
+async def nothing(n: int = 0) -> None:
+    pass
+
+
+@pytest.mark.parametrize("limit", [{"max_concurrent": 1}, {"rate_limit": "50/s"}])
+async def test_keys_take_turns_under_a_limit_beside_a_keyless_task(limit, autojump_clock):
+    started = []
+
+    @actors.task(**limit)
+    async def limited() -> None:
+        started.append(actors.current_job().key)
+        await trio.sleep(0.1)
+
+    async with open_test_client() as client:
+        await client.enqueue_many(limited.bind().options(key=key) for key in "a" * 30 + "bcdef")
+        await client.enqueue_many(nothing.bind(n) for n in range(500))
+        async with actors.open_worker(client, [limited, nothing], concurrency=4):
+            await client.wait_idle()
+    assert set(started[:8]) == set("abcdef")

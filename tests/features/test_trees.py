@@ -1,5 +1,6 @@
 """Parents and children: the two phases, failure, cancel, abort and replay."""
 
+import functools
 from dataclasses import dataclass
 
 import pytest
@@ -7,6 +8,7 @@ import trio
 
 import actors
 from actors import Retry
+from actors.testing import run_job
 from tests.support.stage import AT_ONCE, ONCE, claim_rounds, error_types, states
 from tests.support.waiting import idle, reaches, result
 
@@ -393,3 +395,14 @@ async def test_a_parent_cancelled_while_waiting_is_replayed_from_its_first_phase
         stage.release()
         await root.replay()
         assert await result(root) == ["child"]
+
+
+async def test_finalize_may_be_a_partial():
+    async def join(separator: str, value: str, children: actors.Children[None]) -> str:
+        return separator.join(value)
+
+    @actors.task(finalize=functools.partial(join, "-"))
+    async def letters() -> str:
+        return "ab"
+
+    assert await run_job(letters.bind()) == "a-b"

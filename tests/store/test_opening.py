@@ -268,3 +268,12 @@ async def test_a_client_cancelled_at_any_moment_leaves_nothing_open(url):
         await until(lambda: sql(url, others) == [])
     async with actors.open_client(url) as client:
         assert await client.enqueue(ping.bind())
+
+
+@pytest.mark.parametrize("url", ["sqlite:///a.db?mode=ro", "sqlite:a.db", "file:a.db", "~none/a"])
+async def test_a_url_of_another_library_makes_no_file(url, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(actors.ActorsError):
+        async with actors.open_client(url):
+            pass
+    assert not list(tmp_path.iterdir())

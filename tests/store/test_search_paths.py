@@ -87,3 +87,24 @@ async def test_a_worker_listens_on_the_channel_of_the_schema(postgres_url, schem
             lambda: sql(postgres_url, f"{listening} AND datname = current_database()")
         )
     assert channel_of(schema) in query
+
+
+async def test_a_cap_holds_however_the_schema_is_spelt(postgres_url):
+    running = [0]
+    peaks = []
+
+    @actors.task(max_concurrent=2)
+    async def capped() -> None:
+        running[0] += 1
+        peaks.append(running[0])
+        await trio.sleep(0.002)
+        running[0] -= 1
+
+    async with (
+        actors.open_client(postgres_url) as one,
+        actors.open_client(postgres_url, schema="public") as other,
+    ):
+        await one.enqueue_many(capped.bind() for _ in range(200))
+        async with actors.open_worker(one, [capped]), actors.open_worker(other, [capped]):
+            await idle(one)
+    assert max(peaks) == 2

@@ -1,5 +1,6 @@
 """What the handler receives equals what was bound, or the call is refused."""
 
+import decimal
 import enum
 import math
 import typing
@@ -18,12 +19,13 @@ from zoneinfo import ZoneInfo
 
 import attrs
 import cattrs
+import cattrs.strategies
 import pydantic
 import pytest
 from typing_extensions import TypeAliasType
 
 import actors
-from actors.testing import open_test_client
+from actors.testing import open_test_client, run_job
 from tests.support.waiting import result
 
 T = TypeVar("T")
@@ -532,3 +534,34 @@ async def test_a_handle_without_a_task_gives_plain_json(memory):
 def test_an_annotation_that_cannot_be_resolved_is_named():
     with pytest.raises(actors.ConfigError, match="Nowhere"):
         echo("Nowhere").bind(1)
+
+
+async def test_objects_and_durations_are_exact_under_any_decimal_context():
+    @actors.task
+    async def echo(data: dict[str, object], wait: timedelta) -> tuple[object, timedelta]:
+        return data, wait
+
+    with decimal.localcontext(prec=3):
+        value = {"a": [1]}, timedelta(seconds=86399, microseconds=1)
+        assert await run_job(echo.bind(*value)) == value
+
+
+@dataclass
+class Cat:
+    name: str
+
+
+@dataclass
+class Dog:
+    name: str
+
+
+async def test_a_converter_s_tagged_union_is_used():
+    @actors.task
+    async def echo(pet: Cat | Dog) -> Cat | Dog:
+        return pet
+
+    converter = cattrs.Converter()
+    cattrs.strategies.configure_tagged_union(Cat | Dog, converter)
+    async with open_test_client(converter=converter) as client, actors.open_worker(client, [echo]):
+        assert await (await client.enqueue(echo.bind(Dog("rex")))).result() == Dog("rex")

@@ -8,7 +8,7 @@ import pytest
 
 import actors
 from actors.tasks.codec import DEFAULT_CODEC
-from actors.testing import open_test_client
+from actors.testing import open_test_client, run_job
 from tests.support.waiting import result
 
 
@@ -104,3 +104,14 @@ def test_arguments_that_do_not_suit_the_wrapper_name_it():
 
     with pytest.raises(actors.PayloadError, match=r"too many.*narrow"):
         actors.task(narrow).bind("session", 7)
+
+
+async def test_a_wrapper_may_take_only_positional_arguments():
+    async def add(a: int, b: int = 2) -> int:
+        return a + b
+
+    @functools.wraps(add)
+    async def wrapper(*args):
+        return await add(*args)
+
+    assert await run_job(actors.task(wrapper, retry=actors.Retry(attempts=1)).bind(1)) == 3

@@ -1,5 +1,6 @@
 """actors.testing, as a user's own tests use it."""
 
+import time
 from datetime import UTC, datetime, timedelta
 
 import pytest
@@ -155,3 +156,14 @@ async def test_run_job_says_what_it_takes():
         await run_job(task)
     with pytest.raises(actors.ConfigError, match="decorated"):
         await run_job(task.bind(), tasks=[print])
+
+
+async def test_the_clock_does_not_jump_past_a_working_thread(autojump_clock):
+    @actors.task(timeout=60)
+    def slow() -> str:
+        time.sleep(0.02)
+        trio.from_thread.check_cancelled()
+        return "done"
+
+    assert await run_job(slow.bind()) == "done"
+    assert trio.current_time() < 60

@@ -1,9 +1,12 @@
 """Retries, signals, timeouts and dead letters."""
 
 import asyncio
+import decimal
+import functools
 import itertools
 import threading
 import time
+from dataclasses import dataclass
 from datetime import timedelta
 
 import pytest
@@ -309,3 +312,38 @@ async def test_a_handler_s_mistake_harms_no_other_job(function):
         async with actors.open_worker(client, [bad, good], concurrency=1):
             await idle(client)
         assert [(await job.info()).state for job in jobs[1:]] == ["completed"] * 2
+
+
+class RateLimited(actors.RetryAfter):
+    def __init__(self, seconds):
+        super().__init__(seconds)
+        self.seconds = seconds
+
+
+@dataclass(frozen=True)
+class Frozen(Exception):
+    pass
+
+
+def nested(depth):
+    return functools.reduce(lambda error, _: ExceptionGroup("", [error]), range(depth), OSError())
+
+
+@pytest.mark.parametrize(
+    ("act", "stored"),
+    [
+        (lambda: RateLimited(1), "RateLimited"),
+        (Frozen, "Frozen"),
+        (lambda: actors.RetryAfter(10**5000), "ValueError"),
+        (lambda: nested(1500), "RecursionError"),
+        (lambda: actors.current_job().progress(0, decimal.Decimal(0)), "ConfigError"),
+    ],
+)
+async def test_an_odd_error_fails_only_its_job(client, act, stored):
+    @actors.task(retry=actors.Retry(attempts=1))
+    def odd() -> None:
+        raise act()
+
+    async with actors.open_worker(client, [odd]):
+        info = await reaches(await client.enqueue(odd.bind()), "dead")
+    assert [error.type for error in info.errors] == [stored]

@@ -118,3 +118,40 @@ async def test_its_finally_does_not_hide_a_late_error(autojump_clock, virtual):
     async with actors.open_worker(virtual, [late], middleware=[with_a_finally]):
         await reaches(job := await virtual.enqueue(late.bind()), "dead")
     assert await error_types(job) == ["GiveUp"]
+
+
+@actors.task
+async def nothing(n: int = 0) -> None:
+    pass
+
+
+async def in_a_nursery(job, call_next):
+    async with trio.open_nursery():
+        await call_next()
+
+
+async def test_a_live_thread_is_not_handed_back_through_a_middleware_s_nursery(client):
+    started, release = threading.Event(), threading.Event()
+
+    @actors.task
+    def stubborn() -> None:
+        started.set()
+        release.wait(30)
+
+    async with actors.open_worker(client, [stubborn], grace=0, middleware=[in_a_nursery]):
+        job = await client.enqueue(stubborn.bind())
+        await until(started.is_set)
+    state = (await job.info()).state
+    release.set()
+    assert state == "running"
+
+
+async def test_an_unfit_payload_is_dead_at_once_through_a_middleware_s_nursery(client):
+    @actors.task(name=nothing.name)
+    async def changed(n: str) -> None:
+        pass
+
+    job = await client.enqueue(nothing.bind(1))
+    async with actors.open_worker(client, [changed], middleware=[in_a_nursery]):
+        await reaches(job, "dead")
+    assert [error.type for error in (await job.info()).errors] == ["PayloadError"]

@@ -11,6 +11,7 @@ import trio
 
 import actors
 from actors import trio_asyncio
+from actors.testing import open_test_client
 from tests.support.waiting import idle, reaches, result, until
 
 tenant = contextvars.ContextVar("tenant", default="nobody")
@@ -321,3 +322,23 @@ async def test_bad_configuration_is_refused_before_anything_is_written(client):
                 pytest.fail(f"{tasks} with {options} was accepted")
     assert client.commits == before
     assert (await client.snapshot()).workers == ()
+
+
+@actors.task
+async def forever() -> None:
+    await trio.sleep_forever()
+
+
+async def test_a_cancel_during_grace_does_not_hide_the_block_s_error(autojump_clock):
+    async with open_test_client() as client:
+        with pytest.raises(ValueError, match="mine"), trio.move_on_after(10):
+            async with actors.open_worker(client, [forever]):
+                await client.enqueue(forever.bind())
+                await trio.sleep(1)
+                raise ValueError("mine")
+
+
+async def test_a_worker_needs_a_client():
+    with pytest.raises(actors.ConfigError, match="takes a client, not a str"):
+        async with actors.open_worker("jobs.db", [nothing]):
+            pass
