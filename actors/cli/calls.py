@@ -7,6 +7,7 @@ from datetime import datetime
 from types import ModuleType
 from typing import Any, NoReturn
 
+import cattrs
 import click
 
 import actors
@@ -27,7 +28,14 @@ _FROM_TEXT = {
 class CallReader:
     """Reads arguments for the task `name`, or with no name, entries that each name a task."""
 
-    def __init__(self, module: ModuleType, name: str, defaults: Mapping[str, Any]) -> None:
+    def __init__(
+        self,
+        module: ModuleType,
+        name: str,
+        defaults: Mapping[str, Any],
+        converter: cattrs.Converter | None,
+    ) -> None:
+        self._converter = converter
         by_attribute = tasks_in(module)
         self._tasks = {task.name: task for task in by_attribute.values()} | by_attribute
         self._defaults = defaults
@@ -86,7 +94,7 @@ class CallReader:
             raise ValueError(f'task {task.name!r} has limits per key; give --key, or a "key"')
         if options.get("on_duplicate") == "replace" and options.get("unique_key") is None:
             raise ValueError("replacing a duplicate needs a unique key")
-        call = task.bind_json(arguments)
+        call = task.bind_json(arguments, self._converter)
         return call.options(**options) if options else call
 
 

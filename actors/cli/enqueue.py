@@ -5,6 +5,7 @@ import re
 from datetime import datetime
 from typing import Any, BinaryIO
 
+import cattrs
 import click
 import trio
 
@@ -25,12 +26,21 @@ def instant(text: str) -> datetime:
     return when
 
 
+def _import_converter(target: str) -> cattrs.Converter:
+    module, attribute = import_target(target)
+    converter = getattr(module, attribute, None)
+    if not isinstance(converter, cattrs.Converter):
+        raise Failure(f"{target!r} is not a cattrs.Converter; name one as in app.types:converter")
+    return converter
+
+
 @click.command()
 @click.argument("target", metavar="MODULE[:TASK]")
 @click.argument("arguments", required=False)
 @with_database
 @click.option("--file", "-f", type=click.File("rb"), help="JSON Lines; - is standard input.")
 @click.option("--wait", is_flag=True, help="Wait, and print each result as JSON instead of its id.")
+@click.option("--converter", "converter_name", metavar="MODULE:NAME", help="For your own types.")
 @click.option("--queue", type=name, help="Instead of the task's queue.")
 @click.option("--priority", type=int, help="Higher runs first.")
 @click.option("--timeout", type=duration, help="The limit on each attempt.")
@@ -48,6 +58,7 @@ def enqueue(
     arguments: str | None,
     file: BinaryIO | None,
     wait: bool,
+    converter_name: str | None,
     **options: Any,
 ) -> None:
     """Store jobs, all or none, and print their ids.
@@ -68,7 +79,8 @@ def enqueue(
         raise click.UsageError('One --unique-key would merge all lines; give each a "unique_key".')
     if not file and not target.partition(":")[2]:
         raise click.UsageError("Name the task, as MODULE:TASK, or give --file.")
-    reader = CallReader(*import_target(target), options)
+    converter = None if converter_name is None else _import_converter(converter_name)
+    reader = CallReader(*import_target(target), options, converter)
     source = None
     if file:
         source = getattr(file, "name", "<stdin>")
@@ -81,15 +93,19 @@ def enqueue(
             advice = example if str(error).startswith("not valid JSON") else ""
             raise Failure(f"{error}{advice}") from None
     if calls:
-        trio.run(_store, database, calls, source, wait)
+        trio.run(_store, database, converter, calls, source, wait)
     else:
         note("The input is empty; nothing was enqueued.")
 
 
 async def _store(
-    database: Database, calls: dict[int, actors.Call[Any]], source: str | None, wait: bool
+    database: Database,
+    converter: cattrs.Converter | None,
+    calls: dict[int, actors.Call[Any]],
+    source: str | None,
+    wait: bool,
 ) -> None:
-    async with database.open(create=True) as client:
+    async with database.open(create=True, converter=converter) as client:
         try:
             jobs = await client.enqueue_many(calls.values())
         except actors.ConfigError as error:

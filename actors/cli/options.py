@@ -7,6 +7,7 @@ from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from typing import Any
 
+import cattrs
 import click
 import trio
 
@@ -22,8 +23,10 @@ class Database:
     url: str
     schema: str | None = None
 
-    def open(self, *, create: bool = False) -> AbstractAsyncContextManager[actors.Client]:
-        return actors.open_client(self.url, schema=self.schema, create=create)
+    def open(
+        self, *, create: bool = False, converter: cattrs.Converter | None = None
+    ) -> AbstractAsyncContextManager[actors.Client]:
+        return actors.open_client(self.url, schema=self.schema, create=create, converter=converter)
 
 
 def whole(least: int, most: int = 2**31 - 1) -> Callable[[str], int]:

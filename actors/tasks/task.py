@@ -18,6 +18,8 @@ from typing import (
     overload,
 )
 
+import cattrs
+
 from actors.model import validation
 from actors.model.errors import ConfigError
 from actors.model.policy import Breaker, Retry, TaskPolicy, blame, build
@@ -26,7 +28,7 @@ from actors.model.validation import Duration
 from actors.model.work import Placement
 from actors.tasks.annotations import annotations_of, signature_of
 from actors.tasks.call import Call
-from actors.tasks.codec import DEFAULT_CODEC
+from actors.tasks.codec import DEFAULT_CODEC, Codec
 from actors.tasks.module_names import module_names
 from actors.tasks.names import check_default_name
 from actors.tasks.parameters import Parameters
@@ -36,6 +38,8 @@ T = TypeVar("T")
 R = TypeVar("R")
 T_co = TypeVar("T_co", covariant=True)
 R_co = TypeVar("R_co", covariant=True)
+
+_codec_of = functools.lru_cache(maxsize=8)(Codec)  # Too slow to build for each call.
 
 
 class Task(Generic[P, T_co, R_co]):
@@ -72,9 +76,15 @@ class Task(Generic[P, T_co, R_co]):
         arguments, bound = self.parameters.bind(args, kwargs)
         return Call(self, self._placement, arguments, bound)
 
-    def bind_json(self, arguments: dict[str, Any]) -> Call[R_co]:
-        """A call from arguments by name as plain JSON data, the form that `JobInfo` shows."""
-        args, kwargs = self.parameters.convert(arguments, DEFAULT_CODEC)
+    def bind_json(
+        self, arguments: dict[str, Any], converter: cattrs.Converter | None = None
+    ) -> Call[R_co]:
+        """A call from arguments by name as plain JSON data, the form that `JobInfo` shows.
+
+        If the client has a `converter`, give the same.
+        """
+        codec = DEFAULT_CODEC if converter is None else _codec_of(converter)
+        args, kwargs = self.parameters.convert(arguments, codec)
         return self.bind(*args, **kwargs)
 
     @cached_property

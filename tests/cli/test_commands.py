@@ -314,3 +314,30 @@ def test_on_a_dumb_terminal_the_demo_runs_before_it_prints(monkeypatch):
     with open(outer), open(inner, "w") as terminal, redirect_stdout(terminal):
         main(["demo", "--seconds", "1"], standalone_mode=False)
     assert printed_at[0] - began >= 1
+
+
+OWN_TYPE = """
+import actors, cattrs
+
+class Cents:
+    def __init__(self, count): self.count = count
+    def __eq__(self, other): return self.count == other.count
+
+converter = cattrs.Converter()
+converter.register_structure_hook(Cents, lambda text, _: Cents(int(text.removesuffix("c"))))
+converter.register_unstructure_hook(Cents, lambda value: f"{value.count}c")
+
+@actors.task
+def pay(amount: Cents) -> None: ...
+"""
+
+
+def test_enqueue_reads_own_types_with_a_converter(run, tmp_path):
+    (tmp_path / "shop.py").write_text(OWN_TYPE)
+    with_converter = ("enqueue", "shop:pay", "--converter", "shop:converter")
+    run(*with_converter, '{"amount": "5c"}')
+    assert "amount" in run(*with_converter, '{"amount": "lots"}', code=2).stderr
+    for wrong in ("shop", "shop:pay", "shop:missing"):
+        refusal = run("enqueue", "shop:pay", "--converter", wrong, code=2)
+        assert "not a cattrs.Converter" in refusal.stderr
+    assert [job["arguments"] for job in listed(run)] == [{"amount": "5c"}]
