@@ -12,6 +12,7 @@ from actors.dashboard import actions, layout, terminal
 from actors.dashboard.actions import Action
 from actors.dashboard.feed import Feed
 from actors.dashboard.ink import Line, ink, spread
+from actors.dashboard.logs import defer_logs
 from actors.dashboard.views import Help, Overview, View, view_of
 
 REFRESH = 1.0
@@ -80,7 +81,7 @@ async def _attend(dashboard: "Dashboard", console: Console) -> int | None:
                 caught = number
                 nursery.cancel_scope.cancel()
 
-    with terminal.open_signals() as signals, terminal.take_over(console):
+    with terminal.open_signals() as signals, defer_logs(), terminal.take_over(console):
         async with actors.unwrapped_nursery() as nursery:
             nursery.start_soon(draw)
             if signals:

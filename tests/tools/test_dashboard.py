@@ -112,12 +112,12 @@ class Terminal:
 
 
 @asynccontextmanager
-async def open_terminal(url, size=(80, 24), **variables):
+async def open_terminal(url, size=(80, 24), program=PROGRAM, **variables):
     terminal = Terminal(*size)
     # COLUMNS is wrong on purpose: the terminal's own size counts.
     plain = {"TERM": "xterm-256color", "NO_COLOR": "", "COLUMNS": "33", "PYTHONIOENCODING": "utf8"}
     terminal.process = await trio.lowlevel.open_process(
-        [sys.executable, "-c", PROGRAM, url],
+        [sys.executable, "-c", program, url],
         **dict.fromkeys(["stdin", "stdout", "stderr"], terminal.inner),
         env=os.environ | plain | variables,
         start_new_session=True,
@@ -351,3 +351,27 @@ async def test_every_frame_fills_its_terminal_exactly(client):
 def test_figures_fit_their_columns():
     values = [1.07**power for power in range(-150, 480)] + [9999.5, 99_950, 999_500, 0.9995]
     assert max(len(shown(value)) for value in values for shown in (number, span)) == 5
+
+
+LOGS_AS_IT_DRAWS = """
+import logging
+from actors.dashboard import layout
+
+def frame(*arguments, draw=layout.frame):
+    for number in range(1002):
+        logging.getLogger("shop").warning("record %d.", number)
+    layout.frame = draw
+    return draw(*arguments)
+
+logging.basicConfig()
+layout.frame = frame
+"""
+
+
+async def test_log_records_wait_until_the_terminal_is_given_back(client, url):
+    async with open_terminal(url, program=LOGS_AS_IT_DRAWS + PROGRAM) as terminal:
+        await terminal.type("q", r"record 1001\.")
+        assert await terminal.ends_restored() == 0
+    before, after = terminal.output.split(GIVEN_BACK)
+    assert b"WARNING:shop:" not in before
+    assert b"2 earlier records omitted" in after and after.count(b"WARNING:shop:") == 1000
