@@ -6,7 +6,7 @@ import logging
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 from datetime import timedelta
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import trio
 
@@ -92,10 +92,9 @@ class Batcher(Generic[T]):
             else:
                 self.sent += len(self._batch)
                 return
-        # Only a call can tell a plain function from a lambda that returns a coroutine.
         raise actors.ConfigError(
-            f"send={self._send!r} is not valid: give an async function; "
-            "for one that blocks, write lambda items: trio.to_thread.run_sync(send, items)"
+            f"send={self._send!r} is not valid: a lambda must return a coroutine; "
+            "for one that blocks, write a def, which runs in a thread"
         )
 
     def _drop(self, count: int, why: str) -> None:
@@ -105,7 +104,7 @@ class Batcher(Generic[T]):
 
 @asynccontextmanager
 async def open_batcher(
-    send: Callable[[list[T]], Awaitable[object]],
+    send: Callable[[list[T]], object],
     *,
     max_size: int,
     max_wait: float | timedelta = 5.0,
@@ -113,7 +112,9 @@ async def open_batcher(
     buffer: int | None = None,
     grace: float | timedelta = 10.0,
 ) -> AsyncIterator[Batcher[T]]:
-    """Call `await send(items)` at `max_size` items, or `max_wait` (±20%) after the first one.
+    """Call `send(items)` at `max_size` items, or `max_wait` (±20%) after the first one.
+
+    A plain `def` runs in a thread.
 
     Batches go one at a time, in order. `send` may raise `RetryAfter` or `GiveUp`. A batch that
     runs out of attempts is logged and dropped. `buffer` items (ten batches by default) can wait
@@ -121,14 +122,14 @@ async def open_batcher(
     cancelled, that gets `grace`, and what is left is logged and dropped.
     """
     if not callable(send):
-        raise actors.ConfigError(f"send={send!r} is not valid: give an async function")
+        raise actors.ConfigError(f"send={send!r} is not valid: give a function")
     if not isinstance(retry, actors.Retry):
         raise actors.ConfigError(f"retry={retry!r} is not valid: give an actors.Retry(...)")
     _check_size("max_size", max_size)
     buffer = 10 * max_size if buffer is None else buffer
     _check_size("buffer", buffer)
     grace = seconds("grace", grace)
-    batcher = Batcher(send, max_size, seconds("max_wait", max_wait), retry, buffer)
+    batcher = Batcher(_as_async(send), max_size, seconds("max_wait", max_wait), retry, buffer)
     scope = trio.CancelScope(shield=True)
     async with actors.unwrapped_nursery() as nursery:
         nursery.start_soon(batcher._serve, scope)
@@ -138,6 +139,22 @@ async def open_batcher(
             await batcher._finished.wait()
         finally:
             scope.relative_deadline = grace
+
+
+def _as_async(send: Callable[[list[T]], Any]) -> Callable[[list[T]], Awaitable[object]]:
+    is_async = any(map(inspect.iscoroutinefunction, (inspect.unwrap(send), type(send).__call__)))
+    # A lambda cannot be async, so one that returns a coroutine is the usual way to write that.
+    if is_async or getattr(send, "__name__", None) == "<lambda>":
+        return send
+
+    async def in_a_thread(items: list[T]) -> None:
+        # A thread that outlasts the grace is left to finish by itself.
+        returned = await trio.to_thread.run_sync(lambda: [send(items)], abandon_on_cancel=True)
+        # A plain def may return a coroutine too. The list gets it past trio, which refuses one.
+        if inspect.isawaitable(returned[0]):
+            await returned[0]
+
+    return in_a_thread
 
 
 def _check_size(option: str, value: object) -> None:

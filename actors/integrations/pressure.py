@@ -1,4 +1,4 @@
-"""The machine's CPU and memory use, as pressure sources for a worker."""
+"""CPU and memory use, of the machine or the container, as pressure sources for a worker."""
 
 import math
 import time
@@ -6,7 +6,7 @@ from collections.abc import Callable
 from datetime import timedelta
 
 import actors
-from actors.integrations import needs_extra, seconds
+from actors.integrations import cgroups, needs_extra, seconds
 
 with needs_extra("pressure"):
     import psutil
@@ -15,7 +15,28 @@ __all__ = ["cpu_pressure", "memory_pressure"]
 
 
 def cpu_pressure(smoothing: float | timedelta = 5.0) -> actors.PressureSource:
-    """The share of all cores that is busy, averaged over about `smoothing`. It starts at 0."""
+    """The share of all cores, or of the container's quota, that is busy, whichever is higher.
+
+    It is averaged over about `smoothing`, and starts at 0.
+    """
+    machine, container = _machine_cpu(), _container_cpu()
+    return _smoothed("cpu", lambda: max(machine(), container()), smoothing, start=0.0)
+
+
+def memory_pressure(smoothing: float | timedelta = 2.0) -> actors.PressureSource:
+    """The share of all memory, or of the container's limit, that is in use, whichever is higher.
+
+    It is averaged over about `smoothing`.
+    """
+
+    def read() -> float:
+        return max([psutil.virtual_memory().percent / 100, *cgroups.memory_shares()])
+
+    return _smoothed("memory", read, smoothing, start=read())
+
+
+def _machine_cpu() -> Callable[[], float]:
+    """A reader of the busy share since it was last called."""
     # psutil.cpu_percent() measures from anyone's last call, so two users would spoil each other.
     last = _cpu_seconds()
     share = 0.0
@@ -27,16 +48,25 @@ def cpu_pressure(smoothing: float | timedelta = 5.0) -> actors.PressureSource:
             share, last = (busy - last[0]) / (total - last[1]), now
         return share
 
-    return _smoothed("cpu", read, smoothing, start=0.0)
+    return read
 
 
-def memory_pressure(smoothing: float | timedelta = 2.0) -> actors.PressureSource:
-    """The share of memory that is not available, averaged over about `smoothing`."""
+def _container_cpu() -> Callable[[], float]:
+    """A reader of the share of the tightest quota that was used since it was last called."""
+    last, last_at = cgroups.cpu_quotas(), time.monotonic()
 
     def read() -> float:
-        return psutil.virtual_memory().percent / 100
+        nonlocal last, last_at
+        quotas, now = cgroups.cpu_quotas(), time.monotonic()
+        shares = [
+            (quota.seconds_used - last[group].seconds_used) / (quota.cores * (now - last_at))
+            for group, quota in quotas.items()
+            if group in last and now > last_at
+        ]
+        last, last_at = quotas, now
+        return max(shares, default=0.0)
 
-    return _smoothed("memory", read, smoothing, start=read())
+    return read
 
 
 def _cpu_seconds() -> tuple[float, float]:

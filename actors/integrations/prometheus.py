@@ -22,6 +22,9 @@ with needs_extra("prometheus"):
 
 __all__ = ["SnapshotCollector", "open_collector"]
 
+# A read that takes longer counts as failed until it ends. The client itself retries for far longer.
+_SECONDS_TO_ANSWER = 5.0
+
 
 class SnapshotCollector(Collector):
     """Serves the latest snapshot, so a scrape never waits and may come from any thread."""
@@ -50,13 +53,20 @@ async def open_collector(
     period = seconds("interval", interval, positive=True)
     collector = SnapshotCollector(await client.snapshot())
 
+    async def mark_overdue() -> None:
+        await trio.sleep(_SECONDS_TO_ANSWER)
+        collector.up = False
+
     async def refresh() -> None:
         while True:
             await trio.sleep(period)
-            try:
-                collector.snapshot, collector.up = await client.snapshot(), True
-            except actors.StoreError:
-                collector.up = False
+            async with actors.unwrapped_nursery() as reading:
+                reading.start_soon(mark_overdue)
+                try:
+                    collector.snapshot, collector.up = await client.snapshot(), True
+                except actors.StoreError:
+                    collector.up = False
+                reading.cancel_scope.cancel()
 
     registry.register(collector)
     try:

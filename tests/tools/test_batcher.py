@@ -3,6 +3,7 @@
 import email.utils
 import itertools
 import logging
+import threading
 from datetime import UTC, datetime, timedelta
 
 import pytest
@@ -167,8 +168,46 @@ async def test_a_bad_option_is_named(autojump_clock, bad):
             pass
 
 
-async def test_a_plain_function_as_send_fails_once(autojump_clock):
+async def test_a_plain_function_is_called_in_a_thread_and_retried():
+    calls = []
+
+    def send(items):
+        calls.append((items, threading.current_thread() is threading.main_thread()))
+        if len(calls) == 1:
+            raise OSError
+
+    batcher = await send_one(send, retry=actors.Retry(base=0))
+    assert calls == [(["item"], False)] * 2
+    assert (batcher.sent, batcher.dropped) == (1, 0)
+
+
+async def test_a_coroutine_that_a_def_or_a_lambda_returns_is_awaited():
+    sink = Sink()
+
+    def forward(items):
+        return sink(items)
+
+    await send_one(forward)
+    await send_one(lambda items: sink(items))
+    assert sink.batches == [["item"]] * 2
+
+
+async def test_a_lambda_that_blocks_fails_once(autojump_clock):
     batches = []
-    with pytest.raises(actors.ConfigError, match="give an async function"):
-        await send_one(batches.append)
+    with pytest.raises(actors.ConfigError, match="write a def"):
+        await send_one(lambda items: batches.append(items))
     assert batches == [["item"]]
+
+
+async def test_a_stuck_thread_does_not_outlast_the_grace():
+    release = threading.Event()
+
+    def send(items):
+        trio.from_thread.run_sync(scope.cancel)
+        release.wait()
+
+    with trio.CancelScope() as scope:
+        async with actors.open_batcher(send, max_size=1, grace=0) as batcher:
+            await batcher.add("item")
+    release.set()
+    assert (batcher.sent, batcher.dropped) == (0, 1)

@@ -21,9 +21,10 @@ from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
 import actors
-from actors.integrations import pressure
+from actors.integrations import cgroups, pressure
 from actors.integrations.opentelemetry import trace_headers, trace_middleware
 from actors.integrations.prometheus import open_collector
+from actors.testing import open_test_client
 
 QUICK = actors.Retry(attempts=3, base=0, retry_after_cap=0.01)
 
@@ -260,6 +261,25 @@ async def test_prometheus_follows_the_store_and_outlives_an_outage(client, monke
     assert value("actors_up") is None
 
 
+async def test_prometheus_shows_an_outage_while_the_client_retries(autojump_clock, monkeypatch):
+    registry, back = CollectorRegistry(), trio.Event()
+    snapshot = actors.Client.snapshot
+
+    async def retrying(self):
+        await back.wait()
+        return await snapshot(self)
+
+    async with open_test_client() as client, open_collector(client, registry, interval=1):
+        monkeypatch.setattr(actors.Client, "snapshot", retrying)
+        readings = []
+        for step in (5, 2):
+            await trio.sleep(step)
+            readings.append(registry.get_sample_value("actors_up"))
+        back.set()
+        await trio.sleep(20)
+        assert [*readings, registry.get_sample_value("actors_up")] == [1, 0, 1]
+
+
 async def test_a_trace_runs_from_enqueue_through_attempts_to_children(url):
     provider, exporter = TracerProvider(), InMemorySpanExporter()
     provider.add_span_processor(SimpleSpanProcessor(exporter))
@@ -299,7 +319,63 @@ async def test_a_trace_runs_from_enqueue_through_attempts_to_children(url):
     assert alone.parent is None
 
 
-def test_pressure_ignores_a_spike_and_follows_a_lasting_load(monkeypatch):
+@pytest.fixture
+def container(tmp_path, monkeypatch):
+    """Writes the kernel's files on control groups. Until then there are none, as off Linux."""
+    monkeypatch.setattr(cgroups, "_MEMBERSHIPS", tmp_path / "memberships")
+    monkeypatch.setattr(cgroups, "_ROOT", tmp_path)
+
+    def write(files):
+        for name, content in files.items():
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name).write_text(f"{content}\n")
+
+    return write
+
+
+def version_2(cpu_seconds):
+    """The limits are the pod's, above the process's own group."""
+    return {
+        "memberships": "0::/pod/app",
+        "pod/app/memory.max": "max",
+        "pod/app/cpu.max": "max 100000",
+        "pod/memory.max": 1000,
+        "pod/memory.current": 950,
+        "pod/memory.stat": "anon 800\ninactive_file 150",
+        "pod/cpu.max": "50000 100000",
+        "pod/cpu.stat": f"usage_usec {cpu_seconds * 10**6}\nnr_periods 7",
+    }
+
+
+def version_1(cpu_seconds):
+    """The container sees its own group at the root, and not under the name that it is given."""
+    return {
+        "memberships": "4:memory:/docker/1f\n2:cpu,cpuacct:/docker/1f\n0::/",
+        "memory/memory.limit_in_bytes": 1000,
+        "memory/memory.usage_in_bytes": 950,
+        "memory/memory.stat": "inactive_file 0\ntotal_inactive_file 150",
+        "cpu/cpu.cfs_quota_us": 50000,
+        "cpu/cpu.cfs_period_us": 100000,
+        "cpuacct/cpuacct.usage": cpu_seconds * 10**9,
+    }
+
+
+@pytest.mark.parametrize("files", [version_1, version_2])
+def test_pressure_follows_a_full_container_on_an_idle_machine(monkeypatch, container, files):
+    machine = types.SimpleNamespace(now=0.0, percent=20.0)
+    monkeypatch.setattr(pressure, "time", types.SimpleNamespace(monotonic=lambda: machine.now))
+    monkeypatch.setattr(pressure, "_cpu_seconds", lambda: (0.0, machine.now))
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: machine)
+    container(files(cpu_seconds=7))
+    cpu, memory = pressure.cpu_pressure(), pressure.memory_pressure()
+    machine.now = 100.0
+    container(files(cpu_seconds=7 + 45))
+    assert (cpu.value(), memory.value()) == pytest.approx((0.9, 0.8))
+    machine.now, machine.percent = 200.0, 99.0
+    assert (cpu.value(), memory.value()) == pytest.approx((0, 0.99), abs=1e-6)
+
+
+def test_pressure_ignores_a_spike_and_follows_a_lasting_load(monkeypatch, container):
     times = collections.namedtuple("times", "user idle guest")
     machine = types.SimpleNamespace(now=0.0, percent=20.0)
     monkeypatch.setattr(pressure, "time", types.SimpleNamespace(monotonic=lambda: machine.now))
