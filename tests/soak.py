@@ -1,4 +1,4 @@
-"""The soak test: `python -m tests.soak [sqlite|postgres] [--jobs N]`.
+"""The soak test: `python -m tests.soak [sqlite|postgres] [--jobs N] [--remote]`.
 
 A million mixed jobs through hundreds of kills and stops, and through restarts of PostgreSQL.
 """
@@ -99,8 +99,13 @@ until = {until}
 duration = 1.5
 """
 
+REMOTE = """
+[network]
+round_trip = 0.002
+"""
 
-def soak(database: str, jobs: int, seed: int) -> bool:
+
+def soak(database: str, jobs: int, seed: int, remote: bool) -> bool:
     duration = jobs / JOBS_PER_ARRIVAL / ARRIVALS
     text = SCENARIO.format(
         seed=seed,
@@ -109,6 +114,8 @@ def soak(database: str, jobs: int, seed: int) -> bool:
         until=duration + 5,  # A slow machine then catches up in peace.
         outage_every=min(40, duration / 1.5),
     )
+    if remote:
+        text += REMOTE
     began = time.monotonic()
     with show_progress() as on_progress:
         run = partial(run_scenario, parse_scenario(text), on_progress=on_progress, keep=True)
@@ -126,7 +133,8 @@ def soak(database: str, jobs: int, seed: int) -> bool:
         f"dead only by design: {report.dead_by_error}": set(report.dead_by_error) <= by_design,
         "every invariant holds": report.passed,
     }
-    click.echo(f"\nSoak on {database}, {time.monotonic() - began:.0f} s, faults {dict(faults)}")
+    where = f"remote {database}" if remote else database
+    click.echo(f"\nSoak on {where}, {time.monotonic() - began:.0f} s, faults {dict(faults)}")
     for claim, held in checks.items():
         click.echo(f"{'ok  ' if held else 'FAIL'}  {claim}")
     if passed := all(checks.values()):
@@ -162,10 +170,14 @@ def on_postgres(run) -> tuple[Report, dict[str, bool]]:
 @click.argument("databases", nargs=-1, type=click.Choice(["sqlite", "postgres"]))
 @click.option("--jobs", type=click.IntRange(min=20_000), default=1_000_000, show_default=True)
 @click.option("--seed", type=click.IntRange(min=0), default=0)
-def main(databases: tuple[str, ...], jobs: int, seed: int) -> None:
+@click.option("--remote", is_flag=True, help="Only PostgreSQL, with 2 ms added to each round trip.")
+def main(databases: tuple[str, ...], jobs: int, seed: int, remote: bool) -> None:
+    if remote and "sqlite" in databases:
+        raise click.UsageError("--remote needs postgres, since SQLite is a local file")
+    databases = databases or (("postgres",) if remote else ("sqlite", "postgres"))
     # Hundreds of workers start, and none should have to compile the package again.
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
-    passed = [soak(database, jobs, seed) for database in databases or ("sqlite", "postgres")]
+    passed = [soak(database, jobs, seed, remote) for database in databases]
     raise SystemExit(not all(passed))
 
 

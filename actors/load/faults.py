@@ -31,7 +31,7 @@ def _times(fault: Fault) -> Iterator[float]:
 class Faults:
     scenario: Scenario
     fleet: Fleet
-    outage: Outage
+    outage: Outage | None
     history: History
     _one_outage: trio.Lock = field(default_factory=trio.Lock)
 
@@ -79,6 +79,7 @@ class Faults:
     async def _cut_off(
         self, fault: Fault, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED
     ) -> None:
+        assert self.outage
         async with self._one_outage:
             task_status.started()
             strike = Strike("outage", time.monotonic())

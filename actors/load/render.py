@@ -10,6 +10,7 @@ from rich.text import Text
 
 import actors
 from actors.load.report import Recovery, Report, Verdict
+from actors.load.scenario import Network
 
 _HEIGHT = 6
 _MARGIN = 9
@@ -29,6 +30,8 @@ class _Page:
         report, total = self._report, self._report.total
         bars = " ....::::" if options.ascii_only else " ▁▂▃▄▅▆▇█"
         yield _line(f"{report.scenario} (seed {report.seed}) on {report.store}", "bold")
+        if report.network:
+            yield _line(f"Network: {', '.join(_conditions(report.network))}")
         yield _line(
             f"{total.jobs:,} jobs in {report.elapsed:.1f} s, "
             f"{total.throughput:,.0f} completed per second"
@@ -60,6 +63,13 @@ def _duration(seconds: float | None) -> str:
     if seconds is None:
         return "-"
     return f"{seconds * 1000:.3g} ms" if 1e-4 < seconds < 0.9995 else f"{seconds:.2f} s"
+
+
+def _conditions(network: Network) -> Iterator[str]:
+    if network.round_trip:
+        yield f"{network.round_trip * 1000:g} ms added to each round trip"
+    if network.bandwidth:
+        yield f"{network.bandwidth * 8 / 1e6:,g} Mbit/s each way"
 
 
 def _plot(title: str, values: Sequence[float], bars: str, colour: str) -> Iterator[Text]:

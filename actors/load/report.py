@@ -11,7 +11,7 @@ from typing import Any, Self
 from actors import State
 from actors.load.checker import Checker
 from actors.load.record import RUN, History, Lane, Trace
-from actors.load.scenario import Expect, Scenario
+from actors.load.scenario import Expect, Network, Scenario
 from actors.load.workload import Workload
 
 _POINTS = 60
@@ -84,6 +84,7 @@ class Report:
     exempt_attempts: int
     invariants: list[Verdict]
     expectations: list[Verdict]
+    network: Network | None = None
 
     @property
     def passed(self) -> bool:
@@ -130,6 +131,7 @@ def make_report(
         exempt_attempts=checker.exempt(),
         invariants=[*(Verdict.of(k.value, v) for k, v in checker.violations().items()), *conduct],
         expectations=expectations,
+        network=scenario.network,
     )
 
 

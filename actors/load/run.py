@@ -49,9 +49,9 @@ async def run_scenario(
         raise LoadError("a load test needs Unix's signals and process groups; run it under WSL")
     on_progress(Status("starting"))
     history, workload = History(), Workload(scenario)
-    relayed = outage is None and any(fault.kind == "outage" for fault in scenario.faults)
+    outages = outage is None and any(fault.kind == "outage" for fault in scenario.faults)
     async with (
-        open_scratch(db, relayed=relayed, keep=keep) as scratch,
+        open_scratch(db, scenario.network, outages=outages, keep=keep) as scratch,
         actors.open_client(scratch.url, schema=scratch.schema) as client,
     ):
         fleet = Fleet(scenario, scratch, history)

@@ -3,6 +3,7 @@
 import importlib
 import math
 import os
+import re
 import sys
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -208,6 +209,35 @@ class Fault:
             raise ConfigError("an outage strikes every worker, so it takes no worker")
 
 
+_BYTES_PER_UNIT = {"kbit": 125, "Mbit": 125e3, "Gbit": 125e6, "kB": 1e3, "MB": 1e6, "GB": 1e9}
+
+
+def _bandwidth(key: str, value: object) -> float:
+    """Bytes per second. The unit is required, since bits and bytes are so easily confused."""
+    parts = (
+        re.fullmatch(r"([0-9]+(?:\.[0-9]+)?) ?(\w+)/s", value) if isinstance(value, str) else None
+    )
+    if not parts or parts[2] not in _BYTES_PER_UNIT:
+        units = ", ".join(f"{unit}/s" for unit in _BYTES_PER_UNIT)
+        refuse(key, value, f'write it as "100 Mbit/s", in one of {units}')
+    bandwidth = float(parts[1]) * _BYTES_PER_UNIT[parts[2]]
+    if not 1e3 <= bandwidth <= 1e12:
+        refuse(key, value, 'give from "1 kB/s" to "1000 GB/s", or leave it out for no limit')
+    return bandwidth
+
+
+@dataclass(frozen=True)
+class Network:
+    """What lies between the run and PostgreSQL. `bandwidth` is bytes per second, each way."""
+
+    round_trip: float = setting(number(0, 1, "seconds (0.002 is 2 ms)"), 0.0)
+    bandwidth: float | None = setting(_bandwidth, None)
+
+    def __post_init__(self) -> None:
+        if not (self.round_trip or self.bandwidth):
+            raise ConfigError("give a round_trip above 0, a bandwidth, or both")
+
+
 def _percentiles(key: str, value: object) -> object:
     return settings.read_table(key, value, dict.fromkeys(["p50", "p95", "p99", "max"], seconds))
 
@@ -243,6 +273,7 @@ class Scenario:
     drain_timeout: float = setting(interval, 120.0)
     slack: float = setting(seconds, 0.5)
     directory: Path = Path()
+    network: Network | None = setting(table_of(Network), None)
 
     @property
     def slots(self) -> list[Workers]:

@@ -1,0 +1,87 @@
+"""A loopback port that leads to PostgreSQL over a slower network, which can also be cut.
+
+The forwarding has a process of its own, `relay_process`, so that no busy event loop delays it.
+"""
+
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import IO
+from urllib.parse import urlsplit
+
+import trio
+
+import actors
+from actors.load import relay_process
+from actors.load.scenario import Network
+
+_ADDRESS_OPTIONS = ("host", "hostaddr", "port")
+
+
+@dataclass(frozen=True)
+class Relay:
+    """`url` leads to the same database, through the relay."""
+
+    url: str
+    _commands: IO[bytes]
+
+    async def outage(self, seconds: float) -> None:
+        """Drop every connection, and refuse new ones for this long."""
+        self._commands.write(relay_process.DOWN)
+        try:
+            await trio.sleep(seconds)
+        finally:
+            self._commands.write(relay_process.UP)
+
+
+@contextmanager
+def open_relay(url: str, network: Network | None = None) -> Iterator[Relay]:
+    """Relay to the server of `url` for the length of the block. The server may come and go."""
+    delay, bandwidth = (network.round_trip / 2, network.bandwidth) if network else (0.0, None)
+    orders = json.dumps([*_server_of(url), delay, bandwidth])
+    with subprocess.Popen(
+        [sys.executable, "-I", "-S", relay_process.__file__, orders],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        bufsize=0,
+        process_group=0,  # Ctrl-C is for us: clients need the relay while they close.
+    ) as process:
+        assert process.stdin and process.stdout
+        try:
+            if not (port := process.stdout.readline()):
+                raise actors.StoreError(f"the relay exited with status {process.wait()}")
+            yield Relay(_through(url, int(port)), process.stdin)
+        finally:
+            process.kill()
+
+
+def _server_of(url: str) -> tuple[str, int]:
+    """The host, or the directory of a Unix socket, and the port."""
+    from psycopg.conninfo import conninfo_to_dict  # An optional dependency.
+
+    given = conninfo_to_dict(url)
+    host, address, port = (
+        str(given.get(option) or os.environ.get(f"PG{option.upper()}", ""))
+        for option in _ADDRESS_OPTIONS
+    )
+    host = address or host
+    if not host or "," in host + port:
+        raise actors.ConfigError(
+            "an outage or a [network] table needs a database URL that names exactly one host, "
+            "as in postgresql://localhost/app"
+        )
+    return host, int(port or 5432)
+
+
+def _through(url: str, port: int) -> str:
+    parts = urlsplit(url)
+    credentials, at, _ = parts.netloc.rpartition("@")
+    options = [
+        each for each in parts.query.split("&") if each.split("=")[0] not in _ADDRESS_OPTIONS
+    ]
+    netloc = f"{credentials}{at}127.0.0.1:{port}"
+    return parts._replace(netloc=netloc, query="&".join(options)).geturl()
