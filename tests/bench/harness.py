@@ -13,10 +13,13 @@ from pathlib import Path
 
 from rich.console import Console
 
+from actors.load.relay import open_relay
+from actors.load.scenario import Network
 from tests.support.postgres import Cluster
 
 ROOT = Path(__file__).parents[2]
 SIZES = ("jobs", "stored")  # the arguments that --quick shrinks
+REMOTE = Network(round_trip=0.002)  # the way to the "remote" database
 
 
 @dataclass(frozen=True)
@@ -45,8 +48,11 @@ def run(cases, rounds, shrink):
     with contextlib.ExitStack() as stack:
         home = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="actors-bench-")))
         stores = {"sqlite": SqliteFiles(home)}
-        if any(each.database == "postgres" for each in cases):
-            stores["postgres"] = PostgresDatabases(stack.enter_context(Cluster()))
+        if any(each.database != "sqlite" for each in cases):
+            url = stack.enter_context(Cluster()).url
+            relay = stack.enter_context(open_relay(url, REMOTE))
+            stores["postgres"] = PostgresDatabases(url, "local")
+            stores["remote"] = PostgresDatabases(relay.url, "remote")
         runner = Runner(home, stores, shrink)
         for number in range(1, rounds + 1):
             # Reversed every other round, so that a machine that drifts favours neither side.
@@ -138,24 +144,25 @@ class SqliteFiles:
 
 
 class PostgresDatabases:
-    def __init__(self, cluster):
-        self.cluster = cluster
+    def __init__(self, url, prefix):
+        self.url = url
+        self.prefix = prefix
         self.created = 0
 
     def create(self, template):
         self.created += 1
-        name = f"bench_{self.created}"
+        name = f"{self.prefix}_{self.created}"
         source = _name(template) if template else "template1"
-        _execute(self.cluster.url, f"CREATE DATABASE {name} TEMPLATE {source}")
-        _execute(self.cluster.url, "CHECKPOINT")  # or one would fall inside a timed run
-        return f"{self.cluster.url.rpartition('/')[0]}/{name}"
+        _execute(self.url, f"CREATE DATABASE {name} TEMPLATE {source}")
+        _execute(self.url, "CHECKPOINT")  # or one would fall inside a timed run
+        return f"{self.url.rpartition('/')[0]}/{name}"
 
     def settle(self, url):
         # Autovacuum would soon do this anyway, in the middle of some other case.
         _execute(url, "VACUUM ANALYZE")
 
     def drop(self, url):
-        _execute(self.cluster.url, f"DROP DATABASE {_name(url)} WITH (FORCE)")
+        _execute(self.url, f"DROP DATABASE {_name(url)} WITH (FORCE)")
 
 
 def _name(url):

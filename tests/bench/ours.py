@@ -84,6 +84,10 @@ async def drain(client, url, jobs, slots=None, shape="work", family=1, dashboard
     return result
 
 
+def busy(url, jobs, slots, shape):
+    return drain(url, jobs, slots, shape) | tasks.timesheet.busy(slots)
+
+
 @with_client
 async def enqueue_many(client, url, jobs, shape="work"):
     async with measured(client, jobs, "pending") as result:

@@ -7,6 +7,7 @@ per job under "commits", and anything else worth printing under a name that expl
 import importlib
 import json
 import multiprocessing
+import operator
 import random
 import statistics
 import sys
@@ -17,6 +18,7 @@ LABEL = "a short string"
 BATCH = 1000
 PRODUCERS = 100
 IDLE_SECONDS = 1.5
+NAP_SECONDS = 0.01  # how long a job that waits does so
 
 processes = multiprocessing.get_context("spawn")
 
@@ -34,17 +36,45 @@ class Stopwatch:
 
 
 class Tally:
-    """Counts runs of a handler, and calls `on_last` at the last one expected."""
+    """Counts runs of a handler, and calls `on_last` at the last one expected.
+
+    Threads may share it with no lock: `next` on a range is one step under the GIL, as `+=` is not.
+    """
+
+    NUMBERS = range(1, sys.maxsize)
 
     def __init__(self, expected, on_last):
+        self.restart(expected, on_last)
+
+    def restart(self, expected, on_last):
         self.expected = expected
         self.on_last = on_last
-        self.count = 0
+        self._unused = iter(self.NUMBERS)
+
+    @property
+    def count(self):
+        return len(self.NUMBERS) - operator.length_hint(self._unused)
 
     def tick(self):
-        self.count += 1
-        if self.count == self.expected:
+        if next(self._unused) == self.expected:
             self.on_last()
+
+
+class Timesheet:
+    """When each run of a handler began and ended. Threads may share it: `append` is one step."""
+
+    def __init__(self):
+        self._runs = []
+
+    def note(self, began):
+        self._runs.append((began, time.perf_counter()))
+
+    def busy(self, slots):
+        """The share of their time that slots spent in handlers, from first start to last end."""
+        starts, ends = zip(*self._runs, strict=True)
+        seconds = max(ends) - min(starts)
+        in_handlers = sum(end - start for start, end in self._runs)
+        return {"value": in_handlers / (slots * seconds), "jobs/s": len(starts) / seconds}
 
 
 def batches(jobs, size=BATCH):

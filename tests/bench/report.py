@@ -1,5 +1,6 @@
 """From samples to medians, ratios and a table."""
 
+import operator
 import os
 import platform
 import sqlite3
@@ -25,14 +26,16 @@ def summarize(row, samples):
     context = [_medians(each, samples) for each in row.context]
     result = {"name": row.name, "unit": row.unit, "sense": row.sense, "pass": row.passes}
     result |= {"aim": row.aim, "ours": ours, "others": [*filter(None, others + context)]}
+    result["absolute"] = row.absolute
     best = min if row.sense == "sooner" else max
     result["against"] = against = best(filter(None, others), key=_value, default=None)
     if not (ours and all(others)):  # without every peer, the best one is unknown
         return result | {"ratio": None, "verdict": "error"}
-    ratio = _value(ours) / _value(against)
+    ratio = _value(ours) / _value(against) if against else None
     if row.sense == "sooner":
         ratio = 1 / ratio
-    return result | {"ratio": ratio, "verdict": _verdict(row, ratio, ours["figures"])}
+    judged = _value(ours) if row.absolute else ratio
+    return result | {"ratio": ratio, "verdict": _verdict(row, judged, ours["figures"])}
 
 
 def show(results, rounds, quick):
@@ -46,14 +49,15 @@ def show(results, rounds, quick):
         ours, against, verdict = result["ours"], result["against"], result["verdict"]
         commits = ours and ours["figures"].get("commits")
         bound = "≤" if result["sense"] == "at most" else ""
+        times = "" if result["absolute"] else "x"
         table.add_row(
             result["name"],
             _figure(ours, result["unit"]),
             _figure(against, result["unit"]),
             against["label"] if against else "",
             f"{result['ratio']:.2f}x" if result["ratio"] else "",
-            f"{bound}{result['pass']}x" if result["pass"] else "",
-            f"{result['aim']}x" if result["aim"] else "",
+            f"{bound}{result['pass']}{times}" if result["pass"] else "",
+            f"{result['aim']}{times}" if result["aim"] else "",
             "" if commits is None else f"{commits:.4f}",
             f"[{VERDICT_STYLES[verdict]}]{verdict}[/]" if verdict else "",
         )
@@ -83,22 +87,21 @@ def _value(side):
     return side["figures"]["value"]
 
 
-def _verdict(row, ratio, figures):
+def _verdict(row, judged, figures):
     if row.passes is None:
         return ""
     if row.idle_under and figures["idle % of a core"] >= row.idle_under:
         return "miss"
-    if row.sense == "at most":
-        return "pass" if ratio <= row.passes else "miss"
-    if ratio < row.passes:
+    meets = operator.le if row.sense == "at most" else operator.ge
+    if not meets(judged, row.passes):
         return "miss"
-    return "aim" if row.aim and ratio >= row.aim else "pass"
+    return "aim" if row.aim and meets(judged, row.aim) else "pass"
 
 
 def _notes(result):
-    """What has no column: further figures of ours, and every peer when there are several."""
+    """What has no column: further figures of ours, and peers that are many or have some too."""
     notes = _extras(result["ours"]) if result["ours"] else []
-    if len(result["others"]) > 1:
+    if len(result["others"]) > 1 or result["absolute"]:
         for side in result["others"]:
             notes.append(
                 ", ".join([f"{side['label']} {_figure(side, result['unit'])}", *_extras(side)])

@@ -11,7 +11,10 @@ SLOTS = {"sqlite": 500, "postgres": 1000}
 
 @dataclass(frozen=True)
 class Row:
-    """`ours` over the best of `against`; for a "sooner" row, the best over ours."""
+    """`ours` over the best of `against`; for a "sooner" row, the best over ours.
+
+    An `absolute` row is judged on our own figure, and not on that ratio.
+    """
 
     name: str
     ours: Case
@@ -22,6 +25,7 @@ class Row:
     sense: str = "at least"  # or "sooner", or "at most"
     idle_under: float | None = None  # percent of a core
     context: tuple[Case, ...] = ()  # shown, but not judged against
+    absolute: bool = False
 
     @property
     def cases(self):
@@ -106,6 +110,57 @@ def postgres_against_peers():
         Row("postgres drain, 1,000 slots", plain("postgres"), drains, 2, 2.5),
         Row("postgres enqueue_many", bulk("postgres"), [many], 2, 3),
         Row("postgres enqueue, 100 at once", on("", "ours.enqueue", jobs=30_000), [singly], 4, 8),
+    ]
+
+
+def everyday():
+    """Work as people have it: plain functions, few slots, jobs that wait, a distant database.
+
+    At the aim, each case runs for a little over a second.
+    """
+
+    def rate(name, database, jobs, peer, passes, aim, slots=100, shape="work"):
+        ours = case("", "ours.drain", database, jobs=jobs, slots=slots, shape=shape)
+        return Row(f"everyday {database}, {name}", ours, [peer], passes, aim)
+
+    def busy(name, database, jobs, peer, passes, aim, shape="sleepy"):
+        ours = case("", "ours.busy", database, jobs=jobs, slots=100, shape=shape)
+        name = f"everyday {database}, {name}"
+        return Row(name, ours, [peer], passes, aim, unit=" busy", absolute=True)
+
+    def pgqueuer(database, jobs, slots=100, probe="drain"):
+        return case("pgqueuer", f"peers.pgqueuer.{probe}", database, jobs=jobs, slots=slots)
+
+    huey = case("huey", "peers.huey.drain", jobs=15_000)
+    huey_waiting = case("huey", "peers.huey.busy", jobs=8000, slots=100)
+    waiting = partial(pgqueuer, probe="busy")
+    return [
+        rate("def handlers", "sqlite", 50_000, huey, 2, 2.5, shape="threaded"),
+        busy("def sleeps 10 ms", "sqlite", 11_000, huey_waiting, 0.8, 0.9, "sleepy_threaded"),
+        busy("async sleeps 10 ms", "sqlite", 11_000, huey_waiting, 0.8, 0.9),
+        rate("10 slots", "sqlite", 30_000, huey, 1.1, 1.5, slots=10),
+        rate(
+            "def handlers", "postgres", 36_000, pgqueuer("postgres", 7000), 3, 5, shape="threaded"
+        ),
+        busy("sleeps 10 ms", "postgres", 11_000, waiting("postgres", 7000), 0.8, 0.9),
+        rate("10 slots", "postgres", 24_000, pgqueuer("postgres", 4000, 10), 3, 6, slots=10),
+        rate("100 slots", "remote", 24_000, pgqueuer("remote", 6500), 2, 3.5),
+        rate("10 slots", "remote", 4000, pgqueuer("remote", 900, 10), 2, 4.5, slots=10),
+        busy("sleeps 10 ms", "remote", 8500, waiting("remote", 4000), 0.55, 0.7),
+    ]
+
+
+def round_trips():
+    def trips(name, path, passes, aim, **options):
+        ours = case("", "trips.count", "postgres", path=path, **options)
+        name = f"everyday round trips, {name}"
+        return Row(name, ours, [], passes, aim, unit="", sense="at most", absolute=True)
+
+    return [
+        trips("enqueue", "enqueue", 1, 1),
+        trips("job to job", "job_to_job", 2, 1),
+        trips("with a rate and a cap", "job_to_job", 3, 2, limited=True),
+        trips("enqueue to result", "enqueue_to_result", 5, 3),
     ]
 
 
@@ -201,6 +256,8 @@ ROWS = [
     *against_ourselves("sqlite"),
     *postgres_against_peers(),
     *against_ourselves("postgres"),
+    *everyday(),
+    *round_trips(),
     *fleets(),
     *map(long_run, SLOTS),
     *wide(),

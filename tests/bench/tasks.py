@@ -8,9 +8,10 @@ from dataclasses import dataclass
 import trio
 
 import actors
-from tests.bench.probe import LABEL, Tally
+from tests.bench.probe import LABEL, NAP_SECONDS, Tally, Timesheet
 
 tally = Tally(0, None)
+timesheet = Timesheet()
 waits = []
 
 
@@ -18,8 +19,9 @@ def expect(runs):
     """An event that is set by the last of the next `runs` runs."""
     done = trio.Event()
     token = trio.lowlevel.current_trio_token()
-    tally.count, tally.expected = 0, runs
-    tally.on_last = functools.partial(token.run_sync_soon, done.set)  # thread handlers count too
+    tally.restart(
+        runs, functools.partial(token.run_sync_soon, done.set)
+    )  # thread handlers count too
     return done
 
 
@@ -68,7 +70,17 @@ def threaded(number: int, label: str) -> None:
 
 @actors.task(name="sleepy")
 async def sleepy(number: int, label: str) -> None:
-    await trio.sleep(0.01)
+    began = time.perf_counter()
+    await trio.sleep(NAP_SECONDS)
+    timesheet.note(began)
+    tally.tick()
+
+
+@actors.task(name="sleepy_threaded")
+def sleepy_threaded(number: int, label: str) -> None:
+    began = time.perf_counter()
+    time.sleep(NAP_SECONDS)
+    timesheet.note(began)
     tally.tick()
 
 
@@ -110,7 +122,9 @@ class Shape:
 
 def shape(name, family=1):
     """`family` is the number of jobs in each tree."""
-    simple = {task.policy.name: task for task in (work, limited, timed, threaded, sleepy)}
+    simple = {
+        task.policy.name: task for task in (work, limited, timed, threaded, sleepy, sleepy_threaded)
+    }
     if task := simple.get(name):
         return Shape([task], lambda n: task.bind(n, LABEL))
     large = "x" * 100_000

@@ -3,11 +3,12 @@
 import contextlib
 import functools
 import threading
+import time
 
 from huey import SqliteHuey
 
 from tests.bench.peers.threaded import measure_latency
-from tests.bench.probe import LABEL, Stopwatch, Tally, check
+from tests.bench.probe import LABEL, NAP_SECONDS, Stopwatch, Tally, Timesheet, check
 
 
 def drain(url, jobs):
@@ -20,6 +21,24 @@ def drain(url, jobs):
         done.wait()
     check("jobs run, jobs left", (tally.count, huey.pending_count()), (jobs, 0))
     return watch.rate(jobs)
+
+
+def busy(url, jobs, slots):
+    def nap(number):
+        began = time.perf_counter()
+        time.sleep(NAP_SECONDS)
+        timesheet.note(began)
+        tally.tick()
+
+    done = threading.Event()
+    tally, timesheet = Tally(jobs, done.set), Timesheet()
+    huey, work = _open(url, nap)
+    for number in range(jobs):
+        work(number, LABEL)
+    with _running(huey, workers=slots):
+        done.wait()
+    check("jobs run, jobs left", (tally.count, huey.pending_count()), (jobs, 0))
+    return timesheet.busy(slots)
 
 
 def enqueue(url, jobs, fsync):
@@ -53,9 +72,9 @@ def _open_queue(url, handler, **options):
 
 
 @contextlib.contextmanager
-def _running(huey, **options):
-    # One thread drains fastest: the others would wait for the same lock.
-    consumer = huey.create_consumer(workers=1, periodic=False, **options)
+def _running(huey, workers=1, **options):
+    # Unless jobs wait, one thread drains fastest: the others would queue for the same lock.
+    consumer = huey.create_consumer(workers=workers, periodic=False, **options)
     consumer.start()
     try:
         yield

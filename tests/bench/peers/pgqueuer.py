@@ -1,17 +1,36 @@
-"""pgqueuer on uvloop and asyncpg, in batches of 1,000, with its default logged tables."""
+"""pgqueuer on uvloop and asyncpg, with its default logged tables."""
 
 import asyncio
 import json
+import time
+from datetime import timedelta
 
 import asyncpg
 import uvloop
 from pgqueuer import Queries, QueueManager
 
-from tests.bench.probe import BATCH, LABEL, PRODUCERS, Stopwatch, Tally, batches, check
+from tests.bench.probe import (
+    BATCH,
+    LABEL,
+    NAP_SECONDS,
+    PRODUCERS,
+    Stopwatch,
+    Tally,
+    Timesheet,
+    batches,
+    check,
+)
 
 
-def drain(url, jobs):
-    return uvloop.run(_drain(url, jobs))
+def drain(url, jobs, slots=None):
+    """Without `slots`, it runs any number at once, in batches of 1,000."""
+    return uvloop.run(_drain(url, jobs, _held_to(slots) if slots else {"batch_size": BATCH}))
+
+
+def busy(url, jobs, slots):
+    timesheet = Timesheet()
+    uvloop.run(_drain(url, jobs, _held_to(slots), timesheet))
+    return timesheet.busy(slots)
 
 
 def enqueue_many(url, jobs):
@@ -22,7 +41,16 @@ def enqueue(url, jobs):
     return uvloop.run(_enqueue(url, jobs, _fill_singly))
 
 
-async def _drain(url, jobs):
+def _held_to(slots):
+    return {
+        "max_concurrent_tasks": slots,
+        "batch_size": slots // 2,  # the most that it allows
+        "dequeue_timeout": timedelta(milliseconds=1),  # once full, it waits this long to look again
+    }
+
+
+async def _drain(url, jobs, options, timesheet=None):
+    """With a `timesheet`, each job sleeps."""
     # A pool lets it fetch and log at once. For enqueueing, one connection is faster.
     async with asyncpg.create_pool(url, min_size=5, max_size=5) as pool:
         queries = Queries.from_asyncpg_pool(pool)
@@ -35,10 +63,14 @@ async def _drain(url, jobs):
         @manager.entrypoint("work")
         async def work(job):
             json.loads(job.payload)
+            if timesheet:
+                began = time.perf_counter()
+                await asyncio.sleep(NAP_SECONDS)
+                timesheet.note(began)
             tally.tick()
 
         with Stopwatch() as watch:
-            await manager.run(batch_size=BATCH)
+            await manager.run(**options)
         done = "SELECT count(*) FROM pgqueuer_log WHERE status = 'successful'"
         check("jobs completed", await pool.fetchval(done), jobs)
     return watch.rate(jobs)
