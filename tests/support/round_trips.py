@@ -29,7 +29,7 @@ from trio.testing import MockClock, wait_all_tasks_blocked
 import actors
 from tests.support.postgres import HOST, with_port
 
-WARM_UP = 3  # Passes that open connections and prepare statements.
+WARM_UP = 6  # Passes that open connections and prepare statements.
 PASSES = 7
 STEP = 0.01  # Virtual seconds per round trip, in which the client's short pauses run out.
 REST = 0.11  # Virtual seconds between passes, in which a worker falls idle.

@@ -59,9 +59,12 @@ async def _drain(url, jobs, options, timesheet=None):
         manager = QueueManager(queries)
         # Its own drain mode can sleep out a poll at the end; a shutdown flushes at once.
         tally = Tally(jobs, manager.shutdown.set)
+        first_start = None
 
         @manager.entrypoint("work")
         async def work(job):
+            nonlocal first_start
+            first_start = first_start or time.perf_counter()
             json.loads(job.payload)
             if timesheet:
                 began = time.perf_counter()
@@ -69,11 +72,12 @@ async def _drain(url, jobs, options, timesheet=None):
                 timesheet.note(began)
             tally.tick()
 
-        with Stopwatch() as watch:
-            await manager.run(**options)
+        await manager.run(**options)
+        # It first checks its tables, in many round trips, which would weigh on a short run.
+        seconds = time.perf_counter() - first_start
         done = "SELECT count(*) FROM pgqueuer_log WHERE status = 'successful'"
         check("jobs completed", await pool.fetchval(done), jobs)
-    return watch.rate(jobs)
+    return {"value": jobs / seconds}
 
 
 async def _enqueue(url, jobs, fill):
