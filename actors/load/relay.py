@@ -28,14 +28,19 @@ class Relay:
 
     url: str
     _commands: IO[bytes]
+    _echoes: IO[bytes]
 
     async def outage(self, seconds: float) -> None:
         """Drop every connection, and refuse new ones for this long."""
-        self._commands.write(relay_process.DOWN)
+        self._command(relay_process.DOWN)
         try:
             await trio.sleep(seconds)
         finally:
-            self._commands.write(relay_process.UP)
+            self._command(relay_process.UP)
+
+    def _command(self, command: bytes) -> None:
+        self._commands.write(command)
+        self._echoes.read(1)  # Comes at once, since the relay's loop never blocks.
 
 
 @contextmanager
@@ -54,7 +59,7 @@ def open_relay(url: str, network: Network | None = None) -> Iterator[Relay]:
         try:
             if not (port := process.stdout.readline()):
                 raise actors.StoreError(f"the relay exited with status {process.wait()}")
-            yield Relay(_through(url, int(port)), process.stdin)
+            yield Relay(_through(url, int(port)), process.stdin, process.stdout)
         finally:
             process.kill()
 

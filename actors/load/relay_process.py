@@ -3,9 +3,9 @@
 Each direction is one `Wire` that all connections share. Bytes that are read at time t leave when
 the wire is free, take their size over the bandwidth to send, and arrive one delay later.
 
-It prints its port, then reads commands from standard input: `DOWN` drops every connection and
-refuses new ones, `UP` ends that, and the end of the input ends the process. It runs as a script
-and imports only the standard library, so that it starts at once.
+It prints its port, then reads commands from standard input and echoes each once it has obeyed.
+`DOWN` drops every connection and refuses new ones, and `UP` ends that. The end of the input ends
+the process. It runs as a script and imports only the standard library, so that it starts at once.
 """
 
 import json
@@ -212,6 +212,7 @@ class Forwarder:
             sys.exit()  # The pipe closes however the parent ends.
         self._down = command == DOWN
         self._drop_if_down()
+        os.write(sys.stdout.fileno(), command)
 
     def _drop_if_down(self) -> None:
         while self._down and self._ends:

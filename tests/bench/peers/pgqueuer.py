@@ -24,12 +24,12 @@ from tests.bench.probe import (
 
 def drain(url, jobs, slots=None):
     """Without `slots`, it runs any number at once, in batches of 1,000."""
-    return uvloop.run(_drain(url, jobs, _held_to(slots) if slots else {"batch_size": BATCH}))
+    return uvloop.run(_drain(url, jobs, slots))
 
 
 def busy(url, jobs, slots):
     timesheet = Timesheet()
-    uvloop.run(_drain(url, jobs, _held_to(slots), timesheet))
+    uvloop.run(_drain(url, jobs, slots, timesheet))
     return timesheet.busy(slots)
 
 
@@ -49,7 +49,7 @@ def _held_to(slots):
     }
 
 
-async def _drain(url, jobs, options, timesheet=None):
+async def _drain(url, jobs, slots, timesheet=None):
     """With a `timesheet`, each job sleeps."""
     # A pool lets it fetch and log at once. For enqueueing, one connection is faster.
     async with asyncpg.create_pool(url, min_size=5, max_size=5) as pool:
@@ -72,9 +72,12 @@ async def _drain(url, jobs, options, timesheet=None):
                 timesheet.note(began)
             tally.tick()
 
+        options = _held_to(slots) if slots else {"batch_size": BATCH}
+        started = time.perf_counter()
         await manager.run(**options)
-        # It first checks its tables, in many round trips, which would weigh on a short run.
-        seconds = time.perf_counter() - first_start
+        # It first checks its tables, in many round trips. The runs with slots are short, and some
+        # are remote, so they leave that out.
+        seconds = time.perf_counter() - (first_start if slots else started)
         done = "SELECT count(*) FROM pgqueuer_log WHERE status = 'successful'"
         check("jobs completed", await pool.fetchval(done), jobs)
     return {"value": jobs / seconds}
