@@ -128,20 +128,21 @@ def everyday():
         name = f"everyday {database}, {name}"
         return Row(name, ours, [peer], passes, aim, unit=" busy", absolute=True)
 
-    def pgqueuer(database, jobs, slots=100, probe="drain"):
-        return case("pgqueuer", f"peers.pgqueuer.{probe}", database, jobs=jobs, slots=slots)
+    def pgqueuer(database, jobs, slots=100, probe="drain", **arguments):
+        return case(
+            "pgqueuer", f"peers.pgqueuer.{probe}", database, jobs=jobs, slots=slots, **arguments
+        )
 
     huey = case("huey", "peers.huey.drain", jobs=15_000)
     huey_waiting = case("huey", "peers.huey.busy", jobs=8000, slots=100)
+    in_threads = pgqueuer("postgres", 9000, threaded=True)
     waiting = partial(pgqueuer, probe="busy")
     return [
         rate("def handlers", "sqlite", 50_000, huey, 2, 2.5, shape="threaded"),
         busy("def sleeps 10 ms", "sqlite", 11_000, huey_waiting, 0.8, 0.9, "sleepy_threaded"),
         busy("async sleeps 10 ms", "sqlite", 11_000, huey_waiting, 0.8, 0.9),
         rate("10 slots", "sqlite", 30_000, huey, 1.1, 1.5, slots=10),
-        rate(
-            "def handlers", "postgres", 36_000, pgqueuer("postgres", 7000), 3, 5, shape="threaded"
-        ),
+        rate("def handlers", "postgres", 36_000, in_threads, 3, 5, shape="threaded"),
         busy("sleeps 10 ms", "postgres", 11_000, waiting("postgres", 7000), 0.8, 0.9),
         rate("10 slots", "postgres", 24_000, pgqueuer("postgres", 4000, 10), 3, 6, slots=10),
         rate("100 slots", "remote", 24_000, pgqueuer("remote", 6500), 2, 3.5),

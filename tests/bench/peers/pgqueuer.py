@@ -22,9 +22,9 @@ from tests.bench.probe import (
 )
 
 
-def drain(url, jobs, slots=None):
+def drain(url, jobs, slots=None, threaded=False):
     """Without `slots`, it runs any number at once, in batches of 1,000."""
-    return uvloop.run(_drain(url, jobs, slots))
+    return uvloop.run(_drain(url, jobs, slots, threaded=threaded))
 
 
 def busy(url, jobs, slots):
@@ -49,8 +49,8 @@ def _held_to(slots):
     }
 
 
-async def _drain(url, jobs, slots, timesheet=None):
-    """With a `timesheet`, each job sleeps."""
+async def _drain(url, jobs, slots, timesheet=None, threaded=False):
+    """With a `timesheet`, each job sleeps. If `threaded`, each calls a plain function."""
     # A pool lets it fetch and log at once. For enqueueing, one connection is faster.
     async with asyncpg.create_pool(url, min_size=5, max_size=5) as pool:
         queries = Queries.from_asyncpg_pool(pool)
@@ -65,7 +65,10 @@ async def _drain(url, jobs, slots, timesheet=None):
         async def work(job):
             nonlocal first_start
             first_start = first_start or time.perf_counter()
-            json.loads(job.payload)
+            if threaded:  # It takes only async handlers, and this is the way that it advises.
+                await asyncio.to_thread(json.loads, job.payload)
+            else:
+                json.loads(job.payload)
             if timesheet:
                 began = time.perf_counter()
                 await asyncio.sleep(NAP_SECONDS)
