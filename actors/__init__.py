@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from actors import backoff
 from actors.client import Client, Events, Job, enqueue_on, open_client
+from actors.concurrency import unwrapped_nursery
 from actors.model.errors import (
     ActorsError,
     ConfigError,
@@ -32,7 +33,6 @@ from actors.model.snapshot import (
 )
 from actors.model.states import State
 from actors.model.validation import MAX_PAYLOAD_BYTES, printable
-from actors.nurseries import unwrapped_nursery
 from actors.store.drivers.urls import sqlite_path
 from actors.tasks.call import Call
 from actors.tasks.schedule import Schedule

@@ -8,6 +8,7 @@ A child that starts a new program, as with `subprocess`, needs none of this: `ex
 """
 
 import functools
+import importlib
 import os
 import signal
 import sys
@@ -77,6 +78,8 @@ def _reset_child() -> None:
 
 def _reset_thread() -> None:
     """The thread that forked is the child's main thread, and should pass for one."""
+    # Or a child that an async handler forks would be refused a `trio.run` of its own.
+    vars(importlib.import_module("trio._core._run").GLOBAL_RUN_CONTEXT).clear()
     # Or httpx and anyio would use trio inside the child's `asyncio.run`.
     sniffio.thread_local.name = None
     # A `def` runs in a daemon thread, and new threads inherit that: the child would exit without

@@ -4,28 +4,34 @@ import contextlib
 import inspect
 import json
 import time
-from collections.abc import AsyncIterator, Iterable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
 from datetime import datetime
+from types import TracebackType
 from typing import Any, TypeVar
 
 import cattrs
+import trio
+import trio.testing
 
 from actors.client.client import Client, run_client
 from actors.client.options import Headers, check_headers, check_options
+from actors.concurrency import unwrapped_nursery
 from actors.model import validation
-from actors.model.errors import ConfigError, PayloadError
+from actors.model.errors import ConfigError, JobFailed, PayloadError
 from actors.model.records import EventKind, JobInfo, moment
 from actors.model.states import State
 from actors.model.work import Placement
-from actors.store.drivers.memory import MemoryDriver
-from actors.store.sql.dialects import Operation
+from actors.store.drivers.memory import MemoryDriver, VirtualClock
+from actors.store.sql.operation import Operation
 from actors.store.store import open_store
 from actors.store.transaction import Transaction
 from actors.tasks.call import Call, not_a_call, prepare
 from actors.tasks.codec import Codec
 from actors.tasks.task import AnyTask
+from actors.worker.handlers.context import JobContext
+from actors.worker.handlers.failures import related_errors
 from actors.worker.settings import index_tasks
-from actors.worker.worker import open_worker
+from actors.worker.worker import Worker, open_worker
 
 __all__ = ["assert_enqueued", "open_test_client", "run_job"]
 
@@ -50,10 +56,10 @@ async def open_test_client(
     codec, max_pending = check_options(converter, max_pending)
     check_headers(headers)
     start = time.time() if now is None else validation.instant("now", now)
-    with contextlib.closing(MemoryDriver(start)) as driver:
+    with contextlib.closing(MemoryDriver(start, VirtualClock())) as driver:
         async with (
-            open_store(driver, solitary=True) as store,
-            run_client(Client(store, None, codec, max_pending, headers)) as client,
+            open_store(driver) as store,
+            run_client(Client(store, codec, max_pending, headers)) as client,
         ):
             yield client
 
@@ -61,25 +67,78 @@ async def open_test_client(
 async def run_job(call: Call[R], tasks: Iterable[AnyTask] = (), state: Iterable[object] = ()) -> R:
     """Run one job and return its result. `tasks` are those of its children.
 
-    Retries wait as their policy says, so use an autojumping clock for a job that may fail.
+    It never waits on the real clock for a retry, a delay or a limit. If the job ends dead, the
+    `JobFailed` has the handler's own exception as its cause.
     """
     if not isinstance(call, Call):
         raise not_a_call("the first argument", call)
-    known = index_tasks([call.task, *tasks])
+    known, errors = index_tasks([call.task, *tasks]), _HandlerErrors()
     async with (
         open_test_client() as client,
-        open_worker(client, known.values(), state=state, grace=0),
+        open_worker(
+            client, known.values(), state=state, grace=0, middleware=[errors.keep]
+        ) as worker,
         client.events(buffer=validation.MAX_COUNT) as events,
+        unwrapped_nursery() as nursery,
     ):
         job = await client.enqueue(call)
+        if not isinstance(trio.lowlevel.current_clock(), trio.testing.MockClock):
+            nursery.start_soon(_skip_waits, client, worker)
+        dead: list[int] = []
         async for event in events:
+            assert event.job_id
+            if event.kind == EventKind.DEAD:
+                dead.append(event.job_id)
             if event.job_id == job.id and event.kind in _ENDS:
                 break
-            if event.kind == EventKind.ENQUEUED and event.task not in known:
-                assert event.job_id
-                if (await client.job(event.job_id).info()).parent_id:
-                    raise ConfigError(f"a child's task is not in tasks: {event.task!r}")
-        return await job.result()
+            is_unknown = event.kind == EventKind.ENQUEUED and event.task not in known
+            if is_unknown and (await client.job(event.job_id).info()).parent_id:
+                raise ConfigError(f"a child's task is not in tasks: {event.task!r}")
+        try:
+            result = await job.result()
+        except JobFailed as failure:
+            raise failure from errors.explain(failure, dead)
+        nursery.cancel_scope.cancel()
+    return result
+
+
+async def _skip_waits(client: Client, worker: Worker) -> None:
+    """Move the store's time on whenever nothing but that can bring the job nearer to its end."""
+    clock, slots = client._store.clock, worker._runtime.scheduler.slots
+    assert isinstance(clock, VirtualClock)
+    while True:
+        await trio.testing.wait_all_tasks_blocked()
+        if not (slots.all_are_waiting and clock.skip_to_next_due()):
+            await trio.sleep(0.001)
+
+
+class _HandlerErrors:
+    """The latest exception of each job, with the tracebacks that a worker would drop."""
+
+    def __init__(self) -> None:
+        self._by_job: dict[int, list[tuple[BaseException, TracebackType | None]]] = {}
+
+    async def keep(self, job: JobContext, call_next: Callable[[], Awaitable[None]]) -> None:
+        if job.phase == "abort":  # Its errors come after the one that ended the job.
+            return await call_next()
+        self._by_job.pop(job.id, None)
+        try:
+            await call_next()
+        except BaseException as error:
+            if not isinstance(error, trio.Cancelled):
+                self._by_job[job.id] = [(x, x.__traceback__) for x in related_errors(error)]
+            raise
+
+    def explain(self, failure: JobFailed, dead: list[int]) -> BaseException | None:
+        """The exception of the job that failed, or of the descendant that it failed by."""
+        for job_id in (failure.job_id, *dead):
+            if kept := self._by_job.get(job_id):
+                for error, traceback in kept:
+                    error.with_traceback(traceback)
+                return kept[0][0]
+        if failure.error and failure.error.traceback:  # A timeout, say.
+            failure.add_note(failure.error.traceback)
+        return None
 
 
 async def assert_enqueued(client: Client, call: Call[Any]) -> JobInfo:

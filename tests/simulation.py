@@ -15,11 +15,11 @@ import trio.testing
 
 import actors
 from actors.client.client import Client, run_client
-from actors.model.errors import InDoubt, StoreAway
-from actors.store.claim import claim
+from actors.model.errors import StoreAway
+from actors.store.clock import Clock
+from actors.store.drivers.driver import InDoubt
 from actors.store.drivers.memory import MemoryDriver
 from actors.store.drivers.sqlite.connection import DIALECT, executor
-from actors.store.sql.dialects import drive
 from actors.store.store import open_store
 from actors.store.transaction import Transaction
 from actors.tasks.codec import DEFAULT_CODEC
@@ -34,32 +34,77 @@ CAPS = {"capped": (2, 0), "keyed": (0, 1)}
 class Link:
     """One process's way to the shared database."""
 
-    dialect, location, commits = DIALECT, "simulation", 0
+    dialect, location, identity, commits = DIALECT, "simulation", "simulation", 0
 
     def __init__(self, world):
         self.world = world
+        self.clock = Clock()
         self.away_until = 0.0
 
     async def transact(self, work, *, write, timeout):
+        with trio.CancelScope(shield=True):
+            await trio.sleep(self.world.random.choice([0, 0, 0.001, 0.02]))
+        return self.transact_now(work, write=write)
+
+    def transact_now(self, work, timeout=None, *, write=True):
         world = self.world
-        await trio.sleep(world.random.choice([0, 0, 0.001, 0.02]))
         world.calls += 1
         fault = world.faults.get(world.calls) if trio.current_time() < STORM else None
         if fault == "before" or trio.current_time() < self.away_until:
             raise StoreAway("the connection failed")
         if fault == "lost commit" and write:
-            raise InDoubt("the connection failed, and the commit never arrived")
-        result = await world.database.transact(work, write=write, timeout=timeout)
+            raise self.doubt(None)
+        if fault == "rolled back" and write:
+            self.run_and_roll_back(work)
+        committed = world.database.transact_now(work, write=write)
         if write:
             world.check()
+            self.announce(committed.effects.wakeups)
             if fault == "after":
-                raise InDoubt("the connection failed after the commit")
-        return result
+                raise self.doubt(committed)
+        return committed
+
+    def run_and_roll_back(self, work):
+        """An operation that is run again must not be able to tell."""
+        connection = self.world.database.connection
+        tries = []
+        for _ in range(2):
+            tx, queries = Transaction(DIALECT, self.world.database.now()), []
+
+            def execute(query, queries=queries):
+                queries.append(DIALECT.translate(query))
+                return executor(connection)(query)
+
+            connection.execute("BEGIN")
+            try:
+                tx.run(work(tx), execute)
+            finally:
+                connection.execute("ROLLBACK")
+            tries.append(queries)
+        assert tries[0] == tries[1], "an operation changed something outside its transaction"
+
+    def doubt(self, committed):
+        async def find_out(timeout):
+            await trio.sleep(0.01)
+            if trio.current_time() < self.away_until:
+                raise StoreAway("the connection failed")
+            for result in committed.result if committed else ():
+                if getattr(result, "claims", None):  # They came in the reply that was lost.
+                    result.claims, result.reply_lost = [], True
+            return committed
+
+        doubt = InDoubt("the connection failed during the commit")
+        doubt.find_out = find_out
+        return doubt
 
     def announce(self, topics):
         for store in self.world.stores:
             if store.driver is not self and self.world.random.random() < 0.7:
-                store.wakeups.ring(topics)
+                store.wakeups.notify(sorted(topics))
+
+    async def repeat_apart(self, step):
+        while True:
+            await trio.sleep(step(self.transact_now))
 
     async def relay_wakeups(self, wakeups):
         pass
@@ -68,11 +113,11 @@ class Link:
 class World:
     def __init__(self, seed):
         self.random = random.Random(seed)
-        kinds = ["before", "after", "lost commit"]
-        self.faults = {self.random.randrange(20, 700): self.random.choice(kinds) for _ in range(40)}
+        kinds = ["before", "after", "lost commit", "rolled back", "rolled back"]
+        self.faults = {self.random.randrange(20, 700): self.random.choice(kinds) for _ in range(70)}
         self.calls = 0
         self.stores = []
-        self.database = MemoryDriver(1.8e9)
+        self.database = MemoryDriver(1.8e9, Clock())
         self.jobs, self.changes = {}, -1
         self.tokens = defaultdict(set)  # Of every claim of each job.
         self.rated_claims = []
@@ -85,8 +130,8 @@ class World:
             return
         self.changes, now = connection.total_changes, self.database.now()
         before = self.jobs
-        check = invariants.check(Transaction(DIALECT, now), CAPS)
-        self.jobs = drive(check, executor(connection))
+        tx = Transaction(DIALECT, now)
+        self.jobs = tx.run(invariants.check(tx, CAPS), executor(connection))
         for job in before.values():
             assert not job.finished_at or self.jobs[job.id] == job, "a job ended twice"
         for job in self.jobs.values():
@@ -100,7 +145,7 @@ class World:
     async def open_client(self, link):
         async with open_store(link) as store:
             self.stores.append(store)
-            async with run_client(Client(store, None, DEFAULT_CODEC, None, None)) as client:
+            async with run_client(Client(store, DEFAULT_CODEC, None, None)) as client:
                 yield client
 
     def define_tasks(self):
@@ -222,8 +267,6 @@ def simulate(seed):
     trio._core._run._r.seed(seed)
     with (
         mock.patch.object(trio._core._run, "_ALLOW_DETERMINISTIC_SCHEDULING", True),
-        # The only reading of a real clock that steers the runtime.
-        mock.patch.object(claim, "time", mock.Mock(perf_counter=iter(range(10**9)).__next__)),
         mock.patch.object(logging.getLogger("actors"), "disabled", True),
     ):
         try:

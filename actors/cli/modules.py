@@ -8,9 +8,9 @@ from collections.abc import Iterable
 from pathlib import Path
 from types import ModuleType
 
-from actors.cli.discovery import AnyTask as AnyTask
-from actors.cli.discovery import find_tasks
 from actors.cli.exits import Failure
+from actors.discovery import AnyTask as AnyTask
+from actors.discovery import find_tasks
 from actors.tracebacks import located
 
 

@@ -5,9 +5,9 @@ from collections.abc import Callable
 
 from actors.model.states import FAILED, FINISHED, State
 from actors.model.validation import MAX_ID
-from actors.store.jobs import cancel_and_replay, cancelling, find, prune
+from actors.store.jobs import cancel_and_replay, find, prune
 from actors.store.jobs.find import Filter
-from actors.store.sql.dialects import chunks
+from actors.store.sql.operation import chunks
 from actors.store.store import Store
 
 OnProgress = Callable[[int], object]
@@ -25,7 +25,7 @@ async def cancel(
     ids = await _list(store, match._replace(undecided=True), frozenset(State) - FINISHED)
     done = 0
     for batch in chunks(ids, _BATCH):
-        reached, stopping = await store.write(cancelling.cancel_batch, batch, match.state)
+        reached, stopping = await store.write(cancel_and_replay.cancel_listed, batch, match.state)
         done += reached
         if on_stopping:
             for job_id in stopping:

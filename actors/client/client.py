@@ -33,19 +33,21 @@ from actors.client.filters import (
 from actors.client.job import Job
 from actors.client.options import Headers, check_headers, check_options
 from actors.client.results import Results
+from actors.client.waiting import calling_job
+from actors.concurrency import unwrapped_nursery
 from actors.forking import plain_children
 from actors.model import validation
+from actors.model.errors import ConfigError
 from actors.model.records import EventKind, JobInfo
 from actors.model.snapshot import Snapshot
-from actors.nurseries import unwrapped_nursery
+from actors.model.work import DuplicateId
 from actors.store import limits
 from actors.store.drivers import callers
-from actors.store.drivers.bridge import Bridge
 from actors.store.drivers.urls import open_driver
 from actors.store.jobs import find, snapshot
 from actors.store.jobs.enqueue import enqueue
 from actors.store.store import Store, open_store
-from actors.store.transaction import Transaction
+from actors.store.transaction import Effects
 from actors.store.wakeups import Topic
 from actors.tasks.call import Call, list_calls, prepare
 from actors.tasks.codec import Codec
@@ -53,7 +55,8 @@ from actors.tasks.task import AnyTask, Task
 
 R = TypeVar("R")
 
-_needs = operator.itemgetter(2)
+_needs = operator.attrgetter("needs")
+_arguments = operator.attrgetter("arguments")
 
 
 class Client:
@@ -62,13 +65,11 @@ class Client:
     def __init__(
         self,
         store: Store,
-        bridge: Bridge | None,
         codec: Codec,
         max_pending: Mapping[str, int] | None,
         headers: Headers | None,
     ) -> None:
         self._store = store
-        self._bridge = bridge
         self._codec = codec
         self._max_pending = max_pending
         self._headers = headers
@@ -90,7 +91,7 @@ class Client:
     async def enqueue(self, call: Call[R], *, connection: Any = None) -> Job[R]:
         """Store a call. If this is cancelled, nothing was stored."""
         [n] = await self._store_calls([call], connection)
-        return Job(self, abs(n), call.task, n < 0)
+        return Job(self, int(n), call.task, type(n) is DuplicateId)
 
     async def enqueue_many(
         self, calls: Iterable[Call[R]], *, connection: Any = None
@@ -101,17 +102,21 @@ class Client:
             await trio.lowlevel.checkpoint()
             return []
         ids = await self._store_calls(listed, connection)
-        return [Job(self, abs(n), call.task, n < 0) for n, call in zip(ids, listed, strict=True)]
+        return [
+            Job(self, int(n), call.task, type(n) is DuplicateId)
+            for n, call in zip(ids, listed, strict=True)
+        ]
 
     def _store_calls(self, calls: list[Call[Any]], connection: Any) -> Awaitable[list[int]]:
         jobs = prepare(calls, self._codec, self._headers)
         if connection is not None:
             work = functools.partial(enqueue, jobs=jobs, max_pending=self._max_pending)
-            return callers.run_async(self._bridge, self._store.driver.dialect, connection, work)
+            return callers.run_async(self._store.driver.dialect, connection, work)
         # Dependencies name entries by their place, so such a batch cannot be joined with others.
         if any(map(_needs, jobs)):
             return self._store.write(enqueue, jobs, self._max_pending)
-        return self._store.write_merged(enqueue, jobs, self._max_pending)
+        size = sum(map(len, map(_arguments, jobs)))
+        return self._store.write_joined(enqueue, jobs, size, self._max_pending)
 
     @overload
     def job(self, id: int, task: None = None) -> Job[Any]: ...
@@ -174,10 +179,15 @@ class Client:
 
     async def wait_idle(self) -> None:
         """Wait until no job is unfinished."""
+        if calling_job(self._store.driver.identity):
+            raise ConfigError(
+                "wait_idle() would never end inside a handler, whose own job is unfinished; "
+                "await the result() of each job that it needs"
+            )
         with self._store.wakeups.listen(Topic.ENDED) as wakeup:
             while await self._store.read(find.count_unfinished):
-                await self._store.pace(0.02)
-                await wakeup.wait(self._store.every(0.5))
+                await self._store.clock.pace(0.02)
+                await wakeup.wait(self._store.clock.poll_interval(0.5))
 
     async def snapshot(self) -> Snapshot:
         return await self._store.read(snapshot.take)
@@ -200,12 +210,12 @@ class Client:
         event_log.keep_enabled()
         return event_log.wanted(bool(self._subscribers))
 
-    def _publish(self, tx: Transaction) -> None:
-        self._results.check(tx.ended)
-        if tx.events:
-            event_log.log(tx.events)
+    def _publish(self, effects: Effects) -> None:
+        self._results.take_note_of(effects)
+        if effects.events:
+            event_log.log(effects.events)
             for subscription in self._subscribers:
-                subscription._deliver(tx.events)
+                subscription._deliver(effects.events)
 
 
 @asynccontextmanager
@@ -238,8 +248,8 @@ async def open_client(
     codec, max_pending = check_options(converter, max_pending)
     check_headers(headers)
     async with (
-        open_driver(url, schema, create=create) as (driver, bridge),
+        open_driver(url, schema, create=create) as driver,
         open_store(driver, create=create) as store,
-        run_client(Client(store, bridge, codec, max_pending, headers)) as client,
+        run_client(Client(store, codec, max_pending, headers)) as client,
     ):
         yield client

@@ -8,7 +8,7 @@ from actors.client.results import not_found, result_of
 from actors.model.errors import ActorsError
 from actors.model.records import JobInfo
 from actors.store.jobs import cancel_and_replay, find
-from actors.store.sql.dialects import Operation
+from actors.store.sql.operation import Operation
 from actors.store.transaction import Transaction
 from actors.tasks.task import AnyTask
 

@@ -1,7 +1,7 @@
 """Waiting for jobs to end. One loop reads the store for every waiter of a client."""
 
+import contextlib
 import copy
-import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,9 +9,11 @@ from typing import Any
 import trio
 from trio.lowlevel import enable_ki_protection
 
+from actors.client.waiting import calling_job
 from actors.model import history
 from actors.model.errors import (
     ActorsError,
+    ConfigError,
     JobCancelled,
     JobFailed,
     JobNotFound,
@@ -20,12 +22,13 @@ from actors.model.errors import (
 )
 from actors.model.states import FINISHED, State
 from actors.store.jobs import find
-from actors.store.sql.dialects import chunks
 from actors.store.store import CLOSED, Store
+from actors.store.transaction import Effects
 from actors.store.wakeups import Topic, Wakeup
 from actors.tasks.codec import Codec
 
 _POLL_SECONDS = 0.5
+_MOST_AT_ONCE = 5000
 
 
 def not_found(job_id: int) -> JobNotFound:
@@ -47,7 +50,7 @@ class _Wait:
     answer: find.End | ActorsError | None = None
 
     def give(self, answer: find.End | ActorsError) -> None:
-        self.answer = answer
+        self.answer = self.answer or answer
         self.over.set()
 
 
@@ -65,9 +68,10 @@ class Results:
             raise StoreError(CLOSED)
         wait, waits = _Wait(), self._waits.setdefault(job_id, set())
         waits.add(wait)
-        self.check([job_id])
+        self._look_at([job_id])
         try:
-            await wait.over.wait()
+            with self._lending_slot(job_id, wait):
+                await wait.over.wait()
         finally:
             waits.remove(wait)
             if not waits:
@@ -77,11 +81,37 @@ class Results:
         assert wait.answer
         raise wait.answer
 
-    def check(self, ids: Iterable[int]) -> None:
-        """Look at those of these jobs that someone waits for."""
+    def _lending_slot(self, job_id: int, wait: _Wait) -> contextlib.AbstractContextManager[None]:
+        """A handler that waits lets the job that it waits for use its slot."""
+        if (caller := calling_job(self._store.driver.identity)) is None:
+            return contextlib.nullcontext()
+        token = trio.lowlevel.current_trio_token()  # The handler may run a loop of its own.
+
+        def on_deadlock(cause: str) -> None:
+            error = ConfigError(
+                f"waiting for job {job_id} would never end: {cause}; "
+                "spawn it as a child instead, since a parent holds nothing while it waits"
+            )
+            with contextlib.suppress(trio.RunFinishedError):
+                token.run_sync_soon(wait.give, error)
+
+        return caller._lending_slot(job_id, on_deadlock)
+
+    def take_note_of(self, effects: Effects) -> None:
+        """Answer those who wait for jobs that this client has just ended."""
+        if not self._waits:
+            return
+        for job_id in self._waits.keys() & effects.results.keys():
+            task, result = effects.results[job_id]
+            for wait in self._waits[job_id]:
+                wait.give(find.End(job_id, State.COMPLETED, task, result, None))
+        self._look_at(each for each in effects.ended if each not in effects.results)
+
+    def _look_at(self, ids: Iterable[int]) -> None:
+        """Read those of these jobs that someone waits for."""
         if self._waits and (waited := [each for each in ids if each in self._waits]):
             self._to_read.update(waited)
-            self._work.ring()
+            self._work.notify()
 
     @enable_ki_protection
     async def run(self, scope: trio.CancelScope) -> None:
@@ -89,41 +119,45 @@ class Results:
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(self._poll)
                 while True:
-                    await self._work.wait(math.inf)
+                    await self._work.wait()
                     ids, self._to_read = list(self._to_read), set()
-                    for chunk in chunks(ids):
-                        await self._read(chunk)
+                    while ids:
+                        del ids[: await self._read(ids[:_MOST_AT_ONCE])]
         self._closed = True
         for waits in self._waits.values():
             for wait in waits:
-                wait.give(wait.answer or StoreError(CLOSED))
+                wait.give(StoreError(CLOSED))
 
-    async def _read(self, ids: Sequence[int]) -> None:
+    async def _read(self, ids: Sequence[int]) -> int:
+        """Look at the first of these jobs, and return how many."""
         # A wait that begins during the read may be for a replay, and gets a read of its own.
-        waits = [(job_id, wait) for job_id in ids for wait in self._waits.get(job_id, ())]
+        waits = {job_id: list(self._waits.get(job_id, ())) for job_id in ids}
         try:
-            ends = {end.id: end for end in await self._store.read(find.ends, ids)}
+            page = await self._store.read(find.ends, ids)
         except StoreAway:
             self._wanted.set()  # A job outlives an outage, and so does the wait for it.
+            return len(ids)
         except StoreError as error:
-            for _, wait in waits:
+            for wait in (wait for same in waits.values() for wait in same):
                 wait.give(copy.copy(error))
-        else:
-            for job_id, wait in waits:
-                if job_id not in ends:
-                    wait.give(not_found(job_id))
-                elif ends[job_id].state in FINISHED:
-                    wait.give(ends[job_id])
-                else:
-                    self._wanted.set()
+            return len(ids)
+        ends = {end.id: end for end in page.ends}
+        for job_id in ids[: page.covered]:
+            end = ends.get(job_id)
+            if end and end.state not in FINISHED:
+                self._wanted.set()
+            else:
+                for wait in waits[job_id]:
+                    wait.give(end or not_found(job_id))
+        return page.covered
 
     @enable_ki_protection
     async def _poll(self) -> None:
-        """Jobs that other processes end come with no ids, so all must be looked at."""
+        """Jobs that other clients end come with no ids, so all must be looked at."""
         await self._wanted.wait()
-        with self._store.wakeups.listen(Topic.ENDED) as wakeup:
+        clock = self._store.clock
+        with self._store.wakeups.listen(Topic.ENDED, to_own_commits=False) as wakeup:
             while True:
-                await wakeup.wait(self._store.every(_POLL_SECONDS))
-                if not self._store.solitary:
-                    self.check(self._waits)
-                await self._store.pace(0.005 + len(self._waits) * 50e-6)
+                await wakeup.wait(clock.poll_interval(_POLL_SECONDS))
+                self._look_at(self._waits)
+                await clock.pace(0.005 + len(self._waits) * 50e-6)

@@ -31,4 +31,4 @@ def enqueue_on(
     if not jobs:
         return []
     ids = callers.run(connection, check_schema(schema), functools.partial(enqueue, jobs=jobs))
-    return [abs(each) for each in ids]
+    return list(map(int, ids))

@@ -10,7 +10,7 @@ from typing import Any
 import trio
 
 import actors
-from actors.cli.discovery import find_tasks
+from actors.discovery import find_tasks
 from actors.load import settings
 from actors.load.scenario import Scenario, TaskSpec
 

@@ -1,7 +1,5 @@
 """The errors that the package raises."""
 
-from typing import Any
-
 from actors.model.records import ErrorInfo
 
 
@@ -65,16 +63,8 @@ class StoreAway(StoreError):
     """The database is unreachable or locked as a whole. The same call may work later."""
 
 
-class InDoubt(StoreAway):
-    """The connection was lost during the commit, which may or may not have happened."""
-
-    in_doubt = True
-    transaction: Any = None
-    """What to publish, should the commit turn out to have happened."""
-
-
 class StoreLost(StoreError):
-    """The database was deleted or replaced while open. No later call on this client will work."""
+    """No later call will work: the client is closed, or its database was replaced or upgraded."""
 
 
 class Contended(StoreError):

@@ -10,6 +10,8 @@ from actors.model.records import ErrorInfo, moment
 from actors.model.states import Phase
 from actors.model.validation import storable
 
+_RUNNERS = ("actors.worker", "actors.worker.handlers", "outcome")  # Their frames say nothing.
+
 MAX_ENTRIES = 25
 MAX_MESSAGE = 2000
 MAX_TRACEBACK = 8000
@@ -79,7 +81,7 @@ def read(history: str | None) -> list[ErrorInfo]:
 
 
 def _entry(line: str) -> ErrorInfo:
-    kind, message, trace, attempt, phase, at = json.loads(line)
+    kind, message, trace, attempt, phase, at, *_ = json.loads(line)
     return ErrorInfo(kind, message, trace, attempt, Phase(phase).name.lower(), moment(at))
 
 

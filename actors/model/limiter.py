@@ -97,13 +97,18 @@ class Limiter:
             spent = bucket.spend(usage.rate_full_at, now, capacity)
             self._narrow(capacity, HoldReason.RATE, bucket.opens_at(spent))
 
+    @classmethod
+    def with_capacity(cls, scope: Scope, capacity: int) -> "Limiter":
+        """One that only counts down, for a cap that a worker keeps by itself."""
+        return cls(scope, Limits(cap=MAX_COUNT), Usage(), 0.0, running=MAX_COUNT - capacity)
+
     def _narrow(self, capacity: int, reason: HoldReason, until: float = math.inf) -> None:
         if capacity < self.capacity and self.capacity:
             self.capacity, self.reason, self.until = capacity if capacity > 0 else 0, reason, until
 
     @property
     def opens_at(self) -> float:
-        """It has no capacity before then. One that waits for a job to end may open at any moment."""
+        """It is closed until then. One that waits for a job to end may open at any moment."""
         timed = self.until < math.inf or self.reason is HoldReason.PAUSE
         return self.until if self.capacity <= 0 and timed else self.now
 

@@ -132,6 +132,12 @@ class Limits:
     def __bool__(self) -> bool:
         return bool(self.rate or self.cap or self.budget or self.breaker)
 
+    @property
+    def most_at_once(self) -> int:
+        """How many jobs could start together, with none running and none started lately."""
+        by_rate = self.rate.as_limit().room(0.0, 0.0) if self.rate else validation.MAX_COUNT
+        return min(by_rate, self.cap or validation.MAX_COUNT)
+
 
 @dataclass(frozen=True)
 class SharedPolicy:
@@ -210,6 +216,11 @@ class Retention(Checked):
     min_age: Duration = option(
         timedelta(days=1), lambda name, value: timedelta(seconds=validation.seconds(name, value))
     )
+
+    @property
+    def min_age_seconds(self) -> float:
+        assert isinstance(self.min_age, timedelta)
+        return self.min_age.total_seconds()
 
 
 def build(kind: Any, options: Mapping[str, Any]) -> Any:

@@ -1,12 +1,17 @@
-"""What passes between tasks, the store and the actors: new jobs, claims and outcomes."""
+"""What passes between tasks, the store and the actors: new jobs, claims and outcomes.
 
-from dataclasses import dataclass
+All are immutable. They are tuples because one of each is made for every job.
+"""
+
 from enum import Enum, auto
 from typing import NamedTuple
 
 from actors.model.history import Failure
 from actors.model.limiter import Scope
 from actors.model.records import Progress
+
+BATCH_BYTES = 16 * 2**20
+"""The most payload that one statement should carry, to or from the database."""
 
 
 class Placement(NamedTuple):
@@ -27,31 +32,42 @@ class Placement(NamedTuple):
     optional: int = 0
 
 
-# Placement, arguments as JSON, and dependencies: ids of stored jobs, or ~n for entry n of the
-# batch. A plain tuple, since one is made for every job.
-NewJob = tuple[Placement, str, tuple[int, ...]]
+class Entry(NamedTuple):
+    """A job of the same batch, which has no id yet."""
+
+    position: int
 
 
-@dataclass(slots=True)
-class Origin:
-    """What the jobs that one claim took from one lane have in common."""
+class NewJob(NamedTuple):
+    placement: Placement
+    arguments: str  # As JSON.
+    needs: tuple[int | Entry, ...] = ()  # Its dependencies: ids of stored jobs, or entries.
+
+
+class DuplicateId(int):
+    """The id that an enqueue gives for a call that resolved to another job."""
+
+
+class Origin(NamedTuple):
+    """What the jobs that one claim took from one key group have in common."""
 
     queue: str
     task: str
     key: str
     token: int
     claimed_at: float
-    limited: bool = False
-    probe: bool = False
+    capped: bool = False  # Whether its end makes room under a cap.
+    probe: bool = False  # Whether it tests a service for a half-open breaker.
 
 
-@dataclass(slots=True, eq=False)
-class Claim:
-    """A job that this worker holds."""
+class Claim(NamedTuple):
+    """A job that a worker has claimed, for one attempt."""
 
     origin: Origin
     id: int
-    arguments: str | bytes
+    arguments: str | bytes | None  # None if the payload was too large to come with the claim.
+    value: str | None  # What the first phase returned, in a later phase.
+    size: int  # Of those two, in bytes.
     run_at: float
     failures: int
     crashes: int
@@ -62,9 +78,10 @@ class Claim:
     optional: int
     scheduled_for: float
     headers: str | None
-    value: str | None
-    stopped: bool = False
-    abandoned: bool = False  # Its thread runs on, so it has no outcome and is not handed back.
+
+    # Claims are kept in sets, which must not hash their payloads.
+    __hash__ = object.__hash__  # type: ignore[misc]
+    __eq__ = object.__eq__  # type: ignore[misc]
 
 
 class Ending(Enum):
@@ -76,6 +93,7 @@ class Ending(Enum):
     FAILED = auto()
     SNOOZED = auto()
     RELEASED = auto()  # Stopped by a shutdown or a cancel, through no fault of its own.
+    ABANDONED = auto()  # Its thread runs on, so nothing is written and its lease must run out.
 
 
 class Spawn(NamedTuple):
@@ -84,8 +102,14 @@ class Spawn(NamedTuple):
     has_abort: bool
 
 
-@dataclass(slots=True)
-class Outcome:
+class Pause(NamedTuple):
+    """A hold that a handler asked for with `RetryAfter`."""
+
+    scope: Scope
+    seconds: float
+
+
+class Outcome(NamedTuple):
     claim: Claim
     ending: Ending
     result: str | None = None
@@ -94,5 +118,16 @@ class Outcome:
     failure: Failure | None = None
     delay: float | None = None  # Until the next attempt. None after a failure means none.
     unhealthy: bool = False  # Counts against the breaker.
-    pause: tuple[Scope, float] | None = None
+    pause: Pause | None = None
     spawn: Spawn | None = None
+
+    @property
+    def size(self) -> int:
+        """The bytes of payload that storing it sends."""
+        children = sum(len(child.arguments) for child in self.spawn.children) if self.spawn else 0
+        return len(self.result or "") + children
+
+    @property
+    def needs_limiters(self) -> bool:
+        """Whether a breaker, a retry budget or a pause has to hear of it."""
+        return self.failure is not None or self.claim.origin.probe

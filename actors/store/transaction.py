@@ -1,33 +1,49 @@
-"""What operations share within one transaction: the time, and what is to follow its commit."""
+"""What operations share within one transaction: the time, queries to send later, and effects."""
 
 import zlib
-from collections import defaultdict
-from collections.abc import Collection, Iterable
-from typing import Any, Protocol
+from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
+from typing import Any, NamedTuple, Protocol, TypeVar, cast
 
 from actors.model.records import Event, EventKind, moment
-from actors.model.states import State
-from actors.store.sql.dialects import TABLES_SCHEMA, Dialect, Operation, Rows
+from actors.model.states import TRANSITIONS, State
+from actors.store.sql.dialects import TABLES_SCHEMA, Dialect
+from actors.store.sql.operation import Operation, Query
+from actors.store.sql.rows import Rows
 from actors.store.wakeups import Topic
+
+T = TypeVar("T")
 
 STATES = tuple(state.value for state in State)
 STATE_SUMS = ", ".join(f"CAST(sum({state}) AS bigint)" for state in STATES)
 _PLACES = {state: place for place, state in enumerate(STATES)}
 _COUNT_COLUMNS = " ".join(("queue", "task", *STATES))
 
+_ADD_TO_ROW = f"""ON CONFLICT (queue, task, shard) DO UPDATE SET
+    {", ".join(f"{state} = c.{state} + excluded.{state}" for state in STATES)}"""
 _ADD_COUNTS = f"""
     INSERT INTO actors_counts AS c (shard, {{names}})
-    SELECT coalesce(:shard, {{shard}}), {{names}} FROM {{rows}} WHERE true
-    ON CONFLICT (queue, task, shard) DO UPDATE SET
-    {", ".join(f"{state} = c.{state} + excluded.{state}" for state in STATES)}"""
+    SELECT coalesce(:shard, {{shard}}), {{names}} FROM {{rows}} WHERE true {_ADD_TO_ROW}"""
+_CLAIMED = [{"pending": "-jobs", "running": "jobs"}.get(state, "0") for state in STATES]
+_COUNT_CLAIMED = f"""
+    INSERT INTO actors_counts AS c (shard, queue, task, {", ".join(STATES)})
+    SELECT {{shard}}, :queue, :task, {", ".join(_CLAIMED)} FROM (
+        SELECT count(*) AS jobs FROM actors_jobs WHERE state = 'running' AND token = :token
+    ) AS claimed WHERE jobs > 0 {_ADD_TO_ROW}"""
 
 _LOCK_SPACE = f"hashtext('actors ' || {TABLES_SCHEMA})"
-_TRY_LOCK = f"SELECT pg_try_advisory_xact_lock({_LOCK_SPACE}, :id)"
+_TRY_LOCK = f"SELECT pg_try_advisory_xact_lock({_LOCK_SPACE}, :id), {{clock}}"
 _LOCK = f"""
-    SELECT CAST(extract(epoch FROM max(locked_at)) AS double precision) FROM (
-        SELECT pg_advisory_xact_lock({_LOCK_SPACE}, CAST(r.id AS integer)),
-            clock_timestamp() AS locked_at FROM {{rows}}
+    SELECT max(locked_at) FROM (
+        SELECT pg_advisory_xact_lock({_LOCK_SPACE}, CAST(r.id AS integer)), {{clock}} AS locked_at
+        FROM {{rows}}
     ) AS locks"""
+
+UNEXPECTED = "actors: harmless, the transaction is repeated with more care"
+# Plain SQL has no other way to raise an error, and the server's log shows this text.
+_EXPECT = f"""
+    WITH given AS (%s)
+    SELECT CAST(CASE WHEN count(*) = :expected THEN '0' ELSE '{UNEXPECTED}' END AS integer)
+    FROM given"""
 
 
 def _lock_id(name: str) -> int:
@@ -43,49 +59,209 @@ class Placed(Protocol):
     def key(self) -> str: ...
 
 
+class Deferred(NamedTuple):
+    query: Query
+    on_rows: Callable[[Sequence[Any]], None] | None = None
+    gives_ids: bool = False
+    """Whether its rows are ids, which a receipt keeps in case the reply is lost."""
+    assumes: str | None = None
+    """The statement whose number of rows it checks."""
+
+
+class Effects(NamedTuple):
+    """What a committed transaction has to tell the rest of the process."""
+
+    wakeups: set[Topic]
+    events: list[Event]
+    ended: list[int]
+    results: dict[int, tuple[str, str | None]]
+    """The task and the result of those of the ended jobs whose handlers have just returned."""
+
+
 class Transaction:
-    def __init__(self, dialect: Dialect, now: float, *, borrowed: bool = False) -> None:
+    now: float
+    """On the store's clock. On a pipeline it is set by the first reply: see `read_clock`."""
+
+    def __init__(self, dialect: Dialect, now: float | None, *, of_caller: bool = False) -> None:
         self.dialect = dialect
-        self.now = now
-        self.borrowed = borrowed
+        if now is not None:
+            self.now = now
+        self.pipelined = now is None
+        """Whether deferred queries really wait for the next round trip, so that it pays."""
+        self.of_caller = of_caller
         """Whether it is a caller's own, which must take no lock that workers need."""
-        self.wanted: Collection[EventKind] = ()
+        self.deferred: list[Deferred] = []
+        self.distrusted: Collection[str] = ()
+        """Statements that have lately given other rows than were expected."""
+        self.surprises: list[str] = []
+        """Those that did so in this transaction."""
+        self.locks: set[str] = set()
+        self.wanted_events: Collection[EventKind] = ()
         """The kinds of event that anyone listens to. Making others would be wasted work."""
-        self.events: list[Event] = []
         self.wakeups: set[Topic] = set()
+        self.made_ready = False
+        """Whether it has made any job pending."""
         self.ended: list[int] = []
-        self.settled: dict[int, int] = defaultdict(int)
-        """Attempts that were settled, by claim token."""
-        self._counts: dict[tuple[str, str], list[int]] = defaultdict(lambda: [0] * len(STATES))
+        self.results: dict[int, tuple[str, str | None]] = {}
+        self._events: list[tuple[EventKind, int | None, Placed, dict[str, Any]]] = []
+        self._counts: dict[tuple[str, str], list[int]] = {}
 
-    def count(self, job: Placed, old: str | None, new: str | None, jobs: int = 1) -> None:
-        """Note that `jobs` like this one changed state. None is the state of no row."""
-        counts = self._counts[job.queue, job.task]
-        if old:
-            counts[_PLACES[old]] -= jobs
-        if new:
-            counts[_PLACES[new]] += jobs
+    # Time
 
-    def record(self, kind: EventKind, job_id: int | None, job: Placed, **details: Any) -> None:
-        if kind in self.wanted:
-            task, queue, key = job.task or None, job.queue or None, job.key or None
-            self.events.append(Event(kind, job_id, task, queue, key, moment(self.now), **details))
+    def read_clock(self) -> Operation[float]:
+        if self.now_if_known is None:
+            yield []
+        return self.now
 
-    def lock(self, names: Iterable[str]) -> Operation[None]:
-        """Take named locks until the end of the transaction, in a fixed order."""
-        if self.dialect.concurrent:
-            ids = sorted(set(map(_lock_id, names)))
-            # The wait may have been long, and a rate must count a start when it happens.
-            [(self.now,)] = yield (
-                _LOCK,
-                {"rows": Rows(len(ids), id=ids), "schema": self.dialect.schema},
+    @property
+    def now_if_known(self) -> float | None:
+        """The value for `{now}` in a statement, which falls back on the server's clock."""
+        return self.__dict__.get("now")
+
+    def set_clock(self, rows: Sequence[Any]) -> None:
+        [(self.now,)] = rows
+
+    # Saving round trips
+
+    def defer(
+        self,
+        statement: str,
+        parameters: dict[str, Any],
+        on_rows: Callable[[Sequence[Any]], None] | None = None,
+    ) -> None:
+        """Send a query ahead of the next one, or with the commit.
+
+        So `on_rows` may be called only after the commit, or never if the reply is lost. It can
+        fill in the operation's result and record events, but nothing more.
+        """
+        self.deferred.append(Deferred((statement, parameters), on_rows))
+
+    def expect(
+        self, statement: str, parameters: dict[str, Any], count: int
+    ) -> Operation[Sequence[Any] | None]:
+        """Run a query that nearly always gives `count` rows. None if it does, or else its rows.
+
+        A pipeline does not wait to see. The server checks, and if the count is wrong it fails
+        the transaction, which the driver then repeats without that assumption.
+        """
+        if self.pipelined and statement not in self.distrusted:
+            checked = _EXPECT % statement, parameters | {"expected": count}
+            self.deferred.append(Deferred(checked, assumes=statement))
+            return None
+        rows: Sequence[Any] = yield statement, parameters
+        if len(rows) == count:
+            return None
+        self.surprises.append(statement)
+        return rows
+
+    def run(self, operation: Operation[T], execute: Callable[[Query], Sequence[Any]]) -> T:
+        """Run an operation to its end, on a connection that takes one query at a time."""
+        reply: Any = None
+        while True:
+            try:
+                step = operation.send(reply)
+            except StopIteration as stop:
+                self._run_deferred(execute)
+                result: T = stop.value
+                return result
+            if self.deferred:
+                self._run_deferred(execute)
+            reply = list(map(execute, step)) if isinstance(step, list) else execute(step)
+
+    async def run_async(
+        self, operation: Operation[T], execute: Callable[[Query], Awaitable[Sequence[Any]]]
+    ) -> T:
+        """`run`, on an async connection."""
+        reply: Any = None
+        while True:
+            try:
+                step: Query | list[Query] | None = operation.send(reply)
+            except StopIteration as stop:
+                step, result = None, stop.value
+            for each in self.take_deferred():
+                rows = await execute(each.query)
+                if each.on_rows:
+                    each.on_rows(rows)
+            if step is None:
+                return cast(T, result)
+            reply = (
+                [await execute(x) for x in step] if isinstance(step, list) else await execute(step)
             )
 
-    def try_lock(self, name: str) -> Operation[bool]:
-        return bool((yield _TRY_LOCK, {"id": _lock_id(name), "schema": self.dialect.schema})[0][0])
+    def _run_deferred(self, execute: Callable[[Query], Sequence[Any]]) -> None:
+        for each in self.take_deferred():
+            rows = execute(each.query)
+            if each.on_rows:
+                each.on_rows(rows)
 
-    def write_counts(self, shard: int | None = None) -> Operation[None]:
+    def take_deferred(self) -> list[Deferred]:
+        deferred, self.deferred = self.deferred, []
+        return deferred
+
+    # Locks
+
+    def lock(self, names: Iterable[str]) -> None:
+        """Take named locks, in a fixed order, ahead of the next query and until the commit."""
+        if self.dialect.concurrent and (new := set(names) - self.locks):
+            self.locks |= new
+            ids = sorted(set(map(_lock_id, new)))
+            parameters = {"rows": Rows(len(ids), id=ids), "schema": self.dialect.schema}
+            # The wait may be long, and a rate must count a start when it happens.
+            self.defer(_LOCK, parameters, self.set_clock)
+
+    def try_lock(self, names: Iterable[str]) -> None:
+        """`lock`, without waiting. After the next reply, `locks` has those that were free."""
+        for name in set(names) - self.locks if self.dialect.concurrent else ():
+
+            def on_rows(rows: Sequence[Any], name: str = name) -> None:
+                [(taken, self.now)] = rows
+                if taken:
+                    self.locks.add(name)
+
+            self.defer(_TRY_LOCK, {"id": _lock_id(name), "schema": self.dialect.schema}, on_rows)
+
+    # Changes of state
+
+    def move(self, job: Placed, old: str, new: str, jobs: int = 1) -> None:
+        """Note that `jobs` like this one changed state. Every such change comes through here."""
+        assert (old, new) in TRANSITIONS, f"a job cannot go from {old} to {new}"
+        self.count(job, old, -jobs)
+        self.count(job, new, jobs)
+
+    def move_claimed(self, lane: Placed, token: int) -> None:
+        """`move` from pending to running, for jobs that a deferred query takes with this token."""
+        assert (State.PENDING, State.RUNNING) in TRANSITIONS
+        self.defer(_COUNT_CLAIMED, {"queue": lane.queue, "task": lane.task, "token": token})
+
+    def count(self, job: Placed, state: str, jobs: int = 1) -> None:
+        """Note rows that were added or, if `jobs` is negative, deleted."""
+        if (counts := self._counts.get((job.queue, job.task))) is None:
+            counts = self._counts[job.queue, job.task] = [0] * len(STATES)
+        counts[_PLACES[state]] += jobs
+        if jobs > 0 and state == "pending":
+            self.made_ready = True
+            self.wakeups.add(Topic.READY)
+
+    def write_counts(self, shard: int | None = None) -> None:
         rows = [(*lane, *counts) for lane, counts in sorted(self._counts.items()) if any(counts)]
         self._counts.clear()
         if rows:
-            yield _ADD_COUNTS, {"rows": Rows.of(_COUNT_COLUMNS, rows), "shard": shard}
+            self.defer(_ADD_COUNTS, {"rows": Rows.of(_COUNT_COLUMNS, rows), "shard": shard})
+
+    # Effects
+
+    def record(self, kind: EventKind, job_id: int | None, job: Placed, **details: Any) -> None:
+        if kind in self.wanted_events:
+            self._events.append((kind, job_id, job, details))
+
+    def effects(self) -> Effects:
+        events = []
+        if self._events:
+            at = moment(self.now)
+            events = [
+                Event(
+                    kind, job_id, job.task or None, job.queue or None, job.key or None, at, **rest
+                )
+                for kind, job_id, job, rest in self._events
+            ]
+        return Effects(self.wakeups, events, self.ended, self.results)

@@ -1,4 +1,4 @@
-"""Wakeups that something changed. They only shorten waits: every listener also polls."""
+"""News that something changed. It only shortens waits: every listener also polls."""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -16,63 +16,76 @@ class Topic(StrEnum):
 
 
 class Wakeup:
-    """Remembers a ring until it is heard. For one listener."""
+    """Wakes one listener. News that comes while it is busy is kept until it asks."""
 
     def __init__(self) -> None:
-        self._rung = self._woken = False
+        self._has_news = self._woken = False
         self._parked = trio.lowlevel.ParkingLot()
-        self._listener: trio.CancelScope | None = None
+        self._scope: trio.CancelScope | None = None
 
-    def ring(self) -> None:
-        self._rung = True
-        self.nudge()
+    def notify(self) -> None:
+        self._has_news = True
+        self.wake()
 
-    def nudge(self) -> None:
-        """Wake the listener, with no news for it."""
+    def wake(self) -> None:
+        """End the listener's wait, with no news for it."""
         self._woken = True
         if self._parked:
             self._parked.unpark()
-        elif self._listener:
-            self._listener.cancel()
+        elif self._scope:
+            self._scope.cancel()
 
-    def heard(self) -> bool:
-        """Whether it rang since this was last asked."""
-        rung, self._rung, self._woken = self._rung, False, False
-        return rung
+    def take_news(self) -> bool:
+        """Whether there has been any since this was last asked."""
+        has_news, self._has_news, self._woken = self._has_news, False, False
+        return has_news
 
     def interrupting(self, deadline: float = math.inf) -> trio.CancelScope:
         """A scope that is cancelled when the listener is woken."""
-        self._listener = trio.CancelScope(deadline=deadline)
+        self._scope = trio.CancelScope(deadline=deadline)
         if self._woken:
-            self._listener.cancel()
-        return self._listener
+            self._scope.cancel()
+        return self._scope
 
-    async def wait(self, timeout: float) -> bool:
+    async def wait(self, timeout: float = math.inf) -> bool:
+        """Wait to be woken, and take the news."""
         if timeout == math.inf and not self._woken:  # The busiest waits, made without a scope.
             await self._parked.park()
         else:
             with self.interrupting(trio.current_time() + timeout):
                 await trio.sleep_forever()
-        return self.heard()
+        return self.take_news()
 
 
 class Wakeups:
+    """The listeners of one client, by topic."""
+
     def __init__(self) -> None:
-        self._bells: dict[Topic, set[Wakeup]] = {topic: set() for topic in Topic}
+        # With each listener, whether it wants to hear of this client's own commits.
+        self._listeners: dict[Topic, dict[Wakeup, bool]] = {topic: {} for topic in Topic}
         self.wanted = trio.Event()
         """Set by the first listener. A process that only enqueues never has to listen."""
 
     @contextmanager
-    def listen(self, topic: Topic) -> Iterator[Wakeup]:
-        bell = Wakeup()
-        self._bells[topic].add(bell)
+    def listen(
+        self, topic: Topic, wakeup: Wakeup | None = None, *, to_own_commits: bool = True
+    ) -> Iterator[Wakeup]:
+        wakeup = wakeup or Wakeup()
+        self._listeners[topic][wakeup] = to_own_commits
         self.wanted.set()
         try:
-            yield bell
+            yield wakeup
         finally:
-            self._bells[topic].discard(bell)
+            del self._listeners[topic][wakeup]
 
-    def ring(self, topics: Iterable[Topic] = Topic) -> None:
+    def notify(self, topics: Iterable[Topic] = Topic) -> None:
+        """Pass on news from another client."""
         for topic in topics:
-            for bell in self._bells[topic]:
-                bell.ring()
+            for wakeup in self._listeners[topic]:
+                wakeup.notify()
+
+    def notify_of_own_commit(self, topics: Iterable[Topic], author: Wakeup | None) -> None:
+        for topic in topics:
+            for wakeup, wants_own in self._listeners[topic].items():
+                if wants_own and wakeup is not author:
+                    wakeup.notify()

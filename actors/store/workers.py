@@ -1,20 +1,21 @@
-"""Leases. A worker has one, which covers all its jobs, and ends only when it is evicted.
+"""Workers' leases. A worker has one, which covers all its jobs, and ends only when it is evicted.
 
 A claim token is the worker's id and a serial number in one integer, so it never repeats and a
 range of tokens is one worker's jobs.
 """
 
 import json
-from collections.abc import Collection, Mapping
-from typing import Any
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from actors.model.limiter import Scope
 from actors.model.policy import SharedPolicy
 from actors.store.jobs.finish import put_back, record_crash
 from actors.store.jobs.transitions import JobRow, Transitions
 from actors.store.limits import store_policies
-from actors.store.schema.migrate import STOPPING
-from actors.store.sql.dialects import Operation
+from actors.store.schema.indexes import STOPPING
+from actors.store.schema.migrate import check_version
+from actors.store.sql.operation import Operation, reads_clock_itself, repeatable
 from actors.store.transaction import Transaction
 from actors.store.wakeups import Topic
 
@@ -24,8 +25,9 @@ _REGISTER = """
     INSERT INTO actors_workers (started_at, heartbeat_at, lease, profile)
     VALUES (:now, :now, :lease, :profile) RETURNING id"""
 _RENEW = """
-    UPDATE actors_workers SET heartbeat_at = :now, report = :report
-    WHERE id = :id AND lease > 0 RETURNING 1"""
+    UPDATE actors_workers SET heartbeat_at = {now}, report = :report
+    WHERE id = :id AND lease > 0 RETURNING (SELECT version FROM actors_meta)"""
+_LIVE = "SELECT id, profile, report FROM actors_workers WHERE heartbeat_at + lease > :now"
 _SILENT = "SELECT id, lease FROM actors_workers WHERE heartbeat_at + lease < :now"
 _EVICT = """
     UPDATE actors_workers SET lease = 0 WHERE id IN (
@@ -34,9 +36,61 @@ _EVICT = """
     ) RETURNING profile"""
 _LOCK = "SELECT 1 FROM actors_workers WHERE id = :id {lock}"
 _RETIRE = "DELETE FROM actors_workers WHERE id = :id"
-_HELD = "SELECT id FROM actors_jobs WHERE state = 'running' AND token BETWEEN :low AND :high"
-# The abort step carries a verdict too, but it is the one thing that a cancel must not stop.
+_RUNNING = "SELECT id FROM actors_jobs WHERE state = 'running' AND token BETWEEN :low AND :high"
+# The abort step has a final state too, but it is the one thing that a cancel must not stop.
 _TO_STOP = f"SELECT id, token FROM actors_jobs WHERE {STOPPING} AND phase < 2"
+_PENDING = """
+    SELECT queue, task, CAST(sum(pending) AS bigint) FROM actors_counts
+    GROUP BY queue, task HAVING sum(pending) > 0"""
+
+
+class AttemptId(NamedTuple):
+    job: int
+    token: int
+
+
+class Waits(NamedTuple):
+    """What a worker's handlers are waiting for, as its heartbeat tells other workers."""
+
+    awaited: Mapping[int, Sequence[int]] = {}  # By the id of the waiting job.
+    max_in_flight: Mapping[str, int] = {}
+
+    def as_report(self) -> dict[str, Any]:
+        if not self.awaited:
+            return {}
+        return {"awaited": list(self.awaited.items()), "max_in_flight": self.max_in_flight}
+
+
+class LiveWorker(NamedTuple):
+    id: int
+    tasks: Collection[str]
+    queues: Collection[str] | None
+    schedules: Mapping[str, str]
+    waits: Waits
+
+    def serves(self, queue: str, task: str) -> bool:
+        return task in self.tasks and (self.queues is None or queue in self.queues)
+
+
+class Unserved(NamedTuple):
+    queue: str
+    task: str
+    jobs: int
+
+
+class Rescued(NamedTuple):
+    worker_name: str
+    jobs: int
+
+
+class Renewal:
+    """What a heartbeat learns from the reply to its commit."""
+
+    has_lease = True
+    schema_version = 0
+
+    def check_schema(self) -> None:
+        check_version(self.schema_version)
 
 
 def first_token(worker_id: int) -> int:
@@ -59,9 +113,38 @@ def register(
     return worker_id
 
 
-def renew(tx: Transaction, worker_id: int, report: Mapping[str, Any]) -> Operation[bool]:
-    """False if the lease is gone, and its jobs with it."""
-    return bool((yield _RENEW, {"id": worker_id, "now": tx.now, "report": json.dumps(report)}))
+@repeatable
+@reads_clock_itself
+def renew(tx: Transaction, worker_id: int, report: Mapping[str, Any]) -> Operation[Renewal]:
+    """In one round trip, so that a thread that seldom gets to run holds no lock meanwhile."""
+    renewal = Renewal()
+
+    def on_rows(rows: Sequence[Any]) -> None:
+        renewal.has_lease = bool(rows)
+        renewal.schema_version = rows[0][0] if rows else 0
+
+    tx.defer(
+        _RENEW, {"id": worker_id, "now": tx.now_if_known, "report": json.dumps(report)}, on_rows
+    )
+    yield from ()
+    return renewal
+
+
+def find_live(tx: Transaction) -> Operation[list[LiveWorker]]:
+    live = []
+    for worker_id, profile_text, report_text in (yield _LIVE, {"now": tx.now}):
+        profile, report = json.loads(profile_text), json.loads(report_text or "{}")
+        waits = Waits(dict(report.get("awaited", ())), report.get("max_in_flight", {}))
+        served = profile.get("tasks", ()), profile.get("queues")
+        live.append(LiveWorker(worker_id, *served, profile.get("schedules", {}), waits))
+    return live
+
+
+def find_unserved(tx: Transaction) -> Operation[list[Unserved]]:
+    """The lanes with pending jobs that no live worker would take."""
+    lanes = list(map(Unserved._make, (yield _PENDING, {})))
+    live = (yield from find_live(tx)) if lanes else []
+    return [lane for lane in lanes if not any(each.serves(lane.queue, lane.task) for each in live)]
 
 
 def find_silent(tx: Transaction) -> Operation[dict[int, float]]:
@@ -69,64 +152,63 @@ def find_silent(tx: Transaction) -> Operation[dict[int, float]]:
     return dict((yield _SILENT, {"now": tx.now}))
 
 
-def rescue(
-    tx: Transaction, worker_id: int, healthy_for: float
-) -> Operation[tuple[str, int] | None]:
+def rescue(tx: Transaction, worker_id: int, healthy_for: float) -> Operation[Rescued | None]:
     """Take back the jobs of a worker that was silent while the store was there to hear it.
 
-    Returns its name and how many, unless all of them are locked.
+    None if it was not silent after all, or if all of its jobs are locked.
     """
     evicted = yield _EVICT, {"id": worker_id, "now": tx.now, "healthy_for": healthy_for}
     if not evicted:
         return None
-    transitions, (low, high) = Transitions(tx), _tokens(worker_id)
-    job_rows = yield from _load_held(transitions, low, high, wait=False)
-    for job_row in job_rows:
-        record_crash(transitions, job_row)
+    transitions, tokens = Transitions(tx), _tokens(worker_id)
+    jobs = yield from _load_running(transitions, tokens, wait=False)
+    for job in jobs:
+        record_crash(transitions, job)
     yield from transitions.conclude()
     # A caller's open transaction may have locked some. The row stays, so that we come back.
-    if not (yield _HELD, {"low": low, "high": high}):
-        yield _RETIRE, {"id": worker_id}
-    elif not job_rows:
+    if not (yield _RUNNING, {"low": tokens[0], "high": tokens[-1]}):
+        tx.defer(_RETIRE, {"id": worker_id})
+    elif not jobs:
         return None
-    return json.loads(evicted[0][0])["name"], len(job_rows)
+    return Rescued(json.loads(evicted[0][0])["name"], len(jobs))
 
 
 def undo_claim(tx: Transaction, token: int) -> Operation[None]:
     """Hand back whatever a claim took, if it took anything, after its reply was lost."""
-    # The lock waits for that transaction, which the server may not have ended yet.
-    yield _LOCK, {"id": worker_of(token)}
-    yield from _hand_back(tx, token, token, ())
+    # The lock waits for that transaction, should the server not have ended it yet.
+    tx.defer(_LOCK, {"id": worker_of(token)})
+    yield from _hand_back(tx, range(token, token + 1), ())
 
 
 def retire(tx: Transaction, worker_id: int, unfinished: Collection[int]) -> Operation[None]:
     """Hand back all but the `unfinished` jobs. If there are any, the lease is left to run out."""
-    yield _LOCK if unfinished else _RETIRE, {"id": worker_id}
-    yield from _hand_back(tx, *_tokens(worker_id), unfinished)
+    tx.defer(_LOCK if unfinished else _RETIRE, {"id": worker_id})
+    yield from _hand_back(tx, _tokens(worker_id), unfinished)
     tx.wakeups.add(Topic.READY)
 
 
-def find_cancelled(tx: Transaction) -> Operation[set[tuple[int, int]]]:
-    """The id and token of every attempt that is to stop."""
-    return {(job, token) for job, token in (yield _TO_STOP, {})}
+@reads_clock_itself
+def find_cancelled(tx: Transaction) -> Operation[frozenset[AttemptId]]:
+    """Every attempt that is to stop."""
+    return frozenset(map(AttemptId._make, (yield _TO_STOP, {})))
 
 
-def _tokens(worker_id: int) -> tuple[int, int]:
-    return first_token(worker_id), first_token(worker_id + 1) - 1
+def _tokens(worker_id: int) -> range:
+    return range(first_token(worker_id), first_token(worker_id + 1))
 
 
-def _load_held(
-    transitions: Transitions, low: int, high: int, *, wait: bool = True
+def _load_running(
+    transitions: Transitions, tokens: range, *, wait: bool = True
 ) -> Operation[list[JobRow]]:
-    ids = [each for (each,) in (yield _HELD, {"low": low, "high": high})]
-    # One may have been settled between the two reads.
-    job_rows = yield from transitions.load(ids, wait=wait)
-    return [job_row for job_row in job_rows if low <= (job_row.token or 0) <= high]
+    ids = [each for (each,) in (yield _RUNNING, {"low": tokens[0], "high": tokens[-1]})]
+    jobs = yield from transitions.load(ids, wait=wait)
+    # One may have been finished between the two reads.
+    return [job for job in jobs if (job.token or 0) in tokens]
 
 
-def _hand_back(tx: Transaction, low: int, high: int, but: Collection[int]) -> Operation[None]:
+def _hand_back(tx: Transaction, tokens: range, but: Collection[int]) -> Operation[None]:
     transitions = Transitions(tx)
-    for job_row in (yield from _load_held(transitions, low, high)):
-        if job_row.id not in but:
-            put_back(transitions, job_row)
+    for job in (yield from _load_running(transitions, tokens)):
+        if job.id not in but:
+            put_back(transitions, job)
     yield from transitions.conclude()

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Generic, Literal, Protocol, TypedDict, Ty
 from actors.model import policy, validation
 from actors.model.errors import ConfigError
 from actors.model.validation import Duration
-from actors.model.work import NewJob, Placement
+from actors.model.work import Entry, NewJob, Placement
 from actors.tasks.codec import DEFAULT_CODEC, Codec
 
 if TYPE_CHECKING:
@@ -169,15 +169,17 @@ def prepare(
             )
         if placement.replace and placement.unique_key is None:
             raise ConfigError(f'task {placement.task!r}: on_duplicate="replace" needs a unique_key')
-        needs: tuple[int, ...] = ()
+        needs: tuple[int | Entry, ...] = ()
         if call._depends_on:
             positions = positions or {id(each): n for n, each in enumerate(calls)}
             needs = tuple(_locate(each, positions, len(jobs), call) for each in call._depends_on)
-        jobs.append((placement, arguments, needs))
+        jobs.append(tuple.__new__(NewJob, (placement, arguments, needs)))  # Twice as fast.
     return with_headers(jobs, headers()) if headers else jobs
 
 
-def _locate(need: int | Call[Any], positions: dict[int, int], entry: int, call: Call[Any]) -> int:
+def _locate(
+    need: int | Call[Any], positions: dict[int, int], entry: int, call: Call[Any]
+) -> int | Entry:
     if isinstance(need, int):
         return need
     if id(need) not in positions:
@@ -185,7 +187,7 @@ def _locate(need: int | Call[Any], positions: dict[int, int], entry: int, call: 
             f"entry {entry} ({call.task.name}) depends on {need!r}, which is not in this batch; "
             "note that .options() returns a new call"
         )
-    return ~positions[id(need)]
+    return Entry(positions[id(need)])
 
 
 def with_headers(jobs: list[NewJob], shared: Mapping[str, str]) -> list[NewJob]:
@@ -197,5 +199,6 @@ def with_headers(jobs: list[NewJob], shared: Mapping[str, str]) -> list[NewJob]:
         for own in {placement.headers for placement, _, _ in jobs}
     }
     return [
-        (each._replace(headers=merged[each.headers]), text, needs) for each, text, needs in jobs
+        NewJob(each._replace(headers=merged[each.headers]), text, needs)
+        for each, text, needs in jobs
     ]

@@ -1,12 +1,8 @@
 """Small loops that every worker runs. Each is safe beside its twins, so there is no leader."""
 
-import functools
 import logging
-import math
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
-from datetime import timedelta
 from typing import Any, TypeVar
 
 import trio
@@ -15,15 +11,17 @@ from trio.lowlevel import enable_ki_protection
 from actors.model.errors import Contended
 from actors.model.outages import OutageTracker
 from actors.model.validation import printable
-from actors.model.work import Claim, NewJob
+from actors.model.work import NewJob
 from actors.store import limits, workers
+from actors.store.drivers.postgres import receipts
 from actors.store.jobs import progress, prune, timers
-from actors.store.sql.dialects import Operation
-from actors.store.store import Store
+from actors.store.retry import Patience
+from actors.store.sql.operation import Operation
 from actors.store.wakeups import Topic
 from actors.tasks.schedule import Schedule
-from actors.worker.handlers.context import WorkerContext
+from actors.worker.handlers.attempt import WorkerContext
 from actors.worker.lease import Lease
+from actors.worker.messages import Cancelled
 from actors.worker.settings import Settings
 
 T = TypeVar("T")
@@ -35,173 +33,180 @@ _PACE_SECONDS = 0.05
 _CANCEL_SECONDS = 0.005
 _PROGRESS_SECONDS = 0.2
 _TIDY_SECONDS = 5.0
+_PRUNE_SECONDS = 60.0
+_LONGEST_REST = 3600.0
 _LONGEST_SEARCH = 0.05  # Of one page of jobs to prune. Any more was a stall or an outage.
-_SHORTEST_STALL = 0.5
-# Long enough for any reply under load; a lease that is shorter cannot be kept anyway.
-_SHORTEST_TIMEOUT = 2.0
 
 
-@dataclass
 class Maintenance:
-    store: Store
-    lease: Lease
-    settings: Settings
-    stop_attempts: Callable[[Iterable[Claim]], None]
-    # Chores take turns on one connection. Heartbeats and rescues wait for none of them.
-    _turn: trio.Lock = field(default_factory=trio.Lock)
+    def __init__(
+        self,
+        lease: Lease,
+        settings: Settings,
+        context: WorkerContext,
+        outages: OutageTracker,
+        has_jobs: Callable[[], bool],
+    ) -> None:
+        self._lease = lease
+        self._store = lease.store
+        self._clock = lease.store.clock
+        self._settings = settings
+        self._context = context
+        self._outages = outages
+        self._has_jobs = has_jobs
+        self._patience = Patience(longest_wait=settings.beat)
+        # Chores take turns on one connection. Rescues wait for none of them.
+        self._turn = trio.Lock()
 
-    def __post_init__(self) -> None:
-        self._pulse = OutageTracker(self.settings.beat)
+    def start(self, nursery: trio.Nursery, schedules: Sequence[tuple[Schedule, NewJob]]) -> None:
+        nursery.start_soon(self._rescue_jobs)
+        nursery.start_soon(self._find_cancels)
+        nursery.start_soon(self._fire_timers)
+        nursery.start_soon(self._store_progress)
+        nursery.start_soon(self._prune)
+        nursery.start_soon(self._tidy)
+        nursery.start_soon(self._warn_of_unserved_jobs)
+        for schedule, job in schedules:
+            nursery.start_soon(self._tick, schedule, job)
+
+    async def _call(self, operation: Callable[..., Operation[T]], *args: Any, write: bool) -> T:
+        async with self._turn:
+            return await self._lease.call(operation, *args, write=write)
 
     async def _read(self, operation: Callable[..., Operation[T]], *args: Any) -> T:
-        return await self.lease.insist(lambda: self._try(operation, *args, write=False))
+        return await self._patience.retry(lambda: self._call(operation, *args, write=False))
 
     async def _write(self, operation: Callable[..., Operation[T]], *args: Any) -> T:
-        return await self.lease.insist(lambda: self._try(operation, *args, write=True))
+        return await self._patience.retry(lambda: self._call(operation, *args, write=True))
 
-    async def _unless_locked(self, call: Callable[[], Awaitable[T]]) -> T | None:
+    async def _unless_locked(self, call: Callable[..., Awaitable[T]], *args: Any) -> T | None:
         """Leave work for the next round if another transaction has its rows, and go on."""
 
-        async def attempt() -> T | None:
+        async def try_once() -> T | None:
             with suppress(Contended):
-                return await call()
+                return await call(*args)
             return None
 
-        return await self.lease.insist(attempt)
+        return await self._patience.retry(try_once)
 
-    async def _try(self, operation: Callable[..., Operation[T]], *args: Any, write: bool) -> T:
-        async with self._turn:
-            return await self.lease.call(operation, *args, write=write)
+    def _rest(self, seconds: float) -> float:
+        """For chores that have to be done now and then, even where nothing polls."""
+        return min(self._clock.poll_interval(seconds), _LONGEST_REST)
 
     @enable_ki_protection
-    async def heartbeat(
-        self, report: Callable[[], dict[str, Any]], register: Callable[[], Awaitable[int]]
-    ) -> None:
-        lease, beat = self.settings.lease, self.settings.beat
-        timeout = max(lease / 3, _SHORTEST_TIMEOUT)
+    async def _rescue_jobs(self) -> None:
+        async def rescue(worker_id: int, lease: float) -> workers.Rescued | None:
+            # Asked afresh at each try, since the store may go away in between.
+            healthy_for = self._outages.unbroken_for(lease, self._clock.now())
+            return await self._lease.call(workers.rescue, worker_id, healthy_for)
+
         while True:
-            renewed = await self.lease.insist(
-                lambda: self.store.try_once(
-                    workers.renew, self.lease.worker_id, report(), timeout=timeout
-                )
-            )
-            self._pulse.beat(trio.current_time())
-            if not renewed:
-                logger.warning(
-                    "the lease ran out, and other workers took %d jobs", len(self.lease.held)
-                )
-                self.stop_attempts(self.lease.held)
-                self.lease.begin(await self.lease.insist(register))
-                self.store.wakeups.ring([Topic.READY])
-            await trio.sleep(self.store.every(beat))
+            await trio.sleep(self._clock.poll_interval(self._settings.beat))
+            for worker_id, lease in (await self._read(workers.find_silent)).items():
+                if rescued := await self._unless_locked(rescue, worker_id, lease):
+                    name = printable(rescued.worker_name)
+                    logger.warning("worker %s went silent; rescued %d jobs", name, rescued.jobs)
 
     @enable_ki_protection
-    async def report_stalls(self) -> None:
-        """This only ever sleeps, so it is late for no other reason than a stall."""
-        lease = self.settings.lease
-        while True:
-            due = trio.current_time() + self.store.every(min(self.settings.beat, _POLL_SECONDS))
-            await trio.sleep_until(due)
-            if (stall := trio.current_time() - due) > max(lease / 3, _SHORTEST_STALL):
-                logger.warning(
-                    "the event loop stalled for %.1f s, against a lease of %g s; "
-                    "a handler that blocks should be a plain def, which runs in a thread",
-                    stall,
-                    lease,
-                )
-
-    @enable_ki_protection
-    async def rescue(self) -> None:
-        while True:
-            await trio.sleep(self.store.every(self.settings.beat))
-            for silent in (await self._read(workers.find_silent)).items():
-                if lost := await self._unless_locked(functools.partial(self._rescue, *silent)):
-                    name, jobs = lost
-                    logger.warning("worker %s went silent; rescued %d jobs", printable(name), jobs)
-
-    async def _rescue(self, worker_id: int, lease: float) -> tuple[str, int] | None:
-        # Asked afresh at each try, since the store may go away in between.
-        healthy_for = self._pulse.unbroken_for(lease, trio.current_time())
-        return await self.lease.call(workers.rescue, worker_id, healthy_for)
-
-    @enable_ki_protection
-    async def deliver_cancels(self) -> None:
-        with self.store.wakeups.listen(Topic.CANCEL) as wakeup:
+    async def _find_cancels(self) -> None:
+        last_found: frozenset[workers.AttemptId] = frozenset()
+        with self._store.wakeups.listen(Topic.CANCEL) as wakeup:
             while True:
-                # A claim may be on its way to `held`, so a wakeup counts even if that is empty.
-                if await wakeup.wait(self.store.every(_POLL_SECONDS)) or self.lease.held:
-                    await self.store.pace(_CANCEL_SECONDS)
-                    if cancelled := await self._read(workers.find_cancelled):
-                        held = self.lease.held
-                        self.stop_attempts(c for c in held if (c.id, c.origin.token) in cancelled)
-                    await self.store.pace(_PACE_SECONDS)
+                # A claim may be on its way to the scheduler, so news counts even with no jobs.
+                has_news = await wakeup.wait(self._clock.poll_interval(_POLL_SECONDS))
+                if has_news or self._has_jobs():
+                    await self._clock.pace(_CANCEL_SECONDS)
+                    if (found := await self._read(workers.find_cancelled)) != last_found:
+                        self._context.tell_scheduler(Cancelled(last_found := found))
+                    await self._clock.pace(_PACE_SECONDS)
 
     @enable_ki_protection
-    async def fire_timers(self) -> None:
-        with self.store.wakeups.listen(Topic.TIMER) as wakeup:
+    async def _fire_timers(self) -> None:
+        def do(chore: Callable[..., Operation[bool]]) -> Awaitable[bool]:
+            return self._call(chore, write=True)
+
+        with self._store.wakeups.listen(Topic.TIMER) as wakeup:
             while True:
-                wakeup.heard()
+                wakeup.take_news()
                 waits = await self._read(timers.time_to_next)
-                done = [
-                    await self._unless_locked(functools.partial(self._try, chore, write=True))
-                    for chore, wait in zip(timers.CHORES, waits, strict=True)
-                    if wait <= 0
-                ]
-                if any(done):
+                due = [chore for chore, wait in zip(timers.CHORES, waits, strict=True) if wait <= 0]
+                if any([await self._unless_locked(do, chore) for chore in due]):
                     continue
                 # Rounding can leave a wait too short to move the clock.
                 wait = min(max(each, 1e-6) if each > 0 else _PACE_SECONDS for each in waits)
-                due = trio.current_time() + min(wait, self.store.every(_POLL_SECONDS))
-                await self.store.pace(min(max(wait, 0.002), _PACE_SECONDS))
-                await wakeup.wait(due - trio.current_time())
+                look_at = self._clock.now() + min(wait, self._clock.poll_interval(_POLL_SECONDS))
+                await self._clock.pace(min(max(wait, 0.002), _PACE_SECONDS))
+                with self._clock.move_on_at(look_at):
+                    await wakeup.wait()
 
     @enable_ki_protection
-    async def tick(self, schedule: Schedule, job: NewJob) -> None:
+    async def _tick(self, schedule: Schedule, job: NewJob) -> None:
         while True:
             wait = await self._write(timers.tick, schedule.name, schedule.ticks, job)
             # The store's clock may be set, or another worker may change the schedule.
-            await trio.sleep(min(max(wait, 1e-6), self.store.every(30.0)))
+            await trio.sleep(min(max(wait, 1e-6), self._clock.poll_interval(30.0)))
 
     @enable_ki_protection
-    async def store_progress(self, around: WorkerContext) -> None:
+    async def _store_progress(self) -> None:
         while True:
-            await around.reported.wait(math.inf)
-            jobs = [around.reporting.pop() for _ in range(len(around.reporting))]
-            # The outcome of an attempt that has returned carries its last report.
-            if reports := [
-                (j._claim, j._progress) for j in jobs if j._progress and not j._returned
-            ]:
-                await self._write(progress.store, reports)
+            await self._context.progress_reported.wait()
+            await self._store_latest_progress()
             await trio.sleep(_PROGRESS_SECONDS)
 
+    async def _store_latest_progress(self) -> None:
+        reporting = self._context.with_new_progress
+        attempts = [reporting.pop() for _ in range(len(reporting))]
+        # The outcome of an attempt that has returned carries its last report.
+        if reports := [
+            (x.claim, x.progress) for x in attempts if x.progress and not x.has_returned
+        ]:
+            await self._write(progress.store, reports)
+
     @enable_ki_protection
-    async def prune(self) -> None:
-        retention = self.settings.retention
-        assert isinstance(retention.min_age, timedelta)
-        min_age = retention.min_age.total_seconds()
+    async def _prune(self) -> None:
+        keep, min_age = self._settings.retention.keep, self._settings.retention.min_age_seconds
         while True:
             sweep: prune.Sweep | None = prune.Sweep()
             searching = 0.0
             while sweep:
                 started = trio.current_time()
-                doomed = await self._read(prune.find_prunable, sweep, retention.keep, min_age)
+                doomed = await self._read(prune.find_prunable, sweep, keep, min_age)
                 if doomed.resume and not doomed.jobs:
                     searching += min(trio.current_time() - started, _LONGEST_SEARCH)
                 for batch in prune.batches(doomed):
                     await self._write(prune.delete, batch)
                 sweep = doomed.resume
+            rest = min(max(min_age / 10, 0.5), self._rest(_PRUNE_SECONDS))
             # Passing over many old jobs that must stay takes a small share of the time at most.
-            await trio.sleep(max(min(max(min_age / 10, 0.5), self._longest_rest), 50 * searching))
-
-    @property
-    def _longest_rest(self) -> float:
-        return 3600.0 if self.store.solitary else 60.0
+            await trio.sleep(max(rest, 50 * searching))
 
     @enable_ki_protection
-    async def tidy(self) -> None:
+    async def _tidy(self) -> None:
+        receipts_due_at = trio.current_time()
         while True:
-            await trio.sleep(self._longest_rest if self.store.solitary else _TIDY_SECONDS)
+            await trio.sleep(self._rest(_TIDY_SECONDS))
             while await self._read(limits.any_idle) and await self._write(limits.forget_idle, 2000):
                 pass
             if await self._read(prune.counts_need_tidying):
                 await self._write(prune.tidy_counts)
+            if trio.current_time() >= receipts_due_at:
+                receipts_due_at = trio.current_time() + _LONGEST_REST
+                await self._write(receipts.delete_expired)
+
+    @enable_ki_protection
+    async def _warn_of_unserved_jobs(self) -> None:
+        """Once for each lane. A misspelt or renamed task would otherwise wait in silence."""
+        warned_of: set[tuple[str, str]] = set()
+        # Workers that start together need a moment to see each other.
+        await trio.sleep(self._clock.poll_interval(_POLL_SECONDS))
+        while True:
+            for queue, task, jobs in await self._read(workers.find_unserved):
+                if (queue, task) not in warned_of:
+                    warned_of.add((queue, task))
+                    logger.warning(
+                        "no worker serves task %s in queue %s, which has %d jobs waiting",
+                        printable(task),
+                        printable(queue),
+                        jobs,
+                    )
+            await trio.sleep(self._clock.poll_interval(_TIDY_SECONDS))

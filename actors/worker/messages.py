@@ -1,11 +1,22 @@
-"""What the rate limiter and the scheduler tell each other."""
+"""What the actors tell each other. Messages are immutable, and are all that the actors share."""
 
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from actors.model.limiter import Scope
+from actors.model.work import Claim
+from actors.store.workers import AttemptId
 
-Holds = dict[Scope, float]
-"""Scopes that a claim found held, and the seconds until each may open."""
+# Between the scheduler and the rate limiter
+
+
+class Holds(NamedTuple):
+    """Scopes that a claim found held, and the seconds until each may open."""
+
+    seconds: Mapping[Scope, float]
+    since: float
+    """When that claim was sent. The next one needs as long to reach the database."""
 
 
 class Allowance(NamedTuple):
@@ -14,3 +25,70 @@ class Allowance(NamedTuple):
     held: frozenset[Scope] = frozenset()
     min_priority: int | None = None
     widened: bool = False  # Whether something has opened since the last one.
+
+
+# From the scheduler to the dispatcher
+
+
+class Start(NamedTuple):
+    claims: Sequence[Claim]
+    stopped: bool = False  # Then their handlers are not to run, and they are released at once.
+
+
+class Stop(NamedTuple):
+    """Cancel the attempts at these jobs."""
+
+    claims: Sequence[Claim]
+
+
+@dataclass(frozen=True)
+class Interrupt:
+    """Cancel every attempt, and start no more. The worker sends it to the scheduler first."""
+
+
+Command = Start | Stop | Interrupt
+
+# From the finalizer to the scheduler
+
+
+class Finished(NamedTuple):
+    """The finalizer is done with these jobs, which it had to see to by itself."""
+
+    claims: Sequence[Claim]
+    stored: bool  # If not, they stay `running` until the lease runs out.
+
+
+# To the scheduler, from the worker, its maintenance and its handlers
+
+
+@dataclass(frozen=True)
+class StopClaiming:
+    """Let the jobs in hand end, and then stop."""
+
+
+class Cancelled(NamedTuple):
+    """Every attempt in the cluster that is now to stop."""
+
+    attempts: frozenset[AttemptId]
+
+
+class LeaseLost(NamedTuple):
+    """Other workers have taken the jobs that were claimed under this id."""
+
+    worker_id: int
+
+
+@dataclass(frozen=True, eq=False)
+class Awaiting:
+    """A handler has begun to wait for another job's result, and lends it its slot."""
+
+    lender: Claim
+    job_id: int
+    on_deadlock: Callable[[str], None]
+
+
+class DoneAwaiting(NamedTuple):
+    wait: Awaiting
+
+
+Notice = StopClaiming | Interrupt | Cancelled | LeaseLost | Awaiting | DoneAwaiting

@@ -13,19 +13,23 @@ from trio.lowlevel import enable_ki_protection
 
 from actors.model.limiter import Scope
 from actors.model.pressure import PressureSource, min_priority
+from actors.store.clock import Clock
 from actors.worker.messages import Allowance, Holds
 
 logger = logging.getLogger("actors")
 
 # Waking for each token of a high rate would cost a transaction each.
 _SHORTEST_HOLD = 0.004
+_LONGEST_HOLD = 2.0
 _SAMPLE_SECONDS = 0.25
 
 
 class RateLimiter:
-    def __init__(self, sources: Sequence[PressureSource], longest_hold: float) -> None:
+    def __init__(self, sources: Sequence[PressureSource], clock: Clock) -> None:
         self._sources = sources
-        self._longest_hold = longest_hold  # A new worker may store a policy that lifts a hold.
+        self._clock = clock
+        # A new worker may store a policy that lifts a hold.
+        self._longest_hold = clock.poll_interval(_LONGEST_HOLD)
         self._held: dict[Scope, float] = {}
         self._key_opens = math.inf  # The claim that it wakes finds which key, and the next.
         self._broken: set[str] = set()
@@ -45,12 +49,12 @@ class RateLimiter:
         with holds, allowances:
             sent = self.allowance
             while True:
-                with trio.move_on_at(self._next_change()):
+                with self._clock.move_on_at(self._next_change()):
                     try:
                         self._hold(await holds.receive())
                     except trio.EndOfChannel:
                         return
-                opened = self._release(trio.current_time())
+                opened = self._release(self._clock.now())
                 allowance = self.allowance
                 if opened or allowance != sent:
                     widened = opened or allowance.min_priority != sent.min_priority
@@ -61,9 +65,9 @@ class RateLimiter:
         return min(self._key_opens, self._sample_at, *self._held.values())
 
     def _hold(self, holds: Holds) -> None:
-        self.batch, now = len(holds), trio.current_time()
-        for scope, seconds in holds.items():
-            until = now + min(max(seconds, _SHORTEST_HOLD), self._longest_hold)
+        self.batch = len(holds.seconds)
+        for scope, seconds in holds.seconds.items():
+            until = holds.since + min(max(seconds, _SHORTEST_HOLD), self._longest_hold)
             if scope.key:
                 self._key_opens = min(self._key_opens, until)
             else:
@@ -79,7 +83,7 @@ class RateLimiter:
         return opened
 
     def _sample(self) -> None:
-        self._sample_at = trio.current_time() + _SAMPLE_SECONDS if self._sources else math.inf
+        self._sample_at = self._clock.now() + _SAMPLE_SECONDS if self._sources else math.inf
         for source in self._sources:
             try:
                 value = float(source.value() if callable(source.value) else source.value)

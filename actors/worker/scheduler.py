@@ -1,76 +1,368 @@
-"""The scheduler owns the free slots, and claims as many jobs as can start now."""
+"""The scheduler owns the worker's slots, and claims as many jobs as can start now.
 
+Its loop waits until there is something to do, and then makes one transaction. The finalizer hands
+it each batch of outcomes, so that finishing jobs and claiming their successors share that
+transaction. When a claim has found too few jobs, it claims no more until there is news or it is
+time to poll.
+"""
+
+import contextlib
 import math
-from collections import Counter
-from collections.abc import Mapping
+from collections import deque
+from collections.abc import Mapping, Sequence
 
 import trio
 from trio.lowlevel import enable_ki_protection
 
-from actors.model.errors import Contended, StoreError
-from actors.model.states import CRASH_LIMIT, SUSPECT_CRASHES
-from actors.model.work import Claim
+from actors.concurrency import send_promptly
+from actors.model.errors import Contended, StoreAway, StoreError, StoreLost
+from actors.model.validation import MAX_COUNT
+from actors.model.work import BATCH_BYTES, Claim, Outcome
 from actors.store import workers
-from actors.store.claim.claim import Claimed, ReadyLanes, Request, claim, claim_on_news
+from actors.store.claim.awaited import claim_awaited
+from actors.store.claim.claim import finish_and_claim
+from actors.store.claim.deadlocks import find_deadlocks
 from actors.store.claim.fairness import Fairness
-from actors.store.store import Store
+from actors.store.claim.request import Claimed, ClaimRequest, Plan
+from actors.store.claim.take import load_payloads
+from actors.store.commit_queue import Request
+from actors.store.sql.operation import count_fitting
 from actors.store.wakeups import Topic, Wakeup
+from actors.store.workers import AttemptId
 from actors.tasks.task import AnyTask
+from actors.worker import messages
 from actors.worker.lease import Lease
-from actors.worker.messages import Allowance, Holds
+from actors.worker.messages import Allowance, Command, Finished, Holds, Notice
 from actors.worker.settings import Settings
+from actors.worker.slots import Slots
 
 _POLL_SECONDS = 0.5
 _CONTENDED_SECONDS = 0.05
-# On a server, one batch can be claimed while the last runs and the one before is settled.
+# On a server, one batch can then be claimed while the last one runs.
 _MOST_AT_ONCE = 500
 # Among this many jobs claimed at once, being a moment late for a new priority means nothing.
-# On a test's clock, though, a moment never passes.
 _BULK = 32
+# A plan is used for this many times as long as it took to make, which keeps planning cheap.
+_PLAN_LIFE, _LONGEST_PLAN_LIFE = 10, 1.0
+_LOAN_PACE_SECONDS = 0.05
 
 
 class Scheduler:
     def __init__(
-        self,
-        store: Store,
-        lease: Lease,
-        tasks: Mapping[str, AnyTask],
-        settings: Settings,
-        allowance: Allowance,
+        self, lease: Lease, tasks: Mapping[str, AnyTask], settings: Settings, allowance: Allowance
     ) -> None:
-        self._store = store
         self._lease = lease
-        self._tasks = tasks
-        self._settings = settings
+        self._store = lease.store
+        self._clock = lease.store.clock
+        self._tasks = frozenset(tasks)
+        self._queues = settings.queues
         self._allowance = allowance
-        self._bulkheads = {
-            name: most for name, task in tasks.items() if (most := task.policy.max_in_flight)
+        local_caps = {
+            name: cap for name, task in tasks.items() if (cap := task.policy.max_in_flight)
         }
-        self._in_flight: Counter[str] = Counter()
-        self._suspect: tuple[Claim, float] | None = None  # With when it stops being watched.
-        self._turns = Fairness()
-        self._waits_for_locks = True
-        self._wake = Wakeup()
-        self._claiming = trio.CancelScope()
+        self.slots = Slots(settings.concurrency, local_caps, settings.lease)
+        """For others to read, as reports do. Only the scheduler changes it."""
+        self.unfinished: set[int] = set()
+        """The ids of jobs that the worker is done with, but could store no outcome for."""
         self.batch = 0
+        self._wakeup = Wakeup()
+        self._claiming = True
+        self._interrupted = False
+        self._failures = 0
 
-    def stop(self) -> None:
-        self._claiming.cancel()
+        # What one claim leaves to the next.
+        self._fairness = Fairness()
+        self._plan = Plan()
+        self._plan_expires_at = -math.inf
+        self._claim_at = -math.inf  # In the future while no job is thought to be ready.
+        self._waits_for_locks = True
+        self._most_at_once = _MOST_AT_ONCE
+        self._without_payload: deque[Claim] = deque()
+        self._loans_tried_at = -math.inf
+        self._try_loans_at = math.inf
+
+        # Jobs to stop may still be on their way from the store, so these are kept for them too.
+        self._cancelled: frozenset[AttemptId] = frozenset()
+        self._lost_worker_id = 0
 
     @enable_ki_protection
     async def run(
         self,
+        *,
+        notices: trio.MemoryReceiveChannel[Notice],
         allowances: trio.MemoryReceiveChannel[Allowance],
-        freed: trio.MemoryReceiveChannel[list[Claim]],
+        batches: trio.MemoryReceiveChannel[list[Outcome]],
+        finished: trio.MemoryReceiveChannel[Finished],
+        answers: trio.MemorySendChannel[StoreError | None],
+        commands: trio.MemorySendChannel[Command],
         holds: trio.MemorySendChannel[Holds],
-        claimed: trio.MemorySendChannel[list[Claim]],
     ) -> None:
-        async with trio.open_nursery() as nursery:
-            nursery.start_soon(self._hear_allowances, allowances)
-            nursery.start_soon(self._hear_freed, freed)
-            with holds, claimed, self._claiming, self._store.wakeups.listen(Topic.READY) as wakeup:
-                self._wake = wakeup
-                await self._keep_claiming(holds, claimed)
+        """Runs until it has been told to stop, and every job in hand is done with."""
+        self._answers, self._commands, self._holds = answers, commands, holds
+        async with trio.open_nursery() as until_closed:
+            until_closed.start_soon(self._hear_allowances, allowances)
+            until_closed.start_soon(self._hear_finished, finished)
+            with answers, commands, holds, self._store.wakeups.listen(Topic.READY, self._wakeup):
+                async with trio.open_nursery() as nursery:
+                    nursery.start_soon(self._hear_notices, notices)
+                    await self._keep_slots_busy(batches)
+                    nursery.cancel_scope.cancel()
+
+    # The loop
+
+    async def _keep_slots_busy(self, batches: trio.MemoryReceiveChannel[list[Outcome]]) -> None:
+        while self._claiming or self.slots.claims:
+            try:
+                outcomes = await self._wait_for_work(batches)
+                if outcomes or self._is_time_to_claim():
+                    await self._finish_and_claim(outcomes)
+                if self._without_payload:
+                    await self._load_some_payloads()
+                if self._claiming and self._clock.now() >= self._try_loans_at:
+                    await self._claim_on_loan()
+                self._failures = 0
+            except StoreError as error:
+                await self._back_off(error)
+
+    async def _wait_for_work(
+        self, batches: trio.MemoryReceiveChannel[list[Outcome]]
+    ) -> list[Outcome]:
+        """A batch of outcomes, or none if the wait ended for another reason."""
+        self._take_news()
+        try:
+            return batches.receive_nowait()
+        except trio.WouldBlock:
+            pass
+        can_claim = self._claiming and self.slots.free(()) > 0
+        due = min(
+            self._claim_at if can_claim else math.inf,
+            self._try_loans_at if self._claiming else math.inf,
+        )
+        if self._without_payload or (wait := due - self._clock.now()) <= 0:
+            return []
+
+        # Should another task of this client store jobs meanwhile, one commit can claim them too.
+        request = self._request([]) if can_claim else None
+        follower = request and self._lease.request(
+            finish_and_claim, [], request, author=self._wakeup
+        )
+        if follower and not self._store.follow_next_commit(follower):
+            follower = None
+        outcomes: list[Outcome] = []
+        with self._wakeup.interrupting(trio.current_time() + wait):
+            outcomes = await batches.receive()
+        if request and follower:
+            await self._take_result_of_follower(follower, request)
+        self._take_news()
+        return outcomes
+
+    async def _take_result_of_follower(self, follower: Request, request: ClaimRequest) -> None:
+        try:
+            claimed = await self._store.stop_following(follower)
+        except StoreError as error:
+            claimed = Claimed(self._fairness, reply_lost=True) if error.in_doubt else None
+        if claimed:
+            await self._take_result(claimed, request, self._clock.now())
+
+    def _take_news(self) -> None:
+        if self._wakeup.take_news():
+            draining_in_bulk = self.batch >= _BULK and self._claim_at == -math.inf
+            if not draining_in_bulk:
+                self._plan_expires_at = -math.inf
+            self._claim_at = -math.inf
+            self._try_loans_soon()
+
+    def _is_time_to_claim(self) -> bool:
+        is_due = self._claiming and self._clock.now() >= self._claim_at
+        return is_due and not self._without_payload and self.slots.free(()) > 0
+
+    async def _back_off(self, error: StoreError) -> None:
+        self._failures += 1
+        self._claim_at = self._plan_expires_at = -math.inf
+        # A frozen worker may hold a limit's lock. That must not stop other tasks.
+        self._waits_for_locks = not isinstance(error, Contended)
+        if self._claiming or self._without_payload or isinstance(error, StoreLost):
+            await self._lease.back_off(error, self._failures)
+
+    # Claiming
+
+    async def _finish_and_claim(self, outcomes: list[Outcome]) -> None:
+        finishing = [outcome.claim for outcome in outcomes]
+        request, sent_at = self._request(outcomes, finishing), self._clock.now()
+        try:
+            claimed = await self._lease.call(
+                finish_and_claim, outcomes, request, author=self._wakeup
+            )
+        except StoreError as error:
+            if outcomes:
+                self._answers.send_nowait(error)  # The finalizer keeps them, and tries by itself.
+            if error.in_doubt:
+                await self._undo_claim(request)
+            raise
+        if outcomes:
+            self._answers.send_nowait(None)
+            self._forget(finishing)
+        if claimed:
+            await self._take_result(claimed, request, sent_at)
+            if claimed.locked_out and outcomes:  # It could not wait for the lock. The next can.
+                self._claim_at = -math.inf
+        elif outcomes and not request.slots:
+            self._claim_at = self._plan_expires_at = -math.inf  # They may have made jobs ready.
+
+    def _request(
+        self, outcomes: Sequence[Outcome], finishing: Sequence[Claim] = ()
+    ) -> ClaimRequest:
+        now, lowest = self._clock.now(), self._allowance.min_priority
+        may_claim = self._claiming and not self._without_payload
+        return ClaimRequest(
+            token=self._lease.next_token(),
+            slots=min(self.slots.free(finishing), self._most_at_once) if may_claim else 0,
+            tasks=self._tasks,
+            queues=self._queues,
+            fairness=self._fairness,
+            plan=self._plan,
+            plan_is_stale=now >= self._plan_expires_at,
+            expects_jobs=now >= self._claim_at or any(map(self._may_lift_a_hold, outcomes)),
+            local_capacity=self.slots.local_capacity(finishing),
+            held=self._allowance.held,
+            max_rank=MAX_COUNT if lowest is None else -lowest,
+            takes_suspect=self.slots.takes_suspect(finishing, now),
+            waits_for_locks=self._waits_for_locks,
+        )
+
+    def _may_lift_a_hold(self, outcome: Outcome) -> bool:
+        claim = outcome.claim
+        return claim.origin.capped or claim.origin.probe or self.slots.has_local_cap(claim)
+
+    async def _take_result(self, claimed: Claimed, request: ClaimRequest, sent_at: float) -> None:
+        """Adopt what a committed claim has learnt, and start its jobs."""
+        now = self._clock.now()
+        self._fairness, self._plan, self.batch = claimed.fairness, claimed.plan, len(claimed.claims)
+        self._waits_for_locks |= not claimed.locked_out
+        self._claim_at = -math.inf
+        if len(claimed.claims) < request.slots:
+            self._plan_expires_at = -math.inf
+            if claimed.looked_afresh and not claimed.reply_lost:
+                busy = claimed.contended or claimed.locked_out
+                poll = _CONTENDED_SECONDS if busy else _POLL_SECONDS
+                self._claim_at = now + self._clock.poll_interval(poll)
+        elif claimed.looked_afresh:
+            self._plan_expires_at = now + min(_PLAN_LIFE * (now - sent_at), _LONGEST_PLAN_LIFE)
+        await self._start(claimed, request, sent_at)
+
+    async def _start(self, claimed: Claimed, request: ClaimRequest, sent_at: float) -> None:
+        if claimed.reply_lost:
+            await self._undo_claim(request)
+        elif claims := claimed.claims:
+            self.slots.add(claims, sent_at)
+            payload_bytes = sum([claim.size for claim in claims])
+            fitting = BATCH_BYTES * len(claims) // (payload_bytes or 1)
+            self._most_at_once = max(1, min(fitting, _MOST_AT_ONCE))
+            if payload_bytes > BATCH_BYTES // request.slots:
+                self._without_payload += [each for each in claims if each.arguments is None]
+                claims = [each for each in claims if each.arguments is not None]
+            await self._dispatch(claims)
+        if claimed.holds:
+            await self._holds.send(Holds(claimed.holds, sent_at))
+
+    async def _undo_claim(self, request: ClaimRequest) -> None:
+        if request.slots:
+            with contextlib.suppress(StoreAway, Contended):  # A worker that is leaving gives up.
+                await self._lease.retry(workers.undo_claim, request.token)
+
+    async def _load_some_payloads(self) -> None:
+        """Large payloads come a batch at a time, and outcomes are stored in between."""
+        waiting = self._without_payload
+        count = count_fitting((claim.size for claim in waiting), BATCH_BYTES)
+        claims = loaded = [waiting[n] for n in range(count)]
+        if not self._interrupted:
+            loaded = await self._lease.call(load_payloads, claims, write=False)
+        for old, new in zip(claims, loaded, strict=True):
+            self.slots.substitute(old, new)
+            waiting.popleft()
+        await self._dispatch(loaded)
+
+    async def _dispatch(self, claims: list[Claim]) -> None:
+        any_to_stop = self._cancelled or self._lost_worker_id or self._interrupted
+        if any_to_stop and (stopped := list(filter(self._is_to_stop, claims))):
+            claims = [claim for claim in claims if not self._is_to_stop(claim)]
+            await self._commands.send(messages.Start(stopped, stopped=True))
+        if claims:
+            await send_promptly(self._commands, messages.Start(claims))
+
+    def _is_to_stop(self, claim: Claim) -> bool:
+        token = claim.origin.token
+        has_lost_lease = workers.worker_of(token) <= self._lost_worker_id
+        return self._interrupted or has_lost_lease or (claim.id, token) in self._cancelled
+
+    def _forget(self, claims: Sequence[Claim]) -> None:
+        had_loans = self.slots.in_use < len(self.slots.claims)
+        self.slots.remove(claims)
+        if had_loans:
+            self._try_loans_at = -math.inf
+        else:
+            self._try_loans_soon()
+
+    # Lending the slots of handlers that await other jobs
+
+    def _try_loans_soon(self) -> None:
+        if self.slots.has_waits:
+            soon = self._loans_tried_at + _LOAN_PACE_SECONDS
+            self._try_loans_at = min(self._try_loans_at, soon)
+
+    async def _claim_on_loan(self) -> None:
+        self._try_loans_at = math.inf
+        if not (loans := self.slots.loans_on_offer()):
+            return
+        request, sent_at = self._request([])._replace(slots=len(loans)), self._clock.now()
+        self._loans_tried_at = sent_at
+        self._try_loans_at = sent_at + self._clock.poll_interval(_POLL_SECONDS)
+        try:
+            lent = await self._lease.call(claim_awaited, request, list(loans.values()))
+        except StoreError as error:
+            if error.in_doubt:
+                await self._undo_claim(request)
+            raise
+        lenders = {lender.id: lender for lender in loans}
+        for claim in lent.claimed.claims:
+            self.slots.lend(lenders[lent.lender_of[claim.id]], claim)
+        await self._start(lent.claimed, request, sent_at)
+        if not lent.claimed.claims:
+            await self._break_deadlocks()
+
+    async def _break_deadlocks(self) -> None:
+        worker_id, waits = self._lease.worker_id, self.slots.waits()
+        for found in await self._lease.call(find_deadlocks, worker_id, waits, write=False):
+            for wait in self.slots.waits_of(found.waiter, found.awaited):
+                wait.on_deadlock(found.cause)
+
+    # Messages
+
+    @enable_ki_protection
+    async def _hear_notices(self, notices: trio.MemoryReceiveChannel[Notice]) -> None:
+        async for notice in notices:
+            match notice:
+                case messages.StopClaiming():
+                    self._claiming = False
+                case messages.Interrupt():
+                    self._claiming, self._interrupted = False, True
+                    await self._commands.send(notice)
+                case messages.Cancelled(attempts):
+                    self._cancelled = attempts
+                    await self._stop_attempts()
+                case messages.LeaseLost(worker_id):
+                    self._lost_worker_id = worker_id
+                    await self._stop_attempts()
+                case messages.Awaiting():
+                    self.slots.begin_wait(notice)
+                    self._try_loans_at = -math.inf
+                case messages.DoneAwaiting(wait):
+                    self.slots.end_wait(wait)
+            self._wakeup.wake()
+
+    async def _stop_attempts(self) -> None:
+        if claims := [claim for claim in self.slots.claims if self._is_to_stop(claim)]:
+            await self._commands.send(messages.Stop(claims))
 
     @enable_ki_protection
     async def _hear_allowances(self, allowances: trio.MemoryReceiveChannel[Allowance]) -> None:
@@ -78,109 +370,13 @@ class Scheduler:
             async for allowance in allowances:
                 self._allowance = allowance
                 if allowance.widened:
-                    self._wake.ring()
+                    self._wakeup.notify()
 
     @enable_ki_protection
-    async def _hear_freed(self, freed: trio.MemoryReceiveChannel[list[Claim]]) -> None:
-        with freed:
-            async for claims in freed:
-                self._lease.held.difference_update(claims)
-                if self._bulkheads:
-                    self._in_flight.subtract(each.origin.task for each in claims)
-                self._wake.nudge()
-
-    async def _keep_claiming(
-        self, holds: trio.MemorySendChannel[Holds], claimed: trio.MemorySendChannel[list[Claim]]
-    ) -> None:
-        survey: ReadyLanes | None = None
-        failures, idle_until = 0, -math.inf
-        while True:
-            idle = trio.current_time() < idle_until
-            if not idle and self._wake.heard() and (self.batch < _BULK or self._store.solitary):
-                survey = None
-            request = self._request(survey)
-            try:
-                if idle or not request.slots:
-                    result = await self._stand_by(request, idle_until if idle else math.inf)
-                else:
-                    result = await self._lease.call(claim, request, self._turns)
-            except StoreError as error:
-                survey, failures, idle_until = None, failures + 1, -math.inf
-                await self._recover(error, request, failures)
-                continue
-            if result is None:
-                idle_until = -math.inf
-            elif result.slots:
-                await self._pass_on(result, holds, claimed)
-                survey, failures, idle_until = result.survey, 0, -math.inf
-                if len(result.claims) < result.slots:
-                    if survey is not request.survey:  # Only a new one shows that no more is ready.
-                        busy = result.contended or result.locked_out
-                        poll = self._store.every(_CONTENDED_SECONDS if busy else _POLL_SECONDS)
-                        idle_until = trio.current_time() + poll
-                    survey = None
-
-    async def _stand_by(self, request: Request, deadline: float) -> Claimed | None:
-        """Wait for a slot or a job. None if there is news that the request does not reflect."""
-        with self._wake.interrupting(deadline):
-            # Inside the commit that brings one, so that one sync does both. What that commit
-            # frees of a bulkhead cannot be told beforehand.
-            if self._store.shares_commits and not self._bulkheads:
-                return await self._store.ride(claim_on_news, request, self._turns)
-            await trio.sleep_forever()
-        return None
-
-    async def _pass_on(
-        self,
-        result: Claimed,
-        holds: trio.MemorySendChannel[Holds],
-        claimed: trio.MemorySendChannel[list[Claim]],
-    ) -> None:
-        self.batch = len(result.claims)
-        self._waits_for_locks |= not result.locked_out
-        # Claimed jobs must reach the dispatcher even if the worker is stopping.
-        with trio.CancelScope(shield=True):
-            if result.claims:
-                self._hold(result.claims)
-                await claimed.send(result.claims)
-            if result.holds:
-                await holds.send(result.holds)
-
-    async def _recover(self, error: StoreError, request: Request, failures: int) -> None:
-        # A frozen worker may hold a limit's lock. That must not stop other tasks.
-        self._waits_for_locks = not isinstance(error, Contended)
-        if error.in_doubt:
-            await self._lease.insist(lambda: self._lease.call(workers.undo_claim, request.token))
-        await self._lease.back_off(error, failures)
-
-    def _request(self, survey: ReadyLanes | None) -> Request:
-        free = self._settings.concurrency - len(self._lease.held)
-        return Request(
-            self._lease.next_token(),
-            max(0, min(free, _MOST_AT_ONCE)),
-            self._tasks,
-            self._settings.queues,
-            {task: most - self._in_flight[task] for task, most in self._bulkheads.items()},
-            self._allowance.held,
-            self._allowance.min_priority,
-            self._takes_suspect(),
-            survey,
-            self._waits_for_locks,
-        )
-
-    def _hold(self, claims: list[Claim]) -> None:
-        self._lease.held.update(claims)
-        if self._bulkheads:
-            self._in_flight.update(each.origin.task for each in claims)
-        first = claims[0]
-        if first.crashes >= SUSPECT_CRASHES:
-            # One that is a crash away from death is watched to its end, so that it is sure.
-            watch = math.inf if first.crashes >= CRASH_LIMIT - 1 else self._settings.lease
-            self._suspect = first, trio.current_time() + watch
-
-    def _takes_suspect(self) -> bool:
-        if self._suspect:
-            suspect, until = self._suspect
-            if trio.current_time() > until or suspect not in self._lease.held:
-                self._suspect = None
-        return self._suspect is None
+    async def _hear_finished(self, finished: trio.MemoryReceiveChannel[Finished]) -> None:
+        with finished:
+            async for claims, stored in finished:
+                self._forget(claims)
+                if not stored:
+                    self.unfinished.update(claim.id for claim in claims)
+                self._wakeup.notify()

@@ -1,37 +1,49 @@
 """One worker: its actors, the channels between them, and the order in which they stop.
 
-     rate limiter --allowances--> scheduler --claimed--> dispatcher --outcomes--> finalizer
-          ^-----------holds-----------'  ^------------------freed--------------------'
+    rate limiter --allowances--> scheduler --commands--> dispatcher --outcomes--> finalizer
+         ^-----------holds-----------'  ^------------batches, finished----------------'
 
-Stopping the scheduler closes `claimed` and `holds`. Each actor ends when its input has closed and
-its work is done, and closes its own output. Maintenance goes on until the last outcome is written.
+The scheduler also answers each batch, and takes notices from the worker, its maintenance and its
+handlers. Told to stop, it sees the jobs in hand through and then closes its channels. Each other
+actor ends when its input has closed, and closes its own output. The heartbeat and maintenance go
+on until the last outcome is stored.
 """
 
+import contextlib
 import logging
+import math
 import os
 import socket
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import trio
 from trio.lowlevel import enable_ki_protection
 
+from actors.client import Client
+from actors.model.errors import StoreError, StoreLost
 from actors.model.limiter import Scope
+from actors.model.policy import SharedPolicy
+from actors.model.recurrence import Cron, Interval
 from actors.model.validation import MAX_SECONDS
-from actors.model.work import Claim, Outcome
+from actors.model.work import Outcome
 from actors.store import workers
 from actors.store.jobs import timers
-from actors.store.sql.dialects import Operation
+from actors.store.retry import Patience
+from actors.store.sql.operation import Operation
 from actors.store.transaction import Transaction
+from actors.store.wakeups import Topic
 from actors.tasks.call import prepare
 from actors.tasks.task import AnyTask
-from actors.worker.dispatcher import SERVER_SLICE_SECONDS, SLICE_SECONDS, Dispatcher
+from actors.worker import messages
+from actors.worker.dispatcher import Dispatcher
 from actors.worker.finalizer import Finalizer
-from actors.worker.handlers.attempt import Attempts
-from actors.worker.handlers.context import WorkerContext
+from actors.worker.handlers.attempt import WorkerContext
+from actors.worker.heartbeat import Heartbeat
 from actors.worker.lease import Lease
 from actors.worker.maintenance import Maintenance
-from actors.worker.messages import Allowance, Holds
+from actors.worker.messages import Allowance, Command, Finished, Holds, Notice
 from actors.worker.rate_limiter import RateLimiter
 from actors.worker.scheduler import Scheduler
 from actors.worker.settings import Settings
@@ -41,117 +53,153 @@ logger = logging.getLogger("actors")
 
 
 class Runtime:
-    def __init__(
-        self, around: WorkerContext, tasks: Mapping[str, AnyTask], settings: Settings
-    ) -> None:
-        store = self._store = around.store
-        self._around = around
-        self._tasks = tasks
+    def __init__(self, client: Client, tasks: Mapping[str, AnyTask], settings: Settings) -> None:
         self.settings = settings
-        self._scheduled = [
-            (each, prepare([each.call], around.codec)[0]) for each in settings.schedules
-        ]
-        self._ticks = {each.name: each.ticks for each in settings.schedules}
-        self.lease = Lease(store, settings.beat, max(settings.lease, 5.0))
-        self._stats = Stats()
-        self._limiter = RateLimiter(settings.pressure, store.every(2.0))
-        self._scheduler = Scheduler(store, self.lease, tasks, settings, self._limiter.allowance)
-        attempts = Attempts(tasks, settings.middleware, around)
-        seconds = SLICE_SECONDS if store.shares_commits else SERVER_SLICE_SECONDS
-        self._dispatcher = Dispatcher(
-            attempts, settings.concurrency, self._on_keyboard_interrupt, seconds
-        )
-        self._finalizer = Finalizer(store, self.lease, self._stats, settings.finalize_batch)
-        self._inputs: dict[str, tuple[Any, trio.MemoryReceiveChannel[Any]]] = {}
-        self._keyboard_interrupt = self._interrupted = False
+        self.lease = Lease(client._store, settings.lease, settings.beat)
         self.drained = trio.Event()
+        self._store = client._store
+        self._tasks = tasks
+        self._schedules = [(x, prepare([x.call], client._codec)[0]) for x in settings.schedules]
+        self._ticks = {each.name: each.ticks for each in settings.schedules}
+        # Some senders cannot wait. Each has a notice or two under way at most, which bounds this.
+        self._send_notice, self._notices = trio.open_memory_channel[Notice](math.inf)
+        self._context = WorkerContext(
+            client,
+            client._store,
+            client._codec,
+            client._headers,
+            settings.state,
+            trio.lowlevel.current_trio_token(),
+            trio.lowlevel.current_clock().current_time,
+            self._tell_scheduler,
+        )
+        self._stats = Stats()
+        self._rate_limiter = RateLimiter(settings.pressure, self._store.clock)
+        self.scheduler = Scheduler(self.lease, tasks, settings, self._rate_limiter.allowance)
+        self._dispatcher = Dispatcher(tasks, settings.middleware, self._context, self._on_ctrl_c)
+        self._finalizer = Finalizer(self.lease, self._stats, settings.finalize_batch)
+        self._inputs: dict[str, tuple[Any, trio.MemoryReceiveChannel[Any]]] = {}
+        self._saw_ctrl_c = False
 
     async def register(self) -> None:
         policies = {Scope(task=name): task.policy.shared() for name, task in self._tasks.items()}
         policies.update(self.settings.queue_policies or {})
-
-        def register(tx: Transaction) -> Operation[int]:
-            worker_id = yield from workers.register(tx, *self._identity(), policies)
-            yield from timers.add_schedules(tx, self._ticks)
-            return worker_id
-
-        self.lease.begin(await self._store.write(register))
+        identity = self._lease_seconds(), self._profile()
+        self.lease.begin(await self._store.write(_register, *identity, policies, self._ticks))
 
     @enable_ki_protection
     async def run(self) -> None:
         """Runs until `stop_claiming` and the jobs in hand are done. Cancelling it does nothing."""
-        capacity = self.settings.channel_capacity
-        send_holds, holds = trio.open_memory_channel[Holds](capacity)
-        send_allowances, allowances = trio.open_memory_channel[Allowance](capacity)
-        send_claimed, claimed = trio.open_memory_channel[list[Claim]](capacity)
-        send_outcomes, outcomes = trio.open_memory_channel[Outcome](capacity)
-        send_freed, freed = trio.open_memory_channel[list[Claim]](capacity)
-        self._inputs = {
-            "rate limiter": (self._limiter, holds),
-            "scheduler": (self._scheduler, freed),
-            "dispatcher": (self._dispatcher, claimed),
-            "finalizer": (self._finalizer, outcomes),
-        }
-        with trio.CancelScope(shield=True):
-            async with trio.open_nursery() as maintenance:
-                self._start_maintenance(maintenance)
-                async with trio.open_nursery() as actors:
-                    actors.start_soon(self._limiter.run, holds, send_allowances)
-                    actors.start_soon(
-                        self._scheduler.run, allowances, freed, send_holds, send_claimed
-                    )
-                    actors.start_soon(self._dispatcher.run, claimed, send_outcomes)
-                    actors.start_soon(self._finalizer.run, outcomes, send_freed)
-                maintenance.cancel_scope.cancel()
-            await self._retire()
+        try:
+            with trio.CancelScope(shield=True):
+                async with trio.open_nursery() as background:
+                    async with trio.open_nursery() as actors:
+                        self._start_actors(actors)
+                        self._start_background(background)
+                    background.cancel_scope.cancel()
+                await self._retire()
+        except BaseExceptionGroup as group:
+            raise _cause_of_collapse(group) from None
         self.drained.set()
-        if self._keyboard_interrupt:
+        if self._saw_ctrl_c:
             raise KeyboardInterrupt
 
-    def _start_maintenance(self, nursery: trio.Nursery) -> None:
-        maintenance = Maintenance(self._store, self.lease, self.settings, self._dispatcher.stop)
-        nursery.start_soon(maintenance.heartbeat, self._report, self._register_again)
-        nursery.start_soon(maintenance.store_progress, self._around)
-        for loop in (
-            maintenance.report_stalls,
-            maintenance.rescue,
-            maintenance.deliver_cancels,
-            maintenance.fire_timers,
-            maintenance.prune,
-            maintenance.tidy,
-        ):
-            nursery.start_soon(loop)
-        for schedule, job in self._scheduled:
-            nursery.start_soon(maintenance.tick, schedule, job)
-
     def stop_claiming(self) -> None:
-        self._scheduler.stop()
+        self._send_notice.send_nowait(messages.StopClaiming())
 
     def interrupt(self) -> None:
         """Cancel the handlers, and hand their jobs back."""
-        if not self._interrupted:
-            self._interrupted = True
-            self._scheduler.stop()
-            self._dispatcher.interrupt()
-            self._finalizer.give_up_after(self.settings.lease)
+        self._send_notice.send_nowait(messages.Interrupt())
+        self.lease.give_up_soon()
 
-    def _on_keyboard_interrupt(self) -> None:
-        self._keyboard_interrupt = True
+    def _start_actors(self, nursery: trio.Nursery) -> None:
+        capacity = self.settings.channel_capacity
+        send_holds, holds = trio.open_memory_channel[Holds](capacity)
+        send_allowances, allowances = trio.open_memory_channel[Allowance](capacity)
+        send_commands, commands = trio.open_memory_channel[Command](capacity)
+        send_outcomes, outcomes = trio.open_memory_channel[list[Outcome]](capacity)
+        send_finished, finished = trio.open_memory_channel[Finished](capacity)
+        # The finalizer waits for the answer to each batch before it sends the next.
+        send_batches, batches = trio.open_memory_channel[list[Outcome]](1)
+        send_answers, answers = trio.open_memory_channel[StoreError | None](1)
+
+        nursery.start_soon(self._rate_limiter.run, holds, send_allowances)
+        nursery.start_soon(
+            partial(
+                self.scheduler.run,
+                notices=self._notices,
+                allowances=allowances,
+                batches=batches,
+                finished=finished,
+                answers=send_answers,
+                commands=send_commands,
+                holds=send_holds,
+            )
+        )
+        nursery.start_soon(partial(self._dispatcher.run, commands=commands, outcomes=send_outcomes))
+        nursery.start_soon(
+            partial(
+                self._finalizer.run,
+                outcomes=outcomes,
+                answers=answers,
+                batches=send_batches,
+                finished=send_finished,
+            )
+        )
+        self._inputs = {
+            "rate limiter": (self._rate_limiter, holds),
+            "scheduler": (self.scheduler, batches),
+            "dispatcher": (self._dispatcher, commands),
+            "finalizer": (self._finalizer, outcomes),
+        }
+
+    def _start_background(self, nursery: trio.Nursery) -> None:
+        heartbeat = Heartbeat(self.lease, self.settings, self._report)
+        nursery.start_soon(heartbeat.keep_beating)
+        nursery.start_soon(heartbeat.keep_reporting)
+        nursery.start_soon(self._replace_lost_leases, heartbeat)
+        slots = self.scheduler.slots
+        maintenance = Maintenance(
+            self.lease, self.settings, self._context, heartbeat.outages, lambda: bool(slots.claims)
+        )
+        maintenance.start(nursery, self._schedules)
+
+    @enable_ki_protection
+    async def _replace_lost_leases(self, heartbeat: Heartbeat) -> None:
+        patience = Patience(longest_wait=self.settings.beat)
+        register = partial(
+            self.lease.call, workers.register, self._lease_seconds(), self._profile(), {}
+        )
+        while True:
+            await heartbeat.wait_until_lease_is_lost()
+            jobs = len(self.scheduler.slots.claims)
+            logger.warning("the lease ran out, and other workers took %d jobs", jobs)
+            self._send_notice.send_nowait(messages.LeaseLost(self.lease.worker_id))
+            self.lease.begin(await patience.retry(register))
+            self._store.wakeups.notify([Topic.READY])
+
+    def _tell_scheduler(self, notice: Notice) -> None:
+        with contextlib.suppress(trio.RunFinishedError):
+            self._context.token.run_sync_soon(self._send_notice.send_nowait, notice)
+
+    def _on_ctrl_c(self) -> None:
+        self._saw_ctrl_c = True
         self.interrupt()
 
     async def _retire(self) -> None:
-        if unfinished := {claim.id for claim in self.lease.held}:
+        if unfinished := self.scheduler.unfinished:
             logger.warning("%d unfinished jobs are left until the lease runs out", len(unfinished))
-        with trio.move_on_after(2 * self.settings.beat):
-            await self.lease.insist(
-                lambda: self._store.try_once(
-                    workers.retire, self.lease.worker_id, unfinished, timeout=5
-                )
-            )
+        # Failing this, the lease runs out, to the same effect.
+        self.lease.patience.deadline = trio.current_time() + 2 * self.settings.beat
+        with contextlib.suppress(StoreError):
+            await self.lease.retry(workers.retire, self.lease.worker_id, unfinished)
 
-    def _identity(self) -> tuple[float, dict[str, Any]]:
+    def _lease_seconds(self) -> float:
+        return min(self._store.clock.poll_interval(self.settings.lease), MAX_SECONDS)
+
+    def _profile(self) -> dict[str, Any]:
         queues = self.settings.queues
-        return MAX_SECONDS if self._store.solitary else self.settings.lease, {
+        return {
             "name": f"{socket.gethostname()}:{os.getpid()}",
             "concurrency": self.settings.concurrency,
             "tasks": sorted(self._tasks),
@@ -159,17 +207,36 @@ class Runtime:
             "schedules": {name: str(ticks) for name, ticks in self._ticks.items()},
         }
 
-    async def _register_again(self) -> int:
-        return await self.lease.call(workers.register, *self._identity(), {})
-
     def _report(self) -> dict[str, Any]:
-        capacity = self.settings.channel_capacity
-        return self._stats.report() | {
-            "running": len(self.lease.held),
-            "pressure": dict(self._limiter.pressure),
-            "min_priority": self._limiter.allowance.min_priority,
+        capacity, slots = self.settings.channel_capacity, self.scheduler.slots
+        return {
+            **self._stats.report(),
+            "running": slots.in_use,
+            "pressure": dict(self._rate_limiter.pressure),
+            "min_priority": self._rate_limiter.allowance.min_priority,
             "actors": {
                 name: (channel.statistics().current_buffer_used, capacity, actor.batch)
                 for name, (actor, channel) in self._inputs.items()
             },
+            **slots.waits().as_report(),
         }
+
+
+def _register(
+    tx: Transaction,
+    lease: float,
+    profile: Mapping[str, Any],
+    policies: Mapping[Scope, SharedPolicy],
+    schedules: Mapping[str, Cron | Interval],
+) -> Operation[int]:
+    worker_id = yield from workers.register(tx, lease, profile, policies)
+    yield from timers.add_schedules(tx, schedules)
+    return worker_id
+
+
+def _cause_of_collapse(group: BaseExceptionGroup[Any]) -> BaseException:
+    """Every actor notices a store that is lost, and their channels break. One error says it all."""
+    cause: BaseException | None = group.subgroup(StoreLost)
+    while isinstance(cause, BaseExceptionGroup):
+        cause = cause.exceptions[0]
+    return cause or group

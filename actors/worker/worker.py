@@ -8,11 +8,10 @@ import trio
 from trio.lowlevel import enable_ki_protection
 
 from actors.client import Client
+from actors.concurrency import unwrapped_nursery
 from actors.model.errors import ConfigError
 from actors.model.policy import build
-from actors.nurseries import unwrapped_nursery
 from actors.tasks.task import AnyTask
-from actors.worker.handlers.context import WorkerContext
 from actors.worker.settings import Settings, WorkerOptions, index_tasks
 from actors.worker.wiring import Runtime
 
@@ -42,8 +41,8 @@ class Worker:
 
     @property
     def running(self) -> int:
-        """How many jobs it holds."""
-        return len(self._runtime.lease.held)
+        """How many of its slots are in use."""
+        return self._runtime.scheduler.slots.in_use
 
 
 @asynccontextmanager
@@ -62,11 +61,7 @@ async def open_worker(
             "write `async with open_client(url) as client, open_worker(client, tasks)`"
         )
     settings: Settings = build(Settings, options)
-    token = trio.lowlevel.current_trio_token()
-    around = WorkerContext(
-        client, client._store, client._codec, client._headers, settings.state, token
-    )
-    runtime = Runtime(around, index_tasks(tasks), settings)
+    runtime = Runtime(client, index_tasks(tasks), settings)
     await runtime.register()
     async with unwrapped_nursery() as nursery:
         nursery.start_soon(runtime.run)

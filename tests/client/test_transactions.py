@@ -14,8 +14,7 @@ import trio
 import actors
 from actors import trio_asyncio
 from actors.store import workers
-from actors.store.claim.claim import Request, claim
-from actors.store.claim.fairness import Fairness
+from tests.support.claims import claim
 from tests.support.connections import connect, is_postgres, sql
 from tests.support.stage import states
 from tests.support.waiting import reaches, result
@@ -238,16 +237,14 @@ async def test_a_job_that_a_caller_has_locked_holds_up_no_rescue(postgres_url, s
     async with actors.open_client(postgres_url) as client:
         held, free = await client.enqueue_many([replacing(work.bind("held")), work.bind("free")])
         gone = await client._store.write(workers.register, 60, {"name": "gone"}, {})
-        await client._store.write(
-            claim, Request(workers.first_token(gone), 2, ["work"]), Fairness()
-        )
+        await client._store.write(claim, workers.first_token(gone), 2, ["work"])
         sql(postgres_url, "UPDATE actors_workers SET lease = 0.001")
         with connect(postgres_url) as caller:
             actors.enqueue_on(caller, [replacing(work.bind("new"))])
             async with stage.worker(client, lease=2):
                 assert await result(free) == "free"
                 assert await states(held) == ["running"]
-                assert not await client._store.write(workers.renew, gone, {})
+                assert not (await client._store.write(workers.renew, gone, {})).has_lease
                 caller.rollback()
                 assert (await reaches(held, "completed")).crashes >= 1
         assert not (await client.snapshot()).workers

@@ -9,9 +9,8 @@ import trio
 
 import actors
 from actors.store import workers
-from actors.store.claim.claim import Request, claim
-from actors.store.claim.fairness import Fairness
 from tests.conftest import missing
+from tests.support.claims import claim
 from tests.support.connections import connect, sql
 from tests.support.postgres import Bouncer, Cluster, find_pgbouncer
 from tests.support.processes import Processes, Record
@@ -68,29 +67,26 @@ def someone_waits_for_a_lock(url):
 
 
 @before_and_after
-async def test_an_enqueue_cut_at_its_commit_says_that_it_is_in_doubt(proxied, proxy, when):
+async def test_an_enqueue_cut_at_its_commit_is_stored_once(proxied, proxy, when):
     proxy.cut_at_commit(b"marked", when)
-    with pytest.raises(actors.StoreError, match="in doubt") as caught:
-        await proxied.enqueue(echo.bind("marked"))
-    assert caught.value.in_doubt
-    await proxied.enqueue(echo.bind("next"))
-    assert await counts(proxied) == {"pending": 1 if when == "before" else 2}
+    job = await proxied.enqueue(echo.bind("marked"))
+    assert proxy.tripped.is_set()
+    assert [info.id for info in await proxied.find()] == [job.id]
 
 
-async def test_every_sharer_of_a_cut_commit_is_in_doubt(proxied, proxy):
-    doubts, stored = [], []
+@before_and_after
+async def test_every_sharer_of_a_cut_commit_gets_its_own_job(proxied, proxy, when):
+    jobs = {}
 
-    async def enqueue():
-        try:
-            stored.append(await proxied.enqueue(echo.bind("marked")))
-        except actors.StoreError as error:
-            doubts.append(error.in_doubt)
+    async def enqueue(text):
+        jobs[text] = await proxied.enqueue(echo.bind(text))
 
-    proxy.cut_at_commit(b"marked", "after")
+    proxy.cut_at_commit(b"marked", when)
     async with trio.open_nursery() as nursery:
-        for _ in range(20):
-            nursery.start_soon(enqueue)
-    assert doubts and all(doubts)
+        for n in range(20):
+            nursery.start_soon(enqueue, f"marked {n}")
+    stored = {info.arguments["text"]: info.id for info in await proxied.find()}
+    assert stored == {text: job.id for text, job in jobs.items()}
     assert await counts(proxied) == {"pending": 20}
 
 
@@ -320,9 +316,9 @@ async def test_a_claim_uses_an_index_under_stale_statistics(client, url):
 
     def measured_claim(tx, serial):
         [before] = yield statistics, {}
-        request = Request(workers.first_token(worker_id) + serial, 1, [echo.name])
-        assert len((yield from claim(tx, request, Fairness())).claims) == 1
+        claimed = yield from claim(tx, workers.first_token(worker_id) + serial, 1, [echo.name])
         [after] = yield statistics, {}
+        assert len(claimed.claims) == 1
         return [new - old for old, new in zip(before, after, strict=True)]
 
     sql(url, "ALTER TABLE actors_jobs SET (autovacuum_enabled = off)")

@@ -10,9 +10,8 @@ import actors
 from actors.model.history import Failure
 from actors.model.work import Ending, Outcome
 from actors.store import workers
-from actors.store.claim.claim import Request, claim
-from actors.store.claim.fairness import Fairness
 from actors.store.jobs.finish import finish
+from tests.support.claims import claim
 from tests.support.connections import connect, is_postgres, sql
 from tests.support.processes import Processes, Record
 from tests.support.waiting import idle, result, until
@@ -35,8 +34,7 @@ async def claim_and_go_silent(client, url):
     """A worker that has claimed one job and let its lease run out."""
     store = client._store
     worker_id = await store.write(workers.register, 60, {"name": "silent"}, {})
-    request = Request(workers.first_token(worker_id), 1, [double.name])
-    [claimed] = (await store.write(claim, request, Fairness())).claims
+    [claimed] = (await store.write(claim, workers.first_token(worker_id), 1, [double.name])).claims
     sql(url, "UPDATE actors_workers SET heartbeat_at = heartbeat_at - 61")
     assert await store.read(workers.find_silent) == {worker_id: 60}
     return worker_id, claimed
@@ -80,7 +78,7 @@ async def test_a_job_completes_inside_a_rescuer_s_transaction(postgres_url):
 async def test_a_heartbeat_between_a_rescuer_s_read_and_its_write_keeps_the_job(client, url):
     job = await client.enqueue(double.bind(1))
     worker_id, _ = await claim_and_go_silent(client, url)
-    assert await client._store.write(workers.renew, worker_id, {})
+    assert (await client._store.write(workers.renew, worker_id, {})).has_lease
     assert await client._store.write(workers.rescue, worker_id, 60) is None
     assert (await job.info()).state == "running"
 
@@ -180,7 +178,7 @@ async def test_outcomes_are_kept_while_the_disk_is_full(sqlite_url, tmp_path, ca
 
     async def limit_pages(pages):  # The limit belongs to the connection, and never shrinks a file.
         statement = f"PRAGMA max_page_count = {pages}"
-        await client._store.driver._writer.call(lambda each: each.execute(statement).fetchall())
+        await client._store.driver._writing.call(lambda each: each.execute(statement).fetchall())
 
     async with actors.open_client(sqlite_url) as client:
         jobs = await client.enqueue_many([held.bind(record, "full", 100_000)] * 3)

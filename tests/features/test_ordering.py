@@ -8,9 +8,8 @@ import trio
 
 import actors
 from actors import QueuePolicy
-from actors.store.claim.claim import Request, claim
-from actors.store.claim.fairness import Fairness
 from actors.testing import open_test_client
+from tests.support.claims import claim
 from tests.support.effort import metered_client
 from tests.support.waiting import idle, until
 
@@ -251,7 +250,7 @@ async def test_a_claim_gives_up_on_a_long_run_of_expired_keys(url, stage):
         calls = [work.bind("x").options(key=str(n), expires_in=1e-6) for n in range(5000)]
         await client.enqueue_many(calls)
     async with metered_client(url) as (client, meter):
-        result = await client._store.write(claim, Request(1, 4, [work.name]), Fairness())
+        result = await client._store.write(claim, 1, 4, [work.name])
     assert not result.claims
     assert meter.rows < 200_000
 

@@ -145,7 +145,7 @@ async def test_a_url_that_is_not_ours_is_refused(url, tmp_path, monkeypatch):
         ("me:secret@db.invalid:5432/jobs", "lacks its scheme"),
         ("//me:secret/2@db.invalid", "lacks its scheme"),
         (" postgresql://me:secret@db.invalid/jobs", "not a database URL"),
-        ("host=db.invalid port=5432 user=app", "name=value"),
+        ("Server=db.invalid;Port=5432", "name=value"),
         ("Server=db.invalid;Pwd=secret", "name=value"),
         ("ACTORS_DB=jobs.db", "name=value"),
         ("db.invalid:5432/jobs", "lacks its scheme"),
@@ -233,23 +233,22 @@ async def test_connect_timeout_is_ours_and_other_options_are_the_server_s(
     async with actors.open_client(f"{postgres_url}?connect_timeout=30&application_name=a%20b"):
         assert sql(postgres_url, "SELECT 1 FROM pg_stat_activity WHERE application_name = 'a b'")
     await refusal(f"{postgres_url}?connect_timeout=soon", actors.ConfigError)
-    monkeypatch.setattr("actors.store.drivers.postgres.driver._CONNECT_SECONDS", 3600)
+    monkeypatch.setattr("actors.store.drivers.postgres.pool._CONNECT_SECONDS", 3600)
     with socket.create_server((HOST, 0)) as mute:
         url = with_port(postgres_url, mute.getsockname()[1])
         assert "did not answer" in await refusal(f"{url}?connect_timeout=1")
 
 
-async def open_without_asyncpg(url):
-    sys.modules["asyncpg"] = None
-    sys.modules.pop(
-        "actors.store.drivers.postgres.driver", None
-    )  # The parent process has imported it.
+async def open_without_psycopg(url):
+    sys.modules["psycopg"] = None
+    for name in ("driver", "pool", "pipeline"):  # The parent process has imported them.
+        sys.modules.pop(f"actors.store.drivers.postgres.{name}", None)
     assert "[postgres]" in await refusal(url, actors.ActorsError)
 
 
 async def test_without_the_driver_the_error_gives_the_install_command(postgres_url):
     with Processes() as processes:
-        assert await exit_code(processes.run(open_without_asyncpg, postgres_url)) == 0
+        assert await exit_code(processes.run(open_without_psycopg, postgres_url)) == 0
 
 
 async def test_a_client_cancelled_at_any_moment_leaves_nothing_open(url):

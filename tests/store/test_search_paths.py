@@ -58,7 +58,7 @@ async def test_a_client_waits_for_the_lock_of_the_schema_it_finds(postgres_url, 
             )
             async with trio.open_nursery() as nursery:
                 if lock == "migration":
-                    nursery.start_soon(client._store.write, migrate)
+                    nursery.start_soon(client._store.write, migrate.migrate)
                 else:
                     nursery.start_soon(client.enqueue, ship.bind(1))
                 await until(lambda: sql(postgres_url, ADVISORY_WAITS))

@@ -160,7 +160,7 @@ def test_a_read_sees_one_snapshot_though_its_lock_is_dropped(path):
     with guarded(path) as (guard, connection):
         guard.write(connection, insert(1))
         assert elsewhere(path, "CREATE TABLE u AS SELECT n FROM t; PRAGMA wal_checkpoint")
-        assert guard.read(connection, read_both) == (2, 2)
+        assert guard.read(connection, read_both).result == (2, 2)
 
 
 def write_plainly(path, count):
@@ -346,7 +346,7 @@ async def test_closing_leaves_the_log_of_a_new_database_at_the_path(path):
 
 @linux_only
 async def test_a_restored_file_is_not_opened_with_the_log_of_the_old_one(path, backup, monkeypatch):
-    monkeypatch.setattr("actors.store.drivers.sqlite.driver.PATIENCE", 0)
+    monkeypatch.setattr("actors.store.drivers.sqlite.driver.CALLERS_PATIENCE", 0)
     async with actors.open_client(path) as old:
         await old.enqueue(note.bind())
         backup.rename(path)

@@ -12,14 +12,15 @@ from actors.model.history import Failure
 from actors.model.limiter import Scope
 from actors.model.policy import Limits, SharedPolicy
 from actors.model.states import FINISHED, Phase
-from actors.model.work import Ending, Outcome, Placement, Spawn
+from actors.model.work import Ending, Entry, NewJob, Outcome, Placement, Spawn
 from actors.store import workers
-from actors.store.claim.claim import Request, claim
 from actors.store.claim.fairness import Fairness
+from actors.store.claim.request import Plan
 from actors.store.jobs import cancel_and_replay, prune, timers
 from actors.store.jobs.enqueue import enqueue
 from actors.store.jobs.finish import finish
 from tests.support import invariants
+from tests.support.claims import claim
 
 CAPS = {"capped": (2, 0), "keyed": (0, 1)}
 TASKS = ["plain", *CAPS]
@@ -42,7 +43,7 @@ class Actor:
 
     async def register(self):
         self.id = await self.store.write(workers.register, 1000.0, {"name": "actor"}, POLICIES)
-        self.token, self.turns = workers.first_token(self.id), Fairness()
+        self.token, self.fairness, self.plan = workers.first_token(self.id), Fairness(), Plan()
 
     def new_jobs(self, most, children=False):
         pick, chance, jobs = self.random.choice, self.random.random, []
@@ -62,9 +63,9 @@ class Actor:
                 placement = placement._replace(
                     task="plain", key="", unique_key=pick("uv"), replace=chance() < 0.5
                 )
-            needs = [~self.random.randrange(entry)] if entry and chance() < 0.3 else []
+            needs = [Entry(self.random.randrange(entry))] if entry and chance() < 0.3 else []
             needs += self.some_ids(1) if chance() < 0.2 else []
-            jobs.append((placement, "{}", tuple(needs)))
+            jobs.append(NewJob(placement, "{}", tuple(needs)))
         return jobs
 
     def some_ids(self, count):
@@ -74,12 +75,15 @@ class Actor:
     async def enqueue(self):
         with contextlib.suppress(actors.ConfigError):
             ids = await self.store.write(enqueue, self.new_jobs(4))
-            self.world.acknowledged.update(map(abs, ids))
+            self.world.acknowledged.update(ids)
 
-    async def claim(self):
+    async def claim(self, calm=False):
         self.token += 1
-        request = Request(self.token, self.random.randint(1, 6), TASKS)
-        self.held += (await self.store.write(claim, request, self.turns)).claims
+        kept = {"fairness": self.fairness, "plan": self.plan}
+        kept["plan_is_stale"] = calm or self.random.random() < 0.5  # An old plan must do no harm.
+        claimed = await self.store.write(claim, self.token, self.random.randint(1, 6), TASKS, kept)
+        self.fairness, self.plan = claimed.fairness, claimed.plan
+        self.held += claimed.claims
 
     def outcome(self, held, calm):
         roll = 0 if calm else self.random.random()
@@ -167,7 +171,7 @@ async def test_the_promises_hold_through_any_history(client, seed):
         while any(job.state not in FINISHED for job in world.jobs.values()):
             for actor in team:
                 await actor.fire()
-                await actor.claim()
+                await actor.claim(calm=True)
                 await actor.finish(calm=True)
             await world.check()
     assert len(world.completed) > 10

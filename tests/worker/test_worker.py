@@ -270,16 +270,23 @@ async def test_an_error_in_the_block_comes_out_as_itself(url):
         assert [info.state for info in await client.find()] == ["pending"] * 3
 
 
-async def test_keyboard_interrupt_in_a_handler_stops_the_worker(client):
-    @actors.task
-    async def interrupted() -> None:
-        raise KeyboardInterrupt
+@pytest.mark.parametrize("in_thread", [False, True], ids=["async", "thread"])
+@pytest.mark.parametrize("timeout", [None, 60])
+@pytest.mark.parametrize(
+    "error", [KeyboardInterrupt, SystemExit, lambda: BaseExceptionGroup("", [KeyboardInterrupt()])]
+)
+async def test_a_handler_s_own_interrupt_is_only_its_failure(client, in_thread, timeout, error):
+    def plain() -> None:
+        raise error()
 
-    job = await client.enqueue(interrupted.bind())
-    with trio.fail_after(30), pytest.raises(KeyboardInterrupt):
-        await actors.serve_worker(client, [interrupted])
-    info = await job.info()
-    assert (info.state, info.attempts, info.errors) == ("pending", 0, [])
+    async def in_trio() -> None:
+        plain()
+
+    task = actors.task(plain if in_thread else in_trio, name="bad", timeout=timeout)
+    async with actors.open_worker(client, [task, nothing]):
+        info = await reaches(await client.enqueue(task.bind()), "dead")
+        assert await result(await client.enqueue(nothing.bind())) is None
+    assert info.errors[-1].type in ("KeyboardInterrupt", "SystemExit")
 
 
 BAD_OPTIONS = [

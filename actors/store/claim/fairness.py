@@ -1,4 +1,8 @@
-"""Whose turn it is among queues and keys. A worker keeps this from one claim to the next."""
+"""Whose turn it is among queues and keys.
+
+A worker keeps this from one claim to the next. A claim changes a copy and returns it, and the
+worker adopts that after the commit. So a claim that is rolled back costs nobody a turn.
+"""
 
 import math
 from collections.abc import Iterable, Mapping, Set
@@ -8,7 +12,7 @@ from actors.model.limiter import Scope
 from actors.store.claim import ready_index
 from actors.store.claim.held_keys import HeldKeyCache
 from actors.store.claim.ready_index import KeyGroup, Lane
-from actors.store.sql.dialects import Operation
+from actors.store.sql.operation import Operation
 
 _SCOPES_REMEMBERED, _RANKS_REMEMBERED = 2000, 8
 
@@ -24,7 +28,7 @@ class _Round(NamedTuple):
     newest: int  # The highest job id when it began.
     tasks: Set[str]  # Those that have had a turn in it.
 
-    def has_left(self, group: KeyGroup) -> bool:
+    def owes_turn_to(self, group: KeyGroup) -> bool:
         # A task that only ever has new keys to offer gets one turn all the same.
         return self.last_key < group.key and (
             group.head <= self.newest or group.lane.task not in self.tasks
@@ -33,43 +37,58 @@ class _Round(NamedTuple):
 
 class Fairness:
     def __init__(self) -> None:
-        self.crowds = HeldKeyCache()
-        # Fair queueing: jobs by weight, on a scale whose present is `_level`.
-        self._served: dict[str, float] = {}
-        self._level = 0.0
-        self._rounds: dict[Scope, dict[int, _Round]] = {}  # Of a queue, and of each task in it.
+        self.held_keys = HeldKeyCache()
+        # Weighted fair queueing: the queue with the lowest virtual finish time goes next. A job
+        # adds 1 / weight to its queue's.
+        self._finish_times: dict[str, float] = {}
+        self._virtual_now = 0.0
+        # Round robin: for a queue, and for each task in it, the round that each rank is in.
+        self._rounds: dict[Scope, Mapping[int, _Round]] = {}
+
+    def copy(self) -> "Fairness":
+        twin = Fairness()
+        twin.held_keys, twin._virtual_now = self.held_keys.copy(), self._virtual_now
+        twin._finish_times, twin._rounds = dict(self._finish_times), dict(self._rounds)
+        return twin
 
     def queues_in_turn(self, queues: Iterable[str]) -> list[str]:
-        return sorted(queues, key=lambda queue: self._served.get(queue, -math.inf))
+        return sorted(queues, key=lambda queue: self._finish_times.get(queue, -math.inf))
 
     def charge(self, served: Mapping[str, float], filled: Iterable[str]) -> None:
         """Count jobs by weight. A queue that was idle or held has no credit saved."""
-        starts = {queue: max(self._served.get(queue, 0.0), self._level) for queue in served}
+        starts = {
+            queue: max(self._finish_times.get(queue, 0.0), self._virtual_now) for queue in served
+        }
         for queue, amount in served.items():
-            _put_last(self._served, queue, starts[queue] + amount, _SCOPES_REMEMBERED)
+            _put_last(self._finish_times, queue, starts[queue] + amount, _SCOPES_REMEMBERED)
         # Only a queue that could use its whole share shows how far behind a busy one is.
         busy = [starts[queue] for queue in filled]
-        self._level = min(busy) if busy else max(starts.values(), default=self._level)
+        self._virtual_now = min(busy) if busy else max(starts.values(), default=self._virtual_now)
 
     def last_keys(self, lane: Lane) -> dict[int, str]:
+        """For each rank, the key that was served last."""
         rounds = self._rounds.get(Scope(lane.queue, lane.task), {})
         return {rank: each.last_key for rank, each in rounds.items()}
 
-    def sort(self, queue: str, found: list[KeyGroup]) -> None:
+    def sort(self, queue: str, groups: list[KeyGroup]) -> None:
         """Put the groups of several tasks in turn: those left in this round, then the next's."""
         rounds = self._rounds.get(Scope(queue), {})
-        left = {(x.rank, x.key) for x in found if x.rank in rounds and rounds[x.rank].has_left(x)}
-        found.sort(key=lambda group: (group.rank, (group.rank, group.key) not in left, group.key))
+        owed = {
+            (group.rank, group.key)
+            for group in groups
+            if group.rank in rounds and rounds[group.rank].owes_turn_to(group)
+        }
+        groups.sort(key=lambda group: (group.rank, (group.rank, group.key) not in owed, group.key))
 
-    def pass_on(self, scope: Scope, group: KeyGroup, tasks: Set[str]) -> Operation[None]:
+    def pass_turn(self, scope: Scope, group: KeyGroup, tasks: Set[str]) -> Operation[None]:
         """Note that the keys up to the group's have had their turn, with jobs of these tasks."""
-        rounds = self._rounds.get(scope, {})
+        rounds = dict(self._rounds.get(scope, {}))  # The original shares the old one.
         _put_last(self._rounds, scope, rounds, _SCOPES_REMEMBERED)
         current = rounds.pop(group.rank, None)
         key: str | None = group.key
         if not current or group.key <= current.last_key:
             current = _Round(group.key, max(group.lane.newest, group.head), frozenset())
-        elif not current.has_left(group):
+        elif not current.owes_turn_to(group):
             # A queue's keys come sorted with those of this round first. A task's come as stored.
             key = (yield from ready_index.skip_newer(group, current.newest)) if scope.task else None
         if key is not None:
@@ -78,6 +97,7 @@ class Fairness:
 
 
 def _put_last(recent: dict[Any, Any], key: object, value: object, most: int) -> None:
+    """Set an entry of a dictionary that forgets its oldest."""
     recent.pop(key, None)
     recent[key] = value
     if len(recent) > most:

@@ -1,37 +1,44 @@
 """Finding ready jobs by seeks in the ready index, however many others lie between them.
 
-A lane is the pending jobs of one task in one queue. A group is those of a lane that share a
+The index is ordered by queue, task, rank, key and id, where rank is minus the priority:
+
+    queue  task  rank  key   ids
+    mail   send  -5    acme  31 40       one key group  |
+    mail   send   0    acme  12 17 18    another        | one lane
+    mail   send   0    zeta  25          another        |
+    mail   sync   0          9 10        one key group, and a lane by itself
+
+A lane is the pending jobs of one task in one queue. A key group is those of a lane that share a
 priority and a key. Within a group, jobs go by id.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from actors.model.limiter import Limiter
 from actors.model.validation import MAX_COUNT, MAX_ID
-from actors.store.schema.migrate import READY, SUSPECT
-from actors.store.sql.dialects import Operation, Rows
+from actors.store.schema.indexes import READY, SUSPECT
+from actors.store.sql.operation import Operation
+from actors.store.sql.rows import Rows
 from actors.store.transaction import Transaction
 
-# A place between groups: just after this rank and key. A key of None is after all keys.
-Position = tuple[int, str | None]
-FIRST: Position = (-MAX_COUNT - 1, None)
-
-
 _READY_JOBS = f"actors_jobs INDEXED BY actors_ready WHERE {READY}"
+_UNEXPIRED = "coalesce(expires_at > {now}, true)"
+_IN_GROUP = "queue = r.queue AND task = r.task AND rank = r.rank AND key = r.key"
 
 
 def _next_group(columns: str, lane: str, after: str) -> tuple[str, str]:
     """Two queries, of which the first to find a row gives the group after that of row `after`."""
-    groups = f"SELECT {columns} FROM {_READY_JOBS} AND {lane}"
+    jobs = f"SELECT {columns} FROM {_READY_JOBS} AND {lane}"
     return (
-        f"({groups} AND rank = {after}.rank AND key > {after}.key ORDER BY key, {{place}} LIMIT 1)",
-        f"({groups} AND rank > {after}.rank ORDER BY rank, key, {{place}} LIMIT 1)",
+        f"({jobs} AND rank = {after}.rank AND key > {after}.key ORDER BY key, {{place}} LIMIT 1)",
+        f"({jobs} AND rank > {after}.rank ORDER BY rank, key, {{place}} LIMIT 1)",
     )
 
 
 _IN_LANE = "queue = lane.queue AND task = lane.task"
-_SURVEY = f"""
+_LANES = f"""
     SELECT lane.queue, lane.task, head.rank, head.key, head.id,
         coalesce({", ".join(_next_group("id", _IN_LANE, "head"))}),
         (SELECT 1 FROM actors_jobs WHERE {SUSPECT} AND {_IN_LANE} LIMIT 1),
@@ -68,69 +75,95 @@ _OLDER = f"""
 _LEAST_FAILED = f"""
     SELECT r.n, (
         SELECT id FROM (
-            SELECT id, failures FROM {_READY_JOBS}
-                AND queue = r.queue AND task = r.task AND rank = r.rank AND key = r.key
-            ORDER BY {{place}} LIMIT 200
+            SELECT id, failures FROM {_READY_JOBS} AND {_IN_GROUP} ORDER BY {{place}} LIMIT 200
         ) AS first ORDER BY failures, id LIMIT 1
     ) FROM {{rows}}"""
 _PEEK = f"""
     SELECT r.n, {{list_begin}}
-        SELECT id FROM {_READY_JOBS}
-            AND queue = r.queue AND task = r.task AND rank = r.rank AND key = r.key
-            AND {{place}} %s r.id AND coalesce(expires_at > :now, true)
+        SELECT id FROM {_READY_JOBS} AND {_IN_GROUP} AND {{place}} %s r.id AND {_UNEXPIRED}
         ORDER BY {{place}} %s LIMIT :depth {{skip}}
     {{list_end}} FROM {{rows}}"""
-_PEEKS = {False: _PEEK % (">=", "ASC"), True: _PEEK % ("<=", "DESC")}
-_HEADS = """
-    SELECT id, queue, state = 'pending' AND coalesce(expires_at > :now, true) FROM actors_jobs
-    WHERE id IN :ids {skip}"""
+_PEEK_OLDEST, _PEEK_NEWEST = _PEEK % (">=", "ASC"), _PEEK % ("<=", "DESC")
+_HEADS = f"""
+    SELECT id, queue, state = 'pending' AND {_UNEXPIRED} FROM actors_jobs
+    WHERE id IN :ids {{skip}}"""
 _SUSPECTS = f"""
     SELECT rank, key, min({{place}}) FROM actors_jobs
     WHERE {SUSPECT} AND queue = :queue AND task = :task GROUP BY rank, key ORDER BY 1, 3"""
 
+NEXT_IN_GROUP = f"""
+    SELECT id FROM {_READY_JOBS} AND queue = :queue AND task = :task AND rank = :rank AND key = ''
+        AND {{place}} >= :head AND {_UNEXPIRED}
+    ORDER BY {{place}} LIMIT :most {{skip}}"""
+"""Locks the next jobs of a group that has no key."""
 
-@dataclass(slots=True)
-class Lane:
+
+class Position(NamedTuple):
+    """A place between groups: just after this rank and key. A key of None is after all keys."""
+
+    rank: int
+    key: str | None
+
+    def is_before(self, rank: int, key: str) -> bool:
+        return rank > self.rank or (rank == self.rank and self.key is not None and key > self.key)
+
+
+FIRST = Position(-MAX_COUNT - 1, None)
+
+
+class Lane(NamedTuple):
     queue: str
     task: str
     rank: int  # These three are of its first group, if it has one.
     key: str
     head: int | None
-    several: int | None  # Whether it has more groups.
+    has_more_groups: int | None
     has_suspects: int | None
     newest: int  # The highest id of any job.
+
+    def first_group(self) -> "KeyGroup":
+        assert self.head
+        return KeyGroup(self, self.rank, self.key, self.head)
 
 
 @dataclass(slots=True)
 class KeyGroup:
+    """One claim's view of a key group. Its jobs move from the index to `locked`, to `taken`."""
+
     lane: Lane
     rank: int
     key: str
     head: int  # No job of it had a lower id when it was found.
-    edge: int = field(init=False)  # The next job to look at has this id or lies beyond it.
+    cursor: int = field(init=False)  # The next job to look at has this id or lies beyond it.
     limiters: list[Limiter] = field(default_factory=list)
-    ahead: list[int] = field(default_factory=list)  # Jobs seen and locked, the next one last.
+    locked: list[int] = field(default_factory=list)  # The next one to take is last.
     taken: list[int] = field(default_factory=list)
-    drained: bool = False
+    exhausted: bool = False  # Whether the index has no more than those.
 
     def __post_init__(self) -> None:
-        self.edge = self.head
+        self.cursor = self.head
+
+    @property
+    def name(self) -> tuple[str, str, int, str]:
+        return self.lane.queue, self.lane.task, self.rank, self.key
 
     @property
     def capacity(self) -> int:
-        return min([limiter.capacity for limiter in self.limiters]) if self.limiters else MAX_COUNT
+        return min([each.capacity for each in self.limiters]) if self.limiters else MAX_COUNT
 
     def take(self, most: int) -> int:
-        ids = self.ahead[: -most - 1 : -1]
-        del self.ahead[-most:]
+        """Admit the next of the locked jobs through the limiters, and return how many."""
+        ids = self.locked[-most:][::-1]
+        del self.locked[-most:]
         self.taken += ids
         for limiter in self.limiters:
             limiter.admit(ids)
         return len(ids)
 
 
-def survey() -> Operation[list[Lane]]:
-    return [Lane(*row) for row in (yield _SURVEY, {})]
+def ready_lanes() -> Operation[list[Lane]]:
+    """Every lane with pending jobs. The counts say which, and one seek finds each one's head."""
+    return list(map(Lane._make, (yield _LANES, {})))
 
 
 def suspects(lane: Lane) -> Operation[list[KeyGroup]]:
@@ -143,12 +176,11 @@ def walk(
     tx: Transaction, lane: Lane, after: Position, end: Position, steps: int
 ) -> Operation[list[KeyGroup]]:
     """The lane's first `steps` groups between two positions."""
-    (rank, key), (end_rank, end_key) = after, end
-    bounds = {"rank": rank, "key": key, "end_rank": end_rank, "end_key": end_key}
+    bounds = {"rank": after.rank, "key": after.key, "end_rank": end.rank, "end_key": end.key}
     statement = _WALK_LATERAL if tx.dialect.concurrent else _WALK_BY_ID
     rows = yield statement, {"queue": lane.queue, "task": lane.task, "steps": steps, **bounds}
     groups = [KeyGroup(lane, *row) for row in rows]
-    if groups and beyond(groups[-1].rank, groups[-1].key, end):
+    if groups and end.is_before(groups[-1].rank, groups[-1].key):
         groups.pop()
     return groups
 
@@ -157,35 +189,27 @@ def visit(lane: Lane, places: Sequence[tuple[int, str]]) -> Operation[list[KeyGr
     """The lane's groups at those of these ranks and keys that have jobs, in order."""
     rows = Rows.of("rank key", places)
     heads = yield _VISIT, {"queue": lane.queue, "task": lane.task, "rows": rows}
-    return [
-        KeyGroup(lane, rank, key, head) for rank, key, head in sorted(map(tuple, heads)) if head
-    ]
+    return [KeyGroup(lane, rank, key, head) for rank, key, head in sorted(heads) if head]
 
 
-def beyond(rank: int, key: str, end: Position) -> bool:
-    return rank > end[0] or (rank == end[0] and end[1] is not None and key > end[1])
-
-
-def in_turn(last_keys: Mapping[int, str], max_rank: int) -> Iterator[tuple[Position, Position]]:
+def stretches_in_turn(
+    last_keys: Mapping[int, str], max_rank: int
+) -> Iterator[tuple[Position, Position]]:
     """Stretches that cover a lane once: by rank, and in each from the key after its last served."""
     start = FIRST
     for rank, key in sorted(last_keys.items()):
         if rank <= max_rank:
-            yield start, (rank - 1, None)
-            yield (rank, key), (rank, None)
-            yield (rank - 1, None), (rank, key)
-            start = rank, None
-    yield start, (max_rank, None)
+            rank_start, rank_end = Position(rank - 1, None), Position(rank, None)
+            yield start, rank_start
+            yield Position(rank, key), rank_end
+            yield rank_start, Position(rank, key)
+            start = rank_end
+    yield start, Position(max_rank, None)
 
 
 def skip_newer(group: KeyGroup, newest: int) -> Operation[str | None]:
     """A key just short of the next one after the group's that has a job up to an id, if any has."""
-    place = {
-        "queue": group.lane.queue,
-        "task": group.lane.task,
-        "rank": group.rank,
-        "key": group.key,
-    }
+    place = dict(zip(("queue", "task", "rank", "key"), group.name, strict=True))
     for (key,) in (yield _OLDER, {**place, "newest": newest}):
         below = min(ord(key[-1]) - 1, 0x7F)  # Any database takes ASCII, but for NUL.
         return max(group.key, str(key[:-1]) + (f"{below:c}\x7f" if below else ""))
@@ -194,44 +218,45 @@ def skip_newer(group: KeyGroup, newest: int) -> Operation[str | None]:
 
 def start_at_least_failed(groups: Sequence[KeyGroup]) -> Operation[None]:
     """A breaker's probe tests the service, and so must not be one bad job again and again."""
-    places = [(each.lane.queue, each.lane.task, each.rank, each.key) for each in groups]
-    rows = Rows.of("queue task rank key", places, n=range(len(groups)))
+    rows = Rows.of("queue task rank key", [each.name for each in groups], n=range(len(groups)))
     for n, job in (yield _LEAST_FAILED, {"rows": rows}):
-        groups[n].edge = job or groups[n].edge
+        groups[n].cursor = job or groups[n].cursor
 
 
-def peek_heads(tx: Transaction, groups: Sequence[KeyGroup]) -> Operation[None]:
-    """Lock the job at each group's edge, if it is still there to take."""
-    heads = {group.edge: group for group in groups}
+def lock_heads(tx: Transaction, groups: Sequence[KeyGroup]) -> Operation[None]:
+    """Lock the job at each group's cursor, if it is still there to take."""
+    heads = {group.cursor: group for group in groups}
     for job, queue, ready in (yield _HEADS, {"ids": heads, "now": tx.now}):
         if ready and queue == heads[job].lane.queue:  # A replacement may have moved it.
-            heads[job].ahead, heads[job].edge = [job], job + 1
+            heads[job].locked, heads[job].cursor = [job], job + 1
 
 
-def peek(tx: Transaction, groups: Sequence[KeyGroup], depth: int, *, lifo: bool) -> Operation[bool]:
+def lock_next(
+    tx: Transaction, groups: Sequence[KeyGroup], depth: int, *, lifo: bool
+) -> Operation[bool]:
     """Lock the next `depth` jobs of each group. True if another worker got to one first."""
-    starts = [(l.lane.queue, l.lane.task, l.rank, l.key, l.edge) for l in groups]  # noqa: E741
+    starts = [(*group.name, group.cursor) for group in groups]
     rows = Rows.of("queue task rank key id", starts, n=range(len(groups)))
+    parameters = {"rows": rows, "depth": depth, "now": tx.now_if_known}
     contended = False
-    for n, found in (yield _PEEKS[lifo], {"rows": rows, "depth": depth, "now": tx.now}):
+    for n, found in (yield _PEEK_NEWEST if lifo else _PEEK_OLDEST, parameters):
         group, ids = groups[n], tx.dialect.read_list(found)
         ids.sort(reverse=not lifo)
-        group.ahead, group.drained = ids, len(ids) < depth
-        contended |= not ids or (ids[-1] != group.edge and group.edge != MAX_ID)
+        group.locked, group.exhausted = ids, len(ids) < depth
+        contended |= not ids or group.cursor not in (ids[-1], MAX_ID)
         if ids:
-            group.edge = ids[0] - 1 if lifo else ids[0] + 1
+            group.cursor = ids[0] - 1 if lifo else ids[0] + 1
     return contended
 
 
-def take_merged(same_key: list[KeyGroup], most: int, lifo: bool) -> int:
-    """Take the first jobs of these groups together, as far as their order is known."""
-    if len(same_key) == 1:
-        return same_key[0].take(most)
-    seen = sorted([job for group in same_key for job in group.ahead], reverse=lifo)[:most]
+def take_in_order(groups: list[KeyGroup], most: int, lifo: bool) -> int:
+    """Take the first locked jobs of these groups together, as far as their order is known."""
+    if len(groups) == 1:
+        return groups[0].take(most)
+    seen = sorted([job for group in groups for job in group.locked], reverse=lifo)[:most]
     # Past the last job seen of a group, its next one might come first.
-    ends = [seen[-1], *[group.ahead[0] for group in same_key if not group.drained]]
+    ends = [seen[-1], *[group.locked[0] for group in groups if not group.exhausted]]
     last = max(ends) if lifo else min(ends)
     chosen = set(seen[: seen.index(last) + 1])
-    return sum(
-        group.take(count) for group in same_key if (count := len(chosen.intersection(group.ahead)))
-    )
+    counts = [len(chosen.intersection(group.locked)) for group in groups]
+    return sum(group.take(count) for group, count in zip(groups, counts, strict=True) if count)

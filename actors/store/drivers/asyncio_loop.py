@@ -13,7 +13,6 @@ import asyncio
 import functools
 import importlib
 import importlib.util
-import os
 import sys
 import types
 import warnings
@@ -98,15 +97,6 @@ _Loop = _import_loop_class()
 for _name in ("_main_loop", "_main_loop_exit", "_io_task"):
     setattr(_Loop, _name, _as_running_loop(getattr(_Loop, _name)))
 enable_ki_protection(_Loop.run_aio_coroutine)
-
-
-def _forget_trio_run() -> None:
-    """Or a child that an async handler forks would be refused a `trio.run` of its own."""
-    vars(importlib.import_module("trio._core._run").GLOBAL_RUN_CONTEXT).clear()
-
-
-if sys.platform != "win32":
-    os.register_at_fork(after_in_child=_forget_trio_run)
 
 
 @asynccontextmanager

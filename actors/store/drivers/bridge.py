@@ -1,7 +1,7 @@
 """Calling asyncio libraries, such as aiosqlite, from trio."""
 
 import logging
-from collections.abc import AsyncIterator, Coroutine
+from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import asynccontextmanager
 from typing import Any, TypeVar
 
@@ -9,7 +9,8 @@ import trio
 from outcome import capture
 from trio.lowlevel import enable_ki_protection
 
-from actors.nurseries import unwrapped_nursery
+from actors.concurrency import unwrapped_nursery
+from actors.model.errors import ConfigError
 
 T = TypeVar("T")
 
@@ -23,13 +24,6 @@ class Bridge:
 
         self._loop = loop
         self._step = asyncio_loop.step
-        self._loop_of_caller = asyncio_loop.loop_of_caller
-
-    @enable_ki_protection
-    async def run(self, coroutine: Coroutine[Any, Any, T]) -> T:
-        """Run asyncio code. Cancelling this cancels it, and waits until it has unwound."""
-        result: T = await self._loop.run_aio_coroutine(coroutine)
-        return result
 
     @enable_ki_protection
     async def finish(self, coroutine: Coroutine[Any, Any, T]) -> T:
@@ -45,9 +39,19 @@ class Bridge:
         result: T = await _wait_out(future)
         return result
 
-    def of_caller(self) -> "Bridge":
-        """The loop that the calling task opened, which its own connections belong to."""
-        return Bridge(self._loop_of_caller() or self._loop)
+
+@enable_ki_protection
+async def run_on_callers_loop(function: Callable[[], Coroutine[Any, Any, T]]) -> T:
+    """Run asyncio code on the loop that the calling task opened, which its connections belong to.
+
+    Cancelling this cancels it, and waits until it has unwound.
+    """
+    from actors.store.drivers.asyncio_loop import loop_of_caller
+
+    if (loop := loop_of_caller()) is None:
+        raise ConfigError("use connection= inside the trio_asyncio.open_loop() block that it is of")
+    result: T = await loop.run_aio_coroutine(function())
+    return result
 
 
 @enable_ki_protection

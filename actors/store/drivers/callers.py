@@ -11,29 +11,21 @@ from typing import Any, TypeVar
 import trio
 
 from actors.model.errors import ConfigError, Contended, StoreError
-from actors.store.drivers.bridge import Bridge
-from actors.store.drivers.driver import Work
+from actors.store.drivers.bridge import run_on_callers_loop
 from actors.store.drivers.postgres import errors as postgres_errors
 from actors.store.drivers.sqlite import connection as sqlite_connection
-from actors.store.sql.dialects import (
-    NOW,
-    TABLES_SCHEMA,
-    Dialect,
-    Operation,
-    Postgres,
-    Query,
-    channel_of,
-    drive,
-    drive_async,
-)
-from actors.store.store import REPLY_TIMEOUT
+from actors.store.sql.dialects import TABLES_SCHEMA, Dialect, Postgres, channel_of
+from actors.store.sql.operation import Operation, Query
 from actors.store.transaction import Transaction
 
 T = TypeVar("T")
 
-_LOCATION = "the caller's connection"
+Work = Callable[[Transaction], Operation[T]]
+
+_LOCATION = sqlite_connection.CALLERS_CONNECTION
+_LONGEST_WAIT = 120.0
 _MOST_TRIES = 20
-_NOW_AND_SCHEMA = f"{NOW}, {TABLES_SCHEMA}"
+_NOW_AND_SCHEMA = f"SELECT {{clock}}, {TABLES_SCHEMA}"
 
 
 class _Psycopg(Postgres):
@@ -75,17 +67,16 @@ def _postgres_brackets(in_transaction: bool) -> tuple[list[str], list[str], list
     return ["BEGIN"], ["COMMIT"], ["ROLLBACK"]
 
 
-def _bracketed(dialect: Dialect, work: Work[T], begin: list[str], end: list[str]) -> Operation[T]:
+def _bracketed(tx: Transaction, work: Work[T], begin: list[str], end: list[str]) -> Operation[T]:
     for statement in begin:
         yield statement, {}
-    if dialect.concurrent:
-        [(now, schema)] = yield _NOW_AND_SCHEMA, {"schema": dialect.schema}
+    if tx.dialect.concurrent:
+        [(tx.now, schema)] = yield _NOW_AND_SCHEMA, {"schema": tx.dialect.schema}
     else:
-        now = time.time()
-    tx = Transaction(dialect, now, borrowed=True)
+        tx.now = time.time()  # Now that the write lock is ours.
     result = yield from work(tx)
-    yield from tx.write_counts()
-    if dialect.concurrent and tx.wakeups:
+    tx.write_counts()
+    if tx.dialect.concurrent and tx.wakeups:
         yield f"NOTIFY {channel_of(schema)}, 'caller {' '.join(sorted(tx.wakeups))}'", {}
     for statement in end:
         yield statement, {}
@@ -136,7 +127,8 @@ def run(connection: Any, schema: str | None, work: Work[T]) -> T:
 
     for tries in range(1, _MOST_TRIES + 1):
         try:
-            return drive(_bracketed(dialect, work, begin, end), execute)
+            tx = Transaction(dialect, time.time(), of_caller=True)
+            return tx.run(_bracketed(tx, work, begin, end), execute)
         except BaseException as error:
             with contextlib.suppress(Exception):
                 for statement in undo:
@@ -145,9 +137,9 @@ def run(connection: Any, schema: str | None, work: Work[T]) -> T:
     raise AssertionError
 
 
-async def run_async(bridge: Bridge | None, dialect: Dialect, connection: Any, work: Work[T]) -> T:
+async def run_async(dialect: Dialect, connection: Any, work: Work[T]) -> T:
     """On an aiosqlite or asyncpg connection, of the same kind of database as `dialect`."""
-    if bridge and not dialect.concurrent and _is(connection, "aiosqlite", "Connection"):
+    if not dialect.concurrent and _is(connection, "aiosqlite", "Connection"):
         begin, end, undo = _sqlite_brackets(connection)
 
         async def fetch(statement: str, values: Sequence[Any]) -> Sequence[Any]:
@@ -156,7 +148,7 @@ async def run_async(bridge: Bridge | None, dialect: Dialect, connection: Any, wo
                 await cursor.execute(statement, values)
                 return list(await cursor.fetchall())
 
-    elif bridge and dialect.concurrent and _is(connection, "asyncpg", "Connection"):
+    elif dialect.concurrent and _is(connection, "asyncpg", "Connection"):
         begin, end, undo = _postgres_brackets(connection.is_in_transaction())
 
         async def fetch(statement: str, values: Sequence[Any]) -> Sequence[Any]:
@@ -176,7 +168,8 @@ async def run_async(bridge: Bridge | None, dialect: Dialect, connection: Any, wo
     async def transact() -> T:
         for tries in range(1, _MOST_TRIES + 1):
             try:
-                return await drive_async(_bracketed(dialect, work, begin, end), execute)
+                tx = Transaction(dialect, time.time(), of_caller=True)
+                return await tx.run_async(_bracketed(tx, work, begin, end), execute)
             except BaseException as error:
                 with contextlib.suppress(Exception):
                     for statement in undo:
@@ -185,6 +178,6 @@ async def run_async(bridge: Bridge | None, dialect: Dialect, connection: Any, wo
         raise AssertionError
 
     await trio.lowlevel.checkpoint_if_cancelled()
-    with trio.CancelScope(shield=True, deadline=trio.current_time() + REPLY_TIMEOUT * 4):
-        return await bridge.of_caller().run(transact())
+    with trio.CancelScope(shield=True, deadline=trio.current_time() + _LONGEST_WAIT):
+        return await run_on_callers_loop(transact)
     raise StoreError(f"{_LOCATION}: the database did not answer in time")

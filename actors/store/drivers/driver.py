@@ -1,30 +1,67 @@
 """What the store asks of a database."""
 
-from collections.abc import Callable, Collection
-from typing import Protocol, TypeVar
+from collections.abc import Awaitable, Callable
+from typing import Any, NamedTuple, Protocol
 
-from actors.store.sql.dialects import Dialect, Operation
-from actors.store.transaction import Transaction
-from actors.store.wakeups import Topic, Wakeups
+from actors.model.errors import StoreAway
+from actors.store.clock import Clock
+from actors.store.sql.dialects import Dialect
+from actors.store.sql.operation import Operation
+from actors.store.transaction import Effects, Transaction
+from actors.store.wakeups import Wakeups
 
-T = TypeVar("T")
-Work = Callable[[Transaction], Operation[T]]
+
+class Work(Protocol):
+    """All that one transaction does."""
+
+    @property
+    def repeatable(self) -> bool:
+        """Whether committing it twice would do no harm."""
+
+    def __call__(self, tx: Transaction) -> Operation[Any]: ...
+
+
+class Committed(NamedTuple):
+    result: Any
+    effects: Effects
+
+
+class InDoubt(StoreAway):
+    """The connection was lost during the commit, which may or may not have happened."""
+
+    in_doubt = True
+    find_out: Callable[[float], Awaitable[Committed | None]]
+    """Asks the database, with a timeout. None means that it has not happened, and never will."""
+
+
+Transact = Callable[[Work, float], Committed]
+"""Commits work with a timeout, and blocks until then."""
 
 
 class Driver(Protocol):
     dialect: Dialect
+    clock: Clock
     location: str
     """Where the database is, with no password."""
-    commits: int
+    identity: str
+    """The same for two clients of one database, as far as can be told."""
 
-    async def transact(self, work: Work[T], *, write: bool, timeout: float) -> T:
-        """Run `work` in one transaction, once. Raises only `StoreError` and what `work` raises.
+    @property
+    def commits(self) -> int:
+        """How many write transactions it has committed."""
 
-        `timeout` bounds the wait for any one reply. The caller shields this from cancellation.
+    async def transact(self, work: Work, *, write: bool, timeout: float) -> Committed:
+        """Run `work` in one transaction. Raises only `StoreError` and what `work` raises.
+
+        `timeout` bounds the server's silence, and not the whole time. If this is cancelled,
+        nothing was written, unless the server had gone silent over the commit.
         """
 
-    def announce(self, topics: Collection[Topic]) -> None:
-        """Tell other processes, soon and at best effort."""
+    async def repeat_apart(self, step: Callable[[Transact], float]) -> None:
+        """Call `step` until cancelled, resting for the seconds that it returns.
+
+        The calls go on while the event loop is blocked.
+        """
 
     async def relay_wakeups(self, wakeups: Wakeups) -> None:
-        """Ring `wakeups` for what other processes do, until cancelled."""
+        """Notify `wakeups` of what other clients do, until cancelled."""

@@ -1,46 +1,106 @@
-"""The driver for tests: real SQLite in memory, in trio's own thread and on trio's clock.
+"""Test mode: real SQLite in memory, in trio's own thread and on a clock that need not wait.
 
 With no thread to wait for, an autojumping clock cannot mistake a query for idleness.
 """
 
+import contextlib
+import math
 import sqlite3
-from collections.abc import Collection
-from typing import TypeVar
+from collections.abc import Callable, Iterator
 
 import trio
+import trio.testing
 
-from actors.store.drivers.driver import Work
+from actors.store.clock import Clock
+from actors.store.drivers.driver import Committed, Transact, Work
 from actors.store.drivers.sqlite.connection import DIALECT, explain, transact
 from actors.store.sql.dialects import Dialect
-from actors.store.wakeups import Topic, Wakeups
+from actors.store.wakeups import Wakeups
 
-T = TypeVar("T")
+_REAL_SECONDS_BEFORE_JUMP = 1.0
+
+
+class VirtualClock(Clock):
+    """For a database that no other process can reach, so that nothing has to poll."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._skipped = 0.0
+        self._waits: set[trio.CancelScope] = set()
+        self._busy_threads = 0
+        self._usual_threshold = math.inf
+
+    def now(self) -> float:
+        return super().now() + self._skipped
+
+    @contextlib.contextmanager
+    def move_on_at(self, deadline: float) -> Iterator[None]:
+        with trio.move_on_at(deadline - self._skipped) as scope:
+            self._waits.add(scope)
+            try:
+                yield
+            finally:
+                self._waits.remove(scope)
+
+    def skip_to_next_due(self) -> bool:
+        """Move the store's time, but not trio's, on to the end of the first wait, if any."""
+        due = min((scope.deadline for scope in self._waits), default=math.inf)
+        if due < math.inf:
+            seconds = max(0.0, due - trio.current_time())
+            self._skipped += seconds
+            for scope in self._waits:
+                scope.deadline -= seconds
+        return due < math.inf
+
+    def poll_interval(self, seconds: float) -> float:
+        return math.inf
+
+    async def pace(self, seconds: float) -> None:
+        await trio.lowlevel.checkpoint()
+
+    def note_busy_threads(self, change: int) -> None:
+        """An autojumping clock would take the wait for a thread for idleness."""
+        clock = trio.lowlevel.current_clock()
+        if not isinstance(clock, trio.testing.MockClock):
+            return
+        if not self._busy_threads:
+            self._usual_threshold = clock.autojump_threshold
+        self._busy_threads += change
+        least = _REAL_SECONDS_BEFORE_JUMP if self._busy_threads else 0.0
+        clock.autojump_threshold = max(self._usual_threshold, least)
 
 
 class MemoryDriver:
     dialect: Dialect = DIALECT
     location = "memory"
 
-    def __init__(self, now: float) -> None:
+    def __init__(self, now: float, clock: Clock) -> None:
+        """`now` is the date at which it starts, in seconds since 1970."""
+        self.clock = clock
+        self.identity = f"memory {id(self)}"
         self.commits = 0
         self.connection = sqlite3.connect(":memory:", isolation_level=None, cached_statements=512)
-        self._offset = now - trio.current_time()
+        self._offset = now - clock.now()
 
     def now(self) -> float:
-        return self._offset + trio.current_time()
+        return self._offset + self.clock.now()
 
-    async def transact(self, work: Work[T], *, write: bool, timeout: float) -> T:
+    async def transact(self, work: Work, *, write: bool, timeout: float) -> Committed:
         await trio.lowlevel.cancel_shielded_checkpoint()
+        return self.transact_now(work, write=write)
+
+    def transact_now(self, work: Work, *, write: bool = True) -> Committed:
         changes = self.connection.total_changes
         try:
-            result = transact(self.connection, work, self.now, write=write)
+            committed = transact(self.connection, work, self.now, write=write)
         except sqlite3.Error as error:
             raise explain(error, self.location) from None
         self.commits += self.connection.total_changes != changes
-        return result
+        return committed
 
-    def announce(self, topics: Collection[Topic]) -> None:
-        """No other process can reach this database."""
+    async def repeat_apart(self, step: Callable[[Transact], float]) -> None:
+        while True:
+            await trio.sleep(step(lambda work, timeout: self.transact_now(work)))
 
     async def relay_wakeups(self, wakeups: Wakeups) -> None:
         """No other process can reach this database."""

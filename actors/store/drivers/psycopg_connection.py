@@ -8,7 +8,8 @@ from psycopg.abc import Buffer
 from psycopg.adapt import Loader
 from psycopg.rows import tuple_row
 
-from actors.store.sql.dialects import Dialect, Query
+from actors.store.sql.dialects import Dialect
+from actors.store.sql.operation import Query
 
 
 class _Utf8Loader(Loader):

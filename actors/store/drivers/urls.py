@@ -8,13 +8,19 @@ from urllib.parse import urlsplit
 
 from actors.model import validation
 from actors.model.errors import ConfigError
-from actors.store.drivers.bridge import Bridge, open_bridge
+from actors.store.drivers.bridge import open_bridge
 from actors.store.drivers.driver import Driver
 
 _FORMS = "give a path, sqlite:///path or postgresql://user@host/database"
 _NOT_A_URL = f"that is not a database URL; {_FORMS}"
 _NO_SCHEME = "the database URL lacks its scheme; begin it with postgresql://"
 _UNSET = "the database looks like a variable that is not set, or was not expanded"
+
+# With the name of a driver, as SQLAlchemy writes it.
+_POSTGRES_URL = re.compile(r"postgres(?:ql)?(\+\w+)?://")
+_KEYWORD_STRING = re.compile(
+    r"\s*(host|hostaddr|port|dbname|user|password|passfile|service|sslmode|application_name) *="
+)
 
 # Taken for a path, a mistyped URL would give each machine a queue of its own, with no error.
 _NEVER_A_PATH = [
@@ -46,8 +52,35 @@ def check_schema(schema: str | None) -> str | None:
     return None if schema is None else validation.name("schema", schema, 63)
 
 
+def _for_libpq(url: str) -> str:
+    if not (scheme := _POSTGRES_URL.match(url)):
+        return url
+    url = f"postgresql://{url[scheme.end() :]}"
+    # That is asyncpg's name for the option.
+    return re.sub(r"(?<=[?&])ssl=", "sslmode=", url) if scheme[1] == "+asyncpg" else url
+
+
+def _keyword_location(text: str) -> str:
+    from psycopg import Error
+    from psycopg.conninfo import conninfo_to_dict
+
+    try:
+        given = conninfo_to_dict(text)
+    except Error:
+        raise ConfigError(
+            "the PostgreSQL connection string cannot be read; "
+            "write it as host=db dbname=app, and quote any value that has a space"
+        ) from None
+    user = f"{given['user']}@" if "user" in given else ""
+    port = f":{given['port']}" if "port" in given else ""
+    host = given.get("host") or given.get("hostaddr") or ""
+    return f"postgresql://{user}{host}{port}/{given.get('dbname', '')}"
+
+
 def _postgres_location(url: str) -> str:
     """The URL without its password. No error here may quote the URL."""
+    if not _POSTGRES_URL.match(url):
+        return _keyword_location(url)
     try:
         parts = urlsplit(url)
         hosts = parts.netloc.rpartition("@")[2]
@@ -71,7 +104,7 @@ def sqlite_path(url: str | os.PathLike[str]) -> str | None:
     """
     if not isinstance(url, str | os.PathLike):
         raise ConfigError(f"the database is given as {type(url).__name__}; {_FORMS}")
-    if os.fspath(url).startswith(("postgresql://", "postgres://")):
+    if _POSTGRES_URL.match(os.fspath(url)) or _KEYWORD_STRING.match(os.fspath(url)):
         return None
     path = os.fspath(url).removeprefix("sqlite:///")
     if path in ("", ":memory:"):
@@ -91,22 +124,22 @@ def sqlite_path(url: str | os.PathLike[str]) -> str | None:
 @asynccontextmanager
 async def open_driver(
     url: str | os.PathLike[str], schema: str | None, *, create: bool
-) -> AsyncIterator[tuple[Driver, Bridge]]:
+) -> AsyncIterator[Driver]:
     path, schema = sqlite_path(url), check_schema(schema)
     if path is None:
-        text = os.fspath(url)
-        location = _postgres_location(text) + (f", schema {schema}" if schema else "")
         try:
             from actors.store.drivers.postgres.driver import open_postgres
-        except ModuleNotFoundError:
+        except ImportError:
             raise ConfigError(
-                'PostgreSQL needs asyncpg: run pip install ".[postgres]" in a clone of '
-                "trio-actors, or pip install asyncpg"
+                'PostgreSQL needs psycopg: run pip install ".[postgres]" in a clone of '
+                'trio-actors, or pip install "psycopg[binary]"'
             ) from None
-        async with open_bridge() as bridge, open_postgres(bridge, text, location, schema) as server:
-            yield server, bridge
+        text = _for_libpq(os.fspath(url))
+        location = _postgres_location(text) + (f", schema {schema}" if schema else "")
+        async with open_postgres(text, location, schema) as server:
+            yield server
     else:
         from actors.store.drivers.sqlite.driver import open_sqlite
 
         async with open_bridge() as bridge, open_sqlite(bridge, path, create=create) as file:
-            yield file, bridge
+            yield file

@@ -2,12 +2,13 @@
 
 import graphlib
 from collections.abc import Collection, Sequence
-from typing import NamedTuple
 
 from actors.model.errors import ConfigError
 from actors.model.states import FAILED, FINISHED
-from actors.model.work import Placement
-from actors.store.sql.dialects import Operation, Rows, chunks
+from actors.model.work import Entry
+from actors.store.jobs.entries import Entries
+from actors.store.sql.operation import Operation, chunks
+from actors.store.sql.rows import Rows
 from actors.store.transaction import Transaction
 
 _STATES = "SELECT id, state FROM actors_jobs WHERE id IN :ids"
@@ -39,42 +40,33 @@ _DEPENDENTS = f"""
     ) SELECT needs, job_id FROM down"""
 
 
-class Graph(NamedTuple):
-    ids: Sequence[int]  # Of each entry, after deduplication.
-    needs: Sequence[tuple[int, ...]]
-    placements: Sequence[Placement]
-    new: set[int]
-    replaced: set[int]
-    successions: dict[int, int]
-    parent: int | None
-
-
 def states_of(ids: Collection[int], *, lock: bool) -> Operation[dict[int, str]]:
     return dict((yield _LOCKED_STATES if lock else _STATES, {"ids": ids})) if ids else {}
 
 
 def ancestors(ids: Collection[int]) -> Operation[Sequence[tuple[int, int]]]:
     """(child, parent) for these jobs and all above them."""
-    return (yield _ANCESTORS, {"ids": ids})
+    return list((yield _ANCESTORS, {"ids": ids}))
 
 
 def dependents(ids: Collection[int], *, strict: bool) -> Operation[Sequence[tuple[int, int]]]:
     """(job, its dependent) for all that still wait for these jobs, however far behind."""
-    return (yield _DEPENDENTS, {"ids": ids, "strict": int(strict)})
+    return list((yield _DEPENDENTS, {"ids": ids, "strict": int(strict)}))
 
 
-def link(tx: Transaction, batch: Graph) -> Operation[set[int]]:
+def link(tx: Transaction, batch: Entries) -> Operation[set[int]]:
     """Check and store the edges of a batch. Returns the jobs that are blocked by them."""
-    ids, new = batch.ids, batch.new
+    ids, new = batch.ids, {batch.ids[position] for position in batch.new}
+    replaced = {holder.id for holder in batch.replaced}
     entries = {
-        (ids[entry], ids[~need] if need < 0 else need): entry
+        (ids[entry], ids[need.position] if isinstance(need, Entry) else need): entry
         for entry, needs in enumerate(batch.needs)
         for need in needs
     }
     # An id that was given as a number must be stored already, even if this batch now takes it.
-    stored = {need for needs in batch.needs for need in needs if need > 0}
+    stored = {need for needs in batch.needs for need in needs if not isinstance(need, Entry)}
     stored |= {need for _, need in entries} - new
-    states = yield from states_of(stored, lock=not tx.borrowed)
+    states = yield from states_of(stored, lock=not tx.of_caller)
 
     def refuse(entry: int, problem: str) -> ConfigError:
         return ConfigError(f"entry {entry} ({batch.placements[entry].task}) {problem}")
@@ -87,32 +79,35 @@ def link(tx: Transaction, batch: Graph) -> Operation[set[int]]:
         if states.get(need) in FAILED:
             raise refuse(entry, f"depends on job {need}, which is {states[need]}")
 
+    parent = batch.family.parents[0] if batch.family else None
     edges = dict.fromkeys(entries, 1) | dict.fromkeys(batch.successions.items(), 0)
     unmet = [edge for edge in edges if states.get(edge[1]) not in FINISHED]
-    if cycle := (yield from _find_cycle(unmet, batch)):
+    if cycle := (yield from _find_cycle(unmet, new, parent)):
         members = set(cycle)
         involved = sorted({entry for edge, entry in entries.items() if members.issuperset(edge)})
         raise refuse(involved[0] if involved else 0, f"is in a cycle, of entries {involved[:10]}")
 
     # A duplicate that leaves the stored job as it is adds no edges to it.
     rows = [
-        (job, need, strict, int(states.get(need) in FINISHED), int(need in new or not tx.borrowed))
+        (job, need, strict, int(states.get(need) in FINISHED), int(need in new or not tx.of_caller))
         for (job, need), strict in edges.items()
-        if job in new or job in batch.replaced
+        if job in new or job in replaced
     ]
     for chunk in chunks(rows):
-        yield _INSERT, {"rows": Rows.of("job_id needs strict met checked", chunk)}
+        tx.defer(_INSERT, {"rows": Rows.of("job_id needs strict met checked", chunk)})
     return {job for job, _, _, met, _ in rows if not met}
 
 
-def _find_cycle(edges: list[tuple[int, int]], batch: Graph) -> Operation[list[int]]:
+def _find_cycle(
+    edges: list[tuple[int, int]], new: set[int], parent: int | None
+) -> Operation[list[int]]:
     """Jobs that would wait for each other for ever, through dependencies or as parents."""
     waits = list(edges)
-    if batch.parent is not None:
-        waits += [(batch.parent, child) for child in batch.new]
+    if parent is not None:
+        waits += [(parent, child) for child in new]
     # Stored jobs can be in a cycle only if one gains something to wait for.
-    frontier = {job for job, _ in waits} - batch.new
-    if all(need in batch.new for _, need in edges) and frontier <= {batch.parent}:
+    frontier = {job for job, _ in waits} - new
+    if all(need in new for _, need in edges) and frontier <= {parent}:
         frontier = set()
     seen = set(frontier)
     while frontier:

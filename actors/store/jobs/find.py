@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 from actors.model import history
 from actors.model.records import JobInfo, moment
 from actors.model.states import FINISHED, Phase, State
-from actors.store.jobs import progress
-from actors.store.schema.migrate import PARKED
-from actors.store.sql.dialects import Operation
+from actors.model.work import BATCH_BYTES
+from actors.store.schema.indexes import PARKED
+from actors.store.schema.stored_json import read_progress
+from actors.store.sql.operation import Operation, count_fitting, reads_clock_itself
 from actors.store.transaction import STATES, Transaction
 
 _INFO = """
@@ -17,12 +18,15 @@ _INFO = """
         parent_id, progress, CASE WHEN state = 'completed' THEN result END, errors,
         created_at, run_at, started_at, finished_at
     FROM actors_jobs WHERE id IN :ids ORDER BY id DESC"""
-_END = """
-    id, state, task, CASE WHEN state = 'completed' THEN result END,
-    CASE WHEN state = 'dead' OR state = 'cancelled' THEN errors END"""
-_ENDS = f"SELECT {_END} FROM actors_jobs WHERE id IN :ids"
+_ENDS = """
+    SELECT id, state, task, CASE WHEN state = 'completed' THEN result END,
+        CASE WHEN state = 'dead' OR state = 'cancelled' THEN errors END
+    FROM actors_jobs WHERE id IN :ids ORDER BY id"""
+_END_SIZE = "CASE WHEN finished_at IS NULL THEN 0 ELSE {end_size} END"
+_END_SIZES = f"SELECT id, {_END_SIZE} FROM actors_jobs WHERE id IN :ids"
+_INFO_SIZES = "SELECT id, {payload_size} + {end_size} FROM actors_jobs WHERE id IN :ids"
 _CHILDREN = f"""
-    SELECT {_END} FROM actors_jobs INDEXED BY actors_children
+    SELECT id, {_END_SIZE} FROM actors_jobs INDEXED BY actors_children
     WHERE parent_id = :parent AND {{place}} > :after
         AND {{place}} >= (SELECT first_child FROM actors_jobs WHERE id = :parent)
     ORDER BY {{place}} LIMIT :limit"""
@@ -50,6 +54,7 @@ class End(NamedTuple):
     errors: str | None
 
 
+@reads_clock_itself
 def find_ids(
     tx: Transaction, match: Filter, limit: int, before: int, among: Collection[str] = STATES
 ) -> Operation[list[int]]:
@@ -83,12 +88,21 @@ def find_ids(
     return [each for (each,) in (yield statement, {**given, "before": before, "limit": limit})]
 
 
+@reads_clock_itself
 def find(tx: Transaction, match: Filter, limit: int, before: int) -> Operation[list[JobInfo]]:
     return (yield from describe(tx, (yield from find_ids(tx, match, limit, before))))
 
 
+@reads_clock_itself
 def describe(tx: Transaction, ids: Sequence[int]) -> Operation[list[JobInfo]]:
-    return [_info(*row) for row in (yield _INFO, {"ids": ids})] if ids else []
+    """Those of these jobs that exist, in statements of a bounded size. Give the newest first."""
+    sizes = dict((yield _INFO_SIZES, {"ids": ids})) if len(ids) > 1 else {}
+    infos: list[JobInfo] = []
+    while ids:
+        count = count_fitting((sizes.get(each, 0) for each in ids), BATCH_BYTES)
+        infos += [_info(*row) for row in (yield _INFO, {"ids": ids[:count]})]
+        ids = ids[count:]
+    return infos
 
 
 def _info(*row: Any) -> JobInfo:
@@ -109,7 +123,7 @@ def _info(*row: Any) -> JobInfo:
         max(attempts, int(phase != Phase.RUN)),
         crashes,
         parent_id,
-        progress.read(report),
+        read_progress(report),
         _json(result, None),
         history.read(errors),
         *map(moment, times),
@@ -124,14 +138,30 @@ def _json(text: str | bytes | None, otherwise: Any) -> Any:
         return otherwise
 
 
-def ends(tx: Transaction, ids: Collection[int]) -> Operation[list[End]]:
-    return [End(*row) for row in (yield _ENDS, {"ids": ids})]
+class Page(NamedTuple):
+    ends: list[End]
+    covered: int  # How many jobs it tells of. It stops short where their results are large.
 
 
-def children(tx: Transaction, parent: int, after: int, limit: int) -> Operation[list[End]]:
-    page = {"parent": parent, "after": after, "limit": limit}
-    return [End(*row) for row in (yield _CHILDREN, page)]
+@reads_clock_itself
+def ends(tx: Transaction, ids: Sequence[int]) -> Operation[Page]:
+    """How the first of these jobs stand. One that is covered but left out does not exist."""
+    sizes = dict((yield _END_SIZES, {"ids": ids})) if len(ids) > 1 else {}
+    count = count_fitting((sizes.get(each, 0) for each in ids), BATCH_BYTES)
+    return Page(list(map(End._make, (yield _ENDS, {"ids": ids[:count]}))), count)
 
 
+@reads_clock_itself
+def children(
+    tx: Transaction, parent: int, after: int, limit: int
+) -> Operation[tuple[list[End], bool]]:
+    """The next children after an id, and whether there may be more."""
+    rows = yield _CHILDREN, {"parent": parent, "after": after, "limit": limit}
+    count = count_fitting((size for _, size in rows), BATCH_BYTES)
+    found = (yield _ENDS, {"ids": [child for child, _ in rows[:count]]}) if rows else ()
+    return list(map(End._make, found)), count < len(rows) or len(rows) == limit
+
+
+@reads_clock_itself
 def count_unfinished(tx: Transaction) -> Operation[int]:
     return int((yield _UNFINISHED, {})[0][0])

@@ -1,11 +1,12 @@
 """The progress that running jobs report."""
 
-import json
 from collections.abc import Sequence
 
 from actors.model.records import EventKind, Progress
 from actors.model.work import Claim
-from actors.store.sql.dialects import Operation, Rows
+from actors.store.schema.stored_json import write_progress
+from actors.store.sql.operation import Operation
+from actors.store.sql.rows import Rows
 from actors.store.transaction import Transaction
 
 _STORE = """
@@ -16,15 +17,8 @@ _STORE = """
 
 
 def store(tx: Transaction, reports: Sequence[tuple[Claim, Progress]]) -> Operation[None]:
-    rows = [
-        (claim.id, claim.origin.token, json.dumps([each.done, each.total, each.message]))
-        for claim, each in reports
-    ]
+    rows = [(claim.id, claim.origin.token, write_progress(each)) for claim, each in reports]
     stored = {job for (job,) in (yield _STORE, {"rows": Rows.of("id token progress", rows)})}
     for claim, each in reports:
         if claim.id in stored:
             tx.record(EventKind.PROGRESS, claim.id, claim.origin, progress=each)
-
-
-def read(text: str | None) -> Progress | None:
-    return Progress(*json.loads(text)) if text else None

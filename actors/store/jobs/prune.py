@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from actors.model.states import FINISHED, Phase, State
 from actors.model.work import Placement
-from actors.store.sql.dialects import Operation, chunks
+from actors.store.sql.operation import Operation, chunks
 from actors.store.transaction import STATE_SUMS, STATES, Transaction
 
 _WINDOW = 1000
@@ -130,7 +130,7 @@ def delete(tx: Transaction, jobs: Sequence[tuple[int, float]]) -> Operation[int]
     if not ids:
         return 0
     for queue, task, state in (yield _DELETE, {"ids": ids}):
-        tx.count(Placement(queue, task), state, None)
+        tx.count(Placement(queue, task), state, -1)
     yield _DELETE_EDGES, {"ids": ids}
     if not tx.dialect.concurrent:
         yield _KEEP_LAST_ID, {"id": max(ids)}
@@ -148,9 +148,10 @@ def counts_need_tidying(tx: Transaction) -> Operation[bool]:
 def tidy_counts(tx: Transaction) -> Operation[None]:
     """Add up the rows that connections count in, and drop those that count nothing."""
     if tx.dialect.concurrent:
-        yield from tx.lock(["counts"])
+        tx.lock(["counts"])
         for queue, task, *counts in (yield _GATHER_COUNTS, {}):
             for state, jobs in zip(STATES, counts, strict=True):
-                tx.count(Placement(queue, task), None, state, jobs)
-        yield from tx.write_counts(shard=0)
+                tx.count(Placement(queue, task), state, jobs)
+        tx.write_counts(shard=0)
+        tx.wakeups.clear()  # No job has changed.
     yield f"DELETE {_EMPTY_COUNTS} AND shard = 0", {}

@@ -21,10 +21,11 @@ from actors.model.snapshot import (
 from actors.model.states import State
 from actors.model.validation import MAX_COUNT
 from actors.store.claim import ready_index
-from actors.store.claim.ready_index import KeyGroup, Lane
-from actors.store.jobs import dependencies, progress
+from actors.store.claim.ready_index import KeyGroup, Lane, Position
+from actors.store.jobs import dependencies
 from actors.store.limits import Limiters
-from actors.store.sql.dialects import Operation
+from actors.store.schema.stored_json import read_progress
+from actors.store.sql.operation import Operation
 from actors.store.transaction import STATE_SUMS, Transaction
 from actors.store.workers import worker_of
 
@@ -57,21 +58,21 @@ def take(tx: Transaction) -> Operation[Snapshot]:
     workers = tuple(_worker(tx.now, *row) for row in reports)
     alive = [row[5] for row, worker in zip(reports, workers, strict=True) if worker.alive]
 
-    lanes = yield from ready_index.survey()
+    lanes = yield from ready_index.ready_lanes()
     found: list[KeyGroup] = []
     for lane in lanes:
-        if lane.several:
+        if lane.has_more_groups:
             found += yield from ready_index.walk(
-                tx, lane, ready_index.FIRST, (MAX_COUNT, None), _MOST_ROWS
+                tx, lane, ready_index.FIRST, Position(MAX_COUNT, None), _MOST_ROWS
             )
         elif lane.head:
-            found.append(KeyGroup(lane, lane.rank, lane.key, lane.head))
-    since = dict((yield _READY_SINCE, {"ids": [group.edge for group in found]}))
+            found.append(lane.first_group())
+    since = dict((yield _READY_SINCE, {"ids": [group.head for group in found]}))
     oldest = {(queue, task): due for queue, task, due in (yield _OVERDUE, {"now": tx.now})}
     overdue = list(oldest)
     for group in found:
         name = group.lane.queue, group.lane.task
-        oldest[name] = min(oldest.get(name, tx.now), since.get(group.edge, tx.now))
+        oldest[name] = min(oldest.get(name, tx.now), since.get(group.head, tx.now))
 
     running = [_active(*row) for row in (yield _RUNNING, {})]
     above = yield from dependencies.ancestors([job.id for job in running if job.parent_id])
@@ -131,7 +132,7 @@ def _worker(
         queues=None if profile["queues"] is None else tuple(profile["queues"]),
         succeeded=report.get("succeeded", 0),
         failed=report.get("failed", 0),
-        actors={name: ActorInfo(*each) for name, each in report.get("actors", {}).items()},
+        actors={name: ActorInfo(*each[:3]) for name, each in report.get("actors", {}).items()},
         pressure=report.get("pressure", {}),
         min_priority=report.get("min_priority"),
     )
@@ -140,7 +141,7 @@ def _worker(
 def _active(*row: Any) -> ActiveJob:
     job, task, queue, key, state, parent, token, failures, started, report, children, left = row
     worker = token and worker_of(token)
-    details = moment(started), progress.read(report), children or 0, left or 0
+    details = moment(started), read_progress(report), children or 0, left or 0
     return ActiveJob(
         job, task, queue, key or None, State(state), parent, worker, failures + 1, *details
     )
@@ -154,8 +155,8 @@ def _holds(
     workers: Sequence[WorkerInfo],
 ) -> Operation[tuple[Hold, ...]]:
     limiters = Limiters(tx)
-    yield from limiters.open([(lane.queue, lane.task) for lane in lanes], lock=False)
-    yield from limiters.open_keys("", [key for (key,) in (yield _PAUSED_KEYS, {})])
+    yield from limiters.read(with_running=True)
+    yield from limiters.read_keys("", [key for (key,) in (yield _PAUSED_KEYS, {})])
     by_lane: dict[tuple[str, str], list[KeyGroup]] = {(x.queue, x.task): [] for x in lanes}
     for group in found:
         by_lane[group.lane.queue, group.lane.task].append(group)
@@ -165,7 +166,7 @@ def _holds(
     wide, keyed = [], []
     for lane in lanes:
         own = by_lane[lane.queue, lane.task]
-        yield from limiters.open_keys(lane.task, {group.key for group in own})
+        yield from limiters.read_keys(lane.task, {group.key for group in own})
         wide += limiters.of_lane(lane.queue, lane.task)
         keyed += [
             limiter

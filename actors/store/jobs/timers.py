@@ -1,6 +1,5 @@
 """What time alone brings about: jobs fall due or expire, and schedules tick."""
 
-import json
 import math
 from collections.abc import Mapping
 
@@ -8,12 +7,13 @@ from actors.model.recurrence import Cron, Interval
 from actors.model.states import FINISHED
 from actors.model.validation import MAX_ID
 from actors.model.work import NewJob, Placement
+from actors.store import workers
 from actors.store.jobs import dependencies
 from actors.store.jobs.enqueue import enqueue
 from actors.store.jobs.transitions import Transitions
-from actors.store.sql.dialects import Operation, Rows
+from actors.store.sql.operation import Operation
+from actors.store.sql.rows import Rows
 from actors.store.transaction import Transaction
-from actors.store.wakeups import Topic
 
 _BATCH = 2000
 _STAND_BY_SECONDS = 10.0
@@ -39,24 +39,22 @@ _ADD_SCHEDULE = """
     ON CONFLICT (name) DO UPDATE SET ticks = excluded.ticks, next_at = excluded.next_at
     WHERE s.ticks <> excluded.ticks"""
 _CURSOR = "SELECT next_at, ticks FROM actors_schedules WHERE name = :name {lock}"
-_LIVE_WORKERS = "SELECT profile FROM actors_workers WHERE heartbeat_at + lease > :now"
 _ADVANCE = "UPDATE actors_schedules SET next_at = :next_at WHERE name = :name"
 
 
 def promote(tx: Transaction) -> Operation[bool]:
     if due := [each for (each,) in (yield _DUE, {"now": tx.now, "limit": _BATCH})]:
         for queue, task in (yield _PROMOTE, {"ids": due}):
-            tx.count(Placement(queue, task), "scheduled", "pending")
-        tx.wakeups.add(Topic.READY)
+            tx.move(Placement(queue, task), "scheduled", "pending")
     return bool(due)
 
 
 def expire(tx: Transaction) -> Operation[bool]:
     transitions = Transitions(tx)
     ids = [each for (each,) in (yield _EXPIRED, {"now": tx.now, "limit": _BATCH})]
-    transitions.expire(job_rows := (yield from transitions.load(ids, wait=False)))
+    transitions.expire(jobs := (yield from transitions.load(ids, wait=False)))
     yield from transitions.conclude()
-    return bool(job_rows)
+    return bool(jobs)
 
 
 def check_edges(tx: Transaction) -> Operation[bool]:
@@ -98,15 +96,14 @@ def tick(tx: Transaction, name: str, ticks: Cron | Interval, job: NewJob) -> Ope
     rows = yield _CURSOR, {"name": name}
     if not rows or rows[0][1] != str(ticks):
         # Another worker has changed it. That stands for as long as any with the change is alive.
-        for (profile,) in (yield _LIVE_WORKERS, {"now": tx.now}) if rows else ():
-            if json.loads(profile).get("schedules", {}).get(name) == rows[0][1]:
+        for worker in (yield from workers.find_live(tx)) if rows else ():
+            if worker.schedules.get(name) == rows[0][1]:
                 return _STAND_BY_SECONDS
         yield from add_schedules(tx, {name: ticks})
         return 0.0
     next_at: float = rows[0][0]
     if next_at <= tx.now:
         latest, next_at = ticks.advance(next_at, tx.now)
-        placement, arguments, _ = job
-        yield from enqueue(tx, [(placement._replace(run_at=latest), arguments, ())])
+        yield from enqueue(tx, [NewJob(job.placement._replace(run_at=latest), job.arguments)])
         yield _ADVANCE, {"name": name, "next_at": next_at}
     return next_at - tx.now

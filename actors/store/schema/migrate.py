@@ -1,173 +1,83 @@
-"""The tables, and the migrations that make them."""
+"""Finding the version of the tables, and bringing them up to date.
 
-from actors.model.errors import StoreError
-from actors.model.states import SUSPECT_CRASHES
-from actors.store.sql.dialects import Operation
-from actors.store.transaction import STATES, Transaction
+There are two numbers. `actors_meta.version` is the oldest version whose code can still use the
+tables, and any release refuses one that is newer than its own. `actors_migrations` lists the
+later versions, which only add to that one.
+"""
 
-# A query can use a partial index only if it repeats the index's condition.
-READY = f"state = 'pending' AND crashes < {SUSPECT_CRASHES}"
-SUSPECT = f"state = 'pending' AND crashes >= {SUSPECT_CRASHES}"
-RUNNING_KEYED = "state = 'running' AND key <> ''"
-STOPPING = "state = 'running' AND verdict IS NOT NULL"
-PARKED = "(state = 'dead' OR state = 'cancelled' OR state = 'waiting' OR state = 'blocked')"
-HOLDS_KEY = "unique_key IS NOT NULL AND finished_at IS NULL AND superseded = 0"
+from actors.model.errors import StoreLost
+from actors.store.schema import version_1, version_2
+from actors.store.sql.dialects import TABLES_SCHEMA
+from actors.store.sql.operation import Operation, reads_clock_itself, repeatable
+from actors.store.transaction import Transaction
 
-_VERSION_1 = [
-    # last_id is the highest job id ever deleted, so that SQLite gives none out twice.
-    "CREATE TABLE actors_meta (version integer NOT NULL, last_id bigint NOT NULL)",
-    "INSERT INTO actors_meta VALUES (0, 0)",
-    # Instants are seconds since 1970 on the store's clock. Payloads are JSON in ASCII.
-    # Indexed columns come first, since each update has PostgreSQL step through the row to each.
-    """CREATE TABLE actors_jobs (
-        id {job_id},
-        run_at double precision NOT NULL,
-        rank integer NOT NULL,
-        crashes smallint NOT NULL DEFAULT 0,
-        superseded smallint NOT NULL DEFAULT 0,
-        state text {collate} NOT NULL,
-        queue text {collate} NOT NULL,
-        task text {collate} NOT NULL,
-        key text {collate} NOT NULL,
-        token bigint,
-        finished_at double precision,
-        expires_at double precision,
-        parent_id bigint,
-        unique_key text {collate},
-        verdict text,
-        created_at double precision NOT NULL,
-        started_at double precision,
-        scheduled_for double precision,
-        timeout double precision,
-        root_id bigint,
-        first_child bigint,
-        children integer,
-        children_left integer,
-        children_failed integer,
-        failures integer NOT NULL DEFAULT 0,
-        phase smallint NOT NULL DEFAULT 0,
-        optional smallint NOT NULL,
-        fail_fast smallint NOT NULL,
-        has_finalize smallint,
-        has_abort smallint,
-        progress text,
-        headers text,
-        errors text,
-        result text,
-        arguments text NOT NULL
-    ) {hot}""",
-    f"CREATE INDEX actors_ready ON actors_jobs (queue, task, rank, key, {{place}}) WHERE {READY}",
-    f"CREATE INDEX actors_suspects ON actors_jobs (queue, task) WHERE {SUSPECT}",
-    "CREATE INDEX actors_running ON actors_jobs (token) WHERE state = 'running'",
-    f"CREATE INDEX actors_running_keys ON actors_jobs (task, key) WHERE {RUNNING_KEYED}",
-    f"CREATE INDEX actors_stopping ON actors_jobs (verdict) WHERE {STOPPING}",
-    "CREATE INDEX actors_scheduled ON actors_jobs (run_at) WHERE state = 'scheduled'",
-    "CREATE INDEX actors_expiring ON actors_jobs (expires_at) WHERE expires_at IS NOT NULL",
-    f"CREATE INDEX actors_parked ON actors_jobs (state, {{place}}) WHERE {PARKED}",
-    "CREATE INDEX actors_children ON actors_jobs (parent_id, {place}) WHERE parent_id IS NOT NULL",
-    f"CREATE UNIQUE INDEX actors_unique ON actors_jobs (unique_key, task, key) WHERE {HOLDS_KEY}",
-    # An edge that is not strict only orders two jobs: any end of the first one meets it.
-    """CREATE TABLE actors_edges (
-        job_id bigint NOT NULL,
-        needs bigint NOT NULL,
-        strict smallint NOT NULL,
-        met smallint NOT NULL,
-        checked smallint NOT NULL,
-        PRIMARY KEY (job_id, needs)
-    ) {clustered}""",
-    "CREATE INDEX actors_edges_needs ON actors_edges (needs, met)",
-    "CREATE INDEX actors_edges_open ON actors_edges (job_id, met) WHERE met = 0",
-    "CREATE INDEX actors_edges_unchecked ON actors_edges (checked) WHERE checked = 0",
-    f"""CREATE TABLE actors_counts (
-        queue text {{collate}} NOT NULL,
-        task text {{collate}} NOT NULL,
-        shard bigint NOT NULL,
-        {", ".join(f"{state} bigint NOT NULL" for state in STATES)},
-        PRIMARY KEY (queue, task, shard)
-    ) {{clustered}}""",
-    """CREATE TABLE actors_limits (
-        key text {collate} NOT NULL,
-        task text {collate} NOT NULL,
-        queue text {collate} NOT NULL,
-        paused smallint NOT NULL DEFAULT 0,
-        idle_at double precision NOT NULL DEFAULT 0,
-        policy text,
-        usage text,
-        PRIMARY KEY (key, task, queue)
-    ) {clustered}""",
-    """CREATE TABLE actors_workers (
-        id {serial},
-        started_at double precision NOT NULL,
-        heartbeat_at double precision NOT NULL,
-        lease double precision NOT NULL,
-        profile text NOT NULL,
-        report text
-    )""",
-    """CREATE TABLE actors_schedules (
-        name text {collate} PRIMARY KEY,
-        ticks text NOT NULL,
-        next_at double precision NOT NULL
-    ) {clustered}""",
-]
-
-MIGRATIONS = [_VERSION_1]
-VERSION = len(MIGRATIONS)
+MIGRATIONS = {1: version_1, 2: version_2}
+VERSION = max(MIGRATIONS)
+_OLDEST_COMPATIBLE = 1
 
 NO_TABLES = "it has no actors tables; run `actors migrate` or open a client on it once"
+TOO_NEW = f"SELECT version FROM actors_meta WHERE version > {VERSION}"
+
+_USE_TABLES_SCHEMA = f"SELECT set_config('search_path', quote_ident({TABLES_SCHEMA}), true)"
+# Roles that were granted the old tables must not be locked out by an upgrade.
+_GRANT_AS_FOR_JOBS = """
+    DO $$ DECLARE granted record; BEGIN
+        FOR granted IN
+            SELECT CASE WHEN grantee = 0 THEN 'PUBLIC'
+                    ELSE CAST(CAST(grantee AS regrole) AS text) END AS role,
+                bool_or(privilege_type IN ('INSERT', 'UPDATE', 'DELETE')) AS writes
+            FROM pg_class, aclexplode(coalesce(relacl, acldefault('r', relowner)))
+            WHERE oid = to_regclass('actors_jobs') GROUP BY grantee
+        LOOP
+            EXECUTE concat('GRANT SELECT',
+                CASE WHEN granted.writes THEN ', INSERT, UPDATE, DELETE' END,
+                ' ON ', '%s TO ', granted.role);
+        END LOOP;
+    END $$"""
 
 
-def check_version(version: int) -> int:
+def check_version(version: int) -> None:
     if version > VERSION:
-        raise StoreError(
+        raise StoreLost(
             f"its schema is version {version}, newer than the version {VERSION} "
             "that this release knows; upgrade trio-actors"
         )
-    return version
 
 
+@reads_clock_itself
 def read_version(tx: Transaction) -> Operation[int]:
-    schemas = [tx.dialect.schema] if tx.dialect.schema else None
-    [(exists,)] = yield "{has_tables}", {"schemas": schemas}
-    if not exists:
+    """0 if there are no tables."""
+    tables = {name for (name,) in (yield "{tables}", {"schema": tx.dialect.schema})}
+    if "actors_meta" not in tables:
         return 0
-    [(version,)] = yield "SELECT version FROM actors_meta", {}
-    return check_version(version)
+    queries = ["SELECT version FROM actors_meta"]
+    if "actors_migrations" in tables:
+        queries.append("SELECT max(version) FROM actors_migrations")
+    versions: list[int] = [rows[0][0] for rows in (yield [(query, {}) for query in queries])]
+    check_version(versions[0])
+    return max(versions)
 
 
+@repeatable
 def migrate(tx: Transaction) -> Operation[None]:
-    yield from tx.lock(["migration"])
+    """All in one transaction, so it is safe to kill, and to run from many processes."""
+    tx.lock(["migration"])
     version = yield from read_version(tx)
     # IF NOT EXISTS would need the right to create schemas, even when this one is there.
-    name = {"name": tx.dialect.schema}
-    if tx.dialect.schema and not (yield "SELECT 1 FROM pg_namespace WHERE nspname = :name", name):
+    schema = {"schema": tx.dialect.schema}
+    if tx.dialect.schema and not (
+        yield "SELECT 1 FROM pg_namespace WHERE nspname = :schema", schema
+    ):
         yield "CREATE SCHEMA", {}
-    for migration in MIGRATIONS[version:]:
-        for statement in migration:
-            yield statement, {}
-    yield "UPDATE actors_meta SET version = :version", {"version": VERSION}
-
-
-def reserve_ids(tx: Transaction, count: int) -> Operation[range | list[int]]:
-    """Job ids that were never used, in ascending order."""
-    if tx.dialect.concurrent:
-        table = f"{tx.dialect.quoted_schema()}.actors_jobs" if tx.dialect.schema else "actors_jobs"
-        [(version, first, scattered)] = yield _NEXT_IDS, {"table": table, "count": count}
-        ids = scattered or range(first, first + count)
-    else:
-        [(version, last)] = yield _LAST_ID, {}
-        ids = range(last + 1, last + 1 + count)
-    # A caller's own connection gets no other check.
-    check_version(version)
-    reserved: range | list[int] = ids
-    return reserved
-
-
-_NEXT_IDS = """
-    SELECT (SELECT version FROM actors_meta), min(id),
-        CASE WHEN max(id) - min(id) >= :count THEN array_agg(id) END
-    FROM (
-        SELECT nextval((SELECT CAST(pg_get_serial_sequence(:table, 'id') AS regclass))) AS id
-        FROM generate_series(1, CAST(:count AS bigint))
-    ) AS reserved"""
-_LAST_ID = """
-    SELECT version, max(last_id, coalesce((SELECT max(id) FROM actors_jobs), 0)) FROM actors_meta"""
+    if version and tx.dialect.concurrent:
+        yield _USE_TABLES_SCHEMA, schema  # New tables go beside the old, whatever the search path.
+    for number in range(version + 1, VERSION + 1):
+        migration = MIGRATIONS[number]
+        for statement in migration.STATEMENTS:
+            yield statement.format_map(version_1.FRAGMENTS[tx.dialect.name]), {}
+        if number <= _OLDEST_COMPATIBLE:
+            yield "UPDATE actors_meta SET version = :version", {"version": number}
+            continue
+        yield "INSERT INTO actors_migrations VALUES (:version)", {"version": number}
+        if version and tx.dialect.concurrent:
+            yield _GRANT_AS_FOR_JOBS % ", ".join(migration.TABLES), {}

@@ -1,28 +1,26 @@
 """One way of writing SQL, and its translation for each database.
 
 Statements name parameters as `:name`. `IN :name` takes a list. `{rows}` is the relation `r`,
-made from the `Rows` in the parameter `rows`. Other braces are a dialect's fragments.
+made from the `Rows` in the parameter `rows`. Other braces are a dialect's fragments. `{now}` is
+the parameter `now`, or if that is None, the time at which the server began the transaction.
 
 Statistics mislead both planners about a queue, so three forms leave them no choice:
 `INDEXED BY index`, `id = {one}value{end}` for a row by its key, and
 `SEEK table alias BY index ON column = value` for a join.
 """
 
-import functools
 import json
 import operator
 import re
 import zlib
-from collections.abc import Awaitable, Callable, Generator, Sequence
-from typing import Any, ClassVar, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
 
-T = TypeVar("T")
-Query = tuple[str, dict[str, Any]]
-Operation = Generator[Query, Sequence[Any], T]
+from actors.store.sql.operation import Query
+from actors.store.sql.rows import Rows
+
 _Picker = Callable[[dict[str, Any]], Sequence[Any]]
 _Compiled = tuple[str, _Picker | None, list[str]]  # The last are the parameters that are lists.
-
-NOW = "SELECT CAST(extract(epoch FROM clock_timestamp()) AS double precision)"
 
 # The schema that holds the tables, which names their locks and their channel. Clients must agree
 # on it, though one spells it out and others reach it through search paths that differ.
@@ -34,10 +32,10 @@ TABLES_SCHEMA = """coalesce(
     current_schema(),
     '')"""
 
+_BEGAN = "date_part('epoch', now())"
 _MOST_STATEMENTS = 2000
 _BY_ID = "= {one}r.id{end}"
 _SEEK = r"SEEK (\w+) (\w+) BY (\w+) ON (\w+) = ([\w.]+)"
-_split = functools.cache(str.split)
 _dump = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False, check_circular=False).encode
 _load = json.JSONDecoder().raw_decode
 
@@ -48,38 +46,6 @@ _TYPES = {
     **dict.fromkeys([*_TEXTS.split(), "policy", "usage"], "text"),
     **dict.fromkeys(_TIMES.split(), "double precision"),
 }
-
-
-class Rows:
-    """Columns to bind in one statement. One that never varies is sent as a single value."""
-
-    __slots__ = ("constant", "counted", "varying")
-
-    def __init__(self, size: int, constant: dict[str, Any] | None = None, **columns: Any) -> None:
-        self.constant = constant or {}
-        self.counted: dict[str, int] = {}
-        self.varying: dict[str, Sequence[Any]] = {}
-        for name, column in columns.items():
-            if size == 1 or (column[0] == column[-1] and column.count(column[0]) == size):
-                self.constant[name] = column[0]
-            elif isinstance(column, range):
-                self.counted[name] = column.start
-            else:
-                self.varying[name] = column
-        if size > 1 and not self.varying:  # Something must give the relation its length.
-            self.varying["filler"] = [0] * size
-
-    @classmethod
-    def of(cls, names: str, rows: Sequence[Sequence[Any]], **more: Any) -> "Rows":
-        if len(rows) == 1:
-            return cls(1, dict(zip(_split(names), rows[0], strict=True)), **more)
-        columns = zip(_split(names), zip(*rows, strict=True), strict=True)
-        return cls(len(rows), None, **dict(columns), **more)
-
-    @property
-    def names(self) -> str:
-        names = [*self.constant, *self.counted, *self.varying]
-        return ", ".join(name for name in names if name != "filler")
 
 
 def _cast(expression: str, column: str, suffix: str = "") -> str:
@@ -93,6 +59,7 @@ def _picker(names: list[str]) -> _Picker:
 
 class Dialect:
     fragments: ClassVar[dict[str, str]]
+    name: ClassVar[str]
     concurrent: ClassVar[bool]
     """Whether several transactions write at once, so that they must take locks."""
 
@@ -123,7 +90,7 @@ class Dialect:
     def _compile(self, text: str, rows: Rows | None) -> _Compiled:
         fragments = self.fragments
         if rows:
-            columns = [f"{_cast(f':{name}', name)} AS {name}" for name in rows.constant]
+            columns = [f"{self._constant(name)} AS {name}" for name in rows.constant]
             columns += [
                 f"{_cast(f':{name}', name)} + {{position}} AS {name}" for name in rows.counted
             ]
@@ -141,6 +108,9 @@ class Dialect:
         names = []
         text = re.sub(r"(?<![:\w]):(\w+)", lambda match: self._placeholder(match[1], names), text)
         return self._qualify(text), _picker(names) if names else None, lists
+
+    def _constant(self, column: str) -> str:
+        return _cast(f":{column}", column)
 
     def _placeholder(self, name: str, names: list[str]) -> str:
         if name not in names:
@@ -170,6 +140,7 @@ class Dialect:
 
 
 class Sqlite(Dialect):
+    name = "sqlite"
     concurrent = False
     fragments: ClassVar = {
         "marker": "?",
@@ -189,11 +160,12 @@ class Sqlite(Dialect):
         # Read as bytes, so that one damaged row cannot fail the statement for the others.
         "arguments": "CAST(arguments AS BLOB)",
         "collate": "",
-        "job_id": "INTEGER PRIMARY KEY",
-        "serial": "INTEGER PRIMARY KEY AUTOINCREMENT",
-        "clustered": "WITHOUT ROWID",
-        "hot": "",
-        "has_tables": "SELECT count(*) FROM sqlite_master WHERE name = 'actors_meta'",
+        "now": ":now",
+        "in_begin": "IN (",
+        "in_end": ")",
+        "payload_size": "(length(CAST(arguments AS BLOB)) + coalesce(length(result), 0))",
+        "end_size": "(coalesce(length(result), 0) + coalesce(length(errors), 0))",
+        "tables": "SELECT name FROM sqlite_master WHERE name GLOB 'actors_m*'",
     }
 
     def _unpack(self, names: list[str]) -> tuple[list[str], str]:
@@ -217,6 +189,7 @@ class Sqlite(Dialect):
 
 
 class Postgres(Dialect):
+    name = "postgres"
     concurrent = True
     fragments: ClassVar = {
         "marker": "$",
@@ -238,18 +211,21 @@ class Postgres(Dialect):
         "arguments": "arguments",
         # Python and both databases must agree on the order of keys.
         "collate": 'COLLATE "C"',
-        "job_id": "bigint GENERATED BY DEFAULT AS IDENTITY PRIMARY KEY WITH (fillfactor = 45)",
-        "serial": "bigint GENERATED BY DEFAULT AS IDENTITY PRIMARY KEY",
-        "clustered": "",
-        # A row is written three times, and a version that stays on its page is cheaper.
-        # Vacuum by the amount of churn, not by its share of a table that is mostly history.
-        "hot": """WITH (fillfactor = 45,
-            autovacuum_vacuum_scale_factor = 0.01, autovacuum_vacuum_threshold = 2000,
-            autovacuum_vacuum_cost_limit = 2000, vacuum_index_cleanup = on,
-            vacuum_truncate = off)""",
-        "has_tables": """SELECT count(*) FROM pg_tables WHERE tablename = 'actors_meta'
-            AND schemaname = ANY(coalesce(CAST(:schemas AS name[]), current_schemas(false)))""",
+        "now": f"coalesce(CAST(:now AS double precision), {_BEGAN})",
+        "clock": "date_part('epoch', clock_timestamp())",
+        "in_begin": "= ANY(ARRAY(",
+        "in_end": "))",
+        "payload_size": "(octet_length(arguments) + coalesce(octet_length(result), 0))",
+        "end_size": "(coalesce(octet_length(result), 0) + coalesce(octet_length(errors), 0))",
+        "tables": f"""SELECT CAST(tablename AS text) FROM pg_tables
+            WHERE tablename IN ('actors_meta', 'actors_migrations')
+                AND schemaname = {TABLES_SCHEMA}""",
     }
+
+    def _constant(self, column: str) -> str:
+        value = super()._constant(column)
+        # These are never NULL, so None can stand for the server's time.
+        return f"coalesce({value}, {_BEGAN})" if column in ("created_at", "run_at") else value
 
     def _qualify(self, text: str) -> str:
         if not self.schema:
@@ -274,33 +250,6 @@ class Postgres(Dialect):
     def read_list(self, value: Any) -> list[int]:
         ids: list[int] = value
         return ids
-
-
-def drive(operation: Operation[T], execute: Callable[[Query], Sequence[Any]]) -> T:
-    rows: Any = None
-    try:
-        while True:
-            rows = execute(operation.send(rows))
-    except StopIteration as stop:
-        result: T = stop.value
-        return result
-
-
-async def drive_async(
-    operation: Operation[T], execute: Callable[[Query], Awaitable[Sequence[Any]]]
-) -> T:
-    rows: Any = None
-    try:
-        while True:
-            rows = await execute(operation.send(rows))
-    except StopIteration as stop:
-        result: T = stop.value
-        return result
-
-
-def chunks(items: Sequence[T], size: int = 5000) -> Generator[Sequence[T], None, None]:
-    for start in range(0, len(items), size):
-        yield items[start : start + size]
 
 
 def channel_of(tables_schema: str) -> str:

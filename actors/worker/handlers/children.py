@@ -48,8 +48,8 @@ class Children(Generic[T_co]):
 
     async def _page(self, after: int) -> tuple[list[find.End], Any]:
         """The children after an id, and where the next page starts if there may be one."""
-        page = await self._store.read(find.children, self._parent_id, after, _PAGE)
-        return page, page[-1].id if len(page) == _PAGE else None
+        page, has_more = await self._store.read(find.children, self._parent_id, after, _PAGE)
+        return page, page[-1].id if has_more and page else None
 
     def _child(self, end: find.End) -> Child[T_co]:
         if end.state == State.COMPLETED:

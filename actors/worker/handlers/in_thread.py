@@ -1,86 +1,210 @@
-"""Handlers that run in threads, which can be asked to stop but not made to."""
+"""Running plain functions in threads, which can be asked to stop, and at a timeout made to."""
 
+import contextlib
+import contextvars
+import inspect
+import logging
+import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from typing import Any
 
-import outcome
+import sniffio
 import trio
 
-from actors.model.work import Claim
+from actors.client.waiting import current_job_var
+from actors.model.validation import printable
+from actors.model.work import Claim, Ending, Outcome
+from actors.worker.handlers import django_connections, thread_control
+from actors.worker.handlers.attempt import Attempt, WorkerContext
+from actors.worker.handlers.context import JobContext
+from actors.worker.handlers.failures import is_ctrl_c
+from actors.worker.handlers.runner import Report
+from actors.worker.handlers.thread_pool import ThreadPool
 
-_SECONDS_BEFORE_JUMP = 1.0
+logger = logging.getLogger("actors")
 
-
-class _Watch:
-    """Stands in for a limiter, through which trio tells when a thread starts and ends.
-
-    The dispatcher's bound is the only limit on threads.
-    """
-
-    def __init__(self) -> None:
-        self.started = False
-        self.ended = trio.Event()
-
-    async def acquire_on_behalf_of(self, borrower: object) -> None:
-        self.started = True
-
-    def release_on_behalf_of(self, borrower: object) -> None:
-        self.ended.set()
+_SECONDS_PAST_TIMEOUT = 1.0
+# A thread that is in our own code is tried again soon. One that swallows the error, much later.
+_RETRY_SECONDS, _REPEAT_SECONDS = 0.002, 5.0
 
 
-class Threads:
-    def __init__(self) -> None:
+class _Call:
+    """One call of a handler, for a trio task that waits for it."""
+
+    def __init__(self, attempt: Attempt) -> None:
+        self.attempt = attempt
+        self.context = contextvars.copy_context()
+        self.stopped = False
+        self.thread = thread_control.Interruptible()
+        self.done = trio.Event()
+        self.value: Any = None
+        self.error: BaseException | None = None
+
+
+_Job = Attempt | _Call
+# An outcome, a call that is done, or an attempt that has a coroutine left to await.
+_Result = Outcome | _Call | Attempt
+
+
+class ThreadRunner:
+    def __init__(
+        self, context: WorkerContext, report: Report, await_in_trio: Callable[[list[Attempt]], None]
+    ) -> None:
+        self._worker = context
+        self._clock = context.store.clock
+        self._report = report
+        self._await_in_trio = await_in_trio
+        self._context = contextvars.copy_context()
+        self._context.run(sniffio.current_async_library_cvar.set, None)
+        self._pool: ThreadPool[_Job, _Result] = ThreadPool(self._open_thread, self._take_results)
+        self._attempts: dict[Claim, Attempt] = {}  # Those without a trio task, by claim.
         self._waits: set[trio.CancelScope] = set()
-        self._abandon_at = float("inf")
-        self._running, self._threshold = 0, 0.0
+        self._closed = self._saw_ctrl_c = False
 
-    async def run(self, function: Callable[[], Any], claim: Claim) -> Any:
-        """If cancelled, waits for the thread. One that then returns has still returned."""
-        with self._holding_the_clock():
-            ending = await self._run(function, claim)
-        return ending.unwrap()
+    # On the event loop
 
-    @contextmanager
-    def _holding_the_clock(self) -> Iterator[None]:
-        """A test's autojumping clock would take the wait for a thread for idleness."""
-        clock: Any = trio.lowlevel.current_clock()
-        if not hasattr(clock, "autojump_threshold"):
-            yield
-            return
-        if not self._running:
-            self._threshold = clock.autojump_threshold
-            clock.autojump_threshold = max(self._threshold, _SECONDS_BEFORE_JUMP)
-        self._running += 1
+    def start(self, attempts: list[Attempt]) -> None:
+        self._attempts.update((attempt.claim, attempt) for attempt in attempts)
+        self._clock.note_busy_threads(len(attempts))
+        self._pool.submit(attempts)
+
+    async def call(self, attempt: Attempt) -> Any:
+        """If cancelled, this waits for the thread. One that then returns has still returned."""
+        await trio.lowlevel.checkpoint_if_cancelled()
+        call = _Call(attempt)
+        self._clock.note_busy_threads(1)
+        self._pool.submit([call])
         try:
-            yield
-        finally:
-            self._running -= 1
-            if not self._running:
-                clock.autojump_threshold = self._threshold
-
-    async def _run(self, function: Callable[[], Any], claim: Claim) -> outcome.Outcome[Any]:
-        watch: Any = _Watch()
-        results: list[outcome.Outcome[Any]] = []
-        try:
-            await trio.to_thread.run_sync(
-                lambda: results.append(outcome.capture(function)),
-                abandon_on_cancel=True,
-                limiter=watch,
-            )
+            await call.done.wait()
         except trio.Cancelled:
-            if not watch.started:
+            call.stopped = True
+            await self._wait_out(call)
+            if not call.done.is_set():
+                attempt.abandoned = True
                 raise
-            with trio.CancelScope(shield=True, deadline=self._abandon_at) as wait:
-                self._waits.add(wait)
-                await watch.ended.wait()
-            self._waits.remove(wait)
-            if not results:
-                claim.abandoned = True
-                raise
-        return results[0]
+        finally:
+            self._clock.note_busy_threads(-1)
+        error, call.error = call.error, None
+        try:
+            if call.thread.was_interrupted:
+                raise attempt.timeout_error().with_traceback(error.__traceback__ if error else None)
+            if error:
+                raise error
+        finally:
+            del error
+        return call.value
 
-    def abandon_after(self, seconds: float) -> None:
-        self._abandon_at = trio.current_time() + seconds
+    def close(self) -> None:
+        if self._closed:
+            return
+        self._closed = True
+        never_started = {job for job in self._pool.close() if isinstance(job, Attempt)}
         for wait in self._waits:
-            wait.deadline = self._abandon_at
+            wait.cancel()
+        attempts, self._attempts = self._attempts.values(), {}
+        if attempts:
+            self._clock.note_busy_threads(-len(attempts))
+            self._report(
+                [
+                    x.outcome(Ending.RELEASED if x in never_started else Ending.ABANDONED)
+                    for x in attempts
+                ]
+            )
+
+    async def _wait_out(self, call: _Call) -> None:
+        with trio.CancelScope(shield=True) as wait:
+            if self._closed:
+                return
+            self._waits.add(wait)
+            try:
+                await self._interrupt_past_timeout(call)
+            finally:
+                self._waits.remove(wait)
+
+    async def _interrupt_past_timeout(self, call: _Call) -> None:
+        """Wait for the call to be done, and see to it that a timeout brings that about."""
+        attempt, now = call.attempt, self._worker.now
+        interrupt_at = attempt.deadline + _SECONDS_PAST_TIMEOUT
+        complain_at = interrupt_at + _SECONDS_PAST_TIMEOUT
+        while True:
+            with trio.move_on_at(min(interrupt_at, complain_at)):
+                await call.done.wait()
+                return
+            if now() >= complain_at:
+                complain_at = math.inf
+                logger.warning(
+                    "job %d (%s) is past its timeout, but its thread has not stopped: it may be "
+                    "stuck in a call that Python cannot interrupt, and keeps its slot until then",
+                    attempt.claim.id,
+                    printable(attempt.task.name),
+                )
+            if now() >= interrupt_at:
+                interrupted = call.thread.interrupt(call.context.get(current_job_var))
+                interrupt_at = now() + (_REPEAT_SECONDS if interrupted else _RETRY_SECONDS)
+
+    def _take_results(self, results: list[_Result]) -> None:
+        outcomes, to_await, count = [], [], len(self._attempts)
+        for result in results:
+            if isinstance(result, _Call):
+                result.done.set()
+            elif self._attempts.pop(result.claim, None) is None:
+                pass  # It was abandoned.
+            elif isinstance(result, Attempt):
+                to_await.append(result)
+            else:
+                outcomes.append(result)
+        if count > len(self._attempts):
+            self._clock.note_busy_threads(len(self._attempts) - count)
+        if to_await:
+            self._await_in_trio(to_await)
+        if outcomes:
+            self._report(outcomes, self._saw_ctrl_c)
+
+    # In the pool's threads
+
+    @contextlib.contextmanager
+    def _open_thread(self) -> Iterator[Callable[[_Job], tuple[_Result, bool]]]:
+        cancels = thread_control.pass_for_trio_thread(self._worker.token)
+
+        def run(job: _Job) -> tuple[_Result, bool]:
+            cancels.job = job
+            try:
+                if isinstance(job, Attempt):
+                    return self._context.copy().run(self._run_attempt, job), True
+                job.context.run(self._run_call, job)
+                # It may have been cut off with locks held or thread-local state half changed.
+                return job, not job.thread.was_interrupted
+            finally:
+                cancels.job = None
+
+        try:
+            yield run
+        finally:
+            django_connections.close_all()
+
+    def _run_attempt(self, attempt: Attempt) -> Outcome | Attempt:
+        if attempt.stopped:
+            return attempt.outcome(Ending.RELEASED)
+        current_job_var.set(JobContext(attempt))
+        attempt.started_at = self._worker.now()
+        try:
+            value = django_connections.recycle_round(attempt.call_handler)
+            if inspect.iscoroutine(value):
+                attempt.coroutine = value
+                return attempt
+            return attempt.returned(value)
+        except BaseException as error:
+            if is_ctrl_c(error):  # It broke into a function that the handler had trio run.
+                self._saw_ctrl_c = attempt.stopped = True
+            return attempt.raised(error, cancelled=attempt.stopped)
+
+    def _run_call(self, call: _Call) -> None:
+        sniffio.current_async_library_cvar.set(None)
+        try:
+            if call.stopped:
+                thread_control.raise_cancelled()
+            call.value = django_connections.recycle_round(
+                lambda: call.thread.run(call.attempt.call_handler)
+            )
+        except BaseException as error:
+            call.error = error

@@ -1,283 +1,198 @@
-"""The driver for PostgreSQL. Behind a pooler, it keeps no state in a session."""
+"""The driver for PostgreSQL, through psycopg's pipeline and directly on trio."""
 
 import contextlib
-import itertools
+import functools
 import math
-import uuid
-from collections.abc import AsyncIterator, Collection, Coroutine, Sequence
+import time
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
-from typing import Any, TypeVar
-from urllib.parse import parse_qsl, urlencode
 
-import asyncpg
 import trio
-from trio.lowlevel import enable_ki_protection
 
-from actors.backoff import full_jitter
-from actors.model.errors import ConfigError, InDoubt, StoreAway, StoreError
-from actors.nurseries import unwrapped_nursery
-from actors.store.drivers.bridge import Bridge
-from actors.store.drivers.driver import Work
+from actors.concurrency import despite_cancel, unwrapped_nursery
+from actors.model.errors import StoreAway, StoreError
+from actors.store.batch import Batch, Call
+from actors.store.clock import Clock
+from actors.store.drivers.driver import Committed, InDoubt, Transact, Work
+from actors.store.drivers.postgres import receipts
+from actors.store.drivers.postgres.announcer import Announcer
 from actors.store.drivers.postgres.errors import explain
-from actors.store.sql.dialects import (
-    NOW,
-    TABLES_SCHEMA,
-    Dialect,
-    Postgres,
-    Query,
-    channel_of,
-    drive_async,
-)
-from actors.store.transaction import Transaction
-from actors.store.wakeups import Topic, Wakeup, Wakeups
+from actors.store.drivers.postgres.pipeline import Pipeline, StatementFailed
+from actors.store.drivers.postgres.pool import ERRORS, Pool
+from actors.store.drivers.postgres.trips import ROLLBACK, Trips
+from actors.store.drivers.threads import repeat_in_thread
+from actors.store.sql.dialects import Dialect, Postgres
+from actors.store.wakeups import Wakeups
 
-T = TypeVar("T")
-
-_CONNECT_SECONDS = 10.0
-_PING_SECONDS = 3.0
-_ANNOUNCE_SECONDS = 0.04
-_MOST_IDLE = 6
-_MOST_PREPARED = 300
-_ERRORS = (asyncpg.PostgresError, asyncpg.InterfaceError, asyncpg.InternalClientError, OSError)
-
-_SETTINGS = (
-    # A queue's statistics are always stale, and every statement here is written for one index.
-    "enable_seqscan = off",
-    "enable_bitmapscan = off",
-    "enable_hashjoin = off",
-    "enable_mergejoin = off",
-    "enable_material = off",
-    "jit = off",
-    "max_parallel_workers_per_gather = 0",
-    "plan_cache_mode = force_generic_plan",
-    # Under the server's deadlock_timeout, so this is also how a deadlock ends.
-    "lock_timeout = 400",
-    "statement_timeout = 60000",
-    # A worker that is frozen inside a transaction must not keep its locks.
-    "idle_in_transaction_session_timeout = 10000",
-)
-_FOR_SESSION = "; ".join(f"SET {setting}" for setting in _SETTINGS)
-_FOR_TRANSACTION = "; ".join(f"SET LOCAL {setting}" for setting in _SETTINGS)
+# How long a cancelled call still waits for the reply to a commit that it has sent.
+_COMMIT_GRACE = 2.0
+# How long after a surprise a statement's rows are waited for, and not assumed.
+_DISTRUST_SECONDS = 30.0
 
 
-def _take_connect_timeout(url: str) -> tuple[str, float]:
-    """asyncpg does not know this option of libpq, and would send it to the server as a setting."""
-    address, _, query = url.partition("?")
-    options = dict(parse_qsl(query))
-    seconds = int(options.pop("connect_timeout", 0))
-    return f"{address}?{urlencode(options)}", seconds if seconds > 0 else _CONNECT_SECONDS
-
-
-class _Session:
-    """One connection. Its methods are asyncio code."""
-
-    def __init__(self, connection: Any, pooled: bool) -> None:
-        self.connection = connection
-        self.pooled = pooled
-        self.committing = False
-        self._prepared: dict[str, Any] = {}
-
-    @classmethod
-    async def connect(cls, url: str) -> "_Session":
-        connection = await asyncpg.connect(url, statement_cache_size=0)
-        try:
-            # A pooler makes up the process id that it reports.
-            await connection.execute("BEGIN")
-            pooled = (
-                await connection.fetchval("SELECT pg_backend_pid()") != connection.get_server_pid()
-            )
-            await connection.execute("ROLLBACK" if pooled else f"{_FOR_SESSION}; COMMIT")
-        except BaseException:
-            connection.terminate()
-            raise
-        return cls(connection, pooled)
-
-    async def begin(self, write: bool) -> None:
-        begin = f"BEGIN ISOLATION LEVEL {'READ COMMITTED' if write else 'REPEATABLE READ'}"
-        await self.connection.execute(f"{begin}; {_FOR_TRANSACTION}" if self.pooled else begin)
-
-    async def fetch(self, statement: str, values: Sequence[Any] = ()) -> Sequence[Any]:
-        if self.pooled:
-            return list(await self.connection.fetch(statement, *values))
-        if statement not in self._prepared:
-            if len(self._prepared) >= _MOST_PREPARED:
-                self._prepared.clear()
-            name = f"actors_{uuid.uuid4().hex}"
-            self._prepared[statement] = await self.connection.prepare(statement, name=name)
-        return list(await self._prepared[statement].fetch(*values))
+class _Surprise(Exception):
+    """The server found an assumption wrong, and has rolled the transaction back."""
 
 
 class PostgresDriver:
-    def __init__(self, bridge: Bridge, url: str, location: str, schema: str | None) -> None:
-        self.dialect: Dialect = Postgres(schema)
+    def __init__(self, conninfo: str, location: str, schema: str | None) -> None:
+        self._dialect = Postgres(schema)
+        self.dialect: Dialect = self._dialect
+        self.clock = Clock()
         self.location = location
+        self.identity = location.rpartition("@")[2].removeprefix("postgresql://")
         self.commits = 0
-        self._bridge = bridge
-        self._url, self._connect_seconds = _take_connect_timeout(url)
-        self._idle: list[_Session] = []
-        self._channel: str | None = None
-        self._name = uuid.uuid4().hex
-        self._unannounced: set[Topic] = set()
-        self._announcing = Wakeup()
+        self.pool = Pool(conninfo, location, self._dialect)
+        self.announcer = Announcer(self.pool)
+        self._distrusted: dict[str, float] = {}  # Until when.
 
-    async def _within(self, scope: trio.CancelScope, coroutine: Coroutine[Any, Any, T]) -> T:
-        try:
-            with scope:
-                return await self._bridge.run(coroutine)
-            raise TimeoutError
-        except _ERRORS as error:
-            raise explain(error, self.location) from None
-
-    async def _connect(self, timeout: float = math.inf) -> _Session:
-        scope = trio.move_on_after(min(timeout, self._connect_seconds))
-        return await self._within(scope, _Session.connect(self._url))
-
-    @asynccontextmanager
-    async def _session(self, timeout: float) -> AsyncIterator[_Session]:
-        while self._idle and self._idle[-1].connection.is_closed():
-            self._idle.pop()
-        session = self._idle.pop() if self._idle else await self._connect(timeout)
-        try:
-            yield session
-        except StoreAway:
-            # The others have most likely gone the same way, and each would cost a timeout.
-            await self._drop([session, *self._idle])
-            raise
-        except (trio.Cancelled, KeyboardInterrupt):
-            await self._drop([session])  # It may be in the middle of a statement.
-            raise
-        finally:
-            reusable = not session.connection.is_closed() and len(self._idle) < _MOST_IDLE
-            if reusable and not session.connection.is_in_transaction():
-                self._idle.append(session)
-            else:
-                await self._drop([session])
-
-    async def _drop(self, sessions: list[_Session]) -> None:
-        async def terminate() -> None:
-            for session in sessions:
-                session.connection.terminate()
-
-        self._idle = [each for each in self._idle if each not in sessions]
-        await self._bridge.finish(terminate())
-
-    async def transact(self, work: Work[T], *, write: bool, timeout: float) -> T:
-        async with self._session(timeout) as session:
-            scope = trio.CancelScope(deadline=trio.current_time() + timeout)
-            session.committing = False
+    async def transact(self, work: Work, *, write: bool, timeout: float) -> Committed:
+        while True:
+            pipeline = await self.pool.take(timeout)
+            trips = Trips(pipeline, self._dialect, work, self._still_distrusted(), write=write)
             try:
-                return await self._within(
-                    scope, self._transact(session, work, write, scope, timeout)
-                )
-            except StoreAway as error:
-                if session.committing:
-                    doubt = "the commit is in doubt: it may or may not have happened"
-                    raise InDoubt(f"{error}; {doubt}") from None
-                raise
+                await self._run(pipeline, trips, timeout)
+            except _Surprise:
+                continue
+            finally:
+                self.pool.give_back(pipeline)
+            self.commits += write
+            self._distrust(trips.tx.surprises)
+            return trips.committed()
 
-    async def _transact(
-        self, session: _Session, work: Work[T], write: bool, scope: trio.CancelScope, timeout: float
-    ) -> T:
-        async def execute(query: Query) -> Sequence[Any]:
-            statement, values = self.dialect.translate(query)
-            scope.deadline = trio.current_time() + timeout
-            return await session.fetch(statement, values)
-
-        connection = session.connection
-        await session.begin(write)
+    async def _run(self, pipeline: Pipeline, trips: Trips, timeout: float) -> None:
+        """Commit, or raise. Either way the connection is left closed, or fit for the next use."""
         try:
-            [(now,)] = await session.fetch(NOW)
-            result = await drive_async(work(Transaction(self.dialect, now)), execute)
-        except Exception:
-            with contextlib.suppress(*_ERRORS):
-                await connection.execute("ROLLBACK")
+            while not trips.is_last:
+                await self._make_trip(pipeline, trips, timeout)
+        except ERRORS as error:
+            raise self._recover(pipeline, trips, error) from None
+        except Exception:  # From the operation itself.
+            self._roll_back(pipeline)
             raise
-        session.committing = write
-        await connection.execute("COMMIT")
-        self.commits += write
-        return result
+        except BaseException:
+            pipeline.close()  # It may be in the middle of a statement.
+            raise
 
-    def announce(self, topics: Collection[Topic]) -> None:
-        self._unannounced.update(topics)
-        self._announcing.ring()
+    async def _make_trip(self, pipeline: Pipeline, trips: Trips, timeout: float) -> None:
+        group = trips.next_group()
+        if not trips.is_last:
+            pipeline.send(group)
+            trips.take_replies(await pipeline.receive(timeout))
+            return
+        if trips.can_skip_last_reply and not trips.tx.wakeups:
+            with contextlib.suppress(*ERRORS):
+                pipeline.send(group)
+            return
+        await trio.lowlevel.checkpoint_if_cancelled()
+        pipeline.send(group + self.announcer.to_follow_commit(trips.tx.wakeups))
+        try:
+            replies = await despite_cancel(lambda: pipeline.receive(timeout), _COMMIT_GRACE)
+        except StatementFailed as failure:
+            if len(failure.replies) < len(group):
+                raise
+            replies = failure.replies  # Only the announcement failed.
+        trips.take_replies(replies)
+        self.announcer.announce_the_rest(trips.tx.wakeups)
 
-    @enable_ki_protection
-    async def _keep_announcing(self, scope: trio.CancelScope) -> None:
-        """Notify outside the transactions, and seldom: each NOTIFY takes a server-wide lock."""
-        with scope:
-            while True:
-                await self._announcing.wait(math.inf)
-                with trio.CancelScope(shield=True):
-                    await self._flush_announcements()
-                await trio.sleep(_ANNOUNCE_SECONDS)
+    def _recover(self, pipeline: Pipeline, trips: Trips, error: Exception) -> Exception:
+        """Clear up after an error from the server or the connection, and return what to raise."""
+        if isinstance(error, StatementFailed) and (assumed := trips.assumption_behind(error)):
+            self._distrust([assumed])
+            self._roll_back(pipeline)
+            return _Surprise()
+        explained = explain(error, self.location)
+        if not isinstance(explained, StoreAway):
+            self._roll_back(pipeline)
+            return explained
+        pipeline.close()
+        self.pool.close_idle()  # They have most likely gone too, and each would cost a timeout.
+        if trips.receipt is None:
+            return explained
+        doubt = InDoubt(f"{explained}; the commit is in doubt: it may or may not have happened")
+        doubt.find_out = functools.partial(self._find_out, trips)
+        return doubt
 
-    async def _flush_announcements(self) -> None:
-        topics, self._unannounced = self._unannounced, set()
-        if topics:
-            with contextlib.suppress(StoreError):
-                async with self._session(_PING_SECONDS) as session:
-                    channel = await self._find_channel(session)
-                    notify = f"NOTIFY {channel}, '{' '.join([self._name, *topics])}'"
-                    scope = trio.move_on_after(_PING_SECONDS)
-                    await self._within(scope, session.connection.execute(notify))
+    async def _find_out(self, trips: Trips, timeout: float) -> Committed | None:
+        inquiry = Batch([Call(receipts.inquire, (trips.receipt,))])
+        [rows] = (await self.transact(inquiry, write=True, timeout=timeout)).result
+        if rows is None:
+            return None
+        trips.take_receipt(rows, time.time())
+        self.announcer.announce_the_rest(trips.tx.wakeups)
+        return trips.committed()
 
-    async def _find_channel(self, session: _Session) -> str:
-        """Looked up at its first use, by when the tables exist."""
-        if self._channel is None:
-            query = f"SELECT {TABLES_SCHEMA}", {"schema": self.dialect.schema}
-            call = session.fetch(*self.dialect.translate(query))
-            [(schema,)] = await self._within(trio.move_on_after(_PING_SECONDS), call)
-            self._channel = channel_of(schema)
-        return self._channel
+    def _roll_back(self, pipeline: Pipeline) -> None:
+        try:
+            pipeline.send([ROLLBACK])  # Nobody needs to wait for the reply.
+        except ERRORS:
+            pipeline.close()
+
+    def _distrust(self, statements: list[str]) -> None:
+        for statement in statements:
+            self._distrusted[statement] = time.monotonic() + _DISTRUST_SECONDS
+
+    def _still_distrusted(self) -> list[str]:
+        return [each for each, until in self._distrusted.items() if until > time.monotonic()]
+
+    async def repeat_apart(self, step: Callable[[Transact], float]) -> None:
+        connection = _BlockingConnection(self.pool, self._dialect, self.location)
+        try:
+            await repeat_in_thread(
+                "actors-heartbeat", lambda: step(connection.transact), connection.interrupt
+            )
+        finally:
+            connection.close()
 
     async def relay_wakeups(self, wakeups: Wakeups) -> None:
-        def hear(connection: object, pid: int, channel: str, payload: str) -> None:
-            sender, *topics = payload.split(" ")
-            if sender != self._name:
-                wakeups.ring(topic for topic in Topic if topic in topics)
+        await self.announcer.listen(wakeups)
 
-        for failures in itertools.count(1):
-            with contextlib.suppress(StoreError):
-                await self._listen(wakeups, hear)
-                return
-            await trio.sleep(full_jitter(failures, 0.05, 2.0))
 
-    async def _listen(self, wakeups: Wakeups, hear: Any) -> None:
-        session = await self._connect()
+class _BlockingConnection:
+    """Runs repeatable writes from one thread, and connects again after a failure."""
+
+    def __init__(self, pool: Pool, dialect: Postgres, location: str) -> None:
+        self._pool = pool
+        self._dialect = dialect
+        self._location = location
+        self._pipeline: Pipeline | None = None
+
+    def transact(self, work: Work, timeout: float) -> Committed:
+        pipeline = self._pipeline = self._pipeline or self._pool.connect_blocking()
+        trips = Trips(pipeline, self._dialect, work, (), write=True)
         try:
-            if session.pooled:
-                return  # A pooler would give the subscription to whoever is next.
-            call = session.connection.add_listener(await self._find_channel(session), hear)
-            await self._within(trio.move_on_after(_PING_SECONDS), call)
-            wakeups.ring()
-            # A connection can go silent without closing. Only asking it shows that.
-            while True:
-                await trio.sleep(_PING_SECONDS)
-                call = session.connection.execute("SELECT 1")
-                await self._within(trio.move_on_after(_PING_SECONDS), call)
-        finally:
-            await self._drop([session])
+            while not trips.is_last:
+                pipeline.send(trips.next_group())
+                trips.take_replies(pipeline.receive_blocking(timeout))
+        except (*ERRORS, StoreError) as error:
+            self.close()
+            raise (
+                error if isinstance(error, StoreError) else explain(error, self._location)
+            ) from None
+        return trips.committed()
+
+    def interrupt(self) -> None:
+        if pipeline := self._pipeline:
+            pipeline.interrupt()
+
+    def close(self) -> None:
+        if pipeline := self._pipeline:
+            self._pipeline = None
+            pipeline.close()
 
 
 @asynccontextmanager
 async def open_postgres(
-    bridge: Bridge, url: str, location: str, schema: str | None
+    conninfo: str, location: str, schema: str | None
 ) -> AsyncIterator[PostgresDriver]:
-    announcing = trio.CancelScope(shield=True)
+    driver = PostgresDriver(conninfo, location, schema)
     try:
-        driver = PostgresDriver(bridge, url, location, schema)
-        driver._idle.append(await driver._connect())
-    except ValueError:
-        # asyncpg's own message may quote a piece of the password.
-        raise ConfigError(f"{location}: the URL has a part that is not valid") from None
-    try:
+        driver.pool.give_back(await driver.pool.connect(math.inf))
         async with unwrapped_nursery() as nursery:
             try:
-                nursery.start_soon(driver._keep_announcing, announcing)
+                nursery.start_soon(driver.announcer.serve)
                 yield driver
             finally:
-                announcing.cancel()
+                driver.announcer.close()
     finally:
-        with trio.CancelScope(shield=True):
-            await driver._flush_announcements()
-        await driver._drop(driver._idle)
+        driver.pool.close_idle()

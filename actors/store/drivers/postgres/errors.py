@@ -26,5 +26,5 @@ def explain(error: Exception, location: str) -> StoreError:
     if code in ("42P01", "3F000"):
         return StoreError(f"{location}: {migrate.NO_TABLES}")
     kind = (_KINDS.get(code) or _KINDS.get(code[:2], StoreError)) if code else StoreAway
-    cause = str(error).partition("\n")[0] or "the server did not answer in time"
+    cause = " ".join(str(error).partition("\n")[0].split()) or "the server did not answer in time"
     return kind(f"{location}: {cause}")

@@ -3,15 +3,14 @@
 import contextlib
 import sqlite3
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 from actors.model.errors import Rejected, StoreAway, StoreError
-from actors.store.drivers.driver import Work
+from actors.store.drivers.driver import Committed, Work
 from actors.store.schema import migrate
-from actors.store.sql.dialects import Query, Sqlite, drive
+from actors.store.sql.dialects import Sqlite
+from actors.store.sql.operation import Query
 from actors.store.transaction import Transaction
-
-T = TypeVar("T")
 
 DIALECT = Sqlite()
 
@@ -73,26 +72,37 @@ def explain(error: sqlite3.Error, location: str) -> StoreError:
     return StoreError(f"{location}: {error}")
 
 
-def executor(connection: sqlite3.Connection) -> Callable[[Query], Sequence[Any]]:
+Fetch = Callable[[sqlite3.Cursor], Sequence[Any]]
+
+
+def executor(
+    connection: sqlite3.Connection, fetch: Fetch = sqlite3.Cursor.fetchall
+) -> Callable[[Query], Sequence[Any]]:
     cursor = connection.cursor()
     cursor.row_factory = None
-    return lambda query: cursor.execute(*DIALECT.translate(query)).fetchall()
+    return lambda query: fetch(cursor.execute(*DIALECT.translate(query)))
 
 
 def transact(
-    connection: sqlite3.Connection, work: Work[T], clock: Callable[[], float], *, write: bool
-) -> T:
+    connection: sqlite3.Connection, work: Work, clock: Callable[[], float], *, write: bool
+) -> Committed:
     # A transaction that begins by reading cannot wait for the write lock later.
     connection.execute("BEGIN IMMEDIATE" if write else "BEGIN")
     return run_and_commit(connection, work, clock)
 
 
-def run_and_commit(connection: sqlite3.Connection, work: Work[T], clock: Callable[[], float]) -> T:
+def run_and_commit(
+    connection: sqlite3.Connection,
+    work: Work,
+    clock: Callable[[], float],
+    fetch: Fetch = sqlite3.Cursor.fetchall,
+) -> Committed:
     """The rest of a transaction that has begun."""
+    tx = Transaction(DIALECT, clock())
     try:
-        result = drive(work(Transaction(DIALECT, clock())), executor(connection))
+        result = tx.run(work(tx), executor(connection, fetch))
         connection.execute("COMMIT")
     finally:
         if connection.in_transaction:
             connection.execute("ROLLBACK")
-    return result
+    return Committed(result, tx.effects())

@@ -22,14 +22,18 @@ import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from actors.model.errors import StoreAway, StoreError, StoreLost
-from actors.store.drivers.driver import Work
-from actors.store.drivers.sqlite.connection import LOCKED, check_library, run_and_commit, transact
+from actors.store.drivers.driver import Committed, Work
+from actors.store.drivers.sqlite.connection import (
+    LOCKED,
+    Fetch,
+    check_library,
+    run_and_commit,
+    transact,
+)
 from actors.store.drivers.sqlite.locks import Locks
-
-T = TypeVar("T")
 
 _FileId = tuple[int, int]  # Device and inode.
 
@@ -67,6 +71,7 @@ class Guard:
             self._database = _identify(self._given)
         except (OSError, RuntimeError, ValueError) as error:
             raise StoreError(f"{location}: {error}") from None
+        self.path = str(self._path)
         self.uri = f"{self._path.as_uri()}?mode=rw"
         """What to connect to. SQLite may not create the file: it would let everyone read it."""
         self.log_path = f"{self._path}-wal"
@@ -97,17 +102,17 @@ class Guard:
             if not self._locks.hold(files.claim()):
                 raise StoreAway(f"{self._location}: {LOCKED}")
         self._opened = files
-        self._check(connection)  # The first look, for later ones to compare with.
+        self.check(connection)  # The first look, for later ones to compare with.
 
-    def read(self, connection: sqlite3.Connection, work: Work[T]) -> T:
+    def read(self, connection: sqlite3.Connection, work: Work) -> Committed:
         """Run `work` on one snapshot. It is run again if a checkpoint may have disturbed that."""
         for _ in range(_MOST_READS):
-            self._check(connection)
+            self.check(connection)
             is_whole = self._locks.watch_snapshot()
             try:
                 result = transact(connection, work, time.time, write=False)
             except Exception:
-                self._check(connection)
+                self.check(connection)
                 if is_whole():
                     raise
             else:
@@ -115,14 +120,16 @@ class Guard:
                     return result
         raise StoreAway(f"{self._location}: checkpoints kept interrupting a read")
 
-    def write(self, connection: sqlite3.Connection, work: Work[T]) -> T:
+    def write(
+        self, connection: sqlite3.Connection, work: Work, fetch: Fetch = sqlite3.Cursor.fetchall
+    ) -> Committed:
         """Run `work` once, and return only if its commit is in the files at the path."""
         changes = connection.total_changes
         with self._writing(connection):
-            result = run_and_commit(connection, work, time.time)
+            result = run_and_commit(connection, work, time.time, fetch)
         if connection.total_changes != changes:
             try:
-                self._check(connection)
+                self.check(connection)
             except StoreError as error:
                 error.in_doubt = True
                 raise
@@ -134,14 +141,14 @@ class Guard:
         with self._writing(connection):
             yield
             self._locks.wait_for_checkpoints()
-        self._check(connection)  # As in `start`, since the checkpoint has changed the file.
+        self.check(connection)  # As in `start`, since the checkpoint has changed the file.
 
     def close(self, connection: sqlite3.Connection) -> None:
         """Close the client's last connection."""
         tidy = False
         try:
             with contextlib.suppress(StoreError):
-                self._check(connection)
+                self.check(connection)
                 tidy = True
         finally:
             # SQLite deletes the log by name, which after a loss may be another database's.
@@ -149,7 +156,7 @@ class Guard:
 
     @contextlib.contextmanager
     def _writing(self, connection: sqlite3.Connection) -> Iterator[None]:
-        self._check(connection)
+        self.check(connection)
         try:
             if not self._locks.begin_write(connection):
                 raise StoreAway(f"{self._location}: {LOCKED}")
@@ -167,7 +174,7 @@ class Guard:
     def _look(self) -> _Files:
         return _Files(_identify(self._given), _identify(self.log_path), _identify(self._index_path))
 
-    def _check(self, connection: sqlite3.Connection) -> None:
+    def check(self, connection: sqlite3.Connection) -> None:
         if self._opened is None:
             return
         try:

@@ -1,0 +1,144 @@
+"""Claiming the jobs that handlers are waiting for, into the slots that those handlers lend.
+
+A handler that awaits `job.result()` does nothing with its slot. If every slot were taken by such
+handlers, the jobs they wait for could never start. So each lends its slot: to the awaited job, or
+to a child or dependency that this is in turn waiting for.
+"""
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple
+
+from actors.model.states import SUSPECT_CRASHES, State
+from actors.store.claim import ready_index
+from actors.store.claim.ready_index import KeyGroup, Lane
+from actors.store.claim.request import Claimed, ClaimRequest
+from actors.store.claim.scan import Scan
+from actors.store.claim.take import take_chosen
+from actors.store.limits import Limiters
+from actors.store.sql.operation import Operation, Query
+from actors.store.transaction import Transaction
+
+_MOST_FOLLOWED = 20  # Children or dependencies of one job.
+_MOST_NEEDED = 5000
+
+_JOBS = """
+    SELECT id, state, queue, task, rank, key, crashes, token FROM actors_jobs
+    WHERE id IN :ids AND finished_at IS NULL"""
+_CHILDREN = f"""
+    SELECT id FROM actors_jobs INDEXED BY actors_children
+    WHERE parent_id = :id AND {{place}} > :after AND finished_at IS NULL
+    ORDER BY {{place}} LIMIT {_MOST_FOLLOWED}"""
+_DEPENDENCIES = f"""
+    SELECT needs FROM actors_edges INDEXED BY actors_edges_open
+    WHERE job_id = :id AND met = 0 LIMIT {_MOST_FOLLOWED}"""
+
+
+class Loan(NamedTuple):
+    """One slot on offer."""
+
+    lender: int  # The id of the job whose handler waits.
+    awaited: Sequence[int]
+    last_borrower: int = 0  # Spares a search among children those that have had their turn.
+
+
+class Unfinished(NamedTuple):
+    id: int
+    state: str
+    queue: str
+    task: str
+    rank: int
+    key: str
+    crashes: int
+    token: int | None
+
+
+class Lent(NamedTuple):
+    claimed: Claimed
+    lender_of: dict[int, int]  # By the id of each job that was claimed.
+
+
+def claim_awaited(tx: Transaction, request: ClaimRequest, loans: Sequence[Loan]) -> Operation[Lent]:
+    """Claim at most one job for each loan. Limits apply as to any claim."""
+    after = {job: loan.last_borrower for loan in loans for job in loan.awaited}
+    needed = yield from find_needed(after.keys(), after)
+    groups = {
+        job.id: _as_group(job)
+        for jobs in needed.values()
+        for job in jobs
+        if job.state == State.PENDING and request.serves(job.queue, job.task)
+        if job.rank <= request.max_rank
+        if job.crashes < SUSPECT_CRASHES or request.takes_suspect
+    }
+    lent = Lent(Claimed(request.fairness), {})
+    if not groups:
+        return lent
+
+    limiters = Limiters(tx)
+    scan = Scan(limiters, request, request.fairness)
+    by_lane: dict[Lane, list[KeyGroup]] = {}
+    for group in groups.values():
+        by_lane.setdefault(group.lane, []).append(group)
+    yield from limiters.lock_and_read(by_lane.keys())
+    for lane, same in by_lane.items():
+        yield from scan.sort_out(lane, same)
+    yield from ready_index.lock_heads(tx, list(groups.values()))
+
+    takes_suspect = request.takes_suspect
+    for loan in loans:
+        for job in (job for awaited in loan.awaited for job in needed[awaited] if job.id in groups):
+            group, is_suspect = groups[job.id], job.crashes >= SUSPECT_CRASHES
+            if group.locked and scan.is_open(group.limiters) and (takes_suspect or not is_suspect):
+                group.take(1)
+                lent.lender_of[job.id] = loan.lender
+                takes_suspect &= not is_suspect
+                break
+    lent.claimed.holds = scan.holds
+    yield from take_chosen(tx, request.token, [groups[job] for job in lent.lender_of], lent.claimed)
+    limiters.save()
+    return lent
+
+
+def _as_group(job: Unfinished) -> KeyGroup:
+    lane = Lane(job.queue, job.task, 0, "", None, None, None, 0)
+    return KeyGroup(lane, job.rank, job.key, job.id)
+
+
+def read_unfinished(ids: Collection[int]) -> Operation[dict[int, Unfinished]]:
+    return {row[0]: Unfinished._make(row) for row in (yield _JOBS, {"ids": ids})}
+
+
+def find_needed(
+    awaited: Collection[int], children_after: Mapping[int, int]
+) -> Operation[dict[int, list[Unfinished]]]:
+    """For each awaited job, some jobs that have to run before it can end: itself, or others."""
+    jobs: dict[int, Unfinished] = {}
+    waits_for: dict[int, list[int]] = {}
+    frontier = set(awaited)
+    while frontier and len(jobs) < _MOST_NEEDED + len(awaited):
+        found = yield from read_unfinished(frontier)
+        jobs |= found
+        stalled = [job for job in found.values() if job.state in (State.WAITING, State.BLOCKED)]
+        replies = yield [_follow(job, children_after.get(job.id, 0)) for job in stalled]
+        for job, rows in zip(stalled, replies, strict=True):
+            if not rows and children_after.get(job.id):
+                rows = yield _follow(job, 0)
+            waits_for[job.id] = [each for (each,) in rows]
+        frontier = {need for job in stalled for need in waits_for[job.id]} - jobs.keys()
+    return {job: _leaves(job, jobs, waits_for) for job in awaited}
+
+
+def _follow(job: Unfinished, after: int) -> Query:
+    if job.state == State.WAITING:
+        return _CHILDREN, {"id": job.id, "after": after}
+    return _DEPENDENCIES, {"id": job.id}
+
+
+def _leaves(
+    top: int, jobs: Mapping[int, Unfinished], waits_for: Mapping[int, list[int]]
+) -> list[Unfinished]:
+    seen, stack = {top}, [top]
+    while stack:
+        new = set(waits_for.get(stack.pop(), ())) - seen
+        seen |= new
+        stack += new
+    return [jobs[job] for job in sorted(seen) if job in jobs and job not in waits_for]

@@ -1,0 +1,98 @@
+"""Finding handlers that wait for each other's jobs for ever.
+
+A handler that awaits a job lends it a slot, but not its place under a cap. With
+`max_concurrent=1`, a job that awaits another of its own task would wait for ever. Each worker's
+heartbeat says what its handlers await, so any worker can see such a cycle, wherever its parts run.
+"""
+
+from collections.abc import Collection, Iterator, Mapping
+from typing import NamedTuple
+
+from actors.model.states import State
+from actors.store import workers
+from actors.store.claim.awaited import Unfinished, find_needed, read_unfinished
+from actors.store.limits import Limiters
+from actors.store.sql.operation import Operation
+from actors.store.transaction import Transaction
+from actors.store.workers import LiveWorker, Waits, worker_of
+
+
+class Deadlock(NamedTuple):
+    waiter: int
+    awaited: int
+    cause: str
+
+
+class _Obstacle(NamedTuple):
+    """Why a job cannot end for as long as `enough` of these waiting jobs go on waiting."""
+
+    waiters: Collection[int]
+    enough: int
+    cause: str
+
+
+def find_deadlocks(tx: Transaction, worker_id: int, own: Waits) -> Operation[list[Deadlock]]:
+    """Those of this worker's waits that can never end, unless one of the waiters gives up."""
+    live = yield from workers.find_live(tx)
+    live = [each._replace(waits=own) if each.id == worker_id else each for each in live]
+    awaits = {waiter: jobs for each in live for waiter, jobs in each.waits.awaited.items()}
+    found = yield from read_unfinished(awaits.keys())
+    waiters = {job.id: job for job in found.values() if job.state == State.RUNNING}
+    needed = yield from find_needed({job for waiter in waiters for job in awaits[waiter]}, {})
+    limiters = Limiters(tx)
+    yield from limiters.read()
+
+    obstacles = {
+        awaited: [each for job in jobs for each in _obstacles(job, waiters, limiters, live)]
+        for awaited, jobs in needed.items()
+    }
+    # Strike off waiters that can go on, and those that hold nobody up, until none is left to.
+    stuck = set(waiters)
+    while True:
+        lasting = {
+            (waiter, awaited): obstacle
+            for waiter in stuck
+            for awaited in awaits[waiter]
+            for obstacle in obstacles[awaited]
+            if len(stuck.intersection(obstacle.waiters)) >= obstacle.enough
+        }
+        in_the_way = {waiter for obstacle in lasting.values() for waiter in obstacle.waiters}
+        still_stuck = {waiter for waiter, _ in lasting} & in_the_way
+        if still_stuck == stuck:
+            return [
+                Deadlock(waiter, awaited, obstacle.cause)
+                for (waiter, awaited), obstacle in lasting.items()
+                if waiter in own.awaited
+            ]
+        stuck = still_stuck
+
+
+def _obstacles(
+    job: Unfinished, waiters: Mapping[int, Unfinished], limiters: Limiters, live: list[LiveWorker]
+) -> Iterator[_Obstacle]:
+    if job.state == State.RUNNING:
+        yield _Obstacle([job.id], 1, f"job {job.id} is itself waiting for this one")
+        return
+
+    def cap(most: int, option: str, holders: list[Unfinished]) -> _Obstacle:
+        cause = f"job {job.id} is held by {option}={most}, which only waiting jobs take up"
+        return _Obstacle([each.id for each in holders], most, cause)
+
+    of_task = [each for each in waiters.values() if each.task == job.task]
+    policy = limiters.policy(task=job.task)
+    if policy.limits.cap:
+        yield cap(policy.limits.cap, "max_concurrent", of_task)
+    if policy.per_key.cap:
+        of_key = [each for each in of_task if each.key == job.key]
+        yield cap(policy.per_key.cap, "max_concurrent_per_key", of_key)
+    if most := limiters.policy(job.queue).limits.cap:
+        of_queue = [each for each in waiters.values() if each.queue == job.queue]
+        yield cap(most, "its queue's max_concurrent", of_queue)
+
+    # A cap of each worker's own is in the way only if that of every worker is full.
+    able = [each for each in live if each.serves(job.queue, job.task)]
+    local_caps = [each.waits.max_in_flight.get(job.task, 0) for each in able]
+    if able and all(local_caps):
+        there = {each.id for each in able}
+        holders = [each for each in of_task if worker_of(each.token or 0) in there]
+        yield cap(min(local_caps), "max_in_flight", holders)._replace(enough=sum(local_caps))

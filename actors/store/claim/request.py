@@ -1,0 +1,76 @@
+"""What a worker asks of a claim, and what it gets back."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from actors.model.limiter import Scope
+from actors.model.validation import MAX_COUNT
+from actors.model.work import Claim
+from actors.store.claim.fairness import Fairness
+from actors.store.claim.ready_index import Lane
+
+
+class Plan(NamedTuple):
+    """What one claim learnt, which spares the next the round trips to find it out.
+
+    It only says where to look. What may start is always checked in the claim's own transaction.
+    """
+
+    lanes: tuple[Lane, ...] = ()
+    """Those with ready jobs that this worker serves."""
+    is_plain: bool = False
+    """Whether that is one key group, with no key and no limits, so there is nothing to decide."""
+    limited: frozenset[Scope] = frozenset()
+    """Their queues and tasks that have limits, and so locks."""
+    has_caps: bool = False
+    most_at_once: Mapping[tuple[str, str], int] = {}
+    """For each lane whose next jobs can be told in advance, the most that its limits allow."""
+
+
+class ClaimRequest(NamedTuple):
+    token: int
+    slots: int
+    tasks: Collection[str]
+    queues: Collection[str] | None = None
+    fairness: Fairness = Fairness()
+    plan: Plan = Plan()
+    plan_is_stale: bool = True
+    expects_jobs: bool = True
+    """If not, claim only should this very transaction make jobs ready."""
+    local_capacity: Mapping[str, int] = {}
+    """How many more may start on this worker, for the tasks that have a `max_in_flight`."""
+    held: Collection[Scope] = ()
+    """Queues and tasks that a limit is known to hold for now."""
+    max_rank: int = MAX_COUNT
+    takes_suspect: bool = True
+    waits_for_locks: bool = True
+
+    def serves(self, queue: str, task: str) -> bool:
+        return task in self.tasks and (self.queues is None or queue in self.queues)
+
+    def not_held(self, lanes: Collection[Lane]) -> list[Lane]:
+        if not self.held:
+            return list(lanes)
+        return [
+            lane
+            for lane in lanes
+            if Scope(queue=lane.queue) not in self.held and Scope(task=lane.task) not in self.held
+        ]
+
+
+@dataclass(slots=True)
+class Claimed:
+    fairness: Fairness
+    plan: Plan = Plan()
+    looked_afresh: bool = False
+    """Whether the plan is new. Only then do too few jobs show that no more are ready."""
+    claims: list[Claim] = field(default_factory=list)
+    reply_lost: bool = False
+    """Whether it may have taken jobs that are not in `claims`. If so, they must be handed back."""
+    holds: dict[Scope, float] = field(default_factory=dict)
+    """Scopes that a limit holds, and the seconds until each may open."""
+    contended: bool = False
+    """Whether another transaction had locked jobs that were next."""
+    locked_out: bool = False
+    """Whether another transaction had locked a limit."""

@@ -1,0 +1,126 @@
+"""Taking jobs: making them `running` under a claim's token, and reading what a worker needs."""
+
+from collections.abc import Callable, Sequence
+from operator import itemgetter
+from typing import Any
+
+from actors.model.errors import Contended
+from actors.model.records import EventKind
+from actors.model.work import BATCH_BYTES, Claim, Origin
+from actors.store.claim.ready_index import NEXT_IN_GROUP, KeyGroup
+from actors.store.claim.request import Claimed, ClaimRequest
+from actors.store.sql.operation import Operation, reads_clock_itself
+from actors.store.transaction import Transaction
+from actors.store.workers import worker_of
+
+# The lock keeps a rescuer from evicting the worker and missing these jobs.
+_HOLD_LEASE = """
+    SELECT 1 FROM actors_workers WHERE id = :worker AND heartbeat_at + lease > {now} {share}"""
+_START = """
+    UPDATE actors_jobs SET state = 'running', token = :token, started_at = {now}, expires_at = NULL
+"""
+_VALUE = "CASE WHEN phase > 0 THEN result END"
+# The fields of a `Claim`. A payload that is too large is left for `load_payloads`.
+_RETURNING = f"""
+    RETURNING id, CASE WHEN {{payload_size}} <= :inline THEN {{arguments}} END,
+        CASE WHEN {{payload_size}} <= :inline THEN {_VALUE} END, {{payload_size}},
+        run_at, failures, crashes, phase, timeout, parent_id, root_id, optional,
+        coalesce(scheduled_for, created_at), headers"""
+_TAKE = f"{_START} WHERE id IN :ids {_RETURNING}"
+# The plan says that the lane has no limits. Should it have gained any, this takes nothing.
+_TAKE_NEXT = f"""
+    {_START} WHERE id {{in_begin}} {NEXT_IN_GROUP} {{in_end}}
+    AND 1 = ({_HOLD_LEASE}) AND NOT EXISTS (
+        SELECT 1 FROM actors_limits WHERE key = '' AND task IN ('', :task) AND queue IN ('', :queue)
+    ) {_RETURNING}"""
+_PAYLOADS = f"SELECT id, {{arguments}}, {_VALUE} FROM actors_jobs WHERE id IN :ids"
+
+
+def take_chosen(
+    tx: Transaction, token: int, groups: Sequence[KeyGroup], result: Claimed
+) -> Operation[None]:
+    """Take the jobs that were admitted from these groups. They are locked, so none can be lost."""
+    origins: dict[int, Origin] = {}
+    for group in groups:
+        capped = probe = False
+        for limiter in group.limiters:
+            capped, probe = capped or limiter.limits.cap > 0, probe or limiter.probing
+        origin = Origin(group.lane.queue, group.lane.task, group.key, token, tx.now, capped, probe)
+        for job in group.taken:
+            origins[job] = origin
+        tx.move(origin, "pending", "running", len(group.taken))
+    if not origins:
+        return
+    lease = {"worker": worker_of(token), "now": tx.now}
+    if (yield from tx.expect(_HOLD_LEASE, lease, 1)) is not None:
+        raise Contended("this worker's lease has run out, and is not yet renewed")
+
+    def on_rows(rows: Sequence[Any]) -> None:
+        by_id = {row[0]: row for row in rows}
+        _receive(tx, result, [Claim._make((each, *by_id[job])) for job, each in origins.items()])
+
+    take = {"ids": origins, "token": token, "now": tx.now, "inline": BATCH_BYTES // len(origins)}
+    _defer(tx, _TAKE, take, on_rows, result)
+
+
+def take_next_of_plain_lane(
+    tx: Transaction, request: ClaimRequest, result: Claimed
+) -> Operation[None]:
+    """Find, lock and take the lane's next jobs in one statement."""
+    [lane] = result.plan.lanes
+    most = min(request.slots, request.local_capacity.get(lane.task, request.slots))
+    if most <= 0 or lane.rank > request.max_rank:
+        return
+
+    def on_rows(rows: Sequence[Any]) -> None:
+        origin = Origin(lane.queue, lane.task, "", request.token, tx.now)
+        claims = [Claim._make((origin, *row)) for row in sorted(rows, key=itemgetter(0))]
+        _receive(tx, result, claims)
+        result.contended = not claims or claims[0].id != lane.head
+        if claims:  # The next claim starts past the index entries that these leave behind.
+            result.plan = result.plan._replace(lanes=(lane._replace(head=claims[-1].id + 1),))
+
+    take = {
+        "queue": lane.queue,
+        "task": lane.task,
+        "rank": lane.rank,
+        "head": lane.head,
+        "most": most,
+        "token": request.token,
+        "worker": worker_of(request.token),
+        "now": tx.now_if_known,
+        "inline": BATCH_BYTES // most,
+    }
+    if tx.pipelined:
+        _defer(tx, _TAKE_NEXT, take, on_rows, result)
+        tx.move_claimed(lane, request.token)
+    else:
+        on_rows((yield _TAKE_NEXT, take))
+        tx.move(lane, "pending", "running", len(result.claims))
+
+
+def _defer(
+    tx: Transaction,
+    statement: str,
+    parameters: dict[str, Any],
+    on_rows: Callable[[Sequence[Any]], None],
+    result: Claimed,
+) -> None:
+    result.reply_lost = True  # Until `_receive` says otherwise.
+    tx.defer(statement, parameters, on_rows)
+
+
+def _receive(tx: Transaction, result: Claimed, claims: list[Claim]) -> None:
+    result.reply_lost = False
+    result.claims += claims
+    if EventKind.STARTED in tx.wanted_events:
+        for claim in claims:
+            tx.record(EventKind.STARTED, claim.id, claim.origin)
+
+
+@reads_clock_itself
+def load_payloads(tx: Transaction, claims: Sequence[Claim]) -> Operation[list[Claim]]:
+    """The claims with their payloads. One whose job has been deleted since still has none."""
+    rows = yield _PAYLOADS, {"ids": [claim.id for claim in claims]}
+    payloads = {job: {"arguments": arguments, "value": value} for job, arguments, value in rows}
+    return [claim._replace(**payloads.get(claim.id, {})) for claim in claims]

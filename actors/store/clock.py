@@ -1,0 +1,31 @@
+"""How the users of a store wait. Tests replace this with `VirtualClock`."""
+
+from contextlib import AbstractContextManager
+
+import trio
+
+
+class Clock:
+    """Real time, on a database that other processes may change."""
+
+    def __init__(self) -> None:
+        self._trio_time = trio.lowlevel.current_clock().current_time
+
+    def now(self) -> float:
+        """The time for `move_on_at`. Any thread may ask."""
+        return self._trio_time()
+
+    def move_on_at(self, deadline: float) -> AbstractContextManager[object]:
+        """Bounds a wait for something that is stored to fall due, such as a retry."""
+        return trio.move_on_at(deadline)
+
+    def poll_interval(self, seconds: float) -> float:
+        """How long to wait before looking again for what a wakeup may have missed."""
+        return seconds
+
+    async def pace(self, seconds: float) -> None:
+        """Let news from a busy cluster gather before acting on it again."""
+        await trio.sleep(seconds)
+
+    def note_busy_threads(self, change: int) -> None:
+        """Handlers have begun, or ceased, to work outside the event loop."""

@@ -1,0 +1,164 @@
+"""Group commit: whatever gathers while one commit is under way shares the next, and its sync."""
+
+import copy
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import trio
+from trio.lowlevel import enable_ki_protection
+
+from actors.model.errors import StoreAway
+from actors.model.work import BATCH_BYTES
+from actors.store.batch import Call, TryAlone
+from actors.store.retry import Patience
+from actors.store.sql.operation import count_fitting
+from actors.store.wakeups import Wakeup
+
+_MOST_SHARERS = 2000
+
+
+@dataclass(slots=True, eq=False)
+class Request:
+    call: Call
+    patience: Patience
+    timeout: float | None = None  # For the server's silence. None leaves it to `patience`.
+    author: Wakeup | None = None  # A listener that needs no news of this commit.
+    since: float = 0.0  # When it was first asked for.
+    commit: "_Commit | None" = None  # Set as its transaction begins.
+    result: Any = None
+    error: Exception | None = None
+
+    def unwrap(self) -> Any:
+        error, self.error = self.error, None  # Or the traceback would hold itself alive.
+        if error:
+            try:
+                raise error
+            finally:
+                del error
+        return self.result
+
+
+@dataclass(slots=True)
+class _Commit:
+    waiting: int
+    scope: trio.CancelScope = field(default_factory=trio.CancelScope)
+    done: bool = False
+
+
+class CommitQueue:
+    def __init__(
+        self, commit: Callable[[list[Request]], Awaitable[list[Any]]], cancel_grace: float
+    ) -> None:
+        """A caller that is cancelled in mid-commit waits for `cancel_grace` seconds at most."""
+        self._commit = commit
+        self._cancel_grace = cancel_grace
+        self._queue: list[Request] = []
+        self._followers: list[Request] = []
+        self._waiters: dict[Request, trio.lowlevel.Task] = {}
+        self._work = Wakeup()
+        self._busy = self._closed = False
+
+    @enable_ki_protection
+    async def share(self, request: Request) -> Any:
+        """Commit the request along with others. If this is cancelled, it was not committed."""
+        request.commit = None
+        self._queue.append(request)
+        if len(self._queue) == 1:
+            self._work.notify()
+        try:
+            await self._wait_for_answer(request)
+        except BaseException as interruption:
+            if request.commit is None:
+                self._queue.remove(request)
+                raise
+            request.call.withdrawn = True
+            with trio.move_on_after(self._cancel_grace, shield=True):
+                await self._wait_for_answer(request)
+                if isinstance(interruption, trio.Cancelled) and not request.error:
+                    return request.result  # Too late to stop it. The next checkpoint will raise.
+            request.commit.waiting -= 1
+            if not request.commit.waiting:
+                request.commit.scope.cancel()
+            raise
+        return request.unwrap()
+
+    @enable_ki_protection
+    async def lead(self, request: Request) -> Any:
+        """`share`, but an idle queue commits in the calling task, which saves two task switches."""
+        if self._busy or self._queue:
+            return await self.share(request)
+        self._busy = True
+        try:
+            return (await self._commit([request]))[0]
+        finally:
+            self._busy = False
+            if self._queue or self._closed:
+                self._work.notify()
+
+    def follow(self, request: Request) -> None:
+        """Add a request to the end of the next shared commit, and then wake its author."""
+        self._followers.append(request)
+
+    async def stop_following(self, request: Request) -> bool:
+        """Withdraw it, or wait for the commit that has taken it. False if it was withdrawn."""
+        if request.commit is None:
+            self._followers.remove(request)
+            return False
+        await self._wait_for_answer(request)
+        return True
+
+    def close(self) -> None:
+        self._closed = True
+        self._work.notify()
+
+    @enable_ki_protection
+    async def serve(self) -> None:
+        """Commit until closed, and until nothing is queued."""
+        while self._queue or not self._closed:
+            if self._busy or not self._queue:
+                await self._work.wait()
+                continue
+            sizes = (request.call.size for request in self._queue[:_MOST_SHARERS])
+            count = count_fitting(sizes, BATCH_BYTES)
+            requests, followers = self._queue[:count], self._followers
+            self._queue, self._followers = self._queue[count:], []
+            self._busy = True
+            await self._answer(requests, followers)
+            self._busy = False
+
+    async def _answer(self, sharers: list[Request], followers: list[Request]) -> None:
+        requests, commit = sharers + followers, _Commit(len(sharers) + len(followers))
+        for request in requests:
+            request.commit = commit
+        try:
+            with commit.scope:
+                for request, result in zip(requests, await self._commit(requests), strict=True):
+                    request.result = result
+        except Exception as error:
+            concerns_all = len(requests) == 1 or isinstance(error, StoreAway) or _in_doubt(error)
+            for request in requests:
+                shared = error if concerns_all else TryAlone()
+                request.error = shared if len(requests) == 1 else copy.copy(shared)
+        commit.done = True
+        for request in requests:
+            if task := self._waiters.pop(request, None):
+                trio.lowlevel.reschedule(task)
+        for follower in followers:
+            if follower.author:
+                follower.author.wake()
+
+    async def _wait_for_answer(self, request: Request) -> None:
+        if request.commit and request.commit.done:
+            return
+
+        def abort(_: object) -> trio.lowlevel.Abort:
+            del self._waiters[request]
+            return trio.lowlevel.Abort.SUCCEEDED
+
+        self._waiters[request] = trio.lowlevel.current_task()
+        await trio.lowlevel.wait_task_rescheduled(abort)
+
+
+def _in_doubt(error: Exception) -> bool:
+    return bool(getattr(error, "in_doubt", False))

@@ -1,0 +1,120 @@
+"""A process that writes in a client's stead while busy threads keep the client from the GIL.
+
+Python's SQLite gives the GIL up at every row. Beside a hundred threads that compute, getting it
+back takes half a second each time, so a transaction of a millisecond would hold the write lock for
+minutes, against every other process. Operations are plain data in and out. So a transaction that
+finds itself starved is rolled back and sent here, where it has an interpreter to itself.
+"""
+
+import contextlib
+import pickle
+import sqlite3
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from actors.model.errors import StoreError
+from actors.store.drivers.driver import Committed, Work
+
+# A transaction is starved once it has waited this long while other threads computed.
+_STARVED_SECONDS = 0.25
+_ROWS_BETWEEN_CHECKS = 16
+# Starting it takes a while, so it stays in use for this long after the last sign of starvation.
+_STAYS_SECONDS = 10.0
+_LATE_SECONDS = 0.02
+
+_PROGRAM = """
+import pickle, sys
+sys.path[:], location = pickle.load(sys.stdin.buffer)
+from actors.store.drivers.sqlite.writer import serve_as_stand_in
+serve_as_stand_in(location)
+"""
+
+
+class Starved(Exception):
+    pass
+
+
+def fetch_unless_starved() -> Callable[[sqlite3.Cursor], Sequence[Any]]:
+    """A `fetchall` for one transaction, which raises `Starved` rather than let it drag on."""
+    began, own_before, all_before = time.monotonic(), time.thread_time(), time.process_time()
+    check_at = began + _STARVED_SECONDS
+
+    def fetch(cursor: sqlite3.Cursor) -> Sequence[Any]:
+        nonlocal check_at
+        rows: list[Any] = []
+        while True:
+            rows += (some := cursor.fetchmany(_ROWS_BETWEEN_CHECKS))
+            if (now := time.monotonic()) > check_at:
+                own = time.thread_time() - own_before
+                others = time.process_time() - all_before - own
+                if now - began - own > _STARVED_SECONDS and others > max(own, _STARVED_SECONDS / 4):
+                    cursor.close()
+                    raise Starved
+                check_at = now + _STARVED_SECONDS / 4
+            if len(some) < _ROWS_BETWEEN_CHECKS:
+                return rows
+
+    return fetch
+
+
+class StandIn:
+    def __init__(self, location: str) -> None:
+        self._location = location
+        self._process: subprocess.Popen[bytes] | None = None
+        self._needed_until = 0.0
+        self.can_start = True
+
+    @property
+    def is_needed(self) -> bool:
+        return self._process is not None and time.monotonic() < self._needed_until
+
+    def start(self) -> bool:
+        """False if it cannot be had, as where Python is embedded in another program."""
+        self._needed_until = time.monotonic() + _STAYS_SECONDS
+        if self._process is None:
+            try:
+                self._process = subprocess.Popen(
+                    [sys.executable, "-P", "-c", _PROGRAM],
+                    stdin=subprocess.PIPE,
+                    stdout=subprocess.PIPE,
+                    start_new_session=True,  # Signals are for its parent, whose end is its own.
+                )
+                self._ask(pickle.dumps((sys.path, self._location)))
+            except (OSError, EOFError, pickle.UnpicklingError):
+                self.can_start = False
+                self.close()
+        return self.can_start
+
+    def write(self, work: Work) -> tuple[Committed, bool]:
+        """The commit, and whether it changed anything."""
+        request = pickle.dumps(work)
+        try:
+            reply, sent_at = self._ask(request)
+        except (OSError, EOFError, pickle.UnpicklingError):
+            self.close()
+            error = StoreError(f"{self._location}: the process that was writing for this one died")
+            error.in_doubt = True
+            raise error from None
+        if (now := time.monotonic()) - sent_at > _LATE_SECONDS:  # The GIL is still hard to get.
+            self._needed_until = now + _STAYS_SECONDS
+        if isinstance(reply, Exception):
+            raise reply
+        result: tuple[Committed, bool] = reply
+        return result
+
+    def close(self) -> None:
+        if process := self._process:
+            self._process = None
+            # It has no transaction open between requests. A fork of ours may hold its pipe open.
+            process.kill()
+            with contextlib.suppress(OSError), process:
+                pass
+
+    def _ask(self, request: bytes) -> Any:
+        assert self._process and self._process.stdin and self._process.stdout
+        self._process.stdin.write(request)
+        self._process.stdin.flush()
+        return pickle.load(self._process.stdout)

@@ -1,0 +1,165 @@
+"""Unique keys: at most one unfinished job of a task and key holds each.
+
+An entry whose key is free becomes its holder. If a job holds it already, the entry
+- resolves to that job, by default;
+- replaces its arguments and options, with `on_duplicate="replace"`; or
+- succeeds it, if that job has started or is on its way to failing: the new job takes the key at
+  once, and starts when the old one has ended.
+"""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+from operator import attrgetter
+from typing import Any
+
+from actors.model.errors import DuplicateJob
+from actors.model.states import Phase, State
+from actors.model.work import Placement
+from actors.store.jobs.entries import Entries, Holder
+from actors.store.jobs.transitions import Transitions
+from actors.store.schema.indexes import HOLDS_KEY
+from actors.store.sql.operation import Operation
+from actors.store.sql.rows import Rows
+from actors.store.transaction import Transaction
+
+UniqueKey = tuple[str, str, str | None]  # The task, the key and the unique key.
+full_key: Callable[[Any], UniqueKey] = attrgetter("task", "key", "unique_key")
+
+_HELD = f"""
+    SELECT id FROM (
+        SELECT (
+            SELECT id FROM actors_jobs
+            WHERE unique_key = r.unique_key AND task = r.task AND key = r.key AND {HOLDS_KEY}
+        ) AS id FROM {{rows}}
+    ) AS held WHERE id IS NOT NULL"""
+_HOLDERS = f"""
+    SELECT {HOLDS_KEY}, task, key, unique_key, id, queue, state, phase, parent_id, verdict,
+        expires_at
+    FROM actors_jobs WHERE id IN :ids ORDER BY id """
+_SUPERSEDE = "UPDATE actors_jobs SET superseded = 1 WHERE id IN :ids"
+_REPLACE = """
+    UPDATE actors_jobs SET state = r.state, arguments = r.arguments, headers = r.headers,
+        queue = r.queue, rank = r.rank, timeout = r.timeout, fail_fast = r.fail_fast,
+        run_at = r.run_at, scheduled_for = r.run_at, expires_at = r.expires_at, failures = 0
+    FROM {rows} WHERE actors_jobs.id = {one}r.id{end}"""
+_REPLACED_COLUMNS = "id arguments headers queue rank timeout fail_fast state run_at expires_at"
+_replaced_options = attrgetter("headers", "queue", "rank", "timeout", "fail_fast")
+
+
+@dataclass(slots=True)
+class _Claimants:
+    """The entries of one batch that share a unique key."""
+
+    first: int
+    repeats: list[int] = field(default_factory=list)
+    last_replacing: int | None = None
+    any_required: bool = False  # Whether any is not an optional child.
+
+
+def resolve(tx: Transaction, entries: Entries) -> Operation[None]:
+    """Decide which entries become rows, and what becomes of the others."""
+    keys = dict.fromkeys(map(full_key, entries.placements))
+    holders = yield from find_holders(keys)
+    if not holders and len(keys) == len(entries.placements):
+        return
+    ids = entries.ids = list(entries.ids)
+    placements = entries.placements = list(entries.placements)
+    by_key = _group(placements)
+    if not entries.family:
+        replacing = [key for key, each in by_key.items() if each.last_replacing is not None]
+        holders = yield from _lock_those_that_yield(tx, holders, replacing)
+
+    new = [position for position, each in enumerate(placements) if each.unique_key is None]
+    for key, claimants in by_key.items():
+        winner = claimants.first if claimants.last_replacing is None else claimants.last_replacing
+        holder = holders.get(key)
+        if holder and _stays_holder(entries, holder, claimants):
+            ids[claimants.first] = holder.id
+            entries.duplicates.append(claimants.first)
+        else:
+            new.append(winner)
+            if claimants.any_required:
+                placements[winner] = placements[winner]._replace(optional=0)
+        for position in claimants.repeats:
+            ids[position] = ids[claimants.first]
+        entries.duplicates += claimants.repeats
+    entries.new = new
+
+
+def _group(placements: list[Placement]) -> dict[UniqueKey, _Claimants]:
+    by_key: dict[UniqueKey, _Claimants] = {}
+    for position, each in enumerate(placements):
+        if each.unique_key is None:
+            continue
+        if claimants := by_key.get(key := full_key(each)):
+            claimants.repeats.append(position)
+        else:
+            claimants = by_key[key] = _Claimants(position)
+        if each.replace:
+            claimants.last_replacing = position
+        claimants.any_required |= not each.optional
+    return by_key
+
+
+def _stays_holder(entries: Entries, holder: Holder, claimants: _Claimants) -> bool:
+    """Notes a replacement or a succession, if there is to be one. False for a succession."""
+    if entries.family:
+        if claimants.any_required:
+            raise DuplicateJob(
+                f"a child's unique key {holder.unique_key!r} is held by job {holder.id}"
+            )
+        return True
+    if claimants.last_replacing is None and not holder.final_state:
+        return True
+    has_started = holder.state == State.RUNNING or holder.phase != Phase.RUN
+    # A child is never replaced: its parent is to get the result of the call that it spawned.
+    if has_started or holder.parent_id or claimants.last_replacing is None:
+        entries.successions[entries.ids[claimants.first]] = holder.id
+        return False
+    entries.replaced[holder] = claimants.last_replacing
+    return True
+
+
+def _lock_those_that_yield(
+    tx: Transaction, holders: dict[UniqueKey, Holder], replacing: Collection[UniqueKey]
+) -> Operation[dict[UniqueKey, Holder]]:
+    """A holder gives up its key when it is replaced, or if its work will never be done."""
+    late = {key for key, each in holders.items() if each.expires_at and each.expires_at <= tx.now}
+    if late:
+        transitions = Transitions(tx)
+        transitions.expire((yield from transitions.load([holders[key].id for key in late])))
+        yield from transitions.conclude()
+    failing = {key for key, each in holders.items() if each.final_state}
+    if yielding := {*replacing, *late, *failing}:
+        holders = {key: holder for key, holder in holders.items() if key not in yielding}
+        holders |= yield from find_holders(yielding, lock=True)
+    return holders
+
+
+def find_holders(
+    keys: Collection[UniqueKey], *, lock: bool = False
+) -> Operation[dict[UniqueKey, Holder]]:
+    held = (yield _HELD, {"rows": Rows.of("task key unique_key", list(keys))}) if keys else ()
+    if not held:
+        return {}
+    rows = yield _HOLDERS + ("{lock}" if lock else ""), {"ids": [each for (each,) in held]}
+    holders = [Holder(*row) for still_holds, *row in rows if still_holds]
+    return {full_key(each): each for each in holders}
+
+
+def write_replacements(tx: Transaction, entries: Entries) -> None:
+    if entries.successions:
+        tx.defer(_SUPERSEDE, {"ids": entries.successions.values()})
+    rows = []
+    for holder, position in entries.replaced.items():
+        blocked = holder.state == State.BLOCKED or holder.id in entries.blocked
+        start = entries.start_of(tx, position, blocked=blocked)
+        placement = entries.placements[position]
+        # It may change queue as well as state.
+        tx.count(holder, holder.state, -1)
+        tx.count(placement, holder.state)
+        if start.state != holder.state:
+            tx.move(placement, holder.state, start.state)
+        rows.append((holder.id, entries.arguments[position], *_replaced_options(placement), *start))
+    if rows:
+        tx.defer(_REPLACE, {"rows": Rows.of(_REPLACED_COLUMNS, rows)})

@@ -1,0 +1,8 @@
+"""The conditions of the partial indexes. A query can use one only if it repeats its condition."""
+
+READY = "state = 'pending' AND crashes < 2"
+SUSPECT = "state = 'pending' AND crashes >= 2"
+RUNNING_KEYED = "state = 'running' AND key <> ''"
+STOPPING = "state = 'running' AND verdict IS NOT NULL"
+PARKED = "(state = 'dead' OR state = 'cancelled' OR state = 'waiting' OR state = 'blocked')"
+HOLDS_KEY = "unique_key IS NOT NULL AND finished_at IS NULL AND superseded = 0"

@@ -1,0 +1,97 @@
+"""What a task's policy makes of an exception: a retry, a snooze, a pause or the end."""
+
+import signal
+from collections.abc import Callable, Iterator
+
+import trio
+
+from actors.model import history, validation
+from actors.model.errors import PayloadError
+from actors.model.limiter import Scope
+from actors.model.policy import Retry
+from actors.model.records import moment
+from actors.model.work import Ending, Outcome, Pause
+from actors.tasks.signals import GiveUp, RetryAfter, Snooze
+
+
+class UnfitPayload(PayloadError):
+    """An error about the job's own payload, which another attempt would only repeat."""
+
+
+def judge(failed: Outcome, error: BaseException, retry: Retry) -> Outcome:
+    """Fill in the outcome of an attempt that raised `error`."""
+    leaves = _leaves(error)
+    for each in leaves:
+        if isinstance(each, UnfitPayload):
+            return failed._replace(failure=history.describe(PayloadError(each)))
+    snoozes = [validation.seconds("Snooze", x.seconds) for x in leaves if isinstance(x, Snooze)]
+    if not (causes := [each for each in leaves if not isinstance(each, Snooze)]):
+        return failed._replace(ending=Ending.SNOOZED, delay=max(snoozes))
+    failure = history.describe(error, causes[0] if len(causes) == 1 else None)
+    asking = [each for each in causes if isinstance(each, RetryAfter)]
+    others = [each for each in causes if not isinstance(each, RetryAfter)]
+    if any(isinstance(each, GiveUp) for each in others):
+        return failed._replace(failure=failure)
+
+    claim, asked, pause = failed.claim, None, None
+    if asking:
+        now = moment(claim.origin.claimed_at + failed.duration)
+        waits = [RetryAfter.seconds(each, now) for each in asking]  # A subclass may hide it.
+        asked = max((wait for wait in waits if wait is not None), default=None)
+    delay = retry.delay(claim.failures + 1, asked)
+    if pauses := {each.pause for each in asking if each.pause}:
+        scope = Scope("", claim.origin.task, "" if "task" in pauses else claim.origin.key)
+        pause = Pause(scope, delay if asked is None else retry.floor(asked))
+    retries = all(map(retry.covers, others)) and claim.failures + 1 < retry.attempts
+    return failed._replace(
+        failure=failure, delay=delay if retries else None, unhealthy=True, pause=pause
+    )
+
+
+def without_cancels(error: BaseException, timeout_error: Callable[[], Exception]) -> BaseException:
+    """What a handler that ran out of time is to fail with."""
+    group = error if isinstance(error, BaseExceptionGroup) else BaseExceptionGroup("", [error])
+    _, rest = group.split(trio.Cancelled)
+    if rest is None:
+        return timeout_error().with_traceback(error.__traceback__)
+    return rest if error is group else error
+
+
+def is_ctrl_c(error: BaseException) -> bool:
+    """Whether a signal raised it. A handler's own `KeyboardInterrupt` is only its failure."""
+    if isinstance(error, Exception):
+        return False
+    handler = signal.getsignal(signal.SIGINT)
+    handler_code = getattr(handler, "__code__", None)
+    for each in related_errors(error):
+        entry = each.__traceback__ if isinstance(each, KeyboardInterrupt) else None
+        while entry and entry.tb_next:
+            entry = entry.tb_next
+        if entry and entry.tb_frame.f_code is handler_code:
+            return True
+    return False
+
+
+def release_frames(error: BaseException) -> None:
+    """Free a failed handler's locals now. An error that one of them holds would keep them all."""
+    for each in related_errors(error):
+        BaseException.with_traceback(each, None)
+
+
+def related_errors(error: BaseException) -> Iterator[BaseException]:
+    """The error, with its causes, contexts and members, however deep."""
+    seen, stack = {id(error)}, [error]
+    while stack:
+        yield (each := stack.pop())
+        members = each.exceptions if isinstance(each, BaseExceptionGroup) else ()
+        for other in (each.__cause__, each.__context__, *members):
+            if other is not None and id(other) not in seen:
+                seen.add(id(other))
+                stack.append(other)
+
+
+def _leaves(error: BaseException) -> list[BaseException]:
+    """The errors themselves, out of the groups that a handler's nurseries put round them."""
+    if isinstance(error, BaseExceptionGroup):
+        return [leaf for each in error.exceptions for leaf in _leaves(each)]
+    return [error]

@@ -1,0 +1,177 @@
+"""Running attempts in trio, on long-lived tasks.
+
+A new task and cancel scope for each job would cost more than all the rest of a short job. So one
+task takes attempt after attempt in one scope. It steps each coroutine by hand, and only when one
+has to wait does it wake other tasks for the attempts behind.
+"""
+
+import contextvars
+import inspect
+import math
+import types
+from collections import deque
+from collections.abc import Coroutine, Generator, Sequence
+from typing import Any, TypeVar
+
+import trio
+from trio.lowlevel import disable_ki_protection, enable_ki_protection
+
+from actors.client.waiting import current_job_var
+from actors.model.work import Ending, Outcome
+from actors.worker.handlers import middleware
+from actors.worker.handlers.attempt import Attempt, WorkerContext
+from actors.worker.handlers.context import JobContext
+from actors.worker.handlers.failures import is_ctrl_c
+from actors.worker.handlers.runner import Report
+from actors.worker.settings import Middleware
+
+T = TypeVar("T")
+
+# trio has no public way to tell that a handler has left a scope open.
+_SCOPE = "_cancel_status"
+# How long handlers that never wait may keep the loop to themselves. It is shorter with a server,
+# which can work on one batch while the next runs. A file's thread could not: it needs the GIL.
+_SLICE_SECONDS, _SLICE_SECONDS_WITH_SERVER = 0.01, 0.001
+
+
+class TrioRunner:
+    def __init__(
+        self,
+        nursery: trio.Nursery,
+        all_middleware: Sequence[Middleware],
+        context: WorkerContext,
+        report: Report,
+    ) -> None:
+        self._nursery = nursery
+        self._middleware = all_middleware
+        self._report = report
+        self._now = context.now
+        has_server = context.store.driver.dialect.concurrent
+        self._slice_seconds = _SLICE_SECONDS_WITH_SERVER if has_server else _SLICE_SECONDS
+        self._context = contextvars.copy_context()
+        self._ready: deque[Attempt] = deque()
+        self._outcomes: list[Outcome] = []
+        self._idle = trio.lowlevel.ParkingLot()
+        self._tasks_on_their_way = 0
+        self._last_start = -math.inf
+
+    def start(self, attempts: list[Attempt]) -> None:
+        self._ready += attempts
+        self._wake_tasks(1)
+
+    def stop(self, attempt: Attempt) -> None:
+        """Cancel an attempt, whether it has started or not, and wherever its handler runs."""
+        attempt.stopped = True
+        if attempt.scope:
+            attempt.scope.cancel()
+            middleware.hurry(attempt)
+
+    def _wake_tasks(self, wanted: int) -> None:
+        """See to it that this many tasks are on their way to the ready attempts."""
+        if (missing := wanted - self._tasks_on_their_way) > 0:
+            for _ in range(missing - len(self._idle.unpark(count=missing))):
+                self._nursery.start_soon(self._serve)
+            self._tasks_on_their_way = wanted
+
+    @enable_ki_protection
+    async def _serve(self) -> None:
+        self._tasks_on_their_way -= 1
+        while True:
+            try:
+                with trio.CancelScope() as scope:
+                    await self._run_slice(scope)
+            except RuntimeError as error:
+                if not middleware.left_scope_open(error):
+                    raise
+            self._hand_back()
+            if self._ready:
+                await trio.lowlevel.checkpoint()
+            else:
+                # The last job's context would keep its payload alive.
+                trio.lowlevel.current_task().context = self._context.copy()
+                await self._idle.park()
+                self._tasks_on_their_way -= 1
+
+    async def _run_slice(self, scope: trio.CancelScope) -> None:
+        """Run ready attempts until there are none, it is time to yield, or the scope is spent."""
+        task, ready = trio.lowlevel.current_task(), self._ready
+        innermost, yield_at = getattr(task, _SCOPE, None), self._now() + self._slice_seconds
+        while ready and self._last_start < yield_at and getattr(task, _SCOPE, None) is innermost:
+            coroutine = self._run(ready.popleft(), scope)
+            # trio enters the new context from the task's next step. This step is ours.
+            context = task.context = self._context.copy()
+            try:
+                trap = context.run(coroutine.send, None)
+            except StopIteration as stop:
+                self._outcomes.append(stop.value)
+            else:
+                self._wake_tasks(len(ready))
+                self._hand_back()
+                outcome = await _resume(coroutine, trap)
+                self._outcomes.append(outcome)
+            if scope.cancel_called:
+                return
+
+    def _hand_back(self) -> None:
+        if self._outcomes:
+            outcomes, self._outcomes = self._outcomes, []
+            self._report(outcomes)
+
+    async def _run(self, attempt: Attempt, scope: trio.CancelScope) -> Outcome:
+        if attempt.stopped:
+            if attempt.coroutine:
+                attempt.coroutine.close()
+            return attempt.outcome(Ending.RELEASED)
+        current_job_var.set(job := JobContext(attempt))
+        attempt.scope = scope
+        attempt.started_at = self._last_start = self._now()
+        if attempt.claim.timeout:
+            scope.deadline = attempt.deadline
+        try:
+            if self._middleware:
+                value = await _unprotected(
+                    middleware.call_through(self._middleware, job, attempt, _call_handler)
+                )
+            else:
+                value = await _call_handler(attempt)
+            return attempt.returned(value)
+        except BaseException as error:
+            if is_ctrl_c(error) and not attempt.abandoned:
+                self._report([], ctrl_c=True)
+                return attempt.outcome(Ending.RELEASED)
+            return attempt.raised(error, cancelled=scope.cancel_called)
+        finally:
+            attempt.scope = None
+            if attempt.claim.timeout:
+                scope.deadline = math.inf
+
+
+# Ctrl-C must be able to break into a handler, or a middleware, that never yields.
+@disable_ki_protection
+async def _call_handler(attempt: Attempt) -> Any:
+    if attempt.runner is None:
+        return await attempt.call_handler()
+    value = attempt.coroutine or await attempt.runner.call(attempt)
+    # A plain wrapper round an async function looks like a plain function.
+    return await value if inspect.iscoroutine(value) else value
+
+
+@disable_ki_protection
+async def _unprotected(coroutine: Coroutine[Any, Any, T]) -> T:
+    return await coroutine
+
+
+@types.coroutine
+def _resume(coroutine: Coroutine[Any, Any, T], trap: Any) -> Generator[Any, Any, T]:
+    """Await a coroutine that has been started by hand, and has yielded `trap` to trio."""
+    try:
+        while True:
+            try:
+                reply = yield trap
+            except BaseException as error:
+                trap = coroutine.throw(error)
+            else:
+                trap = coroutine.send(reply)
+    except StopIteration as stop:
+        result: T = stop.value
+        return result

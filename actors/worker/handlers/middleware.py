@@ -1,0 +1,88 @@
+"""Running middleware round a handler."""
+
+import functools
+import logging
+import math
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any
+
+import trio
+
+from actors.model.errors import ActorsError
+from actors.worker.handlers.attempt import Attempt
+from actors.worker.handlers.context import JobContext
+from actors.worker.settings import Middleware
+
+logger = logging.getLogger("actors")
+
+# What is left to the middleware of an attempt that is to stop, once its handler has had its say.
+_GRACE = 2.0
+
+
+async def call_through(
+    middleware: Sequence[Middleware],
+    job: JobContext,
+    attempt: Attempt,
+    call_handler: Callable[[Attempt], Awaitable[Any]],
+) -> Any:
+    """What the handler returned, from the last call of it that a middleware let succeed."""
+    returned: list[Any] = []
+    raised: list[Exception] = []
+    spawned_before: int | None = None
+
+    async def innermost() -> None:
+        nonlocal spawned_before
+        if spawned_before is None:
+            spawned_before = len(attempt.spawned)
+        else:  # A middleware calls again.
+            attempt.spawned = list(attempt.spawned[:spawned_before])
+            scope.shield, scope.deadline = False, math.inf
+        try:
+            returned.append(await call_handler(attempt))
+        except Exception as error:
+            raised.append(error)
+            if trio.current_effective_deadline() == -math.inf:
+                _let_finish(attempt, scope)
+            raise
+        _let_finish(attempt, scope)
+
+    call_next: Callable[[], Awaitable[None]] = innermost
+    for each in reversed(middleware):
+        call_next = functools.partial(each, job, call_next)
+    try:
+        try:
+            with trio.CancelScope() as scope:
+                attempt.middleware_scope = scope
+                await call_next()
+        except RuntimeError as error:
+            if not (returned and left_scope_open(error)):
+                raise
+        if scope.cancelled_caught:
+            await trio.lowlevel.checkpoint()  # Raises the cancel that was held back.
+        if returned:
+            return returned[-1]
+        raise raised[-1] if raised else ActorsError("no middleware let call_next() succeed")
+    finally:
+        raised.clear()  # An error's traceback leads back to this list.
+
+
+def _let_finish(attempt: Attempt, scope: trio.CancelScope) -> None:
+    """The handler has had its say, which a cancel of the middleware would throw away."""
+    scope.shield = True
+    if attempt.stopped:
+        hurry(attempt)
+    elif attempt.deadline < math.inf:
+        scope.deadline = max(attempt.deadline, trio.current_time()) + _GRACE
+
+
+def hurry(attempt: Attempt) -> None:
+    """Bound the time left to the middleware of a stopped attempt whose handler has returned."""
+    if (scope := attempt.middleware_scope) and scope.shield:
+        scope.deadline = min(scope.deadline, trio.current_time() + _GRACE)
+
+
+def left_scope_open(error: RuntimeError) -> bool:
+    """Whether this is trio's complaint about that. If so, it is logged."""
+    if found := "ancel scope" in str(error):
+        logger.error("a handler left a cancel scope open, as a generator can: %s", error)
+    return found

@@ -1,0 +1,106 @@
+"""Reaching into a handler's thread: with trio's cancel, and with an exception at its timeout.
+
+This is the one file that uses private parts of trio's threads, and a test pins each of them.
+"""
+
+import ctypes
+import sys
+import threading
+from collections.abc import Callable
+from types import FrameType
+from typing import Any, NoReturn, Protocol
+
+import trio
+from trio._threads import PARENT_TASK_DATA
+
+from actors.client.waiting import current_job_var
+from actors.tasks.task import Task
+
+# An exception in the middle of these could leave a transaction open, or a job half recorded.
+_OWN_PACKAGES = tuple(f"actors.{name}." for name in ("client", "model", "store", "tasks", "worker"))
+
+
+class TimedOut(BaseException):
+    """Raised in a thread that is past its timeout. `except Exception` does not swallow it."""
+
+
+class _Stoppable(Protocol):
+    stopped: bool
+
+
+class Cancels:
+    """Where `trio.from_thread.check_cancelled` looks, for whichever job the thread is running."""
+
+    job: _Stoppable | None = None
+
+    def __getitem__(self, index: int) -> Callable[[], NoReturn] | None:
+        return raise_cancelled if self.job and self.job.stopped else None
+
+
+def raise_cancelled() -> NoReturn:
+    raise trio.Cancelled._create(source="explicit", reason="the job is to stop")
+
+
+def pass_for_trio_thread(token: trio.lowlevel.TrioToken) -> Cancels:
+    """Make `trio.from_thread` work in the calling thread, as if `to_thread` had started it."""
+    data: Any = PARENT_TASK_DATA
+    data.token, data.abandon_on_cancel, data.cancel_register = token, True, Cancels()
+    cancels: Cancels = data.cancel_register
+    return cancels
+
+
+class Interruptible:
+    """One call in a thread, which the event loop can end with `TimedOut`."""
+
+    def __init__(self) -> None:
+        self.was_interrupted = False
+        self._thread_id: int | None = None
+        self._lock = threading.Lock()
+
+    def run(self, function: Callable[[], Any]) -> Any:
+        self._thread_id = threading.get_ident()
+        try:
+            return function()
+        finally:
+            with self._lock:
+                self._thread_id = None
+
+    def interrupt(self, job: object) -> bool:
+        """Raise at the thread's next Python instruction. False, if that would be one of ours."""
+        with self._lock:
+            if self._thread_id is None or _in_own_code(sys._current_frames().get(self._thread_id)):
+                return False
+            self.was_interrupted = True
+            ctypes.pythonapi.PyThreadState_SetAsyncExc(
+                ctypes.c_ulong(self._thread_id), ctypes.py_object(TimedOut)
+            )
+        _abort_calls_into_trio(job)
+        return True
+
+
+def _in_own_code(frame: FrameType | None) -> bool:
+    """Whether any of our code runs inside the handler, or the handler does not run at all."""
+    handler_runs = False
+    while frame:
+        if frame.f_globals.get("__name__", "").startswith(_OWN_PACKAGES):
+            if frame.f_code.co_name == "call_handler":
+                return not handler_runs
+            if frame.f_code is not Task.__call__.__code__:  # That only passes a call on.
+                return True
+        handler_runs, frame = True, frame.f_back
+    return True
+
+
+def _abort_calls_into_trio(job: object) -> None:
+    """A thread inside `trio.from_thread.run` runs no instruction until that call has ended."""
+
+    def time_out() -> NoReturn:
+        raise TimedOut
+
+    # trio runs each such call as a system task, in a copy of the thread's context.
+    root = trio.lowlevel.current_root_task()
+    assert root
+    _, system_nursery, _ = root.child_nurseries
+    for task in system_nursery.child_tasks:
+        if task.context.get(current_job_var) is job and task._abort_func:
+            task._attempt_abort(time_out)

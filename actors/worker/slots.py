@@ -1,0 +1,140 @@
+"""The scheduler's record of which jobs the worker has, and so of how many more it may claim."""
+
+import itertools
+import math
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping, Sequence
+
+from actors.model.states import CRASH_LIMIT, SUSPECT_CRASHES
+from actors.model.work import Claim
+from actors.store.claim.awaited import Loan
+from actors.store.workers import Waits
+from actors.worker.messages import Awaiting
+
+_MOST_WAITS_PER_LENDER = 50
+
+
+class Slots:
+    """A job has a slot from its claim until its outcome is stored.
+
+    A handler that awaits another job lends its slot to that job, the borrower, which then takes
+    none of its own. If the handler stops waiting first, the borrower counts like any other job.
+    """
+
+    def __init__(self, concurrency: int, max_in_flight: Mapping[str, int], lease: float) -> None:
+        self.claims: set[Claim] = set()
+        self._concurrency = concurrency
+        self._max_in_flight = max_in_flight
+        self._in_flight: Counter[str] = Counter()
+        self._lease = lease
+        self._suspect: Claim | None = None
+        self._suspect_watched_until = -math.inf
+        self._waits: dict[Claim, dict[Awaiting, None]] = {}  # By lender, oldest first.
+        self._lender_of: dict[Claim, Claim] = {}  # By borrower.
+        self._last_borrower: dict[Claim, int] = {}  # By lender.
+
+    @property
+    def in_use(self) -> int:
+        return len(self.claims) - len(self._lender_of)
+
+    @property
+    def all_are_waiting(self) -> bool:
+        return len(self._waits) == len(self.claims)
+
+    def free(self, finishing: Collection[Claim]) -> int:
+        """How many jobs may be claimed in the transaction that finishes these."""
+        freed = len(finishing)
+        if self._lender_of:  # The slot of a loan stays with the other party.
+            lent = {*self._lender_of, *self._lender_of.values()}
+            freed -= sum(claim in lent for claim in finishing)
+        return max(0, self._concurrency - self.in_use + freed)
+
+    def local_capacity(self, finishing: Iterable[Claim]) -> dict[str, int]:
+        if not self._max_in_flight:
+            return {}
+        leaving = Counter(claim.origin.task for claim in finishing)
+        return {
+            task: most - self._in_flight[task] + leaving[task]
+            for task, most in self._max_in_flight.items()
+        }
+
+    def has_local_cap(self, claim: Claim) -> bool:
+        return claim.origin.task in self._max_in_flight or claim is self._suspect
+
+    def takes_suspect(self, finishing: Collection[Claim], now: float) -> bool:
+        """One suspect runs at a time, so that a crash shows which job caused it."""
+        if self._suspect not in self.claims or now > self._suspect_watched_until:
+            self._suspect = None
+        return self._suspect is None or self._suspect in finishing
+
+    def add(self, claims: Sequence[Claim], now: float) -> None:
+        self.claims.update(claims)
+        if self._max_in_flight:
+            self._in_flight.update(claim.origin.task for claim in claims)
+        if claims and (first := claims[0]).crashes >= SUSPECT_CRASHES:  # A suspect comes first.
+            # One that is a crash away from death is watched to its end, so that it is sure.
+            watch = math.inf if first.crashes >= CRASH_LIMIT - 1 else self._lease
+            self._suspect, self._suspect_watched_until = first, now + watch
+
+    def remove(self, claims: Collection[Claim]) -> None:
+        self.claims.difference_update(claims)
+        if self._max_in_flight:
+            self._in_flight.subtract(claim.origin.task for claim in claims)
+        for claim in claims if self._waits else ():
+            self._lender_of.pop(claim, None)
+            self._end_loans_of(claim)
+
+    def substitute(self, old: Claim, new: Claim) -> None:
+        """Put a claim that has been given its payload in the place of the one without."""
+        self.claims.remove(old)
+        self.claims.add(new)
+        if old is self._suspect:
+            self._suspect = new
+        if old in self._lender_of:
+            self._lender_of[new] = self._lender_of.pop(old)
+
+    # Loans
+
+    def begin_wait(self, wait: Awaiting) -> None:
+        if wait.lender in self.claims:
+            self._waits.setdefault(wait.lender, {})[wait] = None
+
+    def end_wait(self, wait: Awaiting) -> None:
+        waits = self._waits.get(wait.lender, {})
+        waits.pop(wait, None)
+        if not waits:
+            self._end_loans_of(wait.lender)
+
+    def loans_on_offer(self) -> dict[Claim, Loan]:
+        """The slots of the waiting handlers that no borrower has."""
+        lending = set(self._lender_of.values())
+        return {
+            lender: Loan(lender.id, _oldest(waits), self._last_borrower.get(lender, 0))
+            for lender, waits in self._waits.items()
+            if lender not in lending
+        }
+
+    def lend(self, lender: Claim, borrower: Claim) -> None:
+        if lender in self._waits:  # It may have stopped waiting during the claim.
+            self._lender_of[borrower], self._last_borrower[lender] = lender, borrower.id
+
+    def waits_of(self, lender_id: int, job_id: int) -> list[Awaiting]:
+        lenders = [each for each in self._waits if each.id == lender_id]
+        return [wait for each in lenders for wait in self._waits[each] if wait.job_id == job_id]
+
+    def waits(self) -> Waits:
+        awaited = {lender.id: _oldest(waits) for lender, waits in self._waits.items()}
+        return Waits(awaited, self._max_in_flight)
+
+    @property
+    def has_waits(self) -> bool:
+        return bool(self._waits)
+
+    def _end_loans_of(self, lender: Claim) -> None:
+        self._waits.pop(lender, None)
+        if self._last_borrower.pop(lender, 0):
+            self._lender_of = {b: each for b, each in self._lender_of.items() if each is not lender}
+
+
+def _oldest(waits: Iterable[Awaiting]) -> list[int]:
+    return [wait.job_id for wait in itertools.islice(waits, _MOST_WAITS_PER_LENDER)]
