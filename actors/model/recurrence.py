@@ -1,8 +1,9 @@
 """When a schedule ticks. Each kind's `str` is stored, to tell when a schedule has changed."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import datetime, timedelta
 from zoneinfo import ZoneInfo
 
 from cronsim import CronSim, CronSimError
@@ -62,11 +63,28 @@ class Cron:
         return f"{self.expression} in {self.zone}"
 
     def first_after(self, now: float) -> float:
+        minute, hour = self.expression.split()[-5:-3]
+        repeats = minute.startswith("*") or hour.startswith("*")
+        ticks = self._repeating_ticks(now) if repeats else self._fixed_ticks(now)
+        return next((tick for tick in ticks if tick > now), math.inf)
+
+    def _repeating_ticks(self, now: float) -> Iterator[float]:
+        """Each instant at which the clock matches: none in a gap, and both passes of an hour."""
         start = datetime.fromtimestamp(now, self.zone)
         if start.fold:
             start = datetime.fromtimestamp(now - _LOOK_BACK, self.zone)
-        ticks = (tick.timestamp() for tick in CronSim(self.expression, start))
-        return next((tick for tick in ticks if tick > now), math.inf)
+        return (tick.timestamp() for tick in CronSim(self.expression, start))
+
+    def _fixed_ticks(self, now: float) -> Iterator[float]:
+        """Each time of day once: on its first pass, or as the gap that skips it ends."""
+        # cronsim has this rule only for five fields, so it is given times without a zone.
+        for tick in CronSim(self.expression, self._wall_clock(now)):
+            while self._wall_clock(instant := tick.replace(tzinfo=self.zone).timestamp()) != tick:
+                tick = tick.replace(second=0) + timedelta(minutes=1)
+            yield instant
+
+    def _wall_clock(self, instant: float) -> datetime:
+        return datetime.fromtimestamp(instant, self.zone).replace(tzinfo=None, fold=0)
 
     def advance(self, due: float, now: float) -> tuple[float, float]:
         """The latest tick from `due` to `now`, and the one after it."""
