@@ -1,7 +1,10 @@
 """Finding what storing a value would change.
 
-`==` is not enough. It takes `1` for `True`, an `OrderedDict` for a `dict` and one time zone for
-another, and it skips the fields that a class leaves out of its comparison.
+`==` is not enough. It takes one time zone for another, and it skips the fields that a class leaves
+out of its comparison. So values are compared part by part.
+
+A part may arrive as an equal one of another class, as a `StrEnum` member arrives as a `str`. That
+is no loss: it is read as the class that its annotation promises, and code can rely on no more.
 """
 
 import dataclasses
@@ -37,9 +40,9 @@ class _Missing:
 MISSING = _Missing()
 
 
-def find_change(sent: Any, received: Any) -> Change | None:
-    """The first difference that a handler could notice, if there is one."""
-    return _compare(sent, received, set())
+def find_change(sent: Any, received: Any, *, exact: bool = False) -> Change | None:
+    """The first part that loses data, if any does. With `exact`, a change of class counts too."""
+    return _compare(sent, received, exact, set())
 
 
 def is_model(value: Any) -> bool:
@@ -79,13 +82,15 @@ def fields_of(value: Any) -> dict[str, Any] | None:
     return declared
 
 
-def _compare(sent: Any, received: Any, seen: set[tuple[int, int]]) -> Change | None:
+def _compare(sent: Any, received: Any, exact: bool, seen: set[tuple[int, int]]) -> Change | None:
     if sent is received:
         return None
     kind: type = type(sent)
     their_kind: type = type(received)
     if kind is not their_kind:
-        return Change("", sent, received)
+        if exact or not _equal(sent, received):
+            return Change("", sent, received)
+        return _compare_parts(sent, received, exact, seen)
     if kind in _PRIMITIVES:
         return None if sent == received else Change("", sent, received)
     if kind in (list, dict, tuple) and _same_plain_data(sent, received):
@@ -94,7 +99,19 @@ def _compare(sent: Any, received: Any, seen: set[tuple[int, int]]) -> Change | N
         return None
     if _keeps_fields_in_dict(kind) and _same_plain_data(vars(sent), vars(received)):
         return None
+    return _compare_parts(sent, received, exact, seen)
 
+
+def _equal(sent: Any, received: Any) -> bool:
+    try:
+        return bool(sent == received)
+    except (ValueError, ArithmeticError):  # Arrays and signalling NaNs refuse to say.
+        return False
+
+
+def _compare_parts(
+    sent: Any, received: Any, exact: bool, seen: set[tuple[int, int]]
+) -> Change | None:
     parts = _parts(sent, received)
     if parts is None:
         return None if _same_whole(sent, received) else Change("", sent, received)
@@ -104,7 +121,7 @@ def _compare(sent: Any, received: Any, seen: set[tuple[int, int]]) -> Change | N
         return None
     seen.add(pair)
     for step, key, ours, theirs in parts:
-        if change := _compare(ours, theirs, seen):
+        if change := _compare(ours, theirs, exact, seen):
             return change._replace(path=step.format(key) + change.path)
     seen.remove(pair)
     return None
@@ -134,10 +151,10 @@ _Parts = Iterator[tuple[str, Any, Any, Any]]
 
 
 def _parts(sent: Any, received: Any) -> _Parts | None:
-    """The matching parts of two values of one type. None if they are compared whole."""
+    """The matching parts of two values. None if they are compared whole."""
     if (fields := fields_of(sent)) is not None:
         return _record_parts(sent, received, fields)
-    if isinstance(sent, list | tuple | deque | set | frozenset | Mapping):
+    if isinstance(received, list | tuple | deque | set | frozenset | Mapping):
         return _collection_parts(sent, received)
     return None
 
@@ -152,11 +169,11 @@ def _record_parts(sent: Any, received: Any, ours: dict[str, Any]) -> _Parts:
 
 def _collection_parts(sent: Any, received: Any) -> _Parts:
     yield ".{}", "__len__()", len(sent), len(received)
-    if isinstance(sent, deque):
+    if isinstance(sent, deque) and isinstance(received, deque):
         yield ".{}", "maxlen", sent.maxlen, received.maxlen
-    if isinstance(sent, defaultdict):
+    if isinstance(sent, defaultdict) and isinstance(received, defaultdict):
         yield ".{}", "default_factory", sent.default_factory, received.default_factory
-    if isinstance(sent, list | tuple | deque):
+    if isinstance(received, list | tuple | deque):
         for index, pair in enumerate(zip(sent, received, strict=True)):
             yield "[{}]", index, *pair
         return
@@ -169,10 +186,10 @@ def _collection_parts(sent: Any, received: Any) -> _Parts:
 
 
 def _same_whole(sent: Any, received: Any) -> bool:
-    if isinstance(sent, float | Decimal):
-        return str(sent) == str(received)  # Covers NaN, the sign of zero and trailing zeros.
     if isinstance(sent, datetime | time):
         return _clock_reading(sent) == _clock_reading(received)
+    if isinstance(sent, float | Decimal) and type(sent) is type(received):
+        return str(sent) == str(received)  # Covers NaN, the sign of zero and trailing zeros.
     try:
         if sent == received:
             return True

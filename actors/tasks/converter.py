@@ -416,10 +416,13 @@ def _union_writer(kind: Any, converter: cattrs.Converter) -> Hook:
     def write(value: Any) -> Any:
         if type(value) in _PRIMITIVES and type(value) in members:
             return value
-        for data in forms(value):
-            with contextlib.suppress(Exception):
-                if find_change(value, converter.structure(_as_json(data), kind)) is None:
-                    return data
+        # Keep the value's own class if a member allows it, as `str | Colour` does for a Colour.
+        for exact in (True, False):
+            for data in forms(value):
+                with contextlib.suppress(Exception):
+                    copy = converter.structure(_as_json(data), kind)
+                    if find_change(value, copy, exact=exact) is None:
+                        return data
         return converter.unstructure(value)  # The codec says what is wrong with it.
 
     return write

@@ -61,11 +61,12 @@ def write_model(model: Any) -> Any:
     if not _has_aliases(model.__class__) and not (notes and _minds_extra_keys(model)):
         return _with_notes(_dump(model), notes)
     readable = []
-    for data in _forms(model, notes):
-        with contextlib.suppress(ValueError, LookupError):
-            if find_change(model, read_model(data, type(model))) is None:
-                return data
-            readable.append(data)
+    for exact in (True, False):
+        for data in _forms(model, notes):
+            with contextlib.suppress(ValueError, LookupError):
+                if find_change(model, read_model(data, type(model)), exact=exact) is None:
+                    return data
+                readable.append(data)
     return readable[-1] if readable else _dump(model)
 
 
@@ -211,6 +212,6 @@ def _restore_fields(model: Any, notes: dict[str, Any]) -> None:
         if (
             not validated
             and field.default == values[name]
-            and find_change(field.default, values[name])
+            and find_change(field.default, values[name], exact=True)
         ):
             values[name] = copy.deepcopy(field.default)

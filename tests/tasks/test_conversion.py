@@ -13,6 +13,7 @@ from fractions import Fraction
 from functools import cached_property
 from ipaddress import IPv4Address, IPv4Interface
 from pathlib import Path
+from types import MappingProxyType
 from typing import Annotated, Any, Generic, Literal, NamedTuple, NewType, TypedDict, TypeVar
 from uuid import UUID, uuid4
 from zoneinfo import ZoneInfo
@@ -22,6 +23,8 @@ import cattrs
 import cattrs.strategies
 import pydantic
 import pytest
+from django.db.models import IntegerChoices, TextChoices
+from django.utils.safestring import SafeString
 from typing_extensions import TypeAliasType
 
 import actors
@@ -148,6 +151,22 @@ class Mode(enum.StrEnum):
     FAST = "fast"
 
 
+class Size(TextChoices):
+    SMALL = "s", "Small"
+
+
+class Stars(IntegerChoices):
+    ONE = 1, "Poor"
+
+
+class Ratio(float, enum.Enum):
+    HALF = 0.5
+
+
+class Moment(datetime):
+    pass
+
+
 class Loose(pydantic.BaseModel, use_enum_values=True):
     total: float = 0
     weights: dict[str, float] = {"a": 1}
@@ -240,6 +259,8 @@ KEPT = [
     (list[bytes | str], [b"abc", "abcd"]),
     (date | datetime, datetime(2030, 1, 1)),
     (Colour | str, Colour.RED),
+    (str | Mode, Mode.FAST),
+    (list[int | Level], [3, Level.HIGH]),
     (Blank | Dated, Dated(on=date(2030, 1, 1))),
     (Point | Tree, Tree("t")),
     (list[float], [math.nan, 1e308]),
@@ -322,6 +343,44 @@ async def test_a_value_survives_as_argument_and_as_result(memory, kind, value):
         assert repr(received[0]) == repr(returned) == repr(value)
 
 
+AS_ANNOTATED = [
+    (str, Mode.FAST, "fast"),
+    (str, Size.SMALL, "s"),
+    (str | None, SafeString("<b>"), "<b>"),
+    (Path | str, SafeString("a"), "a"),
+    (int, Level.HIGH, 3),
+    (int, Stars.ONE, 1),
+    (float, Ratio.HALF, 0.5),
+    (UNANNOTATED, Size.SMALL, "s"),
+    (list, [[Mode.FAST, Level.HIGH]], [["fast", 3]]),
+    (Any, {"a": [OrderedDict(a=1), Counter("b")]}, {"a": [{"a": 1}, {"b": 1}]}),
+    (dict[str, int], {Mode.FAST: 1}, {"fast": 1}),
+    (dict[str, int], defaultdict(lambda: 7, a=1), {"a": 1}),
+    (Mapping[str, int], MappingProxyType({"a": 1}), {"a": 1}),
+    (set[int], frozenset({Level.HIGH}), {3}),
+    (set[str], {"a": 1}.keys(), {"a"}),
+    (tuple[str, date], Pair("a", date.min), ("a", date.min)),
+    (tuple[str, date] | str, Pair("a", date.min), ("a", date.min)),
+    (datetime, Moment(2030, 1, 2, tzinfo=HELSINKI), datetime(2030, 1, 2, tzinfo=HELSINKI)),
+    (Point, Point(Level.HIGH), Point(3)),
+    (Agenda, Agenda(anything=Level.HIGH), Agenda(anything=3)),
+]
+
+
+@pytest.mark.parametrize(("kind", "value", "plain"), AS_ANNOTATED, ids=range(len(AS_ANNOTATED)))
+async def test_an_equal_value_of_another_class_arrives_as_annotated(memory, kind, value, plain):
+    received = []
+
+    @actors.task
+    async def produce() -> Any if kind is UNANNOTATED else kind:
+        return value
+
+    await run(memory, echo(kind, received).bind(value))
+    returned = await run(memory, produce.bind())
+    assert [type(received[0]), type(returned)] == [type(plain)] * 2
+    assert repr(received[0]) == repr(returned) == repr(plain)
+
+
 LOOP: list[Any] = []
 LOOP.append(LOOP)
 
@@ -368,14 +427,11 @@ REFUSED = [
     (UNANNOTATED, print),
     (Any, nested(101)),
     (Any, LOOP),
-    (Any, {"a": [OrderedDict(a=1)]}),
-    (Any, [Level.HIGH]),
-    (str, Mode.FAST),
-    (dict[str, int], {Mode.FAST: 1}),
-    (set[int], {Level.HIGH}),
-    (set[int], frozenset({1})),
-    (tuple[str, date], Pair("a", date(2030, 1, 2))),
-    (dict[str, int], defaultdict(lambda: 7)),
+    (str, Colour.RED),
+    (tuple[str, Counted], Pair("a", changed(Counted("a"), hits=3))),
+    (Mapping[str, Counted], MappingProxyType({"a": changed(Counted("a"), hits=3)})),
+    (defaultdict[str, int], defaultdict(lambda: 7)),
+    (datetime, Moment(2030, 1, 2, tzinfo=Seasons())),
     (deque[int], deque([1], maxlen=3)),
     (datetime, datetime(2030, 1, 2, tzinfo=Seasons())),
     (Counted, changed(Counted("a"), hits=3)),
@@ -383,7 +439,6 @@ REFUSED = [
     (list[Twin], [Twin(1), changed(Twin(2), undeclared=1)]),
     (Tracked, changed(Tracked(), hits=3)),
     (Agenda, changed(Agenda(), _cursor=3)),
-    (Agenda, Agenda(anything=Level.HIGH)),
     (pydantic.HttpUrl, "https://example.com/a"),
 ]
 
@@ -504,7 +559,7 @@ async def test_a_converter_adds_types_and_stays_strict():
 
 @pytest.mark.parametrize(
     ("kind", "value"),
-    [(int, "1"), (None, 1), (Any, object()), (str, "x" * 2**23), (int, Level.HIGH)],
+    [(int, "1"), (None, 1), (Any, object()), (str, "x" * 2**23), (Point, NamedPoint(1))],
     ids=["wrong type", "not none", "no json", "too large", "subclass"],
 )
 async def test_a_result_that_cannot_be_stored_is_not_retried(memory, kind, value):
