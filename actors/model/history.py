@@ -43,11 +43,7 @@ def describe(error: BaseException, cause: BaseException | None = None) -> Failur
 
 def _traceback(error: BaseException, summary: str) -> str:
     entry = error.__traceback__
-    while entry and entry.tb_frame.f_globals.get("__package__") in (
-        "actors.worker",
-        "actors.worker.handlers",
-        "outcome",
-    ):
+    while entry and entry.tb_frame.f_globals.get("__package__") in _RUNNERS:
         entry = entry.tb_next
     chained = error.__cause__ or error.__context__ or hasattr(error, "__notes__")
     if chained or isinstance(error, (BaseExceptionGroup, SyntaxError)):

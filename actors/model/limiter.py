@@ -93,22 +93,24 @@ class Limiter:
             # A rate that was raised must not go on paying the debts of the old one.
             most = usage.last_start + bucket.tolerance + bucket.interval
             usage.rate_full_at = min(usage.rate_full_at, most)
-            capacity = bucket.room(usage.rate_full_at, now)
-            spent = bucket.spend(usage.rate_full_at, now, capacity)
-            self._narrow(capacity, HoldReason.RATE, bucket.opens_at(spent))
+            tokens = bucket.room(usage.rate_full_at, now)
+            spent = bucket.spend(usage.rate_full_at, now, tokens)
+            self._narrow(tokens, HoldReason.RATE, bucket.opens_at(spent))
 
     @classmethod
     def with_capacity(cls, scope: Scope, capacity: int) -> "Limiter":
-        """One that only counts down, for a cap that a worker keeps by itself."""
+        """A limiter that admits `capacity` jobs, for a cap that a worker keeps by itself."""
         return cls(scope, Limits(cap=MAX_COUNT), Usage(), 0.0, running=MAX_COUNT - capacity)
 
     def _narrow(self, capacity: int, reason: HoldReason, until: float = math.inf) -> None:
+        """Apply one limit. The first to leave no capacity stays the reason."""
         if capacity < self.capacity and self.capacity:
-            self.capacity, self.reason, self.until = capacity if capacity > 0 else 0, reason, until
+            self.capacity = capacity if capacity > 0 else 0
+            self.reason, self.until = reason, until
 
     @property
     def opens_at(self) -> float:
-        """It is closed until then. One that waits for a job to end may open at any moment."""
+        """No job can start before this. If a job's end would make room, that may be now."""
         timed = self.until < math.inf or self.reason is HoldReason.PAUSE
         return self.until if self.capacity <= 0 and timed else self.now
 
