@@ -1,76 +1,22 @@
 """Policies: how tasks retry, what limits them, how queues are served and what is kept."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, fields
+from collections.abc import Callable
+from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, Literal, NoReturn
+from typing import Any, Literal
 
 from actors.backoff import full_jitter
 from actors.model import validation
-from actors.model.errors import ConfigError
 from actors.model.rates import Rate, rate
-from actors.model.validation import Duration
-
-Check = Callable[[str, Any], Any]
-
-
-def option(default: Any, check: Check) -> Any:
-    """A field of a `Checked` dataclass. `check(name, value)` returns the value to keep."""
-    return field(default=default, metadata={"check": check})
-
-
-class Checked:
-    """A frozen dataclass whose fields carry their own checks."""
-
-    def __post_init__(self) -> None:
-        for each in fields(self):  # type: ignore[arg-type]
-            checked = each.metadata["check"](each.name, getattr(self, each.name))
-            object.__setattr__(self, each.name, checked)
-
-
-def optional(check: Check) -> Check:
-    return lambda name, value: None if value is None else check(name, value)
-
-
-def instance_of(kind: type) -> Check:
-    def check(name: str, value: object) -> object:
-        if not isinstance(value, kind):
-            validation.refuse(name, value, f"give an actors.{kind.__name__}(...)")
-        return value
-
-    return check
-
-
-def at_least_one(name: str, value: object) -> int:
-    return validation.integer(name, value, least=1)
-
-
-def positive_seconds(name: str, value: object) -> float:
-    return validation.seconds(name, value, positive=True)
-
-
-def priority(name: str, value: object) -> int:
-    return validation.integer(name, value, least=-validation.MAX_COUNT)
-
-
-def _exception_types(name: str, value: Any) -> tuple[type[BaseException], ...]:
-    kinds = tuple(value) if isinstance(value, tuple | list) else (value,)
-    if not all(isinstance(kind, type) and issubclass(kind, BaseException) for kind in kinds):
-        validation.refuse(name, value, "give a tuple of exception classes")
-    return kinds
-
-
-def _function(name: str, value: object) -> object:
-    if not callable(value):
-        validation.refuse(name, value, "give a function")
-    return value
-
-
-def _order(name: str, value: object) -> object:
-    if value not in ("fifo", "lifo"):
-        validation.refuse(name, value, 'it must be "fifo" or "lifo"')
-    return value
-
+from actors.model.validation import (
+    Checked,
+    Duration,
+    at_least_one,
+    instance_of,
+    option,
+    optional,
+    positive_seconds,
+)
 
 _cap = optional(validation.integer)
 
@@ -83,8 +29,8 @@ class Retry(Checked):
     base: Duration = option(1.0, validation.seconds)
     cap: Duration = option(300.0, validation.seconds)
     retry_after_cap: Duration = option(3600.0, validation.seconds)
-    on: tuple[type[BaseException], ...] = option((Exception,), _exception_types)
-    never_on: tuple[type[BaseException], ...] = option((), _exception_types)
+    on: tuple[type[BaseException], ...] = option((Exception,), validation.exception_types)
+    never_on: tuple[type[BaseException], ...] = option((), validation.exception_types)
 
     def covers(self, error: BaseException) -> bool:
         return isinstance(error, self.on) and not isinstance(error, self.never_on)
@@ -155,7 +101,7 @@ class TaskPolicy(Checked):
 
     name: str = option("", validation.name)
     queue: str = option("default", validation.name)
-    priority: int = option(0, priority)
+    priority: int = option(0, validation.priority)
     timeout: float | None = option(None, optional(positive_seconds))
     retry: Retry = option(Retry(), instance_of(Retry))
     rate_limit: Rate | None = option(None, rate)
@@ -166,8 +112,8 @@ class TaskPolicy(Checked):
     rate_limit_per_key: Rate | None = option(None, rate)
     max_concurrent_per_key: int | None = option(None, _cap)
     retry_budget_per_key: Rate | None = option(None, rate)
-    finalize: Callable[..., Any] | None = option(None, optional(_function))
-    abort: Callable[..., Any] | None = option(None, optional(_function))
+    finalize: Callable[..., Any] | None = option(None, optional(validation.function))
+    abort: Callable[..., Any] | None = option(None, optional(validation.function))
     fail_fast: bool = option(True, validation.flag)
 
     def shared(self) -> SharedPolicy:
@@ -190,19 +136,21 @@ class TaskPolicy(Checked):
 
 @dataclass(frozen=True, kw_only=True)
 class QueuePolicy:
-    """Limits and order for one queue. `open_worker` checks it, since only there has it a name."""
+    """Limits and order for one queue. `open_worker` checks it, so that an error names the queue."""
 
-    rate_limit: Rate | str | None = None
-    max_concurrent: int | None = None
-    order: Literal["fifo", "lifo"] = "fifo"
-    weight: int = 1
+    rate_limit: Rate | str | None = option(None, rate)
+    max_concurrent: int | None = option(None, _cap)
+    order: Literal["fifo", "lifo"] = option(
+        "fifo", lambda name, value: validation.either(name, value, "fifo", "lifo")
+    )
+    weight: int = option(1, at_least_one)
 
     def shared(self) -> SharedPolicy:
-        cap = _cap("max_concurrent", self.max_concurrent) or 0
+        checked = validation.check_fields(self)
         return SharedPolicy(
-            Limits(rate("rate_limit", self.rate_limit), cap),
-            lifo=_order("order", self.order) == "lifo",
-            weight=at_least_one("weight", self.weight),
+            Limits(checked["rate_limit"], checked["max_concurrent"] or 0),
+            lifo=checked["order"] == "lifo",
+            weight=checked["weight"],
         )
 
 
@@ -221,13 +169,3 @@ class Retention(Checked):
     def min_age_seconds(self) -> float:
         assert isinstance(self.min_age, timedelta)
         return self.min_age.total_seconds()
-
-
-def build(kind: Any, options: Mapping[str, Any]) -> Any:
-    """`kind(**options)`, with the nearest right name for a misspelt one."""
-    validation.refuse_unknown(options, (each.name for each in fields(kind)))
-    return kind(**options)
-
-
-def blame(owner: str, error: ConfigError) -> NoReturn:
-    raise ConfigError(f"{owner}: {error}") from None

@@ -1,16 +1,26 @@
-"""Checks for the plain values that options take, and the stated size limits."""
+"""How options are checked, and the stated size limits.
+
+A check is a function of an option's name and value. It returns the value to keep, or raises
+`ConfigError`. A set of options is a dataclass whose fields name their checks:
+
+    @dataclass(frozen=True)
+    class Breaker(Checked):
+        probes: int = option(1, at_least_one)
+"""
 
 import difflib
 import math
 import re
 import reprlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import field, fields
 from datetime import datetime, timedelta
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from actors.model.errors import ConfigError
 
 Duration = float | timedelta
+Check = Callable[[str, Any], Any]
 
 MAX_PAYLOAD_BYTES = 8 * 2**20
 MAX_NESTING = 100
@@ -24,6 +34,40 @@ MAX_ID = 2**63 - 1
 _UNSTORABLE = re.compile("[\0\ud800-\udfff]")
 _short = reprlib.Repr()
 _short.maxstring = _short.maxother = 80
+
+
+def option(default: Any, check: Check) -> Any:
+    """A dataclass field that names its check."""
+    return field(default=default, metadata={"check": check})
+
+
+def checks_of(kind: Any) -> dict[str, Check]:
+    """The check of each option that a dataclass declares."""
+    return {each.name: each.metadata["check"] for each in fields(kind)}
+
+
+def check_fields(options: object) -> dict[str, Any]:
+    """The value to keep for each field of a dataclass."""
+    return {key: check(key, getattr(options, key)) for key, check in checks_of(options).items()}
+
+
+class Checked:
+    """A frozen dataclass of options that are checked as it is made."""
+
+    def __post_init__(self) -> None:
+        for key, value in check_fields(self).items():
+            object.__setattr__(self, key, value)
+
+
+def build(kind: Any, options: Mapping[str, Any]) -> Any:
+    """`kind(**options)`, with the nearest right name for a misspelt one."""
+    refuse_unknown(options, checks_of(kind))
+    return kind(**options)
+
+
+def blame(owner: str, error: ConfigError) -> NoReturn:
+    """Raise `error` again, saying whose option it was."""
+    raise ConfigError(f"{owner}: {error}") from None
 
 
 def brief(value: object) -> str:
@@ -46,6 +90,38 @@ def refuse_unknown(given: Iterable[str], known: Iterable[str], what: str = "opti
             raise ConfigError(f"unknown {what} {brief(name)}; {advice}")
 
 
+def optional(check: Check) -> Check:
+    return lambda option, value: None if value is None else check(option, value)
+
+
+def instance_of(kind: type) -> Check:
+    def check(option: str, value: object) -> object:
+        if not isinstance(value, kind):
+            refuse(option, value, f"give an actors.{kind.__name__}(...)")
+        return value
+
+    return check
+
+
+def either(option: str, value: object, first: str, second: str) -> object:
+    if value not in (first, second):
+        refuse(option, value, f'it must be "{first}" or "{second}"')
+    return value
+
+
+def function(option: str, value: object) -> object:
+    if not callable(value):
+        refuse(option, value, "give a function")
+    return value
+
+
+def exception_types(option: str, value: Any) -> tuple[type[BaseException], ...]:
+    kinds = tuple(value) if isinstance(value, tuple | list) else (value,)
+    if not all(isinstance(kind, type) and issubclass(kind, BaseException) for kind in kinds):
+        refuse(option, value, "give a tuple of exception classes")
+    return kinds
+
+
 def seconds(option: str, value: object, *, positive: bool = False) -> float:
     number = value.total_seconds() if isinstance(value, timedelta) else value
     if isinstance(number, bool) or not isinstance(number, int | float):
@@ -54,6 +130,10 @@ def seconds(option: str, value: object, *, positive: bool = False) -> float:
         least = "more than zero" if positive else "zero or more"
         refuse(option, value, f"it must be {least}, and at most 100 years")
     return float(number)
+
+
+def positive_seconds(option: str, value: object) -> float:
+    return seconds(option, value, positive=True)
 
 
 def patience(option: str, value: object) -> float:
@@ -73,6 +153,14 @@ def integer(option: str, value: object, least: int = 0, most: int = MAX_COUNT) -
     if isinstance(value, bool) or not isinstance(value, int) or not least <= value <= most:
         refuse(option, value, f"it must be a whole number from {least} to {most}")
     return int(value)
+
+
+def at_least_one(option: str, value: object) -> int:
+    return integer(option, value, least=1)
+
+
+def priority(option: str, value: object) -> int:
+    return integer(option, value, least=-MAX_COUNT)
 
 
 def flag(option: str, value: object) -> bool:

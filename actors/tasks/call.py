@@ -5,18 +5,17 @@ from collections.abc import Callable, Iterable, Mapping
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, Generic, Literal, Protocol, TypedDict, TypeVar, Unpack
 
-from actors.model import policy, validation
+from actors.model import validation
 from actors.model.errors import ConfigError
 from actors.model.validation import Duration
 from actors.model.work import Entry, NewJob, Placement
+from actors.tasks.call_options import PLACES, write_headers
 from actors.tasks.codec import DEFAULT_CODEC, Codec
 
 if TYPE_CHECKING:
     from actors.tasks.task import AnyTask
 
 R_co = TypeVar("R_co", covariant=True)
-
-_MAX_HEADERS_BYTES = 16_384
 
 
 class HasId(Protocol):
@@ -37,48 +36,6 @@ class CallOptions(TypedDict, total=False):
     on_duplicate: Literal["keep", "replace"]
     depends_on: "Iterable[HasId | int | Call[Any]]"
     headers: Mapping[str, str]
-
-
-def _key(option: str, value: object) -> str | None:
-    return None if value is None else validation.name(option, value, validation.MAX_KEY_BYTES)
-
-
-def _replaces(option: str, value: object) -> bool:
-    if value not in ("keep", "replace"):
-        validation.refuse(option, value, 'it must be "keep" or "replace"')
-    return value == "replace"
-
-
-def write_headers(option: str, value: object) -> str | None:
-    if not isinstance(value, Mapping) or not all(
-        isinstance(part, str) for pair in value.items() for part in pair
-    ):
-        validation.refuse(option, value, "give a mapping of strings to strings")
-    text = json.dumps(dict(value))
-    if len(text) > _MAX_HEADERS_BYTES:
-        validation.refuse(
-            option, value, f"they must take at most {_MAX_HEADERS_BYTES} bytes as JSON"
-        )
-    return text if value else None
-
-
-# For each option, its place in a Placement and the check that gives the value to put there.
-_OPTIONS: dict[str, tuple[int, policy.Check]] = {
-    option: (Placement._fields.index(field), check)
-    for option, field, check in (
-        ("queue", "queue", validation.name),
-        ("priority", "rank", lambda name, value: -policy.priority(name, value)),
-        ("timeout", "timeout", policy.optional(policy.positive_seconds)),
-        ("fail_fast", "fail_fast", lambda name, value: int(validation.flag(name, value))),
-        ("delay", "delay", policy.optional(validation.seconds)),
-        ("run_at", "run_at", policy.optional(validation.instant)),
-        ("expires_in", "expires_in", policy.optional(policy.positive_seconds)),
-        ("key", "key", lambda name, value: _key(name, value) or ""),
-        ("unique_key", "unique_key", _key),
-        ("on_duplicate", "replace", _replaces),
-        ("headers", "headers", write_headers),
-    )
-}
 
 
 class Call(Generic[R_co]):
@@ -109,8 +66,8 @@ class Call(Generic[R_co]):
         depends_on = self._depends_on
         try:
             for name, value in options.items():
-                if name in _OPTIONS:
-                    place, check = _OPTIONS[name]
+                if name in PLACES:
+                    place, check = PLACES[name]
                     parts[place] = check(name, value)
                 elif name == "depends_on":
                     depends_on = _dependencies(value)
@@ -120,7 +77,7 @@ class Call(Generic[R_co]):
             if placement.delay is not None and placement.run_at is not None:
                 raise ConfigError("give delay or run_at, not both")
         except ConfigError as error:
-            policy.blame(f"task {self.task.name!r}", error)
+            validation.blame(f"task {self.task.name!r}", error)
         return Call(self.task, placement, self._arguments, self._bound, depends_on)
 
 

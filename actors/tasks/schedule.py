@@ -6,9 +6,8 @@ from zoneinfo import ZoneInfo, ZoneInfoNotFoundError, available_timezones
 
 from actors.model import validation
 from actors.model.errors import ConfigError
-from actors.model.policy import blame, positive_seconds
 from actors.model.recurrence import Cron, Interval
-from actors.model.validation import Duration
+from actors.model.validation import Duration, blame, positive_seconds
 from actors.tasks.call import Call
 
 

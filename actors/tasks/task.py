@@ -22,9 +22,9 @@ import cattrs
 
 from actors.model import validation
 from actors.model.errors import ConfigError
-from actors.model.policy import Breaker, Retry, TaskPolicy, blame, build
+from actors.model.policy import Breaker, Retry, TaskPolicy
 from actors.model.rates import Rate
-from actors.model.validation import Duration
+from actors.model.validation import Duration, blame, build
 from actors.model.work import Placement
 from actors.tasks.annotations import annotations_of, signature_of
 from actors.tasks.call import Call

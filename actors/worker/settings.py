@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any, TypedDict
 from actors.model import validation
 from actors.model.errors import ConfigError
 from actors.model.limiter import Scope
-from actors.model.policy import (
+from actors.model.policy import QueuePolicy, Retention, SharedPolicy
+from actors.model.pressure import PressureSource
+from actors.model.validation import (
     Check,
     Checked,
-    QueuePolicy,
-    Retention,
-    SharedPolicy,
+    Duration,
     at_least_one,
     blame,
     instance_of,
@@ -21,8 +21,6 @@ from actors.model.policy import (
     optional,
     positive_seconds,
 )
-from actors.model.pressure import PressureSource
-from actors.model.validation import Duration
 from actors.tasks.schedule import Schedule
 from actors.tasks.task import AnyTask, Task
 

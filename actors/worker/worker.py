@@ -10,7 +10,7 @@ from trio.lowlevel import enable_ki_protection
 from actors.client import Client
 from actors.concurrency import unwrapped_nursery
 from actors.model.errors import ConfigError
-from actors.model.policy import build
+from actors.model.validation import build
 from actors.tasks.task import AnyTask
 from actors.worker.settings import Settings, WorkerOptions, index_tasks
 from actors.worker.wiring import Runtime
