@@ -111,7 +111,7 @@ class Client:
         jobs = prepare(calls, self._codec, self._headers)
         if connection is not None:
             work = functools.partial(enqueue, jobs=jobs, max_pending=self._max_pending)
-            return callers.run_async(self._store.driver.dialect, connection, work)
+            return callers.run_in_trio(self._store, connection, work)
         # Dependencies name entries by their place, so such a batch cannot be joined with others.
         if any(map(_needs, jobs)):
             return self._store.write(enqueue, jobs, self._max_pending)

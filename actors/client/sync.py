@@ -1,4 +1,4 @@
-"""Enqueueing from code that has no event loop."""
+"""Enqueueing in a caller's transaction, with no client."""
 
 import functools
 from collections.abc import Iterable
@@ -23,12 +23,32 @@ def enqueue_on(
     schema: str | None = None,
     headers: Headers | None = None,
 ) -> list[int]:
-    """Store calls in the transaction of a sqlite3 or psycopg connection, and return their ids.
+    """Store calls in the transaction of a connection or session, and return their ids.
 
-    This blocks, and needs no event loop. The jobs exist once that transaction commits.
+    It takes a connection of sqlite3, psycopg or psycopg2, SQLAlchemy's `Session` or `Connection`,
+    or `django.db.connection`. This blocks. The jobs exist once that transaction commits.
     """
     jobs = prepare(list_calls(calls), _cached_codec(converter), check_headers(headers))
     if not jobs:
         return []
     ids = callers.run(connection, check_schema(schema), functools.partial(enqueue, jobs=jobs))
     return list(map(int, ids))
+
+
+async def enqueue_on_async(
+    connection: Any,
+    calls: Iterable[Call[Any]],
+    converter: cattrs.Converter | None = None,
+    schema: str | None = None,
+    headers: Headers | None = None,
+) -> list[int]:
+    """Store calls in the transaction of an asyncio connection or session, and return their ids.
+
+    It takes a connection of aiosqlite, asyncpg or async psycopg, or SQLAlchemy's `AsyncSession`
+    or `AsyncConnection`. If this is cancelled, nothing was stored.
+    """
+    jobs = prepare(list_calls(calls), _cached_codec(converter), check_headers(headers))
+    if not jobs:
+        return []
+    work = functools.partial(enqueue, jobs=jobs)
+    return list(map(int, await callers.run_async(connection, check_schema(schema), work)))

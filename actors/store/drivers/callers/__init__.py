@@ -1,0 +1,16 @@
+"""Running an operation inside a caller's own transaction, on the caller's own connection.
+
+`libraries.py` picks an `Adapter` for the object that the caller holds, from `sqlite.py`,
+`postgres.py` or `frameworks.py`. `request.py` runs the operation through it, in a savepoint, so
+that a failure leaves the transaction as it was. `entry.py` has a way in for each calling style.
+"""
+
+from actors.store.drivers.callers.entry import (
+    run,
+    run_async,
+    run_for_client,
+    run_for_client_async,
+    run_in_trio,
+)
+
+__all__ = ["run", "run_async", "run_for_client", "run_for_client_async", "run_in_trio"]

@@ -1,0 +1,41 @@
+"""What we need of a caller's connection, whichever library it comes from."""
+
+import sys
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any, NamedTuple
+
+from actors.store.sql.dialects import Dialect
+from actors.store.sql.operation import Query
+
+
+class Brackets(NamedTuple):
+    """The statements to run before the work, after it, and after its failure."""
+
+    begin: Sequence[str]
+    end: Sequence[str]
+    undo: Sequence[str]
+
+
+SAVEPOINT = Brackets(
+    ["SAVEPOINT actors"], ["RELEASE actors"], ["ROLLBACK TO actors", "RELEASE actors"]
+)
+
+
+class Adapter(NamedTuple):
+    dialect: Dialect
+    brackets: Brackets
+    execute: Callable[[Query], Sequence[Any]]
+
+
+class AsyncAdapter(NamedTuple):
+    dialect: Dialect
+    brackets: Brackets
+    execute: Callable[[Query], Awaitable[Sequence[Any]]]
+
+
+def is_a(value: object, module: str, *classes: str) -> bool:
+    """Whether it is of one of a library's classes, without importing the library."""
+    library = sys.modules.get(module)
+    return library is not None and any(
+        isinstance(value, getattr(library, name, ())) for name in classes
+    )
