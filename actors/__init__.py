@@ -108,6 +108,8 @@ if TYPE_CHECKING:
     # Not in __all__, since loading it patches asyncio.
     import trio_asyncio as trio_asyncio
 
+    from actors import aio as aio
+    from actors import blocking as blocking
     from actors.integrations.batcher import Batcher, open_batcher
 
     # Not in __all__, since it needs an extra.
@@ -121,7 +123,7 @@ else:
     }
 
     def __getattr__(name):
-        if name in ("dashboard", "load", "testing"):
+        if name in ("aio", "blocking", "dashboard", "load", "testing"):
             return importlib.import_module(f"actors.{name}")
         if name == "trio_asyncio":
             from actors.store.drivers.asyncio_loop import import_trio_asyncio

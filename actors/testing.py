@@ -14,7 +14,7 @@ import trio
 import trio.testing
 
 from actors.client.client import Client, run_client
-from actors.client.options import Headers, check_headers, check_options
+from actors.client.options import Headers, check_options
 from actors.concurrency import unwrapped_nursery
 from actors.model import validation
 from actors.model.errors import ConfigError, JobFailed, PayloadError
@@ -53,13 +53,12 @@ async def open_test_client(
     headers: Headers | None = None,
 ) -> AsyncIterator[Client]:
     """A client on an empty store whose time starts at `now` and follows trio's clock."""
-    codec, max_pending = check_options(converter, max_pending)
-    check_headers(headers)
+    options = check_options(converter, max_pending, headers)
     start = time.time() if now is None else validation.instant("now", now)
     with contextlib.closing(MemoryDriver(start, VirtualClock())) as driver:
         async with (
             open_store(driver) as store,
-            run_client(Client(store, codec, max_pending, headers)) as client,
+            run_client(Client(store, *options)) as client,
         ):
             yield client
 

@@ -3,12 +3,12 @@
 import graphlib
 from collections.abc import Callable
 
+from actors.client.link import Link
 from actors.model.states import FAILED, FINISHED, State
 from actors.model.validation import MAX_ID
 from actors.store.jobs import cancel_and_replay, find, prune
 from actors.store.jobs.find import Filter
 from actors.store.sql.operation import chunks
-from actors.store.store import Store
 
 OnProgress = Callable[[int], object]
 
@@ -16,16 +16,16 @@ _BATCH = 1000
 
 
 async def cancel(
-    store: Store,
+    link: Link,
     match: Filter,
     on_progress: OnProgress | None,
     on_stopping: Callable[[int], object] | None,
 ) -> int:
     # Oldest first, or a parent would see its children end and move on before its own turn came.
-    ids = await _list(store, match._replace(undecided=True), frozenset(State) - FINISHED)
+    ids = await _list(link, match._replace(undecided=True), frozenset(State) - FINISHED)
     done = 0
     for batch in chunks(ids, _BATCH):
-        reached, stopping = await store.write(cancel_and_replay.cancel_listed, batch, match.state)
+        reached, stopping = await link.write(cancel_and_replay.cancel_listed, batch, match.state)
         done += reached
         if on_stopping:
             for job_id in stopping:
@@ -35,43 +35,43 @@ async def cancel(
     return done
 
 
-async def replay(store: Store, match: Filter, on_progress: OnProgress | None) -> int:
+async def replay(link: Link, match: Filter, on_progress: OnProgress | None) -> int:
     done = 0
-    for batch in chunks(await _replay_order(store, await _list(store, match, FAILED)), _BATCH):
-        done += list((await store.write(cancel_and_replay.replay, batch)).values()).count(True)
+    for batch in chunks(await _replay_order(link, await _list(link, match, FAILED)), _BATCH):
+        done += list((await link.write(cancel_and_replay.replay, batch)).values()).count(True)
         if on_progress:
             on_progress(done)
     return done
 
 
-async def purge(store: Store, match: Filter, on_progress: OnProgress | None) -> int:
+async def purge(link: Link, match: Filter, on_progress: OnProgress | None) -> int:
     done, before = 0, MAX_ID
-    while ids := await store.read(find.find_ids, match, _BATCH, before, FINISHED):
-        done, before = done + await purge_ids(store, ids), ids[-1]
+    while ids := await link.read(find.find_ids, match, _BATCH, before, FINISHED):
+        done, before = done + await purge_ids(link, ids), ids[-1]
         if on_progress:
             on_progress(done)
     return done
 
 
-async def purge_ids(store: Store, ids: list[int]) -> int:
-    doomed = await store.read(prune.find_purgeable, ids)
-    return sum([await store.write(prune.delete, jobs) for jobs in prune.batches(doomed)])
+async def purge_ids(link: Link, ids: list[int]) -> int:
+    doomed = await link.read(prune.find_purgeable, ids)
+    return sum([await link.write(prune.delete, jobs) for jobs in prune.batches(doomed)])
 
 
-async def _list(store: Store, match: Filter, states: frozenset[State]) -> list[int]:
+async def _list(link: Link, match: Filter, states: frozenset[State]) -> list[int]:
     """The ids of all matching jobs, oldest first."""
     ids = [MAX_ID]
-    while batch := await store.read(find.find_ids, match, 10 * _BATCH, ids[-1], states):
+    while batch := await link.read(find.find_ids, match, 10 * _BATCH, ids[-1], states):
         ids += batch
     return ids[:0:-1]
 
 
-async def _replay_order(store: Store, ids: list[int]) -> list[int]:
+async def _replay_order(link: Link, ids: list[int]) -> list[int]:
     """Each job after those it depends on. Of jobs with one unique key, only the newest."""
     keys: dict[int, tuple[str, ...]] = {}
     edges: list[tuple[int, int]] = []
     for batch in chunks(ids):
-        their_keys, their_edges = await store.read(cancel_and_replay.find_ties, batch)
+        their_keys, their_edges = await link.read(cancel_and_replay.find_ties, batch)
         keys |= their_keys
         edges += their_edges
     newest = {keys[job]: job for job in sorted(keys)}

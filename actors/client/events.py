@@ -3,13 +3,20 @@
 import contextlib
 import functools
 import logging
+import threading
 from collections import deque
 from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
 
 import trio
 
+from actors.client.link import Link
 from actors.model import validation
+from actors.model.errors import StoreError, StoreLost
 from actors.model.records import Event, EventKind
+
+if TYPE_CHECKING:
+    from actors.client.hub import Hub
 
 logger = logging.getLogger("actors")
 
@@ -25,32 +32,23 @@ _LEVELS = {
 class Events:
     """One subscription. When its buffer is full the oldest event goes, and `missed` counts it."""
 
-    def __init__(self, buffer: int, kinds: Iterable[str] | None = None) -> None:
+    def __init__(self, link: Link, buffer: int, kinds: Iterable[str] | None = None) -> None:
         try:
             self._kinds = frozenset(EventKind if kinds is None else map(EventKind, kinds))
         except (ValueError, TypeError):
             validation.refuse("kinds", kinds, f"give a list of {', '.join(EventKind)}")
         self.missed = 0
+        self._link = link
         self._buffer: deque[Event] = deque(maxlen=buffer)
+        self._lock = threading.Lock()  # The reader may be in another thread than the hub.
         self._readers = trio.lowlevel.ParkingLot()
-        self._closed = False
-
-    def _deliver(self, events: Sequence[Event]) -> None:
-        events = [event for event in events if event.kind in self._kinds]
-        before = len(self._buffer)
-        self._buffer.extend(events)
-        self.missed += before + len(events) - len(self._buffer)
-        self._readers.unpark_all()
-
-    def _close(self) -> None:
-        self._closed = True
-        self._readers.unpark_all()
 
     def receive_nowait(self) -> Event:
         """The next event, or `trio.WouldBlock`."""
-        if not self._buffer:
-            raise trio.WouldBlock
-        return self._buffer.popleft()
+        with self._lock:
+            if not self._buffer:
+                raise trio.WouldBlock
+            return self._buffer.popleft()
 
     def __aiter__(self) -> "Events":
         return self
@@ -58,14 +56,43 @@ class Events:
     async def __anext__(self) -> Event:
         # Yielding for every event would let a busy worker outrun the fastest reader.
         if len(self._buffer) % 256 == 0:
-            await trio.lowlevel.checkpoint()
+            await self._link.checkpoint()
         else:
-            await trio.lowlevel.checkpoint_if_cancelled()
-        while not self._buffer:
-            if self._closed:
+            await self._link.checkpoint_if_cancelled()
+        while True:
+            with self._lock:
+                if self._buffer:
+                    return self._buffer.popleft()
+            try:
+                has_more = await self._link.run(self._wait_for_more)
+            except StoreLost:
+                has_more = False
+            if not has_more:
                 raise StopAsyncIteration
+
+    async def _open(self) -> None:
+        await self._link.run(lambda hub: hub.subscribe(self))
+
+    async def _leave(self) -> None:
+        with contextlib.suppress(StoreError):  # A client that is not open has no subscribers.
+            await self._link.run(lambda hub: hub.unsubscribe(self))
+
+    # The rest runs in the hub's thread.
+
+    def _deliver(self, events: Sequence[Event]) -> None:
+        events = [event for event in events if event.kind in self._kinds]
+        with self._lock:
+            before = len(self._buffer)
+            self._buffer.extend(events)
+            self.missed += before + len(events) - len(self._buffer)
+        self._readers.unpark_all()
+
+    async def _wait_for_more(self, hub: "Hub") -> bool:
+        while not self._buffer:
+            if self not in hub.subscribers:
+                return False
             await self._readers.park()
-        return self._buffer.popleft()
+        return True
 
 
 def keep_enabled() -> None:

@@ -1,6 +1,7 @@
 """Checks for what a client, or `enqueue_on`, is given."""
 
 from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 import cattrs
 
@@ -8,6 +9,12 @@ from actors.model import validation
 from actors.tasks.codec import DEFAULT_CODEC, Codec
 
 Headers = Callable[[], Mapping[str, str]]
+
+
+class Options(NamedTuple):
+    codec: Codec
+    max_pending: Mapping[str, int] | None
+    headers: Headers | None
 
 
 def codec_for(converter: cattrs.Converter | None) -> Codec:
@@ -23,13 +30,16 @@ def check_headers(headers: Headers | None) -> Headers | None:
 
 
 def check_options(
-    converter: cattrs.Converter | None, max_pending: Mapping[str, int] | None
-) -> tuple[Codec, Mapping[str, int] | None]:
+    converter: cattrs.Converter | None,
+    max_pending: Mapping[str, int] | None,
+    headers: Headers | None,
+) -> Options:
     if max_pending is not None and not isinstance(max_pending, Mapping):
         validation.refuse(
             "max_pending", max_pending, 'give limits by queue, as in {"mail": 100_000}'
         )
-    return codec_for(converter), max_pending and {
+    limits = max_pending and {
         validation.name("max_pending", queue): validation.integer(f"max_pending[{queue!r}]", most)
         for queue, most in max_pending.items()
     }
+    return Options(codec_for(converter), limits, check_headers(headers))

@@ -2,18 +2,16 @@
 
 import contextlib
 import copy
+import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 import trio
 from trio.lowlevel import enable_ki_protection
 
-from actors.client.waiting import calling_job
+from actors.client.waiting import Wait, lending_slot
 from actors.model import history
 from actors.model.errors import (
-    ActorsError,
-    ConfigError,
     JobCancelled,
     JobFailed,
     JobNotFound,
@@ -28,6 +26,7 @@ from actors.store.wakeups import Topic, Wakeup
 from actors.tasks.codec import Codec
 
 _POLL_SECONDS = 0.5
+_LAST_LOOK_SECONDS = 0.25
 _MOST_AT_ONCE = 5000
 
 
@@ -44,58 +43,42 @@ def result_of(end: find.End, codec: Codec, kind: Any) -> Any:
     raise error(end.id, end.task, history.cause_of_end(end.errors))
 
 
-@dataclass(eq=False)
-class _Wait:
-    over: trio.Event = field(default_factory=trio.Event)
-    answer: find.End | ActorsError | None = None
-
-    def give(self, answer: find.End | ActorsError) -> None:
-        self.answer = self.answer or answer
-        self.over.set()
-
-
 class Results:
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._waits: dict[int, set[_Wait]] = {}
+        self._waits: dict[int, set[Wait[find.End]]] = {}
         self._to_read: set[int] = set()
         self._work = Wakeup()
         self._wanted = trio.Event()
         self._closed = False
 
-    async def wait(self, job_id: int) -> find.End:
+    async def wait(self, job_id: int, timeout: float = math.inf) -> find.End:
+        if timeout == math.inf:
+            return await self._wait(job_id)
+        with trio.move_on_after(timeout):
+            return await self._wait(job_id)
+        # A timeout that is shorter than one read must not hide a result that is already there.
+        with trio.move_on_after(_LAST_LOOK_SECONDS), contextlib.suppress(StoreAway):
+            page = await self._store.read(find.ends, [job_id])
+            if not page.ends:
+                raise not_found(job_id)
+            if page.ends[0].state in FINISHED:
+                return page.ends[0]
+        raise TimeoutError(f"job {job_id} did not end within {timeout:g} s, and is left as it is")
+
+    async def _wait(self, job_id: int) -> find.End:
         if self._closed:
             raise StoreError(CLOSED)
-        wait, waits = _Wait(), self._waits.setdefault(job_id, set())
+        wait, waits = Wait[find.End](), self._waits.setdefault(job_id, set())
         waits.add(wait)
         self._look_at([job_id])
         try:
-            with self._lending_slot(job_id, wait):
-                await wait.over.wait()
+            with lending_slot(self._store, job_id, wait):
+                return await wait.take()
         finally:
             waits.remove(wait)
             if not waits:
                 del self._waits[job_id]
-        if isinstance(wait.answer, find.End):
-            return wait.answer
-        assert wait.answer
-        raise wait.answer
-
-    def _lending_slot(self, job_id: int, wait: _Wait) -> contextlib.AbstractContextManager[None]:
-        """A handler that waits lets the job that it waits for use its slot."""
-        if (caller := calling_job(self._store.driver.identity)) is None:
-            return contextlib.nullcontext()
-        token = trio.lowlevel.current_trio_token()  # The handler may run a loop of its own.
-
-        def on_deadlock(cause: str) -> None:
-            error = ConfigError(
-                f"waiting for job {job_id} would never end: {cause}; "
-                "spawn it as a child instead, since a parent holds nothing while it waits"
-            )
-            with contextlib.suppress(trio.RunFinishedError):
-                token.run_sync_soon(wait.give, error)
-
-        return caller._lending_slot(job_id, on_deadlock)
 
     def take_note_of(self, effects: Effects) -> None:
         """Answer those who wait for jobs that this client has just ended."""

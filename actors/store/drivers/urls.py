@@ -121,21 +121,30 @@ def sqlite_path(url: str | os.PathLike[str]) -> str | None:
     return path
 
 
+def location_of(url: str | os.PathLike[str], schema: str | None) -> str:
+    """Where the database is, with no password. This checks the URL, and connects to nothing."""
+    path, schema = sqlite_path(url), check_schema(schema)
+    if path is not None:
+        return path
+    try:
+        import psycopg  # noqa: F401
+    except ImportError:
+        raise ConfigError(
+            'PostgreSQL needs psycopg: run pip install ".[postgres]" in a clone of '
+            'trio-actors, or pip install "psycopg[binary]"'
+        ) from None
+    return _postgres_location(_for_libpq(os.fspath(url))) + (f", schema {schema}" if schema else "")
+
+
 @asynccontextmanager
 async def open_driver(
     url: str | os.PathLike[str], schema: str | None, *, create: bool
 ) -> AsyncIterator[Driver]:
-    path, schema = sqlite_path(url), check_schema(schema)
+    path, location = sqlite_path(url), location_of(url, schema)
     if path is None:
-        try:
-            from actors.store.drivers.postgres.driver import open_postgres
-        except ImportError:
-            raise ConfigError(
-                'PostgreSQL needs psycopg: run pip install ".[postgres]" in a clone of '
-                'trio-actors, or pip install "psycopg[binary]"'
-            ) from None
+        from actors.store.drivers.postgres.driver import open_postgres
+
         text = _for_libpq(os.fspath(url))
-        location = _postgres_location(text) + (f", schema {schema}" if schema else "")
         async with open_postgres(text, location, schema) as server:
             yield server
     else:

@@ -1,0 +1,169 @@
+"""The link of a blocking client: its awaits block the calling thread, and never suspend."""
+
+import atexit
+import concurrent.futures
+import os
+import threading
+import weakref
+from abc import abstractmethod
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+from actors.client.background import Crossing, HubThread
+from actors.client.hub import Hub
+from actors.client.link import Link
+from actors.model.errors import StoreLost
+from actors.store.drivers import callers
+from actors.store.drivers.callers.request import Work
+from actors.store.drivers.urls import location_of, sqlite_path
+from actors.store.store import CLOSED
+
+T = TypeVar("T")
+
+_SECONDS_TO_CLOSE_AT_EXIT = 0.25
+
+
+class BlockingLink(Link):
+    def __init__(self, location: str) -> None:
+        self.location = location
+        self._calls: set[Crossing[Any]] = set()
+
+    @abstractmethod
+    def hub(self) -> Hub: ...
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    async def run(self, function: Callable[[Hub], Awaitable[T]]) -> T:
+        return self._call(function)
+
+    def _call(self, function: Callable[[Hub], Awaitable[T]]) -> T:
+        done = threading.Lock()  # A bare lock wakes for a fraction of what an event takes.
+        done.acquire()
+        call = Crossing(self.hub(), function, done.release)
+        self._calls.add(call)
+        call.start()
+        try:
+            done.acquire()
+        except BaseException:  # Ctrl-C, or whatever else a signal's handler raises.
+            call.cancel()
+            if not call.is_done:
+                done.acquire()
+            raise
+        finally:
+            self._calls.discard(call)
+        assert call.answer
+        return call.answer.unwrap()
+
+    async def run_on(self, connection: Any, work: Work[T]) -> T:
+        return callers.run_for_client(
+            self.hub().store, connection, work, lambda look_up: self._call(lambda _: look_up())
+        )
+
+    async def checkpoint(self) -> None:
+        """There are no other tasks."""
+
+    async def checkpoint_if_cancelled(self) -> None:
+        """Nothing cancels a thread."""
+
+
+class BorrowingLink(BlockingLink):
+    """To the hub of a trio client, which someone else opens and closes."""
+
+    def __init__(self, hub: Hub) -> None:
+        super().__init__(hub.store.driver.location)
+        self._hub = hub
+        self._pid = os.getpid()
+
+    @property
+    def commits(self) -> int:
+        return self._hub.store.driver.commits
+
+    def hub(self) -> Hub:
+        if os.getpid() != self._pid:
+            raise StoreLost(
+                "a worker's client does not work in a child process; "
+                "there, use actors.blocking.open_client(url)"
+            )
+        return self._hub
+
+    def close(self) -> None:
+        """The worker still needs it."""
+
+
+class OwningLink(BlockingLink):
+    """To a hub of its own, which it opens at first use in each process."""
+
+    def __init__(self, url: str | os.PathLike[str], schema: str | None, *, create: bool) -> None:
+        super().__init__(location_of(url, schema))
+        path = sqlite_path(url)
+        # The process may change its directory before it connects, as a daemon does.
+        self._url = url if path is None else Path(path).expanduser().absolute()
+        self._schema = schema
+        self._create = create
+        self._lock = threading.Lock()
+        self._thread: HubThread | None = None
+        self._hub: Hub | None = None
+        self._closed = False
+        _links.add(self)
+
+    def __del__(self) -> None:
+        if thread := vars(self).get("_thread"):
+            thread.stop()
+
+    @property
+    def commits(self) -> int:
+        return self._hub.store.driver.commits if self._hub else 0
+
+    def hub(self) -> Hub:
+        if self._closed:
+            raise StoreLost(CLOSED)
+        return self._hub or self._connect()
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+        if thread := self._thread:
+            thread.stop()
+            thread.ended.result()
+
+    def _connect(self) -> Hub:
+        """Threads that come together share one try. After a failure, the next call tries again."""
+        with self._lock:
+            if self._closed:
+                raise StoreLost(CLOSED)
+            thread = self._thread
+            if thread is None or thread.ended.done():
+                thread = self._thread = HubThread(self._url, self._schema, create=self._create)
+        hub = self._hub = thread.opened.result()
+        return hub
+
+    def _let_go(self) -> HubThread | None:
+        """Part from the thread, so that any later call connects anew."""
+        thread, self._thread, self._hub = self._thread, None, None
+        return thread
+
+
+_links: weakref.WeakSet[OwningLink] = weakref.WeakSet()
+_inherited: list[object] = []
+
+
+def _start_afresh_in_child() -> None:
+    """A forked child has none of its parent's threads, and must not use their connections."""
+    for link in _links:
+        _inherited.append(link._let_go())  # Collecting it would run code of the parent's tasks.
+        link._lock, link._calls = threading.Lock(), set()
+
+
+@atexit.register
+def _close_idle_links() -> None:
+    """Tidy SQLite's log away, and send the last wakeups. No job depends on either."""
+    threads = [thread for link in list(_links) if not link._calls and (thread := link._let_go())]
+    for thread in threads:
+        thread.stop()
+    concurrent.futures.wait([thread.ended for thread in threads], _SECONDS_TO_CLOSE_AT_EXIT)
+
+
+if hasattr(os, "register_at_fork"):  # Windows has no fork.
+    os.register_at_fork(after_in_child=_start_afresh_in_child)

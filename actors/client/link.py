@@ -1,0 +1,100 @@
+"""A link: how a client's methods reach its hub, which always runs on trio.
+
+There is one for each calling style. The trio link just awaits. The asyncio link hands each call
+to trio's thread and awaits a future. The blocking link hands it over and blocks, so that an
+`async def` method runs to its end with no event loop at all.
+"""
+
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable, Sequence
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
+
+import sniffio
+
+from actors.model.errors import ConfigError
+from actors.store.drivers.callers.request import Work
+from actors.store.sql.operation import Operation
+from actors.store.transaction import Transaction
+
+if TYPE_CHECKING:
+    from actors.client.hub import Hub
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_SPELLINGS = {
+    "trio": (
+        "under trio, write `async with actors.open_client(url) as client`, "
+        "or in a handler `actors.current_job().client`, and await its methods"
+    ),
+    "asyncio": (
+        "under asyncio, write `async with actors.aio.open_client(url) as client`, "
+        "or in a handler `actors.aio.current_job().client`, and await its methods"
+    ),
+    None: (
+        "with no event loop, write `client = actors.blocking.open_client(url)`, "
+        "or in a handler `actors.blocking.current_job().client`"
+    ),
+}
+
+
+def running_library() -> str | None:
+    """Whose event loop the caller is on: "trio", "asyncio" or None."""
+    if name := sniffio.thread_local.name:
+        return name
+    # sniffio knows asyncio only inside a task, and a callback blocks the loop just as well.
+    asyncio = sys.modules.get("_asyncio")
+    return "asyncio" if asyncio and asyncio._get_running_loop() else None
+
+
+def wrong_style(complaint: str) -> ConfigError:
+    return ConfigError(f"{complaint}; {_SPELLINGS.get(running_library(), _SPELLINGS[None])}")
+
+
+class Link(ABC):
+    location: str
+
+    @property
+    @abstractmethod
+    def commits(self) -> int: ...
+
+    @abstractmethod
+    def run(self, function: Callable[["Hub"], Awaitable[T]]) -> Awaitable[T]:
+        """Await `function` on trio, with the caller's context variables and cancellation."""
+
+    @abstractmethod
+    def run_on(self, connection: Any, work: Work[T]) -> Awaitable[T]:
+        """Run `work` in the transaction of a caller's own connection."""
+
+    @abstractmethod
+    async def checkpoint(self) -> None:
+        """Let the caller's other tasks run."""
+
+    @abstractmethod
+    async def checkpoint_if_cancelled(self) -> None: ...
+
+    def read(
+        self,
+        operation: Callable[Concatenate[Transaction, P], Operation[T]],
+        *args: P.args,
+        **kwargs: P.kwargs,
+    ) -> Awaitable[T]:
+        return self.run(lambda hub: hub.store.read(operation, *args, **kwargs))
+
+    def write(
+        self,
+        operation: Callable[Concatenate[Transaction, P], Operation[T]],
+        *args: P.args,
+        **kwargs: P.kwargs,
+    ) -> Awaitable[T]:
+        return self.run(lambda hub: hub.store.write(operation, *args, **kwargs))
+
+    def write_joined(
+        self,
+        operation: Callable[..., Operation[list[T]]],
+        items: Sequence[Any],
+        size: int,
+        *args: Any,
+    ) -> Awaitable[list[T]]:
+        return self.run(lambda hub: hub.store.write_joined(operation, items, size, *args))

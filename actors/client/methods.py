@@ -1,0 +1,166 @@
+"""A client's methods: enqueueing, finding and steering jobs. All three calling styles use these.
+
+They run where they are called, in the caller's own thread and context, and reach the store only
+through a `Link`. So nothing here may await anything of trio's or asyncio's.
+"""
+
+import functools
+import operator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from contextlib import asynccontextmanager
+from typing import Any, TypeVar, Unpack, overload
+
+from actors.client import bulk, waiting
+from actors.client.bulk import OnProgress
+from actors.client.events import Events
+from actors.client.filters import (
+    BulkFilters,
+    Filters,
+    ScopeFilters,
+    job_id,
+    read_filter,
+    read_strict_filter,
+    scope_of,
+)
+from actors.client.job import Job
+from actors.client.link import Link
+from actors.client.options import Options
+from actors.model import validation
+from actors.model.records import JobInfo
+from actors.model.snapshot import Snapshot
+from actors.model.work import DuplicateId
+from actors.store import limits
+from actors.store.jobs import find, snapshot
+from actors.store.jobs.enqueue import enqueue
+from actors.tasks.call import Call, list_calls, prepare
+from actors.tasks.task import AnyTask, Task
+
+R = TypeVar("R")
+
+_needs = operator.attrgetter("needs")
+_arguments = operator.attrgetter("arguments")
+
+
+class Methods:
+    def __init__(self, link: Link, options: Options) -> None:
+        self._link = link
+        self._options = options
+        self._codec, self._max_pending, self._headers = options
+
+    @property
+    def location(self) -> str:
+        """The database's path or URL, without its password."""
+        return self._link.location
+
+    @property
+    def commits(self) -> int:
+        """How many write transactions this client and its workers have committed."""
+        return self._link.commits
+
+    async def enqueue(self, call: Call[R], *, connection: Any = None) -> Job[R]:
+        """Store a call. If this is cancelled, nothing was stored."""
+        [n] = await self._store_calls([call], connection)
+        return Job(self, int(n), call.task, type(n) is DuplicateId)
+
+    async def enqueue_many(
+        self, calls: Iterable[Call[R]], *, connection: Any = None
+    ) -> list[Job[R]]:
+        """Store all of the calls or none. With `connection`, do so in its open transaction."""
+        listed = list_calls(calls)
+        if not listed:
+            await self._link.checkpoint()
+            return []
+        ids = await self._store_calls(listed, connection)
+        return [
+            Job(self, int(n), call.task, type(n) is DuplicateId)
+            for n, call in zip(ids, listed, strict=True)
+        ]
+
+    def _store_calls(self, calls: list[Call[Any]], connection: Any) -> Awaitable[list[int]]:
+        jobs = prepare(calls, self._codec, self._headers)
+        if connection is not None:
+            work = functools.partial(enqueue, jobs=jobs, max_pending=self._max_pending)
+            return self._link.run_on(connection, work)
+        # Dependencies name entries by their place, so such a batch cannot be joined with others.
+        if any(map(_needs, jobs)):
+            return self._link.write(enqueue, jobs, self._max_pending)
+        size = sum(map(len, map(_arguments, jobs)))
+        return self._link.write_joined(enqueue, jobs, size, self._max_pending)
+
+    @overload
+    def job(self, id: int, task: None = None) -> Job[Any]: ...
+    @overload
+    def job(self, id: int, task: Task[..., Any, R]) -> Job[R]: ...
+    def job(self, id: int, task: AnyTask | None = None) -> Job[Any]:
+        """A handle for a stored job. Its result is typed by `task`, else plain JSON data."""
+        if task is not None and not isinstance(task, Task):
+            validation.refuse("task", task, "give the task itself, or leave it out")
+        return Job(self, job_id("id", id), task, False)
+
+    async def find(
+        self, *, limit: int = 100, before: int | None = None, **filters: Unpack[Filters]
+    ) -> list[JobInfo]:
+        """The newest matching jobs. For the next page, pass the last one's id as `before`."""
+        below = validation.MAX_ID if before is None else job_id("before", before)
+        most = validation.integer("limit", limit)
+        return await self._link.read(find.find, read_filter(filters), most, below)
+
+    async def cancel_all(
+        self,
+        *,
+        on_progress: OnProgress | None = None,
+        on_stopping: Callable[[int], object] | None = None,
+        **filters: Unpack[BulkFilters],
+    ) -> int:
+        """Cancel the matching jobs and their descendants, and return how many matched.
+
+        This waits for no handler, and a running job may still complete. `on_stopping` is called
+        with the id of each job that is counted but is not `cancelled` yet.
+        """
+        return await bulk.cancel(self._link, read_strict_filter(filters), on_progress, on_stopping)
+
+    async def replay_all(
+        self, *, on_progress: OnProgress | None = None, **filters: Unpack[BulkFilters]
+    ) -> int:
+        """Replay those of the matching jobs that can be, and return how many."""
+        return await bulk.replay(self._link, read_strict_filter(filters), on_progress)
+
+    async def purge(
+        self, *, on_progress: OnProgress | None = None, **filters: Unpack[BulkFilters]
+    ) -> int:
+        """Delete the matching finished jobs, with their descendants, and return how many went."""
+        return await bulk.purge(self._link, read_strict_filter(filters), on_progress)
+
+    async def pause(self, **filters: Unpack[ScopeFilters]) -> None:
+        """Start no job that matches all of what is given, on any worker, until `resume`."""
+        validation.refuse_unknown(filters, ScopeFilters.__annotations__, "filter")
+        await self._link.write(limits.set_paused, scope_of(read_strict_filter(filters)), True)
+
+    async def resume(
+        self, *, queue: str | None = None, task: AnyTask | str | None = None, key: str | None = None
+    ) -> bool:
+        """Lift the pause that was made with the same arguments. False if there was none.
+
+        This names one pause, as a `Hold` does: None is a part that the pause does not have.
+        """
+        scope = scope_of(read_filter({"queue": queue, "task": task, "key": key}))
+        return await self._link.write(limits.set_paused, scope, False)
+
+    async def wait_idle(self) -> None:
+        """Wait until no job is unfinished."""
+        await self._link.run(lambda hub: waiting.wait_idle(hub.store))
+
+    async def snapshot(self) -> Snapshot:
+        return await self._link.read(snapshot.take)
+
+    @asynccontextmanager
+    async def events(
+        self, buffer: int = 1000, *, kinds: Iterable[str] | None = None
+    ) -> AsyncIterator[Events]:
+        """Subscribe to what this client and its workers commit from now on."""
+        subscription = Events(self._link, validation.integer("buffer", buffer, least=1), kinds)
+        try:
+            await subscription._open()
+            yield subscription
+        finally:
+            await subscription._leave()
