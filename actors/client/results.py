@@ -84,11 +84,12 @@ class Results:
         """Answer those who wait for jobs that this client has just ended."""
         if not self._waits:
             return
-        for job_id in self._waits.keys() & effects.results.keys():
-            task, result = effects.results[job_id]
+        completed = {each.claim.id: each for each in effects.completed}
+        for job_id in self._waits.keys() & completed.keys():
+            task, result = completed[job_id].claim.origin.task, completed[job_id].result
             for wait in self._waits[job_id]:
                 wait.give(find.End(job_id, State.COMPLETED, task, result, None))
-        self._look_at(each for each in effects.ended if each not in effects.results)
+        self._look_at(each for each in effects.ended if each not in completed)
 
     def _look_at(self, ids: Iterable[int]) -> None:
         """Read those of these jobs that someone waits for."""

@@ -121,11 +121,11 @@ class Outcome(NamedTuple):
     pause: Pause | None = None
     spawn: Spawn | None = None
 
-    @property
     def size(self) -> int:
         """The bytes of payload that storing it sends."""
-        children = sum(len(child.arguments) for child in self.spawn.children) if self.spawn else 0
-        return len(self.result or "") + children
+        if self.spawn is None:
+            return len(self.result or "")
+        return len(self.result or "") + sum(len(child.arguments) for child in self.spawn.children)
 
     @property
     def needs_limiters(self) -> bool:

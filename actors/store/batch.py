@@ -28,6 +28,7 @@ class TryAlone(Exception):
 class Batch:
     calls: list[Call]
     wanted_events: Collection[EventKind] = ()
+    distrusted: Collection[str] = ()
 
     @property
     def repeatable(self) -> bool:
@@ -35,14 +36,14 @@ class Batch:
 
     def __call__(self, tx: Transaction) -> Operation[list[Any]]:
         """Run the calls in order. `results_by_call` takes the result apart."""
-        tx.wanted_events = self.wanted_events
+        tx.wanted_events, tx.distrusted = self.wanted_events, self.distrusted
         results = []
         for first, *joined in self._runs():
             arguments = first.arguments
             if first.items is not None:
                 items = [item for call in (first, *joined) for item in call.items or ()]
                 arguments = (items, *arguments)
-            if not hasattr(first.operation, "reads_clock_itself"):
+            if tx.pipelined and not hasattr(first.operation, "reads_clock_itself"):
                 yield from tx.read_clock()
             results.append((yield from first.operation(tx, *arguments)))
         tx.write_counts()

@@ -21,7 +21,7 @@ from actors.store.drivers.driver import Committed, Driver, InDoubt
 from actors.store.retry import CALLERS_PATIENCE, Patience
 from actors.store.schema import migrate
 from actors.store.sql.operation import Operation
-from actors.store.transaction import Effects, Transaction
+from actors.store.transaction import Effects, Surprise, Transaction
 from actors.store.wakeups import Wakeup, Wakeups
 
 P = ParamSpec("P")
@@ -32,6 +32,8 @@ _MOST_USER_CONNECTIONS = 6
 _SHORTEST_TIMEOUT = 1.0
 # How long a cancelled caller still waits to learn whether its commit happened.
 _SHARER_GRACE, _INQUIRY_GRACE = 2.5, 0.8
+# How long after a surprise a statement's rows are waited for, and not assumed.
+_DISTRUST_SECONDS = 30.0
 
 
 class Store:
@@ -47,6 +49,7 @@ class Store:
         grace = math.inf if self._shares_all_commits else _SHARER_GRACE  # A file always answers.
         self._commits = CommitQueue(self._commit, grace)
         self._answered_at = -math.inf
+        self._distrusted_until: dict[str, float] = {}
         self._in_flight = 0
         self._none_in_flight = Wakeup()
         # Workers' calls do not count, so users who wait for locks cannot starve them.
@@ -141,10 +144,7 @@ class Store:
         timeout = oldest.timeout or max(self._time_left(oldest) / (1 + write), _SHORTEST_TIMEOUT)
         self._in_flight += 1
         try:
-            try:
-                committed = await self.driver.transact(batch, write=write, timeout=timeout)
-            except InDoubt as doubt:
-                committed = await self._resolve(doubt, oldest)
+            committed = await self._transact(batch, oldest, write, timeout)
         finally:
             self._in_flight -= 1
             if self.closed and not self._in_flight:
@@ -155,6 +155,28 @@ class Store:
             self.wakeups.notify_of_own_commit(committed.effects.wakeups, author)
             self.on_commit(committed.effects)
         return batch.results_by_call(committed.result)
+
+    async def _transact(
+        self, batch: Batch, oldest: Request, write: bool, timeout: float
+    ) -> Committed:
+        while True:
+            if self._distrusted_until:
+                now = self.clock.now()
+                batch.distrusted = [x for x, until in self._distrusted_until.items() if until > now]
+            try:
+                committed = await self.driver.transact(batch, write=write, timeout=timeout)
+            except Surprise as surprise:
+                self._distrust([surprise.statement])
+                continue
+            except InDoubt as doubt:
+                committed = await self._resolve(doubt, oldest)
+            if batch.distrusted:
+                self._distrust(committed.effects.surprises)
+            return committed
+
+    def _distrust(self, statements: list[str]) -> None:
+        for statement in statements:
+            self._distrusted_until[statement] = self.clock.now() + _DISTRUST_SECONDS
 
     async def _resolve(self, doubt: InDoubt, request: Request) -> Committed:
         """The commit, if it happened after all. Raises `doubt` only if there is no telling."""

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar, cast
 
 from actors.model.records import Event, EventKind, moment
 from actors.model.states import TRANSITIONS, State
+from actors.model.work import Outcome
 from actors.store.sql.dialects import TABLES_SCHEMA, Dialect
 from actors.store.sql.operation import Operation, Query
 from actors.store.sql.rows import Rows
@@ -74,8 +75,18 @@ class Effects(NamedTuple):
     wakeups: set[Topic]
     events: list[Event]
     ended: list[int]
-    results: dict[int, tuple[str, str | None]]
-    """The task and the result of those of the ended jobs whose handlers have just returned."""
+    completed: list[Outcome]
+    """Of those, the ones whose handlers have just returned."""
+    surprises: list[str]
+    """Distrusted statements that have again given other rows than were expected."""
+
+
+class Surprise(Exception):
+    """A statement gave other rows than were assumed, and the transaction was rolled back."""
+
+    def __init__(self, statement: str) -> None:
+        super().__init__(statement)
+        self.statement = statement
 
 
 class Transaction:
@@ -102,7 +113,7 @@ class Transaction:
         self.made_ready = False
         """Whether it has made any job pending."""
         self.ended: list[int] = []
-        self.results: dict[int, tuple[str, str | None]] = {}
+        self.completed: list[Outcome] = []
         self._events: list[tuple[EventKind, int | None, Placed, dict[str, Any]]] = []
         self._counts: dict[tuple[str, str], list[int]] = {}
 
@@ -142,7 +153,7 @@ class Transaction:
         """Run a query that nearly always gives `count` rows. None if it does, or else its rows.
 
         A pipeline does not wait to see. The server checks, and if the count is wrong it fails
-        the transaction, which the driver then repeats without that assumption.
+        the transaction, which the store then repeats without that assumption.
         """
         if self.pipelined and statement not in self.distrusted:
             checked = _EXPECT % statement, parameters | {"expected": count}
@@ -153,6 +164,19 @@ class Transaction:
             return None
         self.surprises.append(statement)
         return rows
+
+    def expect_to_change(
+        self, statement: str, parameters: dict[str, Any], count: int
+    ) -> Operation[Sequence[Any] | None]:
+        """`expect`, for an `UPDATE` of jobs. The rows are the ids of those that it changed."""
+        giving_ids = f"{statement} RETURNING actors_jobs.id"
+        if self.dialect.concurrent or giving_ids in self.distrusted:
+            return (yield from self.expect(giving_ids, parameters, count))
+        # SQLite takes half as long if it does not have to say which.
+        _, [(changed,)] = yield [(statement, parameters), ("SELECT changes()", {})]
+        if changed != count:
+            raise Surprise(giving_ids)
+        return None
 
     def run(self, operation: Operation[T], execute: Callable[[Query], Sequence[Any]]) -> T:
         """Run an operation to its end, on a connection that takes one query at a time."""
@@ -264,4 +288,4 @@ class Transaction:
                 )
                 for kind, job_id, job, rest in self._events
             ]
-        return Effects(self.wakeups, events, self.ended, self.results)
+        return Effects(self.wakeups, events, self.ended, self.completed, self.surprises)

@@ -65,8 +65,7 @@ class Finalizer:
         return bool(self._waiting)
 
     async def _take_batch(self) -> list[Outcome]:
-        sizes = (outcome.size for outcome in self._waiting[: self._batch_limit])
-        count = count_fitting(sizes, BATCH_BYTES)
+        count = count_fitting(map(Outcome.size, self._waiting[: self._batch_limit]), BATCH_BYTES)
         batch, self._waiting = self._waiting[:count], self._waiting[count:]
         self.batch = count
         self._stats.add(batch)

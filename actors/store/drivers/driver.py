@@ -51,7 +51,7 @@ class Driver(Protocol):
         """How many write transactions it has committed."""
 
     async def transact(self, work: Work, *, write: bool, timeout: float) -> Committed:
-        """Run `work` in one transaction. Raises only `StoreError` and what `work` raises.
+        """Run `work` in one transaction. Raises `StoreError`, `Surprise` and what `work` raises.
 
         `timeout` bounds the server's silence, and not the whole time. If this is cancelled,
         nothing was written, unless the server had gone silent over the commit.

@@ -27,8 +27,7 @@ from actors.store.wakeups import Topic
 
 _COMPLETE = """
     UPDATE actors_jobs SET state = 'completed', token = NULL, finished_at = {now}, result = r.result
-    FROM {rows} WHERE actors_jobs.id = {one}r.id{end} AND actors_jobs.token = r.token
-    RETURNING actors_jobs.id"""
+    FROM {rows} WHERE actors_jobs.id = {one}r.id{end} AND actors_jobs.token = r.token"""
 
 _REPLACED = Failure("Replaced", "a newer call took over its unique key")
 _BUDGET_SPENT = "the retry budget is spent, so this failure is not retried"
@@ -81,7 +80,7 @@ def _complete(transitions: Transitions, outcomes: list[Outcome]) -> Operation[li
         result=[each.result for each in outcomes],
     )
     parameters = {"rows": rows, "now": tx.now_if_known}
-    if (fewer := (yield from tx.expect(_COMPLETE, parameters, len(claims)))) is not None:
+    if (fewer := (yield from tx.expect_to_change(_COMPLETE, parameters, len(claims)))) is not None:
         # One worker can hold two attempts at a job. Only the later can have been current.
         done = {job for (job,) in fewer}
         by_age = sorted(outcomes, key=lambda each: each.claim.origin.token)
@@ -94,7 +93,7 @@ def _complete(transitions: Transitions, outcomes: list[Outcome]) -> Operation[li
         EndedChild(c.id, "completed", c.parent_id, c.optional) for c in claims if c.parent_id
     ]
     transitions.pass_on_end([each.id for each in claims], State.COMPLETED, children)
-    tx.results.update((each.claim.id, (each.claim.origin.task, each.result)) for each in outcomes)
+    tx.completed += outcomes
     if EventKind.COMPLETED in tx.wanted_events:
         for each in claims:
             tx.record(EventKind.COMPLETED, each.id, each.origin)

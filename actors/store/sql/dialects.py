@@ -163,7 +163,7 @@ class Sqlite(Dialect):
         "now": ":now",
         "in_begin": "IN (",
         "in_end": ")",
-        "payload_size": "(length(CAST(arguments AS BLOB)) + coalesce(length(result), 0))",
+        "payload_size": "(length(arguments) + coalesce(length(result), 0))",
         "end_size": "(coalesce(length(result), 0) + coalesce(length(errors), 0))",
         "tables": "SELECT name FROM sqlite_master WHERE name GLOB 'actors_m*'",
     }

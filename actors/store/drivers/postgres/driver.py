@@ -22,16 +22,11 @@ from actors.store.drivers.postgres.pool import ERRORS, Pool
 from actors.store.drivers.postgres.trips import ROLLBACK, Trips
 from actors.store.drivers.threads import repeat_in_thread
 from actors.store.sql.dialects import Dialect, Postgres
+from actors.store.transaction import Surprise
 from actors.store.wakeups import Wakeups
 
 # How long a cancelled call still waits for the reply to a commit that it has sent.
 _COMMIT_GRACE = 2.0
-# How long after a surprise a statement's rows are waited for, and not assumed.
-_DISTRUST_SECONDS = 30.0
-
-
-class _Surprise(Exception):
-    """The server found an assumption wrong, and has rolled the transaction back."""
 
 
 class PostgresDriver:
@@ -44,21 +39,16 @@ class PostgresDriver:
         self.commits = 0
         self.pool = Pool(conninfo, location, self._dialect)
         self.announcer = Announcer(self.pool)
-        self._distrusted: dict[str, float] = {}  # Until when.
 
     async def transact(self, work: Work, *, write: bool, timeout: float) -> Committed:
-        while True:
-            pipeline = await self.pool.take(timeout)
-            trips = Trips(pipeline, self._dialect, work, self._still_distrusted(), write=write)
-            try:
-                await self._run(pipeline, trips, timeout)
-            except _Surprise:
-                continue
-            finally:
-                self.pool.give_back(pipeline)
-            self.commits += write
-            self._distrust(trips.tx.surprises)
-            return trips.committed()
+        pipeline = await self.pool.take(timeout)
+        trips = Trips(pipeline, self._dialect, work, write=write)
+        try:
+            await self._run(pipeline, trips, timeout)
+        finally:
+            self.pool.give_back(pipeline)
+        self.commits += write
+        return trips.committed()
 
     async def _run(self, pipeline: Pipeline, trips: Trips, timeout: float) -> None:
         """Commit, or raise. Either way the connection is left closed, or fit for the next use."""
@@ -98,9 +88,8 @@ class PostgresDriver:
     def _recover(self, pipeline: Pipeline, trips: Trips, error: Exception) -> Exception:
         """Clear up after an error from the server or the connection, and return what to raise."""
         if isinstance(error, StatementFailed) and (assumed := trips.assumption_behind(error)):
-            self._distrust([assumed])
             self._roll_back(pipeline)
-            return _Surprise()
+            return Surprise(assumed)
         explained = explain(error, self.location)
         if not isinstance(explained, StoreAway):
             self._roll_back(pipeline)
@@ -128,13 +117,6 @@ class PostgresDriver:
         except ERRORS:
             pipeline.close()
 
-    def _distrust(self, statements: list[str]) -> None:
-        for statement in statements:
-            self._distrusted[statement] = time.monotonic() + _DISTRUST_SECONDS
-
-    def _still_distrusted(self) -> list[str]:
-        return [each for each, until in self._distrusted.items() if until > time.monotonic()]
-
     async def repeat_apart(self, step: Callable[[Transact], float]) -> None:
         connection = _BlockingConnection(self.pool, self._dialect, self.location)
         try:
@@ -159,7 +141,7 @@ class _BlockingConnection:
 
     def transact(self, work: Work, timeout: float) -> Committed:
         pipeline = self._pipeline = self._pipeline or self._pool.connect_blocking()
-        trips = Trips(pipeline, self._dialect, work, (), write=True)
+        trips = Trips(pipeline, self._dialect, work, write=True)
         try:
             while not trips.is_last:
                 pipeline.send(trips.next_group())

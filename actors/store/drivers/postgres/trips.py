@@ -8,7 +8,7 @@ defers its queries takes one trip:
 
 import functools
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from actors.store.drivers.driver import Committed, Work
@@ -38,12 +38,10 @@ class Trips:
         pipeline: Pipeline,
         dialect: Postgres,
         work: Work,
-        distrusted: Collection[str],
         *,
         write: bool,
     ) -> None:
         self.tx = Transaction(dialect, None)
-        self.tx.distrusted = distrusted
         self.tx.defer(_TIME, {"now": None}, self.tx.set_clock)
         self.is_last = False
         """Whether the latest group ends with the commit."""

@@ -4,9 +4,7 @@ import contextlib
 import sqlite3
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
-from typing import Any, TypeVar
 
-import aiosqlite
 import trio
 
 from actors.model.errors import StoreAway
@@ -14,83 +12,25 @@ from actors.store.batch import Batch, Call
 from actors.store.clock import Clock
 from actors.store.drivers.bridge import Bridge
 from actors.store.drivers.driver import Committed, Transact, Work
-from actors.store.drivers.sqlite.connection import DIALECT, explain
+from actors.store.drivers.sqlite.connection import DIALECT
 from actors.store.drivers.sqlite.guard import Guard
-from actors.store.drivers.sqlite.writer import BUSY_SECONDS, Writer, make_durable
+from actors.store.drivers.sqlite.thread import ConnectionThread, open_thread
+from actors.store.drivers.sqlite.writer import Writer, make_durable
 from actors.store.drivers.threads import repeat_in_thread
 from actors.store.retry import CALLERS_PATIENCE, Patience
 from actors.store.schema import migrate
 from actors.store.sql.dialects import Dialect
 from actors.store.wakeups import Wakeups
 
-T = TypeVar("T")
-
 _WATCH_SECONDS = 0.008
-
-
-class _Connection(sqlite3.Connection):
-    """aiosqlite has no call that runs a function in its thread, so `execute` is taught to."""
-
-    def execute(self, sql: Any, parameters: Any = (), /) -> Any:
-        return _Done(sql(self)) if callable(sql) else super().execute(sql, parameters)
-
-
-class _Done:
-    def __init__(self, result: Any) -> None:
-        self.fetchall = lambda: result
-
-
-class _Thread:
-    """One connection in its own thread. A whole transaction takes one hop."""
-
-    def __init__(self, bridge: Bridge, connection: aiosqlite.Connection, location: str) -> None:
-        self._bridge = bridge
-        self._connection = connection
-        self._location = location
-
-    async def call(self, function: Callable[[sqlite3.Connection], T]) -> T:
-        statement: Any = function
-        try:
-            hop: Any = self._connection.execute_fetchall(statement)
-            result: T = await self._bridge.finish_one_step(hop)
-        except sqlite3.Error as error:
-            raise explain(error, self._location) from None
-        return result
-
-
-@asynccontextmanager
-async def _open_thread(bridge: Bridge, uri: str, location: str) -> AsyncIterator[_Thread]:
-    connection = aiosqlite.connect(
-        uri,
-        uri=True,
-        factory=_Connection,
-        isolation_level=None,
-        timeout=BUSY_SECONDS,
-        check_same_thread=False,
-        cached_statements=512,
-    )
-
-    async def connect() -> None:
-        await connection
-
-    try:
-        try:
-            await bridge.finish(connect())
-        except sqlite3.Error as error:
-            # The thread still has to report to the loop, which must outlive it.
-            with trio.CancelScope(shield=True):
-                await trio.to_thread.run_sync(connection._thread.join)
-            raise explain(error, location) from None
-        yield _Thread(bridge, connection, location)
-    finally:
-        # The thread is no daemon: left open, it would hang the process at exit.
-        await bridge.finish(connection.close())
 
 
 class SqliteDriver:
     dialect: Dialect = DIALECT
 
-    def __init__(self, guard: Guard, location: str, writing: _Thread, reading: _Thread) -> None:
+    def __init__(
+        self, guard: Guard, location: str, writing: ConnectionThread, reading: ConnectionThread
+    ) -> None:
         self.clock = Clock()
         self.location = location
         self.identity = guard.path
@@ -150,9 +90,9 @@ async def open_sqlite(
     bridge: Bridge, location: str, *, create: bool
 ) -> AsyncIterator[SqliteDriver]:
     guard = Guard(location, create=create)
-    async with _open_thread(bridge, guard.uri, location) as writing:
+    async with open_thread(bridge, guard.uri, location) as writing:
         try:
-            async with _open_thread(bridge, guard.uri, location) as reading:
+            async with open_thread(bridge, guard.uri, location) as reading:
                 driver = SqliteDriver(guard, location, writing, reading)
                 try:
                     patience = Patience(trio.current_time() + CALLERS_PATIENCE)

@@ -39,6 +39,8 @@ _FileId = tuple[int, int]  # Device and inode.
 
 _ABSENT = (FileNotFoundError, NotADirectoryError)
 _MOST_READS = 5
+# In a run of commits, the look after one also serves as the look before the next.
+_FRESH_SECONDS = 0.0005
 _creating = threading.Lock()
 
 
@@ -81,6 +83,7 @@ class Guard:
             self._locks = _locks_for(self._path, Path(self._index_path))
         self._opened: _Files | None = None
         self._loss: str | None = None
+        self._checked_at = 0.0
         self._noticing = threading.Lock()
 
     def check_unclaimed(self) -> None:
@@ -156,7 +159,8 @@ class Guard:
 
     @contextlib.contextmanager
     def _writing(self, connection: sqlite3.Connection) -> Iterator[None]:
-        self.check(connection)
+        if self._loss or time.monotonic() > self._checked_at + _FRESH_SECONDS:
+            self.check(connection)
         try:
             if not self._locks.begin_write(connection):
                 raise StoreAway(f"{self._location}: {LOCKED}")
@@ -179,6 +183,7 @@ class Guard:
             return
         try:
             if self._loss is None and self._is_in_place(self._opened):
+                self._checked_at = time.monotonic()
                 return
         except OSError as error:
             raise StoreError(f"{self._location}: {error}") from None
