@@ -118,7 +118,7 @@ class Scheduler:
                     await self._finish_and_claim(outcomes)
                 if self._without_payload:
                     await self._load_some_payloads()
-                if self._claiming and self._clock.now() >= self._try_loans_at:
+                if not self._interrupted and self._clock.now() >= self._try_loans_at:
                     await self._claim_on_loan()
                 self._failures = 0
             except StoreError as error:
@@ -136,7 +136,7 @@ class Scheduler:
         can_claim = self._claiming and self.slots.free(()) > 0
         due = min(
             self._claim_at if can_claim else math.inf,
-            self._try_loans_at if self._claiming else math.inf,
+            math.inf if self._interrupted else self._try_loans_at,
         )
         if self._without_payload or (wait := due - self._clock.now()) <= 0:
             return []
@@ -303,7 +303,8 @@ class Scheduler:
         else:
             self._try_loans_soon()
 
-    # Lending the slots of handlers that await other jobs
+    # Lending the slots of handlers that await other jobs. It goes on during `grace`, or they
+    # could not end.
 
     def _try_loans_soon(self) -> None:
         if self.slots.has_waits:

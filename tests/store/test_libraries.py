@@ -70,20 +70,20 @@ async def test_a_cancelled_aiosqlite_call_runs_on_and_commits(sqlite_url):
     assert sql(sqlite_url, "SELECT n FROM t") == [(1,)]
 
 
-async def test_a_connection_factory_runs_code_in_the_thread_of_aiosqlite():
-    class Hooked(sqlite3.Connection):
-        def execute(self, *_):
-            ran_in.append(threading.current_thread())
-            return super().execute("SELECT 1")
+async def test_the_queue_of_aiosqlite_runs_any_function_in_its_thread():
+    def look():
+        seen.append((threading.current_thread(), type(connection._conn)))
 
     async def hop():
-        async with aiosqlite.connect(":memory:", factory=Hooked) as connection:
-            return await connection.execute_fetchall("not SQL")
+        async with connection:
+            connection._tx.put_nowait((None, look))
+            await connection.commit()
 
-    ran_in = []
+    seen, connection = [], aiosqlite.connect(":memory:")
     async with trio_asyncio.open_loop():
-        assert await trio_asyncio.aio_as_trio(hop)() == [(1,)]
-    [thread] = ran_in
+        await trio_asyncio.aio_as_trio(hop)()
+    [(thread, kind)] = seen
+    assert kind is sqlite3.Connection
     assert thread is not threading.current_thread() and not thread.daemon
 
 

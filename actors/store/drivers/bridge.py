@@ -19,24 +19,12 @@ logger = logging.getLogger("actors")
 
 class Bridge:
     def __init__(self, loop: Any) -> None:
-        # Imported late, so that a program that opens no client does not load asyncio.
-        from actors.store.drivers import asyncio_loop
-
         self._loop = loop
-        self._step = asyncio_loop.step
 
     @enable_ki_protection
     async def finish(self, coroutine: Coroutine[Any, Any, T]) -> T:
         """Run asyncio code to its end, whatever comes."""
         result: T = await _wait_out(self._loop.create_task(coroutine))
-        return result
-
-    @enable_ki_protection
-    async def finish_one_step(self, coroutine: Coroutine[Any, Any, T]) -> T:
-        """`finish`, without the cost of a task, for code that awaits one future and returns it."""
-        future = self._step(self._loop, coroutine)
-        coroutine.close()
-        result: T = await _wait_out(future)
         return result
 
 
@@ -65,6 +53,7 @@ async def _wait_out(future: Any) -> Any:
 @asynccontextmanager
 async def open_bridge() -> AsyncIterator[Bridge]:
     """A loop in a shielded task of its own, so that it neither wraps nor hides the caller's."""
+    # Imported late, so that a program that opens no client does not load asyncio.
     from actors.store.drivers.asyncio_loop import open_loop
 
     opened, closing = trio.Event(), trio.Event()
