@@ -5,7 +5,7 @@ import functools
 import gc
 import sys
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from types import (
     FunctionType,
     MappingProxyType,
@@ -47,6 +47,12 @@ def find_tasks(module: ModuleType) -> dict[str, AnyTask]:
                 if gc.is_tracked(part)  # Numbers and strings are not, and hold nothing.
             )
     return found
+
+
+def distinct(tasks: Iterable[AnyTask]) -> list[AnyTask]:
+    """Each task once, though several modules hold it or its file was imported twice."""
+    copies: dict[tuple[Any, ...], AnyTask] = {}
+    return list(dict.fromkeys(_first_copy(task, copies) for task in tasks))
 
 
 def _first_copy(task: AnyTask, copies: dict[tuple[Any, ...], AnyTask]) -> AnyTask:

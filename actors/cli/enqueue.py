@@ -79,7 +79,7 @@ def enqueue(
         raise click.UsageError('One --unique-key would merge all lines; give each a "unique_key".')
     if not file and not target.partition(":")[2]:
         raise click.UsageError("Name the task, as MODULE:TASK, or give --file.")
-    converter = None if converter_name is None else _import_converter(converter_name)
+    converter = database.converter if converter_name is None else _import_converter(converter_name)
     reader = CallReader(*import_target(target), options, converter)
     source = None
     if file:

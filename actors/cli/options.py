@@ -2,10 +2,11 @@
 
 import functools
 import re
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
-from typing import Any
+from types import ModuleType
+from typing import Any, Protocol
 
 import cattrs
 import click
@@ -22,11 +23,49 @@ _UNITS = {"": 1.0, "ms": 0.001, "s": 1.0, "m": 60.0, "h": 3600.0, "d": 86400.0}
 class Database:
     url: str
     schema: str | None = None
+    converter: cattrs.Converter | None = None
 
     def open(
         self, *, create: bool = False, converter: cattrs.Converter | None = None
     ) -> AbstractAsyncContextManager[actors.Client]:
+        converter = converter or self.converter
         return actors.open_client(self.url, schema=self.schema, create=create, converter=converter)
+
+
+class Project(Protocol):
+    """A framework's project that runs the commands, as Django's `manage.py actors` does."""
+
+    @property
+    def command(self) -> Sequence[str]:
+        """What stands for `actors` when another process is started."""
+
+    def database(self) -> Database: ...
+
+    def tasks(self, modules: Sequence[ModuleType]) -> list[actors.Task[..., Any, Any]]:
+        """Those of these modules, or with no modules, all that the project has."""
+
+    def worker_options(self) -> dict[str, Any]: ...
+
+
+def current_project() -> Project | None:
+    project: Project | None = click.get_current_context().obj
+    return project
+
+
+class _DatabaseOption(click.Option):
+    """In a project the settings decide, so that commands cannot part from the application."""
+
+    def handle_parse_result(
+        self, ctx: click.Context, opts: Mapping[str, Any], args: list[str]
+    ) -> tuple[Any, list[str]]:
+        if ctx.obj is None:
+            return super().handle_parse_result(ctx, opts, args)
+        if self.name in opts:
+            ctx.fail(f"{self.opts[0]} comes from the project's settings here; leave it out.")
+        return None, args
+
+    def get_help_record(self, ctx: click.Context) -> tuple[str, str] | None:
+        return super().get_help_record(ctx) if ctx.obj is None else None
 
 
 def whole(least: int, most: int = 2**31 - 1) -> Callable[[str], int]:
@@ -77,6 +116,7 @@ def with_database(command: Command) -> Command:
 
     @click.option(
         "--db",
+        cls=_DatabaseOption,
         envvar="ACTORS_DB",
         show_envvar=True,
         required=True,
@@ -86,14 +126,16 @@ def with_database(command: Command) -> Command:
     )
     @click.option(
         "--schema",
+        cls=_DatabaseOption,
         envvar="ACTORS_SCHEMA",
         show_envvar=True,
         type=name,
         help="The PostgreSQL schema that holds the tables.",
     )
     @functools.wraps(command)
-    def run(db: str, schema: str | None, **options: Any) -> Any:
-        return command(Database(db, schema), **options)
+    def run(db: str = "", schema: str | None = None, **options: Any) -> Any:
+        project = current_project()
+        return command(project.database() if project else Database(db, schema), **options)
 
     return run
 

@@ -13,11 +13,14 @@ import click
 import trio
 
 import actors
+from actors import overrides
 from actors.cli.exits import Failure
 from actors.cli.logs import LEVELS, WorkerLog, log
-from actors.cli.modules import import_target, suggest, tasks_in
+from actors.cli.modules import AnyTask, import_target, suggest, tasks_in
 from actors.cli.options import (
     Database,
+    Project,
+    current_project,
     duration,
     given,
     name,
@@ -28,6 +31,7 @@ from actors.cli.options import (
 from actors.cli.orphans import adopts_orphans
 from actors.cli.stopping import HURRIED_TIMEOUT, StoppedEarly, Stopper
 from actors.cli.supervisor import Supervisor
+from actors.discovery import distinct
 from actors.forking import plain_children
 from actors.tracebacks import located, sole
 
@@ -45,7 +49,7 @@ def _one_queue(text: str) -> str:
 
 
 @click.command()
-@click.argument("target", metavar="MODULE[:NAME]")
+@click.argument("targets", metavar="MODULE... | MODULE:NAME", nargs=-1)
 @with_database
 @_count("--processes", help="Run this many workers, and restart any that dies.")
 @_count("--concurrency", help="The most jobs that each worker runs at once.  [default: 100]")
@@ -69,7 +73,7 @@ def _one_queue(text: str) -> str:
 @click.option("--supervisor-fd", type=int, hidden=True)
 def worker(
     database: Database,
-    target: str,
+    targets: tuple[str, ...],
     processes: int | None,
     stop_timeout: float | None,
     log_level: str | None,
@@ -78,17 +82,24 @@ def worker(
 ) -> None:
     """Run jobs until stopped.
 
-    MODULE serves every task in that module. MODULE:NAME calls NAME(url) for an async context
-    manager that opens your own resources, client and worker, and yields the worker.
+    It serves every task in each MODULE. MODULE:NAME calls NAME(url) for an async context manager
+    that opens your own resources, client and worker, and yields the worker. Flags win over it.
 
     SIGTERM or Ctrl-C stops claiming and lets running jobs end. A second one hands them back now.
     """
+    project = current_project()
+    if not targets and not project:
+        raise click.UsageError("Name a module that has tasks, as in `actors worker app.tasks`.")
+    if len(targets) > 1 and any(":" in target for target in targets):
+        raise click.UsageError(
+            "A set-up function chooses its own tasks; give MODULE:NAME alone, or only modules."
+        )
     flags = given(flags)
     worker_log = WorkerLog(log_level)
     if processes or adopts_orphans():
         worker_log.start()
         flags |= given({"stop_timeout": stop_timeout, "log_level": log_level})
-        sys.exit(_supervise(processes, database, target, flags))
+        sys.exit(_supervise(processes, database, targets, flags))
 
     if isinstance(sys.stdout, io.TextIOWrapper):
         # Into a pipe, as in a container, Python would hold back what jobs print until it has 8 KB.
@@ -98,14 +109,19 @@ def worker(
         stopper = Stopper(HURRIED_TIMEOUT if stop_timeout is None else stop_timeout)
         if supervisor_fd is not None:
             stopper.follow_supervisor(supervisor_fd)
-        module, factory = import_target(target)
-        worker_log.start()
-        if factory:
-            opener = _users_opener(module, factory, database, flags)
+        imported = [import_target(target) for target in targets]
+        if imported and imported[0][1]:
+            worker_log.start()
+            opener = _users_opener(*imported[0], database)
         else:
+            tasks = _tasks_of([module for module, _ in imported], project)
+            worker_log.start()
             worker_log.finish_set_up()
-            opener = functools.partial(_open_for_module, module, database, flags)
-        trio.run(_serve, opener, target, stopper, stop_timeout, worker_log)
+            options = project.worker_options() if project else {}
+            opener = functools.partial(_open_for_tasks, tasks, database, options)
+        opener = functools.partial(_with_flags, opener, database, flags)
+        label = " ".join(targets) or "the worker"
+        trio.run(_serve, opener, label, stopper, stop_timeout, worker_log)
 
 
 def _flag(option: str) -> str:
@@ -113,10 +129,12 @@ def _flag(option: str) -> str:
 
 
 def _supervise(
-    processes: int | None, database: Database, target: str, flags: dict[str, Any]
+    processes: int | None, database: Database, targets: tuple[str, ...], flags: dict[str, Any]
 ) -> int:
+    project = current_project()
     # Without -P, a file such as email.py in this directory would hide the standard library's.
-    command = [sys.executable, "-P", "-m", "actors", "worker", target]
+    program = project.command if project else [sys.executable, "-P", "-m", "actors"]
+    command = [*program, "worker", *targets]
     for option, value in flags.items():
         for each in value if isinstance(value, tuple) else [value]:
             command += [_flag(option), f"{each:f}" if isinstance(each, float) else str(each)]
@@ -125,16 +143,37 @@ def _supervise(
     return trio.run(Supervisor(command, environment, processes).run)
 
 
+def _tasks_of(modules: list[ModuleType], project: Project | None) -> list[AnyTask]:
+    if project:
+        return project.tasks(modules)
+    return distinct(task for module in modules for task in tasks_in(module).values())
+
+
 @asynccontextmanager
-async def _open_for_module(
-    module: ModuleType, database: Database, flags: dict[str, Any]
+async def _with_flags(
+    opener: Opener, database: Database, flags: dict[str, Any]
 ) -> AsyncIterator[actors.Worker]:
-    tasks = list(dict.fromkeys(tasks_in(module).values()))
     options = dict(flags)
     if queues := options.pop("queue", None):
         options["queues"] = queues
-    if bounds := {bound: options.pop(bound) for bound in ("keep", "min_age") if bound in options}:
-        options["retention"] = actors.Retention(**bounds)
+    bounds: dict[str, Any] = {
+        bound: options.pop(bound) for bound in ("keep", "min_age") if bound in options
+    }
+    wanted = overrides.Overrides(
+        database.url, database.schema, worker_options=options, retention_bounds=bounds
+    )
+    overrides.current.set(wanted)
+    async with opener() as opened:
+        wanted.end_set_up()
+        if wanted.schema and not wanted.schema_was_used:
+            raise Failure("the schema is for the URL that the set-up function is given; open that")
+        yield opened
+
+
+@asynccontextmanager
+async def _open_for_tasks(
+    tasks: list[AnyTask], database: Database, options: dict[str, Any]
+) -> AsyncIterator[actors.Worker]:
     async with (
         database.open(create=True) as client,
         actors.open_worker(client, tasks, **options) as opened,
@@ -143,12 +182,8 @@ async def _open_for_module(
         yield opened
 
 
-def _users_opener(
-    module: ModuleType, factory: str, database: Database, flags: dict[str, Any]
-) -> Opener:
+def _users_opener(module: ModuleType, factory: str, database: Database) -> Opener:
     target = f"{module.__name__}:{factory}"
-    if unused := [*flags, *given({"schema": database.schema})]:
-        raise Failure(f"{_flag(unused[0])} has no effect on {target}; set it in {factory}() itself")
     if not hasattr(module, factory):
         public = (each for each in vars(module) if not each.startswith("_"))
         raise Failure(f"{module.__name__} has no {factory!r}{suggest(factory, public)}")

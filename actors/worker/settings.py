@@ -2,9 +2,10 @@
 
 import inspect
 from collections.abc import Awaitable, Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, TypedDict
 
+from actors import overrides
 from actors.model import validation
 from actors.model.errors import ConfigError
 from actors.model.limiter import Scope
@@ -118,6 +119,17 @@ class Settings(Checked):
     def beat(self) -> float:
         """The time between heartbeats, and the longest wait before the store is tried again."""
         return min(1.0, self.lease / 5)
+
+
+def read_settings(options: Mapping[str, Any]) -> Settings:
+    """The options of `open_worker`, with any flags of `actors worker` on top."""
+    flags = overrides.current.get() or overrides.Overrides()
+    options = {**options, **flags.worker_options}
+    if flags.retention_bounds:
+        retention = instance_of(Retention)("retention", options.get("retention", Retention()))
+        options["retention"] = replace(retention, **flags.retention_bounds)
+    settings: Settings = validation.build(Settings, options)
+    return settings
 
 
 def index_tasks(tasks: Iterable[AnyTask]) -> dict[str, AnyTask]:

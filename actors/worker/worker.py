@@ -10,9 +10,8 @@ from trio.lowlevel import enable_ki_protection
 from actors.client import Client
 from actors.concurrency import unwrapped_nursery
 from actors.model.errors import ConfigError
-from actors.model.validation import build
 from actors.tasks.task import AnyTask
-from actors.worker.settings import Settings, WorkerOptions, index_tasks
+from actors.worker.settings import WorkerOptions, index_tasks, read_settings
 from actors.worker.wiring import Runtime
 
 
@@ -60,7 +59,7 @@ async def open_worker(
             f"open_worker takes a client, not a {type(client).__name__}; "
             "write `async with open_client(url) as client, open_worker(client, tasks)`"
         )
-    settings: Settings = build(Settings, options)
+    settings = read_settings(options)
     runtime = Runtime(client, index_tasks(tasks), settings)
     await runtime.register()
     async with unwrapped_nursery() as nursery:

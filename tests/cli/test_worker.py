@@ -105,6 +105,50 @@ def test_a_factory_opens_and_closes_its_own_resources(shell):
     assert (shell.directory / "closed").exists()
 
 
+def test_serves_several_modules_that_may_share_tasks(shell):
+    (shell.directory / "mail.py").write_text(
+        "import actors\nfrom shop import add\n@actors.task\ndef send() -> str: return 'sent'"
+    )
+    worker = shell.start("worker", "mail", "shop.py", "--processes", 1)
+    assert shell.run("enqueue", "mail:send", "--wait").stdout == '"sent"\n'
+    job = enqueue(shell, "echo", text="hi")
+    assert with_client(shell, lambda client: client.job(job).result()) == "hi"
+    assert worker.stop() == 0
+    assert "give MODULE:NAME alone" in shell.run("worker", "shop:serve", "mail", code=2).stderr
+    assert "Name a module" in shell.run("worker", code=2).stderr
+
+
+SET_UP = """
+import contextlib, actors
+
+@actors.task(queue="b")
+async def own_concurrency() -> int:
+    async with actors.open_worker(actors.current_job().client, [], concurrency=9) as worker:
+        return worker.concurrency
+
+@contextlib.asynccontextmanager
+async def serve(url):
+    options = {"concurrency": 7, "lease": 20, "retention": actors.Retention(5, 60), "queues": ["a"]}
+    async with (
+        actors.open_client(url) as client,
+        actors.open_worker(client, [own_concurrency], **options) as worker,
+    ):
+        print("settings:", worker.lease, worker._runtime.settings.retention)
+        yield worker
+"""
+
+
+def test_flags_win_over_a_set_up_function_and_leave_it_the_rest(shell, postgres_url):
+    shell.url = postgres_url
+    (shell.directory / "app.py").write_text(SET_UP)
+    flags = ["--concurrency", 2, "--queue", "b", "--keep", 3, "--schema", "jobs"]
+    worker = shell.start("worker", "app:serve", *flags)
+    worker.expect("concurrency 2")
+    assert f"settings: 20.0 {actors.Retention(3, 60)}" in worker.log
+    assert shell.run("enqueue", "app:own_concurrency", "--wait", "--schema", "jobs").stdout == "9\n"
+    assert worker.stop() == 0
+
+
 def test_processes_are_restarted_and_share_one_group_signal(shell):
     supervisor = shell.start("worker", "shop", "--processes", 2, "--grace", "10m")
     supervisor.expect(READY, 2)
@@ -159,7 +203,7 @@ def test_a_killed_supervisor_leaves_no_orphans(shell):
         (["json"], "has no tasks"),
         (["shop:srve"], "did you mean 'serve'"),
         (["shop:add"], "is a task"),
-        (["shop:serve", "--concurrency", 2], "--concurrency has no effect"),
+        (["shop", "json"], "json has no tasks"),
         (["shop:broken"], "KeyError: 'API_TOKEN'"),
         (["shop:undecorated"], "asynccontextmanager"),
     ],

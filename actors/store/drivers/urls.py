@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from urllib.parse import urlsplit
 
+from actors import overrides
 from actors.model import validation
 from actors.model.errors import ConfigError
 from actors.store.drivers.bridge import open_bridge
@@ -140,7 +141,9 @@ def location_of(url: str | os.PathLike[str], schema: str | None) -> str:
 async def open_driver(
     url: str | os.PathLike[str], schema: str | None, *, create: bool
 ) -> AsyncIterator[Driver]:
-    path, location = sqlite_path(url), location_of(url, schema)
+    path = sqlite_path(url)
+    schema = overrides.schema_for(os.fspath(url), schema)
+    location = location_of(url, schema)
     if path is None:
         from actors.store.drivers.postgres.driver import open_postgres
 

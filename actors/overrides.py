@@ -1,0 +1,33 @@
+"""How the flags of `actors worker` reach the client and worker that a set-up function opens.
+
+The function is the user's and takes only a URL, so the flags travel in a context variable.
+"""
+
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass
+class Overrides:
+    url: str = ""
+    schema: str | None = None
+    """For clients of `url`."""
+    schema_was_used: bool = False
+    worker_options: dict[str, Any] = field(default_factory=dict)
+    retention_bounds: dict[str, Any] = field(default_factory=dict)
+
+    def end_set_up(self) -> None:
+        """Jobs inherit the context, and a worker that one of them opens is its own affair."""
+        self.worker_options, self.retention_bounds = {}, {}
+
+
+current: ContextVar[Overrides | None] = ContextVar("actors.overrides", default=None)
+
+
+def schema_for(url: str, given: str | None) -> str | None:
+    overrides = current.get()
+    if overrides is None or overrides.schema is None or url != overrides.url:
+        return given
+    overrides.schema_was_used = True
+    return overrides.schema
