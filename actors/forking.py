@@ -4,6 +4,8 @@
 handlers. Those only pass the signal to an event loop, which does not run in the child. Left alone,
 the child would ignore `Process.terminate()`, and whoever joins it would wait for ever.
 
+It would also keep the worker's connections open, and so the locks of a worker that was killed.
+
 A child that starts a new program, as with `subprocess`, needs none of this: `exec` resets it.
 """
 
@@ -13,14 +15,24 @@ import os
 import signal
 import sys
 import threading
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Protocol
 
 import sniffio
 
 # The packages whose signal handlers need the parent's event loop. An application's own are kept.
 _LOOP_PACKAGES = ("actors", "trio", "trio_asyncio")
 
+
+class _File(Protocol):
+    @property
+    def closed(self) -> bool: ...
+    def fileno(self) -> int: ...
+
+
+_private_files: weakref.WeakSet[_File] = weakref.WeakSet()
 _open_blocks: set[object] = set()
 # For each thread that is in the middle of a fork, the signals that it had blocked before.
 _masks: dict[int, set[int | signal.Signals]] = {}
@@ -36,6 +48,12 @@ def plain_children() -> Iterator[None]:
         yield
     finally:
         _open_blocks.discard(block)
+
+
+def keep_from_children(file: _File) -> None:
+    """No forked child holds this socket or pipe open, so its other end sees this process die."""
+    _register_hooks()
+    _private_files.add(file)
 
 
 @functools.cache  # Python cannot remove such hooks, so they are added once.
@@ -65,7 +83,17 @@ def _unblock_signals() -> None:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
+def _drop_private_files() -> None:
+    # The objects still own their numbers, and may close them, so those must not be used again.
+    with open(os.devnull, "r+b", buffering=0) as nothing:
+        for file in _private_files:
+            if not file.closed:
+                os.dup2(nothing.fileno(), file.fileno(), inheritable=False)
+
+
 def _reset_child() -> None:
+    if _private_files:
+        _drop_private_files()
     if _open_blocks:
         _open_blocks.clear()
         signal.set_wakeup_fd(-1)  # Or the child's signals would wake the parent's loop.

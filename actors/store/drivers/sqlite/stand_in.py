@@ -15,6 +15,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from actors.forking import keep_from_children
 from actors.model.errors import StoreError
 from actors.store.drivers.driver import Committed, Work
 
@@ -69,7 +70,9 @@ class StandIn:
 
     @property
     def is_needed(self) -> bool:
-        return self._process is not None and time.monotonic() < self._needed_until
+        """Never once it has died. The next transaction that starves starts another."""
+        is_alive = self._process is not None and self._process.poll() is None
+        return is_alive and time.monotonic() < self._needed_until
 
     def start(self) -> bool:
         """False if it cannot be had, as where Python is embedded in another program."""
@@ -82,6 +85,8 @@ class StandIn:
                     stdout=subprocess.PIPE,
                     start_new_session=True,  # Signals are for its parent, whose end is its own.
                 )
+                assert self._process.stdin
+                keep_from_children(self._process.stdin)
                 self._ask(pickle.dumps((sys.path, self._location)))
             except (OSError, EOFError, pickle.UnpicklingError):
                 self.can_start = False
@@ -108,7 +113,7 @@ class StandIn:
     def close(self) -> None:
         if process := self._process:
             self._process = None
-            # It has no transaction open between requests. A fork of ours may hold its pipe open.
+            # It has no transaction open between requests.
             process.kill()
             with contextlib.suppress(OSError), process:
                 pass
