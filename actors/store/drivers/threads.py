@@ -7,11 +7,12 @@ import trio
 
 
 async def repeat_in_thread(
-    name: str, step: Callable[[], float], on_stop: Callable[[], None] | None = None
+    name: str, step: Callable[[], float], on_stop: Callable[[], bool] = lambda: True
 ) -> None:
     """Call `step` until cancelled, resting for the seconds that it returns.
 
-    A cancel waits for the step that is under way. `on_stop` is called first, to cut it short.
+    A cancel calls `on_stop`, which may cut short the step that is under way, and says whether
+    to wait for that step.
     """
     running, resting, stopped = threading.Lock(), threading.Lock(), False
     resting.acquire()  # A bare lock wakes for a fraction of what an event takes.
@@ -33,9 +34,8 @@ async def repeat_in_thread(
     finally:
         stopped = True
         resting.release()
-        if on_stop:
-            on_stop()
-        if not running.acquire(blocking=False):
-            with trio.CancelScope(shield=True):
-                await trio.to_thread.run_sync(running.acquire, limiter=limiter)
-        running.release()
+        if on_stop():
+            if not running.acquire(blocking=False):
+                with trio.CancelScope(shield=True):
+                    await trio.to_thread.run_sync(running.acquire, limiter=limiter)
+            running.release()

@@ -1,10 +1,11 @@
 """From a URL to an open driver."""
 
+import itertools
 import os
 import re
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from urllib.parse import urlsplit
+from urllib.parse import quote
 
 from actors import overrides
 from actors.model import validation
@@ -15,12 +16,21 @@ from actors.store.drivers.driver import Driver
 _FORMS = "give a path, sqlite:///path or postgresql://user@host/database"
 _NOT_A_URL = f"that is not a database URL; {_FORMS}"
 _NO_SCHEME = "the database URL lacks its scheme; begin it with postgresql://"
+_BAD_URL = (
+    "the PostgreSQL URL cannot be read; check its port and options, "
+    "and percent-encode any of @ / % in its password"
+)
+_BAD_KEYWORDS = (
+    "the PostgreSQL connection string cannot be read; "
+    "write it as host=db dbname=app, and quote any value that has a space"
+)
 _UNSET = "the database looks like a variable that is not set, or was not expanded"
 
 # With the name of a driver, as SQLAlchemy writes it.
 _POSTGRES_URL = re.compile(r"postgres(?:ql)?(\+\w+)?://")
 _KEYWORD_STRING = re.compile(
-    r"\s*(host|hostaddr|port|dbname|user|password|passfile|service|sslmode|application_name) *="
+    r"\s*(\w+ *=.*\s)?"
+    r"(host|hostaddr|port|dbname|user|password|passfile|service|sslmode|application_name) *="
 )
 
 # Taken for a path, a mistyped URL would give each machine a queue of its own, with no error.
@@ -61,41 +71,40 @@ def _for_libpq(url: str) -> str:
     return re.sub(r"(?<=[?&])ssl=", "sslmode=", url) if scheme[1] == "+asyncpg" else url
 
 
-def _keyword_location(text: str) -> str:
+def _read_as_libpq(text: str) -> dict[str, str]:
+    """No error here may quote the text, or libpq's complaint: any piece may be of the password."""
     from psycopg import Error
     from psycopg.conninfo import conninfo_to_dict
 
+    is_url = _POSTGRES_URL.match(text)
+    complaint = _BAD_URL if is_url else _BAD_KEYWORDS
+    authority, _, rest = text.partition("://")[2].partition("/") if is_url else ("", "", "")
+    # A bare @ or / in a password makes libpq take the rest of it for the host or the database.
+    if authority.count("@") > 1 or "@" in rest.partition("?")[0]:
+        raise ConfigError(complaint)
     try:
-        given = conninfo_to_dict(text)
-    except Error:
-        raise ConfigError(
-            "the PostgreSQL connection string cannot be read; "
-            "write it as host=db dbname=app, and quote any value that has a space"
-        ) from None
+        given = {name: str(value) for name, value in conninfo_to_dict(text).items()}
+    except (Error, UnicodeError) as error:
+        unknown = re.match(r'invalid URI query parameter: ("\w+")', str(error))
+        if unknown and "@" not in rest and "password=" not in text:
+            complaint = f"the PostgreSQL URL has an unknown option {unknown[1]}"
+        raise ConfigError(complaint) from None
+    if not re.fullmatch(r"[\d, ]*", given.get("port", "")):
+        raise ConfigError(complaint)
+    return given
+
+
+def _postgres_location(text: str) -> str:
+    """A URL that names the database, without the password."""
+    given = _read_as_libpq(text)
+    hosts = (given.get("host") or given.get("hostaddr") or "").split(",")
+    ports = given.get("port", "").split(",")
+    servers = [
+        (f"[{host}]" if ":" in host else quote(host, safe="")) + (f":{port}" if port else "")
+        for host, port in zip(hosts, itertools.cycle(ports))
+    ]
     user = f"{given['user']}@" if "user" in given else ""
-    port = f":{given['port']}" if "port" in given else ""
-    host = given.get("host") or given.get("hostaddr") or ""
-    return f"postgresql://{user}{host}{port}/{given.get('dbname', '')}"
-
-
-def _postgres_location(url: str) -> str:
-    """The URL without its password. No error here may quote the URL."""
-    if not _POSTGRES_URL.match(url):
-        return _keyword_location(url)
-    try:
-        parts = urlsplit(url)
-        hosts = parts.netloc.rpartition("@")[2]
-        valid = "@" not in parts.path + parts.fragment and parts.netloc.count("@") < 2
-        valid = valid and all(urlsplit(f"//{host}").port != 0 for host in hosts.split(","))
-    except ValueError:
-        valid = False
-    if not valid:
-        raise ConfigError(
-            "the PostgreSQL URL cannot be read; check its port, "
-            "and percent-encode any of @ / ? # [ ] in its password"
-        )
-    user = f"{parts.username}@" if parts.username else ""
-    return f"postgresql://{user}{hosts}{parts.path}"
+    return f"postgresql://{user}{','.join(servers)}/{given.get('dbname', '')}"
 
 
 def sqlite_path(url: str | os.PathLike[str]) -> str | None:

@@ -3,20 +3,22 @@
 import contextlib
 import functools
 import math
+import threading
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
+from typing import Any
 
 import trio
 
-from actors.concurrency import despite_cancel, unwrapped_nursery
+from actors.concurrency import unwrapped_nursery
 from actors.model.errors import StoreAway, StoreError
 from actors.store.batch import Batch, Call
 from actors.store.clock import Clock
 from actors.store.drivers.driver import Committed, InDoubt, Transact, Work
 from actors.store.drivers.postgres import receipts
 from actors.store.drivers.postgres.announcer import Announcer
-from actors.store.drivers.postgres.errors import explain
+from actors.store.drivers.postgres.errors import explain, is_refusal
 from actors.store.drivers.postgres.pipeline import Pipeline, StatementFailed
 from actors.store.drivers.postgres.pool import ERRORS, Pool
 from actors.store.drivers.postgres.trips import ROLLBACK, Trips
@@ -25,8 +27,9 @@ from actors.store.sql.dialects import Dialect, Postgres
 from actors.store.transaction import Surprise
 from actors.store.wakeups import Wakeups
 
-# How long a cancelled call still waits for the reply to a commit that it has sent.
-_COMMIT_GRACE = 2.0
+# A cancelled call still waits for the reply to its commit: until this long after it was sent,
+# and for a moment in any case.
+_COMMIT_GRACE, _SHORTEST_GRACE = 2.0, 0.3
 
 
 class PostgresDriver:
@@ -77,7 +80,7 @@ class PostgresDriver:
         await trio.lowlevel.checkpoint_if_cancelled()
         pipeline.send(group + self.announcer.to_follow_commit(trips.tx.wakeups))
         try:
-            replies = await despite_cancel(lambda: pipeline.receive(timeout), _COMMIT_GRACE)
+            replies = await _receive_commit(pipeline, timeout)
         except StatementFailed as failure:
             if len(failure.replies) < len(group):
                 raise
@@ -96,7 +99,7 @@ class PostgresDriver:
             return explained
         pipeline.close()
         self.pool.close_idle()  # They have most likely gone too, and each would cost a timeout.
-        if trips.receipt is None:
+        if trips.receipt is None or is_refusal(error):
             return explained
         doubt = InDoubt(f"{explained}; the commit is in doubt: it may or may not have happened")
         doubt.find_out = functools.partial(self._find_out, trips)
@@ -130,6 +133,18 @@ class PostgresDriver:
         await self.announcer.listen(wakeups)
 
 
+async def _receive_commit(pipeline: Pipeline, timeout: float) -> list[Sequence[Any]]:
+    """If the reply comes in spite of a cancel, it stands, and the next checkpoint raises."""
+    sent_at = trio.current_time()
+    try:
+        return await pipeline.receive(timeout)
+    except trio.Cancelled:
+        deadline = max(sent_at + _COMMIT_GRACE, trio.current_time() + _SHORTEST_GRACE)
+        with trio.move_on_at(deadline, shield=True):
+            return await pipeline.receive(timeout)
+        raise
+
+
 class _BlockingConnection:
     """Runs repeatable writes from one thread, and connects again after a failure."""
 
@@ -138,9 +153,11 @@ class _BlockingConnection:
         self._dialect = dialect
         self._location = location
         self._pipeline: Pipeline | None = None
+        self._interrupted = False
+        self._lock = threading.Lock()  # The event loop's thread interrupts, and closes.
 
     def transact(self, work: Work, timeout: float) -> Committed:
-        pipeline = self._pipeline = self._pipeline or self._pool.connect_blocking()
+        pipeline = self._pipeline or self._connect()
         trips = Trips(pipeline, self._dialect, work, write=True)
         try:
             while not trips.is_last:
@@ -153,14 +170,31 @@ class _BlockingConnection:
             ) from None
         return trips.committed()
 
-    def interrupt(self) -> None:
-        if pipeline := self._pipeline:
-            pipeline.interrupt()
+    def _connect(self) -> Pipeline:
+        pipeline = self._pool.connect_blocking()
+        with self._lock:
+            if not self._interrupted:
+                self._pipeline = pipeline
+                return pipeline
+        pipeline.close()
+        raise StoreAway(f"{self._location}: the connection is no longer wanted")
+
+    def interrupt(self) -> bool:
+        """Fail this transaction and all later ones. False if there is no connection to wait for.
+
+        Nothing can cut connecting short, so that is left to end by itself.
+        """
+        with self._lock:
+            self._interrupted = True
+            if self._pipeline:
+                self._pipeline.interrupt()
+            return self._pipeline is not None
 
     def close(self) -> None:
-        if pipeline := self._pipeline:
-            self._pipeline = None
-            pipeline.close()
+        with self._lock:
+            if pipeline := self._pipeline:
+                self._pipeline = None
+                pipeline.close()
 
 
 @asynccontextmanager
@@ -177,4 +211,4 @@ async def open_postgres(
             finally:
                 driver.announcer.close()
     finally:
-        driver.pool.close_idle()
+        driver.pool.close()

@@ -3,13 +3,15 @@
 from actors.model.errors import Contended, Rejected, StoreAway, StoreError
 from actors.store.schema import migrate
 
+_READ_ONLY = "25006"  # As during a failover.
+
 # By SQLSTATE, or by its class: the first two characters.
 _KINDS: dict[str, type[StoreError]] = {
     "08": StoreAway,  # Connection exception.
     "22": Rejected,
     "23": Rejected,
     "23505": Contended,  # A unique key was taken meanwhile; the next try sees by whom.
-    "25006": StoreAway,  # Read only, as during a failover.
+    _READ_ONLY: StoreAway,
     "25P03": StoreAway,  # We stalled in a transaction, and the server ended it.
     "40": Contended,  # Deadlock.
     "53300": StoreAway,  # Too many connections.
@@ -19,6 +21,11 @@ _KINDS: dict[str, type[StoreError]] = {
     "57": StoreAway,  # Shutting down or starting.
     "P0": Rejected,  # Raised by a trigger.
 }
+
+
+def is_refusal(error: Exception) -> bool:
+    """Whether a server that counts as away has itself said that it did not commit."""
+    return getattr(error, "sqlstate", None) == _READ_ONLY
 
 
 def explain(error: Exception, location: str) -> StoreError:

@@ -7,6 +7,7 @@ import psycopg
 import trio
 from psycopg.conninfo import conninfo_to_dict
 
+from actors.forking import keep_from_children
 from actors.model.errors import ConfigError, StoreError
 from actors.store.drivers.postgres.errors import explain
 from actors.store.drivers.postgres.pipeline import Pipeline, Statement, StatementFailed
@@ -35,28 +36,36 @@ _SETTINGS = {
     # A worker that is frozen inside a transaction must not keep its locks.
     "idle_in_transaction_session_timeout": "10000",
 }
+# No timeout of the server's covers the wait for the rest of a pipeline. Without these, a machine
+# that vanished in the middle of sending one would keep its locks for over two hours.
+_KEEPALIVES = {
+    "tcp_keepalives_idle": "10",
+    "tcp_keepalives_interval": "3",
+    "tcp_keepalives_count": "4",
+}
 
 
-def _set_all(only_for_transaction: str) -> str:
+def _set_all(settings: dict[str, str], only_for_transaction: str) -> str:
     return ", ".join(
         f"set_config('{name}', '{value}', {only_for_transaction})"
-        for name, value in _SETTINGS.items()
+        for name, value in settings.items()
     )
 
 
-SETTINGS_FOR_TRANSACTION: Statement = f"SELECT {_set_all('true')}", ()
+SETTINGS_FOR_TRANSACTION: Statement = f"SELECT {_set_all(_SETTINGS, 'true')}", ()
 # A pooler makes up the process id that it reports. Its sessions are others' too, so set nothing.
 _POOLED = "pg_backend_pid() <> :pid"
-_GREET = f"SELECT {_POOLED}, CAST({TABLES_SCHEMA} AS text), {_set_all(_POOLED)}"
+_GREET = f"""
+    SELECT {_POOLED}, CAST({TABLES_SCHEMA} AS text), {_set_all(_SETTINGS | _KEEPALIVES, _POOLED)}"""
 
 
 class Pool:
     def __init__(self, conninfo: str, location: str, dialect: Postgres) -> None:
         try:
-            given = conninfo_to_dict(conninfo)
-            seconds = float(given.get("connect_timeout") or os.environ.get("PGCONNECT_TIMEOUT", 0))
-        except (psycopg.Error, ValueError) as error:
-            raise ConfigError(f"{location}: {_describe_bad_url(error)}") from None
+            given = conninfo_to_dict(conninfo).get("connect_timeout")
+            seconds = int(float(given or os.environ.get("PGCONNECT_TIMEOUT") or 0))
+        except (ValueError, OverflowError):
+            raise ConfigError(f"{location}: connect_timeout must be a number of seconds") from None
         self.channel = ""
         """Where wakeups are announced. Known once any connection has been made."""
         self._conninfo = conninfo
@@ -64,6 +73,7 @@ class Pool:
         self._location = location
         self._dialect = dialect
         self._idle: list[Pipeline] = []
+        self._closed = False
         # Handlers may be using all of trio's default threads.
         self._threads = trio.CapacityLimiter(100)
 
@@ -79,6 +89,7 @@ class Pool:
             raise explain(TimeoutError(), self._location) from None
         except (psycopg.Error, OSError, UnicodeError) as error:
             raise explain(error, self._location) from None
+        keep_from_children(connection)
         pipeline = Pipeline(connection)
         greeting = _GREET, {"pid": pipeline.backend_pid, "schema": self._dialect.schema}
         try:
@@ -92,7 +103,7 @@ class Pool:
 
     async def connect(self, timeout: float) -> Pipeline:
         """In a thread, since libpq blocks while it looks a host up."""
-        wanted = True
+        wanted, token = True, trio.lowlevel.current_trio_token()
 
         def connect() -> Pipeline | StoreError:
             try:
@@ -100,7 +111,11 @@ class Pool:
             except StoreError as error:
                 return error
             if not wanted:
-                pipeline.close()
+                # Getting past a silent host to the next can take longer than any one caller waits.
+                try:
+                    token.run_sync_soon(self.give_back, pipeline)
+                except trio.RunFinishedError:
+                    pipeline.close()
             return pipeline
 
         try:
@@ -124,7 +139,7 @@ class Pool:
         return await self.connect(timeout)
 
     def give_back(self, pipeline: Pipeline) -> None:
-        if pipeline.is_reusable and len(self._idle) < _MOST_IDLE:
+        if pipeline.is_reusable and len(self._idle) < _MOST_IDLE and not self._closed:
             self._idle.append(pipeline)
         else:
             pipeline.close()
@@ -133,10 +148,6 @@ class Pool:
         while self._idle:
             self._idle.pop().close()
 
-
-def _describe_bad_url(error: Exception) -> str:
-    """libpq quotes the part that it cannot read, which may be a piece of the password."""
-    prefix = "invalid URI query parameter: "
-    if str(error).startswith(prefix):
-        return f"the URL has an unknown option {str(error).removeprefix(prefix).strip()}"
-    return "the URL has a part that is not valid"
+    def close(self) -> None:
+        self._closed = True
+        self.close_idle()
