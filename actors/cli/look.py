@@ -9,7 +9,8 @@ import actors
 from actors.cli import options
 from actors.cli.exits import note
 from actors.cli.options import JOB_ID, Database, given, in_trio, with_database
-from actors.cli.output import note_unknown_names, plain, print_json, print_table
+from actors.cli.output import note_unknown_names, plain, print_json, print_table, printing_json_list
+from actors.paging import visit_jobs
 
 _CHILDREN_SHOWN = 20
 _DETAIL_WIDTH = 60
@@ -74,15 +75,19 @@ async def jobs(database: Database, limit: int, as_json: bool, **filters: Any) ->
     """List jobs, newest first."""
     filters = given(filters)
     async with database.open() as client:
-        found = await client.find(limit=limit, **filters)
-        if not found:
+        if as_json:
+            with printing_json_list() as print_item:
+                count = await visit_jobs(client, print_item, limit, **filters)
+        else:
+            count = len(rows := await _read_rows(client, limit, **filters))
+        if not count:
             await note_unknown_names(client, filters)
     if as_json:
-        print_json(found)
-    elif found:
-        _print_jobs(found)
-        if len(found) == limit:
-            note(f"For older jobs, add --before {found[-1].id}")
+        return
+    if rows:
+        _print_jobs(rows)
+        if count == limit:
+            note(f"For older jobs, add --before {rows[-1][0]}")
     else:
         note("No jobs match." if filters else "There are no jobs.")
 
@@ -98,7 +103,7 @@ async def show(database: Database, job_id: int, as_json: bool) -> None:
         job = await client.job(job_id).info()
         if as_json:
             return print_json(job)
-        children = await client.find(parent=job_id, limit=_CHILDREN_SHOWN)
+        children = await _read_rows(client, _CHILDREN_SHOWN, parent=job_id)
     fields = {field: getattr(job, field) for field in plain(job) if field != "errors"} | {
         "arguments": _json(job.arguments),
         "result": _json(job.result) if job.state == actors.State.COMPLETED else None,
@@ -118,11 +123,17 @@ async def show(database: Database, job_id: int, as_json: bool) -> None:
             note(f"For all of them: actors jobs --parent {job_id}")
 
 
-def _print_jobs(found: list[actors.JobInfo]) -> None:
-    rows = [
-        (job.id, job.state, job.queue, job.task, job.key, job.attempts, job.created_at, _gist(job))
-        for job in found
-    ]
+async def _read_rows(client: actors.Client, limit: int, **filters: Any) -> list[tuple[object, ...]]:
+    rows: list[tuple[object, ...]] = []
+    await visit_jobs(client, lambda job: rows.append(_row(job)), limit, **filters)
+    return rows
+
+
+def _row(job: actors.JobInfo) -> tuple[object, ...]:
+    return job.id, job.state, job.queue, job.task, job.key, job.attempts, job.created_at, _gist(job)
+
+
+def _print_jobs(rows: list[tuple[object, ...]]) -> None:
     print_table([("ID", "STATE", "QUEUE", "TASK", "KEY", "ATTEMPTS", "CREATED", "DETAIL"), *rows])
 
 

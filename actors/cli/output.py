@@ -35,6 +35,21 @@ def print_json(value: Any) -> None:
     click.echo(json.dumps(plain(value), indent=2))
 
 
+@contextmanager
+def printing_json_list() -> Iterator[Callable[[Any], None]]:
+    """Print what `print_json` would for a list, an item at a time."""
+    is_empty = True
+
+    def print_item(value: Any) -> None:
+        nonlocal is_empty
+        item = json.dumps(plain(value), indent=2).replace("\n", "\n  ")
+        click.echo(f"{'[' if is_empty else ','}\n  {item}", nl=False)
+        is_empty = False
+
+    yield print_item
+    click.echo("[]" if is_empty else "\n]")
+
+
 def print_table(rows: Iterable[Sequence[object]], *, heading: bool = True) -> None:
     """Columns that hold numbers are set to the right. Nothing wraps, so a row suits grep."""
     values = list(rows)

@@ -1,15 +1,17 @@
 """What the dashboard knows about the cluster, and how little it reads to know it."""
 
 import re
+import reprlib
 from collections import deque
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import trio
 
 import actors
 from actors import State
+from actors.paging import visit_jobs
 
 DEAD_PER_LANE = 100
 _LANES_PER_READ = 10
@@ -33,6 +35,20 @@ class DeadGroup:
     ids: tuple[int, ...] = field(compare=False)
     latest: datetime = field(compare=False)
     partial: bool = field(compare=False)
+
+
+class ListedJob(NamedTuple):
+    """As much of a job as a list shows. A hundred whole ones can take a gigabyte."""
+
+    id: int
+    queue: str
+    task: str
+    state: State
+    attempts: int
+    created_at: datetime
+    finished_at: datetime | None
+    error: str
+    glimpse: str  # Of its arguments.
 
 
 class _Pace(NamedTuple):
@@ -85,8 +101,8 @@ class Feed:
         old = [x for x in known if trio.current_time() - known[x].at > _DEAD_LASTS]
         for lane in list(dict.fromkeys(changed + old))[:_LANES_PER_READ]:
             queue, task = lane
-            jobs = await self.client.find(
-                state=State.DEAD, queue=queue, task=task, limit=DEAD_PER_LANE
+            jobs = await list_jobs(
+                self.client, state=State.DEAD, queue=queue, task=task, limit=DEAD_PER_LANE
             )
             self._dead[lane] = _group(jobs, partial=counts[lane] > DEAD_PER_LANE)
             known.pop(lane, None)
@@ -115,21 +131,30 @@ class Feed:
             self.failed.append(sum(failed for _, failed in rates))
 
 
-def last_error(job: actors.JobInfo) -> str:
-    return str(job.errors[-1])[:300] if job.errors else ""
+async def list_jobs(client: actors.Client, *, limit: int, **filters: Any) -> list[ListedJob]:
+    listed: list[ListedJob] = []
+    await visit_jobs(client, lambda job: listed.append(_abridge(job)), limit, **filters)
+    return listed
 
 
-def _group(jobs: list[actors.JobInfo], *, partial: bool) -> list[DeadGroup]:
-    alike: dict[str, list[actors.JobInfo]] = {}
+def _abridge(job: actors.JobInfo) -> ListedJob:
+    error = str(job.errors[-1])[:300] if job.errors else ""
+    glimpse = ", ".join(f"{name}={reprlib.repr(value)}" for name, value in job.arguments.items())
+    times = job.created_at, job.finished_at
+    return ListedJob(job.id, job.queue, job.task, job.state, job.attempts, *times, error, glimpse)
+
+
+def _group(jobs: list[ListedJob], *, partial: bool) -> list[DeadGroup]:
+    alike: dict[str, list[ListedJob]] = {}
     for job in jobs:
-        kind, _, message = last_error(job).partition(":")
+        kind, _, message = job.error.partition(":")
         alike.setdefault(f"{kind}:{_VARYING.sub('#', message)}", []).append(job)
     return [
         DeadGroup(
             queue=members[0].queue,
             task=members[0].task,
             pattern=pattern,
-            error=pattern if len(set(map(last_error, members))) > 1 else last_error(members[0]),
+            error=pattern if len({job.error for job in members}) > 1 else members[0].error,
             ids=tuple(job.id for job in members),
             latest=max(job.finished_at or job.created_at for job in members),
             partial=partial,

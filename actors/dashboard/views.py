@@ -1,7 +1,6 @@
 """The screens that a user moves between. Each reads what it needs and lists its panes."""
 
 import json
-import reprlib
 from collections import defaultdict
 from collections.abc import Hashable, Iterable
 from datetime import datetime
@@ -10,7 +9,7 @@ import actors
 from actors import State
 from actors.dashboard import overview
 from actors.dashboard.actions import JobRef, Scope, WorkerRef
-from actors.dashboard.feed import DEAD_PER_LANE, DeadGroup, Feed, last_error
+from actors.dashboard.feed import DEAD_PER_LANE, DeadGroup, Feed, ListedJob, list_jobs
 from actors.dashboard.grid import Column, Cursor, Pane, Row, wrapped
 from actors.dashboard.ink import ACCENT, STATE_STYLES, Line, age, bar, ink, progress_bar
 
@@ -87,13 +86,13 @@ class JobList(View):
         self.scope = scope
         self.state = State.PENDING if scope.reason else None
         self.before: int | None = None
-        self.jobs: list[actors.JobInfo] | None = None
+        self.jobs: list[ListedJob] | None = None
 
     async def read(self, client: actors.Client) -> None:
         queue, task, key = self.scope.parts
         state, before = self.state, self.before
-        jobs = await client.find(
-            state=state, queue=queue, task=task, key=key, limit=PAGE, before=before
+        jobs = await list_jobs(
+            client, state=state, queue=queue, task=task, key=key, limit=PAGE, before=before
         )
         if (state, before) == (self.state, self.before):
             self.jobs = jobs
@@ -121,12 +120,17 @@ class DeadList(View):
     def __init__(self, group: DeadGroup) -> None:
         super().__init__()
         self.group = group
-        self.jobs: list[actors.JobInfo] | None = None
+        self.jobs: list[ListedJob] | None = None
 
     async def read(self, client: actors.Client) -> None:
         queue, task, ids = self.group.queue, self.group.task, set(self.group.ids)
-        jobs = await client.find(
-            state=State.DEAD, queue=queue, task=task, limit=DEAD_PER_LANE, before=max(ids) + 1
+        jobs = await list_jobs(
+            client,
+            state=State.DEAD,
+            queue=queue,
+            task=task,
+            limit=DEAD_PER_LANE,
+            before=max(ids) + 1,
         )
         self.jobs = [job for job in jobs if job.id in ids]
 
@@ -139,7 +143,7 @@ class JobPage(View):
         super().__init__()
         self.subject = self.job = job
         self.info: actors.JobInfo | None = None
-        self.children: list[actors.JobInfo] = []
+        self.children: list[ListedJob] = []
         self.values: dict[str, str] = {}
         self.absence = "Loading…"
         # The last lines of a traceback say the most.
@@ -151,7 +155,7 @@ class JobPage(View):
         except actors.JobNotFound:
             self.info, self.absence = None, "This job has been pruned or purged."
             return
-        self.children = await client.find(parent=info.id, limit=PAGE)
+        self.children = await list_jobs(client, parent=info.id, limit=PAGE)
         self.values = {"arguments": _json(info.arguments)}
         if info.state is State.COMPLETED:
             self.values["result"] = _json(info.result)
@@ -283,7 +287,7 @@ def _attempts(errors: list[actors.ErrorInfo], now: datetime) -> Pane:
     return Pane("Attempts", columns, rows)
 
 
-def _jobs(title: str, jobs: list[actors.JobInfo] | None, now: datetime) -> Pane:
+def _jobs(title: str, jobs: list[ListedJob] | None, now: datetime) -> Pane:
     rows = []
     for job in jobs or ():
         cells = [
@@ -291,7 +295,7 @@ def _jobs(title: str, jobs: list[actors.JobInfo] | None, now: datetime) -> Pane:
             ink(job.state, STATE_STYLES[job.state]),
             ink(str(job.attempts)),
             ink(age(job.created_at, now)),
-            ink(" ") + (overview.error_line(last_error(job)) if job.errors else _glimpse(job)),
+            ink(" ") + (overview.error_line(job.error) if job.error else ink(job.glimpse, "dim")),
         ]
         rows.append(Row(cells, JobRef(job.id, job.task)))
     columns = [
@@ -302,7 +306,3 @@ def _jobs(title: str, jobs: list[actors.JobInfo] | None, now: datetime) -> Pane:
         Column(" error or arguments", 20, grow=3),
     ]
     return Pane(title, columns, rows, "Loading…" if jobs is None else "No such jobs.")
-
-
-def _glimpse(job: actors.JobInfo) -> Line:
-    return ink(", ".join(f"{k}={reprlib.repr(v)}" for k, v in job.arguments.items()), "dim")

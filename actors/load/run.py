@@ -17,6 +17,7 @@ from actors.load.report import Report, Verdict, make_report
 from actors.load.scenario import Scenario
 from actors.load.scratch import Outage, open_scratch
 from actors.load.workload import Workload
+from actors.paging import visit_jobs
 
 
 @dataclass(frozen=True)
@@ -137,13 +138,12 @@ async def _watch(
 
 
 async def _read_states(client: actors.Client, history: History) -> None:
-    before = None
-    while page := await client.find(limit=1000, before=before):
-        for info in page:
-            job = history.jobs[info.id]
-            job.state = info.state
-            if info.state is actors.State.DEAD and info.errors:
-                job.error = info.errors[-1].type
-            if not job.lane.task:  # A child that never started left no entry of its own.
-                job.lane, job.parent = Lane(info.task, info.queue, info.key), info.parent_id or 0
-        before = page[-1].id
+    def note(info: actors.JobInfo) -> None:
+        job = history.jobs[info.id]
+        job.state = info.state
+        if info.state is actors.State.DEAD and info.errors:
+            job.error = info.errors[-1].type
+        if not job.lane.task:  # A child that never started left no entry of its own.
+            job.lane, job.parent = Lane(info.task, info.queue, info.key), info.parent_id or 0
+
+    await visit_jobs(client, note, sys.maxsize)

@@ -94,6 +94,19 @@ def find(tx: Transaction, match: Filter, limit: int, before: int) -> Operation[l
 
 
 @reads_clock_itself
+def find_page(
+    tx: Transaction, match: Filter, limit: int, before: int
+) -> Operation[tuple[list[JobInfo], bool]]:
+    """`find`, stopping short where the jobs are large. Also says whether there may be more."""
+    if not (ids := (yield from find_ids(tx, match, limit, before))):
+        return [], False
+    sizes = dict((yield _INFO_SIZES, {"ids": ids}))
+    count = count_fitting((sizes[each] for each in ids), BATCH_BYTES)
+    infos = [_info(*row) for row in (yield _INFO, {"ids": ids[:count]})]
+    return infos, count < len(ids) or len(ids) == limit
+
+
+@reads_clock_itself
 def describe(tx: Transaction, ids: Sequence[int]) -> Operation[list[JobInfo]]:
     """Those of these jobs that exist, in statements of a bounded size. Give the newest first."""
     sizes = dict((yield _INFO_SIZES, {"ids": ids})) if len(ids) > 1 else {}

@@ -16,8 +16,9 @@ from actors.model import history
 from actors.model.history import Failure
 from actors.model.records import EventKind
 from actors.model.states import FINISHED, Phase, State
+from actors.model.work import BATCH_BYTES
 from actors.store.jobs import dependencies
-from actors.store.sql.operation import Operation, chunks
+from actors.store.sql.operation import Operation, chunks, count_fitting
 from actors.store.sql.rows import Rows
 from actors.store.transaction import Transaction
 from actors.store.wakeups import Topic
@@ -45,7 +46,7 @@ class JobRow:
     run_at: float
     expires_at: float | None
     finished_at: float | None
-    errors: str | None
+    errors: str | None  # Only the new entries, if the stored ones were left unread.
     superseded: int
     has_finalize: int | None
     has_abort: int | None
@@ -53,6 +54,7 @@ class JobRow:
     children: int | None
     children_left: int | None
     children_failed: int | None
+    unread_bytes: int  # The size of an error history that was too long to load. Not written.
     result: str | None = None  # Never loaded. None leaves the stored one.
 
 
@@ -74,11 +76,20 @@ _written = operator.attrgetter(*_WRITTEN.replace("verdict", "final_state").split
 
 _LOCK_ROOTS = "SELECT 1 FROM actors_jobs WHERE id IN :ids ORDER BY id {lock}"
 _ROOTS = "SELECT DISTINCT root_id FROM actors_jobs WHERE id IN :ids AND root_id IS NOT NULL"
-_LOAD = f"SELECT {', '.join(_LOADED)} FROM actors_jobs WHERE id IN :ids ORDER BY id "
+_IS_SHORT = "errors IS NULL OR {end_size} <= :inline"
+_LOAD = f"""
+    SELECT {", ".join(_LOADED).replace("errors", f"CASE WHEN {_IS_SHORT} THEN errors END")},
+        CASE WHEN {_IS_SHORT} THEN 0 ELSE {{end_size}} END
+    FROM actors_jobs WHERE id IN :ids ORDER BY id """
+_ASSIGNMENTS = [f"{name} = r.{name}" for name in _CHANGEABLE.split() if name != "errors"]
 _WRITE = f"""
-    UPDATE actors_jobs SET {", ".join(f"{name} = r.{name}" for name in _CHANGEABLE.split())},
+    UPDATE actors_jobs SET {", ".join(_ASSIGNMENTS)},
+        errors = coalesce(r.errors, actors_jobs.errors),
         result = coalesce(r.result, actors_jobs.result)
     FROM {{rows}} WHERE actors_jobs.id = {{one}}r.id{{end}}"""
+_HISTORIES = "SELECT id, errors FROM actors_jobs WHERE id IN :ids"
+_WRITE_HISTORIES = """
+    UPDATE actors_jobs SET errors = r.errors FROM {rows} WHERE actors_jobs.id = {one}r.id{end}"""
 _DESCENDANTS = """
     WITH RECURSIVE down(id) AS (
         SELECT id FROM actors_jobs INDEXED BY actors_children
@@ -104,15 +115,20 @@ _STILL_BLOCKED = """
 _TOO_LATE = Failure("Expired", "it expired before it started")
 
 
+def _joined(stored: str, new: str | None) -> str:
+    """Like any full history, it keeps its first entry and its latest."""
+    first, *rest = stored.split("\n") + (new.split("\n") if new else [])
+    return "\n".join([first, *rest[1 - history.MAX_ENTRIES :]])
+
+
 class Transitions:
     def __init__(self, tx: Transaction) -> None:
         self.tx = tx
         self._jobs: dict[int, JobRow] = {}
         self._roots: set[int] = set()
         self._changed: dict[int, JobRow] = {}
-        self._parents_to_cancel: list[
-            JobRow
-        ] = []  # Parents whose descendants are yet to be cancelled.
+        self._parents_to_cancel: list[JobRow] = []  # Their descendants are yet to be cancelled.
+        self._unexplained: set[int] = set()  # Jobs whose event waits for their unread history.
         self._successors: list[int] = []  # Jobs that ended while they may have followed another.
         self._ended: list[EndedChild] = []  # Jobs whose parents are yet to hear.
         self._resolved: dict[int, str] = {}  # Jobs whose dependents are yet to hear.
@@ -131,7 +147,8 @@ class Transitions:
         if missing and self.tx.dialect.concurrent and not roots_locked:
             self.lock_roots([root for (root,) in (yield _ROOTS, {"ids": missing})])
         for chunk in chunks(missing):
-            for row in (yield _LOAD + ("{lock}" if wait else "{skip}"), {"ids": chunk}):
+            parameters = {"ids": chunk, "inline": BATCH_BYTES // len(missing)}
+            for row in (yield _LOAD + ("{lock}" if wait else "{skip}"), parameters):
                 job = JobRow(*row)
                 self._jobs[job.id] = job
         return [self._jobs[each] for each in ids if each in self._jobs]
@@ -218,10 +235,16 @@ class Transitions:
         self.move(job, state)
         job.finished_at, job.expires_at = self.tx.now, None
         if state.value in self.tx.wanted_events:
-            cause = None if state == State.COMPLETED else history.cause_of_end(job.errors)
-            self.tx.record(EventKind(state), job.id, job, error=cause and str(cause))
+            if job.unread_bytes and state != State.COMPLETED:
+                self._unexplained.add(job.id)
+            else:
+                self._record_end(job, job.errors)
         children = [EndedChild(job.id, state, job.parent_id, job.optional)] if job.parent_id else []
         self.pass_on_end([job.id], state, children)
+
+    def _record_end(self, job: JobRow, errors: str | None) -> None:
+        cause = None if job.state == State.COMPLETED else history.cause_of_end(errors)
+        self.tx.record(EventKind(job.state), job.id, job, error=cause and str(cause))
 
     def pass_on_end(self, ids: Collection[int], state: State, children: list[EndedChild]) -> None:
         """Pass on the end of these jobs. `children` are those of them that have a parent."""
@@ -245,10 +268,34 @@ class Transitions:
                 climbed = True
             else:
                 yield from self._tell_dependents()
+        if self._changed:
+            yield from self._extend_unread_histories()
         for chunk in chunks(list(self._changed.values()), 1000):
             self.tx.defer(_WRITE, {"rows": Rows.of(_WRITTEN, list(map(_written, chunk)))})
         if self._successors and (followed := (yield _FOLLOWED, {"ids": self._successors})):
             yield _RETURN_KEYS, {"ids": [each for (each,) in followed]}
+
+    def _extend_unread_histories(self) -> Operation[None]:
+        """A few at a time, since a thousand long histories take hundreds of megabytes."""
+        jobs = [
+            job
+            for job in self._changed.values()
+            if job.unread_bytes and (job.errors or job.id in self._unexplained)
+        ]
+        while jobs:
+            count = count_fitting((job.unread_bytes for job in jobs), BATCH_BYTES)
+            some, jobs = jobs[:count], jobs[count:]
+            stored = dict((yield _HISTORIES, {"ids": [job.id for job in some]}))
+            extended = []
+            for job in some:
+                errors = _joined(stored.pop(job.id), job.errors)
+                if job.errors:
+                    extended.append((job.id, errors))
+                if job.id in self._unexplained:
+                    self._record_end(job, errors)
+                job.errors = None
+            if extended:
+                self.tx.defer(_WRITE_HISTORIES, {"rows": Rows.of("id errors", extended)})
 
     def _cancel_descendants(self) -> Operation[None]:
         rows = yield _DESCENDANTS, {"ids": [job.id for job in self._parents_to_cancel]}
