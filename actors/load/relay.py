@@ -5,13 +5,14 @@ The forwarding has a process of its own, `relay_process`, so that no busy event 
 
 import json
 import os
+import re
 import subprocess
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import IO
-from urllib.parse import urlsplit
+from urllib.parse import quote, urlencode
 
 import trio
 
@@ -64,15 +65,18 @@ def open_relay(url: str, network: Network | None = None) -> Iterator[Relay]:
             process.kill()
 
 
-def _server_of(url: str) -> tuple[str, int]:
-    """The host, or the directory of a Unix socket, and the port."""
+def _options_of(url: str) -> dict[str, str]:
+    """What the URL says, with the environment's address where it gives none."""
     from psycopg.conninfo import conninfo_to_dict  # An optional dependency.
 
-    given = conninfo_to_dict(url)
-    host, address, port = (
-        str(given.get(option) or os.environ.get(f"PG{option.upper()}", ""))
-        for option in _ADDRESS_OPTIONS
-    )
+    given = conninfo_to_dict(re.sub(r"^(postgres(ql)?)\+\w+:", r"\1:", url))
+    address = {option: os.environ.get(f"PG{option.upper()}", "") for option in _ADDRESS_OPTIONS}
+    return address | {option: str(value) for option, value in given.items() if value}
+
+
+def _server_of(url: str) -> tuple[str, int]:
+    """The host, or the directory of a Unix socket, and the port."""
+    host, address, port = map(_options_of(url).__getitem__, _ADDRESS_OPTIONS)
     host = address or host
     if not host or "," in host + port:
         raise actors.ConfigError(
@@ -83,10 +87,13 @@ def _server_of(url: str) -> tuple[str, int]:
 
 
 def _through(url: str, port: int) -> str:
-    parts = urlsplit(url)
-    credentials, at, _ = parts.netloc.rpartition("@")
-    options = [
-        each for each in parts.query.split("&") if each.split("=")[0] not in _ADDRESS_OPTIONS
-    ]
-    netloc = f"{credentials}{at}127.0.0.1:{port}"
-    return parts._replace(netloc=netloc, query="&".join(options)).geturl()
+    """The host keeps its name, which TLS checks. `hostaddr` says where to connect instead."""
+    given = _options_of(url)
+    name = given["host"]
+    host = "127.0.0.1" if not name or name.startswith(("/", "@")) else name
+    options = {key: value for key, value in given.items() if key not in _ADDRESS_OPTIONS}
+    path = quote(options.pop("dbname", ""), safe="")
+    if host != "127.0.0.1" or given["hostaddr"]:
+        options["hostaddr"] = "127.0.0.1"
+    query = urlencode(options, quote_via=quote)
+    return f"postgresql://{f'[{host}]' if ':' in host else host}:{port}/{path}?{query}"
