@@ -47,7 +47,7 @@ def load(url, version):
             connection.executescript((FORMATS / f"sqlite-{version}.sql").read_text())
 
 
-@pytest.mark.parametrize("version", [1])
+@pytest.mark.parametrize("version", [1, 2])
 async def test_stored_jobs_in_every_state_are_finished(url, version):
     load(url, version)
     async with actors.open_client(url) as client:

@@ -1,6 +1,8 @@
-"""The tables of version 1, as each database reports them. A later version may only add to them."""
+"""The tables of each version, as each database reports them. A later one may only add to them."""
 
 from pathlib import Path
+
+import pytest
 
 from tests.support.connections import is_postgres, sql
 
@@ -32,11 +34,14 @@ def describe(url):
     return [" ".join(line.split()) for line in lines]
 
 
-async def test_a_new_database_has_all_of_version_1(client, url):
-    pinned = Path(__file__).with_name(f"{'postgres' if is_postgres(url) else 'sqlite'}-1.txt")
+@pytest.mark.parametrize("version", [1, 2])
+async def test_a_new_database_has_all_that_each_version_added(client, url, version):
+    database = "postgres" if is_postgres(url) else "sqlite"
+    pinned = Path(__file__).with_name(f"{database}-{version}.txt")
     found = describe(url)
     assert [line for line in pinned.read_text().splitlines() if line not in found] == []
 
 
 async def test_the_version_stays_one_that_the_first_release_accepts(client, url):
     assert sql(url, "SELECT version, last_id FROM actors_meta") == [(1, 0)]
+    assert sql(url, "SELECT version FROM actors_migrations") == [(2,)]

@@ -226,3 +226,20 @@ async def test_the_report_of_a_heartbeat(client, url, stage):
     assert report["actors"] == report["actors"] | {
         name: [ANY, 1000, ANY] for name in ("rate limiter", "scheduler", "dispatcher", "finalizer")
     }
+
+
+async def test_a_heartbeat_tells_which_jobs_its_handlers_await(client, url, stage):
+    absent = await client.enqueue(stage.task().bind("later").options(delay=3600))
+
+    @actors.task(name="waiter", max_in_flight=3)
+    async def waiter() -> None:
+        await absent.result()
+
+    def report_of_the_wait():
+        report = stored(url, "report", "actors_workers") or {}
+        return "awaited" in report and report
+
+    job = await client.enqueue(waiter.bind())
+    async with actors.open_worker(client, [waiter], lease=1, grace=0):
+        report = await until(report_of_the_wait)
+    assert (report["awaited"], report["max_in_flight"]) == ([[job.id, [absent.id]]], {"waiter": 3})

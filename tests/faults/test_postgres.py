@@ -14,7 +14,6 @@ from tests.support.claims import claim
 from tests.support.connections import connect, sql
 from tests.support.postgres import Bouncer, Cluster, find_pgbouncer
 from tests.support.processes import Processes, Record
-from tests.support.proxy import Proxy
 from tests.support.waiting import idle, reaches, result, until
 
 before_and_after = pytest.mark.parametrize("when", ["before", "after"])
@@ -39,18 +38,6 @@ def url(postgres_url):
 @pytest.fixture
 def record(tmp_path):
     return Record(tmp_path / "record")
-
-
-@pytest.fixture
-def proxy(cluster):
-    with Proxy(cluster.port) as running:
-        yield running
-
-
-@pytest.fixture
-async def proxied(client, url, proxy):
-    async with actors.open_client(proxy.url_for(url)) as opened:
-        yield opened
 
 
 def keyed(key):

@@ -4,6 +4,7 @@ import trio
 import trustme
 
 import actors
+from actors.load.relay import open_relay
 from tests.support.connections import sql
 from tests.support.postgres import HOST, Cluster
 from tests.support.waiting import result
@@ -27,3 +28,15 @@ async def test_large_jobs_and_a_restart_over_tls(postgres_installed, tmp_path):
             jobs += await client.enqueue_many(map(echo.bind, texts))
             assert [await result(job) for job in jobs] == texts * 2
             assert set(sql(url, "SELECT ssl FROM pg_stat_ssl")) == {(True,)}
+
+
+async def test_the_relay_of_load_tests_keeps_the_name_that_tls_checks(postgres_installed, tmp_path):
+    authority = trustme.CA()
+    authority.cert_pem.write_to_path(tmp_path / "root.pem")
+    with Cluster({"fsync": "off"}) as cluster:
+        cluster.serve_tls(authority.issue_cert("localhost").private_key_and_cert_chain_pem.bytes())
+        url = cluster.url.replace(HOST, "localhost")
+        with open_relay(f"{url}?sslmode=verify-full&sslrootcert={tmp_path}/root.pem") as relay:
+            async with actors.open_client(relay.url) as client:
+                assert str(cluster.port) not in client.location
+                assert await client.find() == []

@@ -50,12 +50,15 @@ def with_port(url: str, port: int) -> str:
 class Cluster:
     """A running server for the length of a `with` block. `settings` go in postgresql.conf."""
 
-    def __init__(self, settings: dict[str, object] | None = None) -> None:
+    def __init__(
+        self, settings: dict[str, object] | None = None, authentication: str = "scram-sha-256"
+    ) -> None:
         binaries = find_binaries()
         if binaries is None:
             raise RuntimeError("PostgreSQL is not installed: no initdb, pg_ctl and postgres found")
         self._binaries = binaries
         self._settings = settings or {}
+        self._authentication = authentication
         self._numbers = itertools.count(1)
         self.password = secrets.token_hex(8)
         self.port = _free_port()
@@ -77,6 +80,10 @@ class Cluster:
             self.stop("immediate")
         finally:
             shutil.rmtree(self._home, ignore_errors=True)
+
+    @property
+    def socket_directory(self) -> Path:
+        return self._home
 
     @property
     def pid(self) -> int:
@@ -121,7 +128,7 @@ class Cluster:
             f"--pgdata={self._data}",
             f"--username={USER}",
             f"--pwfile={password_file}",
-            "--auth=scram-sha-256",
+            f"--auth={self._authentication}",
             "--encoding=UTF8",
             "--locale=C",
             "--no-sync",
@@ -129,7 +136,7 @@ class Cluster:
         settings = {
             "listen_addresses": HOST,
             "port": self.port,
-            "unix_socket_directories": "",
+            "unix_socket_directories": self.socket_directory,
             "max_connections": 300,
             **self._settings,
         }

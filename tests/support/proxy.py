@@ -15,6 +15,7 @@ from tests.support.postgres import HOST, with_port
 
 _COMMIT = re.compile(rb"(^|;)\s*COMMIT\b", re.IGNORECASE)
 _READY_AND_IDLE = b"Z\0\0\0\5I"
+_HEARTBEAT = b"SET heartbeat_at"
 
 
 class Proxy:
@@ -28,6 +29,10 @@ class Proxy:
         self._refusing = False
         self._closing = False
         self._trap: _Trap | None = None
+        self._countdown: _Countdown | None = None
+        self._muting = False
+        self.accepted = 0
+        self._delivered = threading.Event()
         self.tripped = threading.Event()
 
     def __enter__(self) -> Self:
@@ -42,6 +47,7 @@ class Proxy:
         socket.create_connection((HOST, self.port)).close()  # closing does not wake `accept`
         self._acceptor.join()
         self._listener.close()
+        self._delivered.set()
         self.cut()
         for thread in self._threads:
             thread.join()
@@ -73,6 +79,39 @@ class Proxy:
             self.tripped.clear()
             self._trap = _Trap(marker, when)
 
+    def cut_at_message(self, direction: Literal["requests", "replies"], number: int) -> None:
+        """Once, cut the next connection that begins a write, when `number` messages have passed.
+
+        Heartbeats are left alone. `tripped` is set at the cut.
+        """
+        with self._lock:
+            self.tripped.clear()
+            self._countdown = _Countdown(direction, number)
+
+    def disarm(self) -> None:
+        with self._lock:
+            self._trap = self._countdown = None
+
+    def delay_commit(self, marker: bytes) -> None:
+        """Like `cut_at_commit`, but only the client is cut off, and the server is left waiting.
+
+        The whole pipeline that holds the COMMIT reaches the server at `deliver`.
+        """
+        with self._lock:
+            self.tripped.clear()
+            self._delivered.clear()
+            self._trap = _Trap(marker, "late")
+
+    def deliver(self) -> None:
+        """Send the delayed pipeline. `tripped` is set again once the server has answered it."""
+        self.tripped.clear()
+        self._delivered.set()
+
+    def black_hole(self) -> None:
+        """Go on accepting connections, but forward nothing on any, old or new."""
+        self._muting = True
+        self.silence(b"")
+
     def silence(self, marker: bytes) -> None:
         """Leave open, but forward nothing on, each connection that has ever sent `marker`."""
         with self._lock:
@@ -93,6 +132,8 @@ class Proxy:
                 client.close()
                 continue
             with self._lock:
+                link.silent = self._muting
+                self.accepted += 1
                 self._links.add(link)
             self._threads.append(threading.Thread(target=self._serve, args=[link], daemon=True))
             self._threads[-1].start()
@@ -110,34 +151,69 @@ class Proxy:
         link.server.close()
 
     def _forward_requests(self, link: "_Link") -> None:
-        for message in _messages(link.client):
-            when = self._inspect(link, message)
+        for pipeline in _pipelines(link.client):
+            passed, when = self._pass_requests(link, pipeline)
+            if when == "late":
+                link.doomed = True
+                link.client.shutdown(socket.SHUT_RDWR)
+                self.tripped.set()
+                self._delivered.wait()
+                link.server.sendall(b"".join(pipeline))
+                link.answered.wait()
+                return
+            link.doomed = link.doomed or when == "after"
+            if not link.silent:
+                link.server.sendall(b"".join(passed))
             if when == "before":
                 self.tripped.set()
                 return
-            if when == "after":
-                link.doomed = True
-            if not link.silent:
-                link.server.sendall(message)
+
+    def _pass_requests(self, link: "_Link", pipeline: list[bytes]) -> tuple[list[bytes], str]:
+        """The messages that may pass, and when to cut, if at all."""
+        verdict = ""
+        texts = [link.statement_of(message) for message in pipeline]
+        begins_write = b"READ COMMITTED" in texts[0] and _HEARTBEAT not in b"".join(texts)
+        with self._lock:
+            countdown = self._countdown
+            if countdown and not countdown.link and begins_write:
+                countdown.link = link
+        for place, message in enumerate(pipeline):
+            verdict = self._inspect(link, message) or verdict
+            if verdict == "before" or self._counts_down(link, "requests"):
+                return pipeline[:place], "before"
+        return pipeline, verdict
+
+    def _counts_down(self, link: "_Link", direction: str) -> bool:
+        """Count a message. True if it is the first that must not pass."""
+        with self._lock:
+            countdown = self._countdown
+            if not (countdown and countdown.link is link and countdown.direction == direction):
+                return False
+            countdown.left -= 1
+            if countdown.left < 0:
+                self._countdown = None
+            return countdown.left < 0
 
     def _forward_answers(self, link: "_Link") -> None:
-        withheld = b""
         with contextlib.suppress(OSError):
-            while data := link.server.recv(1 << 16):
+            for message in _messages(link.server):
+                if self._counts_down(link, "replies"):
+                    self.tripped.set()
+                    break
                 if link.doomed:
-                    withheld += data
-                    if _READY_AND_IDLE in withheld:
+                    if message[:1] == b"E" or message == _READY_AND_IDLE:
                         break
                 elif not link.silent:
-                    link.client.sendall(data)
+                    link.client.sendall(message)
         if link.doomed:
             self.tripped.set()
+        link.answered.set()
         if not link.silent:
             link.cut()
 
     def _inspect(self, link: "_Link", message: bytes) -> str | None:
         """Record a message, and say when to cut if it springs the trap."""
-        commits = link.commits(message)
+        commits = message[:1] != b"P" and _COMMIT.search(link.statement_of(message))
         with self._lock:
             link.sent += message
             trap = self._trap
@@ -158,6 +234,7 @@ class _Link:
         self.sent = bytearray()
         self.silent = False
         self.doomed = False
+        self.answered = threading.Event()
         self._prepared: dict[bytes, bytes] = {}
         for end in (client, server):
             end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -167,16 +244,17 @@ class _Link:
             with contextlib.suppress(OSError):
                 end.shutdown(socket.SHUT_RDWR)
 
-    def commits(self, message: bytes) -> bool:
-        """Whether this message runs a COMMIT, as a simple query or as a prepared one."""
+    def statement_of(self, message: bytes) -> bytes:
+        """The SQL that this message prepares or runs, if any."""
         match message[:1], message[5:].split(b"\0", 2):
             case b"Q", [text, *_]:
-                return bool(_COMMIT.search(text))
+                return text
             case b"P", [name, text, _]:
                 self._prepared[name] = text
+                return text
             case b"B", [_, name, _]:
-                return bool(_COMMIT.search(self._prepared.get(name, b"")))
-        return False
+                return self._prepared.get(name, b"")
+        return b""
 
 
 @dataclass
@@ -184,6 +262,23 @@ class _Trap:
     marker: bytes
     when: str
     link: _Link | None = None
+
+
+@dataclass
+class _Countdown:
+    direction: str
+    left: int
+    link: _Link | None = None
+
+
+def _pipelines(client: socket.socket) -> Iterator[list[bytes]]:
+    """The messages that a client sends before it waits for an answer."""
+    pipeline = []
+    for message in _messages(client):
+        pipeline.append(message)
+        if message[:1] not in b"PBDEC":  # Parse, Bind, Describe, Execute and Close.
+            yield pipeline
+            pipeline = []
 
 
 def _messages(client: socket.socket) -> Iterator[bytes]:

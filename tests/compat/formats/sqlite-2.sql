@@ -1,0 +1,120 @@
+BEGIN TRANSACTION;
+CREATE TABLE actors_counts (
+        queue text  NOT NULL,
+        task text  NOT NULL,
+        shard bigint NOT NULL,
+        scheduled bigint NOT NULL, blocked bigint NOT NULL, pending bigint NOT NULL, running bigint NOT NULL, waiting bigint NOT NULL, completed bigint NOT NULL, dead bigint NOT NULL, cancelled bigint NOT NULL,
+        PRIMARY KEY (queue, task, shard)
+    ) WITHOUT ROWID;
+INSERT INTO "actors_counts" VALUES('default','double',0,1,1,0,1,0,2,1,1);
+INSERT INTO "actors_counts" VALUES('default','total',0,0,0,0,0,1,0,0,0);
+INSERT INTO "actors_counts" VALUES('paused','double',0,0,0,2,0,0,0,0,0);
+CREATE TABLE actors_edges (
+        job_id bigint NOT NULL,
+        needs bigint NOT NULL,
+        strict smallint NOT NULL,
+        met smallint NOT NULL,
+        checked smallint NOT NULL,
+        PRIMARY KEY (job_id, needs)
+    ) WITHOUT ROWID;
+INSERT INTO "actors_edges" VALUES(10,4,1,0,1);
+CREATE TABLE actors_jobs (
+        id INTEGER PRIMARY KEY,
+        run_at double precision NOT NULL,
+        rank integer NOT NULL,
+        crashes smallint NOT NULL DEFAULT 0,
+        superseded smallint NOT NULL DEFAULT 0,
+        state text  NOT NULL,
+        queue text  NOT NULL,
+        task text  NOT NULL,
+        key text  NOT NULL,
+        token bigint,
+        finished_at double precision,
+        expires_at double precision,
+        parent_id bigint,
+        unique_key text ,
+        verdict text,
+        created_at double precision NOT NULL,
+        started_at double precision,
+        scheduled_for double precision,
+        timeout double precision,
+        root_id bigint,
+        first_child bigint,
+        children integer,
+        children_left integer,
+        children_failed integer,
+        failures integer NOT NULL DEFAULT 0,
+        phase smallint NOT NULL DEFAULT 0,
+        optional smallint NOT NULL,
+        fail_fast smallint NOT NULL,
+        has_finalize smallint,
+        has_abort smallint,
+        progress text,
+        headers text,
+        errors text,
+        result text,
+        arguments text NOT NULL
+    );
+INSERT INTO "actors_jobs" VALUES(1,1698947866.1405754,0,0,0,'completed','default','double','acme',NULL,1698947866.1464329,NULL,NULL,NULL,NULL,1698947866.1405754,1698947866.1422975,1698947866.1405754,NULL,NULL,NULL,NULL,NULL,NULL,0,0,0,1,NULL,NULL,NULL,NULL,NULL,'2','{"order":{"number":1,"due":"2026-01-01"}}');
+INSERT INTO "actors_jobs" VALUES(2,1698947866.1405754,0,0,0,'dead','default','double','acme',NULL,1698947866.1464329,NULL,NULL,NULL,'dead',1698947866.1405754,1698947866.1422975,1698947866.1405754,NULL,NULL,NULL,NULL,NULL,NULL,1,0,0,1,NULL,NULL,NULL,NULL,'["GiveUp","no stock","Traceback (most recent call last):\n  File \"tasks.py\", line 7, in double\n    if order.number==2: raise actors.GiveUp(\"no stock\")\nGiveUp: no stock\n",1,0,1698947866.146]',NULL,'{"order":{"number":2,"due":"2026-01-02"}}');
+INSERT INTO "actors_jobs" VALUES(3,1698947966.1405754,0,0,0,'cancelled','default','double','acme',NULL,1698947866.1449742,NULL,NULL,NULL,'cancelled',1698947866.1405754,NULL,1698947966.1405754,NULL,NULL,NULL,NULL,NULL,NULL,0,0,0,1,NULL,NULL,NULL,NULL,'["Cancelled","it was cancelled on request","",0,0,1698947866.145]',NULL,'{"order":{"number":3,"due":"2026-01-03"}}');
+INSERT INTO "actors_jobs" VALUES(4,1698947866.1405754,0,0,0,'running','default','double','acme',68719476743,NULL,NULL,NULL,NULL,NULL,1698947866.1405754,1698947866.1491816,1698947866.1405754,NULL,NULL,NULL,NULL,NULL,NULL,0,0,0,1,NULL,NULL,'[1, 2, "halfway"]',NULL,NULL,NULL,'{"order":{"number":4,"due":"2026-01-04"}}');
+INSERT INTO "actors_jobs" VALUES(5,1698947866.1405754,0,0,0,'waiting','default','total','',NULL,NULL,NULL,NULL,NULL,NULL,1698947866.1405754,1698947866.1422975,1698947866.1405754,NULL,NULL,6,2,1,0,0,1,0,1,1,0,NULL,NULL,NULL,'100','{}');
+INSERT INTO "actors_jobs" VALUES(6,1698947866.1464329,0,0,0,'completed','default','double','acme',NULL,1698947866.1506205,NULL,5,NULL,NULL,1698947866.1464329,1698947866.1491816,NULL,NULL,5,NULL,NULL,NULL,NULL,0,0,0,1,NULL,NULL,NULL,NULL,NULL,'18','{"order":{"number":9,"due":"2026-01-09"}}');
+INSERT INTO "actors_jobs" VALUES(7,1698947866.1464329,0,0,0,'pending','paused','double','acme',NULL,NULL,NULL,5,NULL,NULL,1698947866.1464329,NULL,NULL,NULL,5,NULL,NULL,NULL,NULL,0,0,0,1,NULL,NULL,NULL,NULL,NULL,NULL,'{"order":{"number":10,"due":"2026-01-10"}}');
+INSERT INTO "actors_jobs" VALUES(8,1698947967.1473222,0,0,0,'scheduled','default','double','acme',NULL,NULL,NULL,NULL,NULL,NULL,1698947867.1473222,NULL,1698947967.1473222,NULL,NULL,NULL,NULL,NULL,NULL,0,0,0,1,NULL,NULL,NULL,NULL,NULL,NULL,'{"order":{"number":5,"due":"2026-01-05"}}');
+INSERT INTO "actors_jobs" VALUES(9,1698947867.1473222,0,0,0,'pending','paused','double','acme',NULL,NULL,NULL,NULL,'six',NULL,1698947867.1473222,NULL,1698947867.1473222,NULL,NULL,NULL,NULL,NULL,NULL,0,0,0,1,NULL,NULL,NULL,'{"trace": "1"}',NULL,NULL,'{"order":{"number":6,"due":"2026-01-06"}}');
+INSERT INTO "actors_jobs" VALUES(10,1698947867.1473222,0,0,0,'blocked','default','double','acme',NULL,NULL,NULL,NULL,NULL,NULL,1698947867.1473222,NULL,1698947867.1473222,NULL,NULL,NULL,NULL,NULL,NULL,0,0,0,1,NULL,NULL,NULL,NULL,NULL,NULL,'{"order":{"number":7,"due":"2026-01-07"}}');
+CREATE TABLE actors_limits (
+        key text  NOT NULL,
+        task text  NOT NULL,
+        queue text  NOT NULL,
+        paused smallint NOT NULL DEFAULT 0,
+        idle_at double precision NOT NULL DEFAULT 0,
+        policy text,
+        usage text,
+        PRIMARY KEY (key, task, queue)
+    ) WITHOUT ROWID;
+INSERT INTO "actors_limits" VALUES('','','paused',1,0.0,NULL,NULL);
+INSERT INTO "actors_limits" VALUES('','double','',0,1698947866.1854973,'{"limits": {"rate": {"text": "100/s", "burst": 0, "count": 100.0, "period": 1.0}, "cap": 0, "budget": null, "breaker": null}, "per_key": {"rate": null, "cap": 2, "budget": null, "breaker": null}, "lifo": false, "weight": 1}','[0.0, 1698947866.1854973, 1698947866.1491816, 0.0, [], 0.0, []]');
+CREATE TABLE actors_meta (version integer NOT NULL, last_id bigint NOT NULL);
+INSERT INTO "actors_meta" VALUES(1,0);
+CREATE TABLE actors_schedules (
+        name text  PRIMARY KEY,
+        ticks text NOT NULL,
+        next_at double precision NOT NULL
+    ) WITHOUT ROWID;
+INSERT INTO "actors_schedules" VALUES('yearly','0 0 1 1 * in UTC',1730297600.0);
+CREATE TABLE actors_workers (
+        id INTEGER PRIMARY KEY AUTOINCREMENT,
+        started_at double precision NOT NULL,
+        heartbeat_at double precision NOT NULL,
+        lease double precision NOT NULL,
+        profile text NOT NULL,
+        report text
+    );
+INSERT INTO "actors_workers" VALUES(1,1698947866.1360564,1698947867.3594697,0.5,'{"name": "host:1", "concurrency": 100, "tasks": ["double", "total"], "queues": null}','{"succeeded": 3, "failed": 1, "wait_times": [0.001722, 0.001722, 0.001722, 0.001722, 0.001722, 0.001722, 0.001722, 0.001722, 0.001722, 0.001722, 0.001722, 0.001722, 0.001722, 0.001722, 0.001722, 0.001722, 0.001722, 0.001722, 0.001722, 0.001722, 0.001722, 0.001722, 0.001722, 0.001722, 0.001722, 0.001722, 0.001722, 0.001722, 0.001722, 0.001722, 0.001722, 0.001722, 0.001722, 0.001722, 0.001722, 0.001722, 0.001722, 0.001722, 0.001722, 0.001722, 0.001722, 0.001722, 0.001722, 0.001722, 0.001722, 0.001722, 0.001722, 0.001722, 0.001722, 0.001722, 0.001722, 0.001722, 0.001722, 0.001722, 0.001722, 0.001722, 0.001722, 0.001722, 0.001722, 0.001722, 0.001722, 0.001722, 0.001722, 0.001722, 0.001722, 0.001722, 0.001722, 0.001722, 0.001722, 0.001722, 0.001722, 0.001722, 0.001722, 0.001722, 0.001722, 0.002749, 0.002749, 0.002749, 0.002749, 0.002749, 0.002749, 0.002749, 0.002749, 0.002749, 0.002749, 0.002749, 0.002749, 0.002749, 0.002749, 0.002749, 0.002749, 0.002749, 0.002749, 0.002749, 0.002749, 0.002749, 0.002749, 0.002749, 0.002749, 0.002749], "run_times": [3.4e-05, 3.4e-05, 3.4e-05, 3.4e-05, 3.4e-05, 3.4e-05, 3.4e-05, 3.4e-05, 3.4e-05, 3.4e-05, 3.4e-05, 3.4e-05, 3.4e-05, 3.4e-05, 3.4e-05, 3.4e-05, 3.4e-05, 3.4e-05, 3.4e-05, 3.4e-05, 3.4e-05, 3.4e-05, 3.4e-05, 3.4e-05, 3.4e-05, 3.5e-05, 3.5e-05, 3.5e-05, 3.5e-05, 3.5e-05, 3.5e-05, 3.5e-05, 3.5e-05, 3.5e-05, 3.5e-05, 3.5e-05, 3.5e-05, 3.5e-05, 3.5e-05, 3.5e-05, 3.5e-05, 3.5e-05, 3.5e-05, 3.5e-05, 3.5e-05, 3.5e-05, 3.5e-05, 3.5e-05, 3.5e-05, 3.5e-05, 0.00021, 0.00021, 0.00021, 0.00021, 0.00021, 0.00021, 0.00021, 0.00021, 0.00021, 0.00021, 0.00021, 0.00021, 0.00021, 0.00021, 0.00021, 0.00021, 0.00021, 0.00021, 0.00021, 0.00021, 0.00021, 0.00021, 0.00021, 0.00021, 0.00021, 0.000472, 0.000472, 0.000472, 0.000472, 0.000472, 0.000472, 0.000472, 0.000472, 0.000472, 0.000472, 0.000472, 0.000472, 0.000472, 0.000472, 0.000472, 0.000472, 0.000472, 0.000472, 0.000472, 0.000472, 0.000472, 0.000472, 0.000472, 0.000472, 0.000472], "running": 1, "pressure": {}, "min_priority": null, "actors": {"rate limiter": [0, 1000, 0], "scheduler": [0, 1000, 0], "dispatcher": [0, 1000, 2], "finalizer": [0, 1000, 1]}}');
+CREATE INDEX actors_ready ON actors_jobs (queue, task, rank, key, id) WHERE state = 'pending' AND crashes < 2;
+CREATE INDEX actors_suspects ON actors_jobs (queue, task) WHERE state = 'pending' AND crashes >= 2;
+CREATE INDEX actors_running ON actors_jobs (token) WHERE state = 'running';
+CREATE INDEX actors_running_keys ON actors_jobs (task, key) WHERE state = 'running' AND key <> '';
+CREATE INDEX actors_stopping ON actors_jobs (verdict) WHERE state = 'running' AND verdict IS NOT NULL;
+CREATE INDEX actors_scheduled ON actors_jobs (run_at) WHERE state = 'scheduled';
+CREATE INDEX actors_expiring ON actors_jobs (expires_at) WHERE expires_at IS NOT NULL;
+CREATE INDEX actors_parked ON actors_jobs (state, id) WHERE (state = 'dead' OR state = 'cancelled' OR state = 'waiting' OR state = 'blocked');
+CREATE INDEX actors_children ON actors_jobs (parent_id, id) WHERE parent_id IS NOT NULL;
+CREATE UNIQUE INDEX actors_unique ON actors_jobs (unique_key, task, key) WHERE unique_key IS NOT NULL AND finished_at IS NULL AND superseded = 0;
+CREATE INDEX actors_edges_needs ON actors_edges (needs, met);
+CREATE INDEX actors_edges_open ON actors_edges (job_id, met) WHERE met = 0;
+CREATE INDEX actors_edges_unchecked ON actors_edges (checked) WHERE checked = 0;
+CREATE TABLE actors_migrations (version integer PRIMARY KEY);
+INSERT INTO "actors_migrations" VALUES(2);
+CREATE TABLE actors_receipts (
+        writer bigint PRIMARY KEY,
+        serial bigint NOT NULL,
+        at double precision NOT NULL,
+        ids text
+    );
+DELETE FROM "sqlite_sequence";
+INSERT INTO "sqlite_sequence" VALUES('actors_workers',1);
+COMMIT;

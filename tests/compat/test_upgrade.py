@@ -1,0 +1,115 @@
+"""Bringing the tables of version 1 up to date, in the ways that deployments meet it."""
+
+import os
+import signal
+from urllib.parse import urlsplit
+
+import pytest
+
+import actors
+from actors.store.schema import migrate
+from tests.compat.test_formats import load
+from tests.support.connections import sql
+from tests.support.processes import Processes, Record, exit_code
+from tests.support.waiting import result
+
+JOBS = "SELECT * FROM actors_jobs ORDER BY id"
+VERSIONS = "SELECT version FROM actors_migrations"
+
+
+@actors.task(queue="new")
+async def ping() -> str:
+    return "pong"
+
+
+async def works(url, **options):
+    async with (
+        actors.open_client(url, **options) as client,
+        actors.open_worker(client, [ping], queues=["new"]),
+    ):
+        return await result(await client.enqueue(ping.bind())) == "pong"
+
+
+@pytest.fixture
+def new_role(postgres_url):
+    """Makes a role with these grants, and gives its URL. The database has version 1."""
+    load(postgres_url, 1)
+    parts = urlsplit(postgres_url)
+
+    def make(name, *grants):
+        role = f"{name} of {parts.path[1:]}"  # Roles belong to the whole cluster.
+        sql(postgres_url, f"""CREATE ROLE "{role}" LOGIN PASSWORD 'open'""")
+        for grant in grants:
+            sql(postgres_url, f'GRANT {grant} TO "{role}"')
+        login = f"{role.replace(' ', '%20')}:open"
+        return parts._replace(netloc=f"{login}@{parts.hostname}:{parts.port}").geturl()
+
+    return make
+
+
+WRITER = (
+    "SELECT, INSERT, UPDATE, DELETE ON ALL TABLES IN SCHEMA public",
+    "USAGE, UPDATE ON ALL SEQUENCES IN SCHEMA public",
+)
+
+
+async def open_together(url, record):
+    record.note("ready")
+    await record.wait("ready", 6)
+    async with actors.open_client(url):
+        pass
+
+
+async def test_many_processes_upgrade_at_once(url, tmp_path):
+    load(url, 1)
+    before, record = sql(url, JOBS), Record(tmp_path / "record")
+    with Processes() as processes:
+        openers = [processes.run(open_together, url, record) for _ in range(6)]
+        assert [await exit_code(opener) for opener in openers] == [0] * 6
+    assert (sql(url, VERSIONS), sql(url, JOBS)) == ([(2,)], before)
+
+
+async def die_while_upgrading(url):
+    def statements(all_of_them=migrate.MIGRATIONS[2].STATEMENTS):
+        yield all_of_them[0]
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    migrate.MIGRATIONS[2].STATEMENTS = statements()
+    async with actors.open_client(url):
+        pass
+
+
+async def test_an_upgrade_that_was_killed_is_done_again(url):
+    load(url, 1)
+    with Processes() as processes:
+        assert await exit_code(processes.run(die_while_upgrading, url)) == -signal.SIGKILL
+    assert await works(url)
+    assert sql(url, VERSIONS) == [(2,)]
+
+
+@pytest.mark.parametrize("schema", [None, "public"])
+async def test_roles_keep_their_rights_and_gain_none(postgres_url, new_role, schema):
+    writer = new_role("writer", *WRITER)
+    reader = new_role("reader", "SELECT ON ALL TABLES IN SCHEMA public")
+    async with actors.open_client(postgres_url, schema=schema):
+        pass
+    assert await works(writer, schema=schema)
+    async with actors.open_client(reader, schema=schema) as client:
+        assert await client.find()
+    may_write = "SELECT has_table_privilege('actors_receipts', 'INSERT, UPDATE, DELETE')"
+    assert sql(reader, may_write) == [(False,)]
+
+
+async def test_a_role_that_may_not_create_tables_is_told_what_to_do(postgres_url, new_role):
+    sql(postgres_url, "REVOKE CREATE ON SCHEMA public FROM PUBLIC")
+    with pytest.raises(actors.StoreError, match="run `actors migrate` as their owner"):
+        await works(new_role("writer", *WRITER))
+
+
+async def test_new_tables_go_beside_the_old_whatever_the_search_path(postgres_url):
+    load(postgres_url, 1)
+    sql(postgres_url, 'ALTER SCHEMA public RENAME TO "Our jobs"; CREATE SCHEMA first')
+    path = "-c%20search_path%3Dfirst,%22Our%5C%20jobs%22"
+    assert await works(f"{postgres_url}?options={path}")
+    homes = "SELECT DISTINCT schemaname FROM pg_tables WHERE tablename LIKE 'actors%'"
+    assert sql(postgres_url, homes) == [("Our jobs",)]

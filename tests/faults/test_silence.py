@@ -1,0 +1,124 @@
+"""A server that takes connections and never answers.
+
+The clock is virtual once the server is silent, so the real deadlines are checked at no cost.
+"""
+
+import contextlib
+import socket
+
+import pytest
+import trio
+
+import actors
+from tests.support.postgres import HOST, with_port
+from tests.support.waiting import until
+
+PATIENCE, CANCEL_SECONDS = 30, 3
+
+
+@actors.task
+async def echo(text: str) -> str:
+    return text
+
+
+CALLS = {
+    "enqueue": lambda client: client.enqueue(echo.bind("a")),
+    "keyed enqueue": lambda client: client.enqueue(echo.bind("a").options(unique_key="k")),
+    "find": lambda client: client.find(),
+    "snapshot": lambda client: client.snapshot(),
+    "info": lambda client: client.job(1).info(),
+    "cancel": lambda client: client.job(1).cancel(),
+    "replay": lambda client: client.job(1).replay(),
+    "cancel_all": lambda client: client.cancel_all(),
+    "purge": lambda client: client.purge(),
+    "pause": lambda client: client.pause(queue="default"),
+    "wait_idle": lambda client: client.wait_idle(),
+}
+
+
+@pytest.fixture
+def fall_silent(proxy, mock_clock):
+    """Call it to silence the server. It gives a function that tells the seconds since.
+
+    pytest-trio uses `mock_clock` only if the test itself names it too.
+    """
+    mock_clock.rate = 1
+
+    def fall():
+        proxy.black_hole()
+        mock_clock.rate, mock_clock.autojump_threshold = 0, 0.002
+        began = trio.current_time()
+        return lambda: trio.current_time() - began
+
+    return fall
+
+
+@pytest.fixture
+def url(postgres_url, proxy):
+    return proxy.url_for(postgres_url)
+
+
+async def test_every_call_fails_after_30_seconds(url, mock_clock, fall_silent):
+    took = {}
+
+    async def time_call(name, client):
+        with pytest.raises(actors.StoreError, match="did not answer"):
+            await CALLS[name](client)
+        took[name] = round(elapsed())
+
+    async with contextlib.AsyncExitStack() as stack:
+        clients = {name: await stack.enter_async_context(actors.open_client(url)) for name in CALLS}
+        elapsed = fall_silent()
+        async with trio.open_nursery() as nursery:
+            for name, client in clients.items():
+                nursery.start_soon(time_call, name, client)
+    assert took == pytest.approx(dict.fromkeys(CALLS, PATIENCE), abs=2)
+
+
+@pytest.mark.parametrize("name", [*CALLS, "result"])
+async def test_a_call_is_cancelled_and_its_client_closed_in_3_seconds(
+    url, mock_clock, fall_silent, name
+):
+    call = CALLS.get(name, lambda client: client.job(1).result())
+    with trio.CancelScope() as scope:
+        async with actors.open_client(url) as client:
+            await client.enqueue(echo.bind("a"))
+            elapsed = fall_silent()
+            scope.deadline = trio.current_time() + 1
+            await call(client)
+    assert scope.cancelled_caught
+    assert elapsed() <= 1 + CANCEL_SECONDS
+
+
+async def test_opening_can_be_cancelled(url, mock_clock, fall_silent):
+    elapsed = fall_silent()
+    with trio.move_on_after(1):
+        async with actors.open_client(url):
+            pytest.fail("it opened")
+    assert elapsed() == 1
+
+
+async def test_leaving_does_not_wait_for_a_heartbeat_that_is_connecting(url, proxy):
+    async with actors.open_client(f"{url}&connect_timeout=3600") as client:
+        proxy.black_hole()
+        connections = proxy.accepted
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(client._store.driver.repeat_apart, lambda write: write(None, 1))
+            await until(lambda: proxy.accepted > connections)
+            nursery.cancel_scope.cancel()
+
+
+async def test_a_host_is_reached_behind_one_that_outlasts_each_try(postgres_url, cluster):
+    with socket.create_server((HOST, 0)) as mute:
+        hosts = f"{HOST}:{mute.getsockname()[1]},{HOST}:{cluster.port}"
+        url = with_port(postgres_url, 1).replace(f"{HOST}:1", hosts)
+        async with actors.open_client(postgres_url) as client:
+            pool = client._store.driver.pool
+            pool.close_idle()
+            pool._conninfo, pool._connect_seconds = url, 2
+
+            async def take():
+                with contextlib.suppress(actors.StoreError):
+                    return await pool.take(timeout=0.5)
+
+            pool.give_back(await until(take, 10))
