@@ -18,7 +18,8 @@ class Slots:
     """A job has a slot from its claim until its outcome is stored.
 
     A handler that awaits another job lends its slot to that job, the borrower, which then takes
-    none of its own. If the handler stops waiting first, the borrower counts like any other job.
+    none of its own. If the handler stops waiting first, the borrower counts like any other job,
+    and the handler lends nothing more while that one works.
     """
 
     def __init__(self, concurrency: int, max_in_flight: Mapping[str, int], lease: float) -> None:
@@ -32,6 +33,7 @@ class Slots:
         self._waits: dict[Claim, dict[Awaiting, None]] = {}  # By lender, oldest first.
         self._lender_of: dict[Claim, Claim] = {}  # By borrower.
         self._last_borrower: dict[Claim, int] = {}  # By lender.
+        self._former_lender_of: dict[Claim, Claim] = {}  # By a borrower that outlasts its loan.
 
     @property
     def in_use(self) -> int:
@@ -80,8 +82,9 @@ class Slots:
         self.claims.difference_update(claims)
         if self._max_in_flight:
             self._in_flight.subtract(claim.origin.task for claim in claims)
-        for claim in claims if self._waits else ():
+        for claim in claims if self._waits or self._former_lender_of else ():
             self._lender_of.pop(claim, None)
+            self._former_lender_of.pop(claim, None)
             self._end_loans_of(claim)
 
     def substitute(self, old: Claim, new: Claim) -> None:
@@ -90,8 +93,9 @@ class Slots:
         self.claims.add(new)
         if old is self._suspect:
             self._suspect = new
-        if old in self._lender_of:
-            self._lender_of[new] = self._lender_of.pop(old)
+        for lender_of in (self._lender_of, self._former_lender_of):
+            if old in lender_of:
+                lender_of[new] = lender_of.pop(old)
 
     # Loans
 
@@ -108,6 +112,7 @@ class Slots:
     def loans_on_offer(self) -> dict[Claim, Loan]:
         """The slots of the waiting handlers that no borrower has."""
         lending = set(self._lender_of.values())
+        lending |= {x for job, x in self._former_lender_of.items() if job not in self._waits}
         return {
             lender: Loan(lender.id, _oldest(waits), self._last_borrower.get(lender, 0))
             for lender, waits in self._waits.items()
@@ -115,8 +120,10 @@ class Slots:
         }
 
     def lend(self, lender: Claim, borrower: Claim) -> None:
-        if lender in self._waits:  # It may have stopped waiting during the claim.
+        if lender in self._waits:
             self._lender_of[borrower], self._last_borrower[lender] = lender, borrower.id
+        else:  # It stopped waiting during the claim.
+            self._former_lender_of[borrower] = lender
 
     def waits_of(self, lender_id: int, job_id: int) -> list[Awaiting]:
         lenders = [each for each in self._waits if each.id == lender_id]
@@ -133,7 +140,8 @@ class Slots:
     def _end_loans_of(self, lender: Claim) -> None:
         self._waits.pop(lender, None)
         if self._last_borrower.pop(lender, 0):
-            self._lender_of = {b: each for b, each in self._lender_of.items() if each is not lender}
+            for borrower in [job for job, each in self._lender_of.items() if each is lender]:
+                self._former_lender_of[borrower] = self._lender_of.pop(borrower)
 
 
 def _oldest(waits: Iterable[Awaiting]) -> list[int]:

@@ -3,12 +3,16 @@
 A handler that awaits `job.result()` does nothing with its slot. If every slot were taken by such
 handlers, the jobs they wait for could never start. So each lends its slot: to the awaited job, or
 to a child or dependency that this is in turn waiting for.
+
+Workers that serve different tasks or queues can fill up with handlers that wait for each other's
+jobs. So a handler that waits for another worker also lends to what other workers wait for from us.
 """
 
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from actors.model.states import SUSPECT_CRASHES, State
+from actors.store import workers
 from actors.store.claim import ready_index
 from actors.store.claim.ready_index import KeyGroup, Lane
 from actors.store.claim.request import Claimed, ClaimRequest
@@ -61,9 +65,17 @@ def claim_awaited(tx: Transaction, request: ClaimRequest, loans: Sequence[Loan])
     """Claim at most one job for each loan. Limits apply as to any claim."""
     after = {job: loan.last_borrower for loan in loans for job in loan.awaited}
     needed = yield from find_needed(after.keys(), after)
+    borrowers = {x.lender: [job for each in x.awaited for job in needed[each]] for x in loans}
+    waiting_for_others = [
+        jobs for jobs in borrowers.values() if any(_is_for_others(job, request) for job in jobs)
+    ]
+    if waiting_for_others:
+        stranded = yield from _find_stranded(tx, request)
+        for jobs in waiting_for_others:
+            jobs += stranded
     groups = {
         job.id: _as_group(job)
-        for jobs in needed.values()
+        for jobs in borrowers.values()
         for job in jobs
         if job.state == State.PENDING and request.serves(job.queue, job.task)
         if job.rank <= request.max_rank
@@ -84,18 +96,43 @@ def claim_awaited(tx: Transaction, request: ClaimRequest, loans: Sequence[Loan])
     yield from ready_index.lock_heads(tx, list(groups.values()))
 
     takes_suspect = request.takes_suspect
-    for loan in loans:
-        for job in (job for awaited in loan.awaited for job in needed[awaited] if job.id in groups):
+    for lender, jobs in borrowers.items():
+        for job in (job for job in jobs if job.id in groups):
             group, is_suspect = groups[job.id], job.crashes >= SUSPECT_CRASHES
             if group.locked and scan.is_open(group.limiters) and (takes_suspect or not is_suspect):
                 group.take(1)
-                lent.lender_of[job.id] = loan.lender
+                lent.lender_of[job.id] = lender
                 takes_suspect &= not is_suspect
                 break
     lent.claimed.holds = scan.holds
     yield from take_chosen(tx, request.token, [groups[job] for job in lent.lender_of], lent.claimed)
     limiters.save()
     return lent
+
+
+def _is_for_others(job: Unfinished, request: ClaimRequest) -> bool:
+    if job.token:
+        return workers.worker_of(job.token) != workers.worker_of(request.token)
+    return not request.serves(job.queue, job.task)
+
+
+def _find_stranded(tx: Transaction, request: ClaimRequest) -> Operation[list[Unfinished]]:
+    """Pending jobs that we serve, and that are awaited on workers which do not."""
+    waits = [
+        (worker, job)
+        for worker in (yield from workers.find_live(tx))
+        for jobs in worker.waits.awaited.values()
+        for job in jobs
+    ]
+    needed = yield from find_needed({job for _, job in waits}, {})
+    stranded = {
+        job
+        for worker, awaited in waits
+        for job in needed[awaited]
+        if job.state == State.PENDING and request.serves(job.queue, job.task)
+        if not worker.serves(job.queue, job.task)
+    }
+    return sorted(stranded)
 
 
 def _as_group(job: Unfinished) -> KeyGroup:

@@ -29,6 +29,7 @@ class _Obstacle(NamedTuple):
     waiters: Collection[int]
     enough: int
     cause: str
+    is_cap: bool = True
 
 
 def find_deadlocks(tx: Transaction, worker_id: int, own: Waits) -> Operation[list[Deadlock]]:
@@ -49,29 +50,32 @@ def find_deadlocks(tx: Transaction, worker_id: int, own: Waits) -> Operation[lis
     # Strike off waiters that can go on, and those that hold nobody up, until none is left to.
     stuck = set(waiters)
     while True:
-        lasting = {
-            (waiter, awaited): obstacle
+        lasting = [
+            (waiter, awaited, obstacle)
             for waiter in stuck
             for awaited in awaits[waiter]
             for obstacle in obstacles[awaited]
             if len(stuck.intersection(obstacle.waiters)) >= obstacle.enough
-        }
-        in_the_way = {waiter for obstacle in lasting.values() for waiter in obstacle.waiters}
-        still_stuck = {waiter for waiter, _ in lasting} & in_the_way
+        ]
+        in_the_way = {waiter for _, _, obstacle in lasting for waiter in obstacle.waiters}
+        still_stuck = {waiter for waiter, _, _ in lasting} & in_the_way
         if still_stuck == stuck:
-            return [
-                Deadlock(waiter, awaited, obstacle.cause)
-                for (waiter, awaited), obstacle in lasting.items()
-                if waiter in own.awaited
-            ]
+            break
         stuck = still_stuck
+    # Once the waits at a cap have been broken, those that are lined up behind them can end.
+    at_caps = [(waiter, awaited, each) for waiter, awaited, each in lasting if each.is_cap]
+    return [
+        Deadlock(waiter, awaited, obstacle.cause)
+        for waiter, awaited, obstacle in at_caps or lasting
+        if waiter in own.awaited
+    ]
 
 
 def _obstacles(
     job: Unfinished, waiters: Mapping[int, Unfinished], limiters: Limiters, live: list[LiveWorker]
 ) -> Iterator[_Obstacle]:
     if job.state == State.RUNNING:
-        yield _Obstacle([job.id], 1, f"job {job.id} is itself waiting for this one")
+        yield _Obstacle([job.id], 1, f"job {job.id} is itself waiting for this one", is_cap=False)
         return
 
     def cap(most: int, option: str, holders: list[Unfinished]) -> _Obstacle:
