@@ -54,6 +54,7 @@ class Interruptible:
 
     def __init__(self) -> None:
         self.was_interrupted = False
+        self._is_held_up = False  # By a call into trio, with the exception waiting behind it.
         self._thread_id: int | None = None
         self._lock = threading.Lock()
 
@@ -66,7 +67,13 @@ class Interruptible:
                 self._thread_id = None
 
     def interrupt(self, job: object) -> bool:
-        """Raise at the thread's next Python instruction. False, if that would be one of ours."""
+        """Raise at the thread's next Python instruction. False, if it must be tried again soon."""
+        if not (self._is_held_up or self._raise_in_thread()):
+            return False
+        self._is_held_up = not _cancel_calls_into_trio(job)
+        return not self._is_held_up
+
+    def _raise_in_thread(self) -> bool:
         with self._lock:
             if self._thread_id is None or _in_own_code(sys._current_frames().get(self._thread_id)):
                 return False
@@ -74,7 +81,6 @@ class Interruptible:
             ctypes.pythonapi.PyThreadState_SetAsyncExc(
                 ctypes.c_ulong(self._thread_id), ctypes.py_object(TimedOut)
             )
-        _abort_calls_into_trio(job)
         return True
 
 
@@ -91,16 +97,29 @@ def _in_own_code(frame: FrameType | None) -> bool:
     return True
 
 
-def _abort_calls_into_trio(job: object) -> None:
-    """A thread inside `trio.from_thread.run` runs no instruction until that call has ended."""
+def _cancel_calls_into_trio(job: object) -> bool:
+    """A thread inside `trio.from_thread.run` runs no instruction until that call has ended.
+
+    False if one cannot be cancelled just now.
+    """
 
     def time_out() -> NoReturn:
-        raise TimedOut
+        raise TimedOut  # A nursery would ignore a `Cancelled` that no scope has caused.
 
     # trio runs each such call as a system task, in a copy of the thread's context.
     root = trio.lowlevel.current_root_task()
     assert root
     _, system_nursery, _ = root.child_nurseries
-    for task in system_nursery.child_tasks:
-        if task.context.get(current_job_var) is job and task._abort_func:
-            task._attempt_abort(time_out)
+    calls = [x for x in system_nursery.child_tasks if x.context.get(current_job_var) is job]
+    cancellable = [task for task in calls if task._abort_func and not _is_shielded(task)]
+    for task in cancellable:
+        task._attempt_abort(time_out)
+    return cancellable == calls
+
+
+def _is_shielded(task: trio.lowlevel.Task) -> bool:
+    """As it is while the client commits, perhaps for other callers too."""
+    status: Any = task._cancel_status
+    while status and not status._scope.shield:
+        status = status.parent
+    return status is not None

@@ -1,0 +1,268 @@
+"""A `def` that is past its timeout. The tests move the clock, and the threads are real."""
+
+import threading
+import time
+
+import pytest
+import trio
+from trio.testing import wait_all_tasks_blocked
+
+import actors
+from actors.testing import open_test_client
+from actors.worker.handlers import thread_control
+from tests.support.stage import ONCE
+
+TIMEOUT = 10
+
+
+async def really(condition):
+    """Wait in real time, while trio's stands still."""
+    deadline = time.monotonic() + 10
+    while not await condition():
+        assert time.monotonic() < deadline, "the condition never held"
+        await trio.to_thread.run_sync(time.sleep, 0.002)
+
+
+class Rig:
+    """A worker with one slot, whose handler calls `act`."""
+
+    def __init__(self, client, clock):
+        self.client, self.clock = client, clock
+        self.threads, self.over = [], False
+        self.task = actors.task(self.handle, name="task", timeout=TIMEOUT, retry=ONCE)
+
+    def handle(self) -> str:
+        self.threads.append(threading.current_thread())
+        self.act()
+        return "returned"
+
+    def spin(self):
+        self.busy = True
+        while not self.over:
+            time.sleep(0.001)
+
+    def worker(self, **options):
+        return actors.open_worker(self.client, [self.task], concurrency=1, grace=0, **options)
+
+    async def start(self, act, **options):
+        async def is_busy():
+            return self.busy
+
+        self.act, self.busy = act, False
+        job = await self.client.enqueue(self.task.bind().options(**options))
+        await really(is_busy)
+        return job
+
+    async def advance(self, *steps):
+        for seconds in steps:
+            self.clock.jump(seconds)
+            await wait_all_tasks_blocked(0.01)
+
+    async def end_of(self, job):
+        async def has_ended():
+            self.clock.jump(0.002)
+            return (await job.info()).state.finished
+
+        await really(has_ended)
+        return await job.info()
+
+    async def assert_times_out(self, job):
+        info = await self.end_of(job)
+        assert (info.state, [error.type for error in info.errors]) == ("dead", ["TimeoutError"])
+        return info.errors[0]
+
+
+@pytest.fixture
+async def rig(mock_clock):
+    async with open_test_client() as client:
+        made = Rig(client, mock_clock)
+        try:
+            yield made
+        finally:
+            made.over = True
+
+
+async def through(job, call_next):
+    async with trio.open_nursery():
+        await call_next()
+
+
+@pytest.mark.parametrize("middleware", [[], [through]], ids=["bare", "middleware"])
+async def test_it_is_interrupted_a_second_after_its_timeout(mock_clock, rig, middleware):
+    async with rig.worker(middleware=middleware):
+        job = await rig.start(rig.spin)
+        await rig.advance(TIMEOUT, 0.9)
+        assert (await job.info()).state == "running"
+        await rig.advance(0.1)
+        assert "in spin" in (await rig.assert_times_out(job)).traceback
+
+
+async def test_it_is_interrupted_on_a_real_database_and_clock(client):
+    @actors.task(timeout=0.01, retry=ONCE)
+    def spin() -> None:
+        for _ in range(30_000):
+            time.sleep(0.001)
+
+    async with actors.open_worker(client, [spin]):
+        with pytest.raises(actors.JobFailed, match="timed out"):
+            await (await client.enqueue(spin.bind())).result()
+
+
+async def test_an_interrupted_thread_takes_no_further_job(mock_clock, rig):
+    async with rig.worker():
+        job = await rig.start(rig.spin)
+        await rig.advance(TIMEOUT, 1)
+        await rig.assert_times_out(job)
+        rig.over = True
+        assert (await rig.end_of(await rig.start(rig.spin))).result == "returned"
+        rig.threads[0].join(10)
+        assert not rig.threads[0].is_alive()
+        assert rig.threads[1] is not rig.threads[0]
+
+
+@pytest.mark.parametrize("caught", [Exception, BaseException])
+async def test_catching_the_exception_does_not_complete_the_job(mock_clock, rig, caught):
+    def swallow():
+        try:
+            rig.spin()
+        except caught:
+            swallowed.append(True)
+
+    swallowed = []
+    async with rig.worker():
+        job = await rig.start(swallow)
+        await rig.advance(TIMEOUT, 1)
+        await rig.assert_times_out(job)
+    assert bool(swallowed) == (caught is BaseException)
+
+
+async def test_one_that_carries_on_is_interrupted_again(mock_clock, rig):
+    def carry_on():
+        try:
+            rig.spin()
+        except BaseException:
+            swallowed.set()
+            rig.spin()
+
+    swallowed = threading.Event()
+    async with rig.worker():
+        job = await rig.start(carry_on)
+        await rig.advance(TIMEOUT, 1)
+        assert await trio.to_thread.run_sync(swallowed.wait, 10)
+        await rig.advance(5)
+        await rig.assert_times_out(job)
+
+
+@pytest.mark.parametrize("what", ["sleep", "nursery", "result"])
+async def test_a_call_into_trio_is_cancelled(mock_clock, rig, what):
+    async def wait():
+        rig.busy = True
+        try:
+            if what == "result":
+                await (await rig.client.enqueue(rig.task.bind().options(delay=999))).result()
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(trio.sleep_forever)
+                if what == "sleep":
+                    await trio.sleep_forever()
+        finally:
+            unwound.append(True)
+
+    unwound = []
+    async with rig.worker():
+        job = await rig.start(lambda: trio.from_thread.run(wait))
+        await rig.advance(0, TIMEOUT, 1)
+        await rig.assert_times_out(job)
+    assert unwound
+
+
+async def test_a_shield_in_a_call_into_trio_is_respected(mock_clock, rig):
+    """The client shields its commits, which other callers share."""
+
+    async def commit():
+        with trio.CancelScope(shield=True), trio.CancelScope():
+            rig.busy = True
+            await answered.wait()
+            committed.append(True)
+        await trio.sleep_forever()
+
+    answered, committed = trio.Event(), []
+    async with rig.worker():
+        job = await rig.start(lambda: trio.from_thread.run(commit))
+        await rig.advance(TIMEOUT, 1, 0.1)
+        answered.set()
+        await rig.assert_times_out(job)
+    assert committed
+    assert trio.current_time() < TIMEOUT + 5
+
+
+async def test_our_own_code_is_never_interrupted(mock_clock, rig):
+    class Message:
+        def __str__(self):  # `progress` calls it.
+            rig.busy = True
+            leave.wait(10)
+            left.append(True)
+            return "text"
+
+    def report():
+        actors.current_job().progress(1, message=Message())
+        rig.spin()
+
+    leave, left = threading.Event(), []
+    async with rig.worker():
+        job = await rig.start(report)
+        await rig.advance(TIMEOUT, 1, 0.1)
+        leave.set()
+        await rig.assert_times_out(job)
+        assert left
+        assert (await job.info()).progress.message == "text"
+
+
+async def test_one_that_is_stuck_in_c_keeps_its_job_and_is_logged(mock_clock, rig, caplog):
+    def block():
+        rig.busy = True
+        lock.acquire(timeout=10)
+
+    lock = threading.Lock()
+    async with rig.worker() as worker:
+        with lock:
+            job = await rig.start(block)
+            await rig.advance(TIMEOUT, 1, 1, 5, 60)
+            assert ((await job.info()).state, worker.running) == ("running", 1)
+        await rig.assert_times_out(job)
+    assert caplog.text.count("its thread has not stopped") == 1
+
+
+@pytest.mark.parametrize("timeout", [None, 3600])
+async def test_a_cancel_does_not_interrupt(mock_clock, rig, timeout):
+    async with rig.worker():
+        job = await rig.start(rig.spin, timeout=timeout)
+        await job.cancel()
+        await rig.advance(0, 1, 1, 60)
+        assert (await job.info()).state == "running"
+        rig.over = True
+        assert (await rig.end_of(job)).result == "returned"
+
+
+async def test_trio_takes_a_pool_thread_for_one_of_its_own():
+    """Pins `PARENT_TASK_DATA` and `Cancelled._create`. The tests above pin the private `Task`."""
+
+    class Job:
+        stopped = False
+
+    def run(token):
+        cancels = thread_control.pass_for_trio_thread(token)
+        cancels.job = Job()
+        trio.from_thread.check_cancelled()
+        trio.from_thread.run(trio.sleep, 0)
+        seen.append(trio.from_thread.run_sync(trio.lowlevel.current_trio_token))
+        cancels.job.stopped = True
+        try:
+            trio.from_thread.check_cancelled()
+        except trio.Cancelled:
+            seen.append("cancelled")
+
+    seen, token = [], trio.lowlevel.current_trio_token()
+    thread = threading.Thread(target=run, args=[token])
+    thread.start()
+    await trio.to_thread.run_sync(thread.join, 10)
+    assert seen == [token, "cancelled"]
