@@ -4,7 +4,15 @@ import contextlib
 import inspect
 import json
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
+from collections.abc import (
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Collection,
+    Iterable,
+    Mapping,
+    Sequence,
+)
 from datetime import datetime
 from types import TracebackType
 from typing import Any, TypeVar
@@ -21,6 +29,7 @@ from actors.model.errors import ConfigError, JobFailed, PayloadError
 from actors.model.records import EventKind, JobInfo, moment
 from actors.model.states import State
 from actors.model.work import Placement
+from actors.store.claim.awaited import Unfinished, find_needed
 from actors.store.drivers.memory import MemoryDriver, VirtualClock
 from actors.store.sql.operation import Operation
 from actors.store.store import open_store
@@ -40,8 +49,10 @@ R = TypeVar("R")
 _ENDS = (EventKind.COMPLETED, EventKind.DEAD, EventKind.CANCELLED)
 # What `JobInfo` leaves out. Its `run_at` moves with each retry, and `scheduled_for` does not.
 _OPTIONS = """
-    SELECT timeout, fail_fast, created_at, coalesce(scheduled_for, created_at), expires_at
+    SELECT timeout, fail_fast, created_at, coalesce(scheduled_for, created_at), expires_at, headers
     FROM actors_jobs WHERE id = :id"""
+# The other edges are those by which a job waits for the last holder of its unique key.
+_DEPENDENCIES = "SELECT needs FROM actors_edges WHERE job_id = :id AND strict = 1"
 
 
 @contextlib.asynccontextmanager
@@ -64,7 +75,7 @@ async def open_test_client(
 
 
 async def run_job(call: Call[R], tasks: Iterable[AnyTask] = (), state: Iterable[object] = ()) -> R:
-    """Run one job and return its result. `tasks` are those of its children.
+    """Run one job and return its result. `tasks` are those of the jobs that it spawns or awaits.
 
     It never waits on the real clock for a retry, a delay or a limit. If the job ends dead, the
     `JobFailed` has the handler's own exception as its cause.
@@ -84,15 +95,20 @@ async def run_job(call: Call[R], tasks: Iterable[AnyTask] = (), state: Iterable[
         if not isinstance(trio.lowlevel.current_clock(), trio.testing.MockClock):
             nursery.start_soon(_skip_waits, client, worker)
         dead: list[int] = []
+        is_watching = False
         async for event in events:
             assert event.job_id
             if event.kind == EventKind.DEAD:
                 dead.append(event.job_id)
             if event.job_id == job.id and event.kind in _ENDS:
                 break
-            is_unknown = event.kind == EventKind.ENQUEUED and event.task not in known
-            if is_unknown and (await client.job(event.job_id).info()).parent_id:
-                raise ConfigError(f"a child's task is not in tasks: {event.task!r}")
+            if event.kind == EventKind.ENQUEUED and event.task not in known:
+                unserved = await client.job(event.job_id).info()
+                if unserved.parent_id:
+                    raise ConfigError(f"a child's task is not in tasks: {event.task!r}")
+                if not is_watching:
+                    is_watching = True
+                    nursery.start_soon(_refuse_hopeless_waits, client, worker, job.id, known)
         try:
             result = await job.result()
         except JobFailed as failure:
@@ -109,6 +125,23 @@ async def _skip_waits(client: Client, worker: Worker) -> None:
         await trio.testing.wait_all_tasks_blocked()
         if not (slots.all_are_waiting and clock.skip_to_next_due()):
             await trio.sleep(0.001)
+
+
+async def _refuse_hopeless_waits(
+    client: Client, worker: Worker, job_id: int, known: Collection[str]
+) -> None:
+    """A handler may enqueue a job of any task, but nothing can wait for one that is not served."""
+    slots, pause = worker._runtime.scheduler.slots, 0.001
+    while True:
+        awaited = {job_id}.union(*slots.waits().awaited.values())
+        needed = await client._store.read(_find_needed, awaited)
+        if missing := {job.task for jobs in needed.values() for job in jobs}.difference(known):
+            raise ConfigError(f"an awaited job's task is not in tasks: {min(missing)!r}")
+        await trio.sleep(pause := 2 * pause)  # So that a day of virtual time takes few looks.
+
+
+def _find_needed(tx: Transaction, awaited: set[int]) -> Operation[dict[int, list[Unfinished]]]:
+    return find_needed(awaited, {})
 
 
 class _HandlerErrors:
@@ -144,12 +177,24 @@ async def assert_enqueued(client: Client, call: Call[Any]) -> JobInfo:
     """The newest job that matches the call and is not cancelled.
 
     The task, arguments, queue, priority, keys, `timeout` and `fail_fast` are always compared;
-    `delay`, `run_at` and `expires_in` if the call has them. Raises `AssertionError`, which shows
-    how the task's jobs differ, if there is no match.
+    `delay`, `run_at`, `expires_in`, `headers` and `depends_on` if the call has them. Raises
+    `AssertionError`, which shows how the task's jobs differ, if there is no match.
     """
+    if not isinstance(call, Call):
+        raise not_a_call("the second argument", call)
+    misses = []
+    for job in await client.find(task=call.task, limit=validation.MAX_COUNT):
+        if not (differences := await _differences(client, job, call)):
+            return job
+        misses.append(f"job {job.id}: {'; '.join(differences)}")
+    raise AssertionError("\n".join([f"no job matches {call!r}", *misses[:10]]))
+
+
+async def _differences(client: Client, job: JobInfo, call: Call[Any]) -> list[str]:
     [(place, text, _)] = prepare([call.options(depends_on=())], client._codec)
     defaults = _defaults(call.task, client._codec)
     wanted = {
+        "task": place.task,
         "arguments": defaults | json.loads(text),
         "queue": place.queue,
         "priority": -place.rank,
@@ -161,16 +206,29 @@ async def assert_enqueued(client: Client, call: Call[Any]) -> JobInfo:
     }
     times = {"delay": place.delay, "run_at": moment(place.run_at), "expires_in": place.expires_in}
     wanted |= {name: value for name, value in times.items() if value is not None}
-    misses = []
-    for job in await client.find(task=call.task, limit=validation.MAX_COUNT):
-        found = {name: getattr(job, name) for name in ("queue", "priority", "key", "unique_key")}
-        found |= {"arguments": defaults | job.arguments, "cancelled": job.state is State.CANCELLED}
-        found |= await client._store.read(_stored_options, job.id, place)
-        wrong = [f"{x} is {found[x]!r}, not {wanted[x]!r}" for x in wanted if found[x] != wanted[x]]
-        if not wrong:
-            return job
-        misses.append(f"job {job.id}: {'; '.join(wrong)}")
-    raise AssertionError("\n".join([f"no job matches {call!r}", *misses[:10]]))
+    found = {x: getattr(job, x) for x in ("task", "queue", "priority", "key", "unique_key")}
+    found |= {"arguments": defaults | job.arguments, "cancelled": job.state is State.CANCELLED}
+    found |= await client._store.read(_stored_options, job.id, place)
+    if place.headers:  # The client may have added others.
+        wanted["headers"] = found["headers"] | json.loads(place.headers)
+    if call._depends_on:
+        wanted["depends_on"] = await _resolve(client, call._depends_on, found["depends_on"])
+    return [f"{x} is {found[x]!r}, not {wanted[x]!r}" for x in wanted if found[x] != wanted[x]]
+
+
+async def _resolve(
+    client: Client, dependencies: Sequence[int | Call[Any]], stored: set[int]
+) -> set[int | Call[Any]]:
+    """The dependencies, with each call replaced by a stored one that matches it, if any does."""
+    resolved: set[int | Call[Any]] = {each for each in dependencies if isinstance(each, int)}
+    for call in dict.fromkeys(each for each in dependencies if isinstance(each, Call)):
+        for job_id in sorted(stored - resolved):
+            if not await _differences(client, await client.job(job_id).info(), call):
+                resolved.add(job_id)
+                break
+        else:
+            resolved.add(call)
+    return resolved
 
 
 def _defaults(task: AnyTask, codec: Codec) -> dict[str, Any]:
@@ -184,7 +242,8 @@ def _defaults(task: AnyTask, codec: Codec) -> dict[str, Any]:
 
 
 def _stored_options(tx: Transaction, job_id: int, asked: Placement) -> Operation[dict[str, Any]]:
-    [(timeout, fail_fast, created, start, expiry)] = yield _OPTIONS, {"id": job_id}
+    [(timeout, fail_fast, created, start, expiry, headers)] = yield _OPTIONS, {"id": job_id}
+    dependencies = yield _DEPENDENCIES, {"id": job_id}
     # A replacement restarts these spans, at a moment that is not stored.
     latest = tx.now if asked.replace else created
 
@@ -199,4 +258,6 @@ def _stored_options(tx: Transaction, job_id: int, asked: Placement) -> Operation
         "delay": span(start, asked.delay),
         "run_at": moment(start),
         "expires_in": expiry and span(expiry, asked.expires_in),
+        "headers": json.loads(headers or "{}"),
+        "depends_on": {each for (each,) in dependencies},
     }

@@ -167,3 +167,28 @@ async def test_the_clock_does_not_jump_past_a_working_thread(autojump_clock):
 
     assert await run_job(slow.bind()) == "done"
     assert trio.current_time() < 60
+
+
+async def test_assert_enqueued_wants_the_headers_of_the_call():
+    async with open_test_client(headers=lambda: {"trace": "1"}) as client:
+        await client.enqueue(scale.bind(1).options(headers={"tenant": "acme"}))
+        for headers in [{}, {"tenant": "acme"}, {"tenant": "acme", "trace": "1"}]:
+            await assert_enqueued(client, scale.bind(1).options(headers=headers))
+        for headers in [{"tenant": "other"}, {"user": "ada"}]:
+            with pytest.raises(AssertionError, match="job 1: headers is"):
+                await assert_enqueued(client, scale.bind(1).options(headers=headers))
+
+
+async def test_assert_enqueued_wants_the_dependencies_of_the_call(autojump_clock, virtual):
+    one, two, other = await virtual.enqueue_many([scale.bind(1), scale.bind(2), total.bind([])])
+    await virtual.enqueue(scale.bind(9).options(depends_on=[one, two]))
+    for needs in [[], [two, one], [one.id, scale.bind(2)], [scale.bind(2), scale.bind(1)]]:
+        await assert_enqueued(virtual, scale.bind(9).options(depends_on=needs))
+    for needs in [[one], [one, two, other], [one, scale.bind(1)], [one, total.bind([])]]:
+        with pytest.raises(AssertionError, match="job 4: depends_on is"):
+            await assert_enqueued(virtual, scale.bind(9).options(depends_on=needs))
+
+
+async def test_assert_enqueued_says_what_it_takes(autojump_clock, virtual):
+    with pytest.raises(actors.ConfigError, match="not a call"):
+        await assert_enqueued(virtual, scale)
