@@ -4,7 +4,9 @@
 """
 
 import contextlib
+import dataclasses
 import logging
+import math
 import random
 import sys
 from collections import Counter, defaultdict
@@ -16,19 +18,31 @@ import trio.testing
 import actors
 from actors.client.client import Client, run_client
 from actors.model.errors import StoreAway
+from actors.model.states import TRANSITIONS
 from actors.store.clock import Clock
 from actors.store.drivers.driver import InDoubt
 from actors.store.drivers.memory import MemoryDriver
 from actors.store.drivers.sqlite.connection import DIALECT, executor
 from actors.store.store import open_store
 from actors.store.transaction import Transaction
+from actors.store.workers import worker_of
 from actors.tasks.codec import DEFAULT_CODEC
+from actors.worker import messages
 from tests.support import invariants
 
 LEASE = 2.0
 STORM = 10.0
+DRAIN = 300.0
 RATE = 3
-CAPS = {"capped": (2, 0), "keyed": (0, 1)}
+CAPS = {"capped": (2, 0), "keyed": (0, 1), "asker": (6, 0)}
+CONCURRENCY = 4
+FAULTS = ["before", "after", "lost commit", "rolled back", "rolled back"]
+# How long news of a commit may take to reach a scheduler whose link is up.
+LONGEST_DISAGREEMENT = 1.5
+RECORD_MOVES = """
+    CREATE TEMP TABLE moves (old, new);
+    CREATE TEMP TRIGGER record_move AFTER UPDATE OF state ON actors_jobs
+    WHEN old.state <> new.state BEGIN INSERT INTO moves VALUES (old.state, new.state); END"""
 
 
 class Link:
@@ -110,11 +124,24 @@ class Link:
         pass
 
 
+def contents(value):
+    """A copy of a message that shares nothing with it that could change."""
+    if dataclasses.is_dataclass(value):
+        assert value.__dataclass_params__.frozen, f"{value} is not frozen"
+    elif isinstance(value, list | tuple | set):
+        return [contents(each) for each in value]
+    elif isinstance(value, dict):
+        return contents(list(value.items()))
+    return value
+
+
 class World:
     def __init__(self, seed):
         self.random = random.Random(seed)
-        kinds = ["before", "after", "lost commit", "rolled back", "rolled back"]
-        self.faults = {self.random.randrange(20, 700): self.random.choice(kinds) for _ in range(70)}
+        self.faults = {
+            self.random.randrange(20, 700): self.random.choice(FAULTS) for _ in range(70)
+        }
+        self.has_askers = seed % 3 == 0  # They make a run twice as long.
         self.calls = 0
         self.stores = []
         self.database = MemoryDriver(1.8e9, Clock())
@@ -123,11 +150,16 @@ class World:
         self.rated_claims = []
         self.runs, self.returns = Counter(), Counter()  # By job and phase.
         self.log = []
+        self.messages = []  # With what each held when it was sent.
+        self.records_moves = False
 
     def check(self):
         connection = self.database.connection
         if self.changes == connection.total_changes:
             return
+        if self.records_moves:
+            for move in connection.execute("DELETE FROM moves RETURNING old, new").fetchall():
+                assert move in TRANSITIONS, f"{move} is not in the table"
         self.changes, now = connection.total_changes, self.database.now()
         before = self.jobs
         tx = Transaction(DIALECT, now)
@@ -140,6 +172,34 @@ class World:
                 if job.task == "rated":
                     self.rated_claims.append(now)
                     assert sum(at >= now - 1 for at in self.rated_claims) <= RATE
+
+    async def check_scheduler(self, worker, link):
+        """The jobs that a scheduler has are the rows under its tokens, but for news on its way."""
+        scheduler, worker_ids, since = worker._runtime.scheduler, set(), {}
+        while True:
+            await trio.sleep(0.25)
+            now = trio.current_time()
+            worker_ids.add(worker.id)
+            in_hand = {(claim.id, claim.origin.token) for claim in scheduler.slots.claims}
+            stored = {
+                (job.id, job.token)
+                for job in self.jobs.values()
+                if job.token and worker_of(job.token) in worker_ids
+            }
+            since = {each: since.get(each, now) for each in in_hand ^ stored}
+            for each, at in since.items():
+                lasted = now - max(at, link.away_until)
+                assert lasted < LONGEST_DISAGREEMENT, f"the scheduler is wrong about {each}"
+
+    def watching_messages(self):
+        send = trio.MemorySendChannel.send_nowait
+
+        def note_and_send(channel, message):
+            send(channel, message)
+            if isinstance(message, list) or type(message).__module__ == messages.__name__:
+                self.messages.append((message, contents(message)))
+
+        return mock.patch.object(trio.MemorySendChannel, "send_nowait", note_and_send)
 
     @contextlib.asynccontextmanager
     async def open_client(self, link):
@@ -174,6 +234,15 @@ class World:
             actors.current_job().spawn_children(calls, optional=self.random.random() < 0.3)
             await behave()
 
+        async def ask():
+            """It may give up, be refused because of its cap, or see the other job fail."""
+            client, call = actors.current_job().client, self.call(depth=1)
+            with contextlib.suppress(InDoubt, actors.ActorsError):
+                awaited = await client.enqueue(call)
+                with trio.move_on_after(self.random.choice([0.1, math.inf, math.inf])):
+                    await awaited.result()
+            await behave()
+
         def task(name, function=work, **policy):
             retry = actors.Retry(attempts=3, base=0.2)
             return actors.task(name=name, retry=retry, **policy)(function)
@@ -185,6 +254,8 @@ class World:
             task("keyed", max_concurrent_per_key=1),
             task("rated", rate_limit=f"{RATE}/s", breaker=actors.Breaker(2, 5, 1)),
         ]
+        if self.has_askers:
+            self.leaves.append(task("asker", ask, max_concurrent=6))
 
     def call(self, depth=0):
         if depth < 2 and self.random.random() < 0.3:
@@ -215,9 +286,12 @@ class World:
 
     async def serve(self, link, scope):
         with scope, contextlib.suppress(InDoubt):
-            async with self.open_client(link) as client:
-                tasks = [self.parent, *self.leaves]
-                await actors.serve_worker(client, tasks, concurrency=4, lease=LEASE)
+            tasks = [self.parent, *self.leaves]
+            async with (
+                self.open_client(link) as client,
+                actors.open_worker(client, tasks, concurrency=CONCURRENCY, lease=LEASE) as worker,
+            ):
+                await self.check_scheduler(worker, link)
 
     async def produce(self, client):
         acknowledged = []
@@ -234,15 +308,20 @@ class World:
     async def run(self):
         self.define_tasks()
         async with self.open_client(Link(self)) as client, trio.open_nursery() as nursery:
+            self.database.connection.executescript(RECORD_MOVES)
+            self.records_moves = True
             for _ in range(3):
                 nursery.start_soon(self.keep_a_worker)
             acknowledged = await self.produce(client)
             # One worker that meets no fault, in case the last of the others never started.
             nursery.start_soon(self.serve, Link(self), trio.CancelScope())
-            with trio.fail_after(300):
+            with trio.move_on_after(DRAIN) as patience:
                 await client.wait_idle()
+            assert not patience.cancelled_caught, "the jobs never drained"
             nursery.cancel_scope.cancel()
 
+        for message, sent in self.messages:
+            assert contents(message) == sent, f"{message} was changed after it was sent"
         assert {job.id for job in acknowledged} <= self.jobs.keys()
         for job in self.jobs.values():
             runs = sum(self.runs[job.id, phase] for phase in ("run", "finalize", "abort"))
@@ -260,14 +339,14 @@ def simulate(seed):
 
     async def main():
         world = World(seed)
-        with contextlib.closing(world.database):
+        with contextlib.closing(world.database), world.watching_messages():
             return await world.run()
 
     random.seed(seed)
     trio._core._run._r.seed(seed)
     with (
         mock.patch.object(trio._core._run, "_ALLOW_DETERMINISTIC_SCHEDULING", True),
-        mock.patch.object(logging.getLogger("actors"), "disabled", True),
+        mock.patch.object(logging.getLogger("actors"), "isEnabledFor", lambda level: False),
     ):
         try:
             return trio.run(main, clock=trio.testing.MockClock(autojump_threshold=0))
