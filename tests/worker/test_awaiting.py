@@ -162,6 +162,17 @@ async def test_wait_after_cancelled_wait_lends_the_slot_only_once(autojump_clock
         assert stage.started == ["a", "c"]
 
 
+async def test_a_waiter_can_finish_during_grace(autojump_clock, virtual, stage):
+    work = stage.task()
+    stage.tasks.append(wait_for)
+    awaited, other = await virtual.enqueue_many(work.bind(x).options(delay=5) for x in "ab")
+    job = await virtual.enqueue(waiter(awaited))
+    async with stage.worker(virtual, grace=30):
+        await trio.sleep(1)
+    assert await states(job, awaited, other) == ["completed", "completed", "pending"]
+    assert trio.current_time() < 6
+
+
 async def test_a_waiter_is_handed_back_when_grace_ends(autojump_clock, virtual, stage):
     stage.tasks.append(wait_for)
     job = await virtual.enqueue(
