@@ -18,6 +18,8 @@ from actors.model.validation import (
     positive_seconds,
 )
 
+RunsIn = Literal["asyncio", "process"]
+
 _cap = optional(validation.integer)
 
 
@@ -95,6 +97,17 @@ class SharedPolicy:
     weight: int = 1
 
 
+def _runs_in(name: str, value: object) -> object:
+    if value not in (None, "asyncio", "process"):
+        validation.refuse(
+            name,
+            value,
+            'write runs_in="asyncio" on an async def or runs_in="process" on a plain def; '
+            "without it, an async def runs in trio and a plain def in a thread",
+        )
+    return value
+
+
 @dataclass(frozen=True, kw_only=True)
 class TaskPolicy(Checked):
     """Every option of `@actors.task`."""
@@ -115,6 +128,7 @@ class TaskPolicy(Checked):
     finalize: Callable[..., Any] | None = option(None, optional(validation.function))
     abort: Callable[..., Any] | None = option(None, optional(validation.function))
     fail_fast: bool = option(True, validation.flag)
+    runs_in: RunsIn | None = option(None, _runs_in)
 
     def shared(self) -> SharedPolicy:
         keyed = self.breaker is not None and self.breaker.per_key

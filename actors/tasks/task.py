@@ -22,10 +22,12 @@ import cattrs
 
 from actors.model import validation
 from actors.model.errors import ConfigError
-from actors.model.policy import Breaker, Retry, TaskPolicy
+from actors.model.policy import Breaker, Retry, RunsIn, TaskPolicy
 from actors.model.rates import Rate
+from actors.model.states import Phase
 from actors.model.validation import Duration, blame, build
 from actors.model.work import Placement
+from actors.tasks import places
 from actors.tasks.annotations import annotations_of, signature_of
 from actors.tasks.call import Call
 from actors.tasks.codec import DEFAULT_CODEC, Codec
@@ -53,7 +55,8 @@ class Task(Generic[P, T_co, R_co]):
         self.policy = policy
         self.name = policy.name
         self._other_name = other_name
-        self.is_async = inspect.iscoroutinefunction(function)
+        self.places = [places.place_of(self.function_of(phase), policy) for phase in Phase]
+        """Where the function of each phase runs."""
         self.needs_key = bool(policy.shared().per_key)
         self.parameters = Parameters(function, f"task {self.name!r}")
         self._placement = Placement(
@@ -86,6 +89,11 @@ class Task(Generic[P, T_co, R_co]):
         codec = DEFAULT_CODEC if converter is None else _codec_of(converter)
         args, kwargs = self.parameters.convert(arguments, codec)
         return self.bind(*args, **kwargs)
+
+    def function_of(self, phase: int) -> Callable[..., Any] | None:
+        if phase == Phase.RUN:
+            return self.function
+        return self.policy.finalize if phase == Phase.FINALIZE else self.policy.abort
 
     @cached_property
     def twin(self) -> "Task[P, T_co, R_co] | None":
@@ -139,8 +147,9 @@ class TaskOptions(TypedDict, total=False):
     rate_limit_per_key: Rate | str | None
     max_concurrent_per_key: int | None
     retry_budget_per_key: Rate | str | None
-    abort: Callable[[Any], Awaitable[object]] | None
+    abort: Callable[[Any], object] | None
     fail_fast: bool
+    runs_in: RunsIn | None
 
 
 class _Decorator(Protocol):
@@ -167,9 +176,13 @@ def task(
     *, finalize: Callable[[Any, Any], Awaitable[R]], **policy: Unpack[TaskOptions]
 ) -> _ParentDecorator[R]: ...
 @overload
+def task(
+    *, finalize: Callable[[Any, Any], R], **policy: Unpack[TaskOptions]
+) -> _ParentDecorator[R]: ...
+@overload
 def task(**policy: Unpack[TaskOptions]) -> _Decorator: ...
 def task(function: Any = None, /, **policy: Any) -> Any:
-    """Make a function a task. An `async def` runs in trio, a plain `def` in a thread."""
+    """Make a function a task. Without `runs_in`, it runs in trio if async, and else in a thread."""
     if function is None:
         return functools.partial(task, **policy)
     if isinstance(function, functools.partial):
@@ -189,6 +202,7 @@ def task(function: Any = None, /, **policy: Any) -> Any:
         checked: TaskPolicy = build(TaskPolicy, policy)
         _check_step("finalize", checked.finalize, "value", "children")
         _check_step("abort", checked.abort, "value")
+        places.check(function, checked)
         if not named:
             check_default_name(checked.name, function, sys._getframe(1))
     except ConfigError as error:
@@ -199,8 +213,8 @@ def task(function: Any = None, /, **policy: Any) -> Any:
 def _check_step(option: str, step: Callable[..., Any] | None, *parameters: str) -> None:
     if step is None:
         return
-    rule = f"give an async def that takes ({', '.join(parameters)})"
-    if not inspect.iscoroutinefunction(step):
+    rule = f"give a def or an async def that takes ({', '.join(parameters)})"
+    if inspect.isgeneratorfunction(step) or inspect.isasyncgenfunction(step):
         validation.refuse(option, step, rule)
     try:
         signature_of(step).bind(*parameters)

@@ -1,11 +1,13 @@
 """The dispatcher starts and stops attempts, each where its task runs. It never uses the store."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
 
 import trio
 from trio.lowlevel import enable_ki_protection
 
 from actors.model.work import Claim, Outcome
+from actors.tasks.places import Place
 from actors.tasks.task import AnyTask
 from actors.worker import messages
 from actors.worker.handlers.attempt import Attempt, WorkerContext
@@ -31,6 +33,7 @@ class Dispatcher:
         self._context = context
         self._on_ctrl_c = on_ctrl_c
         self._attempts: dict[Claim, Attempt] = {}
+        self._runners: dict[Place, Runner] = {}
         self._interrupted = False
         self.batch = 0
 
@@ -44,19 +47,38 @@ class Dispatcher:
         """Runs until `commands` closes, which the scheduler does once no attempt is left."""
         self._outcomes = outcomes
         with commands, outcomes:
-            async with trio.open_nursery() as self._nursery:
+            async with self._open_runners(), trio.open_nursery() as self._nursery:
                 self._in_trio = TrioRunner(
                     self._nursery, self._middleware, self._context, self._report
                 )
-                self._in_thread = ThreadRunner(self._context, self._report, self._in_trio.start)
+                self._runners["thread"] = ThreadRunner(
+                    self._context, self._report, self._in_trio.start
+                )
                 try:
                     async for command in commands:
                         self._obey(command)
                         del command  # It would keep payloads alive while the worker is idle.
                 finally:
                     # Should another actor have died, no thread may keep that quiet.
-                    self._in_thread.close()
+                    self._close_runners()
                 self._nursery.cancel_scope.cancel()
+
+    @asynccontextmanager
+    async def _open_runners(self) -> AsyncIterator[None]:
+        """The places that cost something to have are opened only for a task that runs there."""
+        places = {place for task in self._tasks.values() for place in task.places}
+        async with AsyncExitStack() as stack:
+            if "asyncio" in places:
+                from actors.worker.handlers.in_asyncio import open_asyncio_runner
+
+                self._runners["asyncio"] = await stack.enter_async_context(
+                    open_asyncio_runner(self._context, self._report)
+                )
+            yield
+
+    def _close_runners(self) -> None:
+        for runner in self._runners.values():
+            runner.close()
 
     def _obey(self, command: messages.Command) -> None:
         match command:
@@ -75,7 +97,7 @@ class Dispatcher:
         elsewhere: dict[Runner, list[Attempt]] = {}
         for claim in claims:
             task = self._tasks[claim.origin.task]
-            runner = None if task.is_async or claim.phase else self._in_thread
+            runner = self._runners.get(task.places[claim.phase])
             attempt = self._attempts[claim] = Attempt(claim, task, runner, self._context)
             if stopped or self._interrupted:
                 attempt.stopped = True
@@ -99,7 +121,7 @@ class Dispatcher:
     @enable_ki_protection
     async def _abandon_threads(self) -> None:
         await trio.sleep(_SECONDS_BEFORE_ABANDONING)
-        self._in_thread.close()
+        self._close_runners()
 
     def _report(self, outcomes: list[Outcome], ctrl_c: bool = False) -> None:
         for outcome in outcomes:

@@ -152,6 +152,29 @@ def _fewer_turns(loop: Any) -> Iterator[None]:
         del loop.synchronize  # Closing the loop needs the real one.
 
 
+def behave_as_stock_loop(loop: Any) -> None:
+    """Lift trio-asyncio's restrictions, for a loop that is to run code written for any other."""
+    # It takes only executors of its own, and its default one shares trio's 40 threads.
+    loop._default_executor = None
+    for name in ("run_in_executor", "set_default_executor"):
+        setattr(loop, name, types.MethodType(getattr(asyncio.BaseEventLoop, name), loop))
+    # It refuses a delay below zero, which is what is left of a deadline that has just passed.
+    loop.call_later = lambda delay, *args, **kwargs: loop.call_at(
+        loop.time() + delay, *args, **kwargs
+    )
+    run_ready = loop._main_loop_one
+
+    async def outlive_exits(no_wait: bool = False) -> None:
+        """A task that raises one of these has it as its result too, for whoever awaits it."""
+        try:
+            await run_ready(no_wait)
+        except (SystemExit, KeyboardInterrupt) as error:
+            if isinstance(error, sys.modules["trio_asyncio._base"].TrioAsyncioExit):
+                raise
+
+    loop._main_loop_one = outlive_exits
+
+
 @functools.cache
 def import_trio_asyncio() -> types.ModuleType:
     """The whole package, for a program that opens loops of its own: `actors.trio_asyncio`."""

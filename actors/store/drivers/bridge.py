@@ -19,12 +19,12 @@ logger = logging.getLogger("actors")
 
 class Bridge:
     def __init__(self, loop: Any) -> None:
-        self._loop = loop
+        self.loop = loop
 
     @enable_ki_protection
     async def finish(self, coroutine: Coroutine[Any, Any, T]) -> T:
         """Run asyncio code to its end, whatever comes."""
-        result: T = await _wait_out(self._loop.create_task(coroutine))
+        result: T = await _wait_out(self.loop.create_task(coroutine))
         return result
 
 

@@ -3,14 +3,17 @@
 Nothing here waits or touches the store, so it works wherever the handler runs.
 """
 
+import inspect
 import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import trio
 
+from actors.client import blocking
 from actors.model import history
 from actors.model.errors import ActorsError, PayloadError
 from actors.model.records import Progress
@@ -22,13 +25,13 @@ from actors.tasks.call import Call, prepare, with_headers
 from actors.tasks.codec import Codec
 from actors.tasks.task import AnyTask
 from actors.worker.handlers import failures
-from actors.worker.handlers.children import Children
+from actors.worker.handlers.children import BlockingChildren, Children
 from actors.worker.handlers.failures import UnfitPayload
 from actors.worker.handlers.runner import Runner
 from actors.worker.messages import Notice
 
 if TYPE_CHECKING:
-    from actors.client import Client
+    from actors.client import Client, aio
 
 
 @dataclass
@@ -47,6 +50,16 @@ class WorkerContext:
     """For any thread."""
     with_new_progress: set["Attempt"] = field(default_factory=set)
     progress_reported: Wakeup = field(default_factory=Wakeup)
+
+    @cached_property
+    def blocking_client(self) -> blocking.Client:
+        return blocking.wrap(self.client)
+
+    @cached_property
+    def asyncio_client(self) -> "aio.Client":
+        from actors.client import aio  # Late, so that other workers do not load asyncio.
+
+        return aio.wrap(self.client)
 
 
 class SpawnedCalls(NamedTuple):
@@ -100,12 +113,20 @@ class Attempt:
         task, claim, codec = self.task, self.claim, self.context.codec
         what = f"task {task.name!r}: the value of its first phase"
         value = codec.read_result(claim.value or "", task.value_type, what)
-        step = task.policy.finalize if claim.phase == Phase.FINALIZE else task.policy.abort
+        step = task.function_of(claim.phase)
         if step is None:
             raise PayloadError(f"task {task.name!r} no longer has the step that this job needs")
         if claim.phase == Phase.ABORT:
             return step, (value,), {}
-        return step, (value, Children(self.context.store, codec, claim.id, task.child_type)), {}
+        return step, (value, self._children_for(step)), {}
+
+    def _children_for(self, finalize: Callable[..., Any]) -> Children[Any] | BlockingChildren[Any]:
+        """The job's children, in the calling style of the place where `finalize` runs."""
+        context, parent = self.context, (self.claim.id, self.task.child_type)
+        if not inspect.iscoroutinefunction(finalize):
+            return BlockingChildren(Children(context.blocking_client._async, *parent))
+        in_asyncio = self.task.policy.runs_in == "asyncio"
+        return Children(context.asyncio_client if in_asyncio else context.client, *parent)
 
     # Outcomes
 

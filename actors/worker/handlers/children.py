@@ -1,16 +1,16 @@
 """The children that a finalize step is given."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
+from actors.client import blocking
+from actors.client.methods import Methods
 from actors.client.results import result_of
 from actors.model import history
 from actors.model.records import ErrorInfo
 from actors.model.states import State
 from actors.store.jobs import find
-from actors.store.store import Store
-from actors.tasks.codec import Codec
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -28,9 +28,9 @@ class Child(Generic[T_co]):
 class Children(Generic[T_co]):
     """A parent's children in the order they were spawned, read from the store in pages."""
 
-    def __init__(self, store: Store, codec: Codec, parent_id: int, kind: Any) -> None:
-        self._store = store
-        self._codec = codec
+    def __init__(self, client: Methods, parent_id: int, kind: Any) -> None:
+        self._link = client._link
+        self._codec = client._codec
         self._parent_id = parent_id
         self._kind = kind
 
@@ -48,13 +48,28 @@ class Children(Generic[T_co]):
 
     async def _page(self, after: int) -> tuple[list[find.End], Any]:
         """The children after an id, and where the next page starts if there may be one."""
-        page, has_more = await self._store.read(find.children, self._parent_id, after, _PAGE)
+        page, has_more = await self._link.read(find.children, self._parent_id, after, _PAGE)
         return page, page[-1].id if has_more and page else None
 
     def _child(self, end: find.End) -> Child[T_co]:
         if end.state == State.COMPLETED:
             return Child(end.id, State.COMPLETED, result_of(end, self._codec, self._kind), None)
         return Child(end.id, State(end.state), None, history.cause_of_end(end.errors))
+
+
+class BlockingChildren(Generic[T_co]):
+    """A parent's children in the order they were spawned, for a `finalize` that is a plain def."""
+
+    def __init__(self, children: Children[T_co]) -> None:
+        self._async = children
+
+    def results(self) -> list[T_co]:
+        """Raises `JobFailed` or `JobCancelled` for the first child that did not complete."""
+        return blocking.finish(self._async.results())
+
+    def __iter__(self) -> Iterator[Child[T_co]]:
+        pages = aiter(self._async)
+        return iter(lambda: blocking._next(pages), None)
 
 
 class _Pages(Generic[T_co]):

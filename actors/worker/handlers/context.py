@@ -1,13 +1,16 @@
-"""What a handler sees of its job."""
+"""What a handler sees of its job, in each of the three calling styles."""
 
+import functools
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import contextmanager
 from datetime import datetime
 from json import loads
-from typing import Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
-from actors.client import Client
+from actors.client import Client, blocking
+from actors.client.hub import Hub
+from actors.client.methods import Methods
 from actors.client.waiting import current_job_var
 from actors.model import validation
 from actors.model.errors import ActorsError, ConfigError
@@ -17,11 +20,14 @@ from actors.tasks.call import Call, list_calls
 from actors.worker.handlers.attempt import Attempt, SpawnedCalls
 from actors.worker.messages import Awaiting, DoneAwaiting
 
+if TYPE_CHECKING:
+    from actors.client import aio
+
 T = TypeVar("T")
 
 
-class JobContext:
-    """One attempt of a job. Nothing here blocks, and all of it works in a thread."""
+class BaseContext:
+    """The members that never wait, and so are the same in every style and work in any thread."""
 
     def __init__(self, attempt: Attempt) -> None:
         self._attempt = attempt
@@ -68,10 +74,6 @@ class JobContext:
     def headers(self) -> dict[str, str]:
         return dict(loads(self._attempt.claim.headers or "{}"))
 
-    @property
-    def client(self) -> "Client":
-        return self._attempt.context.client
-
     def state(self, kind: type[T]) -> T:
         """The one object in the worker's `state` that is an instance of `kind`."""
         found = [each for each in self._attempt.context.state if isinstance(each, kind)]
@@ -116,6 +118,75 @@ class JobContext:
             yield
         finally:
             tell_scheduler(DoneAwaiting(wait))
+
+
+class AsyncContext(BaseContext):
+    """The members that are awaited, on trio and on asyncio alike."""
+
+    @property
+    def client(self) -> Methods:
+        raise NotImplementedError
+
+    async def _in_worker(self, function: Callable[..., Awaitable[T]], *args: Any) -> T:
+        """Run `await function(attempt, *args)` on the worker's trio loop."""
+        return await self.client._link.run(_for_hub(function, self._attempt, args))
+
+
+class JobContext(AsyncContext):
+    """One attempt of a job, for trio code."""
+
+    @property
+    def client(self) -> Client:
+        return self._attempt.context.client
+
+
+class AsyncioJobContext(AsyncContext):
+    """One attempt of a job, for asyncio code."""
+
+    @property
+    def client(self) -> "aio.Client":
+        return self._attempt.context.asyncio_client
+
+
+class BlockingJobContext(BaseContext):
+    """One attempt of a job, for code with no event loop."""
+
+    @property
+    def client(self) -> blocking.Client:
+        return self._attempt.context.blocking_client
+
+    def _in_worker(self, function: Callable[..., Awaitable[T]], *args: Any) -> T:
+        """Run `await function(attempt, *args)` on the worker's trio loop, and block until it ends.
+
+        From a child process, the function, its arguments and its outcome all travel by pickle.
+        """
+
+        async def call() -> T:
+            return await self.client._link.run(_for_hub(function, self._attempt, args))
+
+        return blocking.finish(call())
+
+
+def _for_hub(
+    function: Callable[..., Awaitable[T]], attempt: Attempt, args: tuple[Any, ...]
+) -> Callable[[Hub], Awaitable[T]]:
+    return functools.partial(_call_without_hub, function, attempt, args)  # A lambda has no pickle.
+
+
+def _call_without_hub(
+    function: Callable[..., Awaitable[T]], attempt: Attempt, args: tuple[Any, ...], hub: Hub
+) -> Awaitable[T]:
+    return function(attempt, *args)
+
+
+def current_asyncio_job() -> AsyncioJobContext:
+    """The job that the calling code runs for, with members to await under asyncio."""
+    return AsyncioJobContext(current_job()._attempt)
+
+
+def current_blocking_job() -> BlockingJobContext:
+    """The job that the calling code runs for, with members that block."""
+    return BlockingJobContext(current_job()._attempt)
 
 
 def current_job() -> JobContext:

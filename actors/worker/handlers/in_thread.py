@@ -94,6 +94,9 @@ class ThreadRunner:
             del error
         return call.value
 
+    def stop(self, attempt: Attempt) -> None:
+        """A thread finds that out for itself, in `trio.from_thread.check_cancelled`."""
+
     def close(self) -> None:
         if self._closed:
             return

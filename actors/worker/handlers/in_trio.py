@@ -65,6 +65,8 @@ class TrioRunner:
         if attempt.scope:
             attempt.scope.cancel()
             middleware.hurry(attempt)
+        elif attempt.runner:
+            attempt.runner.stop(attempt)
 
     def _wake_tasks(self, wanted: int) -> None:
         """See to it that this many tasks are on their way to the ready attempts."""

@@ -23,5 +23,8 @@ class Runner(Protocol):
     async def call(self, attempt: "Attempt") -> Any:
         """Run only the handler, for a trio task that sees to middleware and the timeout."""
 
+    def stop(self, attempt: "Attempt") -> None:
+        """Told that an attempt has become `stopped`."""
+
     def close(self) -> None:
         """Wait for no more handlers. An attempt whose handler runs on is `abandoned`."""
