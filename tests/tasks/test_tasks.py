@@ -65,7 +65,9 @@ def test_the_decorator_takes_exactly_the_fields_of_the_policy():
         ("retry_budget", 3),
         ("breaker", True),
         ("finalize", plain),
-        ("abort", print),
+        ("abort", lambda: None),
+        ("runs_in", "processes"),
+        ("runs_in", "asyncio"),
         ("fail_fast", "no"),
     ],
 )
