@@ -13,10 +13,12 @@ EXTRAS = PROJECT["project"]["optional-dependencies"]
 PYTHONS = nox.project.python_versions(PROJECT)
 
 # What a new Python is most likely to break: asyncio's insides, annotations and the first program.
+# Django 6 needs a newer Python than the oldest that we support, so its tests run here too.
 SMOKE_TESTS = [
     "tests/store/test_host_asyncio.py",
     "tests/tasks/test_tasks.py",
     "tests/client/test_transactions.py",
+    "tests/django/test_project.py",
     "tests/docs/test_examples_checksum.py",
 ]
 

@@ -6,6 +6,7 @@ that a failure leaves the transaction as it was. `entry.py` has a way in for eac
 """
 
 from actors.store.drivers.callers.entry import (
+    read,
     run,
     run_async,
     run_for_client,
@@ -13,4 +14,4 @@ from actors.store.drivers.callers.entry import (
     run_in_trio,
 )
 
-__all__ = ["run", "run_async", "run_for_client", "run_for_client_async", "run_in_trio"]
+__all__ = ["read", "run", "run_async", "run_for_client", "run_for_client_async", "run_in_trio"]

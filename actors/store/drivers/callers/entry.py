@@ -4,6 +4,7 @@ Those for a client also check that the connection leads to its database. A block
 client passes `in_trio`, which calls an async function in the trio run that has its store.
 """
 
+import time
 from collections.abc import Awaitable, Callable
 from typing import Any, NoReturn, TypeVar
 
@@ -16,6 +17,7 @@ from actors.store.drivers.callers.errors import LOCATION, explained
 from actors.store.drivers.callers.home import Home, OtherDatabase
 from actors.store.drivers.callers.request import Request, Work
 from actors.store.store import Store
+from actors.store.transaction import Transaction
 
 T = TypeVar("T")
 
@@ -26,6 +28,16 @@ _LONGEST_WAIT = 120.0
 
 def run(connection: Any, schema: str | None, work: Work[T]) -> T:
     return _run(connection, Request(schema, work))
+
+
+def read(connection: Any, schema: str | None, work: Work[T]) -> T:
+    """Run an operation that only reads. It takes no lock, and sees the caller's own writes."""
+    try:
+        adapter = libraries.adapt(connection, schema)
+        tx = Transaction(adapter.dialect, time.time(), of_caller=True)
+        return tx.run(work(tx), adapter.execute)
+    except Exception as error:
+        _raise_explained(error)
 
 
 def run_for_client(

@@ -1,0 +1,43 @@
+"""The app: it gives the database its tables, and checks the settings."""
+
+from typing import Any
+
+from django.apps import AppConfig
+from django.core import checks
+from django.db.models.signals import pre_migrate
+
+import actors
+from actors.client.on_connection import migrate_on
+from actors.integrations.django.config import read_config
+
+
+class ActorsConfig(AppConfig):
+    name = "actors.integrations.django"
+    label = "actors"
+
+    def ready(self) -> None:
+        # Before the project's migrations, so that those can enqueue.
+        pre_migrate.connect(_migrate, sender=self)
+        checks.register(_check_settings)
+
+
+def _migrate(using: str, **_: Any) -> None:
+    config = read_config()
+    if using == config.alias:
+        migrate_on(config.connection, config.schema)
+
+
+def _check_settings(**_: Any) -> list[checks.CheckMessage]:
+    try:
+        connection = read_config().connection
+    except actors.ConfigError as error:
+        return [checks.Error(str(error), id="actors.E001")]
+    mode = connection.settings_dict["OPTIONS"].get("transaction_mode") or "DEFERRED"
+    if connection.vendor == "sqlite" and mode.upper() == "DEFERRED":
+        warning = checks.Warning(
+            "A transaction that reads before it writes will fail whenever a worker is writing.",
+            hint=f'Put "transaction_mode": "IMMEDIATE" in the OPTIONS of {connection.alias!r}.',
+            id="actors.W001",
+        )
+        return [warning]
+    return []

@@ -1,0 +1,1 @@
+"""`manage.py actors`, and a `manage.py flush` that knows of jobs."""

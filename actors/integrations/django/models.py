@@ -1,0 +1,1 @@
+"""There are none, but Django tells an app about `migrate` only if it has this module."""

@@ -1,0 +1,18 @@
+"""A shop that saves each order and the job for its receipt in one transaction.
+
+    python manage.py migrate
+    python manage.py actors worker
+    python manage.py runserver
+    curl -d email=ada@example.com localhost:8000/orders
+    curl localhost:8000/receipts/1
+
+Its tests run with `pytest`, and need pytest-django.
+"""
+
+import os
+
+from django.core.management import execute_from_command_line
+
+if __name__ == "__main__":
+    os.environ.setdefault("DJANGO_SETTINGS_MODULE", "settings")
+    execute_from_command_line()

@@ -1,0 +1,1 @@
+"""The Django app and its backend, in copies of the example project."""

@@ -1,0 +1,123 @@
+"""The backend for django.tasks, under pytest-django, with a worker in the test's process."""
+
+import asyncio
+from datetime import datetime, timedelta
+
+import pytest
+import trio
+from django.db import transaction
+from django.tasks import TaskResultStatus, default_task_backend, signals, task
+from django.tasks.exceptions import InvalidTask, TaskResultDoesNotExist, TaskResultMismatch
+from django.utils import timezone
+from shop import elsewhere
+from shop.models import Order
+from shop.tasks import inner as tasks
+from shop.tasks import send_receipt
+
+import actors
+from actors.integrations.django import database_url, enqueue, find_jobs, job_info, project_tasks
+
+pytestmark = pytest.mark.django_db(transaction=True)
+
+
+def run_jobs(**options):
+    url, served = database_url(), project_tasks()
+
+    async def main():
+        async with actors.open_client(url) as client, actors.open_worker(client, served, **options):
+            await client.wait_idle()
+
+    trio.run(main)
+
+
+@pytest.fixture
+def heard():
+    events = []
+
+    def listen(signal, task_result, **_):
+        events.append((task_result.task.name, task_result.status))
+
+    for signal in (signals.task_enqueued, signals.task_started, signals.task_finished):
+        signal.connect(listen)
+    yield events
+
+
+@pytest.mark.parametrize("module", [tasks, elsewhere])
+def test_results_errors_and_signals(module, heard):
+    Order.objects.create(email="ada@example.com")
+    added, declined = module.add.enqueue(2, b=3), module.decline.enqueue()
+    counted = asyncio.run(module.count_orders.aenqueue())
+    assert (added.status, added.attempts, added.args, added.kwargs) == ("READY", 0, [2], {"b": 3})
+    assert module.add.get_result(added.id) == added
+    run_jobs()
+    for result in (added, declined, counted):
+        result.refresh()
+        assert result.enqueued_at <= result.started_at <= result.finished_at
+        assert result.attempts == 1
+        statuses = [status for name, status in heard if name == result.task.name]
+        assert statuses == ["READY", "RUNNING", result.status]
+    assert (added.return_value, counted.return_value) == ([5], 1)
+    [error] = declined.errors
+    assert (declined.status, error.exception_class) == ("FAILED", module.Declined)
+    assert "no funds" in error.traceback
+    name = "shop.tasks.inner.add" if module is tasks else "django.tasks"
+    assert job_info(int(added.id)).task == name
+
+
+def test_a_task_is_enqueued_in_the_current_transaction():
+    with transaction.atomic():
+        result = tasks.add.enqueue(1)
+        result.refresh()
+        transaction.set_rollback(True)
+    with pytest.raises(TaskResultDoesNotExist):
+        result.refresh()
+
+
+def test_priority_and_run_after():
+    soon = timezone.now() + timedelta(seconds=0.5)
+    late = tasks.save.using(priority=100, run_after=soon, queue_name="default").enqueue("late")
+    for priority in (-100, 50, 0):
+        tasks.save.using(priority=priority).enqueue(str(priority))
+    run_jobs(concurrency=1)
+    emails = Order.objects.exclude(email="late").order_by("id").values_list("email", flat=True)
+    assert list(emails) == ["50", "0", "-100"]
+    stored = tasks.save.get_result(late.id)
+    assert stored.task == late.task
+    assert stored.started_at >= soon
+
+
+def test_naive_times_where_time_zones_are_off(settings):
+    settings.USE_TZ = False
+    result = tasks.add.using(run_after=datetime.now()).enqueue(1)
+    run_jobs()
+    result.refresh()
+    assert result.task.run_after <= result.finished_at <= datetime.now()
+
+
+def test_options_give_retries_and_timeouts(settings, heard):
+    options = {
+        "shop.elsewhere.second_time_lucky": {"retry": actors.Retry(attempts=2, base=0)},
+    }
+    settings.ACTORS = {"TASK_OPTIONS": options}
+    lucky = elsewhere.second_time_lucky.using(priority=7).enqueue()
+    run_jobs()
+    lucky.refresh()
+    assert (lucky.return_value, lucky.attempts) == ([lucky.id, "RUNNING", 7, 1], 2)
+    assert ("second_time_lucky", TaskResultStatus.FAILED) not in heard
+
+
+def undecorated():
+    pass
+
+
+def test_what_cannot_work_is_refused():
+    with pytest.raises(TypeError, match="Unsupported type"):
+        tasks.add.enqueue(timezone.now())
+    with pytest.raises(InvalidTask, match="put @task directly"):
+        task(undecorated).enqueue()
+    assert find_jobs() == []
+    for unknown in ("abc", "", "-1", "9" * 30, "123456", str(enqueue(send_receipt.bind(1)))):
+        with pytest.raises(TaskResultDoesNotExist):
+            default_task_backend.get_result(unknown)
+    with pytest.raises(TaskResultMismatch):
+        tasks.decline.get_result(tasks.add.enqueue(1).id)
