@@ -1,5 +1,6 @@
 """Handlers that hog the interpreter, the event loop or trio's threads, or that fork."""
 
+import enum
 import os
 import signal
 import threading
@@ -197,6 +198,22 @@ async def test_the_stand_in_does_every_kind_of_write_and_ends_with_its_client(sq
             await reaches(job, "completed")
         assert len(starved()) == 1
     assert not starved()
+
+
+async def test_the_stand_in_needs_none_of_the_user_s_classes(sqlite_url, starved):
+    class Queue(enum.StrEnum):
+        MAIL = "mail"
+
+    class Level(enum.IntEnum):
+        HIGH = 5
+
+    call = echo.bind("a").options(queue=Queue.MAIL, priority=Level.HIGH)
+    pressure = [actors.PressureSource(Queue.MAIL, lambda: 0.1)]
+    async with actors.open_client(sqlite_url, max_pending={Queue.MAIL: Level.HIGH}) as client:
+        job = await client.enqueue(call)
+        async with actors.open_worker(client, [echo], concurrency=Level.HIGH, pressure=pressure):
+            assert await result(job) == "a"
+            await until(lambda: "mail" in str(sql(sqlite_url, "SELECT report FROM actors_workers")))
 
 
 async def test_a_stand_in_that_was_killed_is_replaced(sqlite_url, starved):

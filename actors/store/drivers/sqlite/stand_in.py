@@ -7,6 +7,7 @@ finds itself starved is rolled back and sent here, where it has an interpreter t
 """
 
 import contextlib
+import io
 import pickle
 import sqlite3
 import subprocess
@@ -16,7 +17,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from actors.forking import keep_from_children
-from actors.model.errors import StoreError
+from actors.model.errors import StoreAway, StoreError
 from actors.store.drivers.driver import Committed, Work
 
 # A transaction is starved once it has waited this long while other threads computed.
@@ -25,6 +26,8 @@ _ROWS_BETWEEN_CHECKS = 16
 # Starting it takes a while, so it stays in use for this long after the last sign of starvation.
 _STAYS_SECONDS = 10.0
 _LATE_SECONDS = 0.02
+
+_DIED = "the process that was writing for this one died"
 
 _PROGRAM = """
 import pickle, sys
@@ -61,6 +64,21 @@ def fetch_unless_starved() -> Callable[[sqlite3.Cursor], Sequence[Any]]:
     return fetch
 
 
+class _PlainPickler(pickle.Pickler):
+    """Sends users' enums and the like as their values: the stand-in cannot import users' code."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, str | int | float) and not _is_ours(type(value)):
+            if isinstance(value, str):
+                return str, (str.__str__(value),)
+            return (int, (int(value),)) if isinstance(value, int) else (float, (float(value),))
+        return NotImplemented
+
+
+def _is_ours(kind: type) -> bool:
+    return kind.__module__.startswith("actors.")
+
+
 class StandIn:
     def __init__(self, location: str) -> None:
         self._location = location
@@ -70,9 +88,7 @@ class StandIn:
 
     @property
     def is_needed(self) -> bool:
-        """Never once it has died. The next transaction that starves starts another."""
-        is_alive = self._process is not None and self._process.poll() is None
-        return is_alive and time.monotonic() < self._needed_until
+        return self._process is not None and time.monotonic() < self._needed_until
 
     def start(self) -> bool:
         """False if it cannot be had, as where Python is embedded in another program."""
@@ -95,12 +111,16 @@ class StandIn:
 
     def write(self, work: Work) -> tuple[Committed, bool]:
         """The commit, and whether it changed anything."""
-        request = pickle.dumps(work)
+        request = io.BytesIO()
+        _PlainPickler(request).dump(work)
         try:
-            reply, sent_at = self._ask(request)
+            reply, sent_at = self._ask(request.getvalue())
+        except BrokenPipeError:  # It never had the request, so the store can try again.
+            self.close()
+            raise StoreAway(f"{self._location}: {_DIED}") from None
         except (OSError, EOFError, pickle.UnpicklingError):
             self.close()
-            error = StoreError(f"{self._location}: the process that was writing for this one died")
+            error = StoreError(f"{self._location}: {_DIED}")
             error.in_doubt = True
             raise error from None
         if (now := time.monotonic()) - sent_at > _LATE_SECONDS:  # The GIL is still hard to get.
