@@ -67,7 +67,7 @@ def test_the_decorator_takes_exactly_the_fields_of_the_policy():
         ("finalize", plain),
         ("abort", lambda: None),
         ("runs_in", "processes"),
-        ("runs_in", "asyncio"),
+        ("runs_in", "process"),
         ("fail_fast", "no"),
     ],
 )
