@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import functools
 import os
-import weakref
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager
@@ -19,14 +18,12 @@ from actors.client.hub import Hub
 from actors.client.link import Link, running_library, wrong_style
 from actors.client.methods import Methods
 from actors.client.options import Headers, check_options
+from actors.late_cancels import cancel_at_next_await, owed_a_cancel
 from actors.model.errors import StoreLost
 from actors.store.drivers import callers
 from actors.store.drivers.callers.request import Work
 
 T = TypeVar("T")
-
-# Tasks whose cancel came too late to stop a call, and is still to be raised.
-_owed_a_cancel: weakref.WeakSet[asyncio.Task[Any]] = weakref.WeakSet()
 
 
 class Client(Methods):
@@ -89,7 +86,7 @@ class _AsyncioLink(Link):
         ferry = self._ferry_for_caller()
         task = asyncio.current_task(ferry.loop)
         assert task
-        if task in _owed_a_cancel:
+        if task in owed_a_cancel:
             await asyncio.sleep(0)
         earlier_cancels = task.cancelling()
         reply = _Reply(ferry.loop)
@@ -103,7 +100,7 @@ class _AsyncioLink(Link):
             await reply.wait_despite_cancels()
             if call.answer is None:
                 raise
-            _cancel_at_next_await(task, earlier_cancels, cancel.args[:1])
+            cancel_at_next_await(task, earlier_cancels, cancel.args[:1])
         assert call.answer
         return call.answer.unwrap()
 
@@ -128,25 +125,6 @@ class _AsyncioLink(Link):
                 raise StoreLost("this client was opened before a fork; open one in each process")
             ferry = self._ferry = _Ferry(self._hub, loop)
         return ferry
-
-
-def _cancel_at_next_await(
-    task: asyncio.Task[Any], earlier_cancels: int, message: tuple[Any, ...]
-) -> None:
-    """As on trio, a call that a cancel was too late to stop returns, and the next await raises.
-
-    There may be no next await within the `asyncio.timeout` block that sent the cancel. The block
-    then takes its cancel back, so we look at the count only once the task has paused again.
-    """
-
-    def cancel() -> None:
-        _owed_a_cancel.discard(task)
-        if not task.done() and task.cancelling() > earlier_cancels:
-            task.uncancel()
-            task.cancel(*message)
-
-    _owed_a_cancel.add(task)
-    task.get_loop().call_soon(cancel)
 
 
 class _Reply:

@@ -19,7 +19,7 @@ from sqlalchemy.ext import asyncio as sqlalchemy_asyncio
 
 import actors
 from actors import trio_asyncio
-from actors.client.sync import enqueue_on_async
+from actors.aio import enqueue_on as enqueue_on_async
 from tests.support import postgres
 from tests.support.connections import connect, is_postgres, sql
 
@@ -214,9 +214,9 @@ async def test_a_trio_client_takes_an_async_session(client, url):
 def test_wherever_a_cancel_lands_the_job_is_stored_only_if_the_call_returns(request, driver):
     url = database_for(request, driver)
 
-    async def enqueue_then_wait(connection, returned):
-        returned += await enqueue_on_async(connection, [ship.bind(1)])
-        await asyncio.Event().wait()  # Only the cancellation ends this, so it cannot be lost.
+    async def keep_enqueueing(connection, returned):
+        while True:  # Only the cancellation ends this, so it cannot be lost.
+            returned += await enqueue_on_async(connection, [ship.bind(1)])
 
     async def main():
         connection = await (asyncpg if driver == "asyncpg" else aiosqlite).connect(url)
@@ -224,7 +224,7 @@ def test_wherever_a_cancel_lands_the_job_is_stored_only_if_the_call_returns(requ
         try:
             await connection.execute("BEGIN")
             for turns in range(40):
-                task = asyncio.create_task(enqueue_then_wait(connection, returned))
+                task = asyncio.create_task(keep_enqueueing(connection, returned))
                 for _ in range(turns * turns // 8):
                     await asyncio.sleep(0)
                 task.cancel()
@@ -308,7 +308,46 @@ async def test_a_client_refuses_a_connection_to_another_database(client, cluster
         assert stored(url) == []
 
 
-def test_sqlalchemy_recovers_from_a_restart(postgres_installed):
+@pytest.fixture(scope="module")
+def own_cluster(postgres_installed):
+    with postgres.Cluster({"fsync": "off"}) as running:
+        yield running
+
+
+def test_blocking_and_asyncio_clients_take_sessions_across_a_restart(own_cluster):
+    """They know their server by when it started, and so must ask again."""
+
+    def enqueue(client, url):
+        engine = sqlalchemy.create_engine(
+            engine_url(url, "psycopg2"), poolclass=sqlalchemy.NullPool
+        )
+        with orm.Session(engine) as session, session.begin():
+            return client.enqueue(ship.bind(1), connection=session).id
+
+    async def enqueue_async(client, url):
+        async with sqlalchemy_asyncio.AsyncSession(async_engine(url, "asyncpg")) as session:
+            job = await client.enqueue(ship.bind(1), connection=session)
+            await session.commit()
+            return job.id
+
+    async def main(url, other):
+        with actors.blocking.open_client(url) as blocking:
+            async with actors.aio.open_client(url) as client:
+                ids = []
+                for step in (own_cluster.restart, lambda: None):
+                    ids.append(await asyncio.to_thread(enqueue, blocking, url))
+                    ids.append(await enqueue_async(client, url))
+                    step()
+                with pytest.raises(actors.ConfigError, match="this client is on"):
+                    await asyncio.to_thread(enqueue, blocking, other)
+                with pytest.raises(actors.ConfigError, match="this client is on"):
+                    await enqueue_async(client, other)
+        assert (stored(url), stored(other)) == (ids, [])
+
+    asyncio.run(main(own_cluster.create_database(), migrated(own_cluster.create_database())))
+
+
+def test_sqlalchemy_recovers_from_a_restart(own_cluster):
     async def enqueue_async(engine):
         async with engine.begin() as connection:
             return await enqueue_on_async(connection, [ship.bind(1)])
@@ -319,12 +358,12 @@ def test_sqlalchemy_recovers_from_a_restart(postgres_installed):
         with orm.Session(engine) as session, session.begin():
             return actors.enqueue_on(session, [ship.bind(1)])
 
-    with postgres.Cluster({"fsync": "off"}) as cluster, asyncio.Runner() as runner:
-        url = migrated(cluster.create_database())
+    with asyncio.Runner() as runner:
+        url = migrated(own_cluster.create_database())
         blocking = [sqlalchemy.create_engine(engine_url(url, it)) for it in BLOCKING_DRIVERS[1:]]
         others = [async_engine(url, it, poolclass=None) for it in ASYNC_DRIVERS[1:]]
         ids = [job_id for engine in blocking + others for job_id in enqueue(engine)]
-        cluster.restart()
+        own_cluster.restart()
         for engine in blocking + others:
             with pytest.raises(actors.StoreError, match="the caller's connection"):
                 enqueue(engine)

@@ -99,7 +99,7 @@ async def _run_in_asyncio(runner: libraries.Runner[T], request: Request[T]) -> T
     # Imported late, so that a blocking program does not load asyncio.
     from actors.store.drivers.callers.cancelling import all_or_nothing
 
-    return await all_or_nothing(_explaining(runner, request), lambda: request.can_be_undone)
+    return await all_or_nothing(lambda: _explaining(runner, request), lambda: request.can_be_undone)
 
 
 async def _run_on_loop(runner: libraries.Runner[T], request: Request[T]) -> T:
