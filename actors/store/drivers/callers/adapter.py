@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from actors.store.sql.dialects import Dialect
@@ -21,13 +22,15 @@ SAVEPOINT = Brackets(
 )
 
 
-class Adapter(NamedTuple):
+@dataclass(slots=True)
+class Adapter:
     dialect: Dialect
     brackets: Brackets
     execute: Callable[[Query], Sequence[Any]]
 
 
-class AsyncAdapter(NamedTuple):
+@dataclass(slots=True)
+class AsyncAdapter:
     dialect: Dialect
     brackets: Brackets
     execute: Callable[[Query], Awaitable[Sequence[Any]]]

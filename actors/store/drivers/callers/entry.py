@@ -26,8 +26,11 @@ LookUp = Callable[[], Awaitable[None]]
 _LONGEST_WAIT = 120.0
 
 
-def run(connection: Any, schema: str | None, work: Work[T]) -> T:
-    return _run(connection, Request(schema, work))
+def run(connection: Any, schema: str | None, work: Work[T], home: Home | None = None) -> T:
+    try:
+        return Request(schema, work, home).run(libraries.adapt(connection, schema))
+    except Exception as error:
+        _raise_explained(error)
 
 
 def read(connection: Any, schema: str | None, work: Work[T]) -> T:
@@ -46,12 +49,12 @@ def run_for_client(
     home = Home(store)
     if home.is_known:
         try:
-            return _run(connection, Request(home.schema, work, home))
+            return run(connection, home.schema, work, home)
         except OtherDatabase:
             if not home.is_postgres:
                 raise
     in_trio(home.look_up)  # For the first time, or in case the server has restarted.
-    return _run(connection, Request(home.schema, work, home))
+    return run(connection, home.schema, work, home)
 
 
 async def run_async(connection: Any, schema: str | None, work: Work[T]) -> T:
@@ -68,13 +71,6 @@ async def run_for_client_async(
 async def run_in_trio(store: Store, connection: Any, work: Work[T]) -> T:
     """In a trio task, on a connection of the `trio_asyncio.open_loop()` block round it."""
     return await _run_checked(store, connection, work, lambda look_up: look_up(), _run_on_loop)
-
-
-def _run(connection: Any, request: Request[T]) -> T:
-    try:
-        return request.run(libraries.adapt(connection, request.schema))
-    except Exception as error:
-        _raise_explained(error)
 
 
 async def _run_checked(

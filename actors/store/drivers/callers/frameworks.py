@@ -33,7 +33,7 @@ def adapt_django(connection: Any, schema: str | None) -> Adapter:
         with connection.wrap_database_errors:
             return driver.execute(query)
 
-    return driver._replace(execute=execute)
+    return Adapter(driver.dialect, driver.brackets, execute)
 
 
 def adapt_sqlalchemy_session(session: Any, schema: str | None) -> Adapter:

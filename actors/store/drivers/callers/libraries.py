@@ -85,7 +85,9 @@ def _find_blocking(connection: Any) -> Adapt | None:
         return frameworks.adapt_sqlalchemy
     if is_a(connection, "django.db.backends.base.base", "BaseDatabaseWrapper"):
         return frameworks.adapt_django
-    if is_a(connection, "django.utils.connection", "ConnectionProxy"):
+    if is_a(connection, "django.utils.connection", "ConnectionProxy") and hasattr(
+        connection, "ops"
+    ):
         return frameworks.adapt_django
     return None
 

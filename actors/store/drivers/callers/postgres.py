@@ -47,7 +47,7 @@ def adapt_psycopg(connection: Any, schema: str | None) -> Adapter:
         statement, values = dialect.translate(query)
         # Behind a pooler, the next transaction may not find a prepared statement.
         cursor.execute(statement.encode(encoding), values, prepare=False)
-        return cursor.fetchall() if cursor.description else []
+        return cursor.fetchall() if cursor.pgresult.nfields else []
 
     return Adapter(dialect, psycopg_brackets(connection), execute)
 
@@ -61,7 +61,7 @@ def adapt_async_psycopg(connection: Any, schema: str | None) -> AsyncAdapter:
     async def execute(query: Query) -> Sequence[Any]:
         statement, values = dialect.translate(query)
         await cursor.execute(statement.encode(encoding), values, prepare=False)
-        return await cursor.fetchall() if cursor.description else []
+        return await cursor.fetchall() if cursor.pgresult.nfields else []
 
     return AsyncAdapter(dialect, psycopg_brackets(connection), execute)
 

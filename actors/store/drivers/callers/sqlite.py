@@ -1,11 +1,12 @@
 """The adapter for sqlite3, which aiosqlite, Django and SQLAlchemy are built on too."""
 
+import functools
 import sqlite3
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from actors.store.drivers.callers.adapter import SAVEPOINT, Adapter, Brackets
-from actors.store.drivers.sqlite.connection import DIALECT, executor
+from actors.store.drivers.sqlite.connection import DIALECT
 from actors.store.sql.operation import Query
 
 # It begins with a write, so that the lock is waited for before anything is read.
@@ -14,6 +15,7 @@ _SAVEPOINT = SAVEPOINT._replace(
 )
 _COMMITTED_AT_ONCE = Brackets(["BEGIN IMMEDIATE"], ["COMMIT"], ["ROLLBACK"])
 _LEFT_OPEN = _COMMITTED_AT_ONCE._replace(end=[])
+_SAVEPOINT_STATEMENTS = frozenset([*_SAVEPOINT.begin, *_SAVEPOINT.end])
 
 
 def brackets(connection: Any) -> Brackets:
@@ -26,16 +28,25 @@ def brackets(connection: Any) -> Brackets:
 
 
 def adapt(connection: sqlite3.Connection) -> Adapter:
-    execute = executor(connection)
-    callers_factory = connection.text_factory
+    cursor = connection.cursor()
+    cursor.row_factory = None
 
-    def execute_reading_str(query: Query) -> Sequence[Any]:
-        connection.text_factory = str
-        try:
-            return execute(query)
-        finally:
-            connection.text_factory = callers_factory
+    def execute(query: Query) -> Sequence[Any]:
+        if query[0] in _SAVEPOINT_STATEMENTS:  # Half of an enqueue's, with nothing to translate.
+            cursor.execute(query[0])
+            return ()
+        return cursor.execute(*DIALECT.translate(query)).fetchall()
 
-    return Adapter(
-        DIALECT, brackets(connection), execute if callers_factory is str else execute_reading_str
-    )
+    if connection.text_factory is str:
+        return Adapter(DIALECT, brackets(connection), execute)
+    return Adapter(DIALECT, brackets(connection), functools.partial(_as_str, connection, execute))
+
+
+def _as_str(
+    connection: sqlite3.Connection, execute: Callable[[Query], Sequence[Any]], query: Query
+) -> Sequence[Any]:
+    callers_factory, connection.text_factory = connection.text_factory, str
+    try:
+        return execute(query)
+    finally:
+        connection.text_factory = callers_factory
