@@ -1,6 +1,6 @@
 """Running the tasks of `django.tasks` as jobs.
 
-Every such job has one handler, `_run`, which imports the task by its path.
+Every such job has one of two handlers, `_run` or `_run_async`, which imports the task by its path.
 A job is named after that path where workers are sure to know it, which gives it limits and counts
 of its own. A task in any other module shares a name that every worker serves.
 """
@@ -12,7 +12,9 @@ from collections.abc import Sequence
 from types import ModuleType
 from typing import Any
 
+from asgiref.sync import ThreadSensitiveContext, sync_to_async
 from django.core.signals import setting_changed
+from django.db import connections
 from django.dispatch import receiver
 from django.tasks import Task, TaskContext, TaskResultStatus
 from django.tasks.base import TaskError
@@ -70,7 +72,9 @@ def _handler(name: str, is_async: bool) -> AnyTask:
     if name not in _handlers:
         given = read_config().task_options
         options: dict[str, Any] = {**_DEFAULT_OPTIONS, **given.get("*", {}), **given.get(name, {})}
-        _handlers[name] = actors.task(_run, name=name, **options)
+        if is_async:
+            options["runs_in"] = "asyncio"
+        _handlers[name] = actors.task(_run_async if is_async else _run, name=name, **options)
     return _handlers[name]
 
 
@@ -83,6 +87,22 @@ def _run(args: list[Any], kwargs: dict[str, Any], origin: Origin) -> Any:
         raise
     attempt.succeed(value)
     return value
+
+
+async def _run_async(args: list[Any], kwargs: dict[str, Any], origin: Origin) -> Any:
+    # Like a request under ASGI, each job has a thread for the ORM, and connections of its own.
+    async with ThreadSensitiveContext():
+        try:
+            attempt = await sync_to_async(_Attempt)(args, kwargs, origin)
+            try:
+                value = as_json(await attempt.call())
+            except Exception as error:
+                await sync_to_async(attempt.fail)(error)
+                raise
+            await sync_to_async(attempt.succeed)(value)
+            return value
+        finally:
+            await sync_to_async(connections.close_all)()
 
 
 class _Attempt:
@@ -108,7 +128,7 @@ class _Attempt:
     def call(self) -> Any:
         result = self._result
         context = [TaskContext(task_result=result)] if result.task.takes_context else []
-        return result.task.call(*context, *result.args, **result.kwargs)
+        return result.task.func(*context, *result.args, **result.kwargs)
 
     def succeed(self, value: Any) -> None:
         self._finish(TaskResultStatus.SUCCESSFUL, _return_value=value)

@@ -97,13 +97,16 @@ def test_naive_times_where_time_zones_are_off(settings):
 def test_options_give_retries_and_timeouts(settings, heard):
     options = {
         "shop.elsewhere.second_time_lucky": {"retry": actors.Retry(attempts=2, base=0)},
+        "shop.tasks.inner.hang": {"timeout": 0.05},
     }
     settings.ACTORS = {"TASK_OPTIONS": options}
-    lucky = elsewhere.second_time_lucky.using(priority=7).enqueue()
+    lucky, hung = elsewhere.second_time_lucky.using(priority=7).enqueue(), tasks.hang.enqueue()
     run_jobs()
     lucky.refresh()
     assert (lucky.return_value, lucky.attempts) == ([lucky.id, "RUNNING", 7, 1], 2)
     assert ("second_time_lucky", TaskResultStatus.FAILED) not in heard
+    hung.refresh()
+    assert (hung.status, hung.errors[0].exception_class) == ("FAILED", TimeoutError)
 
 
 def undecorated():
