@@ -18,6 +18,7 @@ SMOKE_TESTS = [
     "tests/store/test_host_asyncio.py",
     "tests/tasks/test_tasks.py",
     "tests/client/test_transactions.py",
+    "tests/client/test_connections.py",
     "tests/django/test_project.py",
     "tests/docs/test_examples_checksum.py",
 ]

@@ -166,6 +166,19 @@ def test_sqlalchemy_in_autocommit_commits_at_once(request, driver):
     asyncio.run(main())
 
 
+@pytest.mark.skipif(sys.version_info < (3, 12), reason="sqlite3 gained autocommit in 3.12")
+@pytest.mark.parametrize("autocommit", [True, False])
+def test_sqlites_own_autocommit_is_followed_through_sqlalchemy(sqlite_url, autocommit):
+    async def main():
+        engine = async_engine(sqlite_url, "aiosqlite", connect_args={"autocommit": autocommit})
+        async with engine.connect() as connection:
+            return await enqueue_on_async(connection, [ship.bind(1)])
+
+    migrated(sqlite_url)
+    ids = asyncio.run(main())
+    assert stored(sqlite_url) == (ids if autocommit else [])
+
+
 def test_aiosqlite_and_async_psycopg(url):
     async def main():
         connection = await (psycopg.AsyncConnection if is_postgres(url) else aiosqlite).connect(url)

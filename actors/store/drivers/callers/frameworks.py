@@ -55,8 +55,10 @@ def adapt_sqlalchemy(connection: Any, schema: str | None) -> Adapter:
         connection.begin()  # Now, since a listener may answer it with a BEGIN of its own.
     pooled, driver = connection.connection, connection.dialect.driver
     dialect: Dialect
-    if driver in ("pysqlite", "aiosqlite"):
+    if driver == "pysqlite":
         dialect, brackets = SQLITE, sqlite.brackets(pooled.driver_connection)
+    elif driver == "aiosqlite":  # Only the sqlite3 connection inside it tells of `autocommit`.
+        dialect, brackets = SQLITE, sqlite.brackets(pooled.driver_connection._conn)
     elif driver in ("psycopg", "psycopg2"):
         dialect = postgres.psycopg_dialect(schema)
         brackets = postgres.psycopg_brackets(pooled.driver_connection)
