@@ -52,6 +52,7 @@ def _one_queue(text: str) -> str:
 @click.argument("targets", metavar="MODULE... | MODULE:NAME", nargs=-1)
 @with_database
 @_count("--processes", help="Run this many workers, and restart any that dies.")
+@_count("--job-processes", help='Children for runs_in="process".  [default: one per core]')
 @_count("--concurrency", help="The most jobs that each worker runs at once.  [default: 100]")
 @click.option(
     "--queue", multiple=True, type=_one_queue, metavar="NAME", help="Serve only this; repeatable."
@@ -156,6 +157,8 @@ async def _with_flags(
     options = dict(flags)
     if queues := options.pop("queue", None):
         options["queues"] = queues
+    if children := options.pop("job_processes", None):
+        options["processes"] = children
     bounds: dict[str, Any] = {
         bound: options.pop(bound) for bound in ("keep", "min_age") if bound in options
     }

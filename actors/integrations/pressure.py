@@ -6,7 +6,8 @@ from collections.abc import Callable
 from datetime import timedelta
 
 import actors
-from actors.integrations import cgroups, needs_extra, seconds
+from actors import cgroups
+from actors.integrations import needs_extra, seconds
 
 with needs_extra("pressure"):
     import psutil

@@ -10,7 +10,8 @@ from actors.model.records import ErrorInfo, moment
 from actors.model.states import Phase
 from actors.model.validation import storable
 
-_RUNNERS = ("actors.worker", "actors.worker.handlers", "outcome")  # Their frames say nothing.
+# Their frames say nothing.
+_RUNNERS = ("actors.worker", "actors.worker.handlers", "actors.worker.processes", "outcome")
 
 MAX_ENTRIES = 25
 MAX_MESSAGE = 2000

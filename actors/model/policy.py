@@ -1,6 +1,6 @@
 """Policies: how tasks retry, what limits them, how queues are served and what is kept."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, Literal
@@ -97,6 +97,12 @@ class SharedPolicy:
     weight: int = 1
 
 
+def _aliases(name: str, value: object) -> tuple[str, ...]:
+    if isinstance(value, str) or not isinstance(value, Iterable):
+        validation.refuse(name, value, 'give a list of names, as in aliases=["app.old_name"]')
+    return tuple(validation.name(name, each) for each in value)
+
+
 def _runs_in(name: str, value: object) -> object:
     if value not in (None, "asyncio", "process"):
         validation.refuse(
@@ -113,6 +119,7 @@ class TaskPolicy(Checked):
     """Every option of `@actors.task`."""
 
     name: str = option("", validation.name)
+    aliases: tuple[str, ...] = option((), _aliases)
     queue: str = option("default", validation.name)
     priority: int = option(0, validation.priority)
     timeout: float | None = option(None, optional(positive_seconds))

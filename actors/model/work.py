@@ -58,6 +58,12 @@ class Origin(NamedTuple):
     claimed_at: float
     capped: bool = False  # Whether its end makes room under a cap.
     probe: bool = False  # Whether it tests a service for a half-open breaker.
+    alias_of: str = ""  # The task's own name, if the job is stored under an alias.
+
+    @property
+    def limited_as(self) -> str:
+        """The name that the task's limits are kept under."""
+        return self.alias_of or self.task
 
 
 class Claim(NamedTuple):
@@ -93,6 +99,7 @@ class Ending(Enum):
     FAILED = auto()
     SNOOZED = auto()
     RELEASED = auto()  # Stopped by a shutdown or a cancel, through no fault of its own.
+    CRASHED = auto()  # The child process that ran it died.
     ABANDONED = auto()  # Its thread runs on, so nothing is written and its lease must run out.
 
 

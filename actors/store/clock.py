@@ -1,6 +1,7 @@
 """How the users of a store wait. Tests replace this with `VirtualClock`."""
 
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 
 import trio
 
@@ -29,3 +30,11 @@ class Clock:
 
     def note_busy_threads(self, change: int) -> None:
         """Handlers have begun, or ceased, to work outside the event loop."""
+
+    @contextmanager
+    def working_outside(self) -> Iterator[None]:
+        self.note_busy_threads(1)
+        try:
+            yield
+        finally:
+            self.note_busy_threads(-1)

@@ -1,6 +1,7 @@
 """Stored policies, pauses and usage, and the limiters that a transaction makes from them."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from itertools import chain
 from typing import Any, NamedTuple, Protocol
 
 from actors.model.limiter import Limiter, Scope, Usage
@@ -65,16 +66,25 @@ def lock_name(scope: Scope) -> str:
     return f"({scope.queue!r}, {scope.task!r})"
 
 
-def scopes_of(lanes: Iterable[InLane]) -> set[Scope]:
+def scopes_of(lanes: Iterable[InLane], aliases: Mapping[str, str]) -> set[Scope]:
     """The queue and the task of each."""
-    return {scope for lane in lanes for scope in (Scope(lane.queue), Scope("", lane.task))}
+    return {
+        scope
+        for lane in lanes
+        for scope in (Scope(lane.queue), Scope("", aliases.get(lane.task, lane.task)))
+    }
 
 
 class Limiters:
-    """The limiters that one transaction sees. Scopes that nothing limits have none."""
+    """The limiters that one transaction sees. Scopes that nothing limits have none.
 
-    def __init__(self, tx: Transaction) -> None:
+    A job that is stored under an alias has the limiters of its task's own name. Of what is stored
+    for the alias, only a pause counts.
+    """
+
+    def __init__(self, tx: Transaction, aliases: Mapping[str, str] = {}) -> None:
         self.tx = tx
+        self.aliases = aliases
         self._stored: dict[_ScopeKey, _Stored] = {}
         self._policies: dict[tuple[str, str], SharedPolicy] = {}
         self._running: dict[_ScopeKey, int] = {}
@@ -97,7 +107,7 @@ class Limiters:
         self._has_read, self._has_read_running = True, with_running
         self._running.clear()
         for queue, task, running in counts[0] if counts else ():
-            for whole in ((queue, "", ""), ("", task, "")):
+            for whole in ((queue, "", ""), ("", self.own_name(task), "")):
                 self._running[whole] = self._running.get(whole, 0) + running
         yield from self._take_in(stored)
 
@@ -129,13 +139,17 @@ class Limiters:
         """Read what limits these keys. Their task's lock covers them."""
         if not (keys := [key for key in keys if key]):
             return
+        task = self.own_name(task)
         bounds = {"task": task, "keys": keys, "low": min(keys), "high": max(keys)}
         queries: list[Query] = [(_KEYED, bounds)]
         if self.policy(task=task).per_key.cap:
-            queries.append((_RUNNING_BY_KEY, bounds))
+            names = [task, *(alias for alias, own in self.aliases.items() if own == task)]
+            queries += [(_RUNNING_BY_KEY, bounds | {"task": name}) for name in names]
         stored, *counts = yield queries
-        for key, running in counts[0] if counts else ():
-            self._running["", task, key] = running
+        by_key: dict[_ScopeKey, int] = {}
+        for key, running in chain.from_iterable(counts):
+            by_key["", task, key] = by_key.get(("", task, key), 0) + running
+        self._running |= by_key
         yield from self._take_in(stored)
 
     def _take_in(self, rows: Sequence[Any]) -> Operation[None]:
@@ -143,7 +157,7 @@ class Limiters:
         for queue, task, key, paused, policy, usage in rows:
             self._stored[queue, task, key] = _Stored(paused > 0, usage)
             self._stored_keys.add(key)
-            if policy:
+            if policy and task not in self.aliases:
                 self._policies[queue, task] = read_policy(policy)
                 if self._policies[queue, task].per_key:
                     self._limited_by_key.add(task)
@@ -156,8 +170,11 @@ class Limiters:
 
     # What was read
 
+    def own_name(self, task: str) -> str:
+        return self.aliases.get(task, task)
+
     def policy(self, queue: str = "", task: str = "") -> SharedPolicy:
-        return self._policies.get((queue, task), _NO_POLICY)
+        return self._policies.get((queue, self.aliases.get(task, task)), _NO_POLICY)
 
     def is_stored(self, scope: Scope) -> bool:
         return scope in self._stored
@@ -167,7 +184,7 @@ class Limiters:
 
     def limited_among(self, lanes: Collection[InLane]) -> frozenset[Scope]:
         """Those of their queues and tasks that have limits."""
-        scopes = scopes_of(lanes) if self._policies else ()
+        scopes = scopes_of(lanes, self.aliases) if self._policies else ()
         policies = {scope: self.policy(scope.queue, scope.task) for scope in scopes}
         return frozenset(scope for scope, each in policies.items() if each.limits or each.per_key)
 
@@ -188,10 +205,13 @@ class Limiters:
         return list(map(self.limiter, self._stored_scopes(queue, task)))
 
     def of_key(self, queue: str, task: str, key: str) -> list[Limiter]:
+        own = self.aliases.get(task, task)
         if key and key in self._stored_keys:
-            scopes = ("", task, key), ("", "", key), (queue, "", key), (queue, task, key)
+            scopes = [("", own, key), ("", "", key), (queue, "", key), (queue, own, key)]
+            if own != task:
+                scopes += [("", task, key), (queue, task, key)]
             return [self.limiter(x) for x in scopes if x in self._stored or self._limits_of(x)]
-        return [self.limiter(("", task, key))] if key and task in self._limited_by_key else []
+        return [self.limiter(("", own, key))] if key and own in self._limited_by_key else []
 
     def limiter(self, scope: _ScopeKey) -> Limiter:
         """The scope's limiter, even if nothing limits it yet."""
@@ -225,7 +245,9 @@ class Limiters:
     def _stored_scopes(self, queue: str, task: str) -> list[_ScopeKey]:
         if not self._stored:
             return []
-        scopes = (queue, "", ""), ("", task, ""), (queue, task, "")
+        scopes = [(queue, "", ""), ("", task, ""), (queue, task, "")]
+        if own := self.aliases.get(task):
+            scopes += [("", own, ""), (queue, own, "")]
         return [each for each in scopes if each in self._stored]
 
     def _limits_of(self, scope: _ScopeKey) -> Limits:

@@ -1,10 +1,9 @@
 """The `task` decorator."""
 
-import dataclasses
 import functools
 import inspect
 import sys
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from functools import cached_property
 from typing import (
     Any,
@@ -48,13 +47,14 @@ class Task(Generic[P, T_co, R_co]):
     """A function with a policy. `T_co` is what calling it gives, `R_co` what its jobs give."""
 
     def __init__(
-        self, function: Callable[P, T_co], policy: TaskPolicy, other_name: str | None = None
+        self, function: Callable[P, T_co], policy: TaskPolicy, implicit_alias: str | None = None
     ) -> None:
         functools.update_wrapper(self, function, updated=())
         self.function = function
         self.policy = policy
         self.name = policy.name
-        self._other_name = other_name
+        self.implicit_alias = implicit_alias
+        """The name by which its module was reached, if another. Jobs may be stored under it."""
         self.places = [places.place_of(self.function_of(phase), policy) for phase in Phase]
         """Where the function of each phase runs."""
         self.needs_key = bool(policy.shared().per_key)
@@ -96,16 +96,6 @@ class Task(Generic[P, T_co, R_co]):
         return self.policy.finalize if phase == Phase.FINALIZE else self.policy.abort
 
     @cached_property
-    def twin(self) -> "Task[P, T_co, R_co] | None":
-        """This task under the name that its module was reached by, where that is another.
-
-        Stored jobs may have that name, so a worker serves both.
-        """
-        if self._other_name is None:
-            return None
-        return Task(self.function, dataclasses.replace(self.policy, name=self._other_name))
-
-    @cached_property
     def value_type(self) -> Any:
         """The type that the function returns."""
         return self.parameters.types["return"]
@@ -135,6 +125,7 @@ class TaskOptions(TypedDict, total=False):
     """`TaskPolicy` as the decorator takes it. A test keeps the two in step."""
 
     name: str
+    aliases: Iterable[str]
     queue: str
     priority: int
     timeout: Duration | None
@@ -191,11 +182,11 @@ def task(function: Any = None, /, **policy: Any) -> Any:
         validation.refuse(
             "task", function, "decorate a function; a name is given as @task(name=...)"
         )
-    named, other_name = "name" in policy, None
+    named, alias = "name" in policy, None
     if not named:
         module, reached_as = module_names(function)
         policy["name"] = f"{module}.{function.__name__}"
-        other_name = f"{reached_as}.{function.__name__}" if reached_as != module else None
+        alias = f"{reached_as}.{function.__name__}" if reached_as != module else None
     try:
         if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
             raise ConfigError("a generator cannot be a task; return a list instead")
@@ -207,7 +198,7 @@ def task(function: Any = None, /, **policy: Any) -> Any:
             check_default_name(checked.name, function, sys._getframe(1))
     except ConfigError as error:
         blame(f"task {validation.brief(policy['name'])}", error)
-    return Task(function, checked, other_name)
+    return Task(function, checked, alias)
 
 
 def _check_step(option: str, step: Callable[..., Any] | None, *parameters: str) -> None:

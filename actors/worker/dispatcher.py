@@ -1,11 +1,13 @@
 """The dispatcher starts and stops attempts, each where its task runs. It never uses the store."""
 
+import sys
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import asynccontextmanager
 
 import trio
 from trio.lowlevel import enable_ki_protection
 
+from actors.model.errors import ConfigError
 from actors.model.work import Claim, Outcome
 from actors.tasks.places import Place
 from actors.tasks.task import AnyTask
@@ -14,7 +16,7 @@ from actors.worker.handlers.attempt import Attempt, WorkerContext
 from actors.worker.handlers.in_thread import ThreadRunner
 from actors.worker.handlers.in_trio import TrioRunner
 from actors.worker.handlers.runner import Runner
-from actors.worker.settings import Middleware
+from actors.worker.settings import Middleware, Settings
 
 # How long an interrupted worker waits for handlers that cannot be cancelled.
 _SECONDS_BEFORE_ABANDONING = 1.0
@@ -37,6 +39,23 @@ class Dispatcher:
         self._interrupted = False
         self.batch = 0
 
+    @asynccontextmanager
+    async def open_children(self, settings: Settings) -> AsyncIterator[None]:
+        """Goes round `run`, so that a task that they cannot import is an error at the start."""
+        if not (tasks := {task for task in self._tasks.values() if "process" in task.places}):
+            yield
+            return
+        if sys.platform == "win32":
+            raise ConfigError('runs_in="process" needs Linux, macOS or another Unix')
+        from actors.worker.processes.pool import open_pool
+        from actors.worker.processes.runner import ProcessRunner
+
+        async with open_pool(tasks, settings.pool_size, self._context.store.clock) as pool:
+            self._runners["process"] = ProcessRunner(
+                pool, self._context, lambda attempts: self._in_trio.start(attempts)
+            )
+            yield
+
     @enable_ki_protection
     async def run(
         self,
@@ -47,7 +66,7 @@ class Dispatcher:
         """Runs until `commands` closes, which the scheduler does once no attempt is left."""
         self._outcomes = outcomes
         with commands, outcomes:
-            async with self._open_runners(), trio.open_nursery() as self._nursery:
+            async with self._open_asyncio_loop(), trio.open_nursery() as self._nursery:
                 self._in_trio = TrioRunner(
                     self._nursery, self._middleware, self._context, self._report
                 )
@@ -64,16 +83,13 @@ class Dispatcher:
                 self._nursery.cancel_scope.cancel()
 
     @asynccontextmanager
-    async def _open_runners(self) -> AsyncIterator[None]:
-        """The places that cost something to have are opened only for a task that runs there."""
-        places = {place for task in self._tasks.values() for place in task.places}
-        async with AsyncExitStack() as stack:
-            if "asyncio" in places:
-                from actors.worker.handlers.in_asyncio import open_asyncio_runner
+    async def _open_asyncio_loop(self) -> AsyncIterator[None]:
+        if not any("asyncio" in task.places for task in self._tasks.values()):
+            yield
+            return
+        from actors.worker.handlers.in_asyncio import open_asyncio_runner
 
-                self._runners["asyncio"] = await stack.enter_async_context(
-                    open_asyncio_runner(self._context, self._report)
-                )
+        async with open_asyncio_runner(self._context, self._report) as self._runners["asyncio"]:
             yield
 
     def _close_runners(self) -> None:

@@ -33,7 +33,7 @@ from actors.tasks.task import AnyTask
 from actors.worker import messages
 from actors.worker.lease import Lease
 from actors.worker.messages import Allowance, Command, Finished, Holds, Notice
-from actors.worker.settings import Settings
+from actors.worker.settings import Settings, local_caps
 from actors.worker.slots import Slots
 
 _POLL_SECONDS = 0.5
@@ -57,10 +57,8 @@ class Scheduler:
         self._tasks = frozenset(tasks)
         self._queues = settings.queues
         self._allowance = allowance
-        local_caps = {
-            name: cap for name, task in tasks.items() if (cap := task.policy.max_in_flight)
-        }
-        self.slots = Slots(settings.concurrency, local_caps, settings.lease)
+        self._aliases = {name: task.name for name, task in tasks.items() if name != task.name}
+        self.slots = Slots(settings.concurrency, local_caps(tasks, settings), tasks, settings.lease)
         """For others to read, as reports do. Only the scheduler changes it."""
         self.unfinished: set[int] = set()
         """The ids of jobs that the worker is done with, but could store no outcome for."""
@@ -228,6 +226,7 @@ class Scheduler:
             max_rank=MAX_COUNT if lowest is None else -lowest,
             takes_suspect=self.slots.takes_suspect(finishing, now),
             waits_for_locks=self._waits_for_locks,
+            aliases=self._aliases,
         )
 
     def _may_lift_a_hold(self, outcome: Outcome) -> bool:
@@ -315,7 +314,8 @@ class Scheduler:
         self._try_loans_at = math.inf
         if not (loans := self.slots.loans_on_offer()):
             return
-        request, sent_at = self._request([])._replace(slots=len(loans)), self._clock.now()
+        capacity, sent_at = self.slots.local_capacity_on_loan(), self._clock.now()
+        request = self._request([])._replace(slots=len(loans), local_capacity=capacity)
         self._loans_tried_at = sent_at
         self._try_loans_at = sent_at + self._clock.poll_interval(_POLL_SECONDS)
         try:
@@ -333,7 +333,8 @@ class Scheduler:
 
     async def _break_deadlocks(self) -> None:
         worker_id, waits = self._lease.worker_id, self.slots.waits()
-        for found in await self._lease.call(find_deadlocks, worker_id, waits, write=False):
+        find = self._lease.call(find_deadlocks, worker_id, waits, self._aliases, write=False)
+        for found in await find:
             for wait in self.slots.waits_of(found.waiter, found.awaited):
                 wait.on_deadlock(found.cause)
 

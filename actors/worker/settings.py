@@ -3,9 +3,10 @@
 import inspect
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypedDict
 
-from actors import overrides
+from actors import cgroups, overrides
 from actors.model import validation
 from actors.model.errors import ConfigError
 from actors.model.limiter import Scope
@@ -22,6 +23,7 @@ from actors.model.validation import (
     optional,
     positive_seconds,
 )
+from actors.store.claim.request import LocalCap
 from actors.tasks.schedule import Schedule
 from actors.tasks.task import AnyTask, Task
 
@@ -35,6 +37,7 @@ class WorkerOptions(TypedDict, total=False):
     """`Settings` as `open_worker` takes them."""
 
     concurrency: int
+    processes: int | None
     channel_capacity: int
     finalize_batch: int
     queues: Iterable[str] | None
@@ -103,6 +106,7 @@ def _schedules(name: str, given: object) -> tuple[Schedule, ...]:
 @dataclass(frozen=True, kw_only=True)
 class Settings(Checked):
     concurrency: int = option(100, at_least_one)
+    processes: int | None = option(None, optional(at_least_one))
     channel_capacity: int = option(1000, at_least_one)
     finalize_batch: int = option(500, at_least_one)
     queues: frozenset[str] | None = option(None, optional(_queues))
@@ -120,6 +124,11 @@ class Settings(Checked):
         """The time between heartbeats, and the longest wait before the store is tried again."""
         return min(1.0, self.lease / 5)
 
+    @cached_property
+    def pool_size(self) -> int:
+        """How many child processes the worker has, if any task runs in one."""
+        return min(self.processes or cgroups.usable_cores(), self.concurrency)
+
 
 def read_settings(options: Mapping[str, Any]) -> Settings:
     """The options of `open_worker`, with any flags of `actors worker` on top."""
@@ -133,6 +142,7 @@ def read_settings(options: Mapping[str, Any]) -> Settings:
 
 
 def index_tasks(tasks: Iterable[AnyTask]) -> dict[str, AnyTask]:
+    """Each task under every name that it serves: its own, and its aliases."""
     by_name: dict[str, AnyTask] = {}
     for task in _each(lambda name, given: given)("tasks", tasks):
         if not isinstance(task, Task):
@@ -140,5 +150,26 @@ def index_tasks(tasks: Iterable[AnyTask]) -> dict[str, AnyTask]:
         if by_name.setdefault(task.name, task) is not task:
             raise ConfigError(f"two tasks are named {task.name!r}; give one @task(name=...)")
         task.result_type, task.value_type  # noqa: B018 - Resolving them raises if they are bad.
-    twins = {task.twin.name: task.twin for task in by_name.values() if task.twin}
-    return twins | by_name
+    own = list(by_name.values())
+    for task in own:
+        for alias in task.policy.aliases:
+            if (other := by_name.setdefault(alias, task)) is not task:
+                raise ConfigError(
+                    f"task {task.name!r} has the alias {alias!r}, but task {other.name!r} serves "
+                    "that name too; remove one of the two"
+                )
+    return {task.implicit_alias: task for task in own if task.implicit_alias} | by_name
+
+
+def local_caps(tasks: Mapping[str, AnyTask], settings: Settings) -> list[LocalCap]:
+    names: dict[AnyTask, set[str]] = {}
+    for name, task in tasks.items():
+        names.setdefault(task, set()).add(name)
+    caps = [
+        LocalCap(frozenset(names[task]), most)
+        for task in names
+        if (most := task.policy.max_in_flight)
+    ]
+    if in_processes := [name for name, task in tasks.items() if "process" in task.places]:
+        caps.append(LocalCap(frozenset(in_processes), settings.pool_size, is_lent=True))
+    return caps

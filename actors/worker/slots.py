@@ -3,11 +3,12 @@
 import itertools
 import math
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 from actors.model.states import CRASH_LIMIT, SUSPECT_CRASHES
 from actors.model.work import Claim
 from actors.store.claim.awaited import Loan
+from actors.store.claim.request import LocalCap
 from actors.store.workers import Waits
 from actors.worker.messages import Awaiting
 
@@ -22,11 +23,15 @@ class Slots:
     and the handler lends nothing more while that one works.
     """
 
-    def __init__(self, concurrency: int, max_in_flight: Mapping[str, int], lease: float) -> None:
+    def __init__(
+        self, concurrency: int, caps: Sequence[LocalCap], tasks: Collection[str], lease: float
+    ) -> None:
         self.claims: set[Claim] = set()
         self._concurrency = concurrency
-        self._max_in_flight = max_in_flight
-        self._in_flight: Counter[str] = Counter()
+        self._caps = caps
+        self._caps_of = {task: [x for x in caps if task in x.tasks] for task in tasks}
+        self._caps_on_all = [cap for cap in caps if len(cap.tasks) == len(tasks)]
+        self._in_flight: Counter[LocalCap] = Counter()
         self._lease = lease
         self._suspect: Claim | None = None
         self._suspect_watched_until = -math.inf
@@ -49,19 +54,27 @@ class Slots:
         if self._lender_of:  # The slot of a loan stays with the other party.
             lent = {*self._lender_of, *self._lender_of.values()}
             freed -= sum(claim in lent for claim in finishing)
-        return max(0, self._concurrency - self.in_use + freed)
+        free = self._concurrency - self.in_use + freed
+        for cap in self._caps_on_all:
+            free = min(free, cap.most - len(self.claims) + len(finishing))
+        return max(0, free)
 
-    def local_capacity(self, finishing: Iterable[Claim]) -> dict[str, int]:
-        if not self._max_in_flight:
+    def local_capacity(self, finishing: Iterable[Claim]) -> dict[LocalCap, int]:
+        if not self._caps:
             return {}
-        leaving = Counter(claim.origin.task for claim in finishing)
-        return {
-            task: most - self._in_flight[task] + leaving[task]
-            for task, most in self._max_in_flight.items()
-        }
+        leaving = self._count_by_cap(finishing)
+        return {cap: cap.most - self._in_flight[cap] + leaving[cap] for cap in self._caps}
+
+    def local_capacity_on_loan(self) -> dict[LocalCap, int]:
+        waiting = self._count_by_cap(self._waits)
+        own = self.local_capacity(())
+        return {cap: capacity + waiting[cap] * cap.is_lent for cap, capacity in own.items()}
+
+    def _count_by_cap(self, claims: Iterable[Claim]) -> Counter[LocalCap]:
+        return Counter(cap for claim in claims for cap in self._caps_of[claim.origin.task])
 
     def has_local_cap(self, claim: Claim) -> bool:
-        return claim.origin.task in self._max_in_flight or claim is self._suspect
+        return bool(self._caps_of[claim.origin.task]) or claim is self._suspect
 
     def takes_suspect(self, finishing: Collection[Claim], now: float) -> bool:
         """One suspect runs at a time, so that a crash shows which job caused it."""
@@ -71,8 +84,8 @@ class Slots:
 
     def add(self, claims: Sequence[Claim], now: float) -> None:
         self.claims.update(claims)
-        if self._max_in_flight:
-            self._in_flight.update(claim.origin.task for claim in claims)
+        if self._caps:
+            self._in_flight.update(self._count_by_cap(claims))
         if claims and (first := claims[0]).crashes >= SUSPECT_CRASHES:  # A suspect comes first.
             # One that is a crash away from death is watched to its end, so that it is sure.
             watch = math.inf if first.crashes >= CRASH_LIMIT - 1 else self._lease
@@ -80,8 +93,8 @@ class Slots:
 
     def remove(self, claims: Collection[Claim]) -> None:
         self.claims.difference_update(claims)
-        if self._max_in_flight:
-            self._in_flight.subtract(claim.origin.task for claim in claims)
+        if self._caps:
+            self._in_flight.subtract(self._count_by_cap(claims))
         for claim in claims if self._waits or self._former_lender_of else ():
             self._lender_of.pop(claim, None)
             self._former_lender_of.pop(claim, None)
@@ -131,7 +144,8 @@ class Slots:
 
     def waits(self) -> Waits:
         awaited = {lender.id: _oldest(waits) for lender, waits in self._waits.items()}
-        return Waits(awaited, self._max_in_flight)
+        not_lent = {task: x.most for x in self._caps if not x.is_lent for task in x.tasks}
+        return Waits(awaited, not_lent)
 
     @property
     def has_waits(self) -> bool:

@@ -15,6 +15,7 @@ import math
 import os
 import socket
 from collections.abc import Mapping
+from contextlib import AbstractAsyncContextManager
 from functools import partial
 from typing import Any
 
@@ -81,8 +82,11 @@ class Runtime:
         self._inputs: dict[str, tuple[Any, trio.MemoryReceiveChannel[Any]]] = {}
         self._saw_ctrl_c = False
 
+    def open_children(self) -> AbstractAsyncContextManager[None]:
+        return self._dispatcher.open_children(self.settings)
+
     async def register(self) -> None:
-        policies = {Scope(task=name): task.policy.shared() for name, task in self._tasks.items()}
+        policies = {Scope(task=task.name): task.policy.shared() for task in self._tasks.values()}
         policies.update(self.settings.queue_policies or {})
         identity = self._lease_seconds(), self._profile()
         self.lease.begin(await self._store.write(_register, *identity, policies, self._ticks))

@@ -61,8 +61,8 @@ async def open_worker(
         )
     settings = read_settings(options)
     runtime = Runtime(client, index_tasks(tasks), settings)
-    await runtime.register()
-    async with unwrapped_nursery() as nursery:
+    async with runtime.open_children(), unwrapped_nursery() as nursery:
+        await runtime.register()
         nursery.start_soon(runtime.run)
         try:
             try:

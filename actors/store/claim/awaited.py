@@ -85,7 +85,7 @@ def claim_awaited(tx: Transaction, request: ClaimRequest, loans: Sequence[Loan])
     if not groups:
         return lent
 
-    limiters = Limiters(tx)
+    limiters = Limiters(tx, request.aliases)
     scan = Scan(limiters, request, request.fairness)
     by_lane: dict[Lane, list[KeyGroup]] = {}
     for group in groups.values():
@@ -105,7 +105,7 @@ def claim_awaited(tx: Transaction, request: ClaimRequest, loans: Sequence[Loan])
                 takes_suspect &= not is_suspect
                 break
     lent.claimed.holds = scan.holds
-    yield from take_chosen(tx, request.token, [groups[job] for job in lent.lender_of], lent.claimed)
+    yield from take_chosen(tx, request, [groups[job] for job in lent.lender_of], lent.claimed)
     limiters.save()
     return lent
 

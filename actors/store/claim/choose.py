@@ -82,7 +82,7 @@ class Chooser:
                 yield from ready_index.lock_heads(self._tx, [group])
                 if group.locked and group.rank <= self._request.max_rank:
                     self._free_slots -= group.take(1)
-                    yield from take_chosen(self._tx, self._request.token, [group], self._result)
+                    yield from take_chosen(self._tx, self._request, [group], self._result)
                     return
 
     def _share_out(self, by_queue: dict[str, list[Lane]]) -> Operation[None]:
@@ -116,7 +116,7 @@ class Chooser:
         for group in chosen:
             if not group.lane.has_more_groups:
                 self._note_next_head(group)
-        yield from take_chosen(self._tx, self._request.token, chosen, self._result)
+        yield from take_chosen(self._tx, self._request, chosen, self._result)
 
     def _note_next_head(self, group: KeyGroup) -> None:
         """The next claim can start past the index entries that taken jobs leave behind."""

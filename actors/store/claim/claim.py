@@ -39,7 +39,8 @@ def finish_and_claim(
     """Store outcomes, and claim jobs for the slots that they free. None if no claim was tried."""
     if request.slots and request.expects_jobs and request.waits_for_locks:
         # Limits are always locked before jobs, or two workers could wait for each other.
-        wanted = scopes_of(request.not_held(request.plan.lanes)) & request.plan.limited
+        wanted = scopes_of(request.not_held(request.plan.lanes), request.aliases)
+        wanted &= request.plan.limited
         tx.lock(map(lock_name, wanted))
     if outcomes:
         yield from finish(tx, outcomes)
@@ -49,7 +50,7 @@ def finish_and_claim(
 
 
 def _claim(tx: Transaction, request: ClaimRequest, *, may_wait: bool) -> Operation[Claimed]:
-    plan, limiters = request.plan, Limiters(tx)
+    plan, limiters = request.plan, Limiters(tx, request.aliases)
     is_stale = request.plan_is_stale or tx.made_ready
     result = Claimed(request.fairness, plan, looked_afresh=is_stale)
 
@@ -78,7 +79,7 @@ def _claim(tx: Transaction, request: ClaimRequest, *, may_wait: bool) -> Operati
     lanes = request.not_held(plan.lanes)
     if locked_by_others := (yield from limiters.lock_and_read(lanes, wait=may_wait)):
         result.locked_out = True
-        lanes = [lane for lane in lanes if locked_by_others.isdisjoint(scopes_of([lane]))]
+        lanes = [x for x in lanes if locked_by_others.isdisjoint(scopes_of([x], request.aliases))]
     yield from Chooser(tx, request, limiters, locked_in_advance, result).claim_from(lanes)
     limiters.save()
     return result
@@ -105,6 +106,8 @@ def _make_plan(lanes: Sequence[Lane], limiters: Limiters) -> Plan:
 
 def _is_plain(lane: Lane, limiters: Limiters) -> bool:
     scopes = Scope(lane.queue), Scope("", lane.task), Scope(lane.queue, lane.task)
+    if lane.task in limiters.aliases:  # The one statement looks for limits under one name only.
+        return False
     return not (lane.key or lane.has_suspects or any(map(limiters.is_stored, scopes)))
 
 
@@ -119,7 +122,7 @@ def _lock_in_advance(
     share = math.ceil(request.slots / len(lanes)) + (len(lanes) > 1)
     by_depth: dict[int, list[KeyGroup]] = {}
     for lane in lanes:
-        most = min(share, request.local_capacity.get(lane.task, share))
+        most = request.local_room(lane.task, share)
         if depth := min(most, plan.most_at_once.get((lane.queue, lane.task), 0)):
             by_depth.setdefault(depth, []).append(lane.first_group())
     yield from together(

@@ -32,7 +32,9 @@ class _Obstacle(NamedTuple):
     is_cap: bool = True
 
 
-def find_deadlocks(tx: Transaction, worker_id: int, own: Waits) -> Operation[list[Deadlock]]:
+def find_deadlocks(
+    tx: Transaction, worker_id: int, own: Waits, aliases: Mapping[str, str] = {}
+) -> Operation[list[Deadlock]]:
     """Those of this worker's waits that can never end, unless one of the waiters gives up."""
     live = yield from workers.find_live(tx)
     live = [each._replace(waits=own) if each.id == worker_id else each for each in live]
@@ -40,7 +42,7 @@ def find_deadlocks(tx: Transaction, worker_id: int, own: Waits) -> Operation[lis
     found = yield from read_unfinished(awaits.keys())
     waiters = {job.id: job for job in found.values() if job.state == State.RUNNING}
     needed = yield from find_needed({job for waiter in waiters for job in awaits[waiter]}, {})
-    limiters = Limiters(tx)
+    limiters = Limiters(tx, aliases)
     yield from limiters.read()
 
     obstacles = {
@@ -82,7 +84,8 @@ def _obstacles(
         cause = f"job {job.id} is held by {option}={most}, which only waiting jobs take up"
         return _Obstacle([each.id for each in holders], most, cause)
 
-    of_task = [each for each in waiters.values() if each.task == job.task]
+    task = limiters.own_name(job.task)
+    of_task = [each for each in waiters.values() if limiters.own_name(each.task) == task]
     policy = limiters.policy(task=job.task)
     if policy.limits.cap:
         yield cap(policy.limits.cap, "max_concurrent", of_task)

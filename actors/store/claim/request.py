@@ -28,6 +28,19 @@ class Plan(NamedTuple):
     """For each lane whose next jobs can be told in advance, the most that its limits allow."""
 
 
+@dataclass(frozen=True, eq=False)
+class LocalCap:
+    """A bound that one worker keeps on the jobs of some tasks together.
+
+    A task's `max_in_flight` is one, over its names. So is the number of child processes.
+    """
+
+    tasks: frozenset[str]
+    most: int
+    is_lent: bool = False
+    """Whether a handler that awaits a job lends it its place, as it does its slot."""
+
+
 class ClaimRequest(NamedTuple):
     token: int
     slots: int
@@ -38,13 +51,22 @@ class ClaimRequest(NamedTuple):
     plan_is_stale: bool = True
     expects_jobs: bool = True
     """If not, claim only should this very transaction make jobs ready."""
-    local_capacity: Mapping[str, int] = {}
-    """How many more may start on this worker, for the tasks that have a `max_in_flight`."""
+    local_capacity: Mapping[LocalCap, int] = {}
+    """How many more may start under each of this worker's own caps."""
     held: Collection[Scope] = ()
     """Queues and tasks that a limit is known to hold for now."""
     max_rank: int = MAX_COUNT
     takes_suspect: bool = True
     waits_for_locks: bool = True
+    aliases: Mapping[str, str] = {}
+    """For each of `tasks` that is an alias, the task's own name."""
+
+    def local_room(self, task: str, most: int) -> int:
+        """How many of `most` jobs of a task this worker's own caps allow."""
+        for cap, capacity in self.local_capacity.items():
+            if task in cap.tasks:
+                most = min(most, capacity)
+        return most
 
     def serves(self, queue: str, task: str) -> bool:
         return task in self.tasks and (self.queues is None or queue in self.queues)
@@ -55,7 +77,8 @@ class ClaimRequest(NamedTuple):
         return [
             lane
             for lane in lanes
-            if Scope(queue=lane.queue) not in self.held and Scope(task=lane.task) not in self.held
+            if Scope(queue=lane.queue) not in self.held
+            and Scope(task=self.aliases.get(lane.task, lane.task)) not in self.held
         ]
 
 

@@ -27,15 +27,16 @@ class Scan:
         self._limiters = limiters
         self._fairness = fairness
         self._max_rank = request.max_rank
-        self._local = {
-            task: Limiter.with_capacity(Scope(task=task), capacity)
-            for task, capacity in request.local_capacity.items()
-        }
+        self._local: dict[str, list[Limiter]] = {}
+        for cap, capacity in request.local_capacity.items():
+            limiter = Limiter.with_capacity(Scope(), capacity)
+            for task in cap.tasks:
+                self._local.setdefault(task, []).append(limiter)
         self._passed_over: set[tuple[str, str, int, str]] = set()
 
     def limiters_of(self, lane: Lane) -> list[Limiter]:
         stored = self._limiters.of_lane(lane.queue, lane.task)
-        return [*stored, self._local[lane.task]] if lane.task in self._local else stored
+        return stored + self._local[lane.task] if lane.task in self._local else stored
 
     def is_open(self, limiters: list[Limiter]) -> bool:
         """Whether all have capacity. For one that has none, note when to look again."""

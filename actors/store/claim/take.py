@@ -37,15 +37,17 @@ _PAYLOADS = f"SELECT id, {{arguments}}, {_VALUE} FROM actors_jobs WHERE id IN :i
 
 
 def take_chosen(
-    tx: Transaction, token: int, groups: Sequence[KeyGroup], result: Claimed
+    tx: Transaction, request: ClaimRequest, groups: Sequence[KeyGroup], result: Claimed
 ) -> Operation[None]:
     """Take the jobs that were admitted from these groups. They are locked, so none can be lost."""
+    token = request.token
     origins: dict[int, Origin] = {}
     for group in groups:
         capped = probe = False
         for limiter in group.limiters:
             capped, probe = capped or limiter.limits.cap > 0, probe or limiter.probing
-        origin = Origin(group.lane.queue, group.lane.task, group.key, token, tx.now, capped, probe)
+        lane, alias_of = group.lane, request.aliases.get(group.lane.task, "")
+        origin = Origin(lane.queue, lane.task, group.key, token, tx.now, capped, probe, alias_of)
         for job in group.taken:
             origins[job] = origin
         tx.move(origin, "pending", "running", len(group.taken))
@@ -68,7 +70,7 @@ def take_next_of_plain_lane(
 ) -> Operation[None]:
     """Find, lock and take the lane's next jobs in one statement."""
     [lane] = result.plan.lanes
-    most = min(request.slots, request.local_capacity.get(lane.task, request.slots))
+    most = request.local_room(lane.task, request.slots)
     if most <= 0 or lane.rank > request.max_rank:
         return
 

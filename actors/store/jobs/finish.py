@@ -63,10 +63,11 @@ def finish(tx: Transaction, outcomes: Sequence[Outcome]) -> Operation[int]:
 
 def _lock_limiters(limiters: Limiters, outcomes: list[Outcome]) -> Operation[None]:
     origins = {each.claim.origin for each in outcomes}
-    pausing = {Scope(task=each.claim.origin.task) for each in outcomes if each.pause}
+    limiters.aliases = {each.task: each.alias_of for each in origins if each.alias_of}
+    pausing = {Scope(task=each.claim.origin.limited_as) for each in outcomes if each.pause}
     yield from limiters.lock_and_read(origins, also_lock=pausing)
     for task in sorted({each.task for each in origins}):
-        if Scope(task=task) in pausing or limiters.policy(task=task).per_key:
+        if Scope(task=limiters.own_name(task)) in pausing or limiters.policy(task=task).per_key:
             yield from limiters.read_keys(task, {each.key for each in origins if each.task == task})
 
 
@@ -169,6 +170,8 @@ def _record_other_ending(
         _tell_breakers(limiters, outcome, healthy=True if outcome.spawn else None)
     if outcome.ending is Ending.ABORTED:
         transitions.carry_out_end(job)
+    elif outcome.ending is Ending.CRASHED:
+        record_crash(transitions, job, "its process died")
     elif spawn := outcome.spawn:
         job.result = outcome.result
         job.phase, job.failures, job.crashes = Phase.FINALIZE.value, 0, 0
@@ -198,12 +201,14 @@ def put_back(transitions: Transitions, job: JobRow, delay: float | None = None) 
     return again
 
 
-def record_crash(transitions: Transitions, job: JobRow) -> None:
+def record_crash(
+    transitions: Transitions, job: JobRow, cause: str = "its worker died or stalled"
+) -> None:
     job.crashes += 1
     if job.crashes < CRASH_LIMIT:
         put_back(transitions, job)
     else:
-        message = f"its worker died or stalled {job.crashes} times while running it"
+        message = f"{cause} {job.crashes} times while running it"
         transitions.add_error(job, Failure("WorkerLost", message))
         transitions.fail(job, State.DEAD)
 

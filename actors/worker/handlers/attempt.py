@@ -9,13 +9,13 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import trio
 
 from actors.client import blocking
 from actors.model import history
-from actors.model.errors import ActorsError, PayloadError
+from actors.model.errors import ActorsError, ConfigError, PayloadError
 from actors.model.records import Progress
 from actors.model.states import Phase
 from actors.model.work import Claim, Ending, NewJob, Outcome, Spawn
@@ -32,6 +32,8 @@ from actors.worker.messages import Notice
 
 if TYPE_CHECKING:
     from actors.client import Client, aio
+
+T = TypeVar("T")
 
 
 @dataclass
@@ -60,6 +62,21 @@ class WorkerContext:
         from actors.client import aio  # Late, so that other workers do not load asyncio.
 
         return aio.wrap(self.client)
+
+    def find_state(self, kind: type[T]) -> T:
+        found = [each for each in self.state if isinstance(each, kind)]
+        if len(found) != 1:
+            raise ConfigError(
+                f"the worker's state holds {len(found)} instances of {kind.__name__}; "
+                "pass exactly one in open_worker(..., state=[...])"
+            )
+        return found[0]
+
+    def note_progress(self, attempt: "Attempt") -> None:
+        """For any thread."""
+        if attempt not in self.with_new_progress:
+            self.with_new_progress.add(attempt)
+            self.token.run_sync_soon(self.progress_reported.notify, idempotent=True)
 
 
 class SpawnedCalls(NamedTuple):
@@ -98,16 +115,18 @@ class Attempt:
 
     def call_handler(self) -> Any:
         """Call the function of the job's phase. For an async one this gives a coroutine."""
+        function, args, kwargs = self.read_call()
+        return function(*args, **kwargs)
+
+    def read_call(self) -> tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]:
         claim = self.claim
         try:
             if claim.phase:
-                function, args, kwargs = self._later_phase()
-            else:
-                function = self.task.function
-                args, kwargs = self.task.parameters.read(claim.arguments or "", self.context.codec)
+                return self._later_phase()
+            args, kwargs = self.task.parameters.read(claim.arguments or "", self.context.codec)
         except PayloadError as error:
             raise UnfitPayload(str(error)) from None
-        return function(*args, **kwargs)
+        return self.task.function, args, kwargs
 
     def _later_phase(self) -> tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]:
         task, claim, codec = self.task, self.claim, self.context.codec

@@ -76,24 +76,16 @@ class BaseContext:
 
     def state(self, kind: type[T]) -> T:
         """The one object in the worker's `state` that is an instance of `kind`."""
-        found = [each for each in self._attempt.context.state if isinstance(each, kind)]
-        if len(found) != 1:
-            raise ConfigError(
-                f"the worker's state holds {len(found)} instances of {kind.__name__}; "
-                "pass exactly one in open_worker(..., state=[...])"
-            )
-        return found[0]
+        return self._attempt.context.find_state(kind)
 
     def progress(self, done: float, total: float | None = None, message: str = "") -> None:
         """Call this as often as you like: only the latest is stored, a few times a second."""
         for name, number in (("done", done), ("total", 0 if total is None else total)):
             if not isinstance(number, int | float) or not math.isfinite(number):
                 validation.refuse(name, number, "it must be a finite number")
-        attempt, worker = self._attempt, self._attempt.context
+        attempt = self._attempt
         attempt.progress = Progress(done, total, validation.storable(str(message), 500))
-        if attempt not in worker.with_new_progress:
-            worker.with_new_progress.add(attempt)
-            worker.token.run_sync_soon(worker.progress_reported.notify, idempotent=True)
+        attempt.context.note_progress(attempt)
 
     def spawn_child(self, call: Call[Any], optional: bool = False) -> None:
         self.spawn_children([call], optional)

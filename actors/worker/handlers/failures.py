@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 import trio
 
 from actors.model import history, validation
-from actors.model.errors import PayloadError
+from actors.model.errors import ActorsError, PayloadError
 from actors.model.limiter import Scope
 from actors.model.policy import Retry
 from actors.model.records import moment
@@ -18,12 +18,18 @@ class UnfitPayload(PayloadError):
     """An error about the job's own payload, which another attempt would only repeat."""
 
 
+class ProcessDied(ActorsError):
+    """The child process that ran the handler. That is a crash, and spends no attempt."""
+
+
 def judge(failed: Outcome, error: BaseException, retry: Retry) -> Outcome:
     """Fill in the outcome of an attempt that raised `error`."""
     leaves = _leaves(error)
     for each in leaves:
         if isinstance(each, UnfitPayload):
             return failed._replace(failure=history.describe(PayloadError(each)))
+        if isinstance(each, ProcessDied):
+            return failed._replace(ending=Ending.CRASHED)
     snoozes = [validation.seconds("Snooze", x.seconds) for x in leaves if isinstance(x, Snooze)]
     if not (causes := [each for each in leaves if not isinstance(each, Snooze)]):
         return failed._replace(ending=Ending.SNOOZED, delay=max(snoozes))
@@ -40,7 +46,7 @@ def judge(failed: Outcome, error: BaseException, retry: Retry) -> Outcome:
         asked = max((wait for wait in waits if wait is not None), default=None)
     delay = retry.delay(claim.failures + 1, asked)
     if pauses := {each.pause for each in asking if each.pause}:
-        scope = Scope("", claim.origin.task, "" if "task" in pauses else claim.origin.key)
+        scope = Scope("", claim.origin.limited_as, "" if "task" in pauses else claim.origin.key)
         pause = Pause(scope, delay if asked is None else retry.floor(asked))
     retries = all(map(retry.covers, others)) and claim.failures + 1 < retry.attempts
     return failed._replace(

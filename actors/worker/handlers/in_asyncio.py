@@ -13,6 +13,7 @@ from typing import Any
 
 import outcome
 import trio
+from trio.lowlevel import enable_ki_protection
 
 from actors.client.waiting import current_job_var
 from actors.model.work import Ending, Outcome
@@ -64,6 +65,7 @@ class AsyncioRunner:
             coroutine = self._run_attempt(attempt)
             self._tasks.add(asyncio.Task(coroutine, loop=self._loop, context=self._context.copy()))
 
+    @enable_ki_protection
     async def call(self, attempt: Attempt) -> Any:
         """If cancelled, this waits for the handler. One that then returns has still returned."""
         await trio.lowlevel.checkpoint_if_cancelled()

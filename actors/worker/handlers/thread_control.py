@@ -49,6 +49,12 @@ def pass_for_trio_thread(token: trio.lowlevel.TrioToken) -> Cancels:
     return cancels
 
 
+def pass_for_uncancelled_thread() -> None:
+    """Let a `def` that calls `trio.from_thread.check_cancelled` run where there is no trio."""
+    data: Any = PARENT_TASK_DATA
+    data.cancel_register = Cancels()
+
+
 class Interruptible:
     """One call in a thread, which the event loop can end with `TimedOut`."""
 

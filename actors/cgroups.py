@@ -4,6 +4,8 @@ A limit may be on the process's own group or on one above it, such as a pod's, s
 Version 2 has one tree of groups, and version 1 a tree for each controller.
 """
 
+import math
+import os
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -19,6 +21,12 @@ _VERSION_2 = ""  # Its line in the list of memberships names no controller.
 class CpuQuota(NamedTuple):
     cores: float
     seconds_used: float
+
+
+def usable_cores() -> int:
+    """How many processes can compute at once, within this one's CPU set and its quotas."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min([cores or 1, *(math.ceil(quota.cores) for quota in cpu_quotas().values())])
 
 
 def memory_shares() -> list[float]:

@@ -1,0 +1,123 @@
+"""The main loop of a child: import the tasks, and then run one handler after another."""
+
+import contextlib
+import contextvars
+import functools
+import io
+import logging
+import os
+import signal
+import socket
+import sys
+import traceback
+from typing import Any
+
+from actors.client.waiting import current_job_var
+from actors.forking import plain_children
+from actors.model import history
+from actors.tasks.task import AnyTask
+from actors.worker.handlers import django_connections, failures, thread_control
+from actors.worker.handlers.attempt import Attempt
+from actors.worker.handlers.context import JobContext
+from actors.worker.processes import pickling
+from actors.worker.processes.parent import Parent
+from actors.worker.processes.stand_ins import ContextInChild
+from actors.worker.processes.wire import Kind
+
+
+def main(jobs_fd: int, answers_fd: int) -> None:
+    # A service manager signals every process of a service. When a job stops is up to the worker.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, _leave_it_to_the_worker)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(line_buffering=True)  # A kill would lose what was held back.
+    thread_control.pass_for_uncancelled_thread()
+    parent = Parent(socket.socket(fileno=jobs_fd), socket.socket(fileno=answers_fd))
+    with plain_children(), contextlib.suppress(EOFError):
+        tasks = _set_up(parent)
+        context = ContextInChild(parent)
+        while True:
+            contextvars.copy_context().run(_run_job, parent, parent.receive(), tasks, context)
+    django_connections.close_all()
+
+
+def _leave_it_to_the_worker(*_: object) -> None:
+    """Not `SIG_IGN`, which the programs that a handler runs would inherit."""
+
+
+def _set_up(parent: Parent) -> dict[str, AnyTask]:
+    message = parent.receive()
+    try:
+        environment, references = pickling.loads(message)
+        tasks: dict[str, AnyTask] = environment.apply(
+            lambda: {name: pickling.loads(each) for name, each in references.items()},
+            _LogInWorker(parent),
+        )
+    except BaseException as error:
+        cause = history.describe(error)
+        parent.send(Kind.DONE, f"{cause}\n{cause.traceback}".encode())
+        raise EOFError from None
+    parent.send(Kind.DONE)
+    return tasks
+
+
+def _run_job(
+    parent: Parent, job: bytes, tasks: dict[str, AnyTask], context: ContextInChild
+) -> None:
+    name, claim, arguments = pickling.loads(job)
+    attempt = parent.attempt = Attempt(claim, tasks[name], None, context)
+    attempt.started_at = context.now()
+    current_job_var.set(JobContext(attempt))
+    trace = ""
+    try:
+        ending = _call_handler(attempt, arguments)
+    except BaseException as error:
+        trace, ending = _traceback_of(error), pickling.dumps((error, ()), attempt)
+        failures.release_frames(error)
+    attempt.has_returned = True
+    parent.end_job(pickling.dumps((attempt.progress, trace, ending)))
+
+
+def _call_handler(attempt: Attempt, arguments: bytes) -> bytes:
+    function = attempt.task.function_of(attempt.claim.phase)
+    assert function
+    args, kwargs = pickling.loads(arguments, attempt)
+    value = django_connections.recycle_round(functools.partial(function, *args, **kwargs))
+    try:
+        return pickling.dumps((value, attempt.spawned), attempt)
+    except Exception as error:
+        raise failures.UnfitPayload(
+            f"the result, or a spawned call, cannot be sent from its process: {error}"
+        ) from None
+
+
+def _traceback_of(error: BaseException) -> str:
+    entry = error.__traceback__
+    while entry and entry.tb_frame.f_globals.get("__name__", "").startswith("actors.worker."):
+        entry = entry.tb_next
+    return "".join(traceback.format_exception(type(error), error, entry))
+
+
+class _LogInWorker(logging.Handler):
+    """Hands each record to the worker's handlers, so that there is one log."""
+
+    def __init__(self, parent: Parent) -> None:
+        super().__init__()
+        self._parent = parent
+        self._pid = os.getpid()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            if os.getpid() != self._pid:  # A handler's own fork must not write to the socket.
+                print(self.format(record), file=sys.stderr)
+                return
+            self.format(record)  # This fills in `message` and `exc_text`.
+            fields = vars(record) | {"msg": record.message, "args": None, "exc_info": None}
+            self._parent.send(Kind.LOG, pickling.dumps({k: _plain(v) for k, v in fields.items()}))
+        except Exception:
+            self.handleError(record)
+
+
+def _plain(value: Any) -> Any:
+    is_plain = type(value) in (str, int, float, type(None)) or pickling.has_pickle(value)
+    return value if is_plain else repr(value)

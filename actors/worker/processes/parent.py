@@ -1,0 +1,108 @@
+"""The worker, as its child sees it. Any of the child's threads may use this."""
+
+import contextlib
+import itertools
+import os
+import signal
+import socket
+import threading
+import time
+from collections.abc import Awaitable, Callable
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+from actors.client.hub import Hub
+from actors.model.errors import ActorsError, ConfigError
+from actors.worker.handlers.attempt import Attempt
+from actors.worker.processes import pickling
+from actors.worker.processes.wire import Connection, Kind, frame
+
+T = TypeVar("T")
+
+_SECONDS_BETWEEN_PROGRESS = 0.05
+
+
+class Parent:
+    def __init__(self, jobs: socket.socket, answers: socket.socket) -> None:
+        self.attempt: Attempt | None = None
+        """The one that is running. The worker listens only while there is one."""
+        self.has_new_progress = threading.Event()
+        self._jobs, self._answers = Connection(jobs), Connection(answers)
+        self._sending = threading.RLock()
+        self._request_ids = itertools.count(1)
+        self._requests: dict[int, Future[bytes]] = {}
+        for end in (jobs, answers):
+            end.set_inheritable(False)
+        os.register_at_fork(after_in_child=self._let_go)
+        for target in (self._hear_answers, self._report_progress):
+            threading.Thread(target=target, name="actors-parent", daemon=True).start()
+
+    def receive(self) -> bytes:
+        return self._jobs.receive_blocking().body
+
+    def send(self, kind: Kind, body: bytes = b"", request_id: int = 0) -> None:
+        with self._sending, contextlib.suppress(ConnectionError):  # Then this process is ending.
+            self._jobs.socket.sendall(frame(kind, body, request_id))
+
+    def end_job(self, body: bytes) -> None:
+        with self._sending:
+            self.attempt = None
+            self.send(Kind.DONE, body)
+
+    def call(self, function: Callable[[Hub], Awaitable[T]]) -> T:
+        """Have the worker await `function(hub)`, and wait for what that gives."""
+        attempt = self.attempt
+        request_id, answer = self.request(function)
+        try:
+            data = answer.result()
+        except BaseException:  # From a signal's handler, such as an alarm's.
+            self.withdraw(request_id)
+            raise
+        value: T
+        value, error = pickling.loads(data, attempt)
+        if error is not None:
+            raise error
+        return value
+
+    def request(self, function: Callable[[Hub], Awaitable[Any]]) -> tuple[int, Future[bytes]]:
+        with self._sending:
+            if self.attempt is None:
+                raise ActorsError(
+                    "a job's client works only in its own process, and while its handler runs; "
+                    "elsewhere, use actors.blocking.open_client(url)"
+                )
+            try:
+                body = pickling.dumps(function, self.attempt)
+            except ActorsError:
+                raise
+            except Exception as error:
+                raise ConfigError(f"this cannot be sent from a child process: {error}") from None
+            request_id = next(self._request_ids)
+            answer = self._requests[request_id] = Future()
+            self.send(Kind.REQUEST, body, request_id)
+        return request_id, answer
+
+    def withdraw(self, request_id: int) -> None:
+        self.send(Kind.WITHDRAW, request_id=request_id)
+
+    def _hear_answers(self) -> None:
+        try:
+            while True:
+                answer = self._answers.receive_blocking()
+                self._requests.pop(answer.request_id).set_result(answer.body)
+        finally:  # The worker is gone.
+            os.killpg(0, signal.SIGKILL)
+
+    def _report_progress(self) -> None:
+        while self.has_new_progress.wait():
+            self.has_new_progress.clear()
+            with self._sending:
+                if self.attempt and self.attempt.progress:
+                    self.send(Kind.PROGRESS, pickling.dumps(self.attempt.progress))
+            time.sleep(_SECONDS_BETWEEN_PROGRESS)
+
+    def _let_go(self) -> None:
+        """A handler's fork that kept the sockets open would hide this process's death."""
+        self.attempt, self._sending = None, threading.RLock()
+        self._jobs.socket.close()
+        self._answers.socket.close()

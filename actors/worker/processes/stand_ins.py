@@ -1,0 +1,193 @@
+"""What stands in a child for the client and state of its worker, and asks for the real thing.
+
+So a child needs no connection to the database, nor the worker's converter, which has no pickle.
+"""
+
+import contextlib
+import functools
+import time
+from collections.abc import Awaitable, Callable, Mapping
+from concurrent.futures import Future
+from functools import cached_property
+from types import SimpleNamespace
+from typing import Any, NoReturn, TypeVar, cast
+
+import trio
+
+from actors.client import blocking
+from actors.client.blocking_link import BlockingLink
+from actors.client.hub import Hub
+from actors.client.options import Options
+from actors.client.waiting import current_job_var
+from actors.model.errors import ConfigError
+from actors.store.drivers import callers
+from actors.store.drivers.callers.request import Work
+from actors.store.store import Store
+from actors.tasks.codec import DEFAULT_CODEC, Codec
+from actors.worker.handlers.attempt import Attempt, WorkerContext
+from actors.worker.handlers.context import current_job
+from actors.worker.messages import Awaiting, DoneAwaiting, Notice
+from actors.worker.processes import pickling
+from actors.worker.processes.parent import Parent
+
+T = TypeVar("T")
+
+
+class ContextInChild(WorkerContext):
+    """What a handler's `JobContext` uses of a `WorkerContext`."""
+
+    def __init__(self, parent: Parent) -> None:
+        self.now = time.monotonic
+        self.headers = None  # The worker adds them to spawned calls.
+        self.tell_scheduler = self._pass_on_wait
+        self._parent = parent
+        self._state: dict[type, Any] = {}
+        self._waits: dict[Awaiting, int] = {}
+
+    @cached_property
+    def blocking_client(self) -> blocking.Client:
+        has_converter, max_pending, has_headers = self._parent.call(_describe_client)
+        codec = _CodecInWorker(self._parent) if has_converter else DEFAULT_CODEC
+        headers = functools.partial(self._parent.call, _headers) if has_headers else None
+        link = _LinkToWorker(self._parent, self.store)
+        client = blocking.Client(link, Options(codec, max_pending, headers))
+        vars(client._async)["events"] = _refuse_events
+        return client
+
+    @cached_property
+    def client(self) -> Any:  # type: ignore[override]
+        """Its methods block when they are awaited, and so work under any event loop."""
+        return self.blocking_client._async
+
+    @cached_property
+    def asyncio_client(self) -> Any:
+        return self.client
+
+    @cached_property
+    def store(self) -> Store:  # type: ignore[override]
+        return cast(Store, _StoreInWorker(self._parent))
+
+    def find_state(self, kind: type[T]) -> T:
+        """A copy, which this child keeps for its later jobs."""
+        if kind not in self._state:
+            self._state[kind] = self._parent.call(functools.partial(_find_state, kind))
+        return cast(T, self._state[kind])
+
+    def note_progress(self, attempt: Attempt) -> None:
+        if not self._parent.has_new_progress.is_set():
+            self._parent.has_new_progress.set()
+
+    def _pass_on_wait(self, notice: Notice) -> None:
+        """The handler waits for a job on a client of its own, and so lends its place."""
+        if isinstance(notice, Awaiting):
+
+            def on_answer(answer: Future[bytes]) -> None:
+                if cause := pickling.loads(answer.result())[0]:
+                    notice.on_deadlock(cause)
+
+            lend = functools.partial(_lend_until_deadlock, notice.job_id)
+            self._waits[notice], answer = self._parent.request(lend)
+            answer.add_done_callback(on_answer)
+        elif isinstance(notice, DoneAwaiting):
+            self._parent.withdraw(self._waits.pop(notice.wait))
+
+
+class _LinkToWorker(BlockingLink):
+    def __init__(self, parent: Parent, store: Store) -> None:
+        super().__init__(store.driver.location)
+        self._parent = parent
+        self._store = store
+
+    @property
+    def commits(self) -> int:
+        return self._parent.call(_commits)
+
+    async def run(self, function: Callable[[Hub], Awaitable[T]]) -> T:
+        return self._parent.call(function)
+
+    async def run_on(self, connection: Any, work: Work[T]) -> T:
+        def look_up_now(look_up: Callable[[], Any]) -> None:
+            with contextlib.suppress(StopIteration):
+                look_up().send(None)  # It blocks, and never suspends.
+
+        return callers.run_for_client(self._store, connection, work, look_up_now)
+
+    def hub(self) -> NoReturn:
+        raise AssertionError("the hub is in the worker")
+
+    def close(self) -> None:
+        """The next job still needs it."""
+
+
+class _StoreInWorker:
+    """As much of a `Store` as it takes to tell whether a connection leads to it."""
+
+    def __init__(self, parent: Parent) -> None:
+        self.driver = parent.call(_describe_driver)
+        self._parent = parent
+
+    async def read(self, operation: Any) -> Any:
+        return self._parent.call(functools.partial(_read, operation))
+
+
+class _CodecInWorker(Codec):
+    def __init__(self, parent: Parent) -> None:
+        self._parent = parent
+
+    def write(self, value: Any, kind: Any, what: str) -> tuple[str, Any]:
+        return self._parent.call(functools.partial(_write_value, value, kind, what))
+
+    def read(self, data: Any, kind: Any, what: str) -> Any:
+        return self._parent.call(functools.partial(_read_value, data, kind, what))
+
+
+def _refuse_events(*args: Any, **kwargs: Any) -> NoReturn:
+    raise ConfigError("events() does not work in a child process; follow a job with job.watch()")
+
+
+# The rest runs in the worker, in the context of the job that asked.
+
+
+def _worker() -> WorkerContext:
+    return current_job()._attempt.context
+
+
+async def _describe_client(hub: Hub) -> tuple[bool, Mapping[str, int] | None, bool]:
+    codec, max_pending, headers = _worker().client._options
+    return codec is not DEFAULT_CODEC, max_pending, headers is not None
+
+
+async def _describe_driver(hub: Hub) -> SimpleNamespace:
+    driver = hub.store.driver
+    dialect = SimpleNamespace(schema=driver.dialect.schema, concurrent=driver.dialect.concurrent)
+    return SimpleNamespace(identity=driver.identity, location=driver.location, dialect=dialect)
+
+
+async def _headers(hub: Hub) -> dict[str, str]:
+    return dict(headers()) if (headers := _worker().headers) else {}
+
+
+async def _commits(hub: Hub) -> int:
+    return hub.store.driver.commits
+
+
+async def _read(operation: Any, hub: Hub) -> Any:
+    return await hub.store.read(operation)
+
+
+async def _write_value(value: Any, kind: Any, what: str, hub: Hub) -> tuple[str, Any]:
+    return _worker().codec.write(value, kind, what)
+
+
+async def _read_value(data: Any, kind: Any, what: str, hub: Hub) -> Any:
+    return _worker().codec.read(data, kind, what)
+
+
+async def _find_state(kind: type[T], hub: Hub) -> T:
+    return _worker().find_state(kind)
+
+
+async def _lend_until_deadlock(job_id: int, hub: Hub) -> str:
+    send, causes = trio.open_memory_channel[str](float("inf"))
+    with current_job_var.get()._lending_slot(job_id, send.send_nowait):
+        return await causes.receive()
