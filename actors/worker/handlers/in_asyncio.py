@@ -28,13 +28,16 @@ logger = logging.getLogger("actors")
 # asyncio delivers a cancel once. A handler that swallows it gets another after this long.
 _REPEAT_SECONDS = 5.0
 
+host_loop: contextvars.ContextVar[asyncio.AbstractEventLoop] = contextvars.ContextVar("host_loop")
+"""Set where trio runs as a guest on an asyncio loop."""
+
 
 @asynccontextmanager
 async def open_asyncio_runner(
     context: WorkerContext, report: Report
 ) -> AsyncIterator["AsyncioRunner"]:
     # If the program has opened a loop, then the objects in the worker's `state` belong to that.
-    if loop := asyncio_loop.loop_of_caller():
+    if loop := host_loop.get(None) or asyncio_loop.loop_of_caller():
         yield AsyncioRunner(loop, context, report)
         return
     async with open_bridge() as bridge:

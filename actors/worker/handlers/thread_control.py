@@ -13,6 +13,8 @@ from typing import Any, NoReturn, Protocol
 import trio
 from trio._threads import PARENT_TASK_DATA
 
+from actors.client.background import Crossing
+from actors.client.blocking_link import BlockingLink
 from actors.client.waiting import current_job_var
 from actors.tasks.task import Task
 
@@ -81,13 +83,24 @@ class Interruptible:
 
     def _raise_in_thread(self) -> bool:
         with self._lock:
-            if self._thread_id is None or _in_own_code(sys._current_frames().get(self._thread_id)):
+            if self._thread_id is None:
+                return False
+            frame = sys._current_frames().get(self._thread_id)
+            if not (call := _blocking_call_in(frame)) and _in_own_code(frame):
                 return False
             self.was_interrupted = True
             ctypes.pythonapi.PyThreadState_SetAsyncExc(
                 ctypes.c_ulong(self._thread_id), ctypes.py_object(TimedOut)
             )
+        if call:
+            call.cancel()
         return True
+
+
+def _blocking_call_in(frame: FrameType | None) -> Crossing[Any] | None:
+    """A blocking client's call, if the thread waits for one. That is ready for any exception."""
+    is_waiting = frame and frame.f_code is BlockingLink._call.__code__
+    return frame.f_locals.get("call") if frame and is_waiting else None
 
 
 def _in_own_code(frame: FrameType | None) -> bool:

@@ -1,6 +1,7 @@
 """Helpers for users' tests: the real store and runtime, in memory and on trio's clock."""
 
 import contextlib
+import importlib
 import inspect
 import json
 import time
@@ -15,13 +16,14 @@ from collections.abc import (
 )
 from datetime import datetime
 from types import TracebackType
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import cattrs
 import trio
 import trio.testing
 
 from actors.client.client import Client, run_client
+from actors.client.link import running_library
 from actors.client.options import Headers, check_options
 from actors.concurrency import unwrapped_nursery
 from actors.model import validation
@@ -44,7 +46,24 @@ from actors.worker.worker import Worker, open_worker
 
 __all__ = ["assert_enqueued", "open_test_client", "run_job"]
 
+if TYPE_CHECKING:
+    from actors.testing import aio as aio
+    from actors.testing import blocking as blocking
+else:
+
+    def __getattr__(name):
+        if name in ("aio", "blocking"):
+            return importlib.import_module(f"actors.testing.{name}")
+        raise AttributeError(f"module 'actors.testing' has no attribute {name!r}")
+
+
 R = TypeVar("R")
+
+_SPELLINGS = {
+    "trio": "under trio, write `await actors.testing.run_job(...)`",
+    "asyncio": "under asyncio, write `await actors.testing.aio.run_job(...)`",
+    None: "with no event loop, write `actors.testing.blocking.run_job(...)`",
+}
 
 _ENDS = (EventKind.COMPLETED, EventKind.DEAD, EventKind.CANCELLED)
 # What `JobInfo` leaves out. Its `run_at` moves with each retry, and `scheduled_for` does not.
@@ -80,13 +99,14 @@ async def run_job(call: Call[R], tasks: Iterable[AnyTask] = (), state: Iterable[
     It never waits on the real clock for a retry, a delay or a limit. If the job ends dead, the
     `JobFailed` has the handler's own exception as its cause.
     """
+    _check_style("trio")
     if not isinstance(call, Call):
         raise not_a_call("the first argument", call)
     known, errors = index_tasks([call.task, *tasks]), _HandlerErrors()
     async with (
         open_test_client() as client,
         open_worker(
-            client, known.values(), state=state, grace=0, middleware=[errors.keep]
+            client, known.values(), state=state, grace=0, processes=1, middleware=[errors.keep]
         ) as worker,
         client.events(buffer=validation.MAX_COUNT) as events,
         unwrapped_nursery() as nursery,
@@ -115,6 +135,12 @@ async def run_job(call: Call[R], tasks: Iterable[AnyTask] = (), state: Iterable[
             raise failure from errors.explain(failure, dead)
         nursery.cancel_scope.cancel()
     return result
+
+
+def _check_style(library: str | None) -> None:
+    if (running := running_library()) != library:
+        advice = _SPELLINGS.get(running, _SPELLINGS[None])
+        raise ConfigError(f"this run_job is for another kind of test; {advice}")
 
 
 async def _skip_waits(client: Client, worker: Worker) -> None:
