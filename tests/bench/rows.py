@@ -241,6 +241,20 @@ WIDE = [
 ]
 
 
+def handlers(database):
+    on = partial(case, database=database)
+    two = partial(on, probe="handlers.drain_two_at_a_time")
+    ours = on("", "handlers.drain_on_asyncio", jobs=20_000)
+    against = on("trio handlers", "ours.drain", jobs=20_000)
+    yield Row(f"{database} handlers on asyncio", ours, [against], 0.5, 0.8)
+    ours = two("", jobs=2000, name="in_process")
+    against = two("def handlers at two slots", jobs=2000, name="in_thread")
+    yield Row(f"{database} handlers in processes, idle", ours, [against], 0.5, 0.8)
+    ours = two("", jobs=60, name="computing")
+    against = case("ProcessPoolExecutor", "handlers.bare_pool", jobs=60)
+    yield Row(f"{database} handlers in processes, computing", ours, [against], 0.9, 0.97)
+
+
 def wide():
     """The rate at 10N over the rate at N: 1 is linear, and 0.1 is quadratic."""
     for database in SLOTS:
@@ -258,6 +272,8 @@ ROWS = [
     *postgres_against_peers(),
     *against_ourselves("postgres"),
     *everyday(),
+    *handlers("sqlite"),
+    *handlers("postgres"),
     *round_trips(),
     *fleets(),
     *map(long_run, SLOTS),

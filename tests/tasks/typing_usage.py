@@ -26,6 +26,29 @@ async def album(name: str) -> str:
     return name
 
 
+def count(value: str, parts: actors.blocking.Children[int]) -> bytes:
+    assert_type([part.result for part in parts], list[int | None])
+    return bytes(parts.results())
+
+
+@actors.task(runs_in="process", finalize=count, abort=print, aliases=["old.render"])
+def render(name: str) -> str:
+    job = actors.blocking.current_job()
+    assert_type(job, actors.blocking.JobContext)
+    assert_type(job.client.enqueue(render.bind("a")).result(), bytes)
+    assert_type(actors.testing.blocking.run_job(resize.bind("a")), int)
+    actors.task(runs_in="thread")  # wrong
+    return name
+
+
+@actors.task(runs_in="asyncio")
+async def fetch(url: str) -> int:
+    job = actors.aio.current_job()
+    assert_type(job.client, actors.aio.Client)
+    assert_type(await actors.testing.aio.run_job(fetch.bind("a")), int)
+    return await (await job.client.enqueue(render.bind("a"))).result()  # wrong
+
+
 async def right(client: actors.Client) -> None:
     assert_type(await resize("a"), int)
     assert_type(checksum("a", priority=b""), str)
