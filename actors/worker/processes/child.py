@@ -6,6 +6,7 @@ import functools
 import io
 import logging
 import os
+import pickle
 import signal
 import socket
 import sys
@@ -15,6 +16,7 @@ from typing import Any
 from actors.client.waiting import current_job_var
 from actors.forking import plain_children
 from actors.model import history
+from actors.model.work import Claim, Origin
 from actors.tasks.task import AnyTask
 from actors.worker.handlers import django_connections, failures, thread_control
 from actors.worker.handlers.attempt import Attempt
@@ -64,7 +66,8 @@ def _set_up(parent: Parent) -> dict[str, AnyTask]:
 def _run_job(
     parent: Parent, job: bytes, tasks: dict[str, AnyTask], context: ContextInChild
 ) -> None:
-    name, claim, arguments = pickling.loads(job)
+    name, origin, rest, arguments = pickle.loads(job)
+    claim = Claim(Origin(*origin), *rest)
     attempt = parent.attempt = Attempt(claim, tasks[name], None, context)
     attempt.started_at = context.now()
     current_job_var.set(JobContext(attempt))
@@ -75,7 +78,7 @@ def _run_job(
         trace, ending = _traceback_of(error), pickling.dumps((error, ()), attempt)
         failures.release_frames(error)
     attempt.has_returned = True
-    parent.end_job(pickling.dumps((attempt.progress, trace, ending)))
+    parent.end_job(pickle.dumps((attempt.progress, trace, ending)))
 
 
 def _call_handler(attempt: Attempt, arguments: bytes) -> bytes:

@@ -30,7 +30,6 @@ _WAIT_SECONDS = 0.1
 class ChildProcess:
     def __init__(self, set_up: bytes) -> None:
         self.is_ready = False
-        self._set_up = set_up
         self._thread = trio.CapacityLimiter(1)  # Handlers may have all of trio's own.
         with contextlib.ExitStack() as theirs:
             jobs, their_jobs = socket.socketpair()
@@ -49,6 +48,8 @@ class ChildProcess:
                 start_new_session=True,
             )
             _kill_group_at_hang_up(their_lifeline, self._process.pid)
+        with contextlib.suppress(ConnectionError):  # `get_ready` says what became of it.
+            jobs.sendall(frame(Kind.SET_UP, set_up))
         jobs.setblocking(False)
         answers.setblocking(False)
 
@@ -64,8 +65,7 @@ class ChildProcess:
         return f"process {pid} died of signal {-code} ({signal.strsignal(-code)})"
 
     async def get_ready(self) -> None:
-        """Have it import the tasks. After an error or a cancel, it is fit only to be killed."""
-        await self.jobs.send(frame(Kind.SET_UP, self._set_up))
+        """Wait until it has imported the tasks. After an error, it is fit only to be killed."""
         poll = select.poll()
         poll.register(self.jobs.socket, select.POLLIN)
         await self._wait_until(lambda: bool(poll.poll(1000 * _WAIT_SECONDS)))

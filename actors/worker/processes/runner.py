@@ -2,6 +2,7 @@
 
 import logging
 import math
+import pickle
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -54,6 +55,8 @@ class ProcessRunner:
                 if not child.is_ready:
                     await self._get_ready(child, attempt)
                 await child.jobs.send(frame(Kind.RUN, job))
+                # A short job may be done already. Its outcome then shares a commit with the next.
+                child.jobs.read()
                 done = await _Conversation(child, attempt).until_done()
             except BaseException as error:
                 await self._pool.discard(child)
@@ -81,16 +84,18 @@ class ProcessRunner:
 
 def _write_job(attempt: Attempt) -> bytes:
     _, args, kwargs = attempt.read_call()
-    claim = attempt.claim._replace(arguments=None, value=None)
     try:
-        return pickling.dumps((attempt.task.name, claim, pickling.dumps((args, kwargs), attempt)))
+        arguments = pickling.dumps((args, kwargs), attempt)
     except Exception as error:
         raise UnfitPayload(f"the arguments cannot be sent to a child process: {error}") from None
+    # Plain tuples, since pickle looks a class up by its name each time.
+    _, *rest = attempt.claim._replace(arguments=None, value=None)
+    return pickle.dumps((attempt.task.name, tuple(attempt.claim.origin), rest, arguments))
 
 
 def _read_ending(done: Message, attempt: Attempt) -> Any:
     """Return what the handler returned, or raise what it raised."""
-    progress, traceback, rest = pickling.loads(done.body)
+    progress, traceback, rest = pickle.loads(done.body)
     attempt.progress = progress or attempt.progress
     try:
         value, spawned = pickling.loads(rest, attempt)

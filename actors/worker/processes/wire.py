@@ -48,13 +48,13 @@ class Connection:
 
     def receive_blocking(self) -> Message:
         while not (message := self._take()):
-            self._read()
+            self.read()
         return message
 
     async def receive(self) -> Message:
         while not (message := self._take()):
             await trio.lowlevel.wait_readable(self.socket)
-            self._read()
+            self.read()
         return message
 
     async def send(self, data: bytes) -> None:
@@ -68,7 +68,8 @@ class Connection:
             except ConnectionError:
                 return
 
-    def _read(self) -> None:
+    def read(self) -> None:
+        """Take in what has come, for a later `receive`."""
         try:
             data = self.socket.recv(_READ_BYTES)
         except BlockingIOError:
