@@ -86,7 +86,10 @@ class _Script(ModuleType):
             finally:
                 del os.environ[_IMPORTING_SCRIPT]
         if (main := sys.modules["__main__"]) is self:
-            raise AttributeError(f"the program's __main__ cannot be imported for its {name!r}")
+            raise AttributeError(
+                f"{name!r} is in a __main__ that cannot be imported, such as a prompt or a "
+                "notebook; move it to a module of its own, and import it from there"
+            )
         return getattr(main, name)
 
 
