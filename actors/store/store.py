@@ -4,6 +4,7 @@ Users' calls go through `read`, `write` and `write_joined`, which try for 30 sec
 go through `try_once`, since each of its actors has its own way of carrying on.
 """
 
+import copy
 import math
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Sequence
 from contextlib import asynccontextmanager
@@ -49,6 +50,7 @@ class Store:
         grace = math.inf if self._shares_all_commits else _SHARER_GRACE  # A file always answers.
         self._commits = CommitQueue(self._commit, grace)
         self._answered_at = -math.inf
+        self._outage: StoreAway | None = None  # The latest failure, if no answer has come since.
         self._distrusted_until: dict[str, float] = {}
         self._in_flight = 0
         self._none_in_flight = Wakeup()
@@ -118,6 +120,9 @@ class Store:
                 if share:
                     return await self._commits.share(request)
                 async with self._user_connections:
+                    # Or a long line of calls would each take their turn at a silent server.
+                    if self._outage and self._time_left(request) <= 0:
+                        raise copy.copy(self._outage)
                     return (await self._commit([request], write=write))[0]
             except TryAlone:
                 share = False
@@ -145,11 +150,15 @@ class Store:
         self._in_flight += 1
         try:
             committed = await self._transact(batch, oldest, write, timeout)
+        except StoreAway as error:
+            if not error.in_doubt:
+                self._outage = copy.copy(error)  # A copy holds no traceback.
+            raise
         finally:
             self._in_flight -= 1
             if self.closed and not self._in_flight:
                 self._none_in_flight.notify()
-        self._answered_at = self.clock.now()
+        self._answered_at, self._outage = self.clock.now(), None
         if write:
             author = oldest.author if len(requests) == 1 else None
             self.wakeups.notify_of_own_commit(committed.effects.wakeups, author)

@@ -75,6 +75,19 @@ async def test_every_call_fails_after_30_seconds(url, mock_clock, fall_silent):
     assert took == pytest.approx(dict.fromkeys(CALLS, PATIENCE), abs=2)
 
 
+async def test_calls_that_wait_in_line_fail_after_30_seconds_too(url, mock_clock, fall_silent):
+    async def fail(call):
+        with pytest.raises(actors.StoreError):
+            await call(client)
+
+    async with actors.open_client(url) as client:
+        elapsed = fall_silent()
+        async with trio.open_nursery() as nursery:
+            for call in [*CALLS.values()] * 10:
+                nursery.start_soon(fail, call)
+        assert elapsed() < PATIENCE + 3
+
+
 @pytest.mark.parametrize("name", [*CALLS, "result"])
 async def test_a_call_is_cancelled_and_its_client_closed_in_3_seconds(
     url, mock_clock, fall_silent, name
