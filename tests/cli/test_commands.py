@@ -149,7 +149,7 @@ def test_a_url_in_the_wrong_place_is_not_echoed_with_its_password(run):
 
 
 def test_the_hint_for_a_foreign_scheme_is_not_masked(run):
-    hint = run("stats", "--db", "postgresql+asyncpg://me:hunter2@db.invalid/app", code=2).stderr
+    hint = run("stats", "--db", "mysql://me:hunter2@db.invalid/app", code=2).stderr
     assert "postgresql://user@host/database" in hint and "hunter2" not in hint
 
 
