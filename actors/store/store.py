@@ -7,7 +7,7 @@ go through `try_once`, since each of its actors has its own way of carrying on.
 import copy
 import math
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import trio
@@ -35,6 +35,10 @@ _SHORTEST_TIMEOUT = 1.0
 _SHARER_GRACE, _INQUIRY_GRACE = 2.5, 0.8
 # How long after a surprise a statement's rows are waited for, and not assumed.
 _DISTRUST_SECONDS = 30.0
+# A server is silent once it has left a trivial read unanswered for 1.5 seconds. Those are counted
+# in ticks, so that a process too busy to hear the answer waits longer.
+_SILENT_TICKS, _TICK_SECONDS = 60, 0.025
+_BETWEEN_PROBES = 0.25
 
 
 class Store:
@@ -109,6 +113,26 @@ class Store:
             return request.unwrap() if await self._commits.stop_following(request) else None
         except TryAlone:
             return None
+
+    async def wait_for_silence(self) -> None:
+        """Return once the server answers nothing at all. One that is slow to commit still does."""
+        if self._shares_all_commits:  # A file always answers.
+            await trio.sleep_forever()
+
+        async def probe(answered: trio.CancelScope) -> None:
+            with suppress(StoreError):  # A refusal is an answer too.
+                request = Request(Call(migrate.read_version, ()), Patience(), CALLERS_PATIENCE)
+                await self.try_once(request, write=False)
+            answered.cancel()
+
+        while True:
+            await trio.sleep(_BETWEEN_PROBES)
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(probe, nursery.cancel_scope)
+                for _ in range(_SILENT_TICKS):
+                    await trio.sleep(_TICK_SECONDS)
+                nursery.cancel_scope.cancel()
+                return
 
     async def _persist(self, call: Call, *, write: bool) -> Any:
         share = write and (call.items is not None or self._shares_all_commits)

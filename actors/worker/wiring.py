@@ -81,6 +81,8 @@ class Runtime:
         self._finalizer = Finalizer(self.lease, self._stats, settings.finalize_batch)
         self._inputs: dict[str, tuple[Any, trio.MemoryReceiveChannel[Any]]] = {}
         self._saw_ctrl_c = False
+        self._working = trio.CancelScope(shield=True)
+        self._watching_for_silence = trio.CancelScope(shield=True)
 
     def open_children(self) -> AbstractAsyncContextManager[None]:
         return self._dispatcher.open_children(self.settings)
@@ -95,7 +97,7 @@ class Runtime:
     async def run(self) -> None:
         """Runs until `stop_claiming` and the jobs in hand are done. Cancelling it does nothing."""
         try:
-            with trio.CancelScope(shield=True):
+            with self._working:
                 async with trio.open_nursery() as background:
                     async with trio.open_nursery() as actors:
                         self._start_actors(actors)
@@ -103,10 +105,26 @@ class Runtime:
                     background.cancel_scope.cancel()
                 await self._retire()
         except BaseExceptionGroup as group:
-            raise _cause_of_collapse(group) from None
+            # Actors that are cut short may find each other's channels closed.
+            if not self._working.cancel_called or group.split(trio.BrokenResourceError)[1]:
+                raise _cause_of_collapse(group) from None
+        finally:
+            self._watching_for_silence.cancel()
         self.drained.set()
         if self._saw_ctrl_c:
             raise KeyboardInterrupt
+
+    @enable_ki_protection
+    async def leave_a_silent_server(self) -> None:
+        """Once cancelled, this cuts `run` short if the server does not answer."""
+        try:
+            await self.drained.wait()
+        except trio.Cancelled:
+            with self._watching_for_silence:
+                await self._store.wait_for_silence()
+                logger.warning("the database is silent; jobs in hand come back by the lease")
+                self._working.cancel()
+            raise
 
     def stop_claiming(self) -> None:
         self._send_notice.send_nowait(messages.StopClaiming())

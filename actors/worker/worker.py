@@ -64,6 +64,7 @@ async def open_worker(
     async with runtime.open_children(), unwrapped_nursery() as nursery:
         await runtime.register()
         nursery.start_soon(runtime.run)
+        nursery.start_soon(runtime.leave_a_silent_server)
         try:
             try:
                 yield Worker(runtime)

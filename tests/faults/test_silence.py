@@ -5,13 +5,16 @@ The clock is virtual once the server is silent, so the real deadlines are checke
 
 import contextlib
 import socket
+import sqlite3
 
 import pytest
 import trio
+import trio.testing
 
 import actors
+from tests.support.connections import sql
 from tests.support.postgres import HOST, with_port
-from tests.support.waiting import until
+from tests.support.waiting import result, until
 
 PATIENCE, CANCEL_SECONDS = 30, 3
 
@@ -19,6 +22,11 @@ PATIENCE, CANCEL_SECONDS = 30, 3
 @actors.task
 async def echo(text: str) -> str:
     return text
+
+
+@actors.task
+async def forever() -> None:
+    await trio.sleep_forever()
 
 
 CALLS = {
@@ -109,6 +117,79 @@ async def test_opening_can_be_cancelled(url, mock_clock, fall_silent):
         async with actors.open_client(url):
             pytest.fail("it opened")
     assert elapsed() == 1
+
+
+@pytest.mark.parametrize("busy", [False, True], ids=["idle", "busy"])
+async def test_a_cancelled_worker_leaves_in_3_seconds(url, mock_clock, fall_silent, busy):
+    with trio.CancelScope() as scope:
+        async with actors.open_client(url) as client, actors.open_worker(client, [echo, forever]):
+            if busy:
+                await client.enqueue(forever.bind())
+            await result(await client.enqueue(echo.bind("a")))
+            elapsed = fall_silent()
+            scope.deadline = trio.current_time() + 2
+            await trio.sleep_forever()
+    assert elapsed() <= 2 + CANCEL_SECONDS
+
+
+async def test_a_worker_that_is_already_leaving_can_be_cancelled(url, mock_clock, fall_silent):
+    with trio.CancelScope() as scope:
+        async with actors.open_client(url) as client, actors.open_worker(client, [echo], grace=0):
+            await result(await client.enqueue(echo.bind("a")))
+            elapsed = fall_silent()
+            scope.deadline = trio.current_time() + 2
+    assert elapsed() <= 2 + CANCEL_SECONDS
+
+
+async def cancel_with_outcomes_in_hand(client, slow_down):
+    """Two jobs end, one after the other, as their worker is cancelled. Gives their states."""
+    started, turns = [], [trio.Event(), trio.Event()]
+
+    @actors.task
+    async def step(n: int) -> None:
+        started.append(n)
+        await turns[n].wait()
+
+    jobs = await client.enqueue_many([step.bind(0), step.bind(1)])
+    with trio.CancelScope() as scope:
+        async with actors.open_worker(client, [step]):
+            await until(lambda: len(started) == 2)
+            slow_down()
+            for turn in turns:
+                turn.set()
+                await trio.testing.wait_all_tasks_blocked(0.002)
+            scope.cancel()
+    return [(await job.info()).state for job in jobs]
+
+
+async def test_a_cancelled_worker_waits_for_a_long_commit(postgres_url):
+    def slow_down():
+        for statement in (
+            "CREATE SEQUENCE commits",
+            """CREATE FUNCTION dawdle() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
+                IF nextval('commits') = 1 THEN PERFORM pg_sleep(2.5); END IF; RETURN NULL;
+            END $$""",
+            """CREATE CONSTRAINT TRIGGER dawdle AFTER UPDATE ON actors_jobs
+            INITIALLY DEFERRED FOR EACH ROW EXECUTE FUNCTION dawdle()""",
+        ):
+            sql(postgres_url, statement)
+
+    async with actors.open_client(postgres_url) as client:
+        assert await cancel_with_outcomes_in_hand(client, slow_down) == ["completed"] * 2
+
+
+async def test_a_cancelled_worker_waits_for_a_busy_file(sqlite_url, nursery):
+    async def unlock(other):
+        with contextlib.closing(other):
+            await trio.sleep(2.5)
+
+    def slow_down():
+        other = sqlite3.connect(client._store.driver.identity, isolation_level=None)
+        other.execute("BEGIN IMMEDIATE")
+        nursery.start_soon(unlock, other)
+
+    async with actors.open_client(sqlite_url) as client:
+        assert await cancel_with_outcomes_in_hand(client, slow_down) == ["completed"] * 2
 
 
 async def test_leaving_does_not_wait_for_a_heartbeat_that_is_connecting(url, proxy):
