@@ -2,22 +2,32 @@
 
 import atexit
 import concurrent.futures
+import contextlib
 import os
 import threading
 import weakref
 from abc import abstractmethod
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar, cast
+
+import trio
 
 from actors.client.background import Crossing, HubThread
 from actors.client.hub import Hub
 from actors.client.link import Link
-from actors.model.errors import StoreLost
+from actors.model.errors import StoreAway, StoreLost
+from actors.model.records import EventKind
+from actors.store.batch import Batch, Call
 from actors.store.drivers import callers
+from actors.store.drivers.callers import unopened
 from actors.store.drivers.callers.request import Work
 from actors.store.drivers.urls import location_of, sqlite_path
+from actors.store.sql.operation import Operation
 from actors.store.store import CLOSED
+
+if TYPE_CHECKING:
+    from actors.store.drivers.sqlite.driver import SqliteDriver
 
 T = TypeVar("T")
 
@@ -99,13 +109,16 @@ class OwningLink(BlockingLink):
         super().__init__(location_of(url, schema))
         path = sqlite_path(url)
         # The process may change its directory before it connects, as a daemon does.
-        self._url = url if path is None else Path(path).expanduser().absolute()
+        self._path = None if path is None else Path(path).expanduser().absolute()
+        self._url = self._path or url
         self._schema = schema
         self._create = create
         self._lock = threading.Lock()
         self._thread: HubThread | None = None
         self._hub: Hub | None = None
         self._closed = False
+        self._committing = threading.Lock()
+        self._committer: int | None = None
         _links.add(self)
 
     def __del__(self) -> None:
@@ -119,6 +132,11 @@ class OwningLink(BlockingLink):
     def hub(self) -> Hub:
         if self._closed:
             raise StoreLost(CLOSED)
+        if self._is_interrupting_a_commit():
+            raise StoreAway(
+                f"{self.location}: a signal's handler has interrupted this client's own commit, "
+                "and would wait for it for ever; let the handler set a flag or start a thread"
+            )
         return self._hub or self._connect()
 
     def close(self) -> None:
@@ -126,7 +144,54 @@ class OwningLink(BlockingLink):
             self._closed = True
         if thread := self._thread:
             thread.stop()
-            thread.ended.result()
+            if not self._is_interrupting_a_commit():
+                thread.ended.result()
+
+    async def run_on(self, connection: Any, work: Work[T]) -> T:
+        is_unopened = self._hub is None and not self._closed
+        if is_unopened and self._path and unopened.is_in_transaction_on(connection, self._path):
+            return unopened.run(connection, work, create=self._create)
+        return await super().run_on(connection, work)
+
+    async def write_joined(
+        self,
+        operation: Callable[..., Operation[list[T]]],
+        items: Sequence[Any],
+        size: int,
+        *args: Any,
+    ) -> list[T]:
+        """A commit to SQLite takes less time than a hop to another thread, so try it here first.
+
+        One thread at a time does that. The rest go to the hub, where they share a commit.
+        """
+        hub = self.hub()
+        if self._path and not self._committing.locked():
+            try:
+                if (results := self._commit_here(hub, Call(operation, args, items))) is not None:
+                    return results
+            except StoreAway as error:  # The hub knows how to wait for a lock.
+                if error.in_doubt:
+                    raise
+        return await super().write_joined(operation, items, size, *args)
+
+    def _commit_here(self, hub: Hub, call: Call) -> list[Any] | None:
+        wanted_events = hub.store.wanted_events()
+        if EventKind.ENQUEUED in wanted_events:
+            return None  # Only the hub can keep events in the order of their commits.
+        driver = cast("SqliteDriver", hub.store.driver)
+        with self._committing:
+            try:
+                self._committer = threading.get_ident()
+                [results], effects = driver.write_for_caller(Batch([call], wanted_events))
+            finally:
+                self._committer = None
+        if effects.events or effects.ended:
+            with contextlib.suppress(trio.RunFinishedError):
+                hub.token.run_sync_soon(hub.store.on_commit, effects)
+        return cast(list[Any], results)
+
+    def _is_interrupting_a_commit(self) -> bool:
+        return self._committer == threading.get_ident()
 
     def _connect(self) -> Hub:
         """Threads that come together share one try. After a failure, the next call tries again."""
@@ -153,13 +218,15 @@ def _start_afresh_in_child() -> None:
     """A forked child has none of its parent's threads, and must not use their connections."""
     for link in _links:
         _inherited.append(link._let_go())  # Collecting it would run code of the parent's tasks.
-        link._lock, link._calls = threading.Lock(), set()
+        link._lock, link._committing = threading.Lock(), threading.Lock()
+        link._calls, link._committer = set(), None
 
 
 @atexit.register
 def _close_idle_links() -> None:
     """Tidy SQLite's log away, and send the last wakeups. No job depends on either."""
-    threads = [thread for link in list(_links) if not link._calls and (thread := link._let_go())]
+    idle = [link for link in _links if not (link._calls or link._committer)]
+    threads = [thread for link in idle if (thread := link._let_go())]
     for thread in threads:
         thread.stop()
     concurrent.futures.wait([thread.ended for thread in threads], _SECONDS_TO_CLOSE_AT_EXIT)

@@ -200,6 +200,21 @@ def against_ourselves(database):
     ]
 
 
+def calling_styles(database):
+    def row(name, probe, jobs, against, passes):
+        ours = case("", f"styles.{probe}", database, jobs=jobs)
+        return Row(f"styles {database} {name}", ours, [against], passes, 1)
+
+    on_connection = case("enqueue_on", "styles.enqueue_on", database, jobs=5000)
+    in_trio = case("trio", "ours.enqueue", database, jobs=30_000)
+    return [
+        row("blocking enqueue, serial", "blocking_enqueue", 5000, on_connection, 0.7),
+        row("asyncio enqueue, 100 at once", "aio_enqueue", 30_000, in_trio, 0.6),
+        row("blocking enqueue_many", "blocking_enqueue_many", 2 * JOBS, bulk(database), 0.9),
+        row("asyncio enqueue_many", "aio_enqueue_many", 2 * JOBS, bulk(database), 0.9),
+    ]
+
+
 def fleets():
     def fleet(workers):
         return case("1 process", "fleet.drain", "postgres", jobs=JOBS, workers=workers, slots=1000)
@@ -275,6 +290,8 @@ ROWS = [
     *handlers("sqlite"),
     *handlers("postgres"),
     *round_trips(),
+    *calling_styles("sqlite"),
+    *calling_styles("postgres"),
     *fleets(),
     *map(long_run, SLOTS),
     *wide(),

@@ -64,6 +64,11 @@ class SqliteDriver:
         assert self._writer
         return self._writer.write(work)
 
+    def write_for_caller(self, work: Work) -> Committed:
+        """Commit in the calling thread, which may be any."""
+        assert self._writer
+        return self._writer.write_for_caller(work)
+
     async def repeat_apart(self, step: Callable[[Transact], float]) -> None:
         await repeat_in_thread("actors-heartbeat", lambda: step(self._write))
 

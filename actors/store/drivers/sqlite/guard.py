@@ -170,10 +170,14 @@ class Guard:
         try:
             yield
         finally:
-            try:
-                connection.rollback()  # Does nothing after a commit.
-            finally:
-                self._locks.end_write()
+            self.abandon_write(connection)
+
+    def abandon_write(self, connection: sqlite3.Connection) -> None:
+        """Undo whatever is not committed, and give up the write lock."""
+        try:
+            connection.rollback()
+        finally:
+            self._locks.end_write()
 
     def _look(self) -> _Files:
         return _Files(_identify(self._given), _identify(self.log_path), _identify(self._index_path))

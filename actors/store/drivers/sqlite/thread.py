@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import aiosqlite
 import outcome
@@ -15,6 +15,7 @@ from trio.lowlevel import enable_ki_protection
 
 from actors.store.drivers.bridge import Bridge
 from actors.store.drivers.sqlite.connection import explain
+from actors.store.drivers.sqlite.forks import Connection
 from actors.store.drivers.sqlite.writer import BUSY_SECONDS
 
 T = TypeVar("T")
@@ -27,15 +28,15 @@ class ConnectionThread:
 
     def __init__(self, connection: aiosqlite.Connection, location: str) -> None:
         # aiosqlite has no public way to run a function in its thread. A test pins these two.
-        self._connection, self._queue = connection._conn, connection._tx
+        self._connection, self._queue = cast(Connection, connection._conn), connection._tx
         self._location = location
         self._token = trio.lowlevel.current_trio_token()
         self._was_quick = True
 
     @enable_ki_protection
-    async def call(self, function: Callable[[sqlite3.Connection], T]) -> T:
+    async def call(self, function: Callable[[Connection], T]) -> T:
         """Nothing can stop the thread, so this waits for it even if cancelled."""
-        hop = _Hop(functools.partial(function, self._connection), self._token)
+        hop = _Hop(functools.partial(self._connection.call, function), self._token)
         began = time.perf_counter()
         self._queue.put_nowait((None, hop.run))
         await hop.wait(_QUICK_SECONDS if self._was_quick else 0)
@@ -85,6 +86,7 @@ async def open_thread(bridge: Bridge, uri: str, location: str) -> AsyncIterator[
     connection = aiosqlite.connect(
         uri,
         uri=True,
+        factory=Connection,
         isolation_level=None,
         timeout=BUSY_SECONDS,
         check_same_thread=False,

@@ -5,12 +5,13 @@ import os
 import pickle
 import sqlite3
 import sys
-import threading
 import time
+import traceback
 
-from actors.model.errors import StoreError
+from actors.model.errors import ActorsError, StoreAway, StoreError
 from actors.store.drivers.driver import Committed, Work
 from actors.store.drivers.sqlite.connection import explain
+from actors.store.drivers.sqlite.forks import Connection
 from actors.store.drivers.sqlite.guard import Guard
 from actors.store.drivers.sqlite.stand_in import StandIn, Starved, fetch_unless_starved
 
@@ -28,7 +29,7 @@ def make_durable(connection: sqlite3.Connection) -> None:
 
 
 class Writer:
-    def __init__(self, guard: Guard, location: str, connection: sqlite3.Connection) -> None:
+    def __init__(self, guard: Guard, location: str, connection: Connection) -> None:
         make_durable(connection)
         for setting in (
             "journal_mode = WAL",
@@ -44,7 +45,8 @@ class Writer:
         self._guard = guard
         self._location = location
         self._connection = connection
-        self._lock = threading.Lock()
+        self._lock = connection.lock
+        self._closed = False
         self._stand_in = StandIn(guard.path)
         self._checkpoint_at = _WAL_BYTES
 
@@ -57,6 +59,20 @@ class Writer:
             self.commits += changed
             return committed
 
+    def write_for_caller(self, work: Work) -> Committed:
+        """`write`, in a thread that is not ours: a signal's handler may raise at any point."""
+        with self._lock:
+            if self._closed:
+                raise StoreAway(f"{self._location}: the client is closing")
+            try:
+                return self.write(work)
+            except BaseException as error:
+                if not isinstance(error, ActorsError):
+                    traceback.clear_frames(error.__traceback__)  # Ends a half-entered block.
+                    self._stand_in.close()  # Its reply may be unread.
+                self._guard.abandon_write(self._connection)
+                raise
+
     def others_version(self) -> int:
         """A number that changes whenever another connection commits."""
         with self._lock:
@@ -65,6 +81,7 @@ class Writer:
 
     def close(self) -> None:
         with self._lock:
+            self._closed = True
             self._stand_in.close()
 
     def _write_here_or_apart(self, work: Work) -> tuple[Committed, bool]:
@@ -122,7 +139,7 @@ def serve_as_stand_in(path: str) -> None:
 
     guard = Guard(path, create=False)
     # Its requests come seldom, so each waits longer for the lock.
-    connection = sqlite3.connect(guard.uri, uri=True, isolation_level=None, timeout=1.0)
+    connection = Connection(guard.uri, uri=True, isolation_level=None, timeout=1.0)
     writer = Writer(guard, path, connection)
     with contextlib.suppress(EOFError, BrokenPipeError, pickle.UnpicklingError):
         reply("ready")
