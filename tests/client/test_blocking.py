@@ -184,6 +184,7 @@ def test_a_child_outlives_its_parent_s_client(url):
 def test_ctrl_c_at_any_moment_leaves_the_client_usable(url):
     script = """
         import random
+        warnings.filterwarnings("ignore", "coroutine .* was never awaited")
         signal.signal(signal.SIGALRM, signal.default_int_handler)
         jobs = [client.enqueue(note.bind(0))]
         for attempt in range(100):

@@ -76,5 +76,5 @@ def test_the_reference_has_every_public_name_and_option():
         if hasattr(kind, "__dataclass_fields__"):
             names |= {each.name for each in fields(kind) if each.repr and each.name[0] != "_"}
     for kind in (actors.Client, actors.Job, actors.Worker, actors.JobContext, actors.Children):
-        names |= {name for name in vars(kind) if not name.startswith("_")}
+        names |= {name for name in dir(kind) if not name.startswith("_")}
     assert names - set(re.findall(r"\w+", quoted)) == set()

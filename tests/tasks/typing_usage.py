@@ -86,3 +86,27 @@ async def wrong(client: actors.Client, job: actors.Job[int]) -> str:
     (await client.job(1, resize).result()).upper()  # wrong
     (await (await client.enqueue(album.bind("a"))).result()).upper()  # wrong
     return await job.result()  # wrong
+
+
+async def on_asyncio() -> None:
+    async with actors.aio.open_client("jobs.db") as client:
+        job = await client.enqueue(resize.bind("a"))
+        assert_type(job, actors.aio.Job[int])
+        assert_type(await job.result(timeout=1), int)
+        assert_type([info async for info in job.watch()], list[actors.JobInfo])
+        await client.enqueue(resize)  # wrong
+        (await client.job(1, resize).result()).upper()  # wrong
+
+
+def blocking() -> None:
+    with actors.blocking.open_client("jobs.db") as client:
+        job = client.enqueue(resize.bind("a"))
+        assert_type(job.result(timeout=timedelta(seconds=1)), int)
+        assert_type(client.enqueue_many([album.bind("a")]), list[actors.blocking.Job[float]])
+        assert_type(list(job.watch()), list[actors.JobInfo])
+        assert_type(job.info(), actors.JobInfo)
+        assert_type(client.find(state="dead", limit=5), list[actors.JobInfo])
+        client.find(limit="5")  # wrong
+        client.cancel_all(queue=5)  # wrong
+        client.enqueue(resize)  # wrong
+        client.job(1, resize).result().upper()  # wrong

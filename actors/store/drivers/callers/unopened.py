@@ -5,6 +5,7 @@ caller's connection does everything, and makes the tables too if they are missin
 """
 
 import contextlib
+import dataclasses
 import os
 from pathlib import Path
 from typing import Any, TypeVar
@@ -36,7 +37,7 @@ def run(connection: Any, work: Work[T], *, create: bool) -> T:
             raise
     try:
         # The usual brackets need our tables.
-        adapter = libraries.adapt(connection, None)._replace(brackets=SAVEPOINT)
+        adapter = dataclasses.replace(libraries.adapt(connection, None), brackets=SAVEPOINT)
         Request(None, migrate.migrate).run(adapter)
     except Exception as error:
         raise explained(error) from None
