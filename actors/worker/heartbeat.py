@@ -2,10 +2,15 @@
 
 It beats in a thread of its own, with one transaction that waits for nothing but the database. All
 that it takes from the event loop is the latest report, which also shows that the loop still turns.
+
+A crowd of handlers' threads can starve even that thread. So as one gathers, and before it can begin
+to compute, the heartbeat starts a `Pacemaker`, which steps in whenever a beat is late.
 """
 
 import logging
-from collections.abc import Callable, Mapping
+import sys
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import asynccontextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import trio
@@ -16,7 +21,9 @@ from actors.model.outages import OutageTracker
 from actors.store import workers
 from actors.store.batch import Batch, Call
 from actors.store.drivers.driver import Transact
+from actors.store.pacemaker import Pacemaker, Reachable
 from actors.store.wakeups import Wakeup
+from actors.worker.handlers import thread_pool
 from actors.worker.lease import Lease
 from actors.worker.settings import Settings
 
@@ -27,6 +34,9 @@ LONGEST_STALL = 600.0
 _SHORTEST_STALL = 0.5  # That is worth a warning.
 # Long enough for any reply under load; a lease that is shorter cannot be kept anyway.
 _SHORTEST_TIMEOUT = 2.0
+# A beat may need this many turns at the GIL, and each may come after one of every other thread's.
+_TURNS_PER_BEAT = 60
+_SMALLEST_CROWD = 8
 
 
 class _Report(NamedTuple):
@@ -45,13 +55,19 @@ class Heartbeat:
         self._clock = lease.store.clock
         self._token = trio.lowlevel.current_trio_token()
         self._report = _Report(make_report(), self._clock.now())
+        self._timeout = max(settings.lease / 3, _SHORTEST_TIMEOUT)
+        self._beaten_at = self._clock.now()
         self._failures = 0
         self._lost_worker_id = 0
         self._lease_lost = Wakeup()
 
     @enable_ki_protection
     async def keep_beating(self) -> None:
-        await self._lease.store.driver.repeat_apart(self._beat)
+        driver = self._lease.store.driver
+        async with (
+            self._pacemaker_at_hand(driver) if isinstance(driver, Reachable) else nullcontext()
+        ):
+            await driver.repeat_apart(self._beat)
 
     async def wait_until_lease_is_lost(self) -> None:
         while self._lost_worker_id != self._lease.worker_id:
@@ -73,22 +89,54 @@ class Heartbeat:
                     stall,
                 )
 
+    @asynccontextmanager
+    @enable_ki_protection
+    async def _pacemaker_at_hand(self, driver: Reachable) -> AsyncIterator[None]:
+        pacemaker = Pacemaker(driver, self._settings.beat, self._timeout, self._worker_if_late)
+        starving = self._settings.lease / (_TURNS_PER_BEAT * sys.getswitchinterval())
+
+        def start_if_crowded() -> None:
+            if thread_pool.count_threads() >= max(starving, _SMALLEST_CROWD):
+                pacemaker.start()
+
+        thread_pool.growth_listeners.add(start_if_crowded)
+        try:
+            start_if_crowded()
+            yield
+        finally:
+            thread_pool.growth_listeners.remove(start_if_crowded)
+            if pacemaker.was_started:
+                with trio.CancelScope(shield=True):
+                    await trio.to_thread.run_sync(pacemaker.stop, limiter=trio.CapacityLimiter(1))
+            else:
+                pacemaker.stop()
+
+    def _worker_if_late(self) -> int | None:
+        """Runs in the pacemaker's threads."""
+        is_late = self._clock.now() - self._beaten_at > 1.5 * self._settings.beat
+        return self._lease.worker_id if is_late and self._loop_turns() else None
+
+    def _loop_turns(self) -> bool:
+        return self._clock.now() - self._report.made_at <= LONGEST_STALL
+
     def _beat(self, transact: Transact) -> float:
         """Runs in the heartbeat's thread. Returns the seconds until the next."""
         report, worker_id = self._report, self._lease.worker_id
         rest = self._clock.poll_interval(self._settings.beat)
-        if self._clock.now() - report.made_at > LONGEST_STALL:
+        began = self._clock.now()
+        if not self._loop_turns():
             return rest
         renew = Batch([Call(workers.renew, (worker_id, report.figures))])
         try:
-            [renewal] = transact(renew, max(self._settings.lease / 3, _SHORTEST_TIMEOUT)).result
+            [renewal] = transact(renew, self._timeout).result
         except StoreLost:
             raise
         except StoreError as error:
             self._failures += 1
             self._token.run_sync_soon(self._lease.patience.complain, error, self._failures)
             return self._lease.patience.delay(self._failures)
-        self._failures = 0
+        # The renewal may be far older than the news of it.
+        self._failures, self._beaten_at = 0, began
         renewal.check_schema()
         self._token.run_sync_soon(self._note_beat, self._clock.now(), worker_id, renewal.has_lease)
         return rest

@@ -160,15 +160,15 @@ async def test_a_forked_child_holds_no_connection_of_a_killed_worker(
         os.kill(note.value, signal.SIGKILL)
 
 
+def starve(watch):
+    raise stand_in.Starved
+
+
 @pytest.fixture
 def starved(monkeypatch):
     """Every write to SQLite is made by the stand-in. Gives a function that finds its process."""
 
-    def starve(cursor):
-        cursor.close()
-        raise stand_in.Starved
-
-    monkeypatch.setattr(writer, "fetch_unless_starved", lambda: starve)
+    monkeypatch.setattr(stand_in.StarvationWatch, "check", starve)
     others = set(psutil.Process().children())
     return lambda: set(psutil.Process().children()) - others
 
@@ -222,4 +222,16 @@ async def test_a_stand_in_that_was_killed_is_replaced(sqlite_url, starved):
         process.kill()
         await until(lambda: process.status() == psutil.STATUS_ZOMBIE)
         await client.enqueue(echo.bind("a"))
+        assert len(await client.find()) == 1
+
+
+async def test_beside_a_crowd_a_starved_writer_never_takes_the_lock(sqlite_url, monkeypatch):
+    async with actors.open_client(sqlite_url) as client:
+        statements = []
+        client._store.driver._writer._connection.set_trace_callback(statements.append)
+        monkeypatch.setattr(stand_in.StarvationWatch, "check", starve)
+        monkeypatch.setattr(stand_in, "_CROWD", 1)
+        monkeypatch.setattr(writer, "_RUN_SECONDS", -1)
+        await client.enqueue(echo.bind("a"))
+        assert "BEGIN IMMEDIATE" not in statements
         assert len(await client.find()) == 1

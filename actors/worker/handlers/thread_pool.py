@@ -10,7 +10,7 @@ import contextlib
 import logging
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from typing import Generic, TypeVar
 
@@ -22,6 +22,26 @@ Result = TypeVar("Result")
 logger = logging.getLogger("actors")
 
 _IDLE_SECONDS = 10.0
+
+# All the pools of a process compete for one GIL, so these two are not any one pool's.
+growth_listeners: set[Callable[[], None]] = set()
+"""Every new thread calls these before it takes a job."""
+_threads: set[int] = set()
+
+
+@contextlib.contextmanager
+def _counted() -> Iterator[None]:
+    _threads.add(threading.get_ident())
+    try:
+        for listener in list(growth_listeners):
+            listener()
+        yield
+    finally:
+        _threads.remove(threading.get_ident())
+
+
+def count_threads() -> int:
+    return len(_threads)
 
 
 class ThreadPool(Generic[Job, Result]):
@@ -82,7 +102,7 @@ class ThreadPool(Generic[Job, Result]):
     def _serve(self) -> None:
         idle = threading.Lock()
         idle.acquire()
-        with self._open_thread() as run:
+        with _counted(), self._open_thread() as run:
             while True:
                 self._helper_on_its_way = False
                 self._hand_back()  # For a thread that has blocked since it finished these.

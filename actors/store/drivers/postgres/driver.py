@@ -42,6 +42,7 @@ class PostgresDriver:
         self.commits = 0
         self.pool = Pool(conninfo, location, self._dialect)
         self.announcer = Announcer(self.pool)
+        self.connect_elsewhere = functools.partial(_connect_blocking, conninfo, location, schema)
 
     async def transact(self, work: Work, *, write: bool, timeout: float) -> Committed:
         pipeline = await self.pool.take(timeout)
@@ -195,6 +196,11 @@ class _BlockingConnection:
             if pipeline := self._pipeline:
                 self._pipeline = None
                 pipeline.close()
+
+
+def _connect_blocking(conninfo: str, location: str, schema: str | None) -> Transact:
+    dialect = Postgres(schema)
+    return _BlockingConnection(Pool(conninfo, location, dialect), dialect, location).transact
 
 
 @asynccontextmanager

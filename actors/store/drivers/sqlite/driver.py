@@ -1,6 +1,7 @@
 """The driver for one SQLite file that many processes may share."""
 
 import contextlib
+import functools
 import sqlite3
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
@@ -15,7 +16,7 @@ from actors.store.drivers.driver import Committed, Transact, Work
 from actors.store.drivers.sqlite.connection import DIALECT
 from actors.store.drivers.sqlite.guard import Guard
 from actors.store.drivers.sqlite.thread import ConnectionThread, open_thread
-from actors.store.drivers.sqlite.writer import Writer, make_durable
+from actors.store.drivers.sqlite.writer import Writer, connect_blocking, make_durable
 from actors.store.drivers.threads import repeat_in_thread
 from actors.store.retry import CALLERS_PATIENCE, Patience
 from actors.store.schema import migrate
@@ -34,6 +35,7 @@ class SqliteDriver:
         self.clock = Clock()
         self.location = location
         self.identity = guard.path
+        self.connect_elsewhere = functools.partial(connect_blocking, guard.path)
         self._guard = guard
         self._writing = writing
         self._reading = reading

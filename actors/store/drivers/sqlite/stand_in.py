@@ -6,23 +6,25 @@ minutes, against every other process. Operations are plain data in and out. So a
 finds itself starved is rolled back and sent here, where it has an interpreter to itself.
 """
 
-import contextlib
 import io
 import pickle
 import sqlite3
 import subprocess
-import sys
+import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from actors.forking import keep_from_children
 from actors.model.errors import StoreAway, StoreError
 from actors.store.drivers.driver import Committed, Work
+from actors.store.drivers.subprocesses import end_process, start_python
 
 # A transaction is starved once it has waited this long while other threads computed.
 _STARVED_SECONDS = 0.25
 _ROWS_BETWEEN_CHECKS = 16
+# Beside fewer threads, a transaction that finds itself starved gives the lock back soon enough.
+_CROWD = 32
+_TRIAL_TURNS, _TRIAL_SECONDS = 4, 0.00005
 # Starting it takes a while, so it stays in use for this long after the last sign of starvation.
 _STAYS_SECONDS = 10.0
 _LATE_SECONDS = 0.02
@@ -30,10 +32,8 @@ _LATE_SECONDS = 0.02
 _DIED = "the process that was writing for this one died"
 
 _PROGRAM = """
-import pickle, sys
-sys.path[:], location = pickle.load(sys.stdin.buffer)
 from actors.store.drivers.sqlite.writer import serve_as_stand_in
-serve_as_stand_in(location)
+serve_as_stand_in(argument)
 """
 
 
@@ -41,27 +41,42 @@ class Starved(Exception):
     pass
 
 
-def fetch_unless_starved() -> Callable[[sqlite3.Cursor], Sequence[Any]]:
-    """A `fetchall` for one transaction, which raises `Starved` rather than let it drag on."""
-    began, own_before, all_before = time.monotonic(), time.thread_time(), time.process_time()
-    check_at = began + _STARVED_SECONDS
+class StarvationWatch:
+    """Raises `Starved` rather than let one transaction drag on."""
 
-    def fetch(cursor: sqlite3.Cursor) -> Sequence[Any]:
-        nonlocal check_at
+    def __init__(self) -> None:
+        self._began = time.monotonic()
+        self._own_before, self._all_before = time.thread_time(), time.process_time()
+        self._check_at = self._began + _STARVED_SECONDS
+
+    def check(self) -> None:
+        if (now := time.monotonic()) > self._check_at:
+            own = time.thread_time() - self._own_before
+            others = time.process_time() - self._all_before - own
+            waited = now - self._began - own
+            if waited > _STARVED_SECONDS and others > max(own, _STARVED_SECONDS / 4):
+                raise Starved
+            self._check_at = now + _STARVED_SECONDS / 4
+
+    def try_the_gil(self) -> None:
+        """Find out before taking the write lock: even to give that back takes a dozen turns."""
+        if threading.active_count() >= _CROWD:
+            for _ in range(_TRIAL_TURNS):
+                time.sleep(_TRIAL_SECONDS)  # After a mere system call, we often keep the GIL.
+                self.check()
+
+    def fetch(self, cursor: sqlite3.Cursor) -> Sequence[Any]:
+        """`fetchall`, with checks."""
         rows: list[Any] = []
         while True:
             rows += (some := cursor.fetchmany(_ROWS_BETWEEN_CHECKS))
-            if (now := time.monotonic()) > check_at:
-                own = time.thread_time() - own_before
-                others = time.process_time() - all_before - own
-                if now - began - own > _STARVED_SECONDS and others > max(own, _STARVED_SECONDS / 4):
-                    cursor.close()
-                    raise Starved
-                check_at = now + _STARVED_SECONDS / 4
+            try:
+                self.check()
+            except Starved:
+                cursor.close()
+                raise
             if len(some) < _ROWS_BETWEEN_CHECKS:
                 return rows
-
-    return fetch
 
 
 class _PlainPickler(pickle.Pickler):
@@ -95,15 +110,8 @@ class StandIn:
         self._needed_until = time.monotonic() + _STAYS_SECONDS
         if self._process is None:
             try:
-                self._process = subprocess.Popen(
-                    [sys.executable, "-P", "-c", _PROGRAM],
-                    stdin=subprocess.PIPE,
-                    stdout=subprocess.PIPE,
-                    start_new_session=True,  # Signals are for its parent, whose end is its own.
-                )
-                assert self._process.stdin
-                keep_from_children(self._process.stdin)
-                self._ask(pickle.dumps((sys.path, self._location)))
+                self._process = start_python(_PROGRAM, self._location)
+                self._read_reply()
             except (OSError, EOFError, pickle.UnpicklingError):
                 self.can_start = False
                 self.close()
@@ -133,13 +141,14 @@ class StandIn:
     def close(self) -> None:
         if process := self._process:
             self._process = None
-            # It has no transaction open between requests.
-            process.kill()
-            with contextlib.suppress(OSError), process:
-                pass
+            end_process(process)  # It has no transaction open between requests.
 
     def _ask(self, request: bytes) -> Any:
-        assert self._process and self._process.stdin and self._process.stdout
+        assert self._process and self._process.stdin
         self._process.stdin.write(request)
         self._process.stdin.flush()
+        return self._read_reply()
+
+    def _read_reply(self) -> Any:
+        assert self._process and self._process.stdout
         return pickle.load(self._process.stdout)

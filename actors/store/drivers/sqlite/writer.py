@@ -9,16 +9,18 @@ import time
 import traceback
 
 from actors.model.errors import ActorsError, StoreAway, StoreError
-from actors.store.drivers.driver import Committed, Work
-from actors.store.drivers.sqlite.connection import explain
+from actors.store.drivers.driver import Committed, Transact, Work
+from actors.store.drivers.sqlite.connection import Fetch, explain
 from actors.store.drivers.sqlite.forks import Connection
 from actors.store.drivers.sqlite.guard import Guard
-from actors.store.drivers.sqlite.stand_in import StandIn, Starved, fetch_unless_starved
+from actors.store.drivers.sqlite.stand_in import StandIn, StarvationWatch, Starved
 
 # A wait for the lock cannot be interrupted, so each is short and the store tries again.
 BUSY_SECONDS = 0.1
 # Under the 1,000 pages at which other programs' connections checkpoint by default.
 _WAL_BYTES = 3_500_000
+# Writes that follow each other this closely show that the GIL is easy to get.
+_RUN_SECONDS = 0.05
 
 
 def make_durable(connection: sqlite3.Connection) -> None:
@@ -48,6 +50,7 @@ class Writer:
         self._lock = connection.lock
         self._closed = False
         self._stand_in = StandIn(guard.path)
+        self._wrote_here_at = 0.0
         self._checkpoint_at = _WAL_BYTES
 
     def write(self, work: Work) -> Committed:
@@ -86,19 +89,27 @@ class Writer:
 
     def _write_here_or_apart(self, work: Work) -> tuple[Committed, bool]:
         if not self._stand_in.is_needed:
-            self._stand_in.close()
             try:
-                return self._write_here(work, unless_starved=self._stand_in.can_start)
+                written = self._write_here(work, unless_starved=self._stand_in.can_start)
             except Starved:
                 if not self._stand_in.start():
                     return self._write_here(work, unless_starved=False)
+            else:
+                self._stand_in.close()
+                return written
         self._guard.check(self._connection)
         return self._stand_in.write(work)
 
     def _write_here(self, work: Work, *, unless_starved: bool) -> tuple[Committed, bool]:
         changes = self._connection.total_changes
-        fetch = fetch_unless_starved() if unless_starved else sqlite3.Cursor.fetchall
+        fetch: Fetch = sqlite3.Cursor.fetchall
+        if unless_starved:
+            watch = StarvationWatch()
+            fetch = watch.fetch
+            if time.monotonic() > self._wrote_here_at + _RUN_SECONDS:
+                watch.try_the_gil()
         committed = self._guard.write(self._connection, work, fetch)
+        self._wrote_here_at = time.monotonic()
         if changed := self._connection.total_changes != changes:
             # The commit stands whatever becomes of this, and the next one tries again.
             with contextlib.suppress(sqlite3.Error, OSError, StoreError):
@@ -130,6 +141,21 @@ class Writer:
             self._checkpoint_at = size + _WAL_BYTES
 
 
+def _open_in_child(path: str) -> Writer:
+    guard = Guard(path, create=False)
+    # Its writes come seldom, so each waits longer for the lock.
+    connection = Connection(guard.uri, uri=True, isolation_level=None, timeout=1.0)
+    return Writer(guard, path, connection)
+
+
+def connect_blocking(path: str) -> Transact:
+    try:
+        writer = _open_in_child(path)
+    except sqlite3.Error as error:
+        raise explain(error, path) from None
+    return lambda work, timeout: writer.write(work)
+
+
 def serve_as_stand_in(path: str) -> None:
     """The other end of `StandIn`. It commits each request, until its parent is gone."""
 
@@ -137,10 +163,7 @@ def serve_as_stand_in(path: str) -> None:
         sys.stdout.buffer.write(pickle.dumps((message, time.monotonic())))
         sys.stdout.buffer.flush()
 
-    guard = Guard(path, create=False)
-    # Its requests come seldom, so each waits longer for the lock.
-    connection = Connection(guard.uri, uri=True, isolation_level=None, timeout=1.0)
-    writer = Writer(guard, path, connection)
+    writer = _open_in_child(path)
     with contextlib.suppress(EOFError, BrokenPipeError, pickle.UnpicklingError):
         reply("ready")
         while True:

@@ -1,0 +1,103 @@
+"""A worker whose heartbeat never gets a turn, as beside hundreds of threads that compute."""
+
+import signal
+import sys
+import threading
+
+import psutil
+import pytest
+
+import actors
+from actors.worker import heartbeat
+from actors.worker.heartbeat import Heartbeat
+from tests.support.connections import sql
+from tests.support.processes import Processes
+from tests.support.waiting import idle, result, until
+
+CROWD, LEASE = 8, 0.5
+
+
+@actors.task
+def wait_for_ever() -> None:
+    threading.Event().wait()
+
+
+@actors.task
+def plain() -> None:
+    pass
+
+
+def skip_beat(self, transact):
+    return 0.1
+
+
+async def serve_without_heartbeat(url):
+    Heartbeat._beat = skip_beat
+    async with actors.open_client(url) as client:
+        await actors.serve_worker(client, [wait_for_ever], lease=LEASE)
+
+
+def has_outlived_its_lease(url):
+    return sql(url, "SELECT 1 FROM actors_workers WHERE heartbeat_at > started_at + 2 * lease")
+
+
+@pytest.fixture
+def new_children():
+    others = set(psutil.Process().children())
+    return lambda: set(psutil.Process().children()) - others
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it has no SIGSTOP")
+@pytest.mark.parametrize("fate", ["SIGSTOP", "SIGKILL"])
+async def test_it_keeps_its_lease_until_it_is_frozen_or_dead(client, url, fate):
+    job, *_ = await client.enqueue_many([wait_for_ever.bind()] * CROWD)
+    with Processes() as processes:
+        worker = psutil.Process(processes.run(serve_without_heartbeat, url).pid)
+        await until(lambda: has_outlived_its_lease(url))
+        [pacemaker] = worker.children()
+        assert url not in " ".join(pacemaker.cmdline())
+        worker.send_signal(getattr(signal, fate))
+
+        async def is_rescued():
+            return (await job.info()).crashes
+
+        async with actors.open_worker(client, [plain], lease=LEASE):
+            await until(is_rescued)
+    await until(lambda: has_ended(pacemaker))
+
+
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+async def test_the_pacemaker_starts_for_a_crowd_and_ends_with_its_worker(client, url, new_children):
+    everyone = threading.Barrier(CROWD)
+
+    @actors.task
+    def gather() -> None:
+        everyone.wait()
+
+    async with actors.open_worker(client, [plain, gather], lease=LEASE):
+        await client.enqueue_many([gather.bind()] * CROWD)
+        await idle(client)
+        assert len(new_children()) == 1
+    assert not new_children()
+    assert "actors-pulse" not in [thread.name for thread in threading.enumerate()]
+
+
+async def test_a_worker_with_few_threads_starts_no_process(client, url, new_children):
+    async with actors.open_worker(client, [plain]):
+        await result(await client.enqueue(plain.bind()))
+        assert not new_children()
+
+
+async def test_a_loop_that_is_taken_for_dead_gets_no_pulse(client, monkeypatch):
+    monkeypatch.setattr(Heartbeat, "_beat", skip_beat)
+    async with actors.open_worker(client, [plain], lease=LEASE) as worker:
+        beat = Heartbeat(worker._runtime.lease, worker._runtime.settings, dict)
+        assert await until(beat._worker_if_late) == worker.id
+        monkeypatch.setattr(heartbeat, "LONGEST_STALL", 0)
+        assert beat._worker_if_late() is None
