@@ -12,6 +12,7 @@ from actors.model.errors import (
     DuplicateJob,
     JobCancelled,
     JobFailed,
+    JobLost,
     JobNotFound,
     PayloadError,
     QueueFull,
@@ -21,7 +22,7 @@ from actors.model.limiter import HoldReason
 from actors.model.policy import Breaker, QueuePolicy, Retention, Retry, TaskPolicy
 from actors.model.pressure import PressureSource
 from actors.model.rates import Rate
-from actors.model.records import ErrorInfo, Event, EventKind, JobInfo, Progress
+from actors.model.records import ErrorInfo, Event, EventKind, JobInfo, Progress, StepInfo
 from actors.model.snapshot import (
     ActiveJob,
     ActorInfo,
@@ -32,6 +33,7 @@ from actors.model.snapshot import (
     WorkerInfo,
 )
 from actors.model.states import State
+from actors.model.steps import StepKind
 from actors.model.validation import MAX_PAYLOAD_BYTES, printable
 from actors.store.drivers.urls import sqlite_path
 from actors.tasks.call import Call
@@ -42,6 +44,7 @@ from actors.worker.handlers.children import Child, Children
 from actors.worker.handlers.context import JobContext, current_job
 from actors.worker.settings import Middleware, WorkerOptions
 from actors.worker.worker import Worker, open_worker, serve_worker
+from actors.worker.workflows.suspension import Suspended
 
 __all__ = [
     "MAX_PAYLOAD_BYTES",
@@ -68,6 +71,7 @@ __all__ = [
     "JobContext",
     "JobFailed",
     "JobInfo",
+    "JobLost",
     "JobNotFound",
     "LaneCounts",
     "Middleware",
@@ -85,7 +89,10 @@ __all__ = [
     "Snapshot",
     "Snooze",
     "State",
+    "StepInfo",
+    "StepKind",
     "StoreError",
+    "Suspended",
     "Task",
     "TaskPolicy",
     "Worker",

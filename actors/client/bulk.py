@@ -6,8 +6,11 @@ from collections.abc import Callable
 from actors.client.link import Link
 from actors.model.states import FAILED, FINISHED, State
 from actors.model.validation import MAX_ID
-from actors.store.jobs import cancel_and_replay, find, prune
+from actors.store.jobs import find, prune
+from actors.store.jobs.cancel import cancel_listed
 from actors.store.jobs.find import Filter
+from actors.store.jobs.replay import find_ties
+from actors.store.jobs.replay import replay as replay_jobs
 from actors.store.sql.operation import chunks
 
 OnProgress = Callable[[int], object]
@@ -25,7 +28,7 @@ async def cancel(
     ids = await _list(link, match._replace(undecided=True), frozenset(State) - FINISHED)
     done = 0
     for batch in chunks(ids, _BATCH):
-        reached, stopping = await link.write(cancel_and_replay.cancel_listed, batch, match.state)
+        reached, stopping = await link.write(cancel_listed, batch, match.state)
         done += reached
         if on_stopping:
             for job_id in stopping:
@@ -38,7 +41,7 @@ async def cancel(
 async def replay(link: Link, match: Filter, on_progress: OnProgress | None) -> int:
     done = 0
     for batch in chunks(await _replay_order(link, await _list(link, match, FAILED)), _BATCH):
-        done += list((await link.write(cancel_and_replay.replay, batch)).values()).count(True)
+        done += list((await link.write(replay_jobs, batch)).values()).count(True)
         if on_progress:
             on_progress(done)
     return done
@@ -71,7 +74,7 @@ async def _replay_order(link: Link, ids: list[int]) -> list[int]:
     keys: dict[int, tuple[str, ...]] = {}
     edges: list[tuple[int, int]] = []
     for batch in chunks(ids):
-        their_keys, their_edges = await link.read(cancel_and_replay.find_ties, batch)
+        their_keys, their_edges = await link.read(find_ties, batch)
         keys |= their_keys
         edges += their_edges
     newest = {keys[job]: job for job in sorted(keys)}

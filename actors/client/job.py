@@ -1,19 +1,22 @@
 """Handles for stored jobs."""
 
+import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from actors.client import bulk
 from actors.client.results import not_found, result_of
 from actors.client.watches import Watch
 from actors.model import validation
-from actors.model.errors import ActorsError
+from actors.model.errors import ActorsError, ConfigError
 from actors.model.records import JobInfo
 from actors.model.validation import Duration
-from actors.store.jobs import cancel_and_replay, find
+from actors.store.jobs import cancel, find, replay
+from actors.store.jobs.cancel import Report
+from actors.store.jobs.replay_scope import Replay
 from actors.store.sql.operation import Operation
-from actors.store.transaction import Transaction
+from actors.store.workflows import signals
 from actors.tasks.task import AnyTask
 
 if TYPE_CHECKING:
@@ -58,21 +61,46 @@ class Job(Generic[R_co]):
 
     async def cancel(self) -> bool:
         """Cancel the job and its descendants. False if its end was already decided."""
-        return await self._steer(cancel_and_replay.cancel)
+        return await self._steer(cancel.cancel)
 
-    async def replay(self) -> bool:
-        """Run a dead or cancelled job again. False if it is in any other state."""
-        return await self._steer(cancel_and_replay.replay)
+    async def replay(self, *, from_start: bool = False, only_failed: bool = False) -> bool:
+        """Run a dead or cancelled job again. False if it is in any other state.
+
+        It keeps its stored steps, unless `from_start`. With `only_failed`, it also keeps those
+        of its spawned children that completed.
+        """
+        if validation.flag("from_start", from_start) & validation.flag("only_failed", only_failed):
+            raise ConfigError("give from_start or only_failed, not both")
+        how = Replay.ONLY_FAILED if only_failed else Replay.PLAIN
+        return await self._steer(replay.replay, Replay.FROM_START if from_start else how)
+
+    async def signal(
+        self, name: str, value: Any = None, unique_key: str | None = None, connection: Any = None
+    ) -> bool:
+        """Send a value for the job to `receive`. With `connection`, do so in its open transaction.
+
+        False if the job has ended, or has been sent this `unique_key` before.
+        """
+        name = validation.name("name", name)
+        if unique_key is not None:
+            unique_key = validation.name("unique_key", unique_key, validation.MAX_KEY_BYTES)
+        text = self._client._codec.write_untyped(value, f"the value of signal {name!r}")
+        link, one = self._client._link, [signals.Signal(self.id, name, unique_key, text)]
+        if connection is None:
+            [sent] = await link.write_joined(signals.send, one, len(text))
+        else:
+            [sent] = await link.run_on(connection, functools.partial(signals.send, signals=one))
+        if sent is None:
+            raise not_found(self.id)
+        return sent
 
     async def purge(self) -> bool:
         """Delete the job and its descendants. False if they are unfinished or still needed."""
         await self.info()
         return await bulk.purge_ids(self._client._link, [self.id]) > 0
 
-    async def _steer(
-        self, operation: Callable[[Transaction, Sequence[int]], Operation[cancel_and_replay.Report]]
-    ) -> bool:
-        report = await self._client._link.write(operation, [self.id])
+    async def _steer(self, operation: Callable[..., Operation[Report]], *args: Any) -> bool:
+        report = await self._client._link.write(operation, [self.id], *args)
         changed = report.get(self.id, not_found(self.id))
         if isinstance(changed, ActorsError):
             raise changed

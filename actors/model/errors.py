@@ -19,6 +19,10 @@ class JobNotFound(ActorsError, LookupError):
     """No job has this id: it never existed, or it was pruned or purged."""
 
 
+class JobLost(ActorsError):
+    """The job is no longer this attempt's: it has been handed to another, or has ended."""
+
+
 class DuplicateJob(ActorsError):
     """The job's unique key is held by another job."""
 

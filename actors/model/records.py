@@ -1,11 +1,12 @@
 """What users read about jobs: their details, errors and events."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from enum import StrEnum
 from typing import Any, overload
 
 from actors.model.states import State
+from actors.model.steps import StepKind
 
 
 @overload
@@ -39,6 +40,19 @@ class Progress:
 
 
 @dataclass(frozen=True, slots=True)
+class StepInfo:
+    """A stored step, sleep, receive or call of a workflow."""
+
+    name: str
+    kind: StepKind
+    at: datetime
+    """When it was first stored: as a step returned, or as a wait began."""
+    due_at: datetime | None = None
+    """The end of a sleep, or the timeout of a receive."""
+    ended_at: datetime | None = None
+
+
+@dataclass(frozen=True, slots=True)
 class JobInfo:
     """A job as it was stored when it was read. `arguments` and `result` are plain JSON data."""
 
@@ -61,6 +75,7 @@ class JobInfo:
     run_at: datetime
     started_at: datetime | None
     finished_at: datetime | None
+    steps: list[StepInfo] = field(default_factory=list)
 
 
 class EventKind(StrEnum):

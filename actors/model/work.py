@@ -9,6 +9,7 @@ from typing import NamedTuple
 from actors.model.history import Failure
 from actors.model.limiter import Scope
 from actors.model.records import Progress
+from actors.model.steps import StepKey
 
 BATCH_BYTES = 16 * 2**20
 """The most payload that one statement should carry, to or from the database."""
@@ -98,6 +99,7 @@ class Ending(Enum):
     ABORTED = auto()  # The abort step returned.
     FAILED = auto()
     SNOOZED = auto()
+    SUSPENDED = auto()  # A workflow has nothing to do but wait.
     RELEASED = auto()  # Stopped by a shutdown or a cancel, through no fault of its own.
     CRASHED = auto()  # The child process that ran it died.
     ABANDONED = auto()  # Its thread runs on, so nothing is written and its lease must run out.
@@ -127,6 +129,8 @@ class Outcome(NamedTuple):
     unhealthy: bool = False  # Counts against the breaker.
     pause: Pause | None = None
     spawn: Spawn | None = None
+    steps: tuple[StepKey, ...] = ()  # The waits of a suspension, or the calls behind a failure.
+    may_be_locked: bool = False  # The handler has used `complete_on`.
 
     def size(self) -> int:
         """The bytes of payload that storing it sends."""
@@ -135,6 +139,7 @@ class Outcome(NamedTuple):
         return len(self.result or "") + sum(len(child.arguments) for child in self.spawn.children)
 
     @property
-    def needs_limiters(self) -> bool:
-        """Whether a breaker, a retry budget or a pause has to hear of it."""
-        return self.failure is not None or self.claim.origin.probe
+    def needs_locks(self) -> bool:
+        """Whether storing it takes a lock that others may hold: a limit's, a tree's or its own."""
+        claim = self.claim
+        return bool(self.failure or claim.origin.probe or claim.root_id or self.may_be_locked)

@@ -198,17 +198,16 @@ def _tokens(worker_id: int) -> range:
 
 
 def _load_running(
-    transitions: Transitions, tokens: range, *, wait: bool = True
+    transitions: Transitions, tokens: range, *, but: Collection[int] = (), wait: bool = True
 ) -> Operation[list[JobRow]]:
-    ids = [each for (each,) in (yield _RUNNING, {"low": tokens[0], "high": tokens[-1]})]
-    jobs = yield from transitions.load(ids, wait=wait)
+    rows = yield _RUNNING, {"low": tokens[0], "high": tokens[-1]}
+    jobs = yield from transitions.load([each for (each,) in rows if each not in but], wait=wait)
     # One may have been finished between the two reads.
     return [job for job in jobs if (job.token or 0) in tokens]
 
 
 def _hand_back(tx: Transaction, tokens: range, but: Collection[int]) -> Operation[None]:
     transitions = Transitions(tx)
-    for job in (yield from _load_running(transitions, tokens)):
-        if job.id not in but:
-            put_back(transitions, job)
+    for job in (yield from _load_running(transitions, tokens, but=but)):
+        put_back(transitions, job)
     yield from transitions.conclude()

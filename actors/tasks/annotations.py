@@ -2,8 +2,10 @@
 
 import inspect
 import sys
+import types
 import typing
-from collections.abc import Callable
+import weakref
+from collections.abc import Awaitable, Callable, Coroutine
 from functools import partial
 from typing import Any
 
@@ -16,6 +18,36 @@ if sys.version_info >= (3, 14):
     signature_of = partial(inspect.signature, annotation_format=Format.FORWARDREF)
 else:
     signature_of = inspect.signature
+
+_return_types: weakref.WeakKeyDictionary[types.FunctionType, Any] = weakref.WeakKeyDictionary()
+
+
+def return_type_of(function: Callable[..., Any], owner: str) -> Any:
+    """The type of what calling it gives, once that is awaited. `Any` if it does not say."""
+    while isinstance(function, partial):
+        function = function.func
+    function = getattr(function, "__func__", function)
+    if not isinstance(function, types.FunctionType):
+        return function if isinstance(function, type) else _read_return_type(function, owner)
+    if function not in _return_types:
+        _return_types[function] = _read_return_type(function, owner)
+    return _return_types[function]
+
+
+def _read_return_type(function: Callable[..., Any], owner: str) -> Any:
+    try:
+        written = signature_of(function).return_annotation
+    except ValueError:  # Some built-in functions have no signature.
+        return Any
+    if written is inspect.Signature.empty:
+        return Any
+    # Those of its parameters do not matter, and may name types that only a type checker sees.
+    module = sys.modules.get(getattr(function, "__module__", ""))
+    only_return: Any = types.SimpleNamespace(
+        __annotations__={"return": written}, __globals__=vars(module) if module else {}
+    )
+    kind = annotations_of(only_return, owner)["return"]
+    return typing.get_args(kind)[-1] if typing.get_origin(kind) in (Awaitable, Coroutine) else kind
 
 
 def annotations_of(function: Callable[..., Any], owner: str) -> dict[str, Any]:

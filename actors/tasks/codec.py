@@ -40,6 +40,13 @@ class Codec:
 
     def write(self, value: Any, kind: Any, what: str) -> tuple[str, Any]:
         """The JSON text of `value`, and the equal copy that reading it gives."""
+        text, data = self._write(value, kind, what)
+        copy = self.read(data, kind, what)
+        if change := find_change(value, copy):
+            raise _changed(what, kind, change)
+        return text, copy
+
+    def _write(self, value: Any, kind: Any, what: str) -> tuple[str, Any]:
         try:
             text = _dump(self._converter.unstructure(value, kind))
         except Exception as error:
@@ -48,10 +55,7 @@ class Codec:
         data = json.loads(text)
         if text.count("[") + text.count("{") > MAX_NESTING and _too_deep(data):
             raise PayloadError(f"{what} is nested more than {MAX_NESTING} deep")
-        copy = self.read(data, kind, what)
-        if change := find_change(value, copy):
-            raise _changed(what, kind, change)
-        return text, copy
+        return text, data
 
     def read(self, data: Any, kind: Any, what: str) -> Any:
         try:
@@ -60,17 +64,30 @@ class Codec:
             raise _unfit(what, "cannot be read", kind, error) from None
 
     def write_result(self, value: Any, kind: Any, task: str) -> str:
-        exact = type(value)
-        if (kind is exact or kind is Any) and exact in PLAIN_WRITERS:
-            try:
-                if is_safe(text := PLAIN_WRITERS[exact](value)):
-                    return text
-            except ValueError:  # An integer with more digits than Python prints.
-                pass
-        return self.write(value, kind, f"task {task!r}: the result")[0]
+        return _write_plain(value, kind) or self.write(value, kind, f"task {task!r}: the result")[0]
+
+    def write_and_copy(self, value: Any, kind: Any, what: str) -> tuple[str, Any]:
+        """`write`, with a short cut for plain values."""
+        text = _write_plain(value, kind)
+        return (text, value) if text else self.write(value, kind, what)
+
+    def write_untyped(self, value: Any, what: str) -> str:
+        """For a value whose type only its reader knows, so that nothing can be proved yet."""
+        return self._write(value, Any, what)[0]
 
     def read_result(self, text: str, kind: Any, what: str) -> Any:
         return self.read(load(text, what), kind, what)
+
+
+def _write_plain(value: Any, kind: Any) -> str | None:
+    exact = type(value)
+    if (kind is exact or kind is Any) and exact in PLAIN_WRITERS:
+        try:
+            if is_safe(text := PLAIN_WRITERS[exact](value)):
+                return text
+        except ValueError:  # An integer with more digits than Python prints.
+            pass
+    return None
 
 
 def is_safe(text: str) -> bool:

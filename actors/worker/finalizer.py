@@ -77,9 +77,9 @@ class Finalizer:
     async def _store_without_scheduler(self, batch: list[Outcome]) -> None:
         error = await self._store(batch, retry_on=StoreAway)
         if isinstance(error, Contended):
-            # Outcomes that need a tree's or a limit's lock wait for it aside, so the rest go on.
-            needing_locks = [each for each in batch if each.needs_limiters or each.claim.root_id]
-            rest = [each for each in batch if not (each.needs_limiters or each.claim.root_id)]
+            # Outcomes that need a lock wait for it aside, so the rest go on.
+            needing_locks = [each for each in batch if each.needs_locks]
+            rest = [each for each in batch if not each.needs_locks]
             if needing_locks:
                 self._nursery.start_soon(self._store_together_or_singly, needing_locks)
             if rest:

@@ -160,7 +160,10 @@ class Maintenance:
         if reports := [
             (x.claim, x.progress) for x in attempts if x.progress and not x.has_returned
         ]:
-            await self._write(progress.store, reports)
+            stored = await self._write(progress.store_unless_locked, reports)
+            for attempt in attempts:
+                if attempt.claim.id not in stored and not attempt.has_returned:
+                    self._context.note_progress(attempt)
 
     @enable_ki_protection
     async def _prune(self) -> None:

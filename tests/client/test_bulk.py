@@ -6,7 +6,7 @@ import pytest
 
 import actors
 from actors.client import bulk
-from actors.store.jobs import cancel_and_replay, prune
+from actors.store.jobs import cancel, prune
 from tests.support.effort import metered_client
 from tests.support.stage import ONCE, states
 from tests.support.waiting import idle, reaches, result
@@ -129,7 +129,7 @@ async def test_a_job_that_has_left_the_state_since_it_was_listed_is_spared(clien
     async with stage.worker(client, concurrency=1):
         await stage.starts("x")
         ids = [job.id for job in jobs]
-        assert await client._store.write(cancel_and_replay.cancel_listed, ids, "pending") == (1, [])
+        assert await client._store.write(cancel.cancel_listed, ids, "pending") == (1, [])
         stage.release()
         await idle(client)
     assert await states(*jobs) == ["completed", "cancelled"]

@@ -3,7 +3,6 @@
 import asyncio
 import os
 import threading
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import trio
@@ -87,50 +86,3 @@ async def test_a_virtual_clock_waits_for_a_child(autojump_clock):
         assert await actors.testing.run_job(jobs.pid.bind().options(timeout=1)) != os.getpid()
     with pytest.raises(actors.ConfigError, match=r"await actors\.testing\.run_job"):
         actors.testing.blocking.run_job(jobs.pid.bind())
-
-
-class Suspend(BaseException):
-    pass
-
-
-async def scaled_id(attempt, factor):
-    await trio.lowlevel.checkpoint()
-    if not factor:
-        raise Suspend(attempt.claim.id)
-    return attempt.claim.id * factor
-
-
-async def ask_by_awaiting(job) -> list[int]:
-    with pytest.raises(Suspend):
-        await job._in_worker(scaled_id, 0)
-    return [await job._in_worker(scaled_id, factor) for factor in (2, 3)]
-
-
-def ask_from_threads() -> list[int]:
-    job = actors.blocking.current_job()
-    with pytest.raises(Suspend):
-        job._in_worker(scaled_id, 0)
-    with ThreadPoolExecutor(2) as threads:
-        return list(threads.map(job._in_worker, [scaled_id] * 2, (2, 3)))
-
-
-async def ask_on_trio() -> list[int]:
-    return await ask_by_awaiting(actors.current_job())
-
-
-async def ask_on_asyncio() -> list[int]:
-    return await ask_by_awaiting(actors.aio.current_job())
-
-
-@pytest.mark.parametrize(
-    ("handler", "runs_in"),
-    [
-        (ask_on_trio, None),
-        (ask_on_asyncio, "asyncio"),
-        (ask_from_threads, None),
-        (ask_from_threads, "process"),
-    ],
-)
-async def test_every_place_can_run_a_function_in_the_worker(handler, runs_in):
-    task = actors.task(handler, name="ask", runs_in=runs_in, retry=jobs.ONCE)
-    assert await actors.testing.run_job(task.bind()) == [2, 3]

@@ -16,7 +16,7 @@ from actors.model.work import Ending, Entry, NewJob, Outcome, Placement, Spawn
 from actors.store import workers
 from actors.store.claim.fairness import Fairness
 from actors.store.claim.request import Plan
-from actors.store.jobs import cancel_and_replay, prune, timers
+from actors.store.jobs import cancel, prune, replay, timers
 from actors.store.jobs.enqueue import enqueue
 from actors.store.jobs.finish import finish
 from tests.support import invariants
@@ -122,10 +122,10 @@ class Actor:
         await self.register()
 
     async def cancel(self):
-        await self.store.write(cancel_and_replay.cancel, self.some_ids(2))
+        await self.store.write(cancel.cancel, self.some_ids(2))
 
     async def replay(self):
-        await self.store.write(cancel_and_replay.replay, self.some_ids(6))
+        await self.store.write(replay.replay, self.some_ids(6))
 
     async def fire(self):
         for chore in timers.CHORES:

@@ -33,6 +33,7 @@ class Holder(NamedTuple):
     parent_id: int | None
     final_state: str | None
     expires_at: float | None
+    has_steps: bool
 
 
 class Start(NamedTuple):

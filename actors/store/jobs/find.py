@@ -5,13 +5,14 @@ from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 from actors.model import history
-from actors.model.records import JobInfo, moment
+from actors.model.records import JobInfo, StepInfo, moment
 from actors.model.states import FINISHED, Phase, State
 from actors.model.work import BATCH_BYTES
 from actors.store.schema.indexes import PARKED
 from actors.store.schema.stored_json import read_progress
-from actors.store.sql.operation import Operation, count_fitting, reads_clock_itself
+from actors.store.sql.operation import Operation, count_fitting, reads_clock_itself, together
 from actors.store.transaction import STATES, Transaction
+from actors.store.workflows import steps
 
 _INFO = """
     SELECT id, task, queue, key, unique_key, rank, {arguments}, state, phase, failures, crashes,
@@ -102,8 +103,7 @@ def find_page(
         return [], False
     sizes = dict((yield _INFO_SIZES, {"ids": ids}))
     count = count_fitting((sizes[each] for each in ids), BATCH_BYTES)
-    infos = [_info(*row) for row in (yield _INFO, {"ids": ids[:count]})]
-    return infos, count < len(ids) or len(ids) == limit
+    return (yield from _read_infos(ids[:count])), count < len(ids) or len(ids) == limit
 
 
 @reads_clock_itself
@@ -113,14 +113,22 @@ def describe(tx: Transaction, ids: Sequence[int]) -> Operation[list[JobInfo]]:
     infos: list[JobInfo] = []
     while ids:
         count = count_fitting((sizes.get(each, 0) for each in ids), BATCH_BYTES)
-        infos += [_info(*row) for row in (yield _INFO, {"ids": ids[:count]})]
+        infos += yield from _read_infos(ids[:count])
         ids = ids[count:]
     return infos
 
 
-def _info(*row: Any) -> JobInfo:
+def _read_infos(ids: Sequence[int]) -> Operation[list[JobInfo]]:
+    def read_rows() -> Operation[Any]:
+        return (yield _INFO, {"ids": ids})
+
+    rows, steps_of = yield from together(read_rows(), steps.describe(ids))
+    return [_info(row, steps_of[row[0]]) for row in rows]
+
+
+def _info(row: Sequence[Any], its_steps: list[StepInfo]) -> JobInfo:
     (job, task, queue, key, unique_key, rank, arguments, state, phase, failures, crashes) = row[:11]
-    parent_id, report, result, errors, *times = row[11:]
+    parent_id, report, result, errors, created_at, run_at, started_at, finished_at = row[11:]
     # Failures are counted as they happen; an attempt that runs or has returned is one more.
     attempts = failures + (state in (State.RUNNING, State.COMPLETED))
     return JobInfo(
@@ -133,13 +141,17 @@ def _info(*row: Any) -> JobInfo:
         _json(arguments, {}),
         State(state),
         Phase(phase).name.lower(),
-        max(attempts, int(phase != Phase.RUN)),
+        max(attempts, int(phase != Phase.RUN or bool(its_steps))),
         crashes,
         parent_id,
         read_progress(report),
         _json(result, None),
         history.read(errors),
-        *map(moment, times),
+        moment(created_at),
+        moment(run_at),
+        moment(started_at),
+        moment(finished_at),
+        its_steps,
     )
 
 

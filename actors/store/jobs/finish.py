@@ -14,20 +14,25 @@ from actors.model.history import Failure
 from actors.model.limiter import Limiter, Scope
 from actors.model.records import EventKind
 from actors.model.states import CRASH_LIMIT, Phase, State
-from actors.model.work import DuplicateId, Ending, NewJob, Outcome
+from actors.model.steps import StepState
+from actors.model.work import DuplicateId, Ending, NewJob, Outcome, Spawn
 from actors.store.jobs import progress
-from actors.store.jobs.enqueue import enqueue
-from actors.store.jobs.entries import Family
+from actors.store.jobs.children import can_be_refused, enqueue_children
 from actors.store.jobs.transitions import EndedChild, JobRow, Transitions
 from actors.store.limits import Limiters
 from actors.store.sql.operation import Operation, reads_clock_itself
 from actors.store.sql.rows import Rows
 from actors.store.transaction import Transaction
 from actors.store.wakeups import Topic
+from actors.store.workflows import completion, steps, waits
 
 _COMPLETE = """
     UPDATE actors_jobs SET state = 'completed', token = NULL, finished_at = {now}, result = r.result
-    FROM {rows} WHERE actors_jobs.id = {one}r.id{end} AND actors_jobs.token = r.token"""
+    FROM {rows} WHERE actors_jobs.id = {one}r.id{end} AND actors_jobs.token = r.token
+        AND coalesce(children_left, 0) = 0"""
+_UNFINISHED_CHILDREN = """
+    SELECT id FROM actors_jobs INDEXED BY actors_children
+    WHERE parent_id IN :ids AND finished_at IS NULL"""
 
 _REPLACED = Failure("Replaced", "a newer call took over its unique key")
 _BUDGET_SPENT = "the retry budget is spent, so this failure is not retried"
@@ -41,17 +46,22 @@ def finish(tx: Transaction, outcomes: Sequence[Outcome]) -> Operation[int]:
     if for_limiters := [each for each in outcomes if each.failure or each.claim.origin.probe]:
         yield from _lock_limiters(limiters, for_limiters)
     transitions.lock_roots({root for each in outcomes if (root := each.claim.root_id)})
+    if on_connections := [each.claim.id for each in outcomes if each.may_be_locked]:
+        yield from completion.refuse_to_wait_for(tx, on_connections)
     if reports := [(each.claim, each.progress) for each in outcomes if each.progress]:
         yield from progress.store(tx, reports)
 
     returned = [each for each in outcomes if each.ending is Ending.COMPLETED]
-    completed = (yield from _complete(transitions, returned)) if returned else []
-    for each in completed if for_limiters else ():
+    # Most of those that used `complete_on` are completed already, which would be a surprise.
+    plain = [each for each in returned if not each.may_be_locked] if on_connections else returned
+    completed = (yield from _complete(transitions, plain)) if plain else []
+    for each in [*completed, *(x for x in returned if x.may_be_locked)] if for_limiters else ():
         if each.claim.origin.probe:
             _tell_breakers(limiters, each, healthy=True)
     applied = len(completed)
-    if len(returned) < len(outcomes):
-        others = [each for each in outcomes if each.ending is not Ending.COMPLETED]
+    if len(completed) < len(outcomes):
+        done = {each.claim for each in completed}
+        others = [each for each in outcomes if each.claim not in done]
         applied += yield from _finish_others(transitions, limiters, others)
 
     yield from transitions.conclude()
@@ -72,7 +82,7 @@ def _lock_limiters(limiters: Limiters, outcomes: list[Outcome]) -> Operation[Non
 
 
 def _complete(transitions: Transitions, outcomes: list[Outcome]) -> Operation[list[Outcome]]:
-    """Returns those whose attempts still held their jobs."""
+    """Returns those whose attempts still held their jobs, and had no child left running."""
     tx, claims = transitions.tx, [each.claim for each in outcomes]
     rows = Rows(
         len(claims),
@@ -117,11 +127,17 @@ def _finish_others(
         else:
             _record_other_ending(transitions, limiters, job, outcome)
     parents = [
-        (job, outcome.spawn.children)
+        (job, outcome.spawn.children if outcome.spawn else [])
         for job, outcome in current
-        if outcome.spawn and job.state == State.WAITING
+        if job.state == State.WAITING and not job.final_state
     ]
     yield from _spawn(transitions, parents)
+    if suspending := [
+        (job, outcome.steps)
+        for job, outcome in current
+        if outcome.ending is Ending.SUSPENDED and job.state == State.RUNNING
+    ]:
+        yield from waits.suspend(transitions, suspending)
     return len(current)
 
 
@@ -151,6 +167,7 @@ def _record_failure(
     # Cleaning up after a job must not depend on how well its task is doing.
     budgets = [] if job.phase == Phase.ABORT else own
     if outcome.delay is None:
+        steps.set_state(tx, job.id, outcome.steps, StepState.FATAL)
         transitions.fail(job, State.DEAD)
     elif budgets and not all(limiter.can_retry() for limiter in budgets):
         reason = Failure("RetryBudgetSpent", f"{_BUDGET_SPENT}: {outcome.failure}")
@@ -167,12 +184,20 @@ def _record_other_ending(
     transitions: Transitions, limiters: Limiters, job: JobRow, outcome: Outcome
 ) -> None:
     if outcome.claim.origin.probe:
-        _tell_breakers(limiters, outcome, healthy=True if outcome.spawn else None)
+        went_well = outcome.ending in (Ending.COMPLETED, Ending.SPAWNED, Ending.SUSPENDED)
+        _tell_breakers(limiters, outcome, healthy=went_well or None)
     if outcome.ending is Ending.ABORTED:
         transitions.carry_out_end(job)
     elif outcome.ending is Ending.CRASHED:
         record_crash(transitions, job, "its process died")
-    elif spawn := outcome.spawn:
+    elif outcome.ending is Ending.SUSPENDED:
+        if job.final_state:
+            transitions.fail(job, State.CANCELLED)
+    elif outcome.ending is Ending.COMPLETED and not job.children_left:
+        job.result = outcome.result
+        transitions.complete(job)
+    elif outcome.ending in (Ending.COMPLETED, Ending.SPAWNED):
+        spawn = outcome.spawn or Spawn([], has_finalize=False, has_abort=False)
         job.result = outcome.result
         job.phase, job.failures, job.crashes = Phase.FINALIZE.value, 0, 0
         job.has_finalize, job.has_abort = int(spawn.has_finalize), int(spawn.has_abort)
@@ -188,7 +213,7 @@ def _may_run_again(transitions: Transitions, job: JobRow) -> bool:
     """False, and the job is ended, if it was cancelled or replaced while it ran."""
     if job.phase == Phase.ABORT:
         return True
-    if job.final_state or (job.superseded and job.phase == Phase.RUN and not job.parent_id):
+    if job.final_state or (job.is_replaced and job.phase == Phase.RUN and not job.parent_id):
         transitions.fail(job, State.CANCELLED, _REPLACED)
         return False
     return True
@@ -215,34 +240,27 @@ def record_crash(
 
 def _spawn(transitions: Transitions, parents: list[tuple[JobRow, list[NewJob]]]) -> Operation[None]:
     """Store the children of parents that have begun to wait."""
-    cannot_be_refused = []
+    # Any that they have already were called, and have lost a race or been dropped from the code.
+    if callers := [parent.id for parent, _ in parents if parent.children_left]:
+        unwanted = [each for (each,) in (yield _UNFINISHED_CHILDREN, {"ids": callers})]
+        yield from transitions.cancel_children(unwanted)
     for parent, children in parents:
-        if not any(child.needs or child.placement.unique_key for child in children):
-            cannot_be_refused.append((parent, children))
-            continue
-        try:
-            yield from _store_children(transitions, [(parent, children)])
-        except (ConfigError, DuplicateJob) as error:  # Raised before anything is written.
-            transitions.fail(parent, State.DEAD, Failure(type(error).__name__, str(error)))
-    yield from _store_children(transitions, cannot_be_refused)
+        if can_be_refused(children):
+            try:
+                yield from _store_children(transitions, [(parent, children)])
+            except (ConfigError, DuplicateJob) as error:  # Raised before anything is written.
+                transitions.fail(parent, State.DEAD, Failure(type(error).__name__, str(error)))
+    yield from _store_children(transitions, [x for x in parents if not can_be_refused(x[1])])
 
 
 def _store_children(
     transitions: Transitions, parents: list[tuple[JobRow, list[NewJob]]]
 ) -> Operation[None]:
-    jobs = [child for _, children in parents for child in children]
-    family = Family(
-        [parent.id for parent, children in parents for _ in children],
-        [parent.root_id or parent.id for parent, children in parents for _ in children],
-    )
-    ids = (yield from enqueue(transitions.tx, jobs, None, family)) if jobs else []
-    start = 0
-    for parent, children in parents:
-        own, start = ids[start : start + len(children)], start + len(children)
-        stored = [each for each in own if not isinstance(each, DuplicateId)]
+    by_parent = yield from enqueue_children(transitions, parents)
+    for (parent, _), ids in zip(parents, by_parent, strict=True):
+        stored = [each for each in ids if not isinstance(each, DuplicateId)]
         parent.first_child = min(stored, default=None)
-        parent.children = parent.children_left = len(stored)
-        parent.children_failed = 0
+        parent.children, parent.children_failed = len(stored), 0
         transitions.tx.record(EventKind.WAITING, parent.id, parent)
-        if not stored:
+        if not parent.children_left:
             transitions.stop_waiting(parent)

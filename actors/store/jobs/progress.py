@@ -14,6 +14,17 @@ _STORE = """
     FROM {rows} WHERE actors_jobs.id = {one}r.id{end} AND actors_jobs.token = r.token
         AND coalesce(actors_jobs.progress <> r.progress, true)
     RETURNING actors_jobs.id"""
+_UNLOCKED = "SELECT id FROM actors_jobs WHERE id IN :ids {skip}"
+
+
+def store_unless_locked(
+    tx: Transaction, reports: Sequence[tuple[Claim, Progress]]
+) -> Operation[set[int]]:
+    """Gives the jobs that it dealt with. Waiting for one would keep the others' rows locked."""
+    free = {job for (job,) in (yield _UNLOCKED, {"ids": [claim.id for claim, _ in reports]})}
+    if free:
+        yield from store(tx, [(claim, each) for claim, each in reports if claim.id in free])
+    return free
 
 
 def store(tx: Transaction, reports: Sequence[tuple[Claim, Progress]]) -> Operation[None]:

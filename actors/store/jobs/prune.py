@@ -4,6 +4,7 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from actors.model.states import FINISHED, Phase, State
+from actors.model.steps import CALLED
 from actors.model.work import Placement
 from actors.store.sql.operation import Operation, chunks
 from actors.store.transaction import STATE_SUMS, STATES, Transaction
@@ -25,11 +26,13 @@ _TREES = """
             AND (SELECT finished_at IS NULL FROM actors_jobs j WHERE j.id = e.job_id)
         ORDER BY e.met LIMIT 1
     ) FROM tree ORDER BY id DESC"""
-# A replay of a parent that died in its finalize step reads the same children again.
+# A replay of a parent that died in its finalize step reads the same children again,
+# and that of a workflow needs those that it called.
 _NEEDED_ABOVE = f"""
     SELECT id, (SELECT finished_at IS NULL FROM actors_jobs root WHERE root.id = j.root_id) OR (
         SELECT finished_at IS NULL
             OR state = 'dead' AND phase = {Phase.FINALIZE.value} AND children_failed = 0
+            OR state <> 'completed' AND j.optional = {CALLED}
         FROM actors_jobs parent WHERE parent.id = j.parent_id
     ) FROM actors_jobs j WHERE id IN :ids"""
 _LOCK = "SELECT id, finished_at, parent_id FROM actors_jobs WHERE id IN :ids {skip}"
@@ -37,7 +40,10 @@ _LOCK = "SELECT id, finished_at, parent_id FROM actors_jobs WHERE id IN :ids {sk
 _DISOWN = "UPDATE actors_jobs SET children_failed = NULL WHERE id IN :ids AND state || '' = 'dead'"
 _UNFINISHED = "SELECT id FROM actors_jobs WHERE id IN :ids AND finished_at IS NULL"
 _DELETE = "DELETE FROM actors_jobs WHERE id IN :ids RETURNING queue, task, state"
-_DELETE_EDGES = "DELETE FROM actors_edges WHERE job_id IN :ids"
+_DELETE_BELONGINGS = [
+    f"DELETE FROM {table} WHERE job_id IN :ids"
+    for table in ("actors_edges", "actors_steps", "actors_signals")
+]
 _KEEP_LAST_ID = "UPDATE actors_meta SET last_id = :id WHERE last_id < :id"
 _GATHER_COUNTS = f"""
     WITH taken AS (
@@ -131,7 +137,7 @@ def delete(tx: Transaction, jobs: Sequence[tuple[int, float]]) -> Operation[int]
         return 0
     for queue, task, state in (yield _DELETE, {"ids": ids}):
         tx.count(Placement(queue, task), state, -1)
-    yield _DELETE_EDGES, {"ids": ids}
+    yield [(statement, {"ids": ids}) for statement in _DELETE_BELONGINGS]
     if not tx.dialect.concurrent:
         yield _KEEP_LAST_ID, {"id": max(ids)}
     return len(ids)

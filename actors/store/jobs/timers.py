@@ -10,10 +10,12 @@ from actors.model.work import NewJob, Placement
 from actors.store import workers
 from actors.store.jobs import dependencies
 from actors.store.jobs.enqueue import enqueue
+from actors.store.jobs.followups import Followup
 from actors.store.jobs.transitions import Transitions
 from actors.store.sql.operation import Operation
 from actors.store.sql.rows import Rows
 from actors.store.transaction import Transaction
+from actors.store.workflows import steps, waits
 
 _BATCH = 2000
 _STAND_BY_SECONDS = 10.0
@@ -21,6 +23,8 @@ _STAND_BY_SECONDS = 10.0
 _NEXT = """
     SELECT (SELECT min(run_at) FROM actors_jobs WHERE state = 'scheduled'),
         (SELECT min(expires_at) FROM actors_jobs WHERE expires_at IS NOT NULL),
+        (SELECT min(due_at) FROM actors_steps WHERE state = 'awaited' AND due_at IS NOT NULL),
+        (SELECT 0 FROM actors_followups ORDER BY id LIMIT 1),
         (SELECT min(checked) FROM actors_edges WHERE checked = 0)"""
 _DUE = """
     SELECT id FROM actors_jobs WHERE state = 'scheduled' AND run_at <= :now
@@ -34,6 +38,8 @@ _FREE_STATES = "SELECT id, state FROM actors_jobs WHERE id IN :ids {skip}"
 _CHECK = """
     UPDATE actors_edges SET checked = 1
     WHERE (job_id, needs) IN (SELECT job_id, needs FROM {rows})"""
+_FOLLOWUPS = "SELECT id, job_id, kind FROM actors_followups ORDER BY id LIMIT :limit {skip}"
+_DELETE_FOLLOWUPS = "DELETE FROM actors_followups WHERE id IN :ids"
 _ADD_SCHEDULE = """
     INSERT INTO actors_schedules AS s (name, ticks, next_at) VALUES (:name, :ticks, :next_at)
     ON CONFLICT (name) DO UPDATE SET ticks = excluded.ticks, next_at = excluded.next_at
@@ -57,6 +63,25 @@ def expire(tx: Transaction) -> Operation[bool]:
     return bool(jobs)
 
 
+def follow_up(tx: Transaction) -> Operation[bool]:
+    notes = yield _FOLLOWUPS, {"limit": _BATCH}
+    transitions, ids = Transitions(tx), {job_id for _, job_id, _ in notes}
+    jobs = {job.id: job for job in (yield from transitions.load(sorted(ids), wait=False))}
+    locked = yield from dependencies.states_of(ids - jobs.keys(), lock=False)
+    for _, job_id, kind in notes:
+        if job_id in jobs and kind == Followup.COMPLETED:
+            transitions.announce_end(jobs[job_id])
+        elif job_id in jobs and kind == Followup.TO_CANCEL:
+            transitions.cancel_child(jobs[job_id])
+    if suspended := [job for job in jobs.values() if job.is_suspended]:
+        awaited = yield from steps.read_awaited([job.id for job in suspended])
+        yield from waits.resume_ready(transitions, suspended, awaited)
+    yield from transitions.conclude()
+    done = [note for note, job_id, _ in notes if job_id not in locked]
+    tx.defer(_DELETE_FOLLOWUPS, {"ids": done})
+    return bool(done)
+
+
 def check_edges(tx: Transaction) -> Operation[bool]:
     """Edges from a caller's transaction took no locks, so their jobs may have ended unseen."""
     edges = yield _UNCHECKED, {"limit": _BATCH}
@@ -74,8 +99,8 @@ def check_edges(tx: Transaction) -> Operation[bool]:
 
 
 # Each does a batch, and says whether it found any that others had not locked. They take a
-# transaction each, since a caller's open one may hold up the last two for as long as it likes.
-CHORES = promote, expire, check_edges
+# transaction each, since a caller's open one may hold some up for as long as it likes.
+CHORES = promote, expire, waits.resume_due, follow_up, check_edges
 
 
 def time_to_next(tx: Transaction) -> Operation[list[float]]:

@@ -16,12 +16,15 @@ from actors.model import history
 from actors.model.history import Failure
 from actors.model.records import EventKind
 from actors.model.states import FINISHED, Phase, State
+from actors.model.steps import CALLED
 from actors.model.work import BATCH_BYTES
-from actors.store.jobs import dependencies
+from actors.store.jobs import dependencies, followups
+from actors.store.jobs.followups import Followup
 from actors.store.sql.operation import Operation, chunks, count_fitting
 from actors.store.sql.rows import Rows
 from actors.store.transaction import Transaction
 from actors.store.wakeups import Topic
+from actors.store.workflows import steps
 
 
 @dataclass(slots=True)
@@ -55,7 +58,13 @@ class JobRow:
     children_left: int | None
     children_failed: int | None
     unread_bytes: int  # The size of an error history that was too long to load. Not written.
+    is_replaced: int  # A newer call has its unique key, and it has stored no step. Not written.
     result: str | None = None  # Never loaded. None leaves the stored one.
+
+    @property
+    def is_suspended(self) -> bool:
+        """Whether it is a workflow that the end of a wait is to resume."""
+        return self.state == State.WAITING and self.phase == Phase.RUN and not self.final_state
 
 
 class EndedChild(NamedTuple):
@@ -76,10 +85,12 @@ _written = operator.attrgetter(*_WRITTEN.replace("verdict", "final_state").split
 
 _LOCK_ROOTS = "SELECT 1 FROM actors_jobs WHERE id IN :ids ORDER BY id {lock}"
 _ROOTS = "SELECT DISTINCT root_id FROM actors_jobs WHERE id IN :ids AND root_id IS NOT NULL"
+HAS_STEPS = "(SELECT 1 FROM actors_steps s WHERE s.job_id = actors_jobs.id LIMIT 1) = 1"
 _IS_SHORT = "errors IS NULL OR {end_size} <= :inline"
 _LOAD = f"""
     SELECT {", ".join(_LOADED).replace("errors", f"CASE WHEN {_IS_SHORT} THEN errors END")},
-        CASE WHEN {_IS_SHORT} THEN 0 ELSE {{end_size}} END
+        CASE WHEN {_IS_SHORT} THEN 0 ELSE {{end_size}} END,
+        CASE WHEN superseded = 0 THEN 0 WHEN {HAS_STEPS} THEN 0 ELSE 1 END
     FROM actors_jobs WHERE id IN :ids ORDER BY id """
 _ASSIGNMENTS = [f"{name} = r.{name}" for name in _CHANGEABLE.split() if name != "errors"]
 _WRITE = f"""
@@ -129,6 +140,7 @@ class Transitions:
         self._changed: dict[int, JobRow] = {}
         self._parents_to_cancel: list[JobRow] = []  # Their descendants are yet to be cancelled.
         self._unexplained: set[int] = set()  # Jobs whose event waits for their unread history.
+        self._no_longer_waiting: list[int] = []  # Workflows, whose waits are to resume nothing.
         self._successors: list[int] = []  # Jobs that ended while they may have followed another.
         self._ended: list[EndedChild] = []  # Jobs whose parents are yet to hear.
         self._resolved: dict[int, str] = {}  # Jobs whose dependents are yet to hear.
@@ -153,17 +165,26 @@ class Transitions:
                 self._jobs[job.id] = job
         return [self._jobs[each] for each in ids if each in self._jobs]
 
+    def loaded(self, job_id: int | None) -> JobRow | None:
+        return self._jobs.get(job_id or 0)
+
     def touch(self, job: JobRow) -> None:
         self._changed[job.id] = job
 
     def move(self, job: JobRow, state: State) -> None:
         self.tx.move(job, job.state, state)
+        if job.state == State.WAITING and job.phase == Phase.RUN:
+            self._no_longer_waiting.append(job.id)
         job.state, job.token = str(state), None
         self._changed[job.id] = job
 
     def requeue(self, job: JobRow, delay: float = 0.0) -> None:
         job.run_at = self.tx.now + delay
         self.release(job)
+
+    def resume(self, job: JobRow) -> None:
+        if job.is_suspended:
+            self.requeue(job)
 
     def release(self, job: JobRow) -> None:
         """Make the job ready, as of its `run_at`."""
@@ -185,10 +206,10 @@ class Transitions:
             self.add_error(job, reason)
         if job.state == State.RUNNING:
             self.tx.wakeups.add(Topic.CANCEL)
-        elif job.children_left:
-            self._parents_to_cancel.append(job)
+            if job.children_left:
+                self._parents_to_cancel.append(job)
         else:
-            self.carry_out_end(job)
+            self._end_after_children(job)
         return True
 
     def expire(self, jobs: Iterable[JobRow]) -> None:
@@ -203,7 +224,15 @@ class Transitions:
             job.final_state = final_state.value
             if reason:
                 self.add_error(job, reason)
-        self.carry_out_end(job)
+        self._end_after_children(job)
+
+    def _end_after_children(self, job: JobRow) -> None:
+        if not job.children_left:
+            self.carry_out_end(job)
+            return
+        if job.state != State.WAITING:  # A workflow's children run whatever its own state.
+            self.move(job, State.WAITING)
+        self._parents_to_cancel.append(job)
 
     def carry_out_end(self, job: JobRow) -> None:
         """Give its final state to a job of which nothing runs, after its abort step if any."""
@@ -227,13 +256,20 @@ class Transitions:
         elif job.has_finalize:
             self.requeue(job)
         else:
-            self._end(job, State.COMPLETED)
+            self.complete(job)
+
+    def complete(self, job: JobRow) -> None:
+        self._end(job, State.COMPLETED)
 
     def _end(self, job: JobRow, state: State) -> None:
         if job.unique_key and job.state == State.BLOCKED:
             self._successors.append(job.id)
         self.move(job, state)
         job.finished_at, job.expires_at = self.tx.now, None
+        self.announce_end(job)
+
+    def announce_end(self, job: JobRow) -> None:
+        state = State(job.state)
         if state.value in self.tx.wanted_events:
             if job.unread_bytes and state != State.COMPLETED:
                 self._unexplained.add(job.id)
@@ -268,6 +304,7 @@ class Transitions:
                 climbed = True
             else:
                 yield from self._tell_dependents()
+        steps.stop_awaiting(self.tx, self._no_longer_waiting)
         if self._changed:
             yield from self._extend_unread_histories()
         for chunk in chunks(list(self._changed.values()), 1000):
@@ -299,11 +336,26 @@ class Transitions:
 
     def _cancel_descendants(self) -> Operation[None]:
         rows = yield _DESCENDANTS, {"ids": [job.id for job in self._parents_to_cancel]}
-        for job in (yield from self.load([each for (each,) in rows], roots_locked=True)):
-            reason = Failure("Cancelled", f"its parent, job {job.parent_id}, will not complete")
-            self.request_end(job, State.CANCELLED, reason)
+        yield from self.cancel_children([each for (each,) in rows])
         # Those among them that are parents had their descendants in the same list.
         self._parents_to_cancel = []
+
+    def cancel_children(self, ids: Collection[int]) -> Operation[None]:
+        """Cancel jobs that their parents no longer need. Their roots must be locked."""
+        yield from self.load(ids, roots_locked=True, wait=False)
+        # A running job may be locked by its handler's own transaction, for any length of time.
+        locked = yield from dependencies.states_of(set(ids) - self._jobs.keys(), lock=False)
+        later = {job for job, state in locked.items() if state == State.RUNNING}
+        followups.add(self.tx, later, Followup.TO_CANCEL)
+        for job in (yield from self.load([x for x in ids if x not in later], roots_locked=True)):
+            self.cancel_child(job)
+
+    def cancel_child(self, job: JobRow) -> None:
+        parent = self._jobs.get(job.parent_id or 0)
+        has_moved_on = job.optional == CALLED and parent and not parent.final_state
+        cause = "no longer waits for it" if has_moved_on else "will not complete"
+        reason = Failure("Cancelled", f"its parent, job {job.parent_id}, {cause}")
+        self.request_end(job, State.CANCELLED, reason)
 
     def _tell_parents(self, *, load_ancestors: bool) -> Operation[None]:
         ended, self._ended = self._ended, []
@@ -323,8 +375,12 @@ class Transitions:
                 reason = Failure("ChildFailed", f"its child, job {child}, is {state}")
                 if parent.fail_fast and self.request_end(parent, State.DEAD, reason):
                     continue
-            if not parent.children_left:
+            waits_for_all = parent.state == State.WAITING and not parent.is_suspended
+            if waits_for_all and not parent.children_left:
                 self.stop_waiting(parent)
+        called = {each.id: each.parent_id for each in ended if each.optional == CALLED}
+        for parent_id in sorted((yield from steps.count_children(self.tx, called, -1))):
+            self.resume(self._jobs[parent_id])
 
     def _tell_dependents(self) -> Operation[None]:
         resolved, self._resolved = self._resolved, {}

@@ -14,9 +14,10 @@ from typing import Any
 
 from actors.model.errors import DuplicateJob
 from actors.model.states import Phase, State
+from actors.model.steps import CALLED
 from actors.model.work import Placement
 from actors.store.jobs.entries import Entries, Holder
-from actors.store.jobs.transitions import Transitions
+from actors.store.jobs.transitions import HAS_STEPS, Transitions
 from actors.store.schema.indexes import HOLDS_KEY
 from actors.store.sql.operation import Operation
 from actors.store.sql.rows import Rows
@@ -34,7 +35,7 @@ _HELD = f"""
     ) AS held WHERE id IS NOT NULL"""
 _HOLDERS = f"""
     SELECT {HOLDS_KEY}, task, key, unique_key, id, queue, state, phase, parent_id, verdict,
-        expires_at
+        expires_at, coalesce({HAS_STEPS}, false)
     FROM actors_jobs WHERE id IN :ids ORDER BY id """
 _SUPERSEDE = "UPDATE actors_jobs SET superseded = 1 WHERE id IN :ids"
 _REPLACE = """
@@ -78,7 +79,7 @@ def resolve(tx: Transaction, entries: Entries) -> Operation[None]:
             entries.duplicates.append(claimants.first)
         else:
             new.append(winner)
-            if claimants.any_required:
+            if claimants.any_required and placements[winner].optional != CALLED:
                 placements[winner] = placements[winner]._replace(optional=0)
         for position in claimants.repeats:
             ids[position] = ids[claimants.first]
@@ -97,7 +98,7 @@ def _group(placements: list[Placement]) -> dict[UniqueKey, _Claimants]:
             claimants = by_key[key] = _Claimants(position)
         if each.replace:
             claimants.last_replacing = position
-        claimants.any_required |= not each.optional
+        claimants.any_required |= each.optional in (0, CALLED)
     return by_key
 
 
@@ -111,7 +112,7 @@ def _stays_holder(entries: Entries, holder: Holder, claimants: _Claimants) -> bo
         return True
     if claimants.last_replacing is None and not holder.final_state:
         return True
-    has_started = holder.state == State.RUNNING or holder.phase != Phase.RUN
+    has_started = holder.state == State.RUNNING or holder.phase != Phase.RUN or holder.has_steps
     # A child is never replaced: its parent is to get the result of the call that it spawned.
     if has_started or holder.parent_id or claimants.last_replacing is None:
         entries.successions[entries.ids[claimants.first]] = holder.id

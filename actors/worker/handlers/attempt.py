@@ -6,7 +6,7 @@ Nothing here waits or touches the store, so it works wherever the handler runs.
 import inspect
 import itertools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
@@ -29,6 +29,7 @@ from actors.worker.handlers.children import BlockingChildren, Children
 from actors.worker.handlers.failures import UnfitPayload
 from actors.worker.handlers.runner import Runner
 from actors.worker.messages import Notice
+from actors.worker.workflows.run import Run, without_suspension
 
 if TYPE_CHECKING:
     from actors.client import Client, aio
@@ -72,11 +73,19 @@ class WorkerContext:
             )
         return found[0]
 
+    def wait_for(self, awaitable: Awaitable[T]) -> T:
+        """For any thread but trio's, where it is awaited."""
+        return blocking.finish(_awaited(self.blocking_client._link.run(lambda _: awaitable)))
+
     def note_progress(self, attempt: "Attempt") -> None:
         """For any thread."""
         if attempt not in self.with_new_progress:
             self.with_new_progress.add(attempt)
             self.token.run_sync_soon(self.progress_reported.notify, idempotent=True)
+
+
+async def _awaited(awaitable: Awaitable[T]) -> T:
+    return await awaitable
 
 
 class SpawnedCalls(NamedTuple):
@@ -99,6 +108,9 @@ class Attempt:
     middleware_scope: trio.CancelScope | None = None
     coroutine: Any = None
     """What a plain function returned, if that is yet to be awaited."""
+    workflow: Run | None = None
+    """Once the handler has used a step, a wait or `complete_on`."""
+    uses_complete_on = False
 
     def __init__(
         self, claim: Claim, task: AnyTask, runner: Runner | None, context: WorkerContext
@@ -152,6 +164,8 @@ class Attempt:
     def returned(self, value: Any) -> Outcome:
         self.has_returned = True
         claim, task = self.claim, self.task
+        if self.workflow and (overruled := self.workflow.overrule(None)):
+            return overruled
         if claim.phase == Phase.ABORT:
             return self.outcome(Ending.ABORTED)
         kind = task.result_type if claim.phase else task.value_type
@@ -172,8 +186,13 @@ class Attempt:
             if cancelled and self.stopped:
                 # What a handler raises as it is torn down is not a failure of the job.
                 return self.outcome(Ending.RELEASED)
+            if self.workflow and (overruled := self.workflow.overrule(error)):
+                return overruled
             cause = failures.without_cancels(error, self.timeout_error) if cancelled else error
-            return failures.judge(self.outcome(Ending.FAILED), cause, self.task.policy.retry)
+            if self.workflow:
+                cause = without_suspension(cause) or cause
+            failed = failures.judge(self.outcome(Ending.FAILED), cause, self.task.policy.retry)
+            return self.workflow.blame_calls(failed, cause) if self.workflow else failed
         except Exception as trouble:  # The error is the handler's, and may break any rule.
             return failures.judge(self.outcome(Ending.FAILED), trouble, self.task.policy.retry)
         finally:
@@ -181,7 +200,8 @@ class Attempt:
 
     def outcome(self, ending: Ending, result: str | None = None) -> Outcome:
         duration = self.context.now() - self.started_at if self.started_at else 0.0
-        return Outcome(self.claim, ending, result, self.progress, duration)
+        outcome = Outcome(self.claim, ending, result, self.progress, duration)
+        return outcome._replace(may_be_locked=True) if self.uses_complete_on else outcome
 
     def timeout_error(self) -> TimeoutError:
         return TimeoutError(f"the attempt timed out after {self.claim.timeout or 0:g} s")

@@ -1,24 +1,26 @@
 """What a handler sees of its job, in each of the three calling styles."""
 
-import functools
 import math
-from collections.abc import Awaitable, Callable, Iterable, Iterator
+import uuid
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from datetime import datetime
 from json import loads
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from actors.client import Client, blocking
-from actors.client.hub import Hub
-from actors.client.methods import Methods
+from actors.client.link import Link
 from actors.client.waiting import current_job_var
 from actors.model import validation
 from actors.model.errors import ActorsError, ConfigError
 from actors.model.records import Progress, moment
 from actors.model.states import Phase
+from actors.model.steps import RESTARTS_HEADER
+from actors.store.workflows.completion import HAS_CHILDREN
 from actors.tasks.call import Call, list_calls
 from actors.worker.handlers.attempt import Attempt, SpawnedCalls
 from actors.worker.messages import Awaiting, DoneAwaiting
+from actors.worker.workflows.members import AsyncMembers, BlockingMembers
 
 if TYPE_CHECKING:
     from actors.client import aio
@@ -72,7 +74,16 @@ class BaseContext:
 
     @property
     def headers(self) -> dict[str, str]:
-        return dict(loads(self._attempt.claim.headers or "{}"))
+        stored = loads(self._attempt.claim.headers or "{}")
+        return {name: value for name, value in stored.items() if name != RESTARTS_HEADER}
+
+    def idempotency_key(self, name: str) -> str:
+        """A UUID for this job and name, the same on every run until a replay from the start."""
+        claim, name = self._attempt.claim, validation.name("name", name)
+        restarts = loads(claim.headers or "{}").get(RESTARTS_HEADER, "0")
+        # Another database has a job of this id too, but not one that fell due at the same time.
+        job = f"{claim.id} {claim.scheduled_for:.6f} {restarts} {claim.phase:d}"
+        return str(uuid.uuid5(uuid.NAMESPACE_URL, f"actors {job} {name}"))
 
     def state(self, kind: type[T]) -> T:
         """The one object in the worker's `state` that is an instance of `kind`."""
@@ -94,6 +105,8 @@ class BaseContext:
         """Add children. They are stored when this attempt returns, and not if it fails."""
         if self._attempt.claim.phase != Phase.RUN or self._attempt.has_returned:
             raise ConfigError("only the first phase of a job can spawn children, while it runs")
+        if self._attempt.uses_complete_on:
+            raise ConfigError(HAS_CHILDREN)
         headers = self._attempt.context.headers
         spawned = SpawnedCalls(list_calls(calls), optional, headers() if headers else {})
         vars(self._attempt).setdefault("spawned", []).append(spawned)  # In one step, for threads.
@@ -112,63 +125,40 @@ class BaseContext:
             tell_scheduler(DoneAwaiting(wait))
 
 
-class AsyncContext(BaseContext):
-    """The members that are awaited, on trio and on asyncio alike."""
-
-    @property
-    def client(self) -> Methods:
-        raise NotImplementedError
-
-    async def _in_worker(self, function: Callable[..., Awaitable[T]], *args: Any) -> T:
-        """Run `await function(attempt, *args)` on the worker's trio loop."""
-        return await self.client._link.run(_for_hub(function, self._attempt, args))
-
-
-class JobContext(AsyncContext):
+class JobContext(BaseContext, AsyncMembers):
     """One attempt of a job, for trio code."""
+
+    _library = "trio"
 
     @property
     def client(self) -> Client:
         return self._attempt.context.client
 
+    @property
+    def _link(self) -> Link:
+        return self.client._link
 
-class AsyncioJobContext(AsyncContext):
+
+class AsyncioJobContext(BaseContext, AsyncMembers):
     """One attempt of a job, for asyncio code."""
+
+    _library = "asyncio"
 
     @property
     def client(self) -> "aio.Client":
         return self._attempt.context.asyncio_client
 
+    @property
+    def _link(self) -> Link:
+        return self.client._link
 
-class BlockingJobContext(BaseContext):
+
+class BlockingJobContext(BaseContext, BlockingMembers):
     """One attempt of a job, for code with no event loop."""
 
     @property
     def client(self) -> blocking.Client:
         return self._attempt.context.blocking_client
-
-    def _in_worker(self, function: Callable[..., Awaitable[T]], *args: Any) -> T:
-        """Run `await function(attempt, *args)` on the worker's trio loop, and block until it ends.
-
-        From a child process, the function, its arguments and its outcome all travel by pickle.
-        """
-
-        async def call() -> T:
-            return await self.client._link.run(_for_hub(function, self._attempt, args))
-
-        return blocking.finish(call())
-
-
-def _for_hub(
-    function: Callable[..., Awaitable[T]], attempt: Attempt, args: tuple[Any, ...]
-) -> Callable[[Hub], Awaitable[T]]:
-    return functools.partial(_call_without_hub, function, attempt, args)  # A lambda has no pickle.
-
-
-def _call_without_hub(
-    function: Callable[..., Awaitable[T]], attempt: Attempt, args: tuple[Any, ...], hub: Hub
-) -> Awaitable[T]:
-    return function(attempt, *args)
 
 
 def current_asyncio_job() -> AsyncioJobContext:

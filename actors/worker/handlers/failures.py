@@ -24,14 +24,14 @@ class ProcessDied(ActorsError):
 
 def judge(failed: Outcome, error: BaseException, retry: Retry) -> Outcome:
     """Fill in the outcome of an attempt that raised `error`."""
-    leaves = _leaves(error)
-    for each in leaves:
+    errors = leaves(error)
+    for each in errors:
         if isinstance(each, UnfitPayload):
             return failed._replace(failure=history.describe(PayloadError(each)))
         if isinstance(each, ProcessDied):
             return failed._replace(ending=Ending.CRASHED)
-    snoozes = [validation.seconds("Snooze", x.seconds) for x in leaves if isinstance(x, Snooze)]
-    if not (causes := [each for each in leaves if not isinstance(each, Snooze)]):
+    snoozes = [validation.seconds("Snooze", x.seconds) for x in errors if isinstance(x, Snooze)]
+    if not (causes := [each for each in errors if not isinstance(each, Snooze)]):
         return failed._replace(ending=Ending.SNOOZED, delay=max(snoozes))
     failure = history.describe(error, causes[0] if len(causes) == 1 else None)
     asking = [each for each in causes if isinstance(each, RetryAfter)]
@@ -96,8 +96,8 @@ def related_errors(error: BaseException) -> Iterator[BaseException]:
                 stack.append(other)
 
 
-def _leaves(error: BaseException) -> list[BaseException]:
+def leaves(error: BaseException) -> list[BaseException]:
     """The errors themselves, out of the groups that a handler's nurseries put round them."""
     if isinstance(error, BaseExceptionGroup):
-        return [leaf for each in error.exceptions for leaf in _leaves(each)]
+        return [leaf for each in error.exceptions for leaf in leaves(each)]
     return [error]

@@ -73,6 +73,12 @@ class ContextInChild(WorkerContext):
             self._state[kind] = self._parent.call(functools.partial(_find_state, kind))
         return cast(T, self._state[kind])
 
+    def wait_for(self, awaitable: Awaitable[T]) -> T:
+        async def wait() -> T:
+            return await awaitable
+
+        return trio.run(wait)
+
     def note_progress(self, attempt: Attempt) -> None:
         if not self._parent.has_new_progress.is_set():
             self._parent.has_new_progress.set()
@@ -137,6 +143,9 @@ class _CodecInWorker(Codec):
     def write(self, value: Any, kind: Any, what: str) -> tuple[str, Any]:
         return self._parent.call(functools.partial(_write_value, value, kind, what))
 
+    def write_untyped(self, value: Any, what: str) -> str:
+        return self._parent.call(functools.partial(_write_untyped, value, what))
+
     def read(self, data: Any, kind: Any, what: str) -> Any:
         return self._parent.call(functools.partial(_read_value, data, kind, what))
 
@@ -177,6 +186,10 @@ async def _read(operation: Any, hub: Hub) -> Any:
 
 async def _write_value(value: Any, kind: Any, what: str, hub: Hub) -> tuple[str, Any]:
     return _worker().codec.write(value, kind, what)
+
+
+async def _write_untyped(value: Any, what: str, hub: Hub) -> str:
+    return _worker().codec.write_untyped(value, what)
 
 
 async def _read_value(data: Any, kind: Any, what: str, hub: Hub) -> Any:

@@ -13,5 +13,14 @@ from actors.store.drivers.callers.entry import (
     run_for_client_async,
     run_in_trio,
 )
+from actors.store.drivers.callers.libraries import is_blocking
 
-__all__ = ["read", "run", "run_async", "run_for_client", "run_for_client_async", "run_in_trio"]
+__all__ = [
+    "is_blocking",
+    "read",
+    "run",
+    "run_async",
+    "run_for_client",
+    "run_for_client_async",
+    "run_in_trio",
+]

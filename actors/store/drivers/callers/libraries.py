@@ -65,13 +65,17 @@ def adapt(connection: Any, schema: str | None) -> Adapter:
 def async_runner(connection: Any) -> Runner[Any]:
     if runner := _find_async(connection):
         return runner
-    if isinstance(connection, sqlite3.Connection) or _find_blocking(connection):
+    if is_blocking(connection):
         raise ConfigError(
             f"{_name(connection)} blocks, and this call is async; write "
             "`actors.enqueue_on(connection, calls)` with no await, in the thread that uses the "
             f"connection, or give {_ASYNC}"
         )
     raise _refusal(connection, _ASYNC)
+
+
+def is_blocking(connection: Any) -> bool:
+    return isinstance(connection, sqlite3.Connection) or bool(_find_blocking(connection))
 
 
 def _find_blocking(connection: Any) -> Adapt | None:

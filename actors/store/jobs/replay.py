@@ -1,0 +1,179 @@
+"""Running dead and cancelled jobs again."""
+
+import json
+from collections.abc import Collection, Sequence
+
+from actors.model.errors import ActorsError, ConfigError, DuplicateJob
+from actors.model.states import FAILED, FINISHED, Phase, State
+from actors.model.steps import CALLED, RESTARTS_HEADER
+from actors.store.jobs import dependencies
+from actors.store.jobs.cancel import Report
+from actors.store.jobs.replay_scope import Replay, ReplayScope
+from actors.store.jobs.transitions import JobRow, Transitions
+from actors.store.jobs.unique_keys import find_holders
+from actors.store.sql.operation import Operation
+from actors.store.transaction import Transaction
+from actors.store.workflows import steps
+
+_OPEN_EDGES = "SELECT job_id, needs, strict FROM actors_edges WHERE job_id IN :ids AND met = 0"
+_KEYS = "SELECT id, task, key, unique_key FROM actors_jobs WHERE id IN :ids AND unique_key <> ''"
+_START_AFRESH = """
+    UPDATE actors_jobs SET progress = NULL, started_at = NULL
+    WHERE id IN :ids AND started_at IS NOT NULL"""
+_DROP_STEPS = "DELETE FROM actors_steps WHERE job_id IN :ids AND phase >= :phase"
+_REOPEN_CALLS = """
+    UPDATE actors_steps SET state = 'open', ended_at = NULL, value = NULL
+    WHERE job_id IN :ids AND state = 'fatal'"""
+_HEADERS = "SELECT id, headers FROM actors_jobs WHERE id IN :ids"
+_SET_HEADERS = "UPDATE actors_jobs SET headers = :headers WHERE id = :id"
+
+
+def find_ties(
+    tx: Transaction, ids: Sequence[int]
+) -> Operation[tuple[dict[int, tuple[str, ...]], list[tuple[int, int]]]]:
+    """The unique keys of these jobs, and what each still has to wait for."""
+    keys = {job_id: tuple(key) for job_id, *key in (yield _KEYS, {"ids": ids})}
+    return keys, [(job_id, need) for job_id, need, _ in (yield _OPEN_EDGES, {"ids": ids})]
+
+
+def replay(tx: Transaction, ids: Sequence[int], how: Replay = Replay.PLAIN) -> Operation[Report]:
+    transitions = Transitions(tx)
+    asked = yield from transitions.load(sorted(ids))
+    report: Report = {job.id: job.state in FAILED for job in asked}
+    while True:
+        tops = [job for job in asked if report[job.id] is True]
+        scope = ReplayScope(transitions, how)
+        yield from scope.extend_down_from(tops)
+        jobs = {job.id: job for job in (*tops, *scope.descendants)}
+        checked = yield from _check_parents_and_keys(transitions, jobs.values(), scope)
+        blocked = yield from _check_dependencies(transitions, checked)
+        refused = {job: why for job, why in checked.items() if isinstance(why, ActorsError)}
+        # A job runs again with all of its scope or not at all, which may change the rest.
+        report |= {scope.top_of.get(job, job): why for job, why in refused.items()}
+        if not refused.keys() & {*scope.top_of, *scope.top_of.values()}:
+            break
+
+    reviving = [jobs[job] for job in sorted(jobs) if job not in refused]  # Parents come first.
+    for job in reviving:
+        rejoins = job.id in scope.rejoining
+        _revive(transitions, job, how, rejoins=rejoins, blocked=job.id in blocked)
+    yield _START_AFRESH, {"ids": [job.id for job in reviving]}
+    yield from _update_steps(tx, reviving, how)
+    yield from transitions.conclude()
+    return report
+
+
+def _check_parents_and_keys(
+    transitions: Transitions, jobs: Collection[JobRow], scope: ReplayScope
+) -> Operation[Report]:
+    alone = [job for job in jobs if job.parent_id and job.id not in scope.top_of]
+    above_ids = {each for job in alone for each in (job.parent_id, job.root_id) if each}
+    above = {job.id: job for job in (yield from transitions.load(above_ids, roots_locked=True))}
+    calls = yield from steps.find_calls(_parents_of_called(alone))
+    report: Report = dict.fromkeys((job.id for job in jobs), True)
+    report |= scope.refusals
+    for job in alone:
+        if not _takes_back(above, job, calls.get(job.id)):
+            report[job.id] = ConfigError(
+                f"job {job.id} cannot run again by itself, since its parent has moved on; "
+                f"replay job {job.parent_id}"
+            )
+
+    keys = [(job.task, job.key, job.unique_key) for job in jobs if job.unique_key]
+    holders = {key: holder.id for key, holder in (yield from find_holders(keys)).items()}
+    for job in jobs:
+        if job.unique_key and report[job.id] is True:
+            holder = holders.setdefault((job.task, job.key, job.unique_key), job.id)
+            if holder != job.id:
+                report[job.id] = DuplicateJob(
+                    f"job {job.id} cannot be replayed: "
+                    f"job {holder} now holds its unique key {job.unique_key!r}"
+                )
+    return report
+
+
+def _parents_of_called(jobs: Collection[JobRow]) -> dict[int, int]:
+    return {job.id: job.parent_id for job in jobs if job.parent_id and job.optional == CALLED}
+
+
+def _takes_back(above: dict[int, JobRow], child: JobRow, call: steps.OpenCall | None) -> bool:
+    parent, root = above.get(child.parent_id or 0), above.get(child.root_id or 0)
+    if parent and call:
+        return call.children_left > 0 and parent.phase == Phase.RUN and not parent.final_state
+    if parent is None or parent.first_child is None or child.id < parent.first_child:
+        return False
+    if parent.state == State.COMPLETED:
+        # Under a parent that has ended, it would be out of reach of an ancestor's cancel.
+        return root is not None and root.state == State.COMPLETED
+    return parent.state == State.WAITING and not parent.final_state
+
+
+def _check_dependencies(transitions: Transitions, report: Report) -> Operation[set[int]]:
+    """Refuse jobs that would wait for a failed one. Returns those that have to wait."""
+    edges = yield (
+        _OPEN_EDGES,
+        {"ids": [job_id for job_id, replays in report.items() if replays is True]},
+    )
+    states = yield from dependencies.states_of({need for _, need, _ in edges}, lock=True)
+    dependents: dict[int, list[int]] = {}
+    for job_id, need, strict in edges:
+        if strict:
+            dependents.setdefault(need, []).append(job_id)
+    failed = [
+        need
+        for need in dependents
+        if states.get(need, State.DEAD) in FAILED and report.get(need) is not True
+    ]
+    while failed:
+        need = failed.pop()
+        for job_id in dependents.get(need, ()):
+            if report[job_id] is True:
+                report[job_id] = ConfigError(
+                    f"job {job_id} cannot be replayed: it depends on job {need}, "
+                    f"which is {states.get(need, 'gone')}"
+                )
+                failed.append(job_id)
+    for _, need, _ in edges:
+        if states.get(need, State.DEAD) in FINISHED and report.get(need) is not True:
+            transitions.resolve(need, states.get(need, "gone"))
+    return {job_id for job_id, _, _ in edges}
+
+
+def _revive(
+    transitions: Transitions, job: JobRow, how: Replay, *, rejoins: bool, blocked: bool
+) -> None:
+    # A finalize step that failed by itself, and has all its children, picks up where it was.
+    gathered = job.phase == Phase.FINALIZE and job.children_failed == 0 and job.state == State.DEAD
+    if rejoins:
+        job.children_left = job.children_failed = 0
+    elif how is Replay.FROM_START or not gathered:
+        job.phase = Phase.RUN.value
+        job.first_child = job.children = job.children_left = job.children_failed = None
+    job.final_state = job.finished_at = None
+    job.failures = job.crashes = job.superseded = 0
+    job.run_at = transitions.tx.now
+    if rejoins or blocked:
+        transitions.move(job, State.WAITING if rejoins else State.BLOCKED)
+    else:
+        transitions.release(job)
+
+    parent = transitions.loaded(job.parent_id)
+    if parent and parent.state not in FINISHED:
+        parent.children_left = (parent.children_left or 0) + 1
+        if not job.optional:
+            parent.children_failed = (parent.children_failed or 1) - 1
+        transitions.touch(parent)
+
+
+def _update_steps(tx: Transaction, revived: list[JobRow], how: Replay) -> Operation[None]:
+    restarting = [job.id for job in revived if job.phase == Phase.RUN]
+    # The steps of the later phases dealt with children that are now to be spawned anew.
+    dropped_from = Phase.RUN if how is Replay.FROM_START else Phase.FINALIZE
+    tx.defer(_DROP_STEPS, {"ids": restarting, "phase": dropped_from.value})
+    tx.defer(_REOPEN_CALLS, {"ids": restarting})
+    yield from steps.count_children(tx, _parents_of_called(revived), +1)
+    if how is Replay.FROM_START:
+        for job_id, text in (yield _HEADERS, {"ids": restarting}):
+            headers = json.loads(text or "{}")
+            headers[RESTARTS_HEADER] = str(int(headers.get(RESTARTS_HEADER, 0)) + 1)
+            tx.defer(_SET_HEADERS, {"id": job_id, "headers": json.dumps(headers)})
