@@ -17,6 +17,7 @@ from pathlib import Path
 LABEL = "a short string"
 BATCH = 1000
 PRODUCERS = 100
+STEPS = 5  # of a workflow
 IDLE_SECONDS = 1.5
 NAP_SECONDS = 0.01  # how long a job that waits does so
 
@@ -84,6 +85,11 @@ def batches(jobs, size=BATCH):
 def check(what, found, expected):
     if found != expected:
         raise AssertionError(f"{what}: {found}, but expected {expected}")
+
+
+def wait_until(condition):
+    while not condition():
+        time.sleep(0.005)
 
 
 def pauses(count):

@@ -270,6 +270,44 @@ def handlers(database):
     yield Row(f"{database} handlers in processes, computing", ours, [against], 0.9, 0.97)
 
 
+# Name, probe, and the setting in which it runs workflows fastest.
+PEERS = {
+    "sqlite": [
+        ("flexiq", "flexiq.workflows", {"jobs": 600, "slots": 16, "threaded": True}),
+        ("DBOS", "dbos.workflows", {"jobs": 120, "slots": 64}),
+    ],
+    "postgres": [
+        ("Absurd", "absurd.workflows_in_threads", {"jobs": 500, "clients": 8, "batch": 50}),
+        ("flexiq", "flexiq.workflows", {"jobs": 400, "slots": 16, "threaded": True}),
+        ("DBOS", "dbos.workflows", {"jobs": 150, "slots": 64}),
+    ],
+}
+
+
+def workflows(database):
+    on, slots = partial(case, database=database), SLOTS[database]
+
+    def at_most(name, ours, other, passes):
+        name = f"workflows {database}, {name}"
+        return Row(name, ours, [other], passes, unit=" ms", sense="at most")
+
+    ours = on("", "workflows.drain", jobs=6000, slots=slots)
+    in_threads = on("our def handlers", "workflows.drain", jobs=2000, slots=100, threaded=True)
+    peers = [on(name, f"peers.{probe}", **settings) for name, probe, settings in PEERS[database]]
+    yield Row(f"workflows {database}, five steps", ours, peers, 5, 10, context=(in_threads,))
+
+    crowd = on("", "workflows.listeners", stored=1_000_000)
+    ours = on("", "workflows.drain_beside_listeners", fixture=crowd, jobs=JOBS, slots=slots)
+    yield Row(f"workflows {database}, 1,000,000 waiting", ours, [plain(database)], 0.9)
+
+    timed = partial(on, probe="workflows.latency", samples=25)
+    start = timed("enqueue to start", signal=False)
+    yield at_most("signal to resume", timed("", signal=True), start, 2)
+
+    long = partial(on, probe="workflows.one_long")
+    yield at_most("5,000 steps", long("", steps=5000), long("500 steps", steps=500), 12)
+
+
 def wide():
     """The rate at 10N over the rate at N: 1 is linear, and 0.1 is quadratic."""
     for database in SLOTS:
@@ -292,6 +330,8 @@ ROWS = [
     *round_trips(),
     *calling_styles("sqlite"),
     *calling_styles("postgres"),
+    *workflows("sqlite"),
+    *workflows("postgres"),
     *fleets(),
     *map(long_run, SLOTS),
     *wide(),

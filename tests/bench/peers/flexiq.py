@@ -1,15 +1,15 @@
-"""flexiq on SQLite, with the pool, batch and poll that drain fastest."""
+"""flexiq, with the pool, batch and poll that drain fastest."""
 
 import contextlib
 import functools
 import os
 import threading
-import time
 
 from flexiq import Queue
+from flexiq.context import current_job
 
 from tests.bench.peers.threaded import measure_latency
-from tests.bench.probe import LABEL, Stopwatch, Tally, batches, check
+from tests.bench.probe import LABEL, STEPS, Stopwatch, Tally, batches, check, wait_until
 
 TUNED = {
     "workers": 256,
@@ -32,9 +32,37 @@ def drain(url, jobs):
     _fill(queue, jobs)
     with _running(queue), Stopwatch() as watch:
         done.wait()
-        while queue.stats()["completed"] < jobs:
-            time.sleep(0.005)
+        wait_until(lambda: queue.stats()["completed"] == jobs)
     check("jobs run", tally.count, jobs)
+    return watch.rate(jobs)
+
+
+def workflows(url, jobs, slots, threaded, batch=500):
+    """It deletes a job's steps when the job ends, so only their runs can be counted."""
+    begun, done = threading.Event(), threading.Event()
+    steps_run, ended = Tally(1, begun.set), Tally(jobs, done.set)
+
+    def in_thread(number, label):
+        for step in range(STEPS):
+            current_job.step.run(f"step-{step}", steps_run.tick)
+        ended.tick()
+
+    async def on_loop(number, label):
+        for step in range(STEPS):
+            await current_job.step.arun(f"step-{step}", steps_run.tick)
+        ended.tick()
+
+    place = {"backend": "postgres", "db_url": url} if "://" in url else {"db_path": url}
+    sizes = {"workers": slots, "async_concurrency": slots, "scheduler_batch_size": batch}
+    queue = Queue(**place, **TUNED | sizes)
+    queue.task(name="work")(in_thread if threaded else on_loop)
+    _fill(queue, jobs)
+    with _running(queue):
+        begun.wait()
+        with Stopwatch() as watch:
+            done.wait()
+            wait_until(lambda: queue.stats()["completed"] == jobs)
+    check("steps run", steps_run.count, jobs * STEPS)
     return watch.rate(jobs)
 
 
