@@ -47,6 +47,11 @@ def load(url, version):
             connection.executescript((FORMATS / f"sqlite-{version}.sql").read_text())
 
 
+async def results_of_plain_jobs(client):
+    completed = reversed(await client.find(state="completed"))
+    return [job.result for job in completed if job.task in ("double", "total")]
+
+
 @pytest.mark.parametrize("version", [1, 2])
 async def test_stored_jobs_in_every_state_are_finished(url, version):
     load(url, version)
@@ -54,21 +59,19 @@ async def test_stored_jobs_in_every_state_are_finished(url, version):
         snapshot = await client.snapshot()
         assert all(snapshot.counts.values())
         assert "paused" in [hold.queue for hold in snapshot.holds if hold.reason == "pause"]
-        [dead] = await client.find(state="dead")
+        [dead] = await client.find(state="dead", task="double")
         assert [(error.type, error.message) for error in dead.errors] == [("GiveUp", "no stock")]
-        [running] = await client.find(state="running")
+        [running] = await client.find(state="running", task="double")
         assert running.progress == actors.Progress(1, 2, "halfway")
         again = double.bind(Order(0, date.max)).options(key="acme", unique_key="six")
         assert (await client.enqueue(again)).duplicate
 
-        assert await client.replay_all() == 2
+        assert await client.replay_all(task="double") == 2
         await client.resume(queue="paused")
         schedule = actors.Schedule("yearly", "0 0 1 1 *", again.options(unique_key=None))
         async with actors.open_worker(client, [double, total], lease=0.5, schedules=[schedule]):
             with trio.fail_after(30):
-                while len(await client.find()) < 11:
+                while len(results := await results_of_plain_jobs(client)) < 11:
                     await trio.sleep(0.01)
-                await client.wait_idle()
 
-        results = [job.result for job in reversed(await client.find(state="completed"))]
         assert results == [2, 4, 6, 8, 138, 18, 20, 10, 12, 14, 0]

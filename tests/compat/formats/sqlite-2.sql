@@ -117,4 +117,77 @@ CREATE TABLE actors_receipts (
     );
 DELETE FROM "sqlite_sequence";
 INSERT INTO "sqlite_sequence" VALUES('actors_workers',1);
+CREATE TABLE actors_steps (
+        job_id bigint NOT NULL,
+        phase smallint NOT NULL,
+        name text  NOT NULL,
+        turn integer NOT NULL,
+        ordinal integer NOT NULL,
+        kind text NOT NULL,
+        state text  NOT NULL,
+        began_at double precision NOT NULL,
+        due_at double precision,
+        ended_at double precision,
+        signal text,
+        first_child bigint,
+        last_child bigint,
+        children_left integer,
+        child_ids text,
+        value text,
+        PRIMARY KEY (job_id, phase, name, turn)
+    ) WITHOUT ROWID;
+CREATE INDEX actors_steps_awaited ON actors_steps (job_id) WHERE state = 'awaited';
+CREATE INDEX actors_steps_due ON actors_steps (due_at)
+        WHERE state = 'awaited' AND due_at IS NOT NULL;
+CREATE INDEX actors_steps_calls ON actors_steps (job_id, last_child)
+        WHERE last_child IS NOT NULL;
+CREATE TABLE actors_signals (
+        id INTEGER PRIMARY KEY AUTOINCREMENT,
+        job_id bigint NOT NULL,
+        taken smallint NOT NULL DEFAULT 0,
+        sent_at double precision NOT NULL,
+        name text  NOT NULL,
+        unique_key text ,
+        value text
+    );
+CREATE INDEX actors_signals_by_name ON actors_signals (job_id, name, taken, id);
+CREATE UNIQUE INDEX actors_signals_unique ON actors_signals (job_id, unique_key)
+        WHERE unique_key IS NOT NULL;
+CREATE TABLE actors_followups (
+        id INTEGER PRIMARY KEY AUTOINCREMENT,
+        job_id bigint NOT NULL,
+        kind text NOT NULL
+    );
+INSERT INTO "actors_jobs" VALUES(11,1699041539.043642,0,0,0,'waiting','flows','flow','',NULL,NULL,NULL,NULL,NULL,NULL,1699041539.043642,1699041539.049972,NULL,NULL,NULL,NULL,NULL,NULL,NULL,0,0,0,1,NULL,NULL,NULL,NULL,NULL,NULL,'{"number":1}');
+INSERT INTO "actors_jobs" VALUES(12,1699041539.043642,0,0,0,'waiting','flows','flow','',NULL,NULL,NULL,NULL,NULL,NULL,1699041539.043642,1699041539.049972,NULL,NULL,NULL,NULL,NULL,NULL,NULL,0,0,0,1,NULL,NULL,NULL,NULL,NULL,NULL,'{"number":2}');
+INSERT INTO "actors_jobs" VALUES(13,1699041539.043642,0,0,0,'waiting','flows','flow','',NULL,NULL,NULL,NULL,NULL,NULL,1699041539.043642,1699041539.049972,NULL,NULL,NULL,NULL,NULL,1,NULL,0,0,0,1,NULL,NULL,NULL,NULL,NULL,NULL,'{"number":3}');
+INSERT INTO "actors_jobs" VALUES(14,1699041539.043642,0,0,0,'running','flows','flow','',68719476737,NULL,NULL,NULL,NULL,NULL,1699041539.043642,1699041539.049972,NULL,NULL,NULL,NULL,NULL,NULL,NULL,0,0,0,1,NULL,NULL,NULL,NULL,NULL,NULL,'{"number":4}');
+INSERT INTO "actors_jobs" VALUES(15,1699041539.043642,0,0,0,'waiting','flows','flow','',NULL,NULL,NULL,NULL,NULL,NULL,1699041539.043642,1699041539.049972,NULL,NULL,NULL,NULL,NULL,NULL,NULL,0,0,0,1,NULL,NULL,NULL,NULL,NULL,NULL,'{"number":5}');
+INSERT INTO "actors_jobs" VALUES(16,1699041539.073567,0,0,0,'dead','flows','flow','',NULL,1699041539.078479,NULL,NULL,NULL,'dead',1699041539.043642,1699041539.073567,NULL,NULL,NULL,NULL,NULL,0,NULL,1,0,0,1,NULL,NULL,NULL,NULL,'["JobFailed","job 18 (label) is dead: GiveUp: no ink","",1,0,1699041539.078]',NULL,'{"number":6}');
+INSERT INTO "actors_jobs" VALUES(17,1699041539.069438,0,0,0,'completed','labels','label','',NULL,1699041539.073567,NULL,16,NULL,NULL,1699041539.069438,1699041539.069438,NULL,NULL,16,NULL,NULL,NULL,NULL,0,0,2,1,NULL,NULL,NULL,NULL,NULL,'"stored 6"','{"number":6}');
+INSERT INTO "actors_jobs" VALUES(18,1699041539.069438,0,0,0,'dead','labels','label','',NULL,1699041539.073567,NULL,16,NULL,'dead',1699041539.069438,1699041539.069438,NULL,NULL,16,NULL,NULL,NULL,NULL,1,0,2,1,NULL,NULL,NULL,NULL,'["GiveUp","no ink","",1,0,1699041539.074]',NULL,'{"number":-6}');
+INSERT INTO "actors_jobs" VALUES(19,1699041539.069438,0,0,0,'completed','labels','label','',NULL,1699041539.073567,NULL,13,NULL,NULL,1699041539.069438,1699041539.069438,NULL,NULL,13,NULL,NULL,NULL,NULL,0,0,2,1,NULL,NULL,NULL,NULL,NULL,'"stored 3"','{"number":3}');
+INSERT INTO "actors_jobs" VALUES(20,1699045139.073567,0,0,0,'scheduled','labels','label','',NULL,NULL,NULL,13,NULL,NULL,1699041539.069438,1699041539.069438,NULL,NULL,13,NULL,NULL,NULL,NULL,0,0,2,1,NULL,NULL,NULL,NULL,NULL,NULL,'{"number":-3}');
+INSERT INTO "actors_steps" VALUES(11,0,'["approval"]',1,2,'receive','awaited',1699041539.064635,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL);
+INSERT INTO "actors_steps" VALUES(11,0,'charge',0,1,'step','done',1699041539.062302,NULL,1699041539.062302,NULL,NULL,NULL,NULL,NULL,'{"number":1,"due":"2026-01-01"}');
+INSERT INTO "actors_steps" VALUES(12,0,'["approval"]',1,2,'receive','done',1699041539.064635,NULL,1699041539.064635,'approval',NULL,NULL,NULL,NULL,'"yes"');
+INSERT INTO "actors_steps" VALUES(12,0,'charge',0,1,'step','done',1699041539.062302,NULL,1699041539.062302,NULL,NULL,NULL,NULL,NULL,'{"number":2,"due":"2026-01-02"}');
+INSERT INTO "actors_steps" VALUES(12,0,'pause',0,3,'sleep','awaited',1699041539.067428,1699045139.067428,NULL,NULL,NULL,NULL,NULL,NULL,NULL);
+INSERT INTO "actors_steps" VALUES(13,0,'["approval"]',1,2,'receive','done',1699041539.064635,NULL,1699041539.064635,'approval',NULL,NULL,NULL,NULL,'"yes"');
+INSERT INTO "actors_steps" VALUES(13,0,'charge',0,1,'step','done',1699041539.062302,NULL,1699041539.062302,NULL,NULL,NULL,NULL,NULL,'{"number":3,"due":"2026-01-03"}');
+INSERT INTO "actors_steps" VALUES(13,0,'labels',0,4,'call','awaited',1699041539.069438,NULL,NULL,NULL,19,20,1,'[19, 20]',NULL);
+INSERT INTO "actors_steps" VALUES(13,0,'pause',0,3,'sleep','done',1699041539.067428,1699041539.067428,1699041539.067428,NULL,NULL,NULL,NULL,NULL,NULL);
+INSERT INTO "actors_steps" VALUES(14,0,'charge',0,1,'step','done',1699041539.063504,NULL,1699041539.063504,NULL,NULL,NULL,NULL,NULL,'{"number":4,"due":"2026-01-04"}');
+INSERT INTO "actors_steps" VALUES(15,0,'["approval"]',1,2,'receive','awaited',1699041539.066492,1699045139.066492,NULL,NULL,NULL,NULL,NULL,NULL,NULL);
+INSERT INTO "actors_steps" VALUES(15,0,'charge',0,1,'step','done',1699041539.063504,NULL,1699041539.063504,NULL,NULL,NULL,NULL,NULL,'{"number":5,"due":"2026-01-05"}');
+INSERT INTO "actors_steps" VALUES(16,0,'["approval"]',1,2,'receive','done',1699041539.064635,NULL,1699041539.064635,'approval',NULL,NULL,NULL,NULL,'"yes"');
+INSERT INTO "actors_steps" VALUES(16,0,'charge',0,1,'step','done',1699041539.062302,NULL,1699041539.062302,NULL,NULL,NULL,NULL,NULL,'{"number":6,"due":"2026-01-06"}');
+INSERT INTO "actors_steps" VALUES(16,0,'labels',0,4,'call','fatal',1699041539.069438,NULL,1699041539.077063,NULL,17,18,0,'[17, 18]','[[18,"dead","label",null,"[\"GiveUp\",\"no ink\",\"Traceback (most recent call last):\\n  File \\\"/tmp/ff/gen.py\\\", line 12, in label\\n    if number==-6: raise actors.GiveUp(\\\"no ink\\\")\\nGiveUp: no ink\\n\",1,0,1799041539.074]"]]');
+INSERT INTO "actors_steps" VALUES(16,0,'pause',0,3,'sleep','done',1699041539.067428,1699041539.067428,1699041539.067428,NULL,NULL,NULL,NULL,NULL,NULL);
+INSERT INTO "actors_signals" VALUES(1,12,1,1699041539.044986,'approval','taken',NULL);
+INSERT INTO "actors_signals" VALUES(2,13,1,1699041539.046054,'approval','taken',NULL);
+INSERT INTO "actors_signals" VALUES(3,16,1,1699041539.046586,'approval','taken',NULL);
+INSERT INTO "actors_signals" VALUES(4,14,0,1699041539.04705,'approval',NULL,'"unread"');
+INSERT INTO "actors_counts" VALUES('flows','flow',0,0,0,0,1,4,0,1,0);
+INSERT INTO "actors_counts" VALUES('labels','label',0,1,0,0,0,0,2,1,0);
 COMMIT;

@@ -1,0 +1,54 @@
+"""The workflows in the files of version 2, each caught at another point, are finished."""
+
+import actors
+from tests.compat.test_formats import Order, load
+from tests.support.waiting import result
+
+
+def charge(number: int) -> Order:
+    raise AssertionError("its result is stored")
+
+
+@actors.task(name="label", queue="labels")
+async def label(number: int) -> str:
+    return f"label {number}"
+
+
+@actors.task(name="flow", queue="flows")
+async def flow(number: int) -> str:
+    job = actors.current_job()
+    order = await job.step("charge", charge, number)
+    try:
+        answer = await job.receive("approval", str, timeout=3600 if number == 5 else None)
+    except TimeoutError:
+        answer = "late"
+    await job.sleep("pause", 3600 if number == 2 else 0)
+    labels = await job.call_many("labels", [label.bind(number), label.bind(-number)])
+    return f"{order.due:%d %b}, {answer}, {', '.join(labels)}"
+
+
+async def test_stored_workflows_are_finished(url):
+    load(url, 2)
+    async with actors.open_client(url) as client:
+        found = {job.arguments["number"]: job for job in await client.find(task="flow")}
+        assert {n: (job.state, job.steps[-1].kind) for n, job in found.items()} == {
+            1: ("waiting", "receive"),
+            2: ("waiting", "sleep"),
+            3: ("waiting", "call"),  # One of its two children has completed.
+            4: ("running", "step"),  # Its worker is gone, and its signal unread.
+            5: ("waiting", "receive"),  # Its timeout has passed.
+            6: ("dead", "call"),  # Of a child's failure.
+        }
+        jobs = {number: client.job(job.id) for number, job in sorted(found.items())}
+        assert not await jobs[2].signal("approval", "again", unique_key="taken")
+        assert await jobs[1].signal("approval", "now")
+        assert await jobs[6].replay()
+        async with actors.open_worker(client, [flow, label], lease=0.5):
+            assert [await result(job) for job in jobs.values()] == [
+                "01 Jan, now, label 1, label -1",
+                "02 Jan, yes, label 2, label -2",
+                "03 Jan, yes, stored 3, label -3",
+                "04 Jan, unread, label 4, label -4",
+                "05 Jan, late, label 5, label -5",
+                "06 Jan, yes, stored 6, label -6",
+            ]
