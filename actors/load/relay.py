@@ -93,7 +93,9 @@ def _through(url: str, port: int) -> str:
     host = "127.0.0.1" if not name or name.startswith(("/", "@")) else name
     options = {key: value for key, value in given.items() if key not in _ADDRESS_OPTIONS}
     path = quote(options.pop("dbname", ""), safe="")
+    login = ":".join(quote(options.pop(part, ""), safe="") for part in ("user", "password"))
     if host != "127.0.0.1" or given["hostaddr"]:
         options["hostaddr"] = "127.0.0.1"
     query = urlencode(options, quote_via=quote)
-    return f"postgresql://{f'[{host}]' if ':' in host else host}:{port}/{path}?{query}"
+    server = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+    return f"postgresql://{login.removesuffix(':')}@{server}/{path}?{query}".replace("//@", "//")
