@@ -1,4 +1,7 @@
-"""Steering many jobs, a batch to a transaction, in an order that hides where the batches fall."""
+"""Cancelling, replaying and purging many jobs, a batch to a transaction.
+
+Their order hides where the batches fall.
+"""
 
 import graphlib
 from collections.abc import Callable

@@ -93,7 +93,7 @@ class Limiter:
             # A rate that was raised must not go on paying the debts of the old one.
             most = usage.last_start + bucket.tolerance + bucket.interval
             usage.rate_full_at = min(usage.rate_full_at, most)
-            tokens = bucket.room(usage.rate_full_at, now)
+            tokens = bucket.capacity(usage.rate_full_at, now)
             spent = bucket.spend(usage.rate_full_at, now, tokens)
             self._narrow(tokens, HoldReason.RATE, bucket.opens_at(spent))
 
@@ -137,7 +137,7 @@ class Limiter:
         # A budget that was raised is at worst empty, whatever the old one had yet to regain.
         if self.usage.budget_full_at > (empty := self.now + bucket.tolerance + bucket.interval):
             self.usage.budget_full_at, self.changed = empty, True
-        return bucket.room(self.usage.budget_full_at, self.now) > 0
+        return bucket.capacity(self.usage.budget_full_at, self.now) > 0
 
     def spend_retry(self) -> None:
         if self.limits.budget:

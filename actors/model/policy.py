@@ -83,7 +83,7 @@ class Limits:
     @property
     def most_at_once(self) -> int:
         """How many jobs could start together, with none running and none started lately."""
-        by_rate = self.rate.as_limit().room(0.0, 0.0) if self.rate else validation.MAX_COUNT
+        by_rate = self.rate.as_limit().capacity(0.0, 0.0) if self.rate else validation.MAX_COUNT
         return min(by_rate, self.cap or validation.MAX_COUNT)
 
 

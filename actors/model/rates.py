@@ -26,7 +26,7 @@ class Bucket(NamedTuple):
     interval: float
     tolerance: float
 
-    def room(self, full_at: float, now: float) -> int:
+    def capacity(self, full_at: float, now: float) -> int:
         spare = self.tolerance - max(0.0, full_at - now)
         return 0 if spare < 0 else int(spare / self.interval) + 1
 

@@ -5,6 +5,7 @@ gets the first try at it, in the transaction that claims the jobs' successors. I
 finalizer tries by itself, in such a way that one job in trouble holds up no other.
 """
 
+import math
 from collections.abc import Sequence
 from contextlib import nullcontext
 
@@ -20,12 +21,18 @@ from actors.worker.lease import Lease
 from actors.worker.messages import Finished
 from actors.worker.stats import Stats
 
+# Jobs that are finished together start together, and their slots stand empty for the whole batch.
+# That counts for jobs up to this long, so their batches are only as large as keeping up takes.
+_SHORT_JOB_SECONDS, _HEADROOM, _SMALLEST_BATCH = 0.05, 1.4, 10
+
 
 class Finalizer:
-    def __init__(self, lease: Lease, stats: Stats, batch_limit: int) -> None:
+    def __init__(self, lease: Lease, stats: Stats, batch_limit: int, slots: int) -> None:
         self._lease = lease
         self._stats = stats
         self._batch_limit = batch_limit
+        self._slots = slots
+        self._seconds_to_store = 0.0
         self._waiting: list[Outcome] = []
         # Outcomes that keep trying must not take a connection each.
         self._connections_aside = trio.Semaphore(2)
@@ -46,8 +53,10 @@ class Finalizer:
                 while await self._gather(outcomes):
                     if batch := await self._take_batch():
                         batches.send_nowait(batch)
+                        sent_at = self._lease.store.clock.now()
                         if await answers.receive():
                             await self._store_without_scheduler(batch)
+                        self._seconds_to_store = self._lease.store.clock.now() - sent_at
 
     async def _gather(self, outcomes: trio.MemoryReceiveChannel[list[Outcome]]) -> bool:
         """Take in what has arrived, and wait only if that is nothing. False at the end."""
@@ -64,8 +73,17 @@ class Finalizer:
             pass
         return bool(self._waiting)
 
+    def _most_in_batch(self) -> int:
+        first = self._waiting[0]
+        if not 0 < self._seconds_to_store < first.duration < _SHORT_JOB_SECONDS:
+            return self._batch_limit
+        ending_meanwhile = self._slots * self._seconds_to_store / first.duration
+        return min(max(math.ceil(_HEADROOM * ending_meanwhile), _SMALLEST_BATCH), self._batch_limit)
+
     async def _take_batch(self) -> list[Outcome]:
-        count = count_fitting(map(Outcome.size, self._waiting[: self._batch_limit]), BATCH_BYTES)
+        count = count_fitting(
+            map(Outcome.size, self._waiting[: self._most_in_batch()]), BATCH_BYTES
+        )
         batch, self._waiting = self._waiting[:count], self._waiting[count:]
         self.batch = count
         self._stats.add(batch)

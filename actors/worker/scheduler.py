@@ -45,6 +45,13 @@ _BULK = 32
 # A plan is used for this many times as long as it took to make, which keeps planning cheap.
 _PLAN_LIFE, _LONGEST_PLAN_LIFE = 10, 1.0
 _LOAN_PACE_SECONDS = 0.05
+_BRIEF_SECONDS = 0.001
+
+
+async def _let_jobs_start() -> None:
+    """Or the next transaction would keep their slots empty. Brief jobs gain nothing by it."""
+    for _turn in ("the dispatcher's", "the runner's"):
+        await trio.lowlevel.checkpoint()
 
 
 class Scheduler:
@@ -198,14 +205,19 @@ class Scheduler:
                 await self._undo_claim(request)
             raise
         if outcomes:
-            self._answers.send_nowait(None)
             self._forget(finishing)
-        if claimed:
-            await self._take_result(claimed, request, sent_at)
-            if claimed.locked_out and outcomes:  # It could not wait for the lock. The next can.
-                self._claim_at = -math.inf
-        elif outcomes and not request.slots:
-            self._claim_at = self._plan_expires_at = -math.inf  # They may have made jobs ready.
+        try:
+            if claimed:
+                await self._take_result(claimed, request, sent_at)
+                if claimed.locked_out and outcomes:  # It could not wait for the lock. The next can.
+                    self._claim_at = -math.inf
+                if claimed.claims and outcomes and outcomes[0].duration > _BRIEF_SECONDS:
+                    await _let_jobs_start()
+            elif outcomes and not request.slots:
+                self._claim_at = self._plan_expires_at = -math.inf  # They may have made jobs ready.
+        finally:
+            if outcomes:
+                self._answers.send_nowait(None)
 
     def _request(
         self, outcomes: Sequence[Outcome], finishing: Sequence[Claim] = ()

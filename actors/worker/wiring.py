@@ -78,7 +78,9 @@ class Runtime:
         self._rate_limiter = RateLimiter(settings.pressure, self._store.clock)
         self.scheduler = Scheduler(self.lease, tasks, settings, self._rate_limiter.allowance)
         self._dispatcher = Dispatcher(tasks, settings.middleware, self._context, self._on_ctrl_c)
-        self._finalizer = Finalizer(self.lease, self._stats, settings.finalize_batch)
+        self._finalizer = Finalizer(
+            self.lease, self._stats, settings.finalize_batch, settings.concurrency
+        )
         self._inputs: dict[str, tuple[Any, trio.MemoryReceiveChannel[Any]]] = {}
         self._saw_ctrl_c = False
         self._working = trio.CancelScope(shield=True)

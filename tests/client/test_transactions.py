@@ -218,7 +218,7 @@ async def test_a_job_that_a_caller_has_locked_holds_up_no_timer(postgres_url, th
         late = ship.bind(0).options(delay=3600, expires_in=3600)
         holder = replacing(ship.bind(1).options(depends_on=[late]) if through else late)
         *_, held = await client.enqueue_many([late, holder] if through else [holder])
-        with connect(postgres_url) as other:  # An edge that upkeep is yet to check.
+        with connect(postgres_url) as other:  # An edge that maintenance is yet to check.
             actors.enqueue_on(other, [ship.bind(2).options(depends_on=[held])])
             other.commit()
         with connect(postgres_url) as caller:

@@ -172,7 +172,7 @@ async def test_the_wal_and_memory_stay_bounded_while_someone_watches(sqlite_url)
         nursery.cancel_scope.cancel()
     # Over 200 MB pass through the log, and a leak of one object per job would be 15,000.
     assert max(wal_sizes) < 64 * 2**20
-    # The least of a few readings leaves out what upkeep has in hand at one moment.
+    # The least of a few readings leaves out what maintenance has in hand at one moment.
     assert min(blocks[4:]) - min(blocks[:4]) < 10_000
 
 

@@ -4,9 +4,9 @@ from actors.model.outages import OutageTracker
 
 
 def test_a_gap_is_judged_by_the_lease_of_the_silent_worker():
-    pulse = OutageTracker(beat=1)
+    tracker = OutageTracker(beat=1)
     for now in [*range(100), *range(116, 120)]:
-        pulse.beat(now)
-    assert [pulse.unbroken_for(lease, 120) for lease in (15, 60)] == [4, 120]
-    assert [pulse.unbroken_for(lease, 130) for lease in (15, 60)] == [0, 130]
-    assert pulse.unbroken_for(0.5, 121) == 5
+        tracker.beat(now)
+    assert [tracker.unbroken_for(lease, 120) for lease in (15, 60)] == [4, 120]
+    assert [tracker.unbroken_for(lease, 130) for lease in (15, 60)] == [0, 130]
+    assert tracker.unbroken_for(0.5, 121) == 5

@@ -64,7 +64,7 @@ def test_any_rate_is_usable_or_refused(text):
     else:
         for bucket in rate.as_limit(), rate.as_budget():
             assert 0 < bucket.interval < math.inf
-            assert bucket.room(0, NOW.timestamp()) >= 1
+            assert bucket.capacity(0, NOW.timestamp()) >= 1
 
 
 @seeded

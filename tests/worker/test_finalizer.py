@@ -57,7 +57,7 @@ async def finalize(given, limit, error_for=lambda ids: None, *, leaving=False):
                 nursery.start_soon(send, send_outcomes.clone(), outcome)
                 await wait_all_tasks_blocked()
         nursery.start_soon(schedule)
-        await Finalizer(lease, Stats(), limit).run(
+        await Finalizer(lease, Stats(), limit, slots=100).run(
             outcomes=outcomes, answers=answers, batches=send_batches, finished=send_finished
         )
     released += [(each.id, stored) async for claims, stored in finished for each in claims]

@@ -122,7 +122,7 @@ def _lock_in_advance(
     share = math.ceil(request.slots / len(lanes)) + (len(lanes) > 1)
     by_depth: dict[int, list[KeyGroup]] = {}
     for lane in lanes:
-        most = request.local_room(lane.task, share)
+        most = request.local_capacity_of(lane.task, share)
         if depth := min(most, plan.most_at_once.get((lane.queue, lane.task), 0)):
             by_depth.setdefault(depth, []).append(lane.first_group())
     yield from together(

@@ -61,7 +61,7 @@ class ClaimRequest(NamedTuple):
     aliases: Mapping[str, str] = {}
     """For each of `tasks` that is an alias, the task's own name."""
 
-    def local_room(self, task: str, most: int) -> int:
+    def local_capacity_of(self, task: str, most: int) -> int:
         """How many of `most` jobs of a task this worker's own caps allow."""
         for cap, capacity in self.local_capacity.items():
             if task in cap.tasks:

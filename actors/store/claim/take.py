@@ -70,7 +70,7 @@ def take_next_of_plain_lane(
 ) -> Operation[None]:
     """Find, lock and take the lane's next jobs in one statement."""
     [lane] = result.plan.lanes
-    most = request.local_room(lane.task, request.slots)
+    most = request.local_capacity_of(lane.task, request.slots)
     if most <= 0 or lane.rank > request.max_rank:
         return
 

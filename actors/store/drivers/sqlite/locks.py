@@ -1,4 +1,4 @@
-"""What `Guard` asks of a system's file locks. `sqlite_locks_linux` has the full answer."""
+"""What `Guard` asks of a system's file locks. `locks_linux.py` has the full answer."""
 
 import sqlite3
 from collections.abc import Callable

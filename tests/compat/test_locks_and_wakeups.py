@@ -1,4 +1,4 @@
-"""The numbers of PostgreSQL's advisory locks, and the notifications that carry hints."""
+"""The numbers of PostgreSQL's advisory locks, and the notifications that carry wakeups."""
 
 import re
 
