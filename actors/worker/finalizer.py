@@ -23,7 +23,7 @@ from actors.worker.stats import Stats
 
 # Jobs that are finished together start together, and their slots stand empty for the whole batch.
 # That counts for jobs up to this long, so their batches are only as large as keeping up takes.
-_SHORT_JOB_SECONDS, _HEADROOM, _SMALLEST_BATCH = 0.05, 1.4, 10
+_SHORT_JOB_SECONDS, _SMALLEST_BATCH = 0.05, 10
 
 
 class Finalizer:
@@ -78,7 +78,7 @@ class Finalizer:
         if not 0 < self._seconds_to_store < first.duration < _SHORT_JOB_SECONDS:
             return self._batch_limit
         ending_meanwhile = self._slots * self._seconds_to_store / first.duration
-        return min(max(math.ceil(_HEADROOM * ending_meanwhile), _SMALLEST_BATCH), self._batch_limit)
+        return min(max(math.ceil(ending_meanwhile), _SMALLEST_BATCH), self._batch_limit)
 
     async def _take_batch(self) -> list[Outcome]:
         count = count_fitting(
