@@ -53,10 +53,10 @@ class Finalizer:
                 while await self._gather(outcomes):
                     if batch := await self._take_batch():
                         batches.send_nowait(batch)
-                        sent_at = self._lease.store.clock.now()
+                        sent_at = trio.current_time()
                         if await answers.receive():
                             await self._store_without_scheduler(batch)
-                        self._seconds_to_store = self._lease.store.clock.now() - sent_at
+                        self._seconds_to_store = trio.current_time() - sent_at
 
     async def _gather(self, outcomes: trio.MemoryReceiveChannel[list[Outcome]]) -> bool:
         """Take in what has arrived, and wait only if that is nothing. False at the end."""

@@ -18,12 +18,12 @@ def completed(count):
     return [Outcome(claim(job_id), Ending.COMPLETED) for job_id in range(count)]
 
 
-async def finalize(given, limit, error_for=lambda ids: None, *, leaving=False):
+async def finalize(given, limit, error_for=lambda ids: None, *, leaving=False, seconds=0):
     """The batches that were stored, from senders who all wait on a tiny channel."""
     written, released = [], []
 
     async def store(batch):
-        await trio.lowlevel.checkpoint()
+        await trio.sleep(seconds)
         ids = [each.claim.id for each in batch]
         if error := error_for(ids):
             raise error
@@ -71,6 +71,13 @@ async def test_it_takes_its_cap_and_no_more_while_senders_refill(autojump_clock)
     batches = await finalize(completed(23), limit=10)
     assert batches == [list(range(10)), list(range(10, 20)), [20, 21, 22]]
     assert trio.current_time() == 0, "it waited for a batch to fill"
+
+
+@pytest.mark.parametrize(("duration", "size"), [(0.0001, 100), (0.008, 13), (0.04, 10), (1, 100)])
+async def test_batches_of_short_jobs_only_just_keep_up(autojump_clock, duration, size):
+    given = [each._replace(duration=duration) for each in completed(300)]
+    batches = await finalize(given, limit=100, seconds=0.001)
+    assert len(batches[1]) == size
 
 
 async def test_a_batch_is_bounded_in_bytes(autojump_clock):
