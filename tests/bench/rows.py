@@ -273,13 +273,13 @@ def handlers(database):
 # Name, probe, and the setting in which it runs workflows fastest.
 PEERS = {
     "sqlite": [
-        ("flexiq", "flexiq.workflows", {"jobs": 600, "slots": 16, "threaded": True}),
+        ("flexiq", "flexiq.workflows", {"jobs": 700, "slots": 64, "threaded": False}),
         ("DBOS", "dbos.workflows", {"jobs": 120, "slots": 64}),
     ],
     "postgres": [
-        ("Absurd", "absurd.workflows_in_threads", {"jobs": 500, "clients": 8, "batch": 50}),
-        ("flexiq", "flexiq.workflows", {"jobs": 400, "slots": 16, "threaded": True}),
-        ("DBOS", "dbos.workflows", {"jobs": 150, "slots": 64}),
+        ("Absurd", "absurd.workflows", {"jobs": 400, "clients": 2, "batch": 50}),
+        ("flexiq", "flexiq.workflows", {"jobs": 300, "slots": 4, "threaded": True}),
+        ("DBOS", "dbos.workflows", {"jobs": 120, "slots": 64}),
     ],
 }
 

@@ -37,7 +37,7 @@ def drain(url, jobs):
     return watch.rate(jobs)
 
 
-def workflows(url, jobs, slots, threaded, batch=500):
+def workflows(url, jobs, slots, threaded):
     """It deletes a job's steps when the job ends, so only their runs can be counted."""
     begun, done = threading.Event(), threading.Event()
     steps_run, ended = Tally(1, begun.set), Tally(jobs, done.set)
@@ -53,7 +53,7 @@ def workflows(url, jobs, slots, threaded, batch=500):
         ended.tick()
 
     place = {"backend": "postgres", "db_url": url} if "://" in url else {"db_path": url}
-    sizes = {"workers": slots, "async_concurrency": slots, "scheduler_batch_size": batch}
+    sizes = {"workers": slots, "async_concurrency": slots}
     queue = Queue(**place, **TUNED | sizes)
     queue.task(name="work")(in_thread if threaded else on_loop)
     _fill(queue, jobs)
