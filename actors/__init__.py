@@ -22,7 +22,15 @@ from actors.model.limiter import HoldReason
 from actors.model.policy import Breaker, QueuePolicy, Retention, Retry, TaskPolicy
 from actors.model.pressure import PressureSource
 from actors.model.rates import Rate
-from actors.model.records import ErrorInfo, Event, EventKind, JobInfo, Progress, StepInfo
+from actors.model.records import (
+    ErrorInfo,
+    Event,
+    EventKind,
+    JobInfo,
+    Progress,
+    SignalInfo,
+    StepInfo,
+)
 from actors.model.snapshot import (
     ActiveJob,
     ActorInfo,
@@ -86,6 +94,7 @@ __all__ = [
     "Retry",
     "RetryAfter",
     "Schedule",
+    "SignalInfo",
     "Snapshot",
     "Snooze",
     "State",

@@ -20,6 +20,7 @@ _COMMANDS = {
     "stats": "actors.cli.look:stats",
     "jobs": "actors.cli.look:jobs",
     "show": "actors.cli.look:show",
+    "signal": "actors.cli.signal:signal",
     "cancel": "actors.cli.steer:cancel",
     "replay": "actors.cli.steer:replay",
     "purge": "actors.cli.steer:purge",

@@ -44,7 +44,7 @@ class CallReader:
 
     def read(self, text: str) -> actors.Call[Any]:
         """Raises ValueError, which the package's own errors about input also are."""
-        data = _parse(text)
+        data = parse_json(text)
         if self._only:
             return self._bind(self._only, data, {})
         if not isinstance(data, dict) or not isinstance(name := data.pop("task", None), str):
@@ -114,7 +114,7 @@ def _no_constant(text: str) -> NoReturn:
 _decoder = json.JSONDecoder(object_pairs_hook=_object, parse_constant=_no_constant)
 
 
-def _parse(text: str) -> Any:
+def parse_json(text: str) -> Any:
     try:
         return _decoder.decode(text)
     except json.JSONDecodeError as error:

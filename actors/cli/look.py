@@ -11,8 +11,10 @@ from actors.cli.exits import note
 from actors.cli.options import JOB_ID, Database, given, in_trio, with_database
 from actors.cli.output import note_unknown_names, plain, print_json, print_table, printing_json_list
 from actors.paging import visit_jobs
+from actors.step_report import latest_and_open
 
 _CHILDREN_SHOWN = 20
+_STEPS_SHOWN = 50
 _DETAIL_WIDTH = 60
 
 
@@ -98,18 +100,25 @@ async def jobs(database: Database, limit: int, as_json: bool, **filters: Any) ->
 @options.as_json
 @in_trio
 async def show(database: Database, job_id: int, as_json: bool) -> None:
-    """Print a job's arguments, result, errors and children."""
+    """Print a job's arguments, result, steps, errors and children."""
     async with database.open() as client:
         job = await client.job(job_id).info()
         if as_json:
             return print_json(job)
         children = await _read_rows(client, _CHILDREN_SHOWN, parent=job_id)
-    fields = {field: getattr(job, field) for field in plain(job) if field != "errors"} | {
+    lists = ("errors", "steps", "unread_signals")
+    fields = {field: getattr(job, field) for field in plain(job) if field not in lists} | {
         "arguments": _json(job.arguments),
         "result": _json(job.result) if job.state == actors.State.COMPLETED else None,
         "progress": job.progress and _progress(job.progress),
     }
     print_table((row for row in fields.items() if row[1] is not None), heading=False)
+    if job.steps:
+        _print_steps(job)
+    if job.unread_signals:
+        click.secho("\nUnread signals", bold=True)
+        signals = [(each.name, each.count, each.at) for each in job.unread_signals]
+        print_table([("NAME", "COUNT", "OLDEST"), *signals])
     for error in job.errors:
         when = error.at.astimezone().isoformat(" ", "seconds")
         title = f"Attempt {error.attempt} ({error.phase})" if error.attempt else "Ended"
@@ -121,6 +130,22 @@ async def show(database: Database, job_id: int, as_json: bool) -> None:
         _print_jobs(children)
         if len(children) == _CHILDREN_SHOWN:
             note(f"For all of them: actors jobs --parent {job_id}")
+
+
+def _print_steps(job: actors.JobInfo) -> None:
+    shown = latest_and_open(job.steps, _STEPS_SHOWN)
+    click.secho("\nSteps", bold=True)
+    print_table([("NAME", "KIND", "STATUS", "TIME"), *map(_step_row, shown)])
+    if len(shown) < len(job.steps):
+        note(f"For all {len(job.steps):,} steps: actors show {job.id} --json")
+
+
+def _step_row(step: actors.StepInfo) -> tuple[object, ...]:
+    if step.ended_at:
+        return step.name, step.kind, "ended", step.ended_at
+    if step.due_at:
+        return step.name, step.kind, "open until", step.due_at
+    return step.name, step.kind, "open since", step.at
 
 
 async def _read_rows(client: actors.Client, limit: int, **filters: Any) -> list[tuple[object, ...]]:

@@ -187,7 +187,10 @@ def running(snapshot: actors.Snapshot) -> Pane:
 
 def _active(job: actors.ActiveJob, branch: str, now: datetime) -> Row:
     progress, message = [], ""
-    if job.state is State.WAITING:
+    if job.state is State.WAITING and not job.children:  # A workflow, which spawned nothing.
+        progress = ink("suspended", STATE_STYLES[State.WAITING])
+        message = f"calls left: {number(job.children_left)}"
+    elif job.state is State.WAITING:
         ended = job.children - job.children_left
         progress = progress_bar(ended, job.children, STATE_STYLES[State.WAITING])
         message = f"{number(ended)}/{number(job.children)} children"

@@ -12,9 +12,11 @@ from actors.dashboard.actions import JobRef, Scope, WorkerRef
 from actors.dashboard.feed import DEAD_PER_LANE, DeadGroup, Feed, ListedJob, list_jobs
 from actors.dashboard.grid import Column, Cursor, Pane, Row, wrapped
 from actors.dashboard.ink import ACCENT, STATE_STYLES, Line, age, bar, ink, progress_bar
+from actors.step_report import latest_and_open
 
 PAGE = 100
 _MOST_TEXT = 20_000
+_MOST_STEPS = 200
 
 KEYS = {
     "↑ ↓  j k": "Move. Also PgUp, PgDn, Home and End.",
@@ -170,6 +172,10 @@ class JobPage(View):
             for place, line in enumerate(wrapped(text, width - 15)):
                 lines.append(_field("" if place else name, line))
         panes = [_text(title, lines, weight=3)]
+        if info.steps:
+            panes.append(_steps(info, snapshot.at))
+        if info.unread_signals:
+            panes.append(_signals(info.unread_signals, snapshot.at))
         if info.errors:
             attempts = _attempts(info.errors, snapshot.at)
             self.cursors[attempts.title].find(attempts)
@@ -241,9 +247,12 @@ def _json(value: object) -> str:
     return text if len(text) <= 60 else json.dumps(value, ensure_ascii=False, indent=2)
 
 
+def _relative(then: datetime, now: datetime) -> str:
+    return f"in {age(now, then)}" if then > now else f"{age(then, now)} ago"
+
+
 def _when(then: datetime, now: datetime) -> Line:
-    relative = f"in {age(now, then)}" if then > now else f"{age(then, now)} ago"
-    return ink(f"{then.astimezone():%Y-%m-%d %H:%M:%S}") + ink(f"  {relative}", "dim")
+    return ink(f"{then.astimezone():%Y-%m-%d %H:%M:%S}") + ink(f"  {_relative(then, now)}", "dim")
 
 
 def _facts(info: actors.JobInfo, now: datetime) -> list[Line]:
@@ -270,6 +279,38 @@ def _traceback(text: str, width: int) -> list[Line]:
         quiet = line.lstrip(" |").startswith(("File ", "Traceback "))
         lines += wrapped(line, width, "dim" if quiet else "none" if line[:1] == " " else "red")
     return lines
+
+
+def _steps(info: actors.JobInfo, now: datetime) -> Pane:
+    """The newest first, so that a short pane shows where the workflow stands."""
+    shown = latest_and_open(info.steps, _MOST_STEPS)
+    rows = [
+        Row([ink(step.name), ink(step.kind, "dim"), _step_status(step, now)])
+        for step in reversed(shown)
+    ]
+    if more := len(info.steps) - len(shown):
+        rows.append(Row([ink(f"… {more:,} more: actors show {info.id} --json", "dim"), [], []]))
+    columns = [Column("", 24, grow=1), Column("kind", 7), Column("status", 20)]
+    return Pane("Steps", columns, rows, weight=2)
+
+
+def _step_status(step: actors.StepInfo, now: datetime) -> Line:
+    if step.ended_at:
+        return ink(f"ended {_relative(step.ended_at, now)}", "dim")
+    if step.due_at:
+        return ink(f"open, due {_relative(step.due_at, now)}", STATE_STYLES[State.WAITING])
+    return ink(f"open for {age(step.at, now)}", STATE_STYLES[State.WAITING])
+
+
+def _signals(signals: list[actors.SignalInfo], now: datetime) -> Pane:
+    rows = [
+        Row([ink(each.name), ink(f"{each.count:,}"), ink(_relative(each.at, now))])
+        for each in signals[:_MOST_STEPS]
+    ]
+    if more := len(signals) - len(rows):
+        rows.append(Row([ink(f"… {more:,} more", "dim"), [], []]))
+    columns = [Column("", 24, grow=1), Column("count", 7), Column("oldest", 20)]
+    return Pane("Unread signals", columns, rows)
 
 
 def _attempts(errors: list[actors.ErrorInfo], now: datetime) -> Pane:

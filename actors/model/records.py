@@ -53,6 +53,16 @@ class StepInfo:
 
 
 @dataclass(frozen=True, slots=True)
+class SignalInfo:
+    """The signals of one name that a job has been sent and has not received."""
+
+    name: str
+    count: int
+    at: datetime
+    """When the oldest was sent."""
+
+
+@dataclass(frozen=True, slots=True)
 class JobInfo:
     """A job as it was stored when it was read. `arguments` and `result` are plain JSON data."""
 
@@ -76,6 +86,7 @@ class JobInfo:
     started_at: datetime | None
     finished_at: datetime | None
     steps: list[StepInfo] = field(default_factory=list)
+    unread_signals: list[SignalInfo] = field(default_factory=list)
 
 
 class EventKind(StrEnum):

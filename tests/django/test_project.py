@@ -108,6 +108,7 @@ def test_manage_py_migrates_and_runs_workers_and_commands(tmp_path, sqlite_url):
     [job] = json.loads(project.manage("actors", "jobs", "--json").stdout)
     assert (job["task"], job["state"]) == ("shop.tasks.send_receipt", "completed")
     assert "settings" in project.manage("actors", "stats", "--db", "other.db", code=2).stderr
+    assert "has ended" in project.manage("actors", "signal", str(job["id"]), "go", code=1).stderr
     assert "dashboard" in project.manage("actors", "--help").stdout
 
 

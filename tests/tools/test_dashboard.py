@@ -375,3 +375,28 @@ async def test_log_records_wait_until_the_terminal_is_given_back(client, url):
     before, after = terminal.output.split(GIVEN_BACK)
     assert b"WARNING:shop:" not in before
     assert b"2 earlier records omitted" in after and after.count(b"WARNING:shop:") == 1000
+
+
+@actors.task(name="flow")
+async def flow() -> None:
+    job = actors.current_job()
+    for page in range(250):
+        await job.step(f"page-{page}", trio.lowlevel.checkpoint)
+    await job.step(HOSTILE, trio.lowlevel.checkpoint)
+    await job.call("label", part.bind())
+
+
+async def test_a_workflow_shows_its_steps_and_unread_signals(client, url):
+    job = await client.enqueue(flow.bind())
+    await job.signal(HOSTILE)
+    async with actors.open_worker(client, [flow, part], grace=0), open_terminal(url) as terminal:
+        await terminal.see(r"flow .* suspended", "└ part")
+        assert "children" not in terminal.text
+        await terminal.type(
+            "4\r",
+            r"label +call +open",
+            r"no file \[/x\].* step +ended",
+            r"Unread signals.*\n no file \[/x\].* 1 ",
+        )
+        await terminal.type("2\x1b[F", "52 more")
+        assert b"owned\x07" not in terminal.output

@@ -5,14 +5,14 @@ from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 from actors.model import history
-from actors.model.records import JobInfo, StepInfo, moment
+from actors.model.records import JobInfo, SignalInfo, StepInfo, moment
 from actors.model.states import FINISHED, Phase, State
 from actors.model.work import BATCH_BYTES
 from actors.store.schema.indexes import PARKED
 from actors.store.schema.stored_json import read_progress
 from actors.store.sql.operation import Operation, count_fitting, reads_clock_itself, together
 from actors.store.transaction import STATES, Transaction
-from actors.store.workflows import steps
+from actors.store.workflows import steps, unread
 
 _INFO = """
     SELECT id, task, queue, key, unique_key, rank, {arguments}, state, phase, failures, crashes,
@@ -122,11 +122,12 @@ def _read_infos(ids: Sequence[int]) -> Operation[list[JobInfo]]:
     def read_rows() -> Operation[Any]:
         return (yield _INFO, {"ids": ids})
 
-    rows, steps_of = yield from together(read_rows(), steps.describe(ids))
-    return [_info(row, steps_of[row[0]]) for row in rows]
+    reads = read_rows(), steps.describe(ids), unread.describe(ids)
+    rows, steps_of, signals_of = yield from together(*reads)
+    return [_info(row, steps_of[row[0]], signals_of[row[0]]) for row in rows]
 
 
-def _info(row: Sequence[Any], its_steps: list[StepInfo]) -> JobInfo:
+def _info(row: Sequence[Any], its_steps: list[StepInfo], signals: list[SignalInfo]) -> JobInfo:
     (job, task, queue, key, unique_key, rank, arguments, state, phase, failures, crashes) = row[:11]
     parent_id, report, result, errors, created_at, run_at, started_at, finished_at = row[11:]
     # Failures are counted as they happen; an attempt that runs or has returned is one more.
@@ -152,6 +153,7 @@ def _info(row: Sequence[Any], its_steps: list[StepInfo]) -> JobInfo:
         moment(started_at),
         moment(finished_at),
         its_steps,
+        signals,
     )
 
 

@@ -1,0 +1,39 @@
+"""The `signal` command."""
+
+import click
+
+from actors.cli import options
+from actors.cli.calls import parse_json
+from actors.cli.exits import Exit, Failure, safe
+from actors.cli.options import JOB_ID, Database, in_trio, with_database
+
+
+@click.command()
+@click.argument("job_id", metavar="ID", type=JOB_ID)
+@click.argument("name", type=options.name)
+@click.argument("text", metavar="[JSON]", default="null")
+@click.option(
+    "--unique-key", type=options.name, metavar="KEY", help="Send it only once with this key."
+)
+@with_database
+@in_trio
+async def signal(
+    database: Database, job_id: int, name: str, text: str, unique_key: str | None
+) -> None:
+    """Send a signal for a workflow to receive.
+
+    Its value is JSON, and null if left out. Put -- before a negative number.
+    """
+    try:
+        value = parse_json(text)
+    except ValueError as error:
+        raise Failure(safe(f"""{error}; write a value as true, 42 or '"some text"'""")) from None
+    async with database.open() as client:
+        job = client.job(job_id)
+        if await job.signal(name, value, unique_key):
+            return click.echo(safe(f"Sent {name!r} to job {job_id}."))
+        state = (await job.info()).state
+    if state.finished or unique_key is None:
+        raise Failure(f"job {job_id} has ended, so it takes no signals", Exit.REFUSED)
+    # As with a duplicate enqueue, a script that is run again has got what it wanted.
+    click.echo(safe(f"Job {job_id} already has a signal with the key {unique_key!r}."))
