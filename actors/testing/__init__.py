@@ -4,6 +4,7 @@ import contextlib
 import importlib
 import inspect
 import json
+import math
 import time
 from collections.abc import (
     AsyncIterator,
@@ -30,9 +31,11 @@ from actors.model import validation
 from actors.model.errors import ConfigError, JobFailed, PayloadError
 from actors.model.records import EventKind, JobInfo, moment
 from actors.model.states import State
+from actors.model.steps import signals_of
 from actors.model.work import Placement
 from actors.store.claim.awaited import Unfinished, find_needed
 from actors.store.drivers.memory import MemoryDriver, VirtualClock
+from actors.store.jobs import timers
 from actors.store.sql.operation import Operation
 from actors.store.store import open_store
 from actors.store.transaction import Transaction
@@ -72,6 +75,10 @@ _OPTIONS = """
     FROM actors_jobs WHERE id = :id"""
 # The other edges are those by which a job waits for the last holder of its unique key.
 _DEPENDENCIES = "SELECT needs FROM actors_edges WHERE job_id = :id AND strict = 1"
+_AWAITED_RECEIVES = """
+    SELECT name FROM actors_steps WHERE state = 'awaited' AND kind = 'receive'
+        AND (SELECT finished_at IS NULL FROM actors_jobs WHERE id = :id)"""
+_TASKS_TO_RUN = "SELECT task FROM actors_counts GROUP BY task HAVING sum(pending + running) > 0"
 
 
 @contextlib.asynccontextmanager
@@ -96,8 +103,8 @@ async def open_test_client(
 async def run_job(call: Call[R], tasks: Iterable[AnyTask] = (), state: Iterable[object] = ()) -> R:
     """Run one job and return its result. `tasks` are those of the jobs that it spawns or awaits.
 
-    It never waits on the real clock for a retry, a delay or a limit. If the job ends dead, the
-    `JobFailed` has the handler's own exception as its cause.
+    It never waits on the real clock for a retry, a delay, a sleep or a limit. If the job ends
+    dead, the `JobFailed` has the handler's own exception as its cause.
     """
     _check_style("trio")
     if not isinstance(call, Call):
@@ -115,13 +122,16 @@ async def run_job(call: Call[R], tasks: Iterable[AnyTask] = (), state: Iterable[
         if not isinstance(trio.lowlevel.current_clock(), trio.testing.MockClock):
             nursery.start_soon(_skip_waits, client, worker)
         dead: list[int] = []
-        is_watching = False
+        is_watching = has_waited = False
         async for event in events:
             assert event.job_id
             if event.kind == EventKind.DEAD:
                 dead.append(event.job_id)
             if event.job_id == job.id and event.kind in _ENDS:
                 break
+            has_waited |= event.kind == EventKind.WAITING
+            if has_waited and event.kind in (EventKind.WAITING, *_ENDS):
+                await _refuse_hopeless_receives(client, job.id, known)
             if event.kind == EventKind.ENQUEUED and event.task not in known:
                 unserved = await client.job(event.job_id).info()
                 if unserved.parent_id:
@@ -164,6 +174,27 @@ async def _refuse_hopeless_waits(
         if missing := {job.task for jobs in needed.values() for job in jobs}.difference(known):
             raise ConfigError(f"an awaited job's task is not in tasks: {min(missing)!r}")
         await trio.sleep(pause := 2 * pause)  # So that a day of virtual time takes few looks.
+
+
+async def _refuse_hopeless_receives(client: Client, job_id: int, known: Collection[str]) -> None:
+    if names := await client._store.read(_find_hopeless_receives, job_id, known):
+        raise ConfigError(
+            f"the job waits for the signal {' or '.join(map(repr, names))}, which nothing in "
+            "run_job can send; use open_test_client() and open_worker(), and call job.signal(...)"
+        )
+
+
+def _find_hopeless_receives(
+    tx: Transaction, job_id: int, known: Collection[str]
+) -> Operation[list[str]]:
+    """The signals that jobs wait for, if nothing else is left to happen."""
+    if not (receives := (yield _AWAITED_RECEIVES, {"id": job_id})):
+        return []
+    if any(task in known for (task,) in (yield _TASKS_TO_RUN, {})):
+        return []
+    if min((yield from timers.time_to_next(tx))) < math.inf:
+        return []
+    return sorted({signal for (name,) in receives for signal in signals_of(name)})
 
 
 def _find_needed(tx: Transaction, awaited: set[int]) -> Operation[dict[int, list[Unfinished]]]:

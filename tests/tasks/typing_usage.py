@@ -49,6 +49,45 @@ async def fetch(url: str) -> int:
     return await (await job.client.enqueue(render.bind("a"))).result()  # wrong
 
 
+async def fee(cents: int) -> float:
+    return cents / 100
+
+
+async def workflow_on_trio(job: actors.JobContext) -> None:
+    assert_type(await job.step("s", fee, 1), float)
+    assert_type(await job.step("s", checksum, "a", priority=b""), str)
+    assert_type(await job.step("s", resize, "a"), int)
+    assert_type(await job.receive("r", bool, timeout=timedelta(days=1)), bool)
+    assert_type(await job.receive("r", list[int]), list[int])
+    assert_type(await job.call("c", album.bind("a")), float)
+    assert_type(await job.call_many("c", map(resize.bind, "ab")), list[int])
+    await job.receive("r", int | None)
+    await job.receive("r", timeout=1)
+    await job.step("s", fee, "1")  # wrong
+    await job.step("s", fee(1))  # wrong
+    await job.call("c", resize)  # wrong
+    await job.sleep("s", "1")  # wrong
+
+
+async def workflow_on_asyncio(job: actors.aio.JobContext) -> None:
+    assert_type(await job.step("s", fee, cents=1), float)
+    assert_type(await job.receive("r", bool), bool)
+    assert_type(await job.call("c", resize.bind("a")), int)
+    await job.step("s", fee)  # wrong
+
+
+def workflow_in_thread(job: actors.blocking.JobContext) -> None:
+    assert_type(job.step("s", fee, 1), float)
+    assert_type(job.step("s", checksum, "a", priority=b""), str)
+    assert_type(job.receive("r", bool, timeout=1), bool)
+    assert_type(job.receive_any(["a", "b"])[0], str)
+    assert_type(job.call("c", album.bind("a")), float)
+    assert_type(job.call_many("c", [resize.bind("a")]), list[int])
+    assert_type(job.client.job(1).signal("r", True), bool)
+    job.step("s", fee, "1")  # wrong
+    job.sleep("s", "1")  # wrong
+
+
 async def right(client: actors.Client) -> None:
     assert_type(await resize("a"), int)
     assert_type(checksum("a", priority=b""), str)

@@ -28,18 +28,21 @@ class Signal(NamedTuple):
 def send(tx: Transaction, signals: Sequence[Signal]) -> Operation[list[bool | None]]:
     """For each signal, whether it was stored, or None if there is no such job."""
     ids = {each.job_id for each in signals}
-    if tx.of_caller and tx.dialect.concurrent:
-        # The caller may keep its locks for long, so a worker resumes the job after the commit.
+    sent = None
+    # A key may have to wait for a caller's transaction that has sent it, so no job is locked yet.
+    if tx.dialect.concurrent and (tx.of_caller or any(each.unique_key for each in signals)):
         states = yield from dependencies.states_of(ids, lock=False)
         sent = yield from _store(tx, signals, states)
-        followups.add(tx, ids if any(sent) else (), Followup.SIGNALLED)
-        return sent
+        if tx.of_caller:  # It may keep its locks for long, so a worker resumes the job afterwards.
+            followups.add(tx, ids if any(sent) else (), Followup.SIGNALLED)
+            return sent
 
     transitions = Transitions(tx)
     # Resuming a job changes nothing in its tree, so its root need not be locked.
     load = transitions.load(sorted(ids), roots_locked=True)
     jobs, awaited = yield from together(load, steps.read_awaited(ids))
-    sent = yield from _store(tx, signals, {job.id: job.state for job in jobs})
+    if sent is None:
+        sent = yield from _store(tx, signals, {job.id: job.state for job in jobs})
     yield from waits.resume_ready(transitions, jobs, awaited)
     yield from transitions.conclude()
     return sent

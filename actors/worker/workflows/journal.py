@@ -1,6 +1,6 @@
 """One attempt's copy of its job's stored steps, and its way of adding to them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import trio
@@ -30,6 +30,9 @@ class Journal:
         while not self._is_loaded:
             await self._load()
         return self._steps.get(key)
+
+    def stored(self) -> Iterable[Step]:
+        return self._steps.values()
 
     def new(self, key: StepKey, kind: StepKind) -> Step:
         """A step that is yet to be stored."""
@@ -67,7 +70,7 @@ class Journal:
         return await self._write(request, sum(len(child.arguments) for child in children))
 
     async def _load(self) -> None:
-        if self._loading:
+        if self._loading is not None:
             await self._loading.wait()
             return
         loading = self._loading = trio.Event()

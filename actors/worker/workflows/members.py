@@ -8,6 +8,8 @@ from contextvars import ContextVar
 from datetime import datetime, timedelta
 from typing import Any, ClassVar, ParamSpec, TypeVar, cast, overload
 
+import trio
+
 from actors.client import blocking
 from actors.client.hub import Hub
 from actors.client.link import Link, running_library
@@ -90,7 +92,12 @@ class AsyncMembers:
             raise
         finally:
             _running_step.reset(token)
-        return await self._in_worker(Run.end_step, name, kind, value)
+        try:
+            if self._library == "asyncio":  # A cancel that is due would stop the call below unmade.
+                await self._link.checkpoint_if_cancelled()
+        finally:
+            value = await self._in_worker(Run.end_step, name, kind, value)
+        return value
 
     @_in_own_style
     async def sleep(self, name: str, until: Duration | datetime) -> None:
@@ -170,7 +177,19 @@ class AsyncMembers:
         attempt, step = _running_step.get() or (None, "")
         if attempt is self._attempt:
             raise ConfigError(f"step {step!r} cannot wait; sleep, receive or call between steps")
+        if self._may_have_branches():
+            return self._in_worker(Run.wait_in_branch, method, *args)
         return self._in_worker(method, *args)
+
+    def _may_have_branches(self) -> bool:
+        """Whether the caller is a task or thread that the handler started, or has a nursery."""
+        if self._library == "trio" and trio.lowlevel.current_task().child_nurseries:
+            return True
+        handler = getattr(self._attempt.task.function, "__code__", None)
+        frame = inspect.currentframe()
+        while frame and frame.f_code is not handler:
+            frame = frame.f_back
+        return frame is None
 
     def _in_worker(self, method: Callable[..., Awaitable[T]], *args: Any) -> Awaitable[T]:
         """Call a method of the attempt's `Run`. From a child process, all travels by pickle."""

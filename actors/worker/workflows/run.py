@@ -1,9 +1,10 @@
 """One run of a workflow's handler: which steps it may take, and what they give back."""
 
+import contextlib
 import json
 from collections import Counter
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NoReturn
+from collections.abc import Awaitable, Callable, Sequence
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 import trio
 
@@ -34,10 +35,13 @@ from actors.store.workflows.completion import Completion
 from actors.tasks.call import Call, prepare
 from actors.worker.handlers import django_connections, failures
 from actors.worker.workflows.journal import Journal
+from actors.worker.workflows.races import Races
 from actors.worker.workflows.suspension import Suspended, Suspension
 
 if TYPE_CHECKING:
     from actors.worker.handlers.attempt import Attempt
+
+T = TypeVar("T")
 
 # Only while another branch keeps the job running. A suspended job is never polled.
 _LOOK_AGAIN_SECONDS = 1.0
@@ -51,7 +55,11 @@ class Run:
         self._claim, self._codec = attempt.claim, attempt.context.codec
         self._clock = attempt.context.store.clock
         self._journal = Journal(attempt.context.store, attempt.claim, self._is_to_stop)
-        self._suspension = Suspension(self._clock)
+        in_threads = attempt.task.places[attempt.claim.phase] in ("thread", "process")
+        self._suspension = Suspension(self._clock, in_threads=in_threads)
+        self._races: Races | None = None  # From the first wait.
+        # One at a time, or a receive would take a signal in the very commit that lost it its race.
+        self._taking_signal = trio.Lock()
         self._names: set[str] = set()
         self._turns: Counter[str] = Counter()
         self._signals_awaited: set[str] = set()
@@ -95,9 +103,11 @@ class Run:
         self._clock.note_busy_threads(1)
         try:
             # The worker's slots bound these threads, and trio's own limit would be far lower.
-            return await trio.to_thread.run_sync(
-                django_connections.recycle_round, function, limiter=trio.CapacityLimiter(1)
+            [value] = await trio.to_thread.run_sync(
+                lambda: [django_connections.recycle_round(function)],  # trio refuses a coroutine.
+                limiter=trio.CapacityLimiter(1),
             )
+            return value
         finally:
             self._clock.note_busy_threads(-1)
 
@@ -109,11 +119,12 @@ class Run:
     async def receive(
         self, names: Sequence[str], kind: Any, timeout: float | None
     ) -> tuple[str, Any]:
+        # Counted first: the loser of a race has its place, however early it is cancelled.
+        self._turns[name := receive_name(names)] += 1
+        key = StepKey(self._claim.phase, name, self._turns[name])
         await self._check_can_go_on()
         if shared := self._signals_awaited.intersection(names):
             self._fail(ConfigError(f"two receives are waiting for {min(shared)!r} at once"))
-        self._turns[name := receive_name(names)] += 1
-        key = StepKey(self._claim.phase, name, self._turns[name])
         self._signals_awaited.update(names)
         try:
             while True:
@@ -177,23 +188,48 @@ class Run:
         """The wait once it has ended. Until then, this raises `Suspended`."""
         if key.phase != Phase.RUN:
             self._fail(ConfigError(f"a finalize or abort step can take steps, but cannot {kind}"))
-        while True:
-            self._suspension.begin_work()
-            try:
-                wait = await self._find(key, kind)
-                if wait is None:
-                    children = self._children(calls or [])
-                    new = self._journal.new(key, kind)._replace(due_at=until)
-                    wait = await self._check(new, seconds, children)
-                elif wait.is_open:
-                    wait = await self._check(wait, None, ())
-            finally:
-                self._suspension.end_work()
-            if not wait.is_open:
-                return wait
+        while (wait := await self._look_at(key, kind, seconds, until, calls or [])).is_open:
             if not self._suspension.has_branches:
                 self._suspension.has_branches = self._journal.has_steps_beside(wait)
             await self._suspension.park(key, self._clock.poll_interval(_LOOK_AGAIN_SECONDS))
+        return wait
+
+    async def _look_at(
+        self,
+        key: StepKey,
+        kind: StepKind,
+        seconds: float | None,
+        until: float | None,
+        calls: list[Call[Any]],
+    ) -> Step:
+        """The wait as it now stands. One that is new is stored."""
+        async with contextlib.AsyncExitStack() as stack:
+            self._suspension.begin_work()
+            stack.callback(self._suspension.end_work)
+            wait = await self._find(key, kind)
+            races = self._races = self._races or Races(self._suspension, self._journal.stored())
+            stack.callback(races.forget, key)
+            if wait is None or wait.is_open:
+                if kind == StepKind.RECEIVE:
+                    await stack.enter_async_context(self._taking_signal)
+                await races.let_earlier_go_first(wait)
+                if wait is None:
+                    new = self._journal.new(key, kind)._replace(due_at=until)
+                    wait = await self._check(new, seconds, self._children(calls))
+                else:
+                    wait = await self._check(wait, None, ())
+                if wait.is_open:
+                    return wait
+                races.note_over(wait)
+                if self._suspension.has_branches:  # Others may have ended in the same commit.
+                    await trio.lowlevel.checkpoint()
+            await races.let_earlier_go_first(wait)
+            races.note_returned(wait)
+            return wait
+
+    async def wait_in_branch(self, method: Callable[..., Awaitable[T]], *args: Any) -> T:
+        self._suspension.has_branches = True
+        return await method(self, *args)
 
     async def _check(self, wait: Step, seconds: float | None, children: Sequence[NewJob]) -> Step:
         try:
@@ -252,6 +288,7 @@ class Run:
 
     async def _find(self, key: StepKey, kind: StepKind) -> Step | None:
         step = await self._journal.find(key)
+        self._suspension.replayed += step is not None
         if step and step.kind != kind:
             self._fail(ConfigError(f"{key.name!r} was stored as a {step.kind}, not a {kind}"))
         if step is None:

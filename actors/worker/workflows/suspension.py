@@ -4,13 +4,15 @@ A wait cannot suspend the job at once, since another branch of the handler may b
 or about to wait too. So it parks, and the run is suspended once all has gone quiet.
 """
 
+import time
+
 import trio
 
 from actors.model.steps import StepKey
 from actors.store.clock import Clock
 
 # Between two steps a branch is out of sight. This is how long it gets to show up again.
-_QUIET_SECONDS, _QUIET_LOOKS = 0.05, 25
+QUIET_LOOKS, _SECONDS_BETWEEN_LOOKS = 25, 0.002
 
 
 class Suspended(BaseException):
@@ -18,11 +20,14 @@ class Suspended(BaseException):
 
 
 class Suspension:
-    def __init__(self, clock: Clock) -> None:
+    def __init__(self, clock: Clock, *, in_threads: bool) -> None:
         self.waits: tuple[StepKey, ...] | None = None
         """What the job is suspended on, once it is."""
         self.has_branches = False
         """Whether the handler is known to do several things at once."""
+        self.in_threads = in_threads
+        self.replayed = 0
+        """How many stored steps and waits the handler has asked for."""
         self._clock = clock
         self._working = 0
         self._ever_begun = 0
@@ -58,11 +63,20 @@ class Suspension:
         finally:
             self._parked.remove(wait)
 
+    async def pause(self) -> None:
+        """Let the handler's other branches move on."""
+        if self.in_threads:  # They need real time, whatever the clock.
+            await trio.to_thread.run_sync(
+                time.sleep, _SECONDS_BETWEEN_LOOKS, limiter=trio.CapacityLimiter(1)
+            )
+        else:
+            await self._clock.pace(_SECONDS_BETWEEN_LOOKS)
+
     async def _stays_quiet(self) -> bool:
         begun = self._ever_begun
         await trio.lowlevel.checkpoint()
-        for _ in range(_QUIET_LOOKS if self.has_branches else 0):
+        for _ in range(QUIET_LOOKS if self.has_branches else 0):
             if self._ever_begun != begun or self.waits is not None:
                 break
-            await self._clock.pace(_QUIET_SECONDS / _QUIET_LOOKS)
+            await self.pause()
         return self._ever_begun == begun
