@@ -108,6 +108,20 @@ def soak(session):
 
 
 @nox.session
+def soak_workflows(session):
+    """Workflows that pay, through a hundred kills, on each database."""
+    install_wheel(session)
+    session.run("python", "-m", "tests.soak_workflows", *session.posargs)
+
+
+@nox.session
+def soak_upgrade(session):
+    """A million jobs of release 0.1.0 through killed migrations, on each database."""
+    install_wheel(session, *group("test"))
+    session.run("python", "-m", "tests.soak_upgrade", *session.posargs)
+
+
+@nox.session
 def simulate(session):
     """More seeds of the simulation than the tests run: nox -s simulate -- FIRST LAST"""
     install_wheel(session)

@@ -135,6 +135,10 @@ def soak(database: str, jobs: int, seed: int, remote: bool) -> bool:
     }
     where = f"remote {database}" if remote else database
     click.echo(f"\nSoak on {where}, {time.monotonic() - began:.0f} s, faults {dict(faults)}")
+    return conclude(report, checks)
+
+
+def conclude(report: Report, checks: dict[str, bool]) -> bool:
     for claim, held in checks.items():
         click.echo(f"{'ok  ' if held else 'FAIL'}  {claim}")
     if passed := all(checks.values()):

@@ -14,8 +14,19 @@ from typing import Any
 
 import actors
 from actors import State
-from actors.load.record import ABORT, FINALIZE, RUN, Attempt, History, Kind, Lane, Trace
-from actors.load.scenario import Scenario
+from actors.load.record import (
+    ABORT,
+    FINALIZE,
+    RUN,
+    TIMED_OUT,
+    Attempt,
+    History,
+    Kind,
+    Lane,
+    Sighting,
+    Trace,
+)
+from actors.load.scenario import Scenario, Workflow
 
 # The store's clock, which times a delay, may be slewed against the monotonic one.
 _DRIFT = 0.02
@@ -30,6 +41,10 @@ class Invariant(StrEnum):
     DEPENDENCIES = "No job started before its dependencies"
     FINALIZE = "Each finalize followed all its children"
     CANCEL = "Nothing of a cancelled tree started afterwards"
+    STEPS = "No stored step ran again"
+    SIGNALS = "Each signal was taken once, in order"
+    WAITERS = "No workflow was left asleep"
+    PAYMENTS = "Each completed job paid once, and no other paid"
 
 
 class _Spans:
@@ -72,7 +87,7 @@ class Checker:
                 self._children[job.parent].append(job_id)
 
     def violations(self) -> dict[Invariant, list[str]]:
-        return {
+        found = {
             Invariant.ENDED: list(self._ended()),
             Invariant.REPEATS: list(self._repeats()),
             Invariant.CAPS: list(self._caps()),
@@ -82,6 +97,14 @@ class Checker:
             Invariant.FINALIZE: list(self._finalizes()),
             Invariant.CANCEL: list(self._cancels()),
         }
+        if any(spec.workflow for spec in self._scenario.tasks.values()):
+            found |= {
+                Invariant.STEPS: list(self._steps()),
+                Invariant.SIGNALS: list(self._signals()),
+                Invariant.WAITERS: list(self._waiters()),
+                Invariant.PAYMENTS: list(self._payments()),
+            }
+        return found
 
     def exempt(self) -> int:
         """How many attempts were spared some check."""
@@ -123,7 +146,9 @@ class Checker:
         return f"{moment - self._history.origin:.3f} s"
 
     def _done_at(self, job: Trace) -> float:
-        """When the last of the job's own code first returned, or infinity."""
+        """When the last of the job's own code first returned or completed it, or infinity."""
+        if job.sightings and (commits := job.seen(Kind.COMMITTING)):
+            return commits[0].at
         policy = self._policies.get(job.lane.task)
         return job.returned_at(FINALIZE if policy and policy.finalize else RUN)
 
@@ -142,8 +167,8 @@ class Checker:
                 continue
             elif self._done_at(job) == math.inf:
                 yield f"{self._name(job_id)} is completed, but its handler never returned"
-            elif spec and spec.children:
-                spawned, found = spec.children.count, len(self._children.get(job_id, ()))
+            elif spec and spec.offspring:
+                spawned, found = spec.offspring.count, len(self._children.get(job_id, ()))
                 if found != spawned:
                     yield f"{self._name(job_id)} spawned {spawned} children, but has {found}"
         # The user's own handlers may enqueue jobs, which no producer knows of.
@@ -157,7 +182,8 @@ class Checker:
                 continue
             for old, new in itertools.pairwise(self._leased(job.attempts)):
                 timed_out = old.outcome is Kind.INTERRUPTED and new.number > old.number
-                moved_on = new.phase > old.phase or old.outcome is Kind.FAILED or timed_out
+                unfinished = old.outcome in (Kind.FAILED, Kind.SUSPENDED)
+                moved_on = new.phase > old.phase or unfinished or timed_out
                 explained = (moved_on and old.end <= new.start) or (
                     self._leased_until(old) <= new.start
                 )
@@ -279,6 +305,51 @@ class Checker:
                             f"{self._name(job_id)} started {after:.3f} s after "
                             f"{self._name(root_id)} was cancelled"
                         )
+
+    def _workflows(self) -> Iterator[tuple[str, Trace, Workflow]]:
+        for job_id, job in self._jobs.items():
+            if (spec := self._scenario.tasks.get(job.lane.task)) and spec.workflow:
+                yield self._name(job_id), job, spec.workflow
+
+    def _steps(self) -> Iterator[str]:
+        """A step that has given its value is stored. Only a superseded attempt may not know."""
+        for name, job, _ in self._workflows():
+            stored: dict[int, Sighting] = {}
+            for gave in job.seen(Kind.STEP_GAVE):
+                if stored.setdefault(gave.place, gave).value != gave.value:
+                    yield f"{name}: step {gave.place} gave another value at {self._when(gave.at)}"
+            for ran in job.seen(Kind.STEP_RAN):
+                leased = self._unleased[ran.process].next_start(ran.at) > ran.at
+                if leased and ran.place in stored and stored[ran.place].at < ran.at:
+                    yield f"{name}: step {ran.place} ran again at {self._when(ran.at)}"
+
+    def _signals(self) -> Iterator[str]:
+        for name, job, spec in self._workflows():
+            given: dict[int, float] = {}
+            for each in job.seen(Kind.RECEIVED):
+                if given.setdefault(each.place, each.value) != each.value:
+                    yield f"{name}: receive {each.place} changed at {self._when(each.at)}"
+            taken = [int(value) for _, value in sorted(given.items()) if value != TIMED_OUT]
+            count = spec.signals if job.state is State.COMPLETED else len(taken)
+            if taken != list(range(1, count + 1)):
+                yield f"{name} took {taken} of the signals 1 to {spec.signals}"
+
+    def _waiters(self) -> Iterator[str]:
+        for job_id, job in self._jobs.items():
+            spec = self._scenario.tasks.get(job.lane.task)
+            if not (spec and spec.workflow and job.state is State.WAITING):
+                continue
+            states = (self._jobs[child].state for child in self._children.get(job_id, ()))
+            answered = all(state and state.finished for state in states)
+            last_run = max((each.end for each in job.attempts), default=0.0)
+            slept = last_run + spec.workflow.sleep < self._history.close
+            if answered and slept and (job.signalled or not spec.signals):
+                yield f"{self._name(job_id)} is still waiting, though all that it waits for is over"
+
+    def _payments(self) -> Iterator[str]:
+        for name, job, spec in self._workflows():
+            if job.payments != int(spec.pays and job.state is State.COMPLETED):
+                yield f"{name} is {job.state}, and has {job.payments} payments"
 
 
 def _by_process(attempts: Iterable[Attempt]) -> dict[int, list[Attempt]]:

@@ -5,6 +5,7 @@ import math
 import random
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +14,7 @@ import trio
 import actors
 from actors.load.record import History, Kind, Recorder, entry
 from actors.load.scenario import Producer, Scenario
+from actors.load.workflow import SIGNAL
 from actors.load.workload import Workload
 
 _BATCH_JOBS = 1000
@@ -46,6 +48,7 @@ class _Order:
     delay: float
     follows: bool  # Depends on the order before it.
     cancel_after: float | None
+    signal_gaps: list[float]
 
 
 @dataclass
@@ -95,7 +98,9 @@ class Producers:
                 call = call.options()  # Calls of one batch are told apart by identity.
             doomed = rng.random() < spec.cancel_rate
             cancel_after = rng.uniform(0, spec.cancel_within) if doomed else None
-            orders.append(_Order(call, key, arrival, spec.delay, bool(orders), cancel_after))
+            within = spec.workflow.signal_within if spec.workflow else 0.0
+            gaps = [rng.uniform(0, within) for _ in range(spec.signals)]
+            orders.append(_Order(call, key, arrival, spec.delay, bool(orders), cancel_after, gaps))
         return orders
 
     async def _enqueue(self, batch: list[_Order], nursery: trio.Nursery) -> None:
@@ -126,6 +131,8 @@ class Producers:
                 entries.append(entry(Kind.DEPENDS, job.id, sent, other=jobs[n - 1].id))
             if order.cancel_after is not None:
                 nursery.start_soon(self._cancel, job, order.cancel_after)
+            if order.signal_gaps:
+                nursery.start_soon(self._signal, job, order.signal_gaps)
         self.recorder.append(b"".join(entries))
 
     async def _cancel(self, job: actors.Job[Any], after: float) -> None:
@@ -139,6 +146,26 @@ class Producers:
         except actors.StoreError:
             if not self._struck_since(asked):
                 raise
+
+    async def _signal(self, job: actors.Job[Any], gaps: list[float]) -> None:
+        """Send 1, 2, 3 and so on. The first goes twice, which its unique key must hide."""
+        with suppress(actors.JobNotFound):  # The checker reports it as lost.
+            for number, gap in enumerate(gaps, 1):
+                await trio.sleep(gap)
+                for _ in range(2 if number == 1 else 1):
+                    await self._send(job, number)
+            self.recorder.append(entry(Kind.SIGNALLED, job.id, time.monotonic()))
+
+    async def _send(self, job: actors.Job[Any], number: int) -> None:
+        asked = time.monotonic()
+        while True:
+            try:
+                await job.signal(SIGNAL, number, unique_key=str(number))
+                return
+            except actors.StoreError:
+                if not self._struck_since(asked):
+                    raise
+                await trio.sleep(0.1)
 
     def _struck_since(self, moment: float) -> bool:
         return any(strike.end >= moment for strike in self.history.strikes)

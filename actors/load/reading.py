@@ -49,8 +49,11 @@ def _check_references(scenario: Scenario) -> None:
         raise ConfigError("tasks is empty; add a table such as [tasks.mail]")
     synthetic = [name for name, spec in scenario.tasks.items() if not spec.use]
     for name, spec in scenario.tasks.items():
-        if spec.children:
-            one_of(synthetic)(f"tasks.{name}.children.task", spec.children.task)
+        if children := spec.offspring:
+            key = f"tasks.{name}.{spec.offspring_key}.task"
+            one_of(synthetic)(key, children.task)
+            if scenario.tasks[children.task].signals:
+                settings.refuse(key, children.task, "it awaits signals, which no child is sent")
     workload = Workload(scenario)
     queues = sorted({task.policy.queue for task in workload.served})
     for name in scenario.queues:
@@ -77,9 +80,10 @@ def _family(scenario: Scenario, name: str) -> Iterator[str]:
     """A task, its children's task, and so on down."""
     seen = {name}
     yield name
-    while children := scenario.tasks[name].children:
+    while children := scenario.tasks[name].offspring:
         if children.task in seen:
-            raise ConfigError(f"tasks.{name}.children makes {children.task!r} its own descendant")
+            key = f"tasks.{name}.{scenario.tasks[name].offspring_key}"
+            raise ConfigError(f"{key} makes {children.task!r} its own descendant")
         name = children.task
         seen.add(name)
         yield name

@@ -19,6 +19,7 @@ from actors import State
 
 PHASES = {"run": 0, "finalize": 1, "abort": 2}
 RUN, FINALIZE, ABORT = PHASES.values()
+TIMED_OUT = 0  # In place of a signal, whose values count from 1.
 
 # Kind, job, time, then what the kind needs of: another job, a value, lane, phase, attempt number.
 _ENTRY = struct.Struct("<BqdqdIBI")
@@ -35,6 +36,12 @@ class Kind(IntEnum):
     ENDED = 8  # This process committed the job's outcome.
     STALL = 9  # The event loop stood still from the time until the value.
     MEMORY = 10  # The value is the peak so far, in bytes.
+    SUSPENDED = 11
+    STEP_RAN = 12  # In place of the other job, these three have the step's or receive's number.
+    STEP_GAVE = 13  # The value is what `step` returned.
+    RECEIVED = 14  # The value is the signal's.
+    SIGNALLED = 15  # All the job's signals are stored.
+    COMMITTING = 16  # Its transaction has the payment and `complete_on`.
 
 
 class Lane(NamedTuple):
@@ -91,9 +98,19 @@ class Attempt:
     outcome: Kind | None
 
 
+class Sighting(NamedTuple):
+    """What one run of a workflow saw of a step, a receive or its own commit."""
+
+    kind: Kind
+    at: float
+    process: int
+    place: int = 0
+    value: float = 0.0
+
+
 @dataclass(slots=True)
 class Trace:
-    """All that is known of one job. Only `state` and `error` come from the store."""
+    """All that is known of one job. Only `state`, `error` and `payments` come from the store."""
 
     lane: Lane = Lane("", "", None)
     due: float | None = None  # Set if a producer had it acknowledged.
@@ -106,6 +123,13 @@ class Trace:
     ended_at: float = math.inf
     state: State | None = None
     error: str | None = None
+    sightings: tuple[Sighting, ...] = ()
+    signalled: bool = False
+    payments: int = 0
+
+    def seen(self, kind: Kind) -> list[Sighting]:
+        """In order of time."""
+        return sorted(each for each in self.sightings if each.kind is kind)
 
     def returned_at(self, phase: int) -> float:
         """When this phase first returned, or infinity."""
@@ -131,6 +155,7 @@ class History:
     """`workers` gives the worker's number, from 1, for each process that stood in its place."""
 
     origin: float = 0.0
+    close: float = math.inf  # When the queue had drained, or time ran out.
     jobs: defaultdict[int, Trace] = field(default_factory=lambda: defaultdict(Trace))
     workers: dict[int, int] = field(default_factory=dict)
     strikes: list[Strike] = field(default_factory=list)
@@ -144,6 +169,11 @@ class History:
         for job in self.jobs.values():
             if len(job.attempts) > 1:
                 job.attempts.sort(key=lambda attempt: attempt.start)
+            # A job that completes itself gives up its claim then, and not when it returns.
+            for commit in job.seen(Kind.COMMITTING) if job.sightings else ():
+                for attempt in job.attempts:
+                    if attempt.process == commit.process and attempt.start <= commit.at:
+                        attempt.end = min(attempt.end, commit.at)
 
     def _read_process(self, path: Path) -> None:
         process, jobs = int(path.stem), self.jobs
@@ -162,7 +192,7 @@ class History:
                     job.lane, job.parent = lanes[lane], other
                     running[job_id, at] = attempt = Attempt(process, phase, number, at, at, None)
                     job.attempts.append(attempt)
-                case Kind.RETURNED | Kind.FAILED | Kind.INTERRUPTED:
+                case Kind.RETURNED | Kind.FAILED | Kind.INTERRUPTED | Kind.SUSPENDED:
                     attempt = running.pop((job_id, value))
                     attempt.end, attempt.outcome = at, kind
                 case Kind.ENDED:
@@ -176,6 +206,10 @@ class History:
                     jobs[job_id].needs += (other,)
                 case Kind.CANCEL:
                     jobs[job_id].cancelled_at = at
+                case Kind.STEP_RAN | Kind.STEP_GAVE | Kind.RECEIVED | Kind.COMMITTING:
+                    jobs[job_id].sightings += (Sighting(kind, at, process, other, value),)
+                case Kind.SIGNALLED:
+                    jobs[job_id].signalled = True
                 case Kind.STALL:
                     self.stalls.append((process, at, value))
                 case Kind.MEMORY:

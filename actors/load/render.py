@@ -109,6 +109,8 @@ def _tables(report: Report) -> Iterator[Text | Table]:
     )
     if report.dead_by_error:
         yield _line("Dead of: " + ", ".join(f"{k} {n:,}" for k, n in report.dead_by_error.items()))
+    if report.payments:
+        yield _line(f"{report.payments:,} payments were committed along with their jobs.")
     if report.in_doubt:
         yield _line(f"{report.in_doubt:,} enqueues were in doubt, and so not acknowledged.")
     ranks = ["p50", "p95", "p99", "max"]

@@ -10,7 +10,7 @@ from typing import Any, Self
 
 from actors import State
 from actors.load.checker import Checker
-from actors.load.record import RUN, History, Lane, Trace
+from actors.load.record import RUN, History, Kind, Lane, Trace
 from actors.load.scenario import Expect, Network, Scenario
 from actors.load.workload import Workload
 
@@ -85,6 +85,7 @@ class Report:
     invariants: list[Verdict]
     expectations: list[Verdict]
     network: Network | None = None
+    payments: int = 0
 
     @property
     def passed(self) -> bool:
@@ -132,6 +133,7 @@ def make_report(
         invariants=[*(Verdict.of(k.value, v) for k, v in checker.violations().items()), *conduct],
         expectations=expectations,
         network=scenario.network,
+        payments=sum(job.payments for job in history.jobs.values()),
     )
 
 
@@ -169,6 +171,14 @@ def _percentiles(samples: list[float]) -> dict[str, float]:
     return {name: max(0.0, samples[math.ceil(q * len(samples)) - 1]) for name, q in ranks.items()}
 
 
+def _made_child_at(parent: Trace, started: float) -> float:
+    """When a child that started then was spawned, or its workflow began to wait for it."""
+    if (returned := parent.returned_at(RUN)) <= started:
+        return returned
+    runs = (each for each in parent.attempts if each.outcome is Kind.SUSPENDED)
+    return max((each.end for each in runs if each.start < started), default=math.inf)
+
+
 class _Measures:
     def __init__(self, history: History, elapsed: float) -> None:
         self._history = history
@@ -194,8 +204,8 @@ class _Measures:
         self._attempts[lane] += len(job.attempts)
         due = job.due
         if due is None:
-            due = jobs[job.parent].returned_at(RUN) if job.parent in jobs else math.inf
-            due = min(due, job.attempts[0].start if job.attempts else self._close)
+            started = job.attempts[0].start if job.attempts else self._close
+            due = min(started, _made_child_at(jobs.get(job.parent, Trace()), started))
         end = self._end_of(job, due)
         self._dues.append(min(due, end))
         if job.attempts:
@@ -249,7 +259,8 @@ class _Measures:
         repeats = defaultdict(list)
         for job in history.jobs.values():
             for old, new in itertools.pairwise(job.attempts):
-                if (old.phase, old.number) == (new.phase, new.number):
+                same = (old.phase, old.number) == (new.phase, new.number)
+                if same and old.outcome is not Kind.SUSPENDED:
                     repeats[old.process].append((old.start, new.start))
         found = []
         for strike in history.strikes:

@@ -11,6 +11,7 @@ import trio
 import actors
 from actors.load.faults import Faults
 from actors.load.fleet import Fleet, LoadError
+from actors.load.payments import Payments
 from actors.load.producers import Producers
 from actors.load.record import History, Lane, open_recorder
 from actors.load.report import Report, Verdict, make_report
@@ -55,6 +56,9 @@ async def run_scenario(
         open_scratch(db, scenario.network, outages=outages, keep=keep) as scratch,
         actors.open_client(scratch.url, schema=scratch.schema) as client,
     ):
+        payments = Payments(scratch.url, scratch.schema)
+        if pays := any(spec.pays for spec in scenario.tasks.values()):
+            await trio.to_thread.run_sync(payments.create)
         fleet = Fleet(scenario, scratch, history)
         faults = Faults(scenario, fleet, outage or scratch.outage, history)
         with open_recorder(scratch.directory, 0) as recorder:
@@ -63,13 +67,17 @@ async def run_scenario(
                 await fleet.start(nursery)
                 history.origin = time.monotonic()
                 problems = await _drive(producers, faults, on_progress)
-                elapsed = time.monotonic() - history.origin
+                history.close = time.monotonic()
+                elapsed = history.close - history.origin
                 if not problems:
                     await fleet.finish()
                 nursery.cancel_scope.cancel()
         on_progress(Status("checking", elapsed, producers.acknowledged))
         await trio.to_thread.run_sync(history.read, scratch.directory, abandon_on_cancel=True)
         await _read_states(client, history)
+        if pays:
+            for job_id, count in (await trio.to_thread.run_sync(payments.count_by_job)).items():
+                history.jobs[job_id].payments = count
     conduct = [
         Verdict.of("The run ended in time", problems),
         Verdict.of("No worker exited unasked", fleet.exits),

@@ -115,6 +115,27 @@ class Children:
 
 
 @dataclass(frozen=True)
+class Calls:
+    task: str = setting(text)
+    count: int = setting(whole(1, 10**4))
+
+
+@dataclass(frozen=True)
+class Workflow:
+    steps: int = setting(whole(0, 1000), 0)
+    signals: int = setting(whole(0, 1000), 0)
+    signal_within: float = setting(seconds, 1.0)
+    receive_timeout: float | None = setting(seconds, None)
+    sleep: float = setting(seconds, 0.0)
+    calls: Calls | None = setting(table_of(Calls), None)
+    pays: bool = setting(flag, False)
+
+    def __post_init__(self) -> None:
+        if self.pays and self.calls:
+            raise ConfigError("pays cannot go with calls: complete_on() allows no children")
+
+
+@dataclass(frozen=True)
 class TaskSpec:
     # How its jobs are enqueued.
     keys: int = setting(whole(0, 10**6), 0)
@@ -133,7 +154,25 @@ class TaskSpec:
     retry_after: float | None = setting(seconds, None)
     payload_bytes: int = setting(whole(0, actors.MAX_PAYLOAD_BYTES - 1000), 0)
     children: Children | None = setting(table_of(Children), None)
+    workflow: Workflow | None = setting(table_of(Workflow), None)
     policy: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def offspring(self) -> Children | Calls | None:
+        """The children that it spawns or calls."""
+        return self.workflow.calls if self.workflow else self.children
+
+    @property
+    def offspring_key(self) -> str:
+        return "workflow.calls" if self.workflow else "children"
+
+    @property
+    def signals(self) -> int:
+        return self.workflow.signals if self.workflow else 0
+
+    @property
+    def pays(self) -> bool:
+        return bool(self.workflow and self.workflow.pays)
 
 
 def _task(key: str, value: object) -> TaskSpec:
@@ -143,6 +182,10 @@ def _task(key: str, value: object) -> TaskSpec:
         raise ConfigError(f"{key}.{extra[0]} cannot go with use: your task's own code decides that")
     if "arguments" in given and "use" not in given:
         raise ConfigError(f'{key}.arguments needs use = "module:task"')
+    if "workflow" in given and "children" in given:
+        raise ConfigError(f"{key}.children cannot go with workflow; write workflow.calls")
+    if "workflow" in given and given.get("thread") is False:
+        raise ConfigError(f"{key}.thread cannot be false: a synthetic workflow runs in a thread")
     policy = {name: given.pop(name) for name in _POLICY if name in given}
     return TaskSpec(**given, policy=policy)
 

@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 import trio
 
 import actors
+from actors.load.payments import Payments
 from actors.load.record import PHASES, Kind, Recorder, entry, open_recorder
 from actors.load.scenario import Scenario, Workers
 from actors.load.workload import Workload
@@ -70,6 +71,9 @@ async def _serve(orders: Orders, recorder: Recorder, ready: int) -> None:
         if "state" in options:
             opener = scenario.resolve("state", options["state"])
             options["state"] = await stack.enter_async_context(opener())
+        if any(spec.workflow for spec in scenario.tasks.values()):
+            ours = recorder, Payments(orders.url, orders.schema)
+            options["state"] = [*options.get("state", ()), *ours]
         client = await _connect(stack, orders)
         events = await stack.enter_async_context(client.events(buffer=1_000_000))
         nursery = await stack.enter_async_context(actors.unwrapped_nursery())
@@ -109,6 +113,9 @@ def _recording(recorder: Recorder) -> Callable[..., Awaitable[None]]:
             outcome = Kind.RETURNED
         except trio.Cancelled:
             outcome = Kind.INTERRUPTED
+            raise
+        except actors.Suspended:
+            outcome = Kind.SUSPENDED
             raise
         finally:
             recorder.append(entry(outcome, job.id, time.monotonic(), 0, start))

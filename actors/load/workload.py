@@ -13,6 +13,7 @@ import actors
 from actors.discovery import find_tasks
 from actors.load import settings
 from actors.load.scenario import Scenario, TaskSpec
+from actors.load.workflow import run_workflow
 
 AnyTask = actors.Task[..., Any, Any]
 
@@ -51,6 +52,14 @@ class Workload:
             call = self.tasks[name].bind(seed, origin, "x" * self._specs[name].payload_bytes)
         return call.options(key=key) if key else call
 
+    def _children(
+        self, spec: TaskSpec, seed: int, origin: float, key: str | None
+    ) -> list[actors.Call[Any]]:
+        if not (children := spec.offspring):
+            return []
+        seeds = (hash((seed, n)) % 2**48 for n in range(children.count))
+        return [self.call(children.task, each, origin, key) for each in seeds]
+
     def _synthetic(self, name: str, spec: TaskSpec) -> AnyTask:
         def conclude(job: actors.JobContext, seed: int, origin: float, luck: float) -> None:
             down = spec.failing and (
@@ -60,10 +69,9 @@ class Workload:
                 if spec.retry_after is not None:
                     raise actors.RetryAfter(spec.retry_after)
                 raise SyntheticFailure
-            if children := spec.children:
-                seeds = (hash((seed, n)) % 2**48 for n in range(children.count))
-                calls = (self.call(children.task, each, origin, job.key) for each in seeds)
-                job.spawn_children(calls, optional=children.optional)
+            if spec.children:
+                calls = self._children(spec, seed, origin, job.key)
+                job.spawn_children(calls, optional=spec.children.optional)
 
         async def in_trio(seed: int, origin: float, payload: str) -> None:
             job = actors.current_job()
@@ -79,7 +87,18 @@ class Workload:
             trio.from_thread.check_cancelled()
             conclude(job, seed, origin, luck)
 
-        handler: Callable[..., Any] = in_thread if spec.thread else in_trio
+        def as_workflow(seed: int, origin: float, payload: str) -> None:
+            assert spec.workflow
+            job = actors.current_job()
+            quantile, luck = _draw(seed, job.attempt)
+            run_time, calls = (
+                spec.run_time.at(quantile),
+                self._children(spec, seed, origin, job.key),
+            )
+            run_workflow(spec.workflow, run_time, calls, lambda: conclude(job, seed, origin, luck))
+
+        plain = in_thread if spec.thread else in_trio
+        handler: Callable[..., Any] = as_workflow if spec.workflow else plain
         steps: dict[str, Any] = {"finalize": _finalize, "abort": _abort} if spec.children else {}
         task: AnyTask = actors.task(handler, name=name, **spec.policy, **steps)
         return task

@@ -9,12 +9,14 @@ import pytest
 import actors
 from actors.store.schema import migrate
 from tests.compat.test_formats import load
+from tests.compat.test_tables import describe
 from tests.support.connections import sql
 from tests.support.processes import Processes, Record, exit_code
 from tests.support.waiting import result
 
 JOBS = "SELECT * FROM actors_jobs ORDER BY id"
 VERSIONS = "SELECT version FROM actors_migrations"
+KILL_POINTS = range(1, len(migrate.MIGRATIONS[2].STATEMENTS) + 1)  # Statements done by then.
 
 
 @actors.task(queue="new")
@@ -69,9 +71,9 @@ async def test_many_processes_upgrade_at_once(url, tmp_path):
     assert (sql(url, VERSIONS), sql(url, JOBS)) == ([(2,)], before)
 
 
-async def die_while_upgrading(url):
+async def die_while_upgrading(url, after):
     def statements(all_of_them=migrate.MIGRATIONS[2].STATEMENTS):
-        yield all_of_them[0]
+        yield from all_of_them[:after]
         os.kill(os.getpid(), signal.SIGKILL)
 
     migrate.MIGRATIONS[2].STATEMENTS = statements()
@@ -79,10 +81,18 @@ async def die_while_upgrading(url):
         pass
 
 
+async def kill_an_upgrade(url, statements):
+    with Processes() as processes:
+        upgrader = processes.run(die_while_upgrading, url, statements)
+        assert await exit_code(upgrader) == -signal.SIGKILL
+
+
 async def test_an_upgrade_that_was_killed_is_done_again(url):
     load(url, 1)
-    with Processes() as processes:
-        assert await exit_code(processes.run(die_while_upgrading, url)) == -signal.SIGKILL
+    before = describe(url), sql(url, JOBS)
+    for statements in (KILL_POINTS[0], KILL_POINTS[-1]):
+        await kill_an_upgrade(url, statements)
+        assert (describe(url), sql(url, JOBS)) == before
     assert await works(url)
     assert sql(url, VERSIONS) == [(2,)]
 

@@ -16,6 +16,7 @@ from actors.load.record import (
     History,
     Kind,
     Lane,
+    Sighting,
     Strike,
     entry,
     open_recorder,
@@ -39,6 +40,9 @@ narrow = { queue = "narrow" }
 slow = { queue = "slow" }
 metered = { rate_limit = "10/s", rate_limit_per_key = { rate = "1/s", burst = 1 } }
 budgeted = { retry_budget = "2/m" }
+flow = { workflow = { steps = 1 } }
+waiter = { workflow = { signals = 2 } }
+payer = { workflow = { pays = true } }
 """)
 WORKLOAD = Workload(SCENARIO)
 
@@ -84,6 +88,14 @@ class Story(History):
         self.job("plain", start, parent=child)
         self.run(root, 9, phase=ABORT)
 
+    def workflow(self, task, *seen, **facts):
+        """Each of `seen` is a kind, a time, the number of a step or receive, and a value."""
+        sightings = tuple(Sighting(kind, at, 1, place, value) for kind, at, place, value in seen)
+        self.job(task, 1, 9, sightings=sightings, **facts)
+
+    def receives(self, *given):
+        self.workflow("waiter", *((Kind.RECEIVED, 2 + n, *each) for n, each in enumerate(given)))
+
     def broken(self):
         policies = {task.name: task.policy for task in WORKLOAD.served}
         found = Checker(SCENARIO, policies, self).violations()
@@ -97,6 +109,40 @@ def paced(story, count, gap):
 
 # For each: the invariant, a story with one number in it, a value that is fine and one that is not.
 PLANTS = {
+    "stored step ran": (
+        Invariant.STEPS,
+        lambda s, x: s.workflow("flow", (Kind.STEP_GAVE, 3, 0, 7), (Kind.STEP_RAN, x, 0, 0)),
+        2,
+        4,
+    ),
+    "step changed": (
+        Invariant.STEPS,
+        lambda s, x: s.workflow("flow", (Kind.STEP_GAVE, 3, 0, 7), (Kind.STEP_GAVE, 4, 0, x)),
+        7,
+        8,
+    ),
+    "signal taken twice": (Invariant.SIGNALS, lambda s, x: s.receives((0, 1), (1, x)), 2, 1),
+    "signal lost": (Invariant.SIGNALS, lambda s, x: s.receives((0, 1), (1, x)), 2, 0),
+    "timeout forgotten": (
+        Invariant.SIGNALS,
+        lambda s, x: s.receives((0, 0), (0, x), (1, 1), (2, 2)),
+        0,
+        1,
+    ),
+    "paid twice": (Invariant.PAYMENTS, lambda s, x: s.workflow("payer", payments=x), 1, 2),
+    "never paid": (Invariant.PAYMENTS, lambda s, x: s.workflow("payer", payments=x), 1, 0),
+    "paid though cancelled": (
+        Invariant.PAYMENTS,
+        lambda s, x: s.workflow("payer", payments=x, state=State.CANCELLED),
+        0,
+        1,
+    ),
+    "ran on without suspending": (
+        Invariant.REPEATS,
+        lambda s, x: [s.run(job := s.job("flow"), 1, 2, x), s.run(job, 3)],
+        Kind.SUSPENDED,
+        Kind.RETURNED,
+    ),
     "lost": (Invariant.ENDED, lambda s, x: s.job(start=1, state=x), State.COMPLETED, None),
     "stuck": (Invariant.ENDED, lambda s, x: s.job(state=x), State.CANCELLED, State.PENDING),
     "ended twice": (Invariant.ENDED, lambda s, x: s.job(start=1, endings=x), 1, 2),
@@ -183,8 +229,16 @@ def test_planted_violation(invariant, tell, fine, bad):
     assert (sound.broken(), planted.broken()) == (set(), {invariant})
 
 
+@pytest.mark.parametrize("signalled", [False, True])
+def test_a_waiting_workflow_is_asleep_only_if_it_has_its_signals(signalled):
+    story = Story()
+    story.workflow("waiter", state=State.WAITING, signalled=signalled)
+    assert story.broken() - {Invariant.ENDED} == ({Invariant.WAITERS} if signalled else set())
+
+
 def test_every_invariant_has_a_plant():
-    assert {invariant for invariant, *_ in PLANTS.values()} == set(Invariant)
+    planted = {invariant for invariant, *_ in PLANTS.values()}
+    assert planted | {Invariant.WAITERS} == set(Invariant)
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ import actors
 from actors.load import Invariant, parse_scenario, read_scenario, render_report, run_scenario
 
 EXAMPLES = Path(__file__).parents[2] / "examples" / "load"
-NAMES = ["burst", "chaos", "fan-out", "noisy-tenant", "retry-storm", "steady"]
+NAMES = ["burst", "chaos", "fan-out", "noisy-tenant", "orders", "retry-storm", "steady"]
 SMALL = 'producers = { tasks = "a", count = 20 }\n[tasks.a]\n'
 
 

@@ -33,6 +33,11 @@ fuzz = settings(max_examples=200, deadline=None, suppress_health_check=list(Heal
         (BASE + 'run_time = "5ms"', "tasks.mail.run_time = '5ms' is not valid: give seconds"),
         (BASE + "run_time = nan", "tasks.mail.run_time = nan"),
         (BASE + "failure_rate = 5", "give a fraction from 0 to 1"),
+        (BASE + "workflow = { step = 1 }", "tasks.mail.workflow.step; did you mean 'steps'?"),
+        (BASE + 'workflow.calls = { task = "mail", count = 1 }', "its own descendant"),
+        (BASE + 'workflow = { signals = 1, calls = { task = "mail", count = 1 } }', "no child is"),
+        (BASE + 'workflow = { pays = true, calls = { task = "mail", count = 1 } }', "pays cannot"),
+        (BASE + 'workflow = {}\nchildren = { task = "mail", count = 1 }', "write workflow.calls"),
         (BASE + "keys = true", "tasks.mail.keys = True"),
         (
             BASE + "run_time = { mean = 1 }",
