@@ -1,4 +1,8 @@
-"""Group commit: whatever gathers while one commit is under way shares the next, and its sync."""
+"""Group commit: whatever gathers while one commit is under way shares the next, and its sync.
+
+A request can `share` the next commit, `lead` one at once if none is under way, or `follow`: join
+the next shared commit, should there be one, without causing it.
+"""
 
 import copy
 from collections.abc import Awaitable, Callable
@@ -41,7 +45,7 @@ class Request:
 
 @dataclass(slots=True)
 class _Commit:
-    waiting: int
+    waiting: int  # Callers who still want its answer. With none left, it is cancelled.
     scope: trio.CancelScope = field(default_factory=trio.CancelScope)
     done: bool = False
 

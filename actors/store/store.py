@@ -33,7 +33,7 @@ _MOST_USER_CONNECTIONS = 6
 _SHORTEST_TIMEOUT = 1.0
 # How long a cancelled caller still waits to learn whether its commit happened.
 _SHARER_GRACE, _INQUIRY_GRACE = 2.5, 0.8
-# How long after a surprise a statement's rows are waited for, and not assumed.
+# How long after a `Surprise` a statement's rows are waited for, and not assumed by `tx.expect`.
 _DISTRUST_SECONDS = 30.0
 # A server is silent once it has left a trivial read unanswered for 1.5 seconds. Those are counted
 # in ticks, so that a process too busy to hear the answer waits longer.
@@ -135,6 +135,7 @@ class Store:
                 return
 
     async def _persist(self, call: Call, *, write: bool) -> Any:
+        """Try a user's call, read or write, until it succeeds or their patience runs out."""
         share = write and (call.items is not None or self._shares_all_commits)
         request = Request(call, Patience(), since=self.clock.now())
         failures = 0

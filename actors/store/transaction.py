@@ -1,4 +1,8 @@
-"""What operations share within one transaction: the time, queries to send later, and effects."""
+"""What operations share within one transaction: the time, queries to send later, and effects.
+
+An operation is a generator that yields SQL and is sent the rows (`sql/operation.py`). On a
+pipeline, which is PostgreSQL's way to send many queries at once, each `yield` is one round trip.
+"""
 
 import zlib
 from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
@@ -52,6 +56,8 @@ def _lock_id(name: str) -> int:
 
 
 class Placed(Protocol):
+    """Anything that says where a job belongs: its row, its lane, or its claim's origin."""
+
     @property
     def queue(self) -> str: ...
     @property

@@ -1,4 +1,9 @@
-"""The dispatcher starts and stops attempts, each where its task runs. It never uses the store."""
+"""The dispatcher starts and stops attempts, each where its task runs. It never uses the store.
+
+An attempt is one run of a claimed job's handler. It goes to the runner for its place: trio, a
+thread, asyncio or a child process. Every runner calls `_report` with the outcomes, which go on to
+the finalizer.
+"""
 
 import sys
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
@@ -35,13 +40,14 @@ class Dispatcher:
         self._context = context
         self._on_ctrl_c = on_ctrl_c
         self._attempts: dict[Claim, Attempt] = {}
-        self._runners: dict[Place, Runner] = {}
+        self._runners: dict[Place, Runner] = {}  # Those other than trio's.
         self._interrupted = False
         self.batch = 0
+        """How many jobs the last command started."""
 
     @asynccontextmanager
     async def open_children(self, settings: Settings) -> AsyncIterator[None]:
-        """Goes round `run`, so that a task that they cannot import is an error at the start."""
+        """Start child processes before `run`, so that a task they cannot import fails early."""
         if not (tasks := {task for task in self._tasks.values() if "process" in task.places}):
             yield
             return

@@ -21,8 +21,8 @@ from actors.worker.lease import Lease
 from actors.worker.messages import Finished
 from actors.worker.stats import Stats
 
-# Jobs that are finished together start together, and their slots stand empty for the whole batch.
-# That counts for jobs up to this long, so their batches are only as large as keeping up takes.
+# Jobs that are stored together have successors that start together, and all those slots stand empty
+# during each commit. For jobs shorter than this that is a real loss, so their batches stay small.
 _SHORT_JOB_SECONDS, _SMALLEST_BATCH = 0.05, 10
 
 
@@ -37,6 +37,7 @@ class Finalizer:
         # Outcomes that keep trying must not take a connection each.
         self._connections_aside = trio.Semaphore(2)
         self.batch = 0
+        """How many outcomes were in the last batch."""
 
     @enable_ki_protection
     async def run(
@@ -54,7 +55,7 @@ class Finalizer:
                     if batch := await self._take_batch():
                         batches.send_nowait(batch)
                         sent_at = trio.current_time()
-                        if await answers.receive():
+                        if await answers.receive():  # An error, or None once it is stored.
                             await self._store_without_scheduler(batch)
                         self._seconds_to_store = trio.current_time() - sent_at
 
@@ -74,6 +75,7 @@ class Finalizer:
         return bool(self._waiting)
 
     def _most_in_batch(self) -> int:
+        """The limit, or for short jobs only as many as end while one batch is being stored."""
         first = self._waiting[0]
         if not 0 < self._seconds_to_store < first.duration < _SHORT_JOB_SECONDS:
             return self._batch_limit
@@ -87,6 +89,7 @@ class Finalizer:
         batch, self._waiting = self._waiting[:count], self._waiting[count:]
         self.batch = count
         self._stats.add(batch)
+        # Their handlers could not be stopped and may still run, so nothing is stored for them.
         if abandoned := [each.claim for each in batch if each.ending is Ending.ABANDONED]:
             await self._finished.send(Finished(abandoned, stored=False))
             return [each for each in batch if each.ending is not Ending.ABANDONED]
@@ -122,7 +125,10 @@ class Finalizer:
     async def _store(
         self, batch: Sequence[Outcome], retry_on: type[StoreError]
     ) -> StoreError | None:
-        """Be done with the batch, unless this returns an error that is not of the kind to retry."""
+        """Store the batch, trying again after errors of one kind, and tell the scheduler.
+
+        Any other error is returned, and the batch is then still the caller's to see to.
+        """
 
         async def try_once() -> None:
             async with self._connections_aside if retry_on is StoreError else nullcontext():

@@ -1,4 +1,4 @@
-"""What the actors tell each other. Messages are immutable, and are all that the actors share."""
+"""What the actors tell each other. Messages are immutable, so no state is shared through them."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from actors.store.workers import AttemptId
 
 
 class Holds(NamedTuple):
-    """Scopes that a claim found held, and the seconds until each may open."""
+    """Queues, tasks and keys that a claim found held, and the seconds until each may open."""
 
     seconds: Mapping[Scope, float]
     since: float
@@ -67,7 +67,7 @@ class StopClaiming:
 
 
 class Cancelled(NamedTuple):
-    """Every attempt in the cluster that is now to stop."""
+    """Every attempt, on any worker, that is now to stop."""
 
     attempts: frozenset[AttemptId]
 

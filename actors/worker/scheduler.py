@@ -4,6 +4,8 @@ Its loop waits until there is something to do, and then makes one transaction. T
 it each batch of outcomes, so that finishing jobs and claiming their successors share that
 transaction. When a claim has found too few jobs, it claims no more until there is news or it is
 time to poll.
+
+Begin at `_keep_slots_busy`. The transaction itself is in `store/claim/claim.py`.
 """
 
 import contextlib
@@ -38,18 +40,20 @@ from actors.worker.slots import Slots
 
 _POLL_SECONDS = 0.5
 _CONTENDED_SECONDS = 0.05
-# On a server, one batch can then be claimed while the last one runs.
+# Jobs in one claim. With a bound, a server can work on one claim while the last one's jobs run.
 _MOST_AT_ONCE = 500
 # Among this many jobs claimed at once, being a moment late for a new priority means nothing.
 _BULK = 32
 # A plan is used for this many times as long as it took to make, which keeps planning cheap.
 _PLAN_LIFE, _LONGEST_PLAN_LIFE = 10, 1.0
+# While handlers await jobs, news leads to a claim for their slots at most this often.
 _LOAN_PACE_SECONDS = 0.05
+# Jobs that end sooner than this gain nothing by `_let_jobs_start`.
 _BRIEF_SECONDS = 0.001
 
 
 async def _let_jobs_start() -> None:
-    """Or the next transaction would keep their slots empty. Brief jobs gain nothing by it."""
+    """Let dispatched jobs begin now, or their slots stand empty through the next transaction."""
     for _turn in ("the dispatcher's", "the runner's"):
         await trio.lowlevel.checkpoint()
 
@@ -70,6 +74,7 @@ class Scheduler:
         self.unfinished: set[int] = set()
         """The ids of jobs that the worker is done with, but could store no outcome for."""
         self.batch = 0
+        """How many jobs the last claim took."""
         self._wakeup = Wakeup()
         self._claiming = True
         self._interrupted = False
@@ -79,16 +84,16 @@ class Scheduler:
         self._fairness = Fairness()
         self._plan = Plan()
         self._plan_expires_at = -math.inf
-        self._claim_at = -math.inf  # In the future while no job is thought to be ready.
+        self._claim_at = -math.inf  # At once. In the future while no job is thought to be ready.
         self._waits_for_locks = True
         self._most_at_once = _MOST_AT_ONCE
-        self._without_payload: deque[Claim] = deque()
+        self._without_payload: deque[Claim] = deque()  # Claimed, but too large to come along.
         self._loans_tried_at = -math.inf
         self._try_loans_at = math.inf
 
         # Jobs to stop may still be on their way from the store, so these are kept for them too.
         self._cancelled: frozenset[AttemptId] = frozenset()
-        self._lost_worker_id = 0
+        self._lost_worker_id = 0  # Our latest id whose lease ran out. Each new id is higher.
 
     @enable_ki_protection
     async def run(
@@ -146,7 +151,8 @@ class Scheduler:
         if self._without_payload or (wait := due - self._clock.now()) <= 0:
             return []
 
-        # Should another task of this client store jobs meanwhile, one commit can claim them too.
+        # On SQLite, leave a claim to follow this client's next commit. Should that one store jobs,
+        # they are claimed in the same transaction, which saves a sync.
         request = self._request([]) if can_claim else None
         follower = request and self._lease.request(
             finish_and_claim, [], request, author=self._wakeup
@@ -170,6 +176,7 @@ class Scheduler:
             await self._take_result(claimed, request, self._clock.now())
 
     def _take_news(self) -> None:
+        """If jobs may have become ready, claim at once, and as a rule with a new plan."""
         if self._wakeup.take_news():
             draining_in_bulk = self.batch >= _BULK and self._claim_at == -math.inf
             if not draining_in_bulk:
@@ -192,6 +199,7 @@ class Scheduler:
     # Claiming
 
     async def _finish_and_claim(self, outcomes: list[Outcome]) -> None:
+        """Store the finalizer's batch, if there is one, and fill the free slots, in one commit."""
         finishing = [outcome.claim for outcome in outcomes]
         request, sent_at = self._request(outcomes, finishing), self._clock.now()
         try:
@@ -204,20 +212,23 @@ class Scheduler:
             if error.in_doubt:
                 await self._undo_claim(request)
             raise
-        if outcomes:
-            self._forget(finishing)
+        if not outcomes:
+            if claimed:
+                await self._take_result(claimed, request, sent_at)
+            return
+
+        self._free_slots_of(finishing)
         try:
             if claimed:
                 await self._take_result(claimed, request, sent_at)
-                if claimed.locked_out and outcomes:  # It could not wait for the lock. The next can.
+                if claimed.locked_out:  # Only a claim with no outcomes may wait for the lock.
                     self._claim_at = -math.inf
-                if claimed.claims and outcomes and outcomes[0].duration > _BRIEF_SECONDS:
+                if claimed.claims and outcomes[0].duration > _BRIEF_SECONDS:
                     await _let_jobs_start()
-            elif outcomes and not request.slots:
-                self._claim_at = self._plan_expires_at = -math.inf  # They may have made jobs ready.
+            elif not request.slots:  # Nothing has looked for jobs that the outcomes made ready.
+                self._claim_at = self._plan_expires_at = -math.inf
         finally:
-            if outcomes:
-                self._answers.send_nowait(None)
+            self._answers.send_nowait(None)  # Stored. The finalizer now sends its next batch.
 
     def _request(
         self, outcomes: Sequence[Outcome], finishing: Sequence[Claim] = ()
@@ -242,8 +253,9 @@ class Scheduler:
         )
 
     def _may_lift_a_hold(self, outcome: Outcome) -> bool:
+        """Whether its end may let a held job start, by making room or by closing a breaker."""
         claim = outcome.claim
-        return claim.origin.capped or claim.origin.probe or self.slots.has_local_cap(claim)
+        return claim.origin.capped or claim.origin.probe or self.slots.is_limited_here(claim)
 
     async def _take_result(self, claimed: Claimed, request: ClaimRequest, sent_at: float) -> None:
         """Adopt what a committed claim has learnt, and start its jobs."""
@@ -252,6 +264,7 @@ class Scheduler:
         self._waits_for_locks |= not claimed.locked_out
         self._claim_at = -math.inf
         if len(claimed.claims) < request.slots:
+            # An old plan may have missed jobs, so try again at once. After a new one, wait.
             self._plan_expires_at = -math.inf
             if claimed.looked_afresh and not claimed.reply_lost:
                 busy = claimed.contended or claimed.locked_out
@@ -262,13 +275,16 @@ class Scheduler:
         await self._start(claimed, request, sent_at)
 
     async def _start(self, claimed: Claimed, request: ClaimRequest, sent_at: float) -> None:
+        """Give the claimed jobs slots and dispatch them, and tell the rate limiter of holds."""
         if claimed.reply_lost:
             await self._undo_claim(request)
         elif claims := claimed.claims:
             self.slots.add(claims, sent_at)
+            # The next claim takes as many jobs as fit in a batch, if they are like these.
             payload_bytes = sum([claim.size for claim in claims])
             fitting = BATCH_BYTES * len(claims) // (payload_bytes or 1)
             self._most_at_once = max(1, min(fitting, _MOST_AT_ONCE))
+            # Below this, no payload can have been too large to come with its claim.
             if payload_bytes > BATCH_BYTES // request.slots:
                 self._without_payload += [each for each in claims if each.arguments is None]
                 claims = [each for each in claims if each.arguments is not None]
@@ -277,6 +293,7 @@ class Scheduler:
             await self._holds.send(Holds(claimed.holds, sent_at))
 
     async def _undo_claim(self, request: ClaimRequest) -> None:
+        """Hand back whatever a claim took, when there is no telling which jobs those are."""
         if request.slots:
             with contextlib.suppress(StoreAway, Contended):  # A worker that is leaving gives up.
                 await self._lease.retry(workers.undo_claim, request.token)
@@ -306,7 +323,7 @@ class Scheduler:
         has_lost_lease = workers.worker_of(token) <= self._lost_worker_id
         return self._interrupted or has_lost_lease or (claim.id, token) in self._cancelled
 
-    def _forget(self, claims: Sequence[Claim]) -> None:
+    def _free_slots_of(self, claims: Sequence[Claim]) -> None:
         had_loans = self.slots.in_use < len(self.slots.claims)
         self.slots.remove(claims)
         if had_loans:
@@ -314,8 +331,8 @@ class Scheduler:
         else:
             self._try_loans_soon()
 
-    # Lending the slots of handlers that await other jobs. It goes on during `grace`, or they
-    # could not end.
+    # Lending the slots of handlers that await other jobs. It goes on after `StopClaiming`, or
+    # those handlers could not end.
 
     def _try_loans_soon(self) -> None:
         if self.slots.has_waits:
@@ -390,7 +407,7 @@ class Scheduler:
     async def _hear_finished(self, finished: trio.MemoryReceiveChannel[Finished]) -> None:
         with finished:
             async for claims, stored in finished:
-                self._forget(claims)
+                self._free_slots_of(claims)
                 if not stored:
                     self.unfinished.update(claim.id for claim in claims)
                 self._wakeup.notify()

@@ -60,6 +60,7 @@ class Slots:
         return max(0, free)
 
     def local_capacity(self, finishing: Iterable[Claim]) -> dict[LocalCap, int]:
+        """How many more jobs each of this worker's own caps allows, once these have ended."""
         if not self._caps:
             return {}
         leaving = self._count_by_cap(finishing)
@@ -73,11 +74,16 @@ class Slots:
     def _count_by_cap(self, claims: Iterable[Claim]) -> Counter[LocalCap]:
         return Counter(cap for claim in claims for cap in self._caps_of[claim.origin.task])
 
-    def has_local_cap(self, claim: Claim) -> bool:
+    def is_limited_here(self, claim: Claim) -> bool:
+        """Whether it counts against one of this worker's own caps, or is its one suspect."""
         return bool(self._caps_of[claim.origin.task]) or claim is self._suspect
 
     def takes_suspect(self, finishing: Collection[Claim], now: float) -> bool:
-        """One suspect runs at a time, so that a crash shows which job caused it."""
+        """Whether a claim may take a suspect: a job that has been in `SUSPECT_CRASHES` crashes.
+
+        One runs at a time, so that a crash shows which job caused it. One that has run for a whole
+        lease no longer keeps the others out.
+        """
         if self._suspect not in self.claims or now > self._suspect_watched_until:
             self._suspect = None
         return self._suspect is None or self._suspect in finishing

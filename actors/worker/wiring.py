@@ -3,6 +3,11 @@
     rate limiter --allowances--> scheduler --commands--> dispatcher --outcomes--> finalizer
          ^-----------holds-----------'  ^------------batches, finished----------------'
 
+The scheduler claims a job, and sends the dispatcher a command to start it. The dispatcher has its
+handler run, and sends the outcome to the finalizer. That puts it in a batch for the scheduler,
+which stores the batch and claims the next jobs in one transaction. A claim also finds which limits
+hold jobs back. The rate limiter keeps those holds, and allows the scheduler more as each ends.
+
 The scheduler also answers each batch, and takes notices from the worker, its maintenance and its
 handlers. Told to stop, it sees the jobs in hand through and then closes its channels. Each other
 actor ends when its input has closed, and closes its own output. The heartbeat and maintenance go
@@ -54,6 +59,8 @@ logger = logging.getLogger("actors")
 
 
 class Runtime:
+    """A worker while it runs. `_start_actors` is the diagram above, in code."""
+
     def __init__(self, client: Client, tasks: Mapping[str, AnyTask], settings: Settings) -> None:
         self.settings = settings
         self.lease = Lease(client._store, settings.lease, settings.beat)
@@ -81,6 +88,7 @@ class Runtime:
         self._finalizer = Finalizer(
             self.lease, self._stats, settings.finalize_batch, settings.concurrency
         )
+        # For reports: each actor, and the channel where its work waits.
         self._inputs: dict[str, tuple[Any, trio.MemoryReceiveChannel[Any]]] = {}
         self._saw_ctrl_c = False
         self._working = trio.CancelScope(shield=True)
@@ -203,6 +211,7 @@ class Runtime:
             self._store.wakeups.notify([Topic.READY])
 
     def _tell_scheduler(self, notice: Notice) -> None:
+        """Safe from any thread, since handlers run in many."""
         with contextlib.suppress(trio.RunFinishedError):
             self._context.token.run_sync_soon(self._send_notice.send_nowait, notice)
 
@@ -211,6 +220,7 @@ class Runtime:
         self.interrupt()
 
     async def _retire(self) -> None:
+        """Give up the lease, and hand back our jobs, but for the unfinished ones."""
         if unfinished := self.scheduler.unfinished:
             logger.warning("%d unfinished jobs are left until the lease runs out", len(unfinished))
         # Failing this, the lease runs out, to the same effect.

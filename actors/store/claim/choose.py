@@ -39,6 +39,8 @@ class _Offer(NamedTuple):
 
 
 class Chooser:
+    """Serves one claim. Begin at `claim_from`, which puts what it takes in `result`."""
+
     def __init__(
         self,
         tx: Transaction,
@@ -76,6 +78,7 @@ class Chooser:
             result.plan = result.plan._replace(lanes=tuple(moved))
 
     def _take_one_suspect(self, lanes: list[Lane]) -> Operation[None]:
+        """Jobs that may have crashed a worker go one to a claim, and first: see `Slots.add`."""
         for lane in lanes:
             suspects = yield from ready_index.suspects(lane)
             for group in (yield from self._scan.sort_out(lane, suspects)).open:
@@ -106,6 +109,7 @@ class Chooser:
             if admitted == offer.share:
                 filled.append(offer.queue)
             elif offer.cut_short and reach < _FURTHEST:
+                # Its jobs were locked by others or expired, so look further in the next pass.
                 by_queue[offer.queue], self._reach[offer.queue] = offer.cut_short, 8 * reach
                 self._scan.pass_over(offer.groups)
             else:
@@ -137,7 +141,7 @@ class Chooser:
                     cut_short.append(lane)
         if len(lanes) > 1:  # Each lane's own groups come in turn already.
             self._fairness.sort(queue, groups)
-        # To merge lanes, it takes a look one job past the share of each.
+        # One job past each lane's share shows which lane has the next oldest.
         depth = math.ceil(share / (len(groups) or 1)) + (len(lanes) > 1 and share > 1)
         if depth > 1:
             depth = min(depth, max((group.capacity for group in groups), default=0))

@@ -1,5 +1,9 @@
 """Claiming: choosing the jobs that start now, and taking them, in one transaction.
 
+A lane is the pending jobs of one task in one queue, and its head is the first of them
+(`ready_index.py`). A limiter keeps the pause, rate, cap and breaker of a queue, a task or a key.
+It is open while it lets jobs start, and otherwise holds them. A token is a claim's own number.
+
 A worker with 4 free slots serves `mail`, which has a rate with 1 start left, and `resize`:
 
 1. Plan. The counts show two lanes with pending jobs, and the ready index gives the head of each.
@@ -9,8 +13,8 @@ A worker with 4 free slots serves `mail`, which has a rate with 1 start left, an
 4. Take (`take.py`). The four become `running` under this claim's token, and the rate is charged.
 
 The worker keeps the plan. With it, the next claim sends steps 1 to 3 as one round trip, and step 4
-with the commit. If the plan is one lane with no limits, there is nothing to choose, and the whole
-claim is one statement.
+with the commit. A plan is plain if it is one lane, with one priority, no keys and no limits. There
+is then nothing to choose, and the whole claim is one statement.
 """
 
 import math
@@ -46,6 +50,7 @@ def finish_and_claim(
         yield from finish(tx, outcomes)
     if not request.slots or not (request.expects_jobs or tx.made_ready):
         return None
+    # Finishing has locked jobs, so by the same rule it is too late to wait for another limit.
     return (yield from _claim(tx, request, may_wait=request.waits_for_locks and not outcomes))
 
 
@@ -54,9 +59,10 @@ def _claim(tx: Transaction, request: ClaimRequest, *, may_wait: bool) -> Operati
     is_stale = request.plan_is_stale or tx.made_ready
     result = Claimed(request.fairness, plan, looked_afresh=is_stale)
 
+    # An operation does nothing until it is yielded from, so `read_limits` runs below, or never.
     read_limits: Operation[object]
     if is_stale and (plan.is_plain or not request.not_held(plan.lanes)):
-        # The old plan has nothing to offer in advance.
+        # The old plan names no jobs to lock in advance, so make the new one first.
         lanes, _ = yield from together(_find_lanes(tx, request), limiters.read())
         plan = result.plan = _make_plan(lanes, limiters)
         is_stale = False
@@ -69,11 +75,15 @@ def _claim(tx: Transaction, request: ClaimRequest, *, may_wait: bool) -> Operati
     if not request.not_held(plan.lanes):
         return result
 
-    steps = [read_limits, _lock_in_advance(tx, request, plan)]
-    _, locked_in_advance, *fresh = yield from together(
-        *steps, *([_find_lanes(tx, request)] if is_stale else [])
-    )
-    plan = result.plan = _make_plan(fresh[0] if fresh else plan.lanes, limiters)
+    # One round trip reads the limits, locks the likely jobs, and renews a stale plan.
+    lock_jobs = _lock_in_advance(tx, request, plan)
+    if is_stale:
+        find_lanes = _find_lanes(tx, request)
+        _, locked_in_advance, lanes = yield from together(read_limits, lock_jobs, find_lanes)
+        plan = result.plan = _make_plan(lanes, limiters)
+    else:
+        _, locked_in_advance = yield from together(read_limits, lock_jobs)
+        plan = result.plan = _make_plan(plan.lanes, limiters)
 
     # This takes no round trip unless the old plan has missed a limit.
     lanes = request.not_held(plan.lanes)
@@ -97,6 +107,7 @@ def _make_plan(lanes: Sequence[Lane], limiters: Limiters) -> Plan:
     lanes = [lane for lane in lanes if not limiters.is_paused(lane.queue, lane.task)]
     limited = limiters.limited_among(lanes)
     most_at_once = {}
+    # A lane's next jobs can be foretold only if it is one key group, taken oldest first.
     for lane in lanes if len(lanes) <= _MOST_LANES_IN_ADVANCE else ():
         if lane.head and not (lane.has_more_groups or limiters.policy(lane.queue).lifo):
             most_at_once[lane.queue, lane.task] = limiters.most_at_once(lane.queue, lane.task)
@@ -118,7 +129,7 @@ def _lock_in_advance(
     if not (tx.pipelined and plan.most_at_once):
         return []
     lanes = request.not_held(plan.lanes)
-    # To merge lanes, it takes a look one job past the share of each.
+    # One job past each lane's share shows which lane has the next oldest.
     share = math.ceil(request.slots / len(lanes)) + (len(lanes) > 1)
     by_depth: dict[int, list[KeyGroup]] = {}
     for lane in lanes:

@@ -9,7 +9,8 @@ The index is ordered by queue, task, rank, key and id, where rank is minus the p
     mail   sync   0          9 10        one key group, and a lane by itself
 
 A lane is the pending jobs of one task in one queue. A key group is those of a lane that share a
-priority and a key. Within a group, jobs go by id.
+priority and a key. Within a group, jobs go by id, and the first is its head. A suspect is a job
+that has been in several crashes. Names in braces are filled in by `store/sql/dialects.py`.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -117,9 +118,9 @@ class Lane(NamedTuple):
     rank: int  # These three are of its first group, if it has one.
     key: str
     head: int | None
-    has_more_groups: int | None
+    has_more_groups: int | None  # These two come from SQL, and only their truth counts.
     has_suspects: int | None
-    newest: int  # The highest id of any job.
+    newest: int  # The highest id of any job, in whatever lane.
 
     def first_group(self) -> "KeyGroup":
         assert self.head
@@ -208,7 +209,10 @@ def stretches_in_turn(
 
 
 def skip_newer(group: KeyGroup, newest: int) -> Operation[str | None]:
-    """A key just short of the next one after the group's that has a job up to an id, if any has."""
+    """Where a round goes on, so as to skip the keys whose jobs are all newer than `newest`.
+
+    That is just before the next key that has an older job, or None if there is no such key.
+    """
     place = dict(zip(("queue", "task", "rank", "key"), group.name, strict=True))
     for (key,) in (yield _OLDER, {**place, "newest": newest}):
         below = min(ord(key[-1]) - 1, 0x7F)  # Any database takes ASCII, but for NUL.

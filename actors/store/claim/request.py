@@ -24,6 +24,7 @@ class Plan(NamedTuple):
     limited: frozenset[Scope] = frozenset()
     """Their queues and tasks that have limits, and so locks."""
     has_caps: bool = False
+    """Whether any of those has a cap, so that running jobs must be counted."""
     most_at_once: Mapping[tuple[str, str], int] = {}
     """For each lane whose next jobs can be told in advance, the most that its limits allow."""
 
@@ -43,6 +44,7 @@ class LocalCap:
 
 class ClaimRequest(NamedTuple):
     token: int
+    """Stored on the jobs that are taken. An outcome counts only while its job still has it."""
     slots: int
     tasks: Collection[str]
     queues: Collection[str] | None = None
@@ -50,14 +52,17 @@ class ClaimRequest(NamedTuple):
     plan: Plan = Plan()
     plan_is_stale: bool = True
     expects_jobs: bool = True
-    """If not, claim only should this very transaction make jobs ready."""
+    """If false, there is a claim only if this very transaction makes jobs ready."""
     local_capacity: Mapping[LocalCap, int] = {}
     """How many more may start under each of this worker's own caps."""
     held: Collection[Scope] = ()
     """Queues and tasks that a limit is known to hold for now."""
     max_rank: int = MAX_COUNT
+    """Minus the lowest priority to take."""
     takes_suspect: bool = True
+    """Whether it may take one job that has been in several crashes."""
     waits_for_locks: bool = True
+    """If false, lanes are skipped whose limits another transaction has locked."""
     aliases: Mapping[str, str] = {}
     """For each of `tasks` that is an alias, the task's own name."""
 

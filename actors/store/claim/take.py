@@ -19,6 +19,7 @@ _HOLD_LEASE = """
 _START = """
     UPDATE actors_jobs SET state = 'running', token = :token, started_at = {now}, expires_at = NULL
 """
+# What the first phase returned, for the job's finalize or abort step.
 _VALUE = "CASE WHEN phase > 0 THEN result END"
 # The fields of a `Claim`. A payload that is too large is left for `load_payloads`.
 _RETURNING = f"""
@@ -54,7 +55,8 @@ def take_chosen(
     if not origins:
         return
     lease = {"worker": worker_of(token), "now": tx.now}
-    if (yield from tx.expect(_HOLD_LEASE, lease, 1)) is not None:
+    unexpected_rows = yield from tx.expect(_HOLD_LEASE, lease, 1)
+    if unexpected_rows is not None:
         raise Contended("this worker's lease has run out, and is not yet renewed")
 
     def on_rows(rows: Sequence[Any]) -> None:

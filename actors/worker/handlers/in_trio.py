@@ -27,10 +27,10 @@ from actors.worker.settings import Middleware
 
 T = TypeVar("T")
 
-# trio has no public way to tell that a handler has left a scope open.
+# A task's innermost scope. trio has no public way to tell that a handler has left one open.
 _SCOPE = "_cancel_status"
 # How long handlers that never wait may keep the loop to themselves. It is shorter with a server,
-# which can work on one batch while the next runs. A file's thread could not: it needs the GIL.
+# which can work on one batch while the next runs. SQLite's thread could not: it needs the GIL.
 _SLICE_SECONDS, _SLICE_SECONDS_WITH_SERVER = 0.01, 0.001
 
 
@@ -52,7 +52,7 @@ class TrioRunner:
         self._ready: deque[Attempt] = deque()
         self._outcomes: list[Outcome] = []
         self._idle = trio.lowlevel.ParkingLot()
-        self._tasks_on_their_way = 0
+        self._tasks_on_their_way = 0  # Woken or spawned, but not yet running.
         self._last_start = -math.inf
 
     def start(self, attempts: list[Attempt]) -> None:
@@ -77,6 +77,7 @@ class TrioRunner:
 
     @enable_ki_protection
     async def _serve(self) -> None:
+        """One long-lived task. It runs slices of attempts, and parks while none is ready."""
         self._tasks_on_their_way -= 1
         while True:
             try:
@@ -85,7 +86,7 @@ class TrioRunner:
             except RuntimeError as error:
                 if not middleware.left_scope_open(error):
                     raise
-            self._hand_back()
+            self._report_outcomes()
             if self._ready:
                 await trio.lowlevel.checkpoint()
             else:
@@ -95,26 +96,29 @@ class TrioRunner:
                 self._tasks_on_their_way -= 1
 
     async def _run_slice(self, scope: trio.CancelScope) -> None:
-        """Run ready attempts until there are none, it is time to yield, or the scope is spent."""
+        """Run ready attempts until there are none, it is time to yield, or the scope is spent.
+
+        It is spent once it has been cancelled, or a handler has left another open inside it.
+        """
         task, ready = trio.lowlevel.current_task(), self._ready
         innermost, yield_at = getattr(task, _SCOPE, None), self._now() + self._slice_seconds
         while ready and self._last_start < yield_at and getattr(task, _SCOPE, None) is innermost:
             coroutine = self._run(ready.popleft(), scope)
-            # trio enters the new context from the task's next step. This step is ours.
+            # trio enters a new context only at the task's next step, so enter it by hand for this.
             context = task.context = self._context.copy()
             try:
                 trap = context.run(coroutine.send, None)
-            except StopIteration as stop:
+            except StopIteration as stop:  # It ended without ever waiting.
                 self._outcomes.append(stop.value)
-            else:
+            else:  # It waits, and `trap` tells trio for what. Nothing else must wait behind it.
                 self._wake_tasks(len(ready))
-                self._hand_back()
+                self._report_outcomes()
                 outcome = await _resume(coroutine, trap)
                 self._outcomes.append(outcome)
             if scope.cancel_called:
                 return
 
-    def _hand_back(self) -> None:
+    def _report_outcomes(self) -> None:
         if self._outcomes:
             outcomes, self._outcomes = self._outcomes, []
             self._report(outcomes)
