@@ -312,11 +312,14 @@ class Scheduler:
 
     async def _dispatch(self, claims: list[Claim]) -> None:
         any_to_stop = self._cancelled or self._lost_worker_id or self._interrupted
-        if any_to_stop and (stopped := list(filter(self._is_to_stop, claims))):
+        stopped = list(filter(self._is_to_stop, claims)) if any_to_stop else []
+        if stopped:
             claims = [claim for claim in claims if not self._is_to_stop(claim)]
-            await self._commands.send(messages.Start(stopped, stopped=True))
+        # These go first. A `Stop` for one of them that overtook its `Start` would be ignored.
         if claims:
             await send_promptly(self._commands, messages.Start(claims))
+        if stopped:
+            await self._commands.send(messages.Start(stopped, stopped=True))
 
     def _is_to_stop(self, claim: Claim) -> bool:
         token = claim.origin.token

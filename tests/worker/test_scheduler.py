@@ -41,8 +41,11 @@ class Rig:
         self._nursery.start_soon(partial(self.scheduler.run, **ends))
         return await self.started()
 
-    async def send(self, name, message):
+    def post(self, name, message):
         self._channels[name][0].send_nowait(message)
+
+    async def send(self, name, message):
+        self.post(name, message)
         await wait_all_tasks_blocked()
 
     async def finish(self, claims):
@@ -133,6 +136,29 @@ async def test_a_cancel_stops_only_the_attempt_with_that_token(autojump_clock, r
     await rig.send("notices", messages.Cancelled(frozenset(attempts)))
     [command] = await rig.sent("commands")
     assert (type(command), command.claims) == (messages.Stop, [one])
+
+
+async def test_jobs_to_run_are_sent_before_a_stop_can_overtake_them(autojump_clock, rig):
+    await rig.start(0, concurrency=2)
+    token = rig.lease.next_token()
+    attempts = frozenset(AttemptId(1, token + n) for n in range(-5, 20))
+    await rig.send("notices", messages.Cancelled(attempts))
+    await rig.client.enqueue_many([rig.task.bind()] * 2)
+    starts = [(ids(each.claims), each.stopped) for each in await rig.sent("commands")]
+    assert starts == [([2], False), ([1], True)]
+
+
+async def test_a_suspect_in_a_lent_slot_keeps_other_suspects_out(autojump_clock, rig):
+    def make_suspect(tx):
+        yield "UPDATE actors_jobs SET crashes = 2 WHERE id = 4", {}
+
+    one, two = await rig.start(4, concurrency=2)
+    await rig.client._store.write(make_suspect)
+    rig.post("notices", messages.Awaiting(one, 3, pytest.fail))
+    await rig.send("notices", messages.Awaiting(two, 4, pytest.fail))
+    [start] = await rig.sent("commands")
+    assert sorted(ids(start.claims)) == [3, 4]
+    assert not rig.scheduler.slots.takes_suspect((), rig.client._store.clock.now())
 
 
 async def test_a_lost_lease_stops_its_jobs_and_those_still_on_their_way(autojump_clock, rig):

@@ -96,16 +96,18 @@ def claim_awaited(tx: Transaction, request: ClaimRequest, loans: Sequence[Loan])
     yield from ready_index.lock_heads(tx, list(groups.values()))
 
     takes_suspect = request.takes_suspect
+    chosen: list[KeyGroup] = []
     for lender, jobs in borrowers.items():
         for job in (job for job in jobs if job.id in groups):
             group, is_suspect = groups[job.id], job.crashes >= SUSPECT_CRASHES
             if group.locked and scan.is_open(group.limiters) and (takes_suspect or not is_suspect):
                 group.take(1)
                 lent.lender_of[job.id] = lender
+                chosen.insert(0 if is_suspect else len(chosen), group)  # A suspect comes first.
                 takes_suspect &= not is_suspect
                 break
     lent.claimed.holds = scan.holds
-    yield from take_chosen(tx, request, [groups[job] for job in lent.lender_of], lent.claimed)
+    yield from take_chosen(tx, request, chosen, lent.claimed)
     limiters.save()
     return lent
 
