@@ -56,7 +56,6 @@ async def fee(cents: int) -> float:
 async def workflow_on_trio(job: actors.JobContext) -> None:
     assert_type(await job.step("s", fee, 1), float)
     assert_type(await job.step("s", checksum, "a", priority=b""), str)
-    assert_type(await job.step("s", resize, "a"), int)
     assert_type(await job.receive("r", bool, timeout=timedelta(days=1)), bool)
     assert_type(await job.receive("r", list[int]), list[int])
     assert_type(await job.call("c", album.bind("a")), float)

@@ -1,5 +1,7 @@
 """One workflow that uses every member, written for each place where a handler can run."""
 
+import itertools
+import time
 from dataclasses import dataclass
 
 import actors
@@ -67,3 +69,40 @@ def in_process(path: str) -> list[int]:
 
 
 EVERY_PLACE = [on_trio, on_asyncio, in_thread, in_process]
+
+
+def _pause(seconds: float) -> None:
+    time.sleep(seconds)
+
+
+async def _endless(job):
+    for n in itertools.count():
+        await job.step(f"step-{n}", _pause, 0.01)
+
+
+def _endless_blocking():
+    for n in itertools.count():
+        actors.blocking.current_job().step(f"step-{n}", _pause, 0.01)
+
+
+@actors.task(retry=actors.Retry(attempts=1))
+async def endless_on_trio():
+    await _endless(actors.current_job())
+
+
+@actors.task(retry=actors.Retry(attempts=1), runs_in="asyncio")
+async def endless_on_asyncio():
+    await _endless(actors.aio.current_job())
+
+
+@actors.task(retry=actors.Retry(attempts=1))
+def endless_in_thread():
+    _endless_blocking()
+
+
+@actors.task(retry=actors.Retry(attempts=1), runs_in="process")
+def endless_in_process():
+    _endless_blocking()
+
+
+ENDLESS = [endless_on_trio, endless_on_asyncio, endless_in_thread, endless_in_process]

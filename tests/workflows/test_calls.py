@@ -6,6 +6,7 @@ import pytest
 import trio
 
 import actors
+from actors.store.jobs import prune
 from actors.testing import run_job
 from tests.support.connections import sql
 from tests.support.waiting import reaches, result, until
@@ -262,4 +263,27 @@ async def test_steps_and_signals_are_purged_with_their_job(client, url, parts):
     assert not await client.job(child.id).purge()
     assert rows_left(url) == [2, 2]
     assert await job.purge()
+    assert rows_left(url) == [0, 0]
+
+
+async def test_finalize_sees_no_called_child(autojump_clock, parts):
+    @actors.task(finalize=joined)
+    async def flow() -> None:
+        await actors.current_job().call("c", parts.bind("called"))
+
+    assert await run_job(flow.bind(), [parts.task]) == ""
+
+
+async def test_steps_and_signals_are_pruned_with_their_job(client, url):
+    @actors.task
+    async def flow():
+        await actors.current_job().receive("go")
+        await actors.current_job().call("c", square.bind(1))
+
+    async with started(client, flow, square) as job:
+        await job.signal("go")
+        await result(job)
+    assert rows_left(url) == [2, 1]
+    doomed = await client._store.read(prune.find_prunable, prune.Sweep(), 0, 0)
+    assert await client._store.write(prune.delete, doomed.jobs) == 2
     assert rows_left(url) == [0, 0]

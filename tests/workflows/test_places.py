@@ -3,7 +3,7 @@
 import pytest
 
 import actors
-from tests.support.waiting import reaches, result
+from tests.support.waiting import reaches, result, until
 from tests.workflows import flows
 
 
@@ -27,3 +27,25 @@ async def test_every_member_works_in_one_slot(client, tmp_path, flow):
     assert (info.attempts, info.errors) == (1, [])
     assert len(charges.read_text().split()) == 1
     assert not await job.signal("approval", True)
+
+
+@pytest.mark.parametrize("flow", flows.ENDLESS, ids=lambda flow: flow.function.__name__)
+async def test_a_cancel_a_timeout_and_a_shutdown_stop_the_steps(sqlite_url, flow):
+    async def under_way():
+        async def has_steps():
+            return (await job.info()).steps
+
+        job = await client.enqueue(flow.bind())
+        await until(has_steps)
+        return job
+
+    async with actors.open_client(sqlite_url) as client:
+        async with actors.open_worker(client, [flow], processes=1, grace=0.01):
+            cancelled = await under_way()
+            await cancelled.cancel()
+            await reaches(cancelled, "cancelled")
+            with pytest.raises(actors.JobFailed, match="timed out"):
+                await result(await client.enqueue(flow.bind().options(timeout=0.1)))
+            interrupted = await under_way()
+        info = await interrupted.info()
+    assert (info.state, info.errors, info.crashes) == ("pending", [], 0)

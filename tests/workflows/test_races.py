@@ -2,6 +2,7 @@
 
 import asyncio
 import concurrent.futures
+import gc
 
 import pytest
 import trio
@@ -176,7 +177,11 @@ def swallowing(*waits):
     return asyncio.gather(*waits, return_exceptions=True)
 
 
-@pytest.mark.parametrize("gather", [asyncio.gather, in_task_group, swallowing])
+async def one_by_one(*waits):
+    return [await task for task in list(map(asyncio.create_task, waits))]
+
+
+@pytest.mark.parametrize("gather", [asyncio.gather, in_task_group, swallowing, one_by_one])
 async def test_asyncio_waits_for_several_things(autojump_clock, virtual, gather, caplog):
     @actors.task(runs_in="asyncio", retry=ONCE)
     async def flow():
@@ -188,6 +193,7 @@ async def test_asyncio_waits_for_several_things(autojump_clock, virtual, gather,
         assert sorted(step.name for step in (await job.info()).steps) == ["c", "go", "s"]
         await job.signal("go", 1)
         assert await result(job, 31) == [None, 1, 9]
+    gc.collect(0)
     assert not caplog.records
 
 
@@ -252,3 +258,21 @@ async def test_two_receives_at_once_cannot_share_a_name(autojump_clock):
 
     with pytest.raises(actors.JobFailed, match="two receives are waiting for 'a'"):
         await run_job(flow.bind())
+
+
+@pytest.mark.parametrize(("seconds", "winner"), [(5, "step"), (100, "timer")])
+async def test_a_step_can_race_a_wait(autojump_clock, seconds, winner):
+    seen = []
+
+    @actors.task(retry=ONCE, timeout=None)
+    async def flow():
+        job = actors.current_job()
+        winners = await race_on_trio(
+            step=lambda: job.step("work", trio.sleep, seconds), timer=lambda: job.sleep("t", 10)
+        )
+        seen.extend(winners)
+        for n in range(12):
+            await job.sleep(f"later-{n}", 10)
+
+    await run_job(flow.bind())
+    assert seen == [winner] * 13

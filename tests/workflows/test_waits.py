@@ -221,3 +221,7 @@ async def test_run_job_waits_for_a_signal_from_another_job():
         return await job.receive("go")
 
     assert await run_job(flow.bind(), [approve]) == "yes"
+
+
+async def test_a_job_that_has_started_does_not_expire_as_it_waits(autojump_clock):
+    assert await run_job(patient_thread.bind().options(expires_in=60), [square]) == 9

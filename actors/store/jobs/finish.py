@@ -131,13 +131,14 @@ def _finish_others(
         for job, outcome in current
         if job.state == State.WAITING and not job.final_state
     ]
-    yield from _spawn(transitions, parents)
     if suspending := [
         (job, outcome.steps)
         for job, outcome in current
         if outcome.ending is Ending.SUSPENDED and job.state == State.RUNNING
     ]:
         yield from waits.suspend(transitions, suspending)
+    # Last, since it may cancel other jobs of this batch, whose own outcomes must be in place.
+    yield from _spawn(transitions, parents)
     return len(current)
 
 
@@ -241,9 +242,9 @@ def record_crash(
 def _spawn(transitions: Transitions, parents: list[tuple[JobRow, list[NewJob]]]) -> Operation[None]:
     """Store the children of parents that have begun to wait."""
     # Any that they have already were called, and have lost a race or been dropped from the code.
+    unwanted = []
     if callers := [parent.id for parent, _ in parents if parent.children_left]:
         unwanted = [each for (each,) in (yield _UNFINISHED_CHILDREN, {"ids": callers})]
-        yield from transitions.cancel_children(unwanted)
     for parent, children in parents:
         if can_be_refused(children):
             try:
@@ -251,6 +252,8 @@ def _spawn(transitions: Transitions, parents: list[tuple[JobRow, list[NewJob]]])
             except (ConfigError, DuplicateJob) as error:  # Raised before anything is written.
                 transitions.fail(parent, State.DEAD, Failure(type(error).__name__, str(error)))
     yield from _store_children(transitions, [x for x in parents if not can_be_refused(x[1])])
+    if unwanted:  # Only now, since some may be among these parents.
+        yield from transitions.cancel_children(unwanted)
 
 
 def _store_children(

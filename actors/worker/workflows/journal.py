@@ -24,6 +24,7 @@ class Journal:
         self._steps: dict[StepKey, Step] = {}
         self._loading: trio.Event | None = None
         self._is_loaded = False
+        self._loaded: Sequence[Step] = ()
         self._next_ordinal = self._bytes = 0
 
     async def find(self, key: StepKey) -> Step | None:
@@ -32,7 +33,8 @@ class Journal:
         return self._steps.get(key)
 
     def stored(self) -> Iterable[Step]:
-        return self._steps.values()
+        """Those that earlier runs stored."""
+        return self._loaded
 
     def new(self, key: StepKey, kind: StepKind) -> Step:
         """A step that is yet to be stored."""
@@ -75,7 +77,8 @@ class Journal:
             return
         loading = self._loading = trio.Event()
         try:
-            for step in await self._ask(Load(self._claim.id), 0):
+            self._loaded = await self._ask(Load(self._claim.id), 0)
+            for step in self._loaded:
                 self._keep(step)
                 self._next_ordinal = max(self._next_ordinal, step.ordinal)
             self._is_loaded = True

@@ -23,6 +23,7 @@ from actors.tasks.annotations import return_type_of
 from actors.tasks.call import Call, list_calls, not_a_call
 from actors.worker.handlers.attempt import Attempt
 from actors.worker.workflows.run import Run
+from actors.worker.workflows.suspension import Suspended
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -193,7 +194,20 @@ class AsyncMembers:
 
     def _in_worker(self, method: Callable[..., Awaitable[T]], *args: Any) -> Awaitable[T]:
         """Call a method of the attempt's `Run`. From a child process, all travels by pickle."""
-        return self._link.run(functools.partial(_call_run, self._attempt, method, args))
+        call = self._link.run(functools.partial(_call_run, self._attempt, method, args))
+        return _suspend_quietly(call) if self._library == "asyncio" else call
+
+
+async def _suspend_quietly(call: Awaitable[T]) -> T:
+    """asyncio would log an error for each suspended task that the handler has not awaited."""
+    try:
+        return await call
+    except Suspended:
+        import asyncio  # Late, so that other workers do not load it.
+
+        if task := asyncio.current_task():
+            task.add_done_callback(lambda done: done.cancelled() or done.exception())
+        raise
 
 
 def _call_run(

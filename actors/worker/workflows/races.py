@@ -1,7 +1,7 @@
 """Waits that are open side by side end in the same order on every run.
 
 On a later run several may be over already. If each returned at once, chance would pick the winner
-of a race. So a wait lets those that ended before it go first, and gives them time to cancel it.
+of a race. So a wait lets whatever ended before it go first, and gives that time to cancel it.
 """
 
 import bisect
@@ -11,7 +11,7 @@ from collections.abc import Iterable
 
 import trio
 
-from actors.model.steps import Step, StepKey, StepKind
+from actors.model.steps import Step, StepKey
 from actors.worker.workflows.suspension import QUIET_LOOKS, Suspension
 
 _LOOKS_FOR_A_CANCEL = 8  # Under asyncio it takes several turns of the loop to arrive.
@@ -29,13 +29,10 @@ def _place_of(wait: Step | None) -> Place:
 
 class Races:
     def __init__(self, suspension: Suspension, stored: Iterable[Step]) -> None:
+        """`stored` are the steps and waits that the handler has not had yet."""
         self._suspension = suspension
-        self._places = {
-            step.key: place
-            for step in stored
-            if step.kind != StepKind.STEP and (place := _place_of(step)) != _LAST
-        }
-        self._over = sorted(self._places.values())  # The waits that the handler is yet to get.
+        self._places = {step.key: place for step in stored if (place := _place_of(step)) != _LAST}
+        self._over = sorted(self._places.values())
         self._line: list[tuple[Place, trio.lowlevel.ParkingLot]] = []
         self._winner_ended_at: float | None = None  # Until it has had time to cancel others.
 
@@ -44,8 +41,9 @@ class Races:
         self._places[wait.key] = _place_of(wait)
         bisect.insort(self._over, _place_of(wait))
 
-    def note_returned(self, wait: Step) -> None:
-        self._winner_ended_at = wait.ended_at
+    def note_returned(self, step: Step) -> None:
+        self.forget(step.key)
+        self._winner_ended_at = step.ended_at
 
     def forget(self, key: StepKey) -> None:
         if place := self._places.pop(key, None):

@@ -4,6 +4,7 @@ import contextlib
 import json
 from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 import trio
@@ -57,7 +58,6 @@ class Run:
         self._journal = Journal(attempt.context.store, attempt.claim, self._is_to_stop)
         in_threads = attempt.task.places[attempt.claim.phase] in ("thread", "process")
         self._suspension = Suspension(self._clock, in_threads=in_threads)
-        self._races: Races | None = None  # From the first wait.
         # One at a time, or a receive would take a signal in the very commit that lost it its race.
         self._taking_signal = trio.Lock()
         self._names: set[str] = set()
@@ -65,6 +65,11 @@ class Run:
         self._signals_awaited: set[str] = set()
         self._call_of_failed_child: dict[int, StepKey] = {}
         self._fault: ActorsError | None = None  # It ends the job, even if the handler catches it.
+
+    @cached_property
+    def _races(self) -> Races:
+        """Only once the journal is loaded."""
+        return Races(self._suspension, self._journal.stored())
 
     # Steps
 
@@ -79,6 +84,7 @@ class Run:
             await self.abandon_step(name)
             raise
         self._suspension.end_work()
+        self._races.note_returned(step)
         return True, self._decode(step, kind)
 
     async def end_step(self, name: str, kind: Any, value: Any) -> Any:
@@ -188,10 +194,14 @@ class Run:
         """The wait once it has ended. Until then, this raises `Suspended`."""
         if key.phase != Phase.RUN:
             self._fail(ConfigError(f"a finalize or abort step can take steps, but cannot {kind}"))
+        began = self._clock.now()
         while (wait := await self._look_at(key, kind, seconds, until, calls or [])).is_open:
             if not self._suspension.has_branches:
                 self._suspension.has_branches = self._journal.has_steps_beside(wait)
-            await self._suspension.park(key, self._clock.poll_interval(_LOOK_AGAIN_SECONDS))
+            # On virtual time the looks thin out, so that a step of a day takes few.
+            pause = max(_LOOK_AGAIN_SECONDS, (self._clock.now() - began) / 50)
+            pause = min(pause, self._clock.poll_interval(_LOOK_AGAIN_SECONDS))
+            await self._suspension.park(key, pause)
         return wait
 
     async def _look_at(
@@ -207,7 +217,7 @@ class Run:
             self._suspension.begin_work()
             stack.callback(self._suspension.end_work)
             wait = await self._find(key, kind)
-            races = self._races = self._races or Races(self._suspension, self._journal.stored())
+            races = self._races
             stack.callback(races.forget, key)
             if wait is None or wait.is_open:
                 if kind == StepKind.RECEIVE:
