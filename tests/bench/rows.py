@@ -277,7 +277,9 @@ PEERS = {
         ("DBOS", "dbos.workflows", {"jobs": 120, "slots": 64}),
     ],
     "postgres": [
-        ("Absurd", "absurd.workflows", {"jobs": 400, "clients": 2, "batch": 50}),
+        # Either may be the faster, from one run to the next.
+        ("Absurd, 2 clients", "absurd.workflows", {"jobs": 400, "clients": 2, "batch": 50}),
+        ("Absurd, 8 clients", "absurd.workflows", {"jobs": 400, "clients": 8, "batch": 50}),
         ("flexiq", "flexiq.workflows", {"jobs": 300, "slots": 4, "threaded": True}),
         ("DBOS", "dbos.workflows", {"jobs": 120, "slots": 64}),
     ],
@@ -292,7 +294,7 @@ def workflows(database):
         return Row(name, ours, [other], passes, unit=" ms", sense="at most")
 
     ours = on("", "workflows.drain", jobs=6000, slots=slots)
-    in_threads = on("our def handlers", "workflows.drain", jobs=2000, slots=100, threaded=True)
+    in_threads = on("our def handlers", "workflows.drain", jobs=1000, slots=100, threaded=True)
     peers = [on(name, f"peers.{probe}", **settings) for name, probe, settings in PEERS[database]]
     yield Row(f"workflows {database}, five steps", ours, peers, 5, 10, context=(in_threads,))
 
