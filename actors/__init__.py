@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING
 
 from actors import backoff
 from actors.client import Client, Events, Job, enqueue_on, open_client
-from actors.concurrency import unwrapped_nursery
 from actors.model.errors import (
     ActorsError,
     ConfigError,
@@ -44,6 +43,7 @@ from actors.model.states import State
 from actors.model.steps import StepKind
 from actors.model.validation import MAX_PAYLOAD_BYTES, printable
 from actors.store.drivers.urls import sqlite_path
+from actors.support.concurrency import unwrapped_nursery
 from actors.tasks.call import Call
 from actors.tasks.schedule import Schedule
 from actors.tasks.signals import GiveUp, RetryAfter, Snooze

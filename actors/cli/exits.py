@@ -10,7 +10,7 @@ from enum import IntEnum
 import click
 
 import actors
-from actors.tracebacks import sole
+from actors.support.tracebacks import sole
 
 _PASSWORD = re.compile(r"(://[^\s:/@]*:)\S*(?=@)|(\bpassword=)[^\s&]+")
 

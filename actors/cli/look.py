@@ -10,8 +10,8 @@ from actors.cli import options
 from actors.cli.exits import note
 from actors.cli.options import JOB_ID, Database, given, in_trio, with_database
 from actors.cli.output import note_unknown_names, plain, print_json, print_table, printing_json_list
-from actors.paging import visit_jobs
 from actors.step_report import latest_and_open
+from actors.support.paging import visit_jobs
 
 _CHILDREN_SHOWN = 20
 _STEPS_SHOWN = 50

@@ -9,9 +9,9 @@ from pathlib import Path
 from types import ModuleType
 
 from actors.cli.exits import Failure
-from actors.discovery import AnyTask as AnyTask
-from actors.discovery import find_tasks
-from actors.tracebacks import located
+from actors.support.discovery import AnyTask as AnyTask
+from actors.support.discovery import find_tasks
+from actors.support.tracebacks import located
 
 
 def import_target(target: str) -> tuple[ModuleType, str]:

@@ -9,11 +9,11 @@ import click
 
 import actors
 from actors import Client, Job, State
-from actors.cancel_report import watch_cancelled
 from actors.cli import options
 from actors.cli.exits import Exit, code_for, note, safe
 from actors.cli.options import JOB_ID, Command, Database, given, in_trio, with_database
 from actors.cli.output import counted, note_unknown_names, progress
+from actors.support.cancel_report import watch_cancelled
 
 
 @dataclass(frozen=True)

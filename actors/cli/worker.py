@@ -13,7 +13,6 @@ import click
 import trio
 
 import actors
-from actors import overrides
 from actors.cli.exits import Failure
 from actors.cli.logs import LEVELS, WorkerLog, log
 from actors.cli.modules import AnyTask, import_target, suggest, tasks_in
@@ -31,9 +30,10 @@ from actors.cli.options import (
 from actors.cli.orphans import adopts_orphans
 from actors.cli.stopping import HURRIED_TIMEOUT, StoppedEarly, Stopper
 from actors.cli.supervisor import Supervisor
-from actors.discovery import distinct
-from actors.forking import plain_children
-from actors.tracebacks import located, sole
+from actors.support import overrides
+from actors.support.discovery import distinct
+from actors.support.forking import plain_children
+from actors.support.tracebacks import located, sole
 
 Opener = Callable[[], AbstractAsyncContextManager[actors.Worker]]
 

@@ -14,7 +14,6 @@ import trio
 from actors.client.background import Crossing
 from actors.client.hub import Hub
 from actors.client.link import Link, running_library, wrong_style
-from actors.late_cancels import cancel_at_next_await, owed_a_cancel
 from actors.model.errors import StoreLost
 from actors.model.work import BATCH_BYTES
 from actors.store.batch import Call
@@ -23,6 +22,7 @@ from actors.store.drivers import callers
 from actors.store.drivers.callers.request import Work
 from actors.store.retry import CALLERS_PATIENCE, Patience
 from actors.store.sql.operation import Operation
+from actors.support.late_cancels import cancel_at_next_await, owed_a_cancel
 
 T = TypeVar("T")
 

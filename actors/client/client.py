@@ -13,11 +13,11 @@ from actors.client.hub import Hub
 from actors.client.link import Link, running_library, wrong_style
 from actors.client.methods import Methods
 from actors.client.options import Headers, Options, check_options
-from actors.forking import plain_children
 from actors.store.drivers import callers
 from actors.store.drivers.callers.request import Work
 from actors.store.drivers.urls import open_driver
 from actors.store.store import Store, open_store
+from actors.support.forking import plain_children
 from actors.tasks.codec import Codec
 
 T = TypeVar("T")

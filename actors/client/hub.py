@@ -10,10 +10,10 @@ from actors.client import events as event_log
 from actors.client.events import Events
 from actors.client.results import Results
 from actors.client.watches import Watches
-from actors.concurrency import unwrapped_nursery
 from actors.model.records import EventKind
 from actors.store.store import Store
 from actors.store.transaction import Effects
+from actors.support.concurrency import unwrapped_nursery
 
 
 class Hub:

@@ -7,9 +7,9 @@ from typing import Any
 
 import actors
 from actors import HoldReason, State
-from actors.cancel_report import watch_cancelled
 from actors.dashboard.feed import DeadGroup
 from actors.dashboard.ink import plural
+from actors.support.cancel_report import watch_cancelled
 
 
 @dataclass(frozen=True)

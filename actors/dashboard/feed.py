@@ -11,7 +11,7 @@ import trio
 
 import actors
 from actors import State
-from actors.paging import visit_jobs
+from actors.support.paging import visit_jobs
 
 DEAD_PER_LANE = 100
 _LANES_PER_READ = 10

@@ -18,7 +18,7 @@ from actors.load.report import Report, Verdict, make_report
 from actors.load.scenario import Scenario
 from actors.load.scratch import Outage, open_scratch
 from actors.load.workload import Workload
-from actors.paging import visit_jobs
+from actors.support.paging import visit_jobs
 
 
 @dataclass(frozen=True)

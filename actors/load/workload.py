@@ -10,10 +10,10 @@ from typing import Any
 import trio
 
 import actors
-from actors.discovery import find_tasks
 from actors.load import settings
 from actors.load.scenario import Scenario, TaskSpec
 from actors.load.workflow import run_workflow
+from actors.support.discovery import find_tasks
 
 AnyTask = actors.Task[..., Any, Any]
 

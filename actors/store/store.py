@@ -13,7 +13,6 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 import trio
 from trio.lowlevel import enable_ki_protection
 
-from actors.concurrency import despite_cancel, unwrapped_nursery
 from actors.model.errors import Contended, StoreAway, StoreError, StoreLost
 from actors.model.records import EventKind
 from actors.store.batch import Batch, Call, TryAlone
@@ -24,6 +23,7 @@ from actors.store.schema import migrate
 from actors.store.sql.operation import Operation
 from actors.store.transaction import Effects, Surprise, Transaction
 from actors.store.wakeups import Wakeup, Wakeups
+from actors.support.concurrency import despite_cancel, unwrapped_nursery
 
 P = ParamSpec("P")
 T = TypeVar("T")

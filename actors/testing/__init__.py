@@ -26,7 +26,6 @@ import trio.testing
 from actors.client.client import Client, run_client
 from actors.client.link import running_library
 from actors.client.options import Headers, check_options
-from actors.concurrency import unwrapped_nursery
 from actors.model import validation
 from actors.model.errors import ConfigError, JobFailed, PayloadError
 from actors.model.records import EventKind, JobInfo, moment
@@ -39,6 +38,7 @@ from actors.store.jobs import timers
 from actors.store.sql.operation import Operation
 from actors.store.store import open_store
 from actors.store.transaction import Transaction
+from actors.support.concurrency import unwrapped_nursery
 from actors.tasks.call import Call, not_a_call, prepare
 from actors.tasks.codec import Codec
 from actors.tasks.task import AnyTask

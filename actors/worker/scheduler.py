@@ -16,7 +16,6 @@ from collections.abc import Mapping, Sequence
 import trio
 from trio.lowlevel import enable_ki_protection
 
-from actors.concurrency import send_promptly
 from actors.model.errors import Contended, StoreAway, StoreError, StoreLost
 from actors.model.validation import MAX_COUNT
 from actors.model.work import BATCH_BYTES, Claim, Outcome
@@ -31,6 +30,7 @@ from actors.store.commit_queue import Request
 from actors.store.sql.operation import count_fitting
 from actors.store.wakeups import Topic, Wakeup
 from actors.store.workers import AttemptId
+from actors.support.concurrency import send_promptly
 from actors.tasks.task import AnyTask
 from actors.worker import messages
 from actors.worker.lease import Lease

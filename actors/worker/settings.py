@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypedDict
 
-from actors import cgroups, overrides
 from actors.model import validation
 from actors.model.errors import ConfigError
 from actors.model.limiter import Scope
@@ -24,6 +23,7 @@ from actors.model.validation import (
     positive_seconds,
 )
 from actors.store.claim.request import LocalCap
+from actors.support import cgroups, overrides
 from actors.tasks.schedule import Schedule
 from actors.tasks.task import AnyTask, Task
 

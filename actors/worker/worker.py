@@ -8,8 +8,8 @@ import trio
 from trio.lowlevel import enable_ki_protection
 
 from actors.client import Client
-from actors.concurrency import unwrapped_nursery
 from actors.model.errors import ConfigError
+from actors.support.concurrency import unwrapped_nursery
 from actors.tasks.task import AnyTask
 from actors.worker.settings import WorkerOptions, index_tasks, read_settings
 from actors.worker.wiring import Runtime

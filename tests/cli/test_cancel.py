@@ -5,9 +5,9 @@ import trio
 from click.testing import CliRunner
 
 import actors
-from actors import cancel_report
 from actors.cli import main
 from actors.dashboard import actions
+from actors.support import cancel_report
 
 
 @pytest.fixture

@@ -23,12 +23,12 @@ from django.utils import timezone
 from django.utils.json import normalize_json
 
 import actors
-from actors.discovery import AnyTask
 from actors.integrations.django import results
 from actors.integrations.django.config import read_config
 from actors.integrations.django.discovery import is_searched
 from actors.integrations.django.jobs import job_info
 from actors.integrations.django.results import Origin
+from actors.support.discovery import AnyTask
 
 _SHARED_NAMES = {False: "django.tasks", True: "django.tasks.async"}
 # Code that is written for django.tasks does not expect to be run again after an error.

@@ -9,8 +9,8 @@ import trio
 from outcome import capture
 from trio.lowlevel import enable_ki_protection
 
-from actors.concurrency import unwrapped_nursery
 from actors.model.errors import ConfigError
+from actors.support.concurrency import unwrapped_nursery
 
 T = TypeVar("T")
 

@@ -7,11 +7,11 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from urllib.parse import quote
 
-from actors import overrides
 from actors.model import validation
 from actors.model.errors import ConfigError
 from actors.store.drivers.bridge import open_bridge
 from actors.store.drivers.driver import Driver
+from actors.support import overrides
 
 _FORMS = "give a path, sqlite:///path or postgresql://user@host/database"
 _NOT_A_URL = f"that is not a database URL; {_FORMS}"

@@ -14,9 +14,9 @@ import traceback
 from typing import Any
 
 from actors.client.waiting import current_job_var
-from actors.forking import plain_children
 from actors.model import history
 from actors.model.work import Claim, Origin
+from actors.support.forking import plain_children
 from actors.tasks.task import AnyTask
 from actors.worker.handlers import django_connections, failures, thread_control
 from actors.worker.handlers.attempt import Attempt

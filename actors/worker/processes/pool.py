@@ -10,9 +10,9 @@ from contextlib import asynccontextmanager
 
 import trio
 
-from actors.concurrency import unwrapped_nursery
 from actors.model.errors import ConfigError
 from actors.store.clock import Clock
+from actors.support.concurrency import unwrapped_nursery
 from actors.tasks.task import AnyTask
 from actors.worker.processes import pickling
 from actors.worker.processes.environment import Environment

@@ -11,9 +11,9 @@ import outcome
 import trio
 from trio.lowlevel import enable_ki_protection
 
-from actors.concurrency import unwrapped_nursery
 from actors.model.errors import ActorsError, ConfigError
 from actors.model.validation import printable
+from actors.support.concurrency import unwrapped_nursery
 from actors.worker.handlers.attempt import Attempt, WorkerContext
 from actors.worker.handlers.failures import ProcessDied, UnfitPayload
 from actors.worker.processes import pickling

@@ -5,12 +5,12 @@ from typing import Any
 
 import trio
 
-from actors.concurrency import despite_cancel
 from actors.model.errors import Contended, JobLost, PayloadError, StoreAway
 from actors.model.steps import MAX_STEPS, MAX_STEPS_BYTES, Step, StepKey, StepKind
 from actors.model.work import Claim, NewJob
 from actors.store.store import Store
 from actors.store.workflows.requests import Check, Load, Request, Save, advance
+from actors.support.concurrency import despite_cancel
 
 # A step whose work is done is still stored after a cancel, or that work would be done again.
 _SAVE_GRACE = 2.0

@@ -11,7 +11,6 @@ from typing import Any
 
 import trio
 
-from actors.concurrency import unwrapped_nursery
 from actors.model.errors import StoreAway, StoreError
 from actors.store.batch import Batch, Call
 from actors.store.clock import Clock
@@ -26,6 +25,7 @@ from actors.store.drivers.threads import repeat_in_thread
 from actors.store.sql.dialects import Dialect, Postgres
 from actors.store.transaction import Surprise
 from actors.store.wakeups import Wakeups
+from actors.support.concurrency import unwrapped_nursery
 
 # A cancelled call still waits for the reply to its commit: until this long after it was sent,
 # and for a moment in any case.

@@ -7,11 +7,11 @@ import psycopg
 import trio
 from psycopg.conninfo import conninfo_to_dict
 
-from actors.forking import keep_from_children
 from actors.model.errors import ConfigError, StoreError
 from actors.store.drivers.postgres.errors import explain
 from actors.store.drivers.postgres.pipeline import Pipeline, Statement, StatementFailed
 from actors.store.sql.dialects import TABLES_SCHEMA, Postgres, channel_of
+from actors.support.forking import keep_from_children
 
 ERRORS = (StatementFailed, psycopg.Error, OSError)
 

@@ -14,9 +14,9 @@ from django.db import connections
 from actors import cli
 from actors.cli.exits import Failure
 from actors.cli.options import Database
-from actors.discovery import AnyTask
 from actors.integrations.django.config import database_url, read_config
 from actors.integrations.django.discovery import project_tasks
+from actors.support.discovery import AnyTask
 
 
 @dataclass(frozen=True)

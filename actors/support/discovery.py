@@ -17,7 +17,7 @@ from types import (
 from typing import Any
 
 import actors
-from actors.tracebacks import LIBRARIES
+from actors.support.tracebacks import LIBRARIES
 
 AnyTask = actors.Task[..., Any, Any]
 
