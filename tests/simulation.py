@@ -18,7 +18,7 @@ import trio.testing
 import actors
 from actors.client.client import Client, run_client
 from actors.model.errors import StoreAway
-from actors.model.states import TRANSITIONS
+from actors.model.states import FAILED, TRANSITIONS
 from actors.store.clock import Clock
 from actors.store.drivers.driver import InDoubt
 from actors.store.drivers.memory import MemoryDriver
@@ -28,6 +28,7 @@ from actors.store.transaction import Transaction
 from actors.store.workers import worker_of
 from actors.tasks.codec import DEFAULT_CODEC
 from actors.worker import messages
+from tests.simulated_workflows import Workflows
 from tests.support import invariants
 
 LEASE = 2.0
@@ -142,6 +143,8 @@ class World:
             self.random.randrange(20, 700): self.random.choice(FAULTS) for _ in range(70)
         }
         self.has_askers = seed % 3 == 0  # They make a run twice as long.
+        self.has_workflows = seed % 3 == 1
+        self.workflows = Workflows(self)
         self.calls = 0
         self.stores = []
         self.database = MemoryDriver(1.8e9, Clock())
@@ -163,9 +166,13 @@ class World:
         self.changes, now = connection.total_changes, self.database.now()
         before = self.jobs
         tx = Transaction(DIALECT, now)
-        self.jobs = tx.run(invariants.check(tx, CAPS), executor(connection))
-        for job in before.values():
-            assert not job.finished_at or self.jobs[job.id] == job, "a job ended twice"
+        stored = tx.run(invariants.check(tx, CAPS), executor(connection))
+        self.jobs = stored.jobs
+        revived = [x.id for x in before.values() if x.finished_at and self.jobs[x.id] != x]
+        for job_id in revived:
+            replaying = self.workflows.replay_under_way is not None
+            assert replaying and before[job_id].state in FAILED, "a job ended twice"
+        self.workflows.check(stored, revived)
         for job in self.jobs.values():
             if job.token and job.token not in self.tokens[job.id]:
                 self.tokens[job.id].add(job.token)
@@ -208,18 +215,23 @@ class World:
             async with run_client(Client(store, DEFAULT_CODEC, None, None)) as client:
                 yield client
 
+    def note_run(self, job):
+        self.runs[job.id, job.phase] += 1
+        self.log.append((trio.current_time(), job.id, job.phase))
+
+    async def end_run(self, job):
+        await trio.sleep(self.random.choice([0, 0.05, 0.5, 3]))
+        if self.random.random() < 0.2 and job.phase != "abort":
+            raise self.random.choice([OSError(), OSError(), actors.Snooze(0.3), actors.GiveUp()])
+        self.returns[job.id, job.phase] += 1
+
     def define_tasks(self):
         async def behave(*_):
-            job = actors.current_job()
-            self.runs[job.id, job.phase] += 1
-            self.log.append((trio.current_time(), job.id, job.phase))
-            await trio.sleep(self.random.choice([0, 0.05, 0.5, 3]))
-            roll = self.random.random()
-            if roll < 0.2 and job.phase != "abort":
-                raise self.random.choice(
-                    [OSError(), OSError(), actors.Snooze(0.3), actors.GiveUp()]
-                )
-            self.returns[job.id, job.phase] += 1
+            self.note_run(job := actors.current_job())
+            await self.end_run(job)
+
+        async def flow(seed: int, depth: int):
+            await self.workflows.run(seed, depth)
 
         async def finalize(value, children):
             async for child in children:
@@ -248,6 +260,7 @@ class World:
             return actors.task(name=name, retry=retry, **policy)(function)
 
         self.parent = task("parent", parent, finalize=finalize, abort=behave)
+        self.flow = task("flow", flow)
         self.leaves = [
             task("plain", timeout=2),
             task("capped", max_concurrent=2),
@@ -258,6 +271,8 @@ class World:
             self.leaves.append(task("asker", ask, max_concurrent=6))
 
     def call(self, depth=0):
+        if self.has_workflows and self.random.random() < (0.15 if depth else 0.6):
+            return self.flow.bind(self.random.getrandbits(32), depth)
         if depth < 2 and self.random.random() < 0.3:
             return self.parent.bind(depth)
         delay = self.random.choice([None, None, 1])
@@ -286,7 +301,7 @@ class World:
 
     async def serve(self, link, scope):
         with scope, contextlib.suppress(InDoubt):
-            tasks = [self.parent, *self.leaves]
+            tasks = [self.parent, self.flow, *self.leaves]
             async with (
                 self.open_client(link) as client,
                 actors.open_worker(client, tasks, concurrency=CONCURRENCY, lease=LEASE) as worker,
@@ -303,6 +318,9 @@ class World:
                 if self.random.random() < 0.3:
                     await self.random.choice(acknowledged).cancel()
             await trio.sleep(self.random.uniform(0, 2))
+            if self.has_workflows:  # They take more commits, so there are fewer of them.
+                await trio.sleep(self.random.uniform(0, 2))
+                await self.workflows.replay_one()
         return acknowledged
 
     async def run(self):
@@ -310,6 +328,7 @@ class World:
         async with self.open_client(Link(self)) as client, trio.open_nursery() as nursery:
             self.database.connection.executescript(RECORD_MOVES)
             self.records_moves = True
+            self.workflows.client, self.workflows.nursery = client, nursery
             for _ in range(3):
                 nursery.start_soon(self.keep_a_worker)
             acknowledged = await self.produce(client)
@@ -328,7 +347,7 @@ class World:
             assert runs <= len(self.tokens[job.id]), f"{job} ran without a claim"
             if job.state == "completed":
                 assert self.returns[job.id, "finalize" if job.task == "parent" else "run"], job
-                assert not self.runs[job.id, "abort"], job
+                assert self.workflows.replays[job.id] or not self.runs[job.id, "abort"], job
             elif job.task == "parent" and job.phase:
                 assert self.runs[job.id, "abort"], f"{job} was never aborted"
         return self.log

@@ -46,7 +46,7 @@ async def sweep(proxy, direction, act):
 
 async def stored(client):
     """The jobs by id, once their counts and states have been checked."""
-    return await client._store.read(invariants.check, {})
+    return (await client._store.read(invariants.check, {})).jobs
 
 
 @both_directions

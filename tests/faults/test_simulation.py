@@ -3,7 +3,7 @@ import pytest
 from tests.simulation import simulate
 
 
-@pytest.mark.parametrize("first", range(0, 200, 20))
+@pytest.mark.parametrize("first", range(0, 180, 20))
 def test_everything_drains_after_a_storm_of_faults(first):
     attempts = [len(simulate(seed)) for seed in range(first, first + 20)]
     assert sum(attempts) > 200

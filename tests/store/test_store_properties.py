@@ -1,7 +1,8 @@
-"""Random trees, graphs, cancels and crashes, driven through the real store by competing actors."""
+"""Random trees, graphs, workflows, cancels and crashes, by competing actors on the real store."""
 
 import contextlib
 import random
+from collections import defaultdict
 
 import pytest
 import trio
@@ -12,6 +13,7 @@ from actors.model.history import Failure
 from actors.model.limiter import Scope
 from actors.model.policy import Limits, SharedPolicy
 from actors.model.states import FINISHED, Phase
+from actors.model.steps import CALLED, Step, receive_name
 from actors.model.work import Ending, Entry, NewJob, Outcome, Placement, Spawn
 from actors.store import workers
 from actors.store.claim.fairness import Fairness
@@ -19,6 +21,8 @@ from actors.store.claim.request import Plan
 from actors.store.jobs import cancel, prune, replay, timers
 from actors.store.jobs.enqueue import enqueue
 from actors.store.jobs.finish import finish
+from actors.store.jobs.replay_scope import Replay
+from actors.store.workflows import completion, requests, signals
 from tests.support import invariants
 from tests.support.claims import claim
 
@@ -40,6 +44,7 @@ class Actor:
     def __init__(self, store, random, world):
         self.store, self.random, self.world = store, random, world
         self.held, self.stale = [], []
+        self.waits = defaultdict(list)  # Those of each claim that were open when it last looked.
 
     async def register(self):
         self.id = await self.store.write(workers.register, 1000.0, {"name": "actor"}, POLICIES)
@@ -87,6 +92,8 @@ class Actor:
 
     def outcome(self, held, calm):
         roll = 0 if calm else self.random.random()
+        if roll > 0.2 and self.waits[held]:
+            return Outcome(held, Ending.SUSPENDED, steps=tuple(self.waits[held]))
         if roll < 0.4:
             ending = Ending.ABORTED if held.phase == Phase.ABORT else Ending.COMPLETED
             return Outcome(held, ending, "1")
@@ -111,6 +118,46 @@ class Actor:
         outcomes = [self.outcome(each, False) for each in self.stale[-5:]]
         assert await self.store.write(finish, outcomes) == 0
 
+    def first_phases(self, claims):
+        """One of these claims, or none."""
+        claims = [each for each in claims if each.phase == Phase.RUN]
+        return self.random.sample(claims, min(1, len(claims)))
+
+    async def wait(self):
+        for held in self.first_phases(self.held):
+            kind, children = self.random.choice(["sleep", "receive", "call"]), []
+            name = receive_name(["go"]) if kind == "receive" else kind
+            step = Step(held.id, 0, name, self.random.randrange(2), 1, kind)
+            if kind == "receive" and any(each.name == name for each in self.waits[held]):
+                return  # A handler may not wait twice at once for one signal.
+            for job in self.new_jobs(2) if kind == "call" else ():
+                placement = job.placement._replace(optional=CALLED, unique_key=None, replace=False)
+                children.append(NewJob(placement, "{}"))
+            seconds = {"sleep": 0.01, "receive": self.random.choice([None, 0.01])}.get(kind)
+            check = requests.Check(held.origin.token, step, seconds, children)
+            [step] = await self.store.write(requests.advance, [check])
+            others = [each for each in self.waits[held] if each != step.key]
+            self.waits[held] = [*others, step.key] if step.is_open else others
+
+    async def step_again(self):
+        for stale in self.first_phases(self.stale):
+            save = requests.Save(stale.origin.token, Step(stale.id, 0, "late", 0, 1, "step"))
+            assert await self.store.write(requests.advance, [save]) == [None]
+
+    async def signal(self):
+        receivers = sorted({x.job_id for x in self.world.steps.values() if x.kind == "receive"})
+        sent = [signals.Signal(job_id, "go", None, "1") for job_id in receivers]
+        if sent:
+            await self.store.write(signals.send, self.random.sample(sent, min(3, len(sent))))
+
+    async def complete_on(self):
+        for held in self.first_phases(self.held):
+            with contextlib.suppress(actors.ConfigError):  # It has called children.
+                done = completion.Completion(held.id, held.origin, "1", None)
+                await self.store.write(completion.complete, done)
+                self.held.remove(held)
+                self.stale.append(held)
+
     async def crash(self):
         await self.store.write(silence, self.id)
         rescued = 0
@@ -125,7 +172,7 @@ class Actor:
         await self.store.write(cancel.cancel, self.some_ids(2))
 
     async def replay(self):
-        await self.store.write(replay.replay, self.some_ids(6))
+        await self.store.write(replay.replay, self.some_ids(6), self.random.choice(list(Replay)))
 
     async def fire(self):
         for chore in timers.CHORES:
@@ -139,6 +186,7 @@ class Actor:
     async def run(self, steps):
         moves = [self.enqueue, self.claim, self.finish] * 3
         moves += [self.finish_again, self.crash, self.cancel, self.replay, self.fire, self.purge]
+        moves += [self.wait] * 4 + [self.step_again, self.signal, self.complete_on]
         for _ in range(steps):
             with contextlib.suppress(Contended):
                 await self.random.choice(moves)()
@@ -149,10 +197,12 @@ class World:
     def __init__(self, store):
         self.store = store
         self.jobs, self.acknowledged, self.purged, self.completed = {}, set(), set(), set()
+        self.steps = {}
 
     async def check(self):
         acknowledged, completed = set(self.acknowledged), set(self.completed)
-        jobs = self.jobs = await self.store.read(invariants.check, CAPS)
+        jobs, self.steps, _ = await self.store.read(invariants.check, CAPS)
+        self.jobs = jobs
         assert acknowledged - self.purged <= jobs.keys()
         assert all(jobs[each].state == "completed" for each in completed if each in jobs)
         self.completed |= {job.id for job in jobs.values() if job.state == "completed"}
@@ -165,12 +215,13 @@ async def test_the_promises_hold_through_any_history(client, seed):
     async with trio.open_nursery() as nursery:
         for actor in team:
             await actor.register()
-            nursery.start_soon(actor.run, 70)
+            nursery.start_soon(actor.run, 90)
 
     with trio.fail_after(60):
         while any(job.state not in FINISHED for job in world.jobs.values()):
             for actor in team:
                 await actor.fire()
+                await actor.signal()
                 await actor.claim(calm=True)
                 await actor.finish(calm=True)
             await world.check()
