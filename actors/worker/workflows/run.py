@@ -223,6 +223,8 @@ class Run:
                 if kind == StepKind.RECEIVE:
                     await stack.enter_async_context(self._taking_signal)
                 await races.let_earlier_go_first(wait)
+                if self._attempt.has_returned:  # A task or thread that the handler left behind.
+                    raise Suspended
                 if wait is None:
                     new = self._journal.new(key, kind)._replace(due_at=until)
                     wait = await self._check(new, seconds, self._children(calls))
