@@ -46,18 +46,18 @@ def finish(tx: Transaction, outcomes: Sequence[Outcome]) -> Operation[int]:
     if for_limiters := [each for each in outcomes if each.failure or each.claim.origin.probe]:
         yield from _lock_limiters(limiters, for_limiters)
     transitions.lock_roots({root for each in outcomes if (root := each.claim.root_id)})
-    if on_connections := [each.claim.id for each in outcomes if each.may_be_locked]:
-        yield from completion.refuse_to_wait_for(tx, on_connections)
+    if used_complete_on := [each for each in outcomes if each.may_be_locked]:
+        yield from completion.refuse_to_wait_for(tx, [each.claim.id for each in used_complete_on])
     if reports := [(each.claim, each.progress) for each in outcomes if each.progress]:
         yield from progress.store(tx, reports)
 
-    returned = [each for each in outcomes if each.ending is Ending.COMPLETED]
-    # Most of those that used `complete_on` are completed already, which would be a surprise.
-    plain = [each for each in returned if not each.may_be_locked] if on_connections else returned
-    completed = (yield from _complete(transitions, plain)) if plain else []
-    for each in [*completed, *(x for x in returned if x.may_be_locked)] if for_limiters else ():
-        if each.claim.origin.probe:
-            _tell_breakers(limiters, each, healthy=True)
+    # `_complete` expects its jobs to be running still, and after `complete_on` few are.
+    returned = [x for x in outcomes if x.ending is Ending.COMPLETED and not x.may_be_locked]
+    completed = (yield from _complete(transitions, returned)) if returned else []
+    if for_limiters:
+        for each in (*completed, *used_complete_on):
+            if each.claim.origin.probe and each.ending is Ending.COMPLETED:
+                _tell_breakers(limiters, each, healthy=True)
     applied = len(completed)
     if len(completed) < len(outcomes):
         done = {each.claim for each in completed}
@@ -191,7 +191,7 @@ def _record_other_ending(
         transitions.carry_out_end(job)
     elif outcome.ending is Ending.CRASHED:
         record_crash(transitions, job, "its process died")
-    elif outcome.ending is Ending.SUSPENDED:
+    elif outcome.ending is Ending.SUSPENDED:  # The batch's workflows are suspended together, later.
         if job.final_state:
             transitions.fail(job, State.CANCELLED)
     elif outcome.ending is Ending.COMPLETED and not job.children_left:
@@ -206,7 +206,9 @@ def _record_other_ending(
             transitions.fail(job, State.DEAD, outcome.failure)
         else:
             transitions.move(job, State.WAITING)
-    elif put_back(transitions, job, outcome.delay) and outcome.ending is Ending.SNOOZED:
+    elif outcome.ending is Ending.RELEASED:
+        put_back(transitions, job)
+    elif put_back(transitions, job, outcome.delay):  # It has snoozed.
         transitions.tx.record(EventKind.SNOOZED, job.id, job)
 
 
