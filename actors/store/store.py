@@ -49,6 +49,8 @@ class Store:
         self.wanted_events: Callable[[], Collection[EventKind]] = tuple
         self.on_commit: Callable[[Effects], None] = lambda effects: None
         self.closed = False
+        self.has_told_of_loss = False
+        """Whether a user's call has raised `StoreLost`."""
         # Where one connection writes at a time, all writes may as well share its commits.
         self._shares_all_commits = not driver.dialect.concurrent
         grace = math.inf if self._shares_all_commits else _SHARER_GRACE  # A file always answers.
@@ -151,6 +153,9 @@ class Store:
                     return (await self._commit([request], write=write))[0]
             except TryAlone:
                 share = False
+            except StoreLost:
+                self.has_told_of_loss = True
+                raise
             except (StoreAway, Contended) as error:
                 if error.in_doubt:
                     raise

@@ -1,5 +1,6 @@
 """Workers: running a client's jobs."""
 
+import logging
 from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager, suppress
 from typing import NoReturn, Unpack
@@ -8,11 +9,15 @@ import trio
 from trio.lowlevel import enable_ki_protection
 
 from actors.client import Client
-from actors.model.errors import ConfigError
+from actors.model.errors import ConfigError, StoreLost
 from actors.support.concurrency import unwrapped_nursery
 from actors.tasks.task import AnyTask
 from actors.worker.settings import WorkerOptions, index_tasks, read_settings
 from actors.worker.wiring import Runtime
+
+logger = logging.getLogger("actors")
+
+_SECONDS_TO_NOTICE_A_LOSS = 5.0
 
 
 class Worker:
@@ -63,7 +68,7 @@ async def open_worker(
     runtime = Runtime(client, index_tasks(tasks), settings)
     async with runtime.open_children(), unwrapped_nursery() as nursery:
         await runtime.register()
-        nursery.start_soon(runtime.run)
+        nursery.start_soon(_run, runtime, block_ended := trio.Event())
         nursery.start_soon(runtime.leave_a_silent_server)
         try:
             try:
@@ -75,7 +80,23 @@ async def open_worker(
                 raise
             await _wind_down(runtime)
         finally:
+            block_ended.set()
             runtime.interrupt()
+
+
+@enable_ki_protection
+async def _run(runtime: Runtime, block_ended: trio.Event) -> None:
+    try:
+        await runtime.run()
+    except StoreLost as error:
+        logger.error("the worker has stopped: %s", error)
+        runtime.drained.set()
+        # Raising cancels the block. It first gets the chance to meet the error in a call of its
+        # own, where it can tell which of its jobs were not stored, and to leave in good order.
+        with trio.move_on_after(_SECONDS_TO_NOTICE_A_LOSS):
+            await block_ended.wait()
+        if not (block_ended.is_set() and runtime.lease.store.has_told_of_loss):
+            raise
 
 
 async def _wind_down(runtime: Runtime) -> None:

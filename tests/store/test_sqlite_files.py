@@ -1,6 +1,7 @@
 """The SQLite files while other code reads, deletes or replaces them, and what we assume of them."""
 
 import contextlib
+import math
 import os
 import shutil
 import signal
@@ -20,7 +21,7 @@ from actors.store.drivers.sqlite import connection as sqlite_connection
 from actors.store.drivers.sqlite.guard import Guard
 from tests.support.connections import sql
 from tests.support.processes import Processes, Record, exit_code
-from tests.support.waiting import result
+from tests.support.waiting import result, until
 
 ENDS = ("", "-wal", "-shm")
 
@@ -279,6 +280,28 @@ async def test_a_client_whose_file_is_gone_refuses_every_call(
     async with actors.open_client(path) as client:
         assert len(await client.find()) == kept
     assert stored(path) == kept
+
+
+async def stop_a_worker_by_deleting(path, caplog, then):
+    async with actors.open_client(path) as client, actors.open_worker(client, [note]):
+        os.remove(path)
+        await until(lambda: "the worker has stopped" in caplog.text)
+        await then(client)
+
+
+@pytest.mark.parametrize("seconds", [0, math.inf])
+async def test_a_worker_whose_file_is_gone_ends_its_block(path, caplog, monkeypatch, seconds):
+    monkeypatch.setattr("actors.worker.worker._SECONDS_TO_NOTICE_A_LOSS", 0.2)
+    with pytest.raises(StoreLost, match="deleted"):
+        await stop_a_worker_by_deleting(path, caplog, lambda _: trio.sleep(seconds))
+
+
+async def test_a_block_that_has_handled_the_loss_is_not_told_again(path, caplog):
+    async def enqueue(client):
+        with pytest.raises(StoreLost, match="deleted"):
+            await client.enqueue(note.bind())
+
+    await stop_a_worker_by_deleting(path, caplog, enqueue)
 
 
 def test_a_commit_into_a_file_that_has_just_gone_is_not_acknowledged(path):
