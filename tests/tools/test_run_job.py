@@ -75,7 +75,6 @@ async def test_a_timeout_shows_where_the_handler_was():
         (OSError(), {"rate_limit_per_key": "1/h"}),
         (OSError(), {"breaker": actors.Breaker(1, HOUR, HOUR)}),
     ],
-    ids=str,
 )
 async def test_it_skips_the_wait_for_another_attempt(stage, error, policy):
     stage.fail("x", error=error, times=3)
