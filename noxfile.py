@@ -125,4 +125,4 @@ def soak_upgrade(session):
 def simulate(session):
     """More seeds of the simulation than the tests run: nox -s simulate -- FIRST LAST"""
     install_wheel(session)
-    session.run("python", "-m", "tests.simulation", *(session.posargs or ["180", "5179"]))
+    session.run("python", "-m", "tests.simulation", *(session.posargs or ["40", "5039"]))

@@ -34,6 +34,11 @@ def cluster(postgres_installed):
         yield running
 
 
+@pytest.fixture(autouse=True)
+def prompt_news_of_a_lost_store(monkeypatch):
+    monkeypatch.setattr("actors.worker.worker._SECONDS_TO_NOTICE_A_LOSS", 1.0)
+
+
 @pytest.fixture
 def sqlite_url(tmp_path):
     return str(tmp_path / "jobs.db")

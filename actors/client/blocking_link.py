@@ -32,6 +32,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _SECONDS_TO_CLOSE_AT_EXIT = 0.25
+_SECONDS_TO_SEE_A_SIGNAL = 0.5
 
 
 class BlockingLink(Link):
@@ -55,7 +56,9 @@ class BlockingLink(Link):
         self._calls.add(call)
         call.start()
         try:
-            done.acquire()
+            # A signal that comes just as the wait begins is acted on only once the wait ends.
+            while not done.acquire(timeout=_SECONDS_TO_SEE_A_SIGNAL):
+                pass
         except BaseException:  # Ctrl-C, or whatever else a signal's handler raises.
             call.cancel()
             if not call.is_done:

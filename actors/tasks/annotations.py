@@ -22,19 +22,19 @@ else:
 _return_types: weakref.WeakKeyDictionary[types.FunctionType, Any] = weakref.WeakKeyDictionary()
 
 
-def return_type_of(function: Callable[..., Any], owner: str) -> Any:
+def return_type_of(function: Callable[..., Any]) -> Any:
     """The type of what calling it gives, once that is awaited. `Any` if it does not say."""
     while isinstance(function, partial):
         function = function.func
     function = getattr(function, "__func__", function)
     if not isinstance(function, types.FunctionType):
-        return function if isinstance(function, type) else _read_return_type(function, owner)
+        return function if isinstance(function, type) else _read_return_type(function)
     if function not in _return_types:
-        _return_types[function] = _read_return_type(function, owner)
+        _return_types[function] = _read_return_type(function)
     return _return_types[function]
 
 
-def _read_return_type(function: Callable[..., Any], owner: str) -> Any:
+def _read_return_type(function: Callable[..., Any]) -> Any:
     try:
         written = signature_of(function).return_annotation
     except ValueError:  # Some built-in functions have no signature.
@@ -46,7 +46,10 @@ def _read_return_type(function: Callable[..., Any], owner: str) -> Any:
     only_return: Any = types.SimpleNamespace(
         __annotations__={"return": written}, __globals__=vars(module) if module else {}
     )
-    kind = annotations_of(only_return, owner)["return"]
+    try:
+        kind = typing.get_type_hints(only_return)["return"]
+    except NameError:  # A library's own may do that too, and its user cannot help it.
+        return Any
     return typing.get_args(kind)[-1] if typing.get_origin(kind) in (Awaitable, Coroutine) else kind
 
 

@@ -33,6 +33,12 @@ async def note(text: str = "") -> None:
     pass
 
 
+@pytest.fixture(autouse=True)
+def look_before_every_commit(monkeypatch):
+    """One that follows another within a moment is refused only after the fact, as in doubt."""
+    monkeypatch.setattr("actors.store.drivers.sqlite.guard._FRESH_SECONDS", 0)
+
+
 @pytest.fixture
 def path(tmp_path):
     (tmp_path / "data").mkdir()
@@ -266,11 +272,7 @@ def replace_directory(path):
         (remove("-wal", "-shm"), "-wal", 1),
     ],
 )
-async def test_a_client_whose_file_is_gone_refuses_every_call(
-    path, damage, named, kept, monkeypatch
-):
-    # Within that moment of a commit, the next one is refused only after the fact, as in doubt.
-    monkeypatch.setattr("actors.store.drivers.sqlite.guard._FRESH_SECONDS", 0)
+async def test_a_client_whose_file_is_gone_refuses_every_call(path, damage, named, kept):
     async with actors.open_client(path) as client:
         job = await client.enqueue(note.bind())
         damage(path)

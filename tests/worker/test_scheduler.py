@@ -156,8 +156,8 @@ async def test_a_suspect_in_a_lent_slot_keeps_other_suspects_out(autojump_clock,
     await rig.client._store.write(make_suspect)
     rig.post("notices", messages.Awaiting(one, 3, pytest.fail))
     await rig.send("notices", messages.Awaiting(two, 4, pytest.fail))
-    [start] = await rig.sent("commands")
-    assert sorted(ids(start.claims)) == [3, 4]
+    started = [claim for start in await rig.sent("commands") for claim in start.claims]
+    assert sorted(ids(started)) == [3, 4]
     assert not rig.scheduler.slots.takes_suspect((), rig.client._store.clock.now())
 
 

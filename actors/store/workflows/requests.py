@@ -26,6 +26,7 @@ _PAGE = 5000
 _STILL_HELD = """
     SELECT r.id, r.token FROM {rows}
     WHERE r.token = (SELECT j.token FROM actors_jobs j WHERE j.id = r.id {share})"""
+_CANCELLED = "SELECT id FROM actors_jobs WHERE id IN :ids AND verdict IS NOT NULL"
 
 
 class Load(NamedTuple):
@@ -118,9 +119,12 @@ def _check(
     now = {(step.job_id, step.key): step for step in (*filter(None, stored), *begun)}
     still_open = [step for step in now.values() if step.is_open]
     ended = yield from waits.find_ended(tx, still_open)
-    for step in still_open:
-        if step.children_left == 0:
-            ended.append(waits.Ended((yield from _gather(tx, step)), tx.now))
+    if over := [step for step in still_open if step.children_left == 0]:
+        # A cancel of the job is what ended these children. A replay is to run them again.
+        cancelled = {job for (job,) in (yield _CANCELLED, {"ids": {x.job_id for x in over}})}
+        for step in over:
+            if step.job_id not in cancelled:
+                ended.append(waits.Ended((yield from _gather(tx, step)), tx.now))
     waits.record(tx, ended)
     now.update(((each.step.job_id, each.step.key), each.step) for each in ended)
     yield from transitions.conclude()

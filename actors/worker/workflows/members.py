@@ -81,7 +81,7 @@ class AsyncMembers:
             if inspect.iscoroutine(function):
                 function.close()
             raise ConfigError(f'step {name!r}: write step("{name}", f, x), and not f(x)')
-        kind = return_type_of(function, f"step {name!r}")
+        kind = return_type_of(function)
         is_stored, value = await self._in_worker(Run.begin_step, name, kind)
         if is_stored:
             return value
