@@ -1,7 +1,7 @@
 """The trio client. What it can do is in `methods.py`."""
 
 import os
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from typing import Any, TypeVar
 
@@ -16,6 +16,7 @@ from actors.client.options import Headers, Options, check_options
 from actors.store.drivers import callers
 from actors.store.drivers.callers.request import Work
 from actors.store.drivers.urls import open_driver
+from actors.store.sql.operation import Operation
 from actors.store.store import Store, open_store
 from actors.support.forking import plain_children
 from actors.tasks.codec import Codec
@@ -50,6 +51,17 @@ class _TrioLink(Link):
     def run(self, function: Callable[[Hub], Awaitable[T]]) -> Awaitable[T]:
         _check_style()
         return function(self._hub)
+
+    def write_joined(
+        self,
+        operation: Callable[..., Operation[list[T]]],
+        items: Sequence[Any],
+        size: int,
+        *args: Any,
+    ) -> Awaitable[list[T]]:
+        """With no detour through `run`, since every enqueue comes this way."""
+        _check_style()
+        return self._hub.store.write_joined(operation, items, size, *args)
 
     def run_on(self, connection: Any, work: Work[T]) -> Awaitable[T]:
         return self.run(lambda hub: callers.run_in_trio(hub.store, connection, work))

@@ -81,6 +81,8 @@ class Methods:
         if connection is not None:
             work = functools.partial(enqueue, jobs=jobs, max_pending=self._max_pending)
             return self._link.run_on(connection, work)
+        if len(jobs) == 1 and not jobs[0].needs:
+            return self._link.write_joined(enqueue, jobs, len(jobs[0].arguments), self._max_pending)
         # Dependencies name entries by their place, so such a batch cannot be joined with others.
         if any(map(_needs, jobs)):
             return self._link.write(enqueue, jobs, self._max_pending)

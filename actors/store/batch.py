@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from actors.model.records import EventKind
@@ -29,6 +29,7 @@ class Batch:
     calls: list[Call]
     wanted_events: Collection[EventKind] = ()
     distrusted: Collection[str] = ()
+    _grouped: list[list[Call]] = field(default_factory=list)
 
     @property
     def repeatable(self) -> bool:
@@ -41,7 +42,9 @@ class Batch:
         for first, *joined in self._runs():
             arguments = first.arguments
             if first.items is not None:
-                items = [item for call in (first, *joined) for item in call.items or ()]
+                items = list(first.items)
+                for call in joined:
+                    items += call.items or ()
                 arguments = (items, *arguments)
             if tx.pipelined and not hasattr(first.operation, "reads_clock_itself"):
                 yield from tx.read_clock()
@@ -68,7 +71,9 @@ class Batch:
         """The calls, with neighbours that can be joined in one list."""
         if len(self.calls) == 1:
             return [self.calls]
-        return [list(run) for _, run in itertools.groupby(self.calls, _joining_key)]
+        if not self._grouped:
+            self._grouped = [list(run) for _, run in itertools.groupby(self.calls, _joining_key)]
+        return self._grouped
 
 
 def _joining_key(call: Call) -> object:

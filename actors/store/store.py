@@ -35,6 +35,8 @@ _SHORTEST_TIMEOUT = 1.0
 _SHARER_GRACE, _INQUIRY_GRACE = 2.5, 0.8
 # How long after a `Surprise` a statement's rows are waited for, and not assumed by `tx.expect`.
 _DISTRUST_SECONDS = 30.0
+# Shared by users' calls until their first failure, and never changed.
+_UNUSED_PATIENCE = Patience()
 # A server is silent once it has left a trivial read unanswered for 1.5 seconds. Those are counted
 # in ticks, so that a process too busy to hear the answer waits longer.
 _SILENT_TICKS, _TICK_SECONDS = 60, 0.025
@@ -139,10 +141,11 @@ class Store:
     async def _persist(self, call: Call, *, write: bool) -> Any:
         """Try a user's call, read or write, until it succeeds or their patience runs out."""
         share = write and (call.items is not None or self._shares_all_commits)
-        request = Request(call, Patience(), since=self.clock.now())
+        request = Request(call, _UNUSED_PATIENCE, None, None, self.clock.now())
         failures = 0
         while True:
-            self._check_open()
+            if self.closed:
+                raise StoreLost(CLOSED)
             try:
                 if share:
                     return await self._commits.share(request)
@@ -162,9 +165,9 @@ class Store:
                 contended = isinstance(error, Contended)
                 share, failures = share and not contended, failures + 1
                 left = CALLERS_PATIENCE if contended else self._time_left(request)
-                patience = request.patience
-                patience.deadline = min(patience.deadline, trio.current_time() + left)
-                await patience.back_off(error, failures)
+                deadline = min(request.patience.deadline, trio.current_time() + left)
+                request.patience = Patience(deadline)
+                await request.patience.back_off(error, failures)
 
     def _time_left(self, request: Request) -> float:
         """Of a user's patience. A wait in line behind calls that are answered does not count."""
