@@ -17,6 +17,7 @@ from actors.model.errors import (
     QueueFull,
     StoreError,
 )
+from actors.model.limit import Limit
 from actors.model.limiter import HoldReason
 from actors.model.policy import Breaker, QueuePolicy, Retention, Retry, TaskPolicy
 from actors.model.pressure import PressureSource
@@ -82,6 +83,7 @@ __all__ = [
     "JobLost",
     "JobNotFound",
     "LaneCounts",
+    "Limit",
     "Middleware",
     "PayloadError",
     "Percentiles",

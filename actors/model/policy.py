@@ -3,10 +3,11 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from actors.backoff import full_jitter
 from actors.model import validation
+from actors.model.limit import Limit, check_limits
 from actors.model.rates import Rate, rate
 from actors.model.validation import (
     Checked,
@@ -19,6 +20,7 @@ from actors.model.validation import (
 )
 
 RunsIn = Literal["asyncio", "process"]
+Ordered = Literal["strict", "skip_dead"]
 
 _cap = optional(validation.integer)
 
@@ -87,14 +89,35 @@ class Limits:
         return min(by_rate, self.cap or validation.MAX_COUNT)
 
 
+class Batching(NamedTuple):
+    """Up to `size` jobs start together, and fewer once one has been ready for `max_wait`."""
+
+    size: int
+    max_wait: float
+
+
 @dataclass(frozen=True)
 class SharedPolicy:
-    """The part of a task's or queue's policy that is stored, for every worker to obey."""
+    """The part of a task's, queue's or limit's policy that is stored, for every worker to obey."""
 
     limits: Limits = Limits()
     per_key: Limits = Limits()
     lifo: bool = False
     weight: int = 1
+    named: tuple[str, ...] = ()  # The named limits that a task lists.
+    ordered: Ordered | None = None
+    batching: Batching | None = None
+    ageing: float | None = None
+    has_key_overrides: bool = False
+
+    @classmethod
+    def of_limit(cls, limit: Limit) -> "SharedPolicy":
+        limits = Limits(limit.rate, limit.max_concurrent or 0)
+        return cls(per_key=limits) if limit.per_key else cls(limits)
+
+    @property
+    def limits_keys(self) -> bool:
+        return bool(self.per_key or self.has_key_overrides or self.ordered or self.batching)
 
 
 def _aliases(name: str, value: object) -> tuple[str, ...]:
@@ -112,6 +135,10 @@ def _runs_in(name: str, value: object) -> object:
             "without it, an async def runs in trio and a plain def in a thread",
         )
     return value
+
+
+def _ordered(name: str, value: object) -> object:
+    return validation.either(name, value, "strict", "skip_dead")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -132,6 +159,9 @@ class TaskPolicy(Checked):
     rate_limit_per_key: Rate | None = option(None, rate)
     max_concurrent_per_key: int | None = option(None, _cap)
     retry_budget_per_key: Rate | None = option(None, rate)
+    limits: tuple[Limit, ...] = option((), check_limits)
+    ordered: Ordered | None = option(None, optional(_ordered))
+    preemptible: bool = option(False, validation.flag)
     finalize: Callable[..., Any] | None = option(None, optional(validation.function))
     abort: Callable[..., Any] | None = option(None, optional(validation.function))
     fail_fast: bool = option(True, validation.flag)
@@ -152,6 +182,8 @@ class TaskPolicy(Checked):
                 self.retry_budget_per_key,
                 self.breaker if keyed else None,
             ),
+            named=tuple(sorted(limit.name for limit in self.limits)),
+            ordered=self.ordered,
         )
 
 
@@ -165,6 +197,7 @@ class QueuePolicy:
         "fifo", lambda name, value: validation.either(name, value, "fifo", "lifo")
     )
     weight: int = option(1, at_least_one)
+    ageing: Duration | None = option(None, optional(positive_seconds))
 
     def shared(self) -> SharedPolicy:
         checked = validation.check_fields(self)
@@ -172,6 +205,7 @@ class QueuePolicy:
             Limits(checked["rate_limit"], checked["max_concurrent"] or 0),
             lifo=checked["order"] == "lifo",
             weight=checked["weight"],
+            ageing=checked["ageing"],
         )
 
 

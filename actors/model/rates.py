@@ -55,6 +55,10 @@ class Rate:
     def __str__(self) -> str:
         return f"{self.text} (burst {self.burst})" if self.burst else self.text
 
+    @property
+    def most_in_window(self) -> int:
+        return math.ceil(self.count) + self.burst
+
     def as_limit(self) -> Bucket:
         """Evenly spaced starts: any `count + 1` of them span more than a period."""
         count = math.ceil(self.count)

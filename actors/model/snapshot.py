@@ -31,6 +31,8 @@ class Hold:
     reason: HoldReason
     until: datetime | None
     detail: str
+    limit: str | None = None
+    """The name of the `Limit`, if it is one that holds them."""
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,7 @@ class WorkerInfo:
     actors: Mapping[str, ActorInfo]
     pressure: Mapping[str, float]
     min_priority: int | None
+    draining: bool = False
 
 
 @dataclass(frozen=True)

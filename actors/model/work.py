@@ -3,6 +3,7 @@
 All are immutable. They are tuples because one of each is made for every job.
 """
 
+from collections.abc import Mapping
 from enum import Enum, auto
 from typing import NamedTuple
 
@@ -31,6 +32,8 @@ class Placement(NamedTuple):
     replace: bool = False
     headers: str | None = None
     optional: int = 0
+    costs: str | None = None
+    ordered: int | None = None
 
 
 class Entry(NamedTuple):
@@ -60,6 +63,7 @@ class Origin(NamedTuple):
     capped: bool = False  # Whether its end makes room under a cap.
     probe: bool = False  # Whether it tests a service for a half-open breaker.
     alias_of: str = ""  # The task's own name, if the job is stored under an alias.
+    others: "tuple[Claim, ...]" = ()  # For the first job of a batch, the rest. They share its slot.
 
     @property
     def limited_as(self) -> str:
@@ -131,6 +135,7 @@ class Outcome(NamedTuple):
     spawn: Spawn | None = None
     steps: tuple[StepKey, ...] = ()  # The waits of a suspension, or the calls behind a failure.
     may_be_locked: bool = False  # The handler has used `complete_on`.
+    costs: Mapping[str, int] | None = None  # As the handler has reported them.
 
     def size(self) -> int:
         """The bytes of payload that storing it sends."""
@@ -142,4 +147,5 @@ class Outcome(NamedTuple):
     def needs_locks(self) -> bool:
         """Whether storing it takes a lock that others may hold: a limit's, a tree's or its own."""
         claim = self.claim
-        return bool(self.failure or claim.origin.probe or claim.root_id or self.may_be_locked)
+        of_limits = self.failure or claim.origin.probe or self.costs
+        return bool(of_limits or claim.root_id or self.may_be_locked)

@@ -4,6 +4,7 @@ An operation is a generator that yields SQL and is sent the rows (`sql/operation
 pipeline, which is PostgreSQL's way to send many queries at once, each `yield` is one round trip.
 """
 
+import json
 import zlib
 from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
 from typing import Any, NamedTuple, Protocol, TypeVar, cast
@@ -34,6 +35,8 @@ _COUNT_CLAIMED = f"""
     SELECT {{shard}}, :queue, :task, {", ".join(_CLAIMED)} FROM (
         SELECT count(*) AS jobs FROM actors_jobs WHERE state = 'running' AND token = :token
     ) AS claimed WHERE jobs > 0 {_ADD_TO_ROW}"""
+
+_ADD_KEY_NEWS = "INSERT INTO actors_key_news (stamp, news) VALUES ({stamp}, :news)"
 
 _LOCK_SPACE = f"hashtext('actors ' || {TABLES_SCHEMA})"
 _TRY_LOCK = f"SELECT pg_try_advisory_xact_lock({_LOCK_SPACE}, :id), {{clock}}"
@@ -118,6 +121,8 @@ class Transaction:
         self.wakeups: set[Topic] = set()
         self.made_ready = False
         """Whether it has made any job pending."""
+        self.key_news: set[tuple[str, str, int]] = set()
+        """Task, key and rank, wherever a job may now start: see `limits/key_news.py`."""
         self.ended: list[int] = []
         self.completed: list[Outcome] = []
         self._events: list[tuple[EventKind, int | None, Placed, dict[str, Any]]] = []
@@ -273,6 +278,10 @@ class Transaction:
             self.wakeups.add(Topic.READY)
 
     def write_counts(self, shard: int | None = None) -> None:
+        """Send what has been noted of counts and of keys. Every commit does this."""
+        if self.key_news:
+            self.defer(_ADD_KEY_NEWS, {"news": json.dumps(list(self.key_news))})
+            self.key_news = set()
         rows = [(*lane, *counts) for lane, counts in sorted(self._counts.items()) if any(counts)]
         self._counts.clear()
         if rows:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Generic, Literal, Protocol, TypedDict, Ty
 
 from actors.model import validation
 from actors.model.errors import ConfigError
+from actors.model.limit import Limit, check_costs
 from actors.model.validation import Duration
 from actors.model.work import Entry, NewJob, Placement
 from actors.tasks.call_options import PLACES, write_headers
@@ -36,6 +37,7 @@ class CallOptions(TypedDict, total=False):
     on_duplicate: Literal["keep", "replace"]
     depends_on: "Iterable[HasId | int | Call[Any]]"
     headers: Mapping[str, str]
+    cost: Mapping[Limit, int] | Mapping[str, int]
 
 
 class Call(Generic[R_co]):
@@ -121,9 +123,13 @@ def prepare(
             arguments = call.task.parameters.write(call._bound, codec)
         assert arguments is not None
         if call.task.needs_key and not placement.key:
-            raise ConfigError(
-                f"task {placement.task!r} has limits per key, so its calls need .options(key=...)"
-            )
+            why = "is ordered by key" if placement.ordered else "has limits per key"
+            raise ConfigError(f"task {placement.task!r} {why}, so its calls need .options(key=...)")
+        if placement.costs:
+            try:
+                check_costs(placement.costs, call.task.policy.limits)
+            except ConfigError as error:
+                validation.blame(f"task {placement.task!r}", error)
         if placement.replace and placement.unique_key is None:
             raise ConfigError(f'task {placement.task!r}: on_duplicate="replace" needs a unique_key')
         needs: tuple[int | Entry, ...] = ()

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from actors.model import validation
+from actors.model.limit import write_costs
 from actors.model.validation import Check, option, optional, positive_seconds
 from actors.model.work import Placement
 
@@ -45,9 +46,10 @@ class _Options:
     unique_key: str | None = option(None, _key)
     on_duplicate: bool | None = option(None, _replaces)
     headers: str | None = option(None, write_headers)
+    cost: str | None = option(None, write_costs)
 
 
-_STORED_AS = {"priority": "rank", "on_duplicate": "replace"}
+_STORED_AS = {"priority": "rank", "on_duplicate": "replace", "cost": "costs"}
 
 # Each option's index in a Placement, and its check. `Call.options` may run once for every job, so
 # it checks only the options that it is given, and builds no dataclass.

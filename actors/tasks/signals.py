@@ -5,24 +5,27 @@ from typing import Literal
 
 from actors.backoff import parse_retry_after
 from actors.model import validation
+from actors.model.limit import Limit
 from actors.model.validation import Duration
 
 
 class RetryAfter(Exception):
     """A failure whose retry waits at least `value`: a duration, an instant, or a header's text.
 
-    `pause` holds the whole task, or this key of it, on all workers until then.
+    `pause` holds the whole task, this key of it, or all who share a limit, on all workers.
     """
 
     # Defaults for a subclass that does not call this __init__.
     value: Duration | datetime | str | None = None
-    pause: Literal["task", "key"] | None = None
+    pause: Literal["task", "key"] | Limit | None = None
 
     def __init__(
-        self, value: Duration | datetime | str | None, pause: Literal["task", "key"] | None = None
+        self,
+        value: Duration | datetime | str | None,
+        pause: Literal["task", "key"] | Limit | None = None,
     ) -> None:
-        if pause not in (None, "task", "key"):
-            validation.refuse("pause", pause, 'it must be "task", "key" or None')
+        if pause not in (None, "task", "key") and not isinstance(pause, Limit):
+            validation.refuse("pause", pause, 'it must be "task", "key", an actors.Limit or None')
         super().__init__(value)
         self.value = value
         self.pause = pause

@@ -21,7 +21,8 @@ import cattrs
 
 from actors.model import validation
 from actors.model.errors import ConfigError
-from actors.model.policy import Breaker, Retry, RunsIn, TaskPolicy
+from actors.model.limit import Limit
+from actors.model.policy import Batching, Breaker, Ordered, Retry, RunsIn, TaskPolicy
 from actors.model.rates import Rate
 from actors.model.states import Phase
 from actors.model.validation import Duration, blame, build
@@ -46,6 +47,8 @@ _codec_of = functools.lru_cache(maxsize=8)(Codec)  # Too slow to build for each 
 class Task(Generic[P, T_co, R_co]):
     """A function with a policy. `T_co` is what calling it gives, `R_co` what its jobs give."""
 
+    batching: Batching | None = None
+
     def __init__(
         self, function: Callable[P, T_co], policy: TaskPolicy, implicit_alias: str | None = None
     ) -> None:
@@ -57,7 +60,7 @@ class Task(Generic[P, T_co, R_co]):
         """The name by which its module was reached, if another. Jobs may be stored under it."""
         self.places = [places.place_of(self.function_of(phase), policy) for phase in Phase]
         """Where the function of each phase runs."""
-        self.needs_key = bool(policy.shared().per_key)
+        self.needs_key = policy.shared().limits_keys or any(x.per_key for x in policy.limits)
         self.parameters = Parameters(function, f"task {self.name!r}")
         self._placement = Placement(
             policy.queue,
@@ -65,6 +68,7 @@ class Task(Generic[P, T_co, R_co]):
             rank=-policy.priority,
             timeout=policy.timeout,
             fail_fast=int(policy.fail_fast),
+            ordered=1 if policy.ordered else None,
         )
 
     def __repr__(self) -> str:
@@ -138,6 +142,9 @@ class TaskOptions(TypedDict, total=False):
     rate_limit_per_key: Rate | str | None
     max_concurrent_per_key: int | None
     retry_budget_per_key: Rate | str | None
+    limits: Iterable[Limit]
+    ordered: Ordered | None
+    preemptible: bool
     abort: Callable[[Any], object] | None
     fail_fast: bool
     runs_in: RunsIn | None

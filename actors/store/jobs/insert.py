@@ -35,9 +35,12 @@ _AS_GIVEN = (
     "unique_key",
     "headers",
     "optional",
+    "costs",
+    "ordered",
 )
 _pick_as_given = itemgetter(*map(Placement._fields.index, _AS_GIVEN))
-_lane = attrgetter("queue", "task")
+_lane, _key = attrgetter("queue", "task"), attrgetter("key")
+_key_group = attrgetter("task", "key", "rank")
 
 
 def insert_new(tx: Transaction, entries: Entries) -> Operation[None]:
@@ -88,6 +91,9 @@ def _rows(tx: Transaction, entries: Entries, positions: Sequence[int]) -> Rows:
         placements = _pick(entries.placements, positions)
         by_field = list(zip(*placements, strict=True))
         columns.update(zip(_AS_GIVEN, _pick_as_given(by_field), strict=True))
+
+    if any(map(_key, placements)):
+        tx.key_news.update(map(_key_group, filter(_key, placements)))
 
     if entries.blocked or not entries.start_at_once:
         blocked, ids = entries.blocked, entries.ids

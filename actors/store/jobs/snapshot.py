@@ -135,6 +135,7 @@ def _worker(
         actors={name: ActorInfo(*each[:3]) for name, each in report.get("actors", {}).items()},
         pressure=report.get("pressure", {}),
         min_priority=report.get("min_priority"),
+        draining=report.get("draining", False),
     )
 
 

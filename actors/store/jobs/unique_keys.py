@@ -41,10 +41,13 @@ _SUPERSEDE = "UPDATE actors_jobs SET superseded = 1 WHERE id IN :ids"
 _REPLACE = """
     UPDATE actors_jobs SET state = r.state, arguments = r.arguments, headers = r.headers,
         queue = r.queue, rank = r.rank, timeout = r.timeout, fail_fast = r.fail_fast,
+        costs = r.costs,
         run_at = r.run_at, scheduled_for = r.run_at, expires_at = r.expires_at, failures = 0
     FROM {rows} WHERE actors_jobs.id = {one}r.id{end}"""
-_REPLACED_COLUMNS = "id arguments headers queue rank timeout fail_fast state run_at expires_at"
-_replaced_options = attrgetter("headers", "queue", "rank", "timeout", "fail_fast")
+_REPLACED_COLUMNS = (
+    "id arguments headers queue rank timeout fail_fast costs state run_at expires_at"
+)
+_replaced_options = attrgetter("headers", "queue", "rank", "timeout", "fail_fast", "costs")
 
 
 @dataclass(slots=True)
@@ -156,6 +159,8 @@ def write_replacements(tx: Transaction, entries: Entries) -> None:
         blocked = holder.state == State.BLOCKED or holder.id in entries.blocked
         start = entries.start_of(tx, position, blocked=blocked)
         placement = entries.placements[position]
+        if placement.key:
+            tx.key_news.add((placement.task, placement.key, placement.rank))
         # It may change queue as well as state.
         tx.count(holder, holder.state, -1)
         tx.count(placement, holder.state)

@@ -1,4 +1,4 @@
-"""Version 2 only adds tables, so 0.1.0 goes on working beside it."""
+"""Version 2 only adds to version 1, so 0.1.0 goes on working beside it."""
 
 STATEMENTS = [
     # Versions that older releases can live with are recorded here, and not in actors_meta.
@@ -52,6 +52,34 @@ STATEMENTS = [
         job_id bigint NOT NULL,
         kind text NOT NULL
     )""",
+    # What a job costs under named limits, and what its present attempt counts for, if not that.
+    "ALTER TABLE actors_jobs ADD COLUMN costs text",
+    "ALTER TABLE actors_jobs ADD COLUMN charged text",
+    "ALTER TABLE actors_jobs ADD COLUMN ordered smallint",
+    """CREATE INDEX actors_running_costs ON actors_jobs (task)
+        WHERE state = 'running' AND (costs IS NOT NULL OR charged IS NOT NULL)""",
+    # The first job of a key here is the one whose turn it is: see claim/ordered_keys.py.
+    """CREATE INDEX actors_ordered ON actors_jobs (task, key, (
+            CASE WHEN state = 'dead' THEN 0 WHEN state = 'running' THEN 1
+                WHEN started_at IS NOT NULL THEN 2 ELSE 3 END
+        ), {place}) WHERE ordered IS NOT NULL AND state <> 'completed' AND state <> 'cancelled'""",
+    # What 0.1.0 could not read in actors_limits, for the same scopes: see limits/stored.py.
+    """CREATE TABLE actors_limit_details (
+        key text {collate} NOT NULL,
+        task text {collate} NOT NULL,
+        queue text {collate} NOT NULL,
+        has_key_overrides smallint NOT NULL DEFAULT 0,
+        idle_at double precision NOT NULL DEFAULT 0,
+        policy text,
+        override text,
+        usage text,
+        PRIMARY KEY (key, task, queue)
+    ) {clustered}""",
+    """CREATE INDEX actors_limit_overrides ON actors_limit_details (queue, task)
+        WHERE override IS NOT NULL""",
+    # Keys that may have a job to start, kept for a minute: see limits/key_news.py.
+    "CREATE TABLE actors_key_news (stamp bigint NOT NULL, news text NOT NULL)",
+    "CREATE INDEX actors_key_news_by_stamp ON actors_key_news (stamp)",
 ]
 TABLES = [
     "actors_migrations",
@@ -59,4 +87,6 @@ TABLES = [
     "actors_steps",
     "actors_signals",
     "actors_followups",
+    "actors_limit_details",
+    "actors_key_news",
 ]

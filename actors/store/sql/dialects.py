@@ -43,6 +43,7 @@ _load = json.JSONDecoder().raw_decode
 _TEXTS = "queue task key unique_key state verdict arguments result errors progress headers"
 _TIMES = "created_at run_at started_at finished_at scheduled_for expires_at timeout idle_at"
 _TYPES = {
+    **dict.fromkeys(["costs", "charged", "override"], "text"),
     **dict.fromkeys(f"{_TEXTS} policy usage name kind signal child_ids value".split(), "text"),
     **dict.fromkeys(f"{_TIMES} began_at due_at ended_at".split(), "double precision"),
 }
@@ -157,6 +158,9 @@ class Sqlite(Dialect):
         "skip": "",
         "place": "id",
         "shard": "0",
+        "stamp": "(SELECT coalesce(max(stamp), 0) + 1 FROM actors_key_news)",
+        "snapshot": """(SELECT newest || ':' || (newest + 1) || ':'
+            FROM (SELECT coalesce(max(stamp), 0) AS newest FROM actors_key_news))""",
         # Read as bytes, so that one damaged row cannot fail the statement for the others.
         "arguments": "CAST(arguments AS BLOB)",
         "collate": "",
@@ -208,6 +212,8 @@ class Postgres(Dialect):
         "place": "(id + 0)",
         # Each connection counts in rows of its own, and so never waits for another.
         "shard": "pg_backend_pid()",
+        "stamp": "txid_current()",
+        "snapshot": "CAST(txid_current_snapshot() AS text)",
         "arguments": "arguments",
         # Python and both databases must agree on the order of keys.
         "collate": 'COLLATE "C"',
