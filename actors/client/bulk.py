@@ -9,11 +9,12 @@ from collections.abc import Callable
 from actors.client.link import Link
 from actors.model.states import FAILED, FINISHED, State
 from actors.model.validation import MAX_ID
-from actors.store.jobs import find, prune
+from actors.store.jobs import prune
 from actors.store.jobs.cancel import cancel_listed
-from actors.store.jobs.find import Filter
 from actors.store.jobs.replay import find_ties
 from actors.store.jobs.replay import replay as replay_jobs
+from actors.store.search.filter import Filter
+from actors.store.search.ids import find_ids
 from actors.store.sql.operation import chunks
 
 OnProgress = Callable[[int], object]
@@ -52,7 +53,7 @@ async def replay(link: Link, match: Filter, on_progress: OnProgress | None) -> i
 
 async def purge(link: Link, match: Filter, on_progress: OnProgress | None) -> int:
     done, before = 0, MAX_ID
-    while ids := await link.read(find.find_ids, match, _BATCH, before, FINISHED):
+    while ids := await link.read(find_ids, match, _BATCH, before, FINISHED):
         done, before = done + await purge_ids(link, ids), ids[-1]
         if on_progress:
             on_progress(done)
@@ -67,7 +68,7 @@ async def purge_ids(link: Link, ids: list[int]) -> int:
 async def _list(link: Link, match: Filter, states: frozenset[State]) -> list[int]:
     """The ids of all matching jobs, oldest first."""
     ids = [MAX_ID]
-    while batch := await link.read(find.find_ids, match, 10 * _BATCH, ids[-1], states):
+    while batch := await link.read(find_ids, match, 10 * _BATCH, ids[-1], states):
         ids += batch
     return ids[:0:-1]
 

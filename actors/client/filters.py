@@ -1,13 +1,15 @@
 """The filters that `find` and the bulk operations share."""
 
 from collections.abc import Mapping
+from datetime import datetime
 from typing import Any, TypedDict
 
 from actors.model import validation
 from actors.model.errors import ConfigError
+from actors.model.history import MAX_MESSAGE
 from actors.model.limiter import Scope
 from actors.model.states import State
-from actors.store.jobs.find import Filter
+from actors.store.search.filter import Filter
 from actors.tasks.call import HasId
 from actors.tasks.task import AnyTask, Task
 
@@ -20,6 +22,11 @@ class Filters(TypedDict, total=False):
     queue: str | None
     key: str | None
     parent: HasId | int | None
+    tag: str | None
+    unique_key: str | None
+    error: str | None
+    since: datetime | None
+    until: datetime | None
 
 
 class ScopeFilters(TypedDict, total=False):
@@ -35,26 +42,55 @@ class BulkFilters(ScopeFilters, total=False):
 
     state: State | str
     parent: HasId | int
+    tag: str
+    unique_key: str
+    error: str
+    since: datetime
+    until: datetime
 
 
 def job_id(option: str, job: object) -> int:
     return validation.integer(option, getattr(job, "id", job), 0, validation.MAX_ID)
 
 
+def _state(option: str, value: object) -> str:
+    state = str(value).lower()
+    validation.refuse_unknown([state], map(str, State), "state")
+    return state
+
+
+def _task(option: str, value: object) -> str:
+    return validation.name(option, value.name if isinstance(value, Task) else value)
+
+
+def _key(option: str, value: object) -> str:
+    return validation.name(option, value, validation.MAX_KEY_BYTES)
+
+
+def _error(option: str, value: object) -> str:
+    if not isinstance(value, str) or not value:
+        validation.refuse(option, value, "give part of an error's type or message, as a string")
+    return validation.storable(value, 2 * MAX_MESSAGE)  # As errors are stored.
+
+
+_CHECKS: dict[str, validation.Check] = {
+    "state": _state,
+    "task": _task,
+    "queue": validation.name,
+    "key": _key,
+    "parent": job_id,
+    "tag": validation.name,
+    "unique_key": _key,
+    "error": _error,
+    "since": validation.instant,
+    "until": validation.instant,
+}
+
+
 def read_filter(filters: Mapping[str, Any]) -> Filter:
-    validation.refuse_unknown(filters, Filters.__annotations__, "filter")
-    state, task, queue, key, parent = map(filters.get, ("state", "task", "queue", "key", "parent"))
-    if state is not None:
-        state = str(state).lower()
-        validation.refuse_unknown([state], map(str, State), "state")
-    task = task.name if isinstance(task, Task) else task
-    return Filter(
-        state,
-        None if task is None else validation.name("task", task),
-        None if queue is None else validation.name("queue", queue),
-        None if key is None else validation.name("key", key, validation.MAX_KEY_BYTES),
-        None if parent is None else job_id("parent", parent),
-    )
+    validation.refuse_unknown(filters, _CHECKS, "filter")
+    given = {name: _CHECKS[name](name, x) for name, x in filters.items() if x is not None}
+    return Filter(parent_id=given.pop("parent", None), **given)
 
 
 def read_strict_filter(filters: Mapping[str, Any]) -> Filter:
@@ -65,9 +101,10 @@ def read_strict_filter(filters: Mapping[str, Any]) -> Filter:
     match = read_filter(filters)
     for name, value in filters.items():
         if value is None:
+            kind = "age" if name in ("since", "until") else name
             raise ConfigError(
-                f"{name}=None would match jobs of every {name}; "
-                f"give a {name}, or leave `{name}=` out if that is what you mean"
+                f"{name}=None would match jobs of every {kind}; "
+                f"give a value, or leave `{name}=` out if that is what you mean"
             )
     return match
 

@@ -87,6 +87,15 @@ class JobInfo:
     finished_at: datetime | None
     steps: list[StepInfo] = field(default_factory=list)
     unread_signals: list[SignalInfo] = field(default_factory=list)
+    depends_on: list[int] = field(default_factory=list)
+    headers: dict[str, str] = field(default_factory=dict)
+    tags: list[str] = field(default_factory=list)
+    timeout: float | None = None
+    """In seconds, for each attempt."""
+    expires_at: datetime | None = None
+    """None once the job has started or ended."""
+    worker_id: int | None = None
+    """None unless the job is running."""
 
 
 class EventKind(StrEnum):

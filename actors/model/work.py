@@ -34,6 +34,8 @@ class Placement(NamedTuple):
     optional: int = 0
     costs: str | None = None
     ordered: int | None = None
+    tags: str | None = None  # As JSON.
+    max_delay: float | None = None
 
 
 class Entry(NamedTuple):

@@ -72,8 +72,9 @@ class Placed(Protocol):
 class Deferred(NamedTuple):
     query: Query
     on_rows: Callable[[Sequence[Any]], None] | None = None
-    gives_ids: bool = False
-    """Whether its rows are ids, which a receipt keeps in case the reply is lost."""
+    gives_ids: str = ""
+    """If its rows are ids, the `WITH given` clause that makes them. A receipt can then run that
+    clause instead, and keep the ids in case the reply is lost."""
     assumes: str | None = None
     """The statement whose number of rows it checks."""
 

@@ -35,8 +35,10 @@ class CallOptions(TypedDict, total=False):
     key: str | None
     unique_key: str | None
     on_duplicate: Literal["keep", "replace"]
+    max_delay: Duration | None
     depends_on: "Iterable[HasId | int | Call[Any]]"
     headers: Mapping[str, str]
+    tags: Iterable[str]
     cost: Mapping[Limit, int] | Mapping[str, int]
 
 
@@ -132,6 +134,8 @@ def prepare(
                 validation.blame(f"task {placement.task!r}", error)
         if placement.replace and placement.unique_key is None:
             raise ConfigError(f'task {placement.task!r}: on_duplicate="replace" needs a unique_key')
+        if placement.max_delay is not None and not placement.replace:
+            raise ConfigError(f'task {placement.task!r}: max_delay needs on_duplicate="replace"')
         needs: tuple[int | Entry, ...] = ()
         if call._depends_on:
             positions = positions or {id(each): n for n, each in enumerate(calls)}

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from actors.model import validation
 from actors.model.limit import write_costs
+from actors.model.tags import TAGS_HEADER, write_tags
 from actors.model.validation import Check, option, optional, positive_seconds
 from actors.model.work import Placement
 
@@ -25,6 +26,8 @@ def write_headers(name: str, value: object) -> str | None:
         isinstance(part, str) for pair in value.items() for part in pair
     ):
         validation.refuse(name, value, "give a mapping of strings to strings")
+    if TAGS_HEADER in value:
+        validation.refuse(name, value, f"the name {TAGS_HEADER!r} is reserved; use tags=")
     text = json.dumps(dict(value))
     if len(text) > _MAX_HEADERS_BYTES:
         validation.refuse(name, value, f"they must take at most {_MAX_HEADERS_BYTES} bytes as JSON")
@@ -45,7 +48,9 @@ class _Options:
     key: str | None = option(None, lambda name, value: _key(name, value) or "")
     unique_key: str | None = option(None, _key)
     on_duplicate: bool | None = option(None, _replaces)
+    max_delay: float | None = option(None, optional(validation.seconds))
     headers: str | None = option(None, write_headers)
+    tags: str | None = option(None, write_tags)
     cost: str | None = option(None, write_costs)
 
 

@@ -12,7 +12,7 @@ from typing import Any
 from actors.model.errors import QueueFull
 from actors.model.records import EventKind
 from actors.model.work import BATCH_BYTES, DuplicateId, NewJob, Placement
-from actors.store.jobs import dependencies, insert, unique_keys
+from actors.store.jobs import dependencies, insert, tags, unique_keys
 from actors.store.jobs.entries import Entries, Family
 from actors.store.jobs.ids import reserve_ids
 from actors.store.schema.migrate import TOO_NEW, check_version
@@ -51,6 +51,8 @@ def enqueue(
         yield from _check_room(tx, max_pending, entries.arrivals())
     unique_keys.write_replacements(tx, entries)
     yield from insert.insert_new(tx, entries)
+    if entries.has_tags or entries.replaced:
+        yield from tags.write(tx, entries)
 
     ids = list(entries.ids)
     for position in entries.duplicates:

@@ -1,14 +1,16 @@
 """The entries of one enqueue, and what has been decided about each so far."""
 
+import functools
 from collections.abc import Callable, Sequence
 from operator import attrgetter
 from typing import Any, NamedTuple
 
+from actors.model.tags import add_to_headers
 from actors.model.work import Entry, NewJob, Placement
 from actors.store.transaction import Transaction
 from actors.store.wakeups import Topic
 
-_unique_key = attrgetter("unique_key")
+_unique_key, _tags = attrgetter("unique_key"), attrgetter("tags")
 _times: Callable[[Placement], Any] = attrgetter("delay", "run_at", "expires_in")
 _NO_TIMES = {(None, None, None)}
 
@@ -32,6 +34,7 @@ class Holder(NamedTuple):
     phase: int
     parent_id: int | None
     final_state: str | None
+    created_at: float
     expires_at: float | None
     has_steps: bool
 
@@ -40,6 +43,10 @@ class Start(NamedTuple):
     state: str
     run_at: float
     expires_at: float | None
+
+
+def _with_tags_in_headers(placement: Placement) -> Placement:
+    return placement._replace(headers=add_to_headers(placement.headers, placement.tags))
 
 
 class Entries:
@@ -59,6 +66,9 @@ class Entries:
         self.has_unique_keys = any(map(_unique_key, distinct))
         self.start_at_once = set(map(_times, distinct)) == _NO_TIMES
         self.has_needs = any(self.needs)
+        self.has_tags = any(map(_tags, distinct))
+        if self.has_tags:
+            self.placements = list(map(functools.cache(_with_tags_in_headers), self.placements))
 
         self.ids: Sequence[int] = ()
         self.new: Sequence[int] = range(count)
@@ -79,9 +89,14 @@ class Entries:
         ]
         return [self.placements[position] for position in (*self.new, *moved)]
 
-    def start_of(self, tx: Transaction, position: int, *, blocked: bool) -> Start:
+    def start_of(
+        self, tx: Transaction, position: int, *, blocked: bool, replacing: Holder | None = None
+    ) -> Start:
         each = self.placements[position]
         run_at = tx.now + (each.delay or 0.0) if each.run_at is None else each.run_at
+        if each.max_delay is not None:
+            first_enqueue = replacing.created_at if replacing else tx.now
+            run_at = min(run_at, max(first_enqueue + each.max_delay, tx.now))
         state = "blocked" if blocked else "scheduled" if run_at > tx.now else "pending"
         if state != "pending" or each.expires_in:
             tx.wakeups.add(Topic.TIMER)

@@ -1,24 +1,35 @@
 """Reading jobs."""
 
 import json
-from collections.abc import Collection, Sequence
+from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from actors.model import history
-from actors.model.records import JobInfo, SignalInfo, StepInfo, moment
+from actors.model.records import ErrorInfo, JobInfo, SignalInfo, StepInfo, moment
 from actors.model.states import FINISHED, Phase, State
+from actors.model.tags import tags_in, visible_headers
 from actors.model.work import BATCH_BYTES
-from actors.store.schema.indexes import PARKED
 from actors.store.schema.stored_json import read_progress
+from actors.store.search.filter import Filter
+from actors.store.search.ids import find_ids
 from actors.store.sql.operation import Operation, count_fitting, reads_clock_itself, together
 from actors.store.transaction import STATES, Transaction
+from actors.store.workers import worker_of
 from actors.store.workflows import steps, unread
+
+# The reasons for an end that can come in the middle of an attempt.
+_INTERRUPTIONS = ("Cancelled", "ChildFailed", "WorkerLost")
 
 _INFO = """
     SELECT id, task, queue, key, unique_key, rank, {arguments}, state, phase, failures, crashes,
         parent_id, progress, CASE WHEN state = 'completed' THEN result END, errors,
-        created_at, run_at, started_at, finished_at
+        created_at, run_at, started_at, finished_at, verdict, headers, timeout, expires_at, token
     FROM actors_jobs WHERE id IN :ids ORDER BY id DESC"""
+# The other edges are those by which a job waits for the last holder of its unique key.
+_DEPENDENCIES = """
+    SELECT job_id, needs FROM actors_edges WHERE job_id IN :ids AND strict = 1
+    ORDER BY job_id, needs"""
 _ENDS = """
     SELECT id, state, task, CASE WHEN state = 'completed' THEN result END,
         CASE WHEN state = 'dead' OR state = 'cancelled' THEN errors END
@@ -36,13 +47,31 @@ _UNFINISHED = f"""
     FROM actors_counts"""
 
 
-class Filter(NamedTuple):
-    state: str | None = None
-    task: str | None = None
-    queue: str | None = None
-    key: str | None = None
-    parent_id: int | None = None
-    undecided: bool = False  # Whether to leave out jobs whose end is decided.
+class _Row(NamedTuple):
+    id: int
+    task: str
+    queue: str
+    key: str
+    unique_key: str | None
+    rank: int
+    arguments: str | bytes
+    state: str
+    phase: int
+    failures: int
+    crashes: int
+    parent_id: int | None
+    progress: str | None
+    result: str | None
+    errors: str | None
+    created_at: float
+    run_at: float
+    started_at: float | None
+    finished_at: float | None
+    final_state: str | None
+    headers: str | None
+    timeout: float | None
+    expires_at: float | None
+    token: int | None
 
 
 class End(NamedTuple):
@@ -53,40 +82,6 @@ class End(NamedTuple):
     task: str
     result: str | None
     errors: str | None
-
-
-@reads_clock_itself
-def find_ids(
-    tx: Transaction, match: Filter, limit: int, before: int, among: Collection[str] = STATES
-) -> Operation[list[int]]:
-    """The newest matching jobs below an id, among those in certain states."""
-    given = {name: value for name, value in match._asdict().items() if value is not None}
-    undecided = given.pop("undecided")
-    states = [state for state in STATES if state in among and match.state in (None, state)]
-    # The counts tell at once when a scan of every job would find nothing.
-    lane = [f"{name} = :{name}" for name in ("queue", "task") if name in given]
-    counted = f"SELECT sum({' + '.join(['0', *states])}) FROM actors_counts"
-    [(matching,)] = yield f"{counted} WHERE {' AND '.join(['true', *lane])}", given
-    if not matching:
-        return []
-
-    conditions = [f"{name} = :{name}" for name in given if name != "state"]
-    if undecided:
-        conditions.append("verdict IS NULL")
-    if len(states) < len(STATES):
-        conditions.append("(" + " OR ".join(f"state = '{state}'" for state in states) + ")")
-    order = "{place}"
-    if match.parent_id is not None:
-        pass
-    elif match.state and f"'{match.state}'" in PARKED:
-        conditions.append(PARKED)
-    elif match.state in (State.RUNNING, State.SCHEDULED) and matching < 20 * limit + 5000:
-        order = "(id + 0)"  # Sort the few from their own index, rather than look for them by id.
-    else:
-        order = "id"
-    where = " AND ".join([f"{order} < :before", *conditions])
-    statement = f"SELECT id FROM actors_jobs WHERE {where} ORDER BY {order} DESC LIMIT :limit"
-    return [each for (each,) in (yield statement, {**given, "before": before, "limit": limit})]
 
 
 @reads_clock_itself
@@ -120,41 +115,64 @@ def describe(tx: Transaction, ids: Sequence[int]) -> Operation[list[JobInfo]]:
 
 def _read_infos(ids: Sequence[int]) -> Operation[list[JobInfo]]:
     def read_rows() -> Operation[Any]:
-        return (yield _INFO, {"ids": ids})
+        return (yield [(_INFO, {"ids": ids}), (_DEPENDENCIES, {"ids": ids})])
 
     reads = read_rows(), steps.describe(ids), unread.describe(ids)
-    rows, steps_of, signals_of = yield from together(*reads)
-    return [_info(row, steps_of[row[0]], signals_of[row[0]]) for row in rows]
+    (rows, edges), steps_of, signals_of = yield from together(*reads)
+    needs_of: dict[int, list[int]] = defaultdict(list)
+    for job_id, need in edges:
+        needs_of[job_id].append(need)
+    jobs = map(_Row._make, rows)
+    return [_info(job, steps_of[job.id], signals_of[job.id], needs_of[job.id]) for job in jobs]
 
 
-def _info(row: Sequence[Any], its_steps: list[StepInfo], signals: list[SignalInfo]) -> JobInfo:
-    (job, task, queue, key, unique_key, rank, arguments, state, phase, failures, crashes) = row[:11]
-    parent_id, report, result, errors, created_at, run_at, started_at, finished_at = row[11:]
-    # Failures are counted as they happen; an attempt that runs or has returned is one more.
-    attempts = failures + (state in (State.RUNNING, State.COMPLETED))
+def _info(
+    job: _Row, its_steps: list[StepInfo], signals: list[SignalInfo], needs: list[int]
+) -> JobInfo:
+    errors = history.read(job.errors)
     return JobInfo(
-        job,
-        task,
-        queue,
-        key or None,
-        unique_key,
-        -rank,
-        _json(arguments, {}),
-        State(state),
-        Phase(phase).name.lower(),
-        max(attempts, int(phase != Phase.RUN or bool(its_steps))),
-        crashes,
-        parent_id,
-        read_progress(report),
-        _json(result, None),
-        history.read(errors),
-        moment(created_at),
-        moment(run_at),
-        moment(started_at),
-        moment(finished_at),
-        its_steps,
-        signals,
+        id=job.id,
+        task=job.task,
+        queue=job.queue,
+        key=job.key or None,
+        unique_key=job.unique_key,
+        priority=-job.rank,
+        arguments=_json(job.arguments, {}),
+        state=State(job.state),
+        phase=Phase(job.phase).name.lower(),
+        attempts=_attempts(job, errors, has_steps=bool(its_steps)),
+        crashes=job.crashes,
+        parent_id=job.parent_id,
+        progress=read_progress(job.progress),
+        result=_json(job.result, None),
+        errors=errors,
+        created_at=moment(job.created_at),
+        run_at=moment(job.run_at),
+        started_at=moment(job.started_at),
+        finished_at=moment(job.finished_at),
+        steps=its_steps,
+        unread_signals=signals,
+        depends_on=needs,
+        headers=visible_headers(job.headers),
+        tags=tags_in(job.headers),
+        timeout=job.timeout,
+        expires_at=moment(job.expires_at),
+        worker_id=None if job.token is None else worker_of(job.token),
     )
+
+
+def _attempts(job: _Row, errors: list[ErrorInfo], *, has_steps: bool) -> int:
+    """Only failures are stored. The latest attempt is one more, unless it is among them."""
+    if job.state in (State.RUNNING, State.COMPLETED):
+        return job.failures + 1
+    if job.state == State.WAITING and not job.final_state:
+        return job.failures + 1
+    if job.final_state and job.started_at is not None:
+        # A failure, and any other return to the queue, would have moved `run_at` past the start.
+        was_last_started = job.started_at >= job.run_at
+        cut_short = errors and errors[-1].type in _INTERRUPTIONS and not errors[-1].traceback
+        return job.failures + 1 if cut_short and was_last_started else max(job.failures, 1)
+    return max(job.failures, int(job.phase != Phase.RUN or has_steps))
 
 
 def _json(text: str | bytes | None, otherwise: Any) -> Any:

@@ -7,6 +7,7 @@ from typing import Any
 
 from actors.model.errors import Contended
 from actors.model.work import BATCH_BYTES, Placement
+from actors.store.jobs import tags
 from actors.store.jobs.entries import Entries
 from actors.store.sql.operation import Operation, chunks
 from actors.store.sql.rows import Rows
@@ -17,7 +18,8 @@ _MOST_ROWS = 5000
 _LONG_TEXT = 8000
 
 _INSERT = "INSERT INTO actors_jobs ({names}) SELECT {names} FROM {rows}"
-_INSERT_GIVING_IDS = f"{_INSERT} RETURNING id"
+_GIVING_IDS = f"WITH given AS ({_INSERT} RETURNING id)"
+_GIVING_IDS_AND_TAGS = f"{_GIVING_IDS}, tagged AS ({tags.INSERT_FOR_GIVEN_IDS})"
 # In one order, so that two batches with the same keys do not deadlock.
 _INSERT_KEYED = f"""
     WITH stored AS (
@@ -63,8 +65,12 @@ def insert_new(tx: Transaction, entries: Entries) -> Operation[None]:
 def insert_without_ids(
     tx: Transaction, entries: Entries, on_ids: Callable[[Sequence[Any]], None]
 ) -> None:
-    query = _INSERT_GIVING_IDS, {"rows": _rows(tx, entries, entries.new)}
-    tx.deferred.append(Deferred(query, on_ids, gives_ids=True))
+    clause = _GIVING_IDS_AND_TAGS if entries.has_tags else _GIVING_IDS
+    parameters: dict[str, Any] = {"rows": _rows(tx, entries, entries.new)}
+    if entries.has_tags:
+        parameters |= tags.parameters_for_given_ids(entries)
+    query = f"{clause} SELECT id FROM given", parameters
+    tx.deferred.append(Deferred(query, on_ids, gives_ids=clause))
 
 
 def _rows_per_statement(tx: Transaction, entries: Entries) -> int:

@@ -35,7 +35,7 @@ _HELD = f"""
     ) AS held WHERE id IS NOT NULL"""
 _HOLDERS = f"""
     SELECT {HOLDS_KEY}, task, key, unique_key, id, queue, state, phase, parent_id, verdict,
-        expires_at, coalesce({HAS_STEPS}, false)
+        created_at, expires_at, coalesce({HAS_STEPS}, false)
     FROM actors_jobs WHERE id IN :ids ORDER BY id """
 _SUPERSEDE = "UPDATE actors_jobs SET superseded = 1 WHERE id IN :ids"
 _REPLACE = """
@@ -157,7 +157,7 @@ def write_replacements(tx: Transaction, entries: Entries) -> None:
     rows = []
     for holder, position in entries.replaced.items():
         blocked = holder.state == State.BLOCKED or holder.id in entries.blocked
-        start = entries.start_of(tx, position, blocked=blocked)
+        start = entries.start_of(tx, position, blocked=blocked, replacing=holder)
         placement = entries.placements[position]
         if placement.key:
             tx.key_news.add((placement.task, placement.key, placement.rank))

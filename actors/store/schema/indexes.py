@@ -5,4 +5,7 @@ SUSPECT = "state = 'pending' AND crashes >= 2"
 RUNNING_KEYED = "state = 'running' AND key <> ''"
 STOPPING = "state = 'running' AND verdict IS NOT NULL"
 PARKED = "(state = 'dead' OR state = 'cancelled' OR state = 'waiting' OR state = 'blocked')"
+# These two are so worded that no planner can derive them, and use their indexes for other queries.
+AT_REST = "(state = 'pending' OR state = 'running') IS FALSE"
+KEYED = "(key = '') IS FALSE"
 HOLDS_KEY = "unique_key IS NOT NULL AND finished_at IS NULL AND superseded = 0"

@@ -80,6 +80,16 @@ STATEMENTS = [
     # Keys that may have a job to start, kept for a minute: see limits/key_news.py.
     "CREATE TABLE actors_key_news (stamp bigint NOT NULL, news text NOT NULL)",
     "CREATE INDEX actors_key_news_by_stamp ON actors_key_news (stamp)",
+    # For finding jobs: see search/sources.py.
+    """CREATE INDEX actors_by_task ON actors_jobs (task, state, {place})
+        WHERE (state = 'pending' OR state = 'running') IS FALSE""",
+    "CREATE INDEX actors_by_key ON actors_jobs (key, {place}) WHERE (key = '') IS FALSE",
+    """CREATE TABLE actors_tags (
+        job_id bigint NOT NULL,
+        tag text {collate} NOT NULL,
+        PRIMARY KEY (job_id, tag)
+    ) {clustered}""",
+    "CREATE INDEX actors_by_tag ON actors_tags (tag, (job_id + 0))",
 ]
 TABLES = [
     "actors_migrations",
@@ -87,6 +97,7 @@ TABLES = [
     "actors_steps",
     "actors_signals",
     "actors_followups",
+    "actors_tags",
     "actors_limit_details",
     "actors_key_news",
 ]

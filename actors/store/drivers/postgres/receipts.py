@@ -21,7 +21,7 @@ _UPSERT = """
 _ISSUE = _UPSERT + "serial = CASE WHEN r.serial < excluded.serial THEN excluded.serial END"
 _ISSUE_PLAIN = _ISSUE % "''"
 _ALL_IDS = "(SELECT string_agg(CAST(id AS text), ' ') FROM given)"
-_ISSUE_WITH_IDS = f"WITH given AS (%s) {_ISSUE % _ALL_IDS} RETURNING ids"
+_ISSUE_WITH_IDS = f"%s {_ISSUE % _ALL_IDS} RETURNING ids"
 _SPEND = _UPSERT % "NULL" + "serial = excluded.serial WHERE r.serial < excluded.serial"
 _READ = "SELECT ids FROM actors_receipts WHERE writer = :writer AND serial = :serial"
 _DELETE_OLDER = "DELETE FROM actors_receipts WHERE at < :cutoff"
@@ -32,7 +32,7 @@ class Receipt(NamedTuple):
     serial: int
 
     def issue(self, giving_ids: Query | None) -> Query:
-        """The query that writes it. That also runs `giving_ids`, and keeps the ids."""
+        """The query that writes it. That also runs the clause `giving_ids`, and keeps the ids."""
         parameters = {"writer": self.writer, "serial": self.serial, "now": None}
         if giving_ids is None:
             return _ISSUE_PLAIN, parameters

@@ -111,7 +111,8 @@ class Trips:
         giving_ids = next((each for each in self._deferred if each.gives_ids), None)
         if giving_ids and (on_ids := giving_ids.on_rows):
             self._deferred.remove(giving_ids)
-            query = self.receipt.issue(giving_ids.query)
+            _, parameters = giving_ids.query
+            query = self.receipt.issue((giving_ids.gives_ids, parameters))
             self._deferred.append(Deferred(query, lambda rows: on_ids(receipts.ids_in(rows))))
         else:
             self._deferred.append(Deferred(self.receipt.issue(None)))

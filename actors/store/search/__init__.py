@@ -1,0 +1,1 @@
+"""Finding the ids of the jobs that match a filter."""

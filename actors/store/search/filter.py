@@ -1,0 +1,54 @@
+"""What to look for, and the SQL that tests one job against it."""
+
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+from actors.store.search import errors
+from actors.store.transaction import STATES
+
+# `JobInfo` rounds its times to microseconds, and a job's own time must work as a bound.
+_ROUNDING = 5e-7
+
+# Columns are disguised, so that no planner prefers their indexes to the one that was chosen.
+_CONDITIONS = {
+    "task": "task || '' = :task",
+    "queue": "queue || '' = :queue",
+    "key": "key || '' = :key",
+    "parent_id": "parent_id + 0 = :parent_id",
+    "tag": "(SELECT 1 FROM actors_tags WHERE job_id = actors_jobs.id AND tag || '' = :tag) = 1",
+    "unique_key": "unique_key || '' = :unique_key",
+    "error": errors.MAY_MATCH,
+    "since": "created_at >= :since",
+    "until": "created_at < :until",
+}
+
+
+class Filter(NamedTuple):
+    state: str | None = None
+    task: str | None = None
+    queue: str | None = None
+    key: str | None = None
+    parent_id: int | None = None
+    tag: str | None = None
+    unique_key: str | None = None
+    error: str | None = None
+    since: float | None = None
+    until: float | None = None
+    undecided: bool = False  # Whether to leave out jobs whose end is decided.
+
+    def condition(self, states: Collection[str]) -> str:
+        """It lets through some jobs whose errors do not match: see `errors.py`."""
+        parts = [text for name, text in _CONDITIONS.items() if getattr(self, name) is not None]
+        if self.undecided:
+            parts.append("verdict IS NULL")
+        if len(states) < len(STATES):
+            quoted = [f"'{state}'" for state in states]
+            parts.append(f"state || '' IN ({', '.join(quoted)})")
+        return " AND ".join(parts) or "true"
+
+    def parameters(self) -> dict[str, Any]:
+        values = self._asdict()
+        for bound in ("since", "until"):
+            if values[bound] is not None:
+                values[bound] -= _ROUNDING
+        return values | {"error": self.error and errors.stored_part(self.error)}

@@ -1,0 +1,134 @@
+"""Choosing where to look: ranges of indexes that between them hold every job that may match.
+
+No index holds all the jobs of a task, since every enqueue and claim would pay for it. Its pending
+and running jobs are found in the indexes that claims use, and the others in `actors_by_task`.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from actors.model.states import State
+from actors.store.schema.indexes import AT_REST, KEYED, PARKED, READY, SUSPECT
+from actors.store.search.filter import Filter
+from actors.store.sql.operation import Operation
+from actors.store.transaction import STATE_SUMS, STATES
+
+_FEW = 500  # So many jobs are read sooner than a better way to them is found.
+_MOST_GROUPS = 20
+
+_COUNTS = f"SELECT queue, {STATE_SUMS} FROM actors_counts WHERE %s GROUP BY queue"
+_ALL_JOBS = f"SELECT CAST(sum({' + '.join(STATES)}) AS bigint) FROM actors_counts"
+_IN_LANE = "queue = :queue AND task = :task"
+_READY_IDS = f"SELECT id FROM actors_jobs INDEXED BY actors_ready WHERE {READY} AND {_IN_LANE}"
+_GROUPS = f"""
+    WITH RECURSIVE walk(step, rank, key) AS (
+        SELECT 0, CAST(-2147483648 AS integer), CAST('' AS text) {{collate}}
+        UNION ALL
+        SELECT walk.step + 1, j.rank, j.key FROM walk JOIN actors_jobs j ON j.id = {{one}}coalesce(
+            ({_READY_IDS} AND rank = walk.rank AND key > walk.key ORDER BY key LIMIT 1),
+            ({_READY_IDS} AND rank > walk.rank ORDER BY rank, key LIMIT 1)
+        ){{end}} WHERE walk.step <= {_MOST_GROUPS}
+    ) SELECT rank, key FROM walk WHERE step > 0"""
+_TAGGED = """
+    SELECT job_id FROM actors_tags INDEXED BY actors_by_tag
+    WHERE tag = :tag AND (job_id + 0) < :before
+        AND (SELECT %s FROM actors_jobs WHERE id = actors_tags.job_id)
+    ORDER BY (job_id + 0) DESC LIMIT :limit"""
+
+
+class Source(NamedTuple):
+    """A query for the newest `:limit` ids below `:before`, with a gap for one more condition."""
+
+    statement: str
+    parameters: dict[str, Any]
+
+
+def _range(index: str, condition: str, order: str = "{place}", **parameters: Any) -> Source:
+    table = f"actors_jobs INDEXED BY {index}" if index else "actors_jobs"
+    where = f"{condition} AND {order} < :before AND %s"
+    return Source(
+        f"SELECT id FROM {table} WHERE {where} ORDER BY {order} DESC LIMIT :limit", parameters
+    )
+
+
+def _sorted(index: str, condition: str, **parameters: Any) -> Source:
+    """A range that is not in the order of ids, so that all of it is read."""
+    return _range(index, condition, "(id + 0)", **parameters)
+
+
+_EVERY_JOB = _range("", "true", "id")
+_RUNNING = _sorted("actors_running", "state = 'running'")
+_SCHEDULED = _sorted("actors_scheduled", "state = 'scheduled'")
+
+
+def choose(match: Filter, states: Sequence[str], limit: int) -> Operation[list[Source]]:
+    counts = yield from _count(match, states)
+    matching = sum(counts.values())
+    if not matching:
+        return []
+    if match.parent_id is not None:
+        return [_range("actors_children", "parent_id = :parent_id")]
+    of_state = _of_state(match.state, matching, limit)
+    # The dead jobs of a busy tenant, say, are better found among the few that are dead.
+    counts_lead_to_few = matching <= _FEW and (match.task or (of_state and not match.queue))
+    if match.tag and not counts_lead_to_few:
+        return [Source(_TAGGED, {})]
+    if match.key and not counts_lead_to_few:
+        return [_range("actors_by_key", f"{KEYED} AND key = :key")]
+    if match.task:
+        return (yield from _of_task(match.task, counts, limit))
+    return [of_state or _EVERY_JOB]
+
+
+def _count(match: Filter, states: Sequence[str]) -> Operation[dict[tuple[str, str], int]]:
+    """How many jobs of the filter's queue and task there are, by queue and state."""
+    lane = [f"{name} = :{name}" for name in ("queue", "task") if getattr(match, name)]
+    rows = yield _COUNTS % " AND ".join(["true", *lane]), match._asdict()
+    return {
+        (queue, state): jobs
+        for queue, *by_state in rows
+        for state, jobs in zip(STATES, by_state, strict=True)
+        if jobs and state in states
+    }
+
+
+def _of_state(state: str | None, jobs: int, limit: int) -> Source | None:
+    if state and f"'{state}'" in PARKED:
+        return _range("actors_parked", f"{PARKED} AND state = '{state}'")
+    if state in (State.RUNNING, State.SCHEDULED) and jobs < 20 * limit + 5000:
+        return _RUNNING if state == State.RUNNING else _SCHEDULED
+    return None
+
+
+def _of_task(task: str, counts: dict[tuple[str, str], int], limit: int) -> Operation[list[Source]]:
+    sources = []
+    for state in {state for _, state in counts} - {State.PENDING}:
+        # The state is a parameter, so that PostgreSQL cannot use the index of that state.
+        at_rest = f"{AT_REST} AND task = :task AND state = :state"
+        is_running = state == State.RUNNING
+        sources.append(_RUNNING if is_running else _range("actors_by_task", at_rest, state=state))
+    for (queue, state), jobs in counts.items():
+        if state == State.PENDING:
+            ready = yield from _of_ready_jobs(queue, task, jobs, limit)
+            if ready is None:
+                return [_EVERY_JOB]
+            suspects = _sorted("actors_suspects", f"{SUSPECT} AND {_IN_LANE}", queue=queue)
+            sources += [*ready, suspects]
+    return sources
+
+
+def _of_ready_jobs(queue: str, task: str, jobs: int, limit: int) -> Operation[list[Source] | None]:
+    """None if they are so common that a walk through all jobs should meet enough of them sooner."""
+    whole_lane = _sorted("actors_ready", f"{READY} AND {_IN_LANE}", queue=queue)
+    if jobs <= _FEW:
+        return [whole_lane]
+    # The index has them in the order of ids only within each priority and key.
+    groups, [(all_jobs,)] = yield [(_GROUPS, {"queue": queue, "task": task}), (_ALL_JOBS, {})]
+    if len(groups) <= _MOST_GROUPS:
+        in_group = f"{READY} AND {_IN_LANE} AND rank = :rank AND key = :group_key"
+        return [
+            _range("actors_ready", in_group, queue=queue, rank=rank, group_key=key)
+            for rank, key in groups
+        ]
+    expected_walk = limit * all_jobs / jobs
+    return [whole_lane] if jobs < expected_walk else None
