@@ -19,7 +19,7 @@ from actors.store.batch import Batch, Call, TryAlone
 from actors.store.commit_queue import CommitQueue, Request
 from actors.store.drivers.driver import Committed, Driver, InDoubt
 from actors.store.retry import CALLERS_PATIENCE, Patience
-from actors.store.schema import migrate
+from actors.store.schema import job_indexes, migrate
 from actors.store.sql.operation import Operation
 from actors.store.transaction import Effects, Surprise, Transaction
 from actors.store.wakeups import Wakeup, Wakeups
@@ -270,6 +270,12 @@ async def open_store(driver: Driver, *, create: bool = True) -> AsyncIterator[St
                 raise StoreError(f"{driver.location}: {migrate.NO_TABLES}")
             if version < migrate.VERSION:
                 await _migrate(store, version)
+            if (
+                version
+                and driver.dialect.concurrent
+                and await store.read(job_indexes.can_build_any)
+            ):
+                await driver.build_indexes()
             yield store
         finally:
             store.closed = True
@@ -281,8 +287,12 @@ async def _migrate(store: Store, version: int) -> None:
     try:
         await store.write(migrate.migrate)
     except StoreError as error:
-        if version == 0 or isinstance(error, StoreAway | Contended):
+        if version == 0:
             raise
+        if isinstance(error, StoreAway | Contended):
+            raise type(error)(
+                f"{error}; its tables need an upgrade, which waits for other transactions to end"
+            ) from None
         raise StoreError(
             f"{error}; its tables need an upgrade, so run `actors migrate` as their owner"
         ) from None

@@ -63,5 +63,8 @@ class Driver(Protocol):
         The calls go on while the event loop is blocked.
         """
 
+    async def build_indexes(self) -> None:
+        """Build those that an upgrade has left for later, holding no writer up."""
+
     async def relay_wakeups(self, wakeups: Wakeups) -> None:
         """Notify `wakeups` of what other clients do, until cancelled."""

@@ -102,6 +102,9 @@ class MemoryDriver:
         while True:
             await trio.sleep(step(lambda work, timeout: self.transact_now(work)))
 
+    async def build_indexes(self) -> None:
+        """An upgrade leaves none: SQLite cannot build one beside a writer."""
+
     async def relay_wakeups(self, wakeups: Wakeups) -> None:
         """No other process can reach this database."""
 

@@ -6,7 +6,7 @@ later versions, which only add to that one.
 """
 
 from actors.model.errors import StoreLost
-from actors.store.schema import version_1, version_2
+from actors.store.schema import job_indexes, version_1, version_2
 from actors.store.sql.dialects import TABLES_SCHEMA
 from actors.store.sql.operation import Operation, reads_clock_itself, repeatable
 from actors.store.transaction import Transaction
@@ -19,6 +19,24 @@ NO_TABLES = "it has no actors tables; run `actors migrate` or open a client on i
 TOO_NEW = f"SELECT version FROM actors_meta WHERE version > {VERSION}"
 
 _USE_TABLES_SCHEMA = f"SELECT set_config('search_path', quote_ident({TABLES_SCHEMA}), true)"
+# Taken whole and first, since a weaker lock that is raised later can deadlock with a worker.
+# All others queue behind the wait for it, so each wait is short and is followed by a rest. The
+# first lock stops nobody, and its wait is long enough for the server to call autovacuum off.
+_LOCK_JOBS = """
+    DO $$ DECLARE usual text = current_setting('lock_timeout'); BEGIN
+        PERFORM set_config('lock_timeout', '3s', true);
+        LOCK TABLE actors_jobs IN SHARE UPDATE EXCLUSIVE MODE;
+        PERFORM set_config('lock_timeout', '200ms', true);
+        FOR try IN 1..6 LOOP
+            BEGIN
+                LOCK TABLE actors_jobs IN ACCESS EXCLUSIVE MODE;
+                PERFORM set_config('lock_timeout', usual, true);
+                RETURN;
+            EXCEPTION WHEN lock_not_available THEN PERFORM pg_sleep(0.8);
+            END;
+        END LOOP;
+        RAISE lock_not_available USING MESSAGE = 'an open transaction keeps actors_jobs in use';
+    END $$"""
 # Roles that were granted the old tables must not be locked out by an upgrade.
 _GRANT_AS_FOR_JOBS = """
     DO $$ DECLARE granted record; BEGIN
@@ -69,12 +87,17 @@ def migrate(tx: Transaction) -> Operation[None]:
         yield "SELECT 1 FROM pg_namespace WHERE nspname = :schema", schema
     ):
         yield "CREATE SCHEMA", {}
-    if version and tx.dialect.concurrent:
+    left_for_later: list[str] = []
+    if 0 < version < VERSION and tx.dialect.concurrent:
         yield _USE_TABLES_SCHEMA, schema  # New tables go beside the old, whatever the search path.
+        left_for_later = yield from job_indexes.left_for_later(tx)
+        yield _LOCK_JOBS, {}
     for number in range(version + 1, VERSION + 1):
         migration = MIGRATIONS[number]
-        for statement in migration.STATEMENTS:
-            yield statement.format_map(version_1.FRAGMENTS[tx.dialect.name]), {}
+        for template in migration.STATEMENTS:
+            statement = template.format_map(version_1.FRAGMENTS[tx.dialect.name])
+            if statement not in left_for_later:
+                yield statement, {}
         if number <= _OLDEST_COMPATIBLE:
             yield "UPDATE actors_meta SET version = :version", {"version": number}
             continue

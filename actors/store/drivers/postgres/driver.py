@@ -15,7 +15,7 @@ from actors.model.errors import StoreAway, StoreError
 from actors.store.batch import Batch, Call
 from actors.store.clock import Clock
 from actors.store.drivers.driver import Committed, InDoubt, Transact, Work
-from actors.store.drivers.postgres import receipts
+from actors.store.drivers.postgres import indexing, receipts
 from actors.store.drivers.postgres.announcer import Announcer
 from actors.store.drivers.postgres.errors import explain, is_refusal
 from actors.store.drivers.postgres.pipeline import Pipeline, StatementFailed
@@ -129,6 +129,9 @@ class PostgresDriver:
             )
         finally:
             connection.close()
+
+    async def build_indexes(self) -> None:
+        await indexing.build_missing(self.pool, self.dialect, self.location)
 
     async def relay_wakeups(self, wakeups: Wakeups) -> None:
         await self.announcer.listen(wakeups)

@@ -74,6 +74,9 @@ class SqliteDriver:
     async def repeat_apart(self, step: Callable[[Transact], float]) -> None:
         await repeat_in_thread("actors-heartbeat", lambda: step(self._write))
 
+    async def build_indexes(self) -> None:
+        """An upgrade leaves none: SQLite cannot build one beside a writer."""
+
     async def relay_wakeups(self, wakeups: Wakeups) -> None:
         token, seen = trio.lowlevel.current_trio_token(), None
 

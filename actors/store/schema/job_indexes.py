@@ -1,0 +1,42 @@
+"""The indexes that upgrades add to `actors_jobs`, where PostgreSQL may build them afterwards.
+
+Building one in the upgrade's transaction would stop every worker for as long as it takes to read
+the table. `drivers/postgres/indexing.py` builds them while the workers go on.
+"""
+
+import re
+
+from actors.store.schema import version_1, version_2
+from actors.store.sql.dialects import TABLES_SCHEMA
+from actors.store.sql.operation import Operation, reads_clock_itself
+from actors.store.transaction import Transaction
+
+_MOST_BYTES_AT_ONCE = 16 * 2**20
+
+# A unique index is not among them, since it does more than speed queries up.
+STATEMENTS = {
+    found[1]: statement.format_map(version_1.FRAGMENTS["postgres"])
+    for statement in version_2.STATEMENTS
+    if (found := re.match(r"CREATE INDEX (\w+)\s+ON actors_jobs\b", statement))
+}
+
+_JOBS = f"to_regclass(quote_ident({TABLES_SCHEMA}) || '.actors_jobs')"
+BUILT = f"""
+    SELECT (SELECT CAST(relname AS text) FROM pg_class WHERE oid = indexrelid) FROM pg_index
+    WHERE indrelid = (SELECT {_JOBS}) AND indisvalid"""
+_IS_OWNER = f"SELECT pg_has_role(relowner, 'USAGE') FROM pg_class WHERE oid = (SELECT {_JOBS})"
+_SIZE = f"SELECT pg_relation_size({_JOBS})"
+
+
+def left_for_later(tx: Transaction) -> Operation[list[str]]:
+    """The statements that an upgrade of these tables is to skip."""
+    [(size,)] = yield _SIZE, {"schema": tx.dialect.schema}
+    return list(STATEMENTS.values()) if size > _MOST_BYTES_AT_ONCE else []
+
+
+@reads_clock_itself
+def can_build_any(tx: Transaction) -> Operation[bool]:
+    """Whether any is missing, and this role may add it."""
+    schema = {"schema": tx.dialect.schema}
+    built, [(is_owner,)] = yield [(BUILT, schema), (_IS_OWNER, schema)]
+    return bool(is_owner and STATEMENTS.keys() - {name for (name,) in built})
