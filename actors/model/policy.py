@@ -209,18 +209,30 @@ class QueuePolicy:
         )
 
 
+def _age(name: str, value: object) -> timedelta:
+    return timedelta(seconds=validation.seconds(name, value))
+
+
 @dataclass(frozen=True)
 class Retention(Checked):
-    """A completed or cancelled job goes once it is outside the newest `keep` and `min_age` old."""
+    """A completed or cancelled job goes once it is outside the newest `keep` and `min_age` old.
+
+    A dead job, and any tree with one in it, stays unless `dead_max_age` is set.
+    """
 
     keep: int = option(
         10_000, lambda name, value: validation.integer(name, value, 0, validation.MAX_ID)
     )
-    min_age: Duration = option(
-        timedelta(days=1), lambda name, value: timedelta(seconds=validation.seconds(name, value))
-    )
+    min_age: Duration = option(timedelta(days=1), _age)
+    dead_max_age: Duration | None = option(None, optional(_age))
 
     @property
     def min_age_seconds(self) -> float:
         assert isinstance(self.min_age, timedelta)
         return self.min_age.total_seconds()
+
+    @property
+    def dead_max_age_seconds(self) -> float | None:
+        return (
+            self.dead_max_age.total_seconds() if isinstance(self.dead_max_age, timedelta) else None
+        )

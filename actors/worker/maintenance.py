@@ -63,7 +63,13 @@ class Maintenance:
         nursery.start_soon(self._find_cancels)
         nursery.start_soon(self._fire_timers)
         nursery.start_soon(self._store_progress)
-        nursery.start_soon(self._prune)
+        retention = self._settings.retention
+        min_age, dead_max_age = retention.min_age_seconds, retention.dead_max_age_seconds
+        nursery.start_soon(self._prune, min_age, prune.find_prunable, retention.keep, min_age)
+        if dead_max_age is not None:
+            nursery.start_soon(
+                self._prune, dead_max_age, prune.find_long_dead, dead_max_age, min_age
+            )
         nursery.start_soon(self._tidy)
         nursery.start_soon(self._warn_of_unserved_jobs)
         for schedule, job in schedules:
@@ -166,20 +172,22 @@ class Maintenance:
                     self._context.note_progress(attempt)
 
     @enable_ki_protection
-    async def _prune(self) -> None:
-        keep, min_age = self._settings.retention.keep, self._settings.retention.min_age_seconds
+    async def _prune(
+        self, age: float, find: Callable[..., Operation[prune.Doomed]], *bounds: float
+    ) -> None:
+        """Sweep again and again, often enough that jobs outstay `age` by little."""
         while True:
             sweep: prune.Sweep | None = prune.Sweep()
             searching = 0.0
             while sweep:
                 started = trio.current_time()
-                doomed = await self._read(prune.find_prunable, sweep, keep, min_age)
+                doomed = await self._read(find, sweep, *bounds)
                 if doomed.resume and not doomed.jobs:
                     searching += min(trio.current_time() - started, _LONGEST_SEARCH)
                 for batch in prune.batches(doomed):
                     await self._write(prune.delete, batch)
                 sweep = doomed.resume
-            rest = min(max(min_age / 10, 0.5), self._rest(_PRUNE_SECONDS))
+            rest = min(max(age / 10, 0.5), self._rest(_PRUNE_SECONDS))
             # Passing over many old jobs that must stay takes a small share of the time at most.
             await trio.sleep(max(rest, 50 * searching))
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from actors.model.states import FINISHED, Phase, State
 from actors.model.steps import CALLED
 from actors.model.work import Placement
+from actors.store.schema.indexes import PARKED
 from actors.store.sql.operation import Operation, chunks
 from actors.store.transaction import STATE_SUMS, STATES, Transaction
 
@@ -15,6 +16,10 @@ _PRUNABLE_COUNT = "SELECT coalesce(sum(completed + cancelled), 0) FROM actors_co
 _SCAN = """
     SELECT id, created_at, state, parent_id FROM actors_jobs WHERE id > :after
     ORDER BY id LIMIT :limit"""
+_SCAN_DEAD = f"""
+    SELECT id, created_at, coalesce(root_id, id) FROM actors_jobs INDEXED BY actors_parked
+    WHERE {PARKED} AND state = 'dead' AND {{place}} > :after ORDER BY {{place}} LIMIT :limit"""
+_ENDED_BY = "SELECT id, state FROM actors_jobs WHERE id IN :ids AND finished_at <= :cutoff"
 _TREES = """
     WITH RECURSIVE tree(id, parent_id, state, finished_at) AS (
         SELECT id, parent_id, state, finished_at FROM actors_jobs WHERE id IN :ids
@@ -93,6 +98,27 @@ def find_prunable(tx: Transaction, sweep: Sweep, keep: int, min_age: float) -> O
             staying += 1
     more = len(rows) == _WINDOW
     return Doomed(jobs, Sweep(rows[-1][0], sweep.staying + staying) if more else None)
+
+
+def find_long_dead(
+    tx: Transaction, sweep: Sweep, max_age: float, min_age: float
+) -> Operation[Doomed]:
+    """The trees of the next dead jobs after an id, of which every job ended `max_age` ago.
+
+    Under a root that is not dead itself, a tree is also kept for `min_age`, as any result is.
+    """
+    cutoff = tx.now - max_age
+    window = {"after": sweep.after, "limit": _WINDOW}
+    rows = [row for row in (yield _SCAN_DEAD, window) if row[1] <= cutoff]
+    if not rows:
+        return Doomed([])
+    roots = yield _ENDED_BY, {"ids": {root for _, _, root in rows}, "cutoff": cutoff}
+    dead = [root for root, state in roots if state == State.DEAD]
+    others = [root for root, state in roots if state != State.DEAD]
+    trees = yield from _free_trees(dead, FINISHED, cutoff)
+    trees |= yield from _free_trees(others, FINISHED, min(cutoff, tx.now - min_age))
+    jobs = [job for tree in trees.values() for job in tree]
+    return Doomed(jobs, Sweep(rows[-1][0]) if len(rows) == _WINDOW else None)
 
 
 def find_purgeable(tx: Transaction, ids: Sequence[int]) -> Operation[Doomed]:
