@@ -95,6 +95,7 @@ class Job(Generic[R_co]):
     info = _blocking(async_job.Job.info)
     cancel = _blocking(async_job.Job.cancel)
     replay = _blocking(async_job.Job.replay)
+    run_now = _blocking(async_job.Job.run_now)
     signal = _blocking(async_job.Job.signal)
     purge = _blocking(async_job.Job.purge)
 

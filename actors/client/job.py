@@ -15,6 +15,7 @@ from actors.model.validation import Duration
 from actors.store.jobs import cancel, find, replay
 from actors.store.jobs.cancel import Report
 from actors.store.jobs.replay_scope import Replay
+from actors.store.jobs.run_now import run_now
 from actors.store.sql.operation import Operation
 from actors.store.workflows import signals
 from actors.tasks.task import AnyTask
@@ -73,6 +74,13 @@ class Job(Generic[R_co]):
             raise ConfigError("give from_start or only_failed, not both")
         how = Replay.ONLY_FAILED if only_failed else Replay.PLAIN
         return await self._steer(replay.replay, Replay.FROM_START if from_start else how)
+
+    async def run_now(self) -> bool:
+        """End the job's delay, backoff or snooze. False if it is in none.
+
+        Its limits, pauses and dependencies still hold, and a workflow's sleep is not a delay.
+        """
+        return await self._steer(run_now)
 
     async def signal(
         self, name: str, value: Any = None, unique_key: str | None = None, connection: Any = None

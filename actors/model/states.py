@@ -34,7 +34,7 @@ SUSPECT_CRASHES = 2
 CRASH_LIMIT = 5
 
 TRANSITIONS: dict[tuple[State, State], str] = {
-    (State.SCHEDULED, State.PENDING): "due, replaced",
+    (State.SCHEDULED, State.PENDING): "due, run now, replaced",
     (State.SCHEDULED, State.BLOCKED): "replaced",
     (State.SCHEDULED, State.WAITING): "cancel, with children to end",
     (State.SCHEDULED, State.CANCELLED): "cancel, expiry",

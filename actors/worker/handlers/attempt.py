@@ -18,6 +18,7 @@ from actors.model import history
 from actors.model.errors import ActorsError, ConfigError, PayloadError
 from actors.model.records import Progress
 from actors.model.states import Phase
+from actors.model.tags import inherit
 from actors.model.work import Claim, Ending, NewJob, Outcome, Spawn
 from actors.store.store import Store
 from actors.store.wakeups import Wakeup
@@ -225,4 +226,4 @@ class Attempt:
             if each.optional:
                 own = [job._replace(placement=job.placement._replace(optional=1)) for job in own]
             children += own
-        return children
+        return inherit(children, self.claim.headers)

@@ -16,6 +16,7 @@ from actors.model.errors import ActorsError, ConfigError
 from actors.model.records import Progress, moment
 from actors.model.states import Phase
 from actors.model.steps import RESTARTS_HEADER
+from actors.model.tags import tags_in, visible_headers
 from actors.store.workflows.completion import HAS_CHILDREN
 from actors.tasks.call import Call, list_calls
 from actors.worker.handlers.attempt import Attempt, SpawnedCalls
@@ -74,8 +75,12 @@ class BaseContext:
 
     @property
     def headers(self) -> dict[str, str]:
-        stored = loads(self._attempt.claim.headers or "{}")
-        return {name: value for name, value in stored.items() if name != RESTARTS_HEADER}
+        return visible_headers(self._attempt.claim.headers)
+
+    @property
+    def tags(self) -> list[str]:
+        """Those that it inherited come first."""
+        return tags_in(self._attempt.claim.headers)
 
     def idempotency_key(self, name: str) -> str:
         """A UUID for this job and name, the same on every run until a replay from the start."""

@@ -30,6 +30,7 @@ from actors.model.steps import (
     receive_name,
     shown_name,
 )
+from actors.model.tags import inherit
 from actors.model.work import Ending, NewJob, Outcome
 from actors.store.jobs.find import End
 from actors.store.workflows.completion import Completion
@@ -253,6 +254,7 @@ class Run:
 
     def _children(self, calls: list[Call[Any]]) -> list[NewJob]:
         jobs = prepare(calls, self._codec, self._attempt.context.headers) if calls else []
+        jobs = inherit(jobs, self._claim.headers)
         return [job._replace(placement=job.placement._replace(optional=CALLED)) for job in jobs]
 
     async def prepare_completion(self, result: Any, progress: Progress | None) -> Completion:
