@@ -23,6 +23,7 @@ _COMMANDS = {
     "signal": "actors.cli.signal:signal",
     "cancel": "actors.cli.steer:cancel",
     "replay": "actors.cli.steer:replay",
+    "run-now": "actors.cli.steer:run_now",
     "purge": "actors.cli.steer:purge",
     "pause": "actors.cli.steer:pause",
     "resume": "actors.cli.steer:resume",

@@ -19,6 +19,7 @@ _MOST_ERRORS_SHOWN = 20
 # Options that JSON has no type for, and so may hold as text.
 _FROM_TEXT = {
     "delay": duration,
+    "max_delay": duration,
     "timeout": duration,
     "expires_in": duration,
     "run_at": datetime.fromisoformat,
@@ -89,11 +90,15 @@ class CallReader:
                 options[option] = _FROM_TEXT[option](value) if textual else value
             except (click.BadParameter, ValueError) as error:
                 raise ValueError(f"{option}: {error}") from None
-        # The client checks these two as well, but cannot name the line.
+        # The client checks these as well, but cannot name the line.
         if task.needs_key and not options.get("key"):
             raise ValueError(f'task {task.name!r} has limits per key; give --key, or a "key"')
         if options.get("on_duplicate") == "replace" and options.get("unique_key") is None:
             raise ValueError("replacing a duplicate needs a unique key")
+        if options.get("max_delay") is not None and options.get("on_duplicate") != "replace":
+            raise ValueError(
+                "a max delay is for replacing a duplicate; give --on-duplicate replace"
+            )
         call = task.bind_json(arguments, self._converter)
         return call.options(**options) if options else call
 

@@ -50,6 +50,8 @@ def _import_converter(target: str) -> cattrs.Converter:
 @click.option("--key", type=name, help="The value for per-key limits.")
 @click.option("--unique-key", type=name, help="Resolve to the unfinished job that holds this.")
 @click.option("--on-duplicate", type=click.Choice(["keep", "replace"]), help="[default: keep]")
+@click.option("--max-delay", type=duration, help="Replacing puts it off for at most this long.")
+@click.option("--tag", "tags", type=name, multiple=True, help="To find it by. May be repeated.")
 @click.option("--depends-on", type=JOB_ID, multiple=True, metavar="ID", help="Run after this job.")
 @click.option("--fail-fast/--no-fail-fast", default=None, help="Whether a failed child ends all.")
 def enqueue(

@@ -111,6 +111,10 @@ async def show(database: Database, job_id: int, as_json: bool) -> None:
         "arguments": _json(job.arguments),
         "result": _json(job.result) if job.state == actors.State.COMPLETED else None,
         "progress": job.progress and _progress(job.progress),
+        "depends_on": ", ".join(map(str, job.depends_on)) or None,
+        "headers": _json(job.headers) if job.headers else None,
+        "tags": _json(job.tags) if job.tags else None,
+        "timeout": job.timeout and f"{job.timeout:.12g} s",
     }
     print_table((row for row in fields.items() if row[1] is not None), heading=False)
     if job.steps:
@@ -121,7 +125,8 @@ async def show(database: Database, job_id: int, as_json: bool) -> None:
         print_table([("NAME", "COUNT", "OLDEST"), *signals])
     for error in job.errors:
         when = error.at.astimezone().isoformat(" ", "seconds")
-        title = f"Attempt {error.attempt} ({error.phase})" if error.attempt else "Ended"
+        # The runtime's own reasons, such as a cancel, have no traceback and are no attempt's error.
+        title = f"Attempt {error.attempt} ({error.phase})" if error.traceback else "Ended"
         click.secho(f"\n{title}, {when}", bold=True)
         for line in (error.traceback or str(error)).rstrip("\n").split("\n"):
             click.echo(f"  {actors.printable(line)}")

@@ -3,8 +3,9 @@
 import functools
 import re
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager
+from contextlib import AbstractAsyncContextManager, suppress
 from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
 from types import ModuleType
 from typing import Any, Protocol
 
@@ -94,6 +95,21 @@ def positive_duration(text: str) -> float:
     return seconds
 
 
+def time_or_age(text: str) -> datetime:
+    """A time with no zone is local, as are those that the commands print."""
+    try:
+        return datetime.fromisoformat(text).astimezone()
+    except (ValueError, OverflowError):
+        pass
+    # A bare number could be meant as a year, or as an hour.
+    if text.endswith(("s", "m", "h", "d")):
+        with suppress(click.BadParameter, OverflowError):
+            return datetime.now(UTC) - timedelta(seconds=duration(text))
+    raise click.BadParameter(
+        f"{text!r} is neither an age, such as 30m, 2h or 7d, nor a time, such as 2030-01-31T09:00"
+    )
+
+
 def name(text: str) -> str:
     # An unset shell variable must not turn a filter into no filter.
     if not text:
@@ -157,6 +173,13 @@ lane_filters = stack(
 )
 
 
+def _one(ctx: click.Context, option: click.Parameter, values: tuple[str, ...]) -> str | None:
+    # `enqueue` takes several. Here all but the last would be dropped, which widens a purge.
+    if len(values) > 1:
+        raise click.BadParameter("give it once")
+    return values[0] if values else None
+
+
 def job_filters(*states: str) -> Callable[[Command], Command]:
     return stack(
         click.option(
@@ -166,4 +189,23 @@ def job_filters(*states: str) -> Callable[[Command], Command]:
         ),
         lane_filters,
         click.option("--parent", type=JOB_ID, metavar="ID", help="Only children of this job."),
+        click.option(
+            "--tag", type=name, callback=_one, multiple=True, help="Only jobs with this tag."
+        ),
+        click.option("--unique-key", type=name, help="Only jobs with this unique key."),
+        click.option(
+            "--error",
+            type=name,
+            metavar="TEXT",
+            help="Only jobs that had an error with this in its type or message.",
+        ),
+        click.option(
+            "--since",
+            type=time_or_age,
+            metavar="WHEN",
+            help="Only jobs enqueued since then: an age such as 2h, or an ISO 8601 time.",
+        ),
+        click.option(
+            "--until", type=time_or_age, metavar="WHEN", help="Only jobs enqueued before then."
+        ),
     )

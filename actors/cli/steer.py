@@ -1,4 +1,4 @@
-"""The commands that change what is stored: cancel, replay, purge, pause, resume and migrate."""
+"""The commands that change what is stored: cancel, replay, purge, pause, migrate and the like."""
 
 import functools
 from collections.abc import Awaitable, Callable
@@ -20,7 +20,7 @@ from actors.support.cancel_report import watch_cancelled
 class _Action:
     done: str
     one: Callable[[Job[Any]], Awaitable[bool]]
-    many: Callable[..., Awaitable[int]]
+    many: Callable[..., Awaitable[int]] | None  # None if it takes only ids.
     rule: str
 
 
@@ -89,6 +89,19 @@ async def purge(database: Database, **selection: Any) -> None:
     await _act(database, _Action("Purged", Job.purge, Client.purge, rule), **selection)
 
 
+@click.command("run-now")
+@click.argument("ids", metavar="ID...", nargs=-1, required=True, type=JOB_ID)
+@with_database
+@in_trio
+async def run_now(database: Database, ids: tuple[int, ...]) -> None:
+    """End the delay or backoff of jobs.
+
+    Limits, pauses and dependencies still hold, and so does a workflow's sleep.
+    """
+    rule = "it is in no delay or backoff"
+    await _act(database, _Action("Ended the delay of", Job.run_now, None, rule), ids, False)
+
+
 async def _act(
     database: Database, action: _Action, ids: tuple[int, ...], everything: bool, **filters: Any
 ) -> None:
@@ -120,7 +133,7 @@ async def _act_on_all(
                 codes.append(await _act_on_one(client.job(job_id), action))
                 count += codes[-1] == Exit.OK
                 update(count)
-        else:
+        elif action.many:
             count = await action.many(client, on_progress=update, **filters)
     if not count:
         await note_unknown_names(client, filters)

@@ -71,10 +71,8 @@ _SPELLINGS = {
 _ENDS = (EventKind.COMPLETED, EventKind.DEAD, EventKind.CANCELLED)
 # What `JobInfo` leaves out. Its `run_at` moves with each retry, and `scheduled_for` does not.
 _OPTIONS = """
-    SELECT timeout, fail_fast, created_at, coalesce(scheduled_for, created_at), expires_at, headers
+    SELECT timeout, fail_fast, created_at, coalesce(scheduled_for, created_at), expires_at
     FROM actors_jobs WHERE id = :id"""
-# The other edges are those by which a job waits for the last holder of its unique key.
-_DEPENDENCIES = "SELECT needs FROM actors_edges WHERE job_id = :id AND strict = 1"
 _AWAITED_RECEIVES = """
     SELECT name FROM actors_steps WHERE state = 'awaited' AND kind = 'receive'
         AND (SELECT finished_at IS NULL FROM actors_jobs WHERE id = :id)"""
@@ -234,8 +232,8 @@ async def assert_enqueued(client: Client, call: Call[Any]) -> JobInfo:
     """The newest job that matches the call and is not cancelled.
 
     The task, arguments, queue, priority, keys, `timeout` and `fail_fast` are always compared;
-    `delay`, `run_at`, `expires_in`, `headers` and `depends_on` if the call has them. Raises
-    `AssertionError`, which shows how the task's jobs differ, if there is no match.
+    `delay`, `run_at`, `expires_in`, `headers`, `tags` and `depends_on` if the call has them.
+    Raises `AssertionError`, which shows how the task's jobs differ, if there is no match.
     """
     if not isinstance(call, Call):
         raise not_a_call("the second argument", call)
@@ -262,12 +260,17 @@ async def _differences(client: Client, job: JobInfo, call: Call[Any]) -> list[st
         "cancelled": False,
     }
     times = {"delay": place.delay, "run_at": moment(place.run_at), "expires_in": place.expires_in}
+    if place.max_delay is not None:  # It may have brought the start forward.
+        times |= {"delay": None, "run_at": None}
     wanted |= {name: value for name, value in times.items() if value is not None}
     found = {x: getattr(job, x) for x in ("task", "queue", "priority", "key", "unique_key")}
     found |= {"arguments": defaults | job.arguments, "cancelled": job.state is State.CANCELLED}
+    found |= {"headers": job.headers, "tags": job.tags, "depends_on": set(job.depends_on)}
     found |= await client._store.read(_stored_options, job.id, place)
     if place.headers:  # The client may have added others.
         wanted["headers"] = found["headers"] | json.loads(place.headers)
+    if place.tags:  # It may have inherited others.
+        wanted["tags"] = list(dict.fromkeys([*job.tags, *json.loads(place.tags)]))
     if call._depends_on:
         wanted["depends_on"] = await _resolve(client, call._depends_on, found["depends_on"])
     return [f"{x} is {found[x]!r}, not {wanted[x]!r}" for x in wanted if found[x] != wanted[x]]
@@ -299,8 +302,7 @@ def _defaults(task: AnyTask, codec: Codec) -> dict[str, Any]:
 
 
 def _stored_options(tx: Transaction, job_id: int, asked: Placement) -> Operation[dict[str, Any]]:
-    [(timeout, fail_fast, created, start, expiry, headers)] = yield _OPTIONS, {"id": job_id}
-    dependencies = yield _DEPENDENCIES, {"id": job_id}
+    [(timeout, fail_fast, created, start, expiry)] = yield _OPTIONS, {"id": job_id}
     # A replacement restarts these spans, at a moment that is not stored.
     latest = tx.now if asked.replace else created
 
@@ -315,6 +317,4 @@ def _stored_options(tx: Transaction, job_id: int, asked: Placement) -> Operation
         "delay": span(start, asked.delay),
         "run_at": moment(start),
         "expires_in": expiry and span(expiry, asked.expires_in),
-        "headers": json.loads(headers or "{}"),
-        "depends_on": {each for (each,) in dependencies},
     }

@@ -14,7 +14,7 @@ from tests.support.connections import sql
 from tests.support.processes import Processes, Record, exit_code
 from tests.support.waiting import result
 
-JOBS = "SELECT * FROM actors_jobs ORDER BY id"
+JOBS = "SELECT id, state, task, arguments, result, errors, run_at FROM actors_jobs ORDER BY id"
 VERSIONS = "SELECT version FROM actors_migrations"
 KILL_POINTS = range(1, len(migrate.MIGRATIONS[2].STATEMENTS) + 1)  # Statements done by then.
 
