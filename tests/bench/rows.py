@@ -215,6 +215,18 @@ def calling_styles(database):
     ]
 
 
+def finding(database):
+    def among(stored, by):
+        haystack = case("", "finding.haystack", database, stored=stored)
+        return case(f"{stored:,} jobs", "finding.find", database, haystack, by=by)
+
+    for by in ("key", "tag", "task"):
+        large, small = among(1_000_000, by), among(10_000, by)
+        yield Row(
+            f"{database} find by {by}, 1,000,000", large, [small], 3, unit=" ms", sense="at most"
+        )
+
+
 def fleets():
     def fleet(workers):
         return case("1 process", "fleet.drain", "postgres", jobs=JOBS, workers=workers, slots=1000)
@@ -334,6 +346,8 @@ ROWS = [
     *calling_styles("postgres"),
     *workflows("sqlite"),
     *workflows("postgres"),
+    *finding("sqlite"),
+    *finding("postgres"),
     *fleets(),
     *map(long_run, SLOTS),
     *wide(),

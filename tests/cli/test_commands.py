@@ -341,3 +341,22 @@ def test_enqueue_reads_own_types_with_a_converter(run, tmp_path):
         refusal = run("enqueue", "shop:pay", "--converter", wrong, code=2)
         assert "not a cattrs.Converter" in refusal.stderr
     assert [job["arguments"] for job in listed(run)] == [{"amount": "5c"}]
+
+
+def test_tags_filters_and_run_now(run, filled):
+    def ids(*filters):
+        return [job["id"] for job in listed(run, *filters)]
+
+    debounce = "--unique-key", "u", "--on-duplicate", "replace", "--delay", "2h"
+    options = "--tag", "a", "--tag", "\x1b[2J", "--timeout", "1m", "--depends-on", 1
+    run("enqueue", "shop:add", '{"a": 1}', *options, *debounce, "--max-delay", "1h")
+    shown = " ".join(run("show", 5).stdout.split())
+    assert r'depends_on 1 tags ["a", "\u001b[2J"] timeout 60 s' in shown
+    assert ids("--tag", "a") == ids("--unique-key", "u") == [5]
+    assert ids("--error", "[/x]", "--since", "2h", "--until", "2999-01-01") == [2]
+    assert ids("--until", "2h") == []
+    for bad in (["--error", ""], ["--since", "2024"], ["--tag", "a", "--tag", "b"]):
+        assert bad[0] in run("purge", *bad, code=2).stderr
+    assert "job 1 is completed" in run("run-now", 5, 1, code=1).stderr
+    assert states(run)[5] == "pending"
+    assert "Cancelled 1 job" in run("cancel", "--tag", "a").stdout

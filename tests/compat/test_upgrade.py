@@ -4,15 +4,17 @@ import os
 import signal
 from urllib.parse import urlsplit
 
+import psycopg
 import pytest
+import trio
 
 import actors
-from actors.store.schema import migrate
+from actors.store.schema import job_indexes, migrate
 from tests.compat.test_formats import load
 from tests.compat.test_tables import describe
 from tests.support.connections import sql
 from tests.support.processes import Processes, Record, exit_code
-from tests.support.waiting import result
+from tests.support.waiting import result, until
 
 JOBS = "SELECT id, state, task, arguments, result, errors, run_at FROM actors_jobs ORDER BY id"
 VERSIONS = "SELECT version FROM actors_migrations"
@@ -123,3 +125,39 @@ async def test_new_tables_go_beside_the_old_whatever_the_search_path(postgres_ur
     assert await works(f"{postgres_url}?options={path}")
     homes = "SELECT DISTINCT schemaname FROM pg_tables WHERE tablename LIKE 'actors%'"
     assert sql(postgres_url, homes) == [("Our jobs",)]
+
+
+async def test_a_large_table_gets_its_indexes_beside_a_writer(postgres_url, monkeypatch, caplog):
+    load(postgres_url, 1)
+    monkeypatch.setattr(job_indexes, "_MOST_BYTES_AT_ONCE", 0)
+    invalid = "SELECT 1 FROM pg_index WHERE NOT indisvalid"
+    # A build waits for older snapshots, so this one holds it in the middle.
+    with psycopg.connect(postgres_url) as old:
+        old.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ; SELECT 1")
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(works, postgres_url)
+            await until(lambda: sql(postgres_url, invalid))
+            assert await works(postgres_url)
+            builder = "SELECT pg_terminate_backend(pid) FROM pg_stat_progress_create_index"
+            sql(postgres_url, f"{builder} WHERE datname = current_database()")
+    assert "some indexes are not built yet" in caplog.text
+
+    assert await works(postgres_url)
+    assert not sql(postgres_url, invalid)
+    built = {name for (name,) in sql(postgres_url, "SELECT indexname FROM pg_indexes")}
+    assert {"actors_by_task", *job_indexes.STATEMENTS} <= built
+
+
+async def test_an_upgrade_gives_way_to_an_open_transaction(postgres_url):
+    load(postgres_url, 1)
+    resting = """SELECT 1 FROM pg_stat_activity
+        WHERE wait_event = 'PgSleep' AND datname = current_database()"""
+    with psycopg.connect(postgres_url) as worker:
+        worker.execute("SELECT 1 FROM actors_jobs FOR UPDATE")
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(works, postgres_url)
+            await until(lambda: sql(postgres_url, resting))
+            assert sql(postgres_url, JOBS)
+            worker.execute("UPDATE actors_jobs SET progress = NULL")
+            worker.commit()
+    assert sql(postgres_url, VERSIONS) == [(2,)]

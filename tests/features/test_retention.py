@@ -202,3 +202,32 @@ async def test_a_stall_does_not_put_pruning_off(autojump_clock, virtual, stage, 
         await trio.sleep(601)
         await result(await virtual.enqueue(work.bind("a")))
         await pruned_to(virtual)
+
+
+async def test_dead_max_age_deletes_dead_jobs_and_their_trees(client, stage, monkeypatch):
+    monkeypatch.setattr(prune, "_WINDOW", 2)
+    work = stage.task(retry=ONCE)
+    stage.fail("dead", "needed")
+    stage.spawn("failed", work.bind("child"), work.bind("dead"))
+    stage.spawn("lenient", work.bind("dead"), optional=True)
+    stage.spawn("open", work.bind("needed"), work.bind("later").options(delay=3600), optional=True)
+    await client.enqueue_many(map(work.bind, ["open", "failed", "lenient", "dead", "dead", "done"]))
+    async with stage.worker(client, retention=Retention(min_age=0, dead_max_age=0)):
+        await stage.starts("needed", *["dead"] * 4)
+        await pruned_to(client, "open", "needed", "later", "done")
+
+
+async def test_dead_max_age_counts_from_the_end_and_spares_a_fresh_result(
+    autojump_clock, virtual, stage
+):
+    work = stage.task(retry=ONCE)
+    stage.fail("dead", "dead child")
+    stage.spawn("lenient", work.bind("dead child"), optional=True)
+    await virtual.enqueue_many([work.bind("dead").options(delay=100), work.bind("lenient")])
+    async with stage.worker(virtual, retention=Retention(min_age=1000, dead_max_age=100)):
+        await trio.sleep_until(190)
+        assert await labels(virtual) == ["dead", "dead child", "lenient"]
+        await trio.sleep_until(220)
+        assert await labels(virtual) == ["dead child", "lenient"]
+        await trio.sleep_until(1020)
+        assert await labels(virtual) == []
