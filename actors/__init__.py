@@ -19,6 +19,7 @@ from actors.model.errors import (
 )
 from actors.model.limit import Limit
 from actors.model.limiter import HoldReason
+from actors.model.logs import LogLine
 from actors.model.policy import Breaker, QueuePolicy, Retention, Retry, TaskPolicy
 from actors.model.pressure import PressureSource
 from actors.model.rates import Rate
@@ -31,6 +32,7 @@ from actors.model.records import (
     SignalInfo,
     StepInfo,
 )
+from actors.model.schedules import ScheduleInfo
 from actors.model.snapshot import (
     ActiveJob,
     ActorInfo,
@@ -51,6 +53,7 @@ from actors.tasks.signals import GiveUp, RetryAfter, Snooze
 from actors.tasks.task import Task, task
 from actors.worker.handlers.children import Child, Children
 from actors.worker.handlers.context import JobContext, current_job
+from actors.worker.handlers.logs import JobLogFilter
 from actors.worker.settings import Middleware, WorkerOptions
 from actors.worker.worker import Worker, open_worker, serve_worker
 from actors.worker.workflows.suspension import Suspended
@@ -80,10 +83,12 @@ __all__ = [
     "JobContext",
     "JobFailed",
     "JobInfo",
+    "JobLogFilter",
     "JobLost",
     "JobNotFound",
     "LaneCounts",
     "Limit",
+    "LogLine",
     "Middleware",
     "PayloadError",
     "Percentiles",
@@ -96,6 +101,7 @@ __all__ = [
     "Retry",
     "RetryAfter",
     "Schedule",
+    "ScheduleInfo",
     "SignalInfo",
     "Snapshot",
     "Snooze",

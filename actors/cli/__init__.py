@@ -20,6 +20,7 @@ _COMMANDS = {
     "stats": "actors.cli.look:stats",
     "jobs": "actors.cli.look:jobs",
     "show": "actors.cli.look:show",
+    "logs": "actors.cli.job_logs:logs",
     "signal": "actors.cli.signal:signal",
     "cancel": "actors.cli.steer:cancel",
     "replay": "actors.cli.steer:replay",
@@ -27,6 +28,7 @@ _COMMANDS = {
     "purge": "actors.cli.steer:purge",
     "pause": "actors.cli.steer:pause",
     "resume": "actors.cli.steer:resume",
+    "schedules": "actors.cli.schedules:schedules",
     "load": "actors.cli.load:load",
 }
 

@@ -26,7 +26,7 @@ def instant(text: str) -> datetime:
     return when
 
 
-def _import_converter(target: str) -> cattrs.Converter:
+def import_converter(target: str) -> cattrs.Converter:
     module, attribute = import_target(target)
     converter = getattr(module, attribute, None)
     if not isinstance(converter, cattrs.Converter):
@@ -81,7 +81,7 @@ def enqueue(
         raise click.UsageError('One --unique-key would merge all lines; give each a "unique_key".')
     if not file and not target.partition(":")[2]:
         raise click.UsageError("Name the task, as MODULE:TASK, or give --file.")
-    converter = database.converter if converter_name is None else _import_converter(converter_name)
+    converter = database.converter if converter_name is None else import_converter(converter_name)
     reader = CallReader(*import_target(target), options, converter)
     source = None
     if file:

@@ -7,6 +7,7 @@ once it has one.
 
 import logging
 
+import actors
 from actors.cli.exits import safe
 
 LEVELS = ("debug", "info", "warning", "error")
@@ -15,6 +16,13 @@ log = logging.getLogger("actors")
 
 
 class _Formatter(logging.Formatter):
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        job_id, task = vars(record).get("job_id"), vars(record).get("task")
+        # The worker's own records name their jobs already.
+        job = f"job {job_id} ({task}): " if job_id and task and record.name != log.name else ""
+        at = self.formatTime(record)
+        return f"{at} {record.levelname:7} [{record.process}] {job}{record.message}"
+
     def format(self, record: logging.LogRecord) -> str:
         # Later lines are indented, so that a job's error text cannot pass for a record.
         return "\n    ".join(map(safe, super().format(record).split("\n")))
@@ -26,10 +34,9 @@ class WorkerLog:
     def __init__(self, level: str | None) -> None:
         self._level = level.upper() if level else None
         self._handler = logging.StreamHandler()
-        self._handler.setFormatter(
-            _Formatter("%(asctime)s %(levelname)-7s [%(process)d] %(message)s")
-        )
+        self._handler.setFormatter(_Formatter())
         self._handler.addFilter(self._has_no_other_handler)
+        self._handler.addFilter(actors.JobLogFilter(missing=None))
 
     def start(self) -> None:
         """Call this once the application's module is imported."""

@@ -93,6 +93,7 @@ class Job(Generic[R_co]):
         yield from iter(lambda: _next(watch), None)
 
     info = _blocking(async_job.Job.info)
+    logs = _blocking(async_job.Job.logs)
     cancel = _blocking(async_job.Job.cancel)
     replay = _blocking(async_job.Job.replay)
     run_now = _blocking(async_job.Job.run_now)
@@ -174,12 +175,21 @@ class Client:
         finally:
             finish(block.__aexit__(None, None, None))
 
+    def run_schedule(self, name: str) -> Job[Any]:
+        """Enqueue its call now, even if it is paused. Its ticks stay as they are."""
+        return Job(finish(self._async.run_schedule(name)))
+
     find = _blocking(Methods.find)
     cancel_all = _blocking(Methods.cancel_all)
     replay_all = _blocking(Methods.replay_all)
     purge = _blocking(Methods.purge)
     pause = _blocking(Methods.pause)
     resume = _blocking(Methods.resume)
+    schedules = _blocking(Methods.schedules)
+    set_schedule = _blocking(Methods.set_schedule)
+    pause_schedule = _blocking(Methods.pause_schedule)
+    resume_schedule = _blocking(Methods.resume_schedule)
+    delete_schedule = _blocking(Methods.delete_schedule)
     wait_idle = _blocking(Methods.wait_idle)
     snapshot = _blocking(Methods.snapshot)
 

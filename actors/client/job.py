@@ -10,9 +10,10 @@ from actors.client.results import not_found, result_of
 from actors.client.watches import Watch
 from actors.model import validation
 from actors.model.errors import ActorsError, ConfigError
+from actors.model.logs import LogLine
 from actors.model.records import JobInfo
 from actors.model.validation import Duration
-from actors.store.jobs import cancel, find, replay
+from actors.store.jobs import cancel, find, logs, replay
 from actors.store.jobs.cancel import Report
 from actors.store.jobs.replay_scope import Replay
 from actors.store.jobs.run_now import run_now
@@ -59,6 +60,13 @@ class Job(Generic[R_co]):
         for info in await self._client._link.read(find.describe, [self.id]):
             return info
         raise not_found(self.id)
+
+    async def logs(self, after: int = 0) -> list[LogLine]:
+        """The latest 1,000 lines of its logger, oldest first, or those past the number `after`."""
+        after = validation.integer("after", after, most=validation.MAX_ID)
+        if (lines := await self._client._link.read(logs.read, self.id, after)) is None:
+            raise not_found(self.id)
+        return lines
 
     async def cancel(self) -> bool:
         """Cancel the job and its descendants. False if its end was already decided."""

@@ -27,12 +27,14 @@ from actors.client.link import Link
 from actors.client.options import Options
 from actors.model import validation
 from actors.model.records import JobInfo
+from actors.model.schedules import ScheduleInfo
 from actors.model.snapshot import Snapshot
 from actors.model.work import DuplicateId
-from actors.store import limits
+from actors.store import limits, schedules
 from actors.store.jobs import find, snapshot
 from actors.store.jobs.enqueue import enqueue
-from actors.tasks.call import Call, list_calls, prepare
+from actors.tasks.call import Call, list_calls, prepare, with_headers
+from actors.tasks.schedule import Schedule
 from actors.tasks.task import AnyTask, Task
 
 R = TypeVar("R")
@@ -147,6 +149,34 @@ class Methods:
         """
         scope = scope_of(read_filter({"queue": queue, "task": task, "key": key}))
         return await self._link.write(limits.set_paused, scope, False)
+
+    async def schedules(self) -> list[ScheduleInfo]:
+        """The stored schedules and those in workers' code, by name."""
+        return await self._link.read(schedules.find_all)
+
+    async def set_schedule(self, schedule: Schedule) -> None:
+        """Store a schedule for any worker to tick. It beats one of its name in workers' code."""
+        validation.instance_of(Schedule)("schedule", schedule)
+        await self._link.write(schedules.store, schedule.name, schedule._define(self._codec))
+
+    async def pause_schedule(self, name: str) -> bool:
+        """Stop its ticks until `resume_schedule`, across deploys. False if it was paused."""
+        return await self._link.write(schedules.set_paused, validation.name("name", name), True)
+
+    async def resume_schedule(self, name: str) -> bool:
+        """Go on from its next tick, and skip those it missed. False if it was not paused."""
+        return await self._link.write(schedules.set_paused, validation.name("name", name), False)
+
+    async def run_schedule(self, name: str) -> Job[Any]:
+        """Enqueue its call now, even if it is paused. Its ticks stay as they are."""
+        job = await self._link.read(schedules.find_job, validation.name("name", name))
+        jobs = with_headers([job], self._headers() if self._headers else {})
+        [n] = await self._link.write(enqueue, jobs, self._max_pending)
+        return Job(self, int(n), None, type(n) is DuplicateId)
+
+    async def delete_schedule(self, name: str) -> None:
+        """Delete a stored schedule, or forget one that no live worker has in its code."""
+        await self._link.write(schedules.delete, validation.name("name", name))
 
     async def wait_idle(self) -> None:
         """Wait until no job is unfinished."""

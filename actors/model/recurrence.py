@@ -95,3 +95,19 @@ class Cron:
             later = self.first_after(middle)
             latest, limit = (later, limit) if later <= now else (following, middle)
         return latest, following
+
+
+def read_when(text: str) -> tuple[str | timedelta, str | None]:
+    """The `when` and `tz` of a schedule, from the `str` of its ticks."""
+    if text.startswith("every "):
+        return timedelta(seconds=float(text.split()[1])), None
+    expression, _, zone = text.rpartition(" in ")
+    return expression, zone
+
+
+def read_ticks(text: str) -> Cron | Interval:
+    """The reverse of `str`."""
+    when, zone = read_when(text)
+    if isinstance(when, str):
+        return Cron(when, ZoneInfo(str(zone)))
+    return Interval(float(text.split()[1]))  # A timedelta would round it.

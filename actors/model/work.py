@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from actors.model.history import Failure
 from actors.model.limiter import Scope
+from actors.model.logs import NewLines
 from actors.model.records import Progress
 from actors.model.steps import StepKey
 
@@ -138,12 +139,14 @@ class Outcome(NamedTuple):
     steps: tuple[StepKey, ...] = ()  # The waits of a suspension, or the calls behind a failure.
     may_be_locked: bool = False  # The handler has used `complete_on`.
     costs: Mapping[str, int] | None = None  # As the handler has reported them.
+    logs: NewLines | None = None
 
     def size(self) -> int:
         """The bytes of payload that storing it sends."""
+        size = len(self.result or "") + (self.logs.size() if self.logs else 0)
         if self.spawn is None:
-            return len(self.result or "")
-        return len(self.result or "") + sum(len(child.arguments) for child in self.spawn.children)
+            return size
+        return size + sum(len(child.arguments) for child in self.spawn.children)
 
     @property
     def needs_locks(self) -> bool:

@@ -1,5 +1,6 @@
 """How the users of a store wait. Tests replace this with `VirtualClock`."""
 
+import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 
@@ -15,6 +16,10 @@ class Clock:
     def now(self) -> float:
         """The time for `move_on_at`. Any thread may ask."""
         return self._trio_time()
+
+    def date(self) -> float:
+        """Seconds since 1970, as this machine has them. Any thread may ask."""
+        return time.time()
 
     def move_on_at(self, deadline: float) -> AbstractContextManager[object]:
         """Bounds a wait for something that is stored to fall due, such as a retry."""

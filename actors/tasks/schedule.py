@@ -7,8 +7,10 @@ from zoneinfo import ZoneInfo, ZoneInfoNotFoundError, available_timezones
 from actors.model import validation
 from actors.model.errors import ConfigError
 from actors.model.recurrence import Cron, Interval
+from actors.model.schedules import Definition
 from actors.model.validation import Duration, blame, positive_seconds
-from actors.tasks.call import Call
+from actors.tasks.call import Call, prepare
+from actors.tasks.codec import Codec
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,10 @@ class Schedule:
         except ConfigError as error:
             blame(f"schedule {validation.brief(self.name)}", error)
         object.__setattr__(self, "ticks", ticks)
+
+    def _define(self, codec: Codec) -> Definition:
+        """As the store takes it."""
+        return Definition(self.ticks, prepare([self.call], codec)[0])
 
     def _zone(self) -> ZoneInfo:
         try:

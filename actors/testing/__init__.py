@@ -90,7 +90,7 @@ async def open_test_client(
     """A client on an empty store whose time starts at `now` and follows trio's clock."""
     options = check_options(converter, max_pending, headers)
     start = time.time() if now is None else validation.instant("now", now)
-    with contextlib.closing(MemoryDriver(start, VirtualClock())) as driver:
+    with contextlib.closing(MemoryDriver(start, VirtualClock(start))) as driver:
         async with (
             open_store(driver) as store,
             run_client(Client(store, *options)) as client,

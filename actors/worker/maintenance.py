@@ -1,7 +1,7 @@
 """Small loops that every worker runs. Each is safe beside its twins, so there is no leader."""
 
 import logging
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -9,20 +9,22 @@ import trio
 from trio.lowlevel import enable_ki_protection
 
 from actors.model.errors import Contended
+from actors.model.logs import NewLines
 from actors.model.outages import OutageTracker
+from actors.model.schedules import Definition
 from actors.model.validation import printable
-from actors.model.work import NewJob
 from actors.store import limits, workers
 from actors.store.drivers.postgres import receipts
-from actors.store.jobs import progress, prune, timers
+from actors.store.jobs import logs, progress, prune, timers
 from actors.store.retry import Patience
 from actors.store.sql.operation import Operation
 from actors.store.wakeups import Topic
-from actors.tasks.schedule import Schedule
 from actors.worker.handlers.attempt import WorkerContext
+from actors.worker.handlers.logs import LogBuffer
 from actors.worker.lease import Lease
 from actors.worker.messages import Cancelled
 from actors.worker.settings import Settings
+from actors.worker.ticker import Ticker
 
 T = TypeVar("T")
 
@@ -32,6 +34,8 @@ _POLL_SECONDS = 1.0
 _PACE_SECONDS = 0.05
 _CANCEL_SECONDS = 0.005
 _PROGRESS_SECONDS = 0.2
+_LOGS_SECONDS = 0.2
+_LOGS_BYTES = 4 * 2**20  # In one transaction.
 _TIDY_SECONDS = 5.0
 _PRUNE_SECONDS = 60.0
 _LONGEST_REST = 3600.0
@@ -58,11 +62,12 @@ class Maintenance:
         # Chores take turns on one connection. Rescues wait for none of them.
         self._turn = trio.Lock()
 
-    def start(self, nursery: trio.Nursery, schedules: Sequence[tuple[Schedule, NewJob]]) -> None:
+    def start(self, nursery: trio.Nursery, schedules: Mapping[str, Definition]) -> None:
         nursery.start_soon(self._rescue_jobs)
         nursery.start_soon(self._find_cancels)
         nursery.start_soon(self._fire_timers)
         nursery.start_soon(self._store_progress)
+        nursery.start_soon(self._store_logs)
         retention = self._settings.retention
         min_age, dead_max_age = retention.min_age_seconds, retention.dead_max_age_seconds
         nursery.start_soon(self._prune, min_age, prune.find_prunable, retention.keep, min_age)
@@ -72,8 +77,7 @@ class Maintenance:
             )
         nursery.start_soon(self._tidy)
         nursery.start_soon(self._warn_of_unserved_jobs)
-        for schedule, job in schedules:
-            nursery.start_soon(self._tick, schedule, job)
+        nursery.start_soon(Ticker(self._store, self._call, self._patience, schedules).run)
 
     async def _call(self, operation: Callable[..., Operation[T]], *args: Any, write: bool) -> T:
         async with self._turn:
@@ -146,13 +150,6 @@ class Maintenance:
                     await wakeup.wait()
 
     @enable_ki_protection
-    async def _tick(self, schedule: Schedule, job: NewJob) -> None:
-        while True:
-            wait = await self._write(timers.tick, schedule.name, schedule.ticks, job)
-            # The store's clock may be set, or another worker may change the schedule.
-            await trio.sleep(min(max(wait, 1e-6), self._clock.poll_interval(30.0)))
-
-    @enable_ki_protection
     async def _store_progress(self) -> None:
         while True:
             await self._context.progress_reported.wait()
@@ -170,6 +167,36 @@ class Maintenance:
             for attempt in attempts:
                 if attempt.claim.id not in stored and not attempt.has_returned:
                     self._context.note_progress(attempt)
+
+    @enable_ki_protection
+    async def _store_logs(self) -> None:
+        took = 0.0
+        while True:
+            await self._context.lines_logged.wait()
+            # A job that ends meanwhile sends its lines with its outcome. And jobs that flood their
+            # logs get about a fifth of the store's time, unless there was an outage.
+            await trio.sleep(min(max(_LOGS_SECONDS, 4 * took), _TIDY_SECONDS))
+            started = trio.current_time()
+            await self._store_new_lines()
+            took = trio.current_time() - started
+
+    async def _store_new_lines(self) -> None:
+        waiting = self._context.with_new_lines.copy()
+        while waiting:
+            batch: dict[LogBuffer, NewLines] = {}
+            size = 0
+            while waiting and size < _LOGS_BYTES:
+                self._context.with_new_lines.discard(buffer := waiting.pop())
+                if lines := buffer.unstored():
+                    batch[buffer] = lines
+                    size += lines.size()
+            if batch:
+                stored = await self._write(logs.store_unless_locked, list(batch.values()))
+                for buffer, lines in batch.items():
+                    if stored.tokens.get(lines.job_id) == lines.token:
+                        buffer.forget(lines)
+                    elif lines.job_id in stored.locked:
+                        self._context.note_lines(buffer)
 
     @enable_ki_protection
     async def _prune(

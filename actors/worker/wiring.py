@@ -31,16 +31,14 @@ from actors.client import Client
 from actors.model.errors import StoreError, StoreLost
 from actors.model.limiter import Scope
 from actors.model.policy import SharedPolicy
-from actors.model.recurrence import Cron, Interval
+from actors.model.schedules import Definition
 from actors.model.validation import MAX_SECONDS
 from actors.model.work import Outcome
-from actors.store import workers
-from actors.store.jobs import timers
+from actors.store import schedules, workers
 from actors.store.retry import Patience
 from actors.store.sql.operation import Operation
 from actors.store.transaction import Transaction
 from actors.store.wakeups import Topic
-from actors.tasks.call import prepare
 from actors.tasks.task import AnyTask
 from actors.worker import messages
 from actors.worker.dispatcher import Dispatcher
@@ -67,8 +65,7 @@ class Runtime:
         self.drained = trio.Event()
         self._store = client._store
         self._tasks = tasks
-        self._schedules = [(x, prepare([x.call], client._codec)[0]) for x in settings.schedules]
-        self._ticks = {each.name: each.ticks for each in settings.schedules}
+        self._schedules = {x.name: x._define(client._codec) for x in settings.schedules}
         # Some senders cannot wait. Each has a notice or two under way at most, which bounds this.
         self._send_notice, self._notices = trio.open_memory_channel[Notice](math.inf)
         self._context = WorkerContext(
@@ -101,7 +98,7 @@ class Runtime:
         policies = {Scope(task=task.name): task.policy.shared() for task in self._tasks.values()}
         policies.update(self.settings.queue_policies or {})
         identity = self._lease_seconds(), self._profile()
-        self.lease.begin(await self._store.write(_register, *identity, policies, self._ticks))
+        self.lease.begin(await self._store.write(_register, *identity, policies, self._schedules))
 
     @enable_ki_protection
     async def run(self) -> None:
@@ -238,7 +235,7 @@ class Runtime:
             "concurrency": self.settings.concurrency,
             "tasks": sorted(self._tasks),
             "queues": None if queues is None else sorted(queues),
-            "schedules": {name: str(ticks) for name, ticks in self._ticks.items()},
+            "schedules": {name: str(each.ticks) for name, each in self._schedules.items()},
         }
 
     def _report(self) -> dict[str, Any]:
@@ -261,10 +258,10 @@ def _register(
     lease: float,
     profile: Mapping[str, Any],
     policies: Mapping[Scope, SharedPolicy],
-    schedules: Mapping[str, Cron | Interval],
+    in_code: Mapping[str, Definition],
 ) -> Operation[int]:
     worker_id = yield from workers.register(tx, lease, profile, policies)
-    yield from timers.add_schedules(tx, schedules)
+    yield from schedules.declare(tx, in_code)
     return worker_id
 
 

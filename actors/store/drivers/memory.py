@@ -23,15 +23,19 @@ _REAL_SECONDS_BEFORE_JUMP = 1.0
 class VirtualClock(Clock):
     """For a database that no other process can reach, so that nothing has to poll."""
 
-    def __init__(self) -> None:
+    def __init__(self, date: float) -> None:
         super().__init__()
         self._skipped = 0.0
+        self._offset = date - self.now()
         self._waits: set[trio.CancelScope] = set()
         self._busy_threads = 0
         self._usual_threshold = math.inf
 
     def now(self) -> float:
         return super().now() + self._skipped
+
+    def date(self) -> float:
+        return self._offset + self.now()
 
     @contextlib.contextmanager
     def move_on_at(self, deadline: float) -> Iterator[None]:

@@ -47,7 +47,7 @@ _UNFINISHED = "SELECT id FROM actors_jobs WHERE id IN :ids AND finished_at IS NU
 _DELETE = "DELETE FROM actors_jobs WHERE id IN :ids RETURNING queue, task, state"
 _DELETE_BELONGINGS = [
     f"DELETE FROM {table} WHERE job_id IN :ids"
-    for table in ("actors_edges", "actors_steps", "actors_signals", "actors_tags")
+    for table in ("actors_edges", "actors_steps", "actors_signals", "actors_logs", "actors_tags")
 ]
 _KEEP_LAST_ID = "UPDATE actors_meta SET last_id = :id WHERE last_id < :id"
 _GATHER_COUNTS = f"""

@@ -1,15 +1,10 @@
-"""What time alone brings about: jobs fall due or expire, and schedules tick."""
+"""What time alone brings about: jobs fall due or expire."""
 
 import math
-from collections.abc import Mapping
 
-from actors.model.recurrence import Cron, Interval
 from actors.model.states import FINISHED
-from actors.model.validation import MAX_ID
-from actors.model.work import NewJob, Placement
-from actors.store import workers
+from actors.model.work import Placement
 from actors.store.jobs import dependencies
-from actors.store.jobs.enqueue import enqueue
 from actors.store.jobs.followups import Followup
 from actors.store.jobs.transitions import Transitions
 from actors.store.sql.operation import Operation
@@ -18,7 +13,6 @@ from actors.store.transaction import Transaction
 from actors.store.workflows import steps, waits
 
 _BATCH = 2000
-_STAND_BY_SECONDS = 10.0
 
 _NEXT = """
     SELECT (SELECT min(run_at) FROM actors_jobs WHERE state = 'scheduled'),
@@ -40,12 +34,6 @@ _CHECK = """
     WHERE (job_id, needs) IN (SELECT job_id, needs FROM {rows})"""
 _FOLLOWUPS = "SELECT id, job_id, kind FROM actors_followups ORDER BY id LIMIT :limit {skip}"
 _DELETE_FOLLOWUPS = "DELETE FROM actors_followups WHERE id IN :ids"
-_ADD_SCHEDULE = """
-    INSERT INTO actors_schedules AS s (name, ticks, next_at) VALUES (:name, :ticks, :next_at)
-    ON CONFLICT (name) DO UPDATE SET ticks = excluded.ticks, next_at = excluded.next_at
-    WHERE s.ticks <> excluded.ticks"""
-_CURSOR = "SELECT next_at, ticks FROM actors_schedules WHERE name = :name {lock}"
-_ADVANCE = "UPDATE actors_schedules SET next_at = :next_at WHERE name = :name"
 
 
 def promote(tx: Transaction) -> Operation[bool]:
@@ -107,28 +95,3 @@ def time_to_next(tx: Transaction) -> Operation[list[float]]:
     """Seconds until each of `CHORES` has something to do."""
     [times] = yield _NEXT, {}
     return [math.inf if each is None else each - tx.now for each in times]
-
-
-def add_schedules(tx: Transaction, schedules: Mapping[str, Cron | Interval]) -> Operation[None]:
-    """Give each schedule a cursor. One whose ticks have changed starts afresh."""
-    for name, ticks in sorted(schedules.items()):
-        next_at = min(ticks.first_after(tx.now), float(MAX_ID))
-        yield _ADD_SCHEDULE, {"name": name, "ticks": str(ticks), "next_at": next_at}
-
-
-def tick(tx: Transaction, name: str, ticks: Cron | Interval, job: NewJob) -> Operation[float]:
-    """Enqueue the job if the schedule is due. Returns the seconds until its next tick."""
-    rows = yield _CURSOR, {"name": name}
-    if not rows or rows[0][1] != str(ticks):
-        # Another worker has changed it. That stands for as long as any with the change is alive.
-        for worker in (yield from workers.find_live(tx)) if rows else ():
-            if worker.schedules.get(name) == rows[0][1]:
-                return _STAND_BY_SECONDS
-        yield from add_schedules(tx, {name: ticks})
-        return 0.0
-    next_at: float = rows[0][0]
-    if next_at <= tx.now:
-        latest, next_at = ticks.advance(next_at, tx.now)
-        yield from enqueue(tx, [NewJob(job.placement._replace(run_at=latest), job.arguments)])
-        yield _ADVANCE, {"name": name, "next_at": next_at}
-    return next_at - tx.now

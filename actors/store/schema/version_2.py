@@ -90,6 +90,28 @@ STATEMENTS = [
         PRIMARY KEY (job_id, tag)
     ) {clustered}""",
     "CREATE INDEX actors_by_tag ON actors_tags (tag, (job_id + 0))",
+    # What 0.1.0 does not keep about a schedule: see store/schedules.py.
+    """CREATE TABLE actors_schedule_details (
+        name text {collate} PRIMARY KEY,
+        paused smallint NOT NULL DEFAULT 0,
+        last_at double precision,
+        last_job_id bigint,
+        stored text,
+        coded text
+    )""",
+    "CREATE INDEX actors_schedules_next ON actors_schedules (next_at)",
+    # The latest lines that each job has logged: see jobs/logs.py.
+    """CREATE TABLE actors_logs (
+        job_id bigint NOT NULL,
+        line bigint NOT NULL,
+        token bigint NOT NULL,
+        serial bigint NOT NULL,
+        attempt integer NOT NULL,
+        logged_at double precision NOT NULL,
+        level text NOT NULL,
+        message text NOT NULL,
+        PRIMARY KEY (job_id, line)
+    )""",
 ]
 TABLES = [
     "actors_migrations",
@@ -97,6 +119,8 @@ TABLES = [
     "actors_steps",
     "actors_signals",
     "actors_followups",
+    "actors_schedule_details",
+    "actors_logs",
     "actors_tags",
     "actors_limit_details",
     "actors_key_news",

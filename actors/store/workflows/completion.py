@@ -4,9 +4,10 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from actors.model.errors import ConfigError, Contended, JobLost
+from actors.model.logs import NewLines
 from actors.model.records import Progress
 from actors.model.work import Origin
-from actors.store.jobs import followups
+from actors.store.jobs import followups, logs
 from actors.store.jobs.followups import Followup
 from actors.store.schema.stored_json import write_progress
 from actors.store.sql.operation import Operation
@@ -28,13 +29,16 @@ class Completion(NamedTuple):
     origin: Origin
     result: str
     progress: Progress | None
+    logs: NewLines | None
 
 
 def complete(tx: Transaction, completion: Completion) -> Operation[None]:
     """This locks the job's row alone. A worker tells its parent and dependents after the commit."""
-    job_id, origin, result, progress = completion
+    job_id, origin, result, progress, lines = completion
     if (yield _ANY_CALL, {"id": job_id}):
         raise ConfigError(HAS_CHILDREN)
+    if lines:  # They can be read as soon as the result can.
+        yield from logs.store(tx, [lines])
     row = {"id": job_id, "token": origin.token, "now": tx.now, "result": result}
     done = yield _COMPLETE, row | {"progress": write_progress(progress) if progress else None}
     if not done:

@@ -5,6 +5,7 @@ Nothing here waits or touches the store, so it works wherever the handler runs.
 
 import inspect
 import itertools
+import logging
 import math
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -28,6 +29,7 @@ from actors.tasks.task import AnyTask
 from actors.worker.handlers import failures
 from actors.worker.handlers.children import BlockingChildren, Children
 from actors.worker.handlers.failures import UnfitPayload
+from actors.worker.handlers.logs import JobLogger, LogBuffer
 from actors.worker.handlers.runner import Runner
 from actors.worker.messages import Notice
 from actors.worker.workflows.run import Run, without_suspension
@@ -54,6 +56,8 @@ class WorkerContext:
     """For any thread."""
     with_new_progress: set["Attempt"] = field(default_factory=set)
     progress_reported: Wakeup = field(default_factory=Wakeup)
+    with_new_lines: set[LogBuffer] = field(default_factory=set)
+    lines_logged: Wakeup = field(default_factory=Wakeup)
 
     @cached_property
     def blocking_client(self) -> blocking.Client:
@@ -84,6 +88,16 @@ class WorkerContext:
             self.with_new_progress.add(attempt)
             self.token.run_sync_soon(self.progress_reported.notify, idempotent=True)
 
+    def take_record(self, logger: JobLogger, record: logging.LogRecord) -> None:
+        """For any thread."""
+        logger.keep_and_pass_on(record)
+
+    def note_lines(self, buffer: LogBuffer) -> None:
+        """For any thread."""
+        if buffer not in self.with_new_lines:
+            self.with_new_lines.add(buffer)
+            self.token.run_sync_soon(self.lines_logged.notify, idempotent=True)
+
 
 async def _awaited(awaitable: Awaitable[T]) -> T:
     return await awaitable
@@ -112,6 +126,8 @@ class Attempt:
     workflow: Run | None = None
     """Once the handler has used a step, a wait or `complete_on`."""
     uses_complete_on = False
+    logger: JobLogger | None = None
+    """Once the handler has asked for it."""
 
     def __init__(
         self, claim: Claim, task: AnyTask, runner: Runner | None, context: WorkerContext
@@ -202,6 +218,10 @@ class Attempt:
     def outcome(self, ending: Ending, result: str | None = None) -> Outcome:
         duration = self.context.now() - self.started_at if self.started_at else 0.0
         outcome = Outcome(self.claim, ending, result, self.progress, duration)
+        if self.logger:
+            self.logger.buffer.close()
+            lines = self.logger.buffer.unstored(may_have_completed=self.uses_complete_on)
+            outcome = outcome._replace(logs=lines)
         return outcome._replace(may_be_locked=True) if self.uses_complete_on else outcome
 
     def timeout_error(self) -> TimeoutError:

@@ -1,5 +1,6 @@
 """What a handler sees of its job, in each of the three calling styles."""
 
+import logging
 import math
 import uuid
 from collections.abc import Callable, Iterable, Iterator
@@ -20,6 +21,7 @@ from actors.model.tags import tags_in, visible_headers
 from actors.store.workflows.completion import HAS_CHILDREN
 from actors.tasks.call import Call, list_calls
 from actors.worker.handlers.attempt import Attempt, SpawnedCalls
+from actors.worker.handlers.logs import JobLogger, LogBuffer
 from actors.worker.messages import Awaiting, DoneAwaiting
 from actors.worker.workflows.members import AsyncMembers, BlockingMembers
 
@@ -81,6 +83,15 @@ class BaseContext:
     def tags(self) -> list[str]:
         """Those that it inherited come first."""
         return tags_in(self._attempt.claim.headers)
+
+    @property
+    def logger(self) -> logging.Logger:
+        """Its latest 1,000 lines are stored with the job, from the level INFO up by default."""
+        attempt = self._attempt
+        if attempt.logger is None:
+            new = JobLogger(LogBuffer(attempt.claim, attempt.context))
+            vars(attempt).setdefault("logger", new)  # In one step, for threads.
+        return cast(JobLogger, attempt.logger)
 
     def idempotency_key(self, name: str) -> str:
         """A UUID for this job and name, the same on every run until a replay from the start."""

@@ -12,10 +12,13 @@ import subprocess
 import sys
 import weakref
 from collections.abc import Callable
+from typing import Any
 
 import trio
 
+from actors.client.waiting import current_job_var
 from actors.model.errors import ConfigError
+from actors.worker.handlers.logs import FOR_JOB
 from actors.worker.processes import pickling
 from actors.worker.processes.wire import Connection, Kind, Message, frame
 
@@ -82,9 +85,7 @@ class ChildProcess:
         """The next message that is not a record for the log."""
         while (message := await self.jobs.receive()).kind == Kind.LOG:
             with contextlib.suppress(Exception):  # The program's filters are no part of the job.
-                record = logging.makeLogRecord(pickling.loads(message.body))
-                if (logger := logging.getLogger(record.name)).isEnabledFor(record.levelno):
-                    logger.handle(record)
+                _log(pickling.loads(message.body))
         return message
 
     async def end(self, patience: float) -> None:
@@ -116,6 +117,16 @@ class ChildProcess:
     async def _wait_until(self, has_happened: Callable[[], bool]) -> None:
         while not await trio.to_thread.run_sync(has_happened, limiter=self._thread):
             pass
+
+
+def _log(fields: dict[str, Any]) -> None:
+    job: Any = current_job_var.get(None)
+    for_job, record = fields.pop(FOR_JOB, None), logging.makeLogRecord(fields)
+    # A thread that an earlier job has left behind may still use that job's logger.
+    if job and job.id == for_job:
+        job.logger.keep_and_pass_on(record)
+    elif (logger := logging.getLogger(record.name)).isEnabledFor(record.levelno):
+        logger.handle(record)
 
 
 def _kill_group_at_hang_up(end: socket.socket, group: int) -> None:

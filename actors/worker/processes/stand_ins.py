@@ -5,6 +5,7 @@ So a child needs no connection to the database, nor the worker's converter, whic
 
 import contextlib
 import functools
+import logging
 import time
 from collections.abc import Awaitable, Callable, Mapping
 from concurrent.futures import Future
@@ -26,6 +27,7 @@ from actors.store.store import Store
 from actors.tasks.codec import DEFAULT_CODEC, Codec
 from actors.worker.handlers.attempt import Attempt, WorkerContext
 from actors.worker.handlers.context import current_job
+from actors.worker.handlers.logs import FOR_JOB, JobLogger
 from actors.worker.messages import Awaiting, DoneAwaiting, Notice
 from actors.worker.processes import pickling
 from actors.worker.processes.parent import Parent
@@ -82,6 +84,11 @@ class ContextInChild(WorkerContext):
     def note_progress(self, attempt: Attempt) -> None:
         if not self._parent.has_new_progress.is_set():
             self._parent.has_new_progress.set()
+
+    def take_record(self, logger: JobLogger, record: logging.LogRecord) -> None:
+        """The root logger's handler sends it to the worker, which has the job's log."""
+        vars(record)[FOR_JOB] = logger.buffer.claim.id
+        logging.root.callHandlers(record)
 
     def _pass_on_wait(self, notice: Notice) -> None:
         """The handler waits for a job on a client of its own, and so lends its place."""

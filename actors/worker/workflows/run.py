@@ -262,7 +262,8 @@ class Run:
         attempt, task = self._attempt, self._attempt.task
         text = self._codec.write_result(result, task.result_type, task.name)
         attempt.uses_complete_on = True
-        return Completion(self._claim.id, self._claim.origin, text, progress)
+        lines = attempt.logger.buffer.unstored() if attempt.logger else None
+        return Completion(self._claim.id, self._claim.origin, text, progress, lines)
 
     # Rules
 

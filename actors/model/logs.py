@@ -1,0 +1,44 @@
+"""A job's log, as the store takes it and as users read it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from typing import NamedTuple
+
+MOST_LINES = 1000
+MOST_CHARACTERS = 8000
+"""In a line. So a full log is about as large as a payload may be."""
+# A row takes about as long to write as this much text does.
+_BYTES_PER_ROW = 1000
+
+
+@dataclass(frozen=True, slots=True)
+class LogLine:
+    """One record that a job logged. `text` ends with the traceback, if it had one."""
+
+    number: int
+    """Counts the job's lines from 1, across its attempts."""
+    at: datetime
+    level: str
+    attempt: int
+    text: str
+
+
+class NewLine(NamedTuple):
+    serial: int  # Counts the attempt's lines from 1.
+    at: float
+    level: str
+    text: str
+
+
+class NewLines(NamedTuple):
+    """The latest lines of one attempt. The store may have the first of them already."""
+
+    job_id: int
+    token: int
+    attempt: int
+    lines: Sequence[NewLine]
+    may_have_completed: bool = False  # The handler has used `complete_on`.
+
+    def size(self) -> int:
+        return sum(len(line.text) + _BYTES_PER_ROW for line in self.lines)

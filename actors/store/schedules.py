@@ -1,0 +1,303 @@
+"""Schedules: those in workers' code, and stored ones, which any worker ticks.
+
+Each name has one cursor in `actors_schedules`: its next tick, and the `ticks` that this was worked
+out from. Whoever changes a schedule or ticks it locks that row, so each tick makes one job.
+
+`actors_schedule_details` has the rest: the pause, the last tick, the stored definition, and a copy
+of the one in code for clients to list and run. A stored definition beats the one in code.
+"""
+
+import difflib
+import json
+import math
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple, NoReturn
+
+from actors.model.errors import ConfigError
+from actors.model.records import moment
+from actors.model.recurrence import Cron, Interval, read_ticks, read_when
+from actors.model.schedules import Definition, ScheduleInfo
+from actors.model.validation import MAX_ID, brief
+from actors.model.work import NewJob, Placement
+from actors.store import workers
+from actors.store.jobs.enqueue import enqueue
+from actors.store.sql.operation import Operation
+from actors.store.transaction import Transaction
+from actors.store.wakeups import Topic
+
+_MOST_AT_ONCE = 100
+_STAND_BY_SECONDS = 10.0
+
+_DETAIL = "(SELECT %s FROM actors_schedule_details d WHERE d.name = s.name)"
+_NEXT_STORED = f"""
+    SELECT name, next_at FROM actors_schedules s
+    WHERE {_DETAIL % "stored IS NOT NULL AND paused = 0"} AND NOT name IN :passed_over
+    ORDER BY next_at LIMIT :limit"""
+_CURSORS = f"""
+    SELECT name, ticks, next_at, {_DETAIL % "stored IS NOT NULL OR paused = 1"}
+    FROM actors_schedules s WHERE name IN :names"""
+_ROWS = """
+    SELECT s.name, ticks, next_at, paused, last_at, last_job_id, coded, stored
+    FROM actors_schedules s LEFT JOIN actors_schedule_details d ON d.name = s.name"""
+_ALL_ROWS = f"{_ROWS} ORDER BY s.name"
+_NAMED_ROWS = f"{_ROWS} WHERE s.name IN :names ORDER BY s.name"
+_NAMES = "SELECT name FROM actors_schedules"
+_LOCK = "SELECT name FROM actors_schedules WHERE name = :name {lock}"
+_LOCK_UNLOCKED = "SELECT name FROM actors_schedules WHERE name IN :names {skip}"
+# The update changes nothing, but takes the lock.
+_ADD_OR_LOCK = """
+    INSERT INTO actors_schedules AS s (name, ticks, next_at) VALUES (:name, :ticks, :next_at)
+    ON CONFLICT (name) DO UPDATE SET ticks = s.ticks"""
+_RESTART_IF_CHANGED = """
+    UPDATE actors_schedules SET ticks = :ticks, next_at = :next_at
+    WHERE name = :name AND ticks <> :ticks"""
+_ADVANCE = "UPDATE actors_schedules SET next_at = :next_at WHERE name = :name"
+_DELETE = [f"DELETE FROM actors_{x} WHERE name = :name" for x in ("schedules", "schedule_details")]
+
+
+class _Row(NamedTuple):
+    name: str
+    ticks: str
+    next_at: float
+    paused: int | None
+    last_at: float | None
+    last_job_id: int | None
+    coded: str | None
+    stored: str | None
+
+
+class Due(NamedTuple):
+    names: list[str]
+    wait: float
+    """The seconds until any other may be."""
+
+
+# For workers. `in_code` is what the calling worker was given.
+
+
+def declare(tx: Transaction, in_code: Mapping[str, Definition]) -> Operation[None]:
+    """Where workers differ about a schedule, the one that does this last wins."""
+    if not in_code:
+        return
+    for name, definition in sorted(in_code.items()):
+        tx.defer(_ADD_OR_LOCK, _fresh_cursor(tx, name, definition.ticks))
+        _set_details(tx, name, coded=_write(definition))
+    for row in (yield from _read(in_code)):
+        if not row.stored:
+            tx.defer(_RESTART_IF_CHANGED, _fresh_cursor(tx, row.name, in_code[row.name].ticks))
+
+
+def find_due(
+    tx: Transaction, in_code: Mapping[str, Definition], passed_over: Collection[str]
+) -> Operation[Due]:
+    """The schedules that this worker should call `tick` for."""
+    next_at = dict((yield _NEXT_STORED, {"passed_over": passed_over, "limit": _MOST_AT_ONCE}))
+    if own := {name: each for name, each in in_code.items() if name not in passed_over}:
+        next_at |= yield from _next_in_code(tx, own)
+    due = [name for name, at in next_at.items() if at <= tx.now]
+    return Due(due, min((at for at in next_at.values() if at > tx.now), default=math.inf) - tx.now)
+
+
+def _next_in_code(
+    tx: Transaction, in_code: Mapping[str, Definition]
+) -> Operation[dict[str, float]]:
+    """When this worker has to see to each. That is now, for one that it has to declare again."""
+    next_at = dict.fromkeys(in_code, tx.now)
+    changed = {}
+    for name, ticks, at, is_stored_or_paused in (yield _CURSORS, {"names": in_code}):
+        if is_stored_or_paused:
+            del next_at[name]
+        elif ticks == str(in_code[name].ticks):
+            next_at[name] = at
+        else:
+            changed[name] = ticks
+    for name in (yield from _upheld(tx, changed)):
+        next_at[name] = tx.now + _STAND_BY_SECONDS
+    return next_at
+
+
+def _upheld(tx: Transaction, changed: Mapping[str, str]) -> Operation[set[str]]:
+    """Another worker's change to a schedule stands for as long as any with that change is alive."""
+    live = (yield from workers.find_live(tx)) if changed else []
+    return {x for x, ticks in changed.items() if any(w.schedules.get(x) == ticks for w in live)}
+
+
+def tick(
+    tx: Transaction, names: Sequence[str], in_code: Mapping[str, Definition]
+) -> Operation[bool]:
+    """Enqueue the job of each that is still due. False if other workers left nothing to do."""
+    locked = {name for (name,) in (yield _LOCK_UNLOCKED, {"names": names})}
+    rows = yield from _read(names)
+    missing = set(names) - {row.name for row in rows}
+    due: list[tuple[_Row, Definition]] = []
+    changed = {}
+    for row in rows:
+        definition = _load(row.stored) if row.stored else in_code.get(row.name)
+        if row.name not in locked or row.paused or not definition:
+            continue
+        if not row.stored and row.ticks != str(definition.ticks):
+            changed[row.name] = row.ticks
+        elif row.next_at <= tx.now:
+            due.append((row, definition))
+    if due:
+        yield from _enqueue_ticks(tx, due)
+    abandoned = changed.keys() - (yield from _upheld(tx, changed))
+    to_declare = {name: in_code[name] for name in missing | abandoned if name in in_code}
+    yield from declare(tx, to_declare)
+    return bool(due or to_declare)
+
+
+def _enqueue_ticks(tx: Transaction, due: list[tuple[_Row, Definition]]) -> Operation[None]:
+    jobs = []
+    for row, (ticks, job) in due:
+        latest, following = ticks.advance(row.next_at, tx.now)
+        jobs.append(NewJob(job.placement._replace(run_at=latest), job.arguments))
+        tx.defer(_ADVANCE, {"name": row.name, "next_at": _finite(following)})
+    ids = yield from enqueue(tx, jobs)
+    for (row, definition), job, job_id in zip(due, jobs, ids, strict=True):
+        _set_details(tx, row.name, last_at=job.placement.run_at, last_job_id=int(job_id))
+        # The worker that declared it last may have had other arguments, and have gone.
+        if not row.stored and row.coded != (coded := _write(definition)):
+            _set_details(tx, row.name, coded=coded)
+
+
+# For clients
+
+
+def find_all(tx: Transaction) -> Operation[list[ScheduleInfo]]:
+    in_code = yield from _names_in_code(tx)
+    return [_describe(row, row.name in in_code) for row in map(_Row._make, (yield _ALL_ROWS, {}))]
+
+
+def find_job(tx: Transaction, name: str) -> Operation[NewJob]:
+    """What a tick would enqueue."""
+    row = yield from _read_one(name)
+    if not (definition := row.stored or row.coded):
+        raise ConfigError(
+            f"only workers of 0.1.0 have had the schedule {name!r}, and they do not store its "
+            "call; start a newer worker with it"
+        )
+    return _load_job(definition)
+
+
+def store(tx: Transaction, name: str, definition: Definition) -> Operation[None]:
+    """The schedule keeps its place unless its ticks change, so setting it again does no harm."""
+    cursor = _fresh_cursor(tx, name, definition.ticks)
+    yield [(_ADD_OR_LOCK, cursor), (_RESTART_IF_CHANGED, cursor)]
+    _set_details(tx, name, stored=_write(definition))
+    tx.wakeups.add(Topic.SCHEDULE)
+
+
+def set_paused(tx: Transaction, name: str, paused: bool) -> Operation[bool]:
+    """False if it was so already."""
+    tx.defer(_LOCK, {"name": name})
+    row = yield from _read_one(name)
+    if bool(row.paused) == paused:
+        return False
+    _set_details(tx, name, paused=int(paused))
+    if not paused and row.next_at <= tx.now:
+        _, following = read_ticks(row.ticks).advance(row.next_at, tx.now)
+        tx.defer(_ADVANCE, {"name": name, "next_at": _finite(following)})
+    tx.wakeups.add(Topic.SCHEDULE)
+    return True
+
+
+def delete(tx: Transaction, name: str) -> Operation[None]:
+    tx.defer(_LOCK, {"name": name})
+    row = yield from _read_one(name)
+    if name not in (yield from _names_in_code(tx)):
+        yield [(statement, {"name": name}) for statement in _DELETE]
+    elif row.stored:
+        _set_details(tx, name, stored=None)
+        if row.coded:
+            tx.defer(_RESTART_IF_CHANGED, _fresh_cursor(tx, name, _load(row.coded).ticks))
+    else:
+        raise ConfigError(
+            f"the schedule {name!r} is in the code of a running worker, which would bring it "
+            "back; pause it, or take it out of the code first"
+        )
+    tx.wakeups.add(Topic.SCHEDULE)
+
+
+def _names_in_code(tx: Transaction) -> Operation[set[str]]:
+    return {name for worker in (yield from workers.find_live(tx)) for name in worker.schedules}
+
+
+def _describe(row: _Row, in_code: bool) -> ScheduleInfo:
+    definition = row.stored or row.coded
+    job = _load_job(definition) if definition else None
+    will_tick = (row.stored or in_code) and not row.paused and row.next_at < MAX_ID
+    return ScheduleInfo(
+        row.name,
+        *read_when(row.ticks),
+        task=job.placement.task if job else None,
+        queue=job.placement.queue if job else None,
+        arguments=json.loads(job.arguments) if job else None,
+        stored=bool(row.stored),
+        in_code=in_code,
+        paused=bool(row.paused),
+        last_at=moment(row.last_at),
+        last_job_id=row.last_job_id,
+        next_at=moment(row.next_at) if will_tick else None,
+    )
+
+
+# Rows
+
+
+def _read(names: Collection[str]) -> Operation[list[_Row]]:
+    return list(map(_Row._make, (yield _NAMED_ROWS, {"names": names})))
+
+
+def _read_one(name: str) -> Operation[_Row]:
+    if not (rows := (yield from _read([name]))):
+        _refuse_unknown(name, [each for (each,) in (yield _NAMES, {})])
+    return rows[0]
+
+
+def _refuse_unknown(name: str, known: list[str]) -> NoReturn:
+    if nearest := difflib.get_close_matches(name, known, n=1):
+        advice = f"did you mean {nearest[0]!r}?"
+    else:
+        advice = f"use one of {brief(sorted(known))}" if known else "there are no schedules"
+    raise ConfigError(f"unknown schedule {brief(name)}; {advice}")
+
+
+def _set_details(tx: Transaction, name: str, **columns: Any) -> None:
+    statement = f"""
+        INSERT INTO actors_schedule_details (name, {", ".join(columns)})
+        VALUES (:name, {", ".join(f":{each}" for each in columns)})
+        ON CONFLICT (name) DO UPDATE SET {", ".join(f"{x} = excluded.{x}" for x in columns)}"""
+    tx.defer(statement, {"name": name, **columns})
+
+
+def _fresh_cursor(tx: Transaction, name: str, ticks: Cron | Interval) -> dict[str, Any]:
+    return {"name": name, "ticks": str(ticks), "next_at": _finite(ticks.first_after(tx.now))}
+
+
+def _finite(tick: float) -> float:
+    """A cron expression may have no tick left."""
+    return min(tick, float(MAX_ID))
+
+
+def _write(definition: Definition) -> str:
+    """Options that are not in use are left out, so a release that lacks them can read this."""
+    ticks, (placement, arguments, _) = definition
+    unset = Placement("", "")._asdict()
+    options = {x: value for x, value in placement._asdict().items() if value != unset[x]}
+    return json.dumps({"ticks": str(ticks), "options": options, "arguments": arguments})
+
+
+def _load(text: str) -> Definition:
+    return Definition(read_ticks(json.loads(text)["ticks"]), _load_job(text))
+
+
+def _load_job(text: str) -> NewJob:
+    stored = json.loads(text)
+    options: dict[str, Any] = {x: _as_tuples(value) for x, value in stored["options"].items()}
+    return NewJob(Placement(**options), stored["arguments"])
+
+
+def _as_tuples(value: Any) -> Any:
+    """JSON has only lists, and a placement must have a hash."""
+    return tuple(map(_as_tuples, value)) if isinstance(value, list) else value
