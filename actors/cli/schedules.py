@@ -92,6 +92,7 @@ def _next_tick(schedule: actors.ScheduleInfo) -> object:
 @click.option("--expires-in", type=duration, help="Cancel a job that has not started by then.")
 @click.option("--key", type=options.name, help="The value for per-key limits.")
 @click.option("--unique-key", type=options.name, help="Skip ticks while a job has this.")
+@click.option("--tag", "tags", type=options.name, multiple=True, help="May be repeated.")
 def set_one(
     database: Database,
     name: str,

@@ -294,10 +294,4 @@ def _load(text: str) -> Definition:
 
 def _load_job(text: str) -> NewJob:
     stored = json.loads(text)
-    options: dict[str, Any] = {x: _as_tuples(value) for x, value in stored["options"].items()}
-    return NewJob(Placement(**options), stored["arguments"])
-
-
-def _as_tuples(value: Any) -> Any:
-    """JSON has only lists, and a placement must have a hash."""
-    return tuple(map(_as_tuples, value)) if isinstance(value, list) else value
+    return NewJob(Placement(**stored["options"]), stored["arguments"])
