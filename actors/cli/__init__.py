@@ -29,6 +29,9 @@ _COMMANDS = {
     "pause": "actors.cli.steer:pause",
     "resume": "actors.cli.steer:resume",
     "schedules": "actors.cli.schedules:schedules",
+    "workers": "actors.cli.workers:workers",
+    "drain": "actors.cli.workers:drain",
+    "health": "actors.cli.workers:health",
     "load": "actors.cli.load:load",
 }
 

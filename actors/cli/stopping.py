@@ -12,8 +12,10 @@ from collections.abc import Iterator
 
 import trio
 
+import actors
 from actors.cli.exits import Exit
 from actors.cli.logs import log
+from actors.cli.probes.status import STATUS_SECONDS, Status
 
 SIGNALS = (signal.SIGTERM, signal.SIGINT)
 # Seconds from the second signal to the deadline.
@@ -34,7 +36,9 @@ class Stopper:
         self._main_thread = threading.get_ident()
         self._level = 0
         self._signals = 0
-        self._serving = False
+        self._worker: actors.Worker | None = None  # Once it is serving.
+        self._was_drained = False
+        self._turned_at = time.monotonic()
         self._stop = trio.Event()
         self._scope = trio.CancelScope()
         self._token: trio.lowlevel.TrioToken | None = None
@@ -59,13 +63,43 @@ class Stopper:
             self._apply()
             yield
 
-    async def serve(self) -> None:
+    async def serve(self, worker: actors.Worker) -> None:
         """Wait for the first request."""
-        self._serving = True
+        self._worker, self._turned_at = worker, time.monotonic()
         if self._supervisor:
-            with contextlib.suppress(OSError):
-                self._supervisor.sendall(str(self.timeout).encode())
+            self._send_status()
+            threading.Thread(target=self._keep_sending_status, daemon=True).start()
+        if self._was_drained:
+            self._reach(1)
         await self._stop.wait()
+
+    def is_stopping(self) -> bool:
+        return self._level > 0
+
+    def on_drain(self) -> None:
+        """Counts as the first signal, and so does a signal that follows it."""
+        self._was_drained = True
+        if self._worker:  # Otherwise `serve` sees to it, once the set-up function has yielded.
+            self._send_status()
+            self._reach(1)
+
+    def _keep_sending_status(self) -> None:
+        assert self._token
+        with contextlib.suppress(trio.RunFinishedError):
+            while True:
+                self._token.run_sync_soon(self._note_turn, idempotent=True)
+                time.sleep(STATUS_SECONDS)
+                self._send_status()
+
+    def _note_turn(self) -> None:
+        self._turned_at = time.monotonic()
+
+    def _send_status(self) -> None:
+        if (worker := self._worker) and self._supervisor:
+            times = self._turned_at, time.monotonic()
+            status = Status(self.timeout, worker.lease, worker.ready, self._was_drained, *times)
+            with contextlib.suppress(OSError):  # A supervisor that is frozen must hold up nothing.
+                self._supervisor.send(status.to_line(), socket.MSG_DONTWAIT)
 
     def _on_signal(self, *_: object) -> None:
         self._signals += 1
@@ -100,7 +134,7 @@ class Stopper:
     def _apply(self) -> None:
         if self._level:
             self._stop.set()
-            if self._level > 1 or not self._serving:
+            if self._level > 1 or not self._worker:
                 self._scope.cancel()
 
 

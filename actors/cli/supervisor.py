@@ -1,11 +1,12 @@
 """`actors worker --processes N`: keeps N worker processes running.
 
-Each child inherits one end of a socket. The child writes its stop timeout there once it is
-serving. The supervisor writes a byte for each signal, and its death closes the socket, which stops
+Each child inherits one end of a socket. Once it is serving, it writes its `Status` there twice a
+second. The supervisor writes a byte for each signal, and its death closes the socket, which stops
 the child too.
 
 In a container even a single worker runs under a supervisor, which collects the orphans. The worker
 could not: it cannot tell an orphan from a child whose exit code a handler is about to ask for.
+So does one with `--listen`, whose probes must be answered whatever its handlers do.
 """
 
 import contextlib
@@ -21,6 +22,7 @@ from actors.backoff import jitter
 from actors.cli.exits import Exit
 from actors.cli.logs import log
 from actors.cli.orphans import adopts_orphans, next_ended_child
+from actors.cli.probes.status import Status
 from actors.cli.stopping import HURRIED_TIMEOUT, SIGNALS
 
 _FIRST_DELAY = 0.25
@@ -29,6 +31,8 @@ _LONGEST_DELAY = 30.0
 _STEADY = 30.0
 # Children keep their own deadlines. One that is frozen is killed this much later.
 _KILL_MARGIN = 2.0
+# The socket ends with its child, unless a process that the child forked has kept it open.
+_LAST_WORDS_SECONDS = 1.0
 
 
 class Supervisor:
@@ -42,12 +46,17 @@ class Supervisor:
         self._command = command
         self._environment = environment
         self._children: dict[trio.Process, trio.socket.SocketType] = {}
+        self._statuses: dict[trio.Process, Status] = {}
         # Held until a new child is in `_children`, so that it is never taken for an orphan.
         self._spawning = trio.Lock()
         self._stopping = trio.Event()
         self._started = trio.Event()
         self._timeout = HURRIED_TIMEOUT
         self._code: int = Exit.OK
+
+    def statuses(self) -> list[Status]:
+        """The latest of each child that is serving. Any thread may ask."""
+        return [] if self._stopping.is_set() else list(self._statuses.copy().values())
 
     async def run(self) -> int:
         """The exit code, once every child has ended."""
@@ -76,7 +85,11 @@ class Supervisor:
         delay = _FIRST_DELAY
         while not self._stopping.is_set():
             began = trio.current_time()
-            pid, code = await self._run_child()
+            pid, code, was_drained = await self._run_child()
+            if was_drained:
+                log.info("process %d was drained, and is not replaced", pid)
+                self._code = self._exit_code(code) or self._code
+                break
             if self._stopping.is_set() or not self._started.is_set() or not self._restarts:
                 self._code = self._exit_code(code) or self._code
                 self._stopping.set()
@@ -99,7 +112,8 @@ class Supervisor:
             return Exit.FORCED
         return 128 - code  # As a shell or a container runtime would report the worker's death.
 
-    async def _run_child(self) -> tuple[int, int]:
+    async def _run_child(self) -> tuple[int, int, bool]:
+        """Its process id, its exit code, and whether it was drained."""
         ours, theirs = trio.socket.socketpair()
         with ours:
             with theirs:
@@ -113,13 +127,22 @@ class Supervisor:
                     self._children[child] = ours
             if self._stopping.is_set():
                 child.terminate()
-            with contextlib.suppress(ConnectionError):
-                if ready := await ours.recv(64):
-                    self._timeout = float(ready)
+            async with actors.unwrapped_nursery() as reading:
+                reading.start_soon(self._read_statuses, child, ours)
+                code = await child.wait()
+                del self._children[child]
+                reading.cancel_scope.deadline = trio.current_time() + _LAST_WORDS_SECONDS
+        last = self._statuses.pop(child, None)
+        return child.pid, code, last is not None and last.was_drained
+
+    async def _read_statuses(self, child: trio.Process, link: trio.socket.SocketType) -> None:
+        unfinished = b""
+        with contextlib.suppress(ConnectionError):
+            while received := await link.recv(65536):
+                *lines, unfinished = (unfinished + received).split(b"\n")
+                for status in map(Status.from_line, lines):
+                    self._statuses[child], self._timeout = status, status.stop_timeout
                     self._started.set()
-            code = await child.wait()
-            del self._children[child]
-        return child.pid, code
 
     async def _act_as_init(self, task_status: trio.TaskStatus[None]) -> None:
         """Collect orphans, and pass on the signals that the kernel would drop for process 1."""

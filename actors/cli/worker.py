@@ -28,6 +28,7 @@ from actors.cli.options import (
     with_database,
 )
 from actors.cli.orphans import adopts_orphans
+from actors.cli.probes.address import Address, address
 from actors.cli.stopping import HURRIED_TIMEOUT, StoppedEarly, Stopper
 from actors.cli.supervisor import Supervisor
 from actors.support import overrides
@@ -71,6 +72,9 @@ def _one_queue(text: str) -> str:
 @click.option(
     "--log-level", type=click.Choice(LEVELS, case_sensitive=False), help="[default: info]"
 )
+@click.option(
+    "--listen", type=address, metavar="HOST:PORT", help="Serve /healthz, /readyz and /metrics."
+)
 @click.option("--supervisor-fd", type=int, hidden=True)
 def worker(
     database: Database,
@@ -78,6 +82,7 @@ def worker(
     processes: int | None,
     stop_timeout: float | None,
     log_level: str | None,
+    listen: Address | None,
     supervisor_fd: int | None,
     **flags: Any,
 ) -> None:
@@ -97,10 +102,10 @@ def worker(
         )
     flags = given(flags)
     worker_log = WorkerLog(log_level)
-    if processes or adopts_orphans():
+    if processes or listen or adopts_orphans():
         worker_log.start()
         flags |= given({"stop_timeout": stop_timeout, "log_level": log_level})
-        sys.exit(_supervise(processes, database, targets, flags))
+        sys.exit(_supervise(processes, listen, database, targets, flags))
 
     if isinstance(sys.stdout, io.TextIOWrapper):
         # Into a pipe, as in a container, Python would hold back what jobs print until it has 8 KB.
@@ -120,7 +125,7 @@ def worker(
             worker_log.finish_set_up()
             options = project.worker_options() if project else {}
             opener = functools.partial(_open_for_tasks, tasks, database, options)
-        opener = functools.partial(_with_flags, opener, database, flags)
+        opener = functools.partial(_with_flags, opener, database, flags, stopper)
         label = " ".join(targets) or "the worker"
         trio.run(_serve, opener, label, stopper, stop_timeout, worker_log)
 
@@ -130,7 +135,11 @@ def _flag(option: str) -> str:
 
 
 def _supervise(
-    processes: int | None, database: Database, targets: tuple[str, ...], flags: dict[str, Any]
+    processes: int | None,
+    listen: Address | None,
+    database: Database,
+    targets: tuple[str, ...],
+    flags: dict[str, Any],
 ) -> int:
     project = current_project()
     # Without -P, a file such as email.py in this directory would hide the standard library's.
@@ -141,7 +150,14 @@ def _supervise(
             command += [_flag(option), f"{each:f}" if isinstance(each, float) else str(each)]
     # In the environment, the password stays out of the list of processes.
     environment = os.environ | given({"ACTORS_DB": database.url, "ACTORS_SCHEMA": database.schema})
-    return trio.run(Supervisor(command, environment, processes).run)
+    supervisor = Supervisor(command, environment, processes)
+    if listen:
+        try:
+            from actors.cli.probes import server
+        except ModuleNotFoundError as error:
+            raise Failure(f"--listen cannot be used: {error}") from None
+        server.serve(listen, database, supervisor.statuses)
+    return trio.run(supervisor.run)
 
 
 def _tasks_of(modules: list[ModuleType], project: Project | None) -> list[AnyTask]:
@@ -152,7 +168,7 @@ def _tasks_of(modules: list[ModuleType], project: Project | None) -> list[AnyTas
 
 @asynccontextmanager
 async def _with_flags(
-    opener: Opener, database: Database, flags: dict[str, Any]
+    opener: Opener, database: Database, flags: dict[str, Any], stopper: Stopper
 ) -> AsyncIterator[actors.Worker]:
     options = dict(flags)
     if queues := options.pop("queue", None):
@@ -163,7 +179,11 @@ async def _with_flags(
         bound: options.pop(bound) for bound in ("keep", "min_age") if bound in options
     }
     wanted = overrides.Overrides(
-        database.url, database.schema, worker_options=options, retention_bounds=bounds
+        database.url,
+        database.schema,
+        worker_options=options,
+        retention_bounds=bounds,
+        process=overrides.Process(stopper.on_drain, stopper.is_stopping),
     )
     overrides.current.set(wanted)
     async with opener() as opened:
@@ -223,7 +243,7 @@ async def _serve(
             if isinstance(opened, actors.Worker):
                 stopper.timeout = opened.grace + opened.lease if timeout is None else timeout
                 log.info("worker %d is ready, with concurrency %d", opened.id, opened.concurrency)
-                await stopper.serve()
+                await stopper.serve(opened)
                 log.info("stopping, with %d running; signal again to skip the wait", opened.running)
         if not isinstance(opened, actors.Worker):
             raise Failure(f"{target} must yield the worker, not {type(opened).__name__}")

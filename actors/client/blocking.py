@@ -190,6 +190,7 @@ class Client:
     pause_schedule = _blocking(Methods.pause_schedule)
     resume_schedule = _blocking(Methods.resume_schedule)
     delete_schedule = _blocking(Methods.delete_schedule)
+    drain_worker = _blocking(Methods.drain_worker)
     wait_idle = _blocking(Methods.wait_idle)
     snapshot = _blocking(Methods.snapshot)
 

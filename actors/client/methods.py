@@ -30,7 +30,7 @@ from actors.model.records import JobInfo
 from actors.model.schedules import ScheduleInfo
 from actors.model.snapshot import Snapshot
 from actors.model.work import DuplicateId
-from actors.store import limits, schedules
+from actors.store import limits, schedules, workers
 from actors.store.jobs import find, snapshot
 from actors.store.jobs.enqueue import enqueue
 from actors.tasks.call import Call, list_calls, prepare, with_headers
@@ -177,6 +177,11 @@ class Methods:
     async def delete_schedule(self, name: str) -> None:
         """Delete a stored schedule, or forget one that no live worker has in its code."""
         await self._link.write(schedules.delete, validation.name("name", name))
+
+    async def drain_worker(self, id: int) -> bool:
+        """Stop a worker as SIGTERM would, within about a second. False if no such one is alive."""
+        worker_id = validation.integer("id", id, least=1, most=validation.MAX_ID)
+        return await self._link.write(workers.ask_to_drain, worker_id)
 
     async def wait_idle(self) -> None:
         """Wait until no job is unfinished."""

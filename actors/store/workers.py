@@ -8,6 +8,7 @@ import json
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from actors.model.errors import ConfigError
 from actors.model.limiter import Scope
 from actors.model.policy import SharedPolicy
 from actors.store.jobs.finish import put_back, record_crash
@@ -26,7 +27,11 @@ _REGISTER = """
     VALUES (:now, :now, :lease, :profile) RETURNING id"""
 _RENEW = """
     UPDATE actors_workers SET heartbeat_at = {now}, report = :report
-    WHERE id = :id AND lease > 0 RETURNING (SELECT version FROM actors_meta)"""
+    WHERE id = :id AND lease > 0 RETURNING (SELECT version FROM actors_meta), profile"""
+_LOCK_LIVE = (
+    "SELECT profile FROM actors_workers WHERE id = :id AND heartbeat_at + lease > :now {lock}"
+)
+_SET_PROFILE = "UPDATE actors_workers SET profile = :profile WHERE id = :id"
 _LIVE = "SELECT id, profile, report FROM actors_workers WHERE heartbeat_at + lease > :now"
 _SILENT = "SELECT id, lease FROM actors_workers WHERE heartbeat_at + lease < :now"
 _EVICT = """
@@ -87,6 +92,7 @@ class Renewal:
     """What a heartbeat learns from the reply to its commit."""
 
     has_lease = True
+    is_to_drain = False
     schema_version = 0
 
     def check_schema(self) -> None:
@@ -121,13 +127,29 @@ def renew(tx: Transaction, worker_id: int, report: Mapping[str, Any]) -> Operati
 
     def on_rows(rows: Sequence[Any]) -> None:
         renewal.has_lease = bool(rows)
-        renewal.schema_version = rows[0][0] if rows else 0
+        for version, profile in rows:
+            renewal.schema_version = version
+            renewal.is_to_drain = json.loads(profile).get("drain", False)
 
     tx.defer(
         _RENEW, {"id": worker_id, "now": tx.now_if_known, "report": json.dumps(report)}, on_rows
     )
     yield from ()
     return renewal
+
+
+def ask_to_drain(tx: Transaction, worker_id: int) -> Operation[bool]:
+    """False if no such worker is alive. The request is kept in the profile, and goes with it."""
+    if not (rows := (yield _LOCK_LIVE, {"id": worker_id, "now": tx.now})):
+        return False
+    profile = json.loads(rows[0][0])
+    if "drain" not in profile:
+        raise ConfigError(
+            f"worker {worker_id} runs 0.1.0, which cannot be drained; send it SIGTERM"
+        )
+    tx.defer(_SET_PROFILE, {"id": worker_id, "profile": json.dumps(profile | {"drain": True})})
+    tx.wakeups.add(Topic.DRAIN)
+    return True
 
 
 def find_live(tx: Transaction) -> Operation[list[LiveWorker]]:

@@ -3,9 +3,17 @@
 The function is the user's and takes only a URL, so the flags travel in a context variable.
 """
 
+from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
+
+
+class Process(NamedTuple):
+    """Ties a worker's drain to its process's stop. Any thread may call these."""
+
+    on_drain: Callable[[], None] = lambda: None
+    is_stopping: Callable[[], bool] = lambda: False
 
 
 @dataclass
@@ -16,10 +24,11 @@ class Overrides:
     schema_was_used: bool = False
     worker_options: dict[str, Any] = field(default_factory=dict)
     retention_bounds: dict[str, Any] = field(default_factory=dict)
+    process: Process = field(default_factory=Process)
 
     def end_set_up(self) -> None:
         """Jobs inherit the context, and a worker that one of them opens is its own affair."""
-        self.worker_options, self.retention_bounds = {}, {}
+        self.worker_options, self.retention_bounds, self.process = {}, {}, Process()
 
 
 current: ContextVar[Overrides | None] = ContextVar("actors.overrides", default=None)

@@ -2,15 +2,17 @@
 
 It beats in a thread of its own, with one transaction that waits for nothing but the database. All
 that it takes from the event loop is the latest report, which also shows that the loop still turns.
+A beat's reply says whether the worker is to drain, so even one whose loop is blocked hears that.
 
 A crowd of handlers' threads can starve even that thread. So as one gathers, and before it can begin
 to compute, the heartbeat starts a `Pacemaker`, which steps in whenever a beat is late.
 """
 
 import logging
+import math
 import sys
 from collections.abc import AsyncIterator, Callable, Mapping
-from contextlib import asynccontextmanager, nullcontext
+from contextlib import asynccontextmanager, nullcontext, suppress
 from typing import Any, NamedTuple
 
 import trio
@@ -22,7 +24,8 @@ from actors.store import workers
 from actors.store.batch import Batch, Call
 from actors.store.drivers.driver import Transact
 from actors.store.pacemaker import Pacemaker, Reachable
-from actors.store.wakeups import Wakeup
+from actors.store.wakeups import Topic, Wakeup
+from actors.worker.drain import Drain
 from actors.worker.handlers import thread_pool
 from actors.worker.lease import Lease
 from actors.worker.settings import Settings
@@ -37,6 +40,8 @@ _SHORTEST_TIMEOUT = 2.0
 # A beat may need this many turns at the GIL, and each may come after one of every other thread's.
 _TURNS_PER_BEAT = 60
 _SMALLEST_CROWD = 8
+# Beats that fail for less long have only met a lock, or a connection that was dropped.
+_SHORTEST_OUTAGE = 2.0
 
 
 class _Report(NamedTuple):
@@ -46,12 +51,17 @@ class _Report(NamedTuple):
 
 class Heartbeat:
     def __init__(
-        self, lease: Lease, settings: Settings, make_report: Callable[[], Mapping[str, Any]]
+        self,
+        lease: Lease,
+        settings: Settings,
+        make_report: Callable[[], Mapping[str, Any]],
+        drain: Drain,
     ) -> None:
         self.outages = OutageTracker(settings.beat)
         self._lease = lease
         self._settings = settings
         self._make_report = make_report
+        self._drain = drain
         self._clock = lease.store.clock
         self._token = trio.lowlevel.current_trio_token()
         self._report = _Report(make_report(), self._clock.now())
@@ -61,6 +71,12 @@ class Heartbeat:
         self._lost_worker_id = 0
         self._lease_lost = Wakeup()
 
+    @property
+    def is_heard(self) -> bool:
+        """Whether its beats reach the database. One that is only late has not failed."""
+        has_failed = self._failures and self._clock.now() - self._beaten_at > _SHORTEST_OUTAGE
+        return self._loop_turns() and not has_failed
+
     @enable_ki_protection
     async def keep_beating(self) -> None:
         driver = self._lease.store.driver
@@ -68,6 +84,22 @@ class Heartbeat:
             self._pacemaker_at_hand(driver) if isinstance(driver, Reachable) else nullcontext()
         ):
             await driver.repeat_apart(self._beat)
+
+    async def beat_now(self) -> None:
+        """An extra beat, from the event loop. If it fails, the next usual one makes up for it."""
+        self._report = _Report(self._make_report(), self._clock.now())
+        with suppress(StoreError):
+            renewal = await self._lease.call(workers.renew, self._lease.worker_id, self._figures())
+            if renewal.is_to_drain:
+                self._drain.on_request()
+
+    @enable_ki_protection
+    async def hear_drains_in_test_mode(self) -> None:
+        """There nothing polls, and so no beat would bring the request."""
+        if self._clock.poll_interval(self._settings.beat) == math.inf:
+            with self._lease.store.wakeups.listen(Topic.DRAIN) as wakeup:
+                while await wakeup.wait():
+                    await self.beat_now()
 
     async def wait_until_lease_is_lost(self) -> None:
         while self._lost_worker_id != self._lease.worker_id:
@@ -119,14 +151,17 @@ class Heartbeat:
     def _loop_turns(self) -> bool:
         return self._clock.now() - self._report.made_at <= LONGEST_STALL
 
+    def _figures(self) -> Mapping[str, Any]:
+        return {**self._report.figures, "draining": self._drain.has_begun}
+
     def _beat(self, transact: Transact) -> float:
         """Runs in the heartbeat's thread. Returns the seconds until the next."""
-        report, worker_id = self._report, self._lease.worker_id
+        figures, worker_id = self._figures(), self._lease.worker_id
         rest = self._clock.poll_interval(self._settings.beat)
         began = self._clock.now()
         if not self._loop_turns():
             return rest
-        renew = Batch([Call(workers.renew, (worker_id, report.figures))])
+        renew = Batch([Call(workers.renew, (worker_id, figures))])
         try:
             [renewal] = transact(renew, self._timeout).result
         except StoreLost:
@@ -139,6 +174,8 @@ class Heartbeat:
         self._failures, self._beaten_at = 0, began
         renewal.check_schema()
         self._token.run_sync_soon(self._note_beat, self._clock.now(), worker_id, renewal.has_lease)
+        if renewal.is_to_drain and self._drain.on_request():
+            return 0  # To report it at once.
         return rest
 
     def _note_beat(self, at: float, worker_id: int, has_lease: bool) -> None:

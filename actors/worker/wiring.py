@@ -42,6 +42,7 @@ from actors.store.wakeups import Topic
 from actors.tasks.task import AnyTask
 from actors.worker import messages
 from actors.worker.dispatcher import Dispatcher
+from actors.worker.drain import Drain
 from actors.worker.finalizer import Finalizer
 from actors.worker.handlers.attempt import WorkerContext
 from actors.worker.heartbeat import Heartbeat
@@ -62,6 +63,7 @@ class Runtime:
     def __init__(self, client: Client, tasks: Mapping[str, AnyTask], settings: Settings) -> None:
         self.settings = settings
         self.lease = Lease(client._store, settings.lease, settings.beat)
+        self.drain = Drain()
         self.drained = trio.Event()
         self._store = client._store
         self._tasks = tasks
@@ -87,9 +89,16 @@ class Runtime:
         )
         # For reports: each actor, and the channel where its work waits.
         self._inputs: dict[str, tuple[Any, trio.MemoryReceiveChannel[Any]]] = {}
+        self._heartbeat: Heartbeat | None = None
+        self._stopped_claiming = trio.Event()
         self._saw_ctrl_c = False
         self._working = trio.CancelScope(shield=True)
         self._watching_for_silence = trio.CancelScope(shield=True)
+
+    @property
+    def is_ready(self) -> bool:
+        is_heard = self._heartbeat is None or self._heartbeat.is_heard  # It has just registered.
+        return is_heard and not (self.drain.has_begun or self.drained.is_set())
 
     def open_children(self) -> AbstractAsyncContextManager[None]:
         return self._dispatcher.open_children(self.settings)
@@ -102,7 +111,7 @@ class Runtime:
 
     @enable_ki_protection
     async def run(self) -> None:
-        """Runs until `stop_claiming` and the jobs in hand are done. Cancelling it does nothing."""
+        """Runs until `wind_down` and the jobs in hand are done. Cancelling it does nothing."""
         try:
             with self._working:
                 async with trio.open_nursery() as background:
@@ -133,11 +142,17 @@ class Runtime:
                 self._working.cancel()
             raise
 
-    def stop_claiming(self) -> None:
+    async def wind_down(self) -> None:
+        """Stop claiming, and give the jobs in hand their grace."""
+        self.drain.begin()
         self._send_notice.send_nowait(messages.StopClaiming())
+        self._stopped_claiming.set()
+        with trio.move_on_after(self.settings.grace):
+            await self.drained.wait()
 
     def interrupt(self) -> None:
         """Cancel the handlers, and hand their jobs back."""
+        self.drain.begin()
         self._send_notice.send_nowait(messages.Interrupt())
         self.lease.give_up_soon()
 
@@ -183,10 +198,13 @@ class Runtime:
         }
 
     def _start_background(self, nursery: trio.Nursery) -> None:
-        heartbeat = Heartbeat(self.lease, self.settings, self._report)
+        heartbeat = self._heartbeat = Heartbeat(self.lease, self.settings, self._report, self.drain)
         nursery.start_soon(heartbeat.keep_beating)
         nursery.start_soon(heartbeat.keep_reporting)
+        nursery.start_soon(heartbeat.hear_drains_in_test_mode)
         nursery.start_soon(self._replace_lost_leases, heartbeat)
+        nursery.start_soon(self._drain_on_request)
+        nursery.start_soon(self._report_draining, heartbeat)
         slots = self.scheduler.slots
         maintenance = Maintenance(
             self.lease, self.settings, self._context, heartbeat.outages, lambda: bool(slots.claims)
@@ -206,6 +224,18 @@ class Runtime:
             self._send_notice.send_nowait(messages.LeaseLost(self.lease.worker_id))
             self.lease.begin(await patience.retry(register))
             self._store.wakeups.notify([Topic.READY])
+
+    @enable_ki_protection
+    async def _drain_on_request(self) -> None:
+        await self.drain.requested.wait()
+        await self.wind_down()
+        self.interrupt()
+
+    @enable_ki_protection
+    async def _report_draining(self, heartbeat: Heartbeat) -> None:
+        await self._stopped_claiming.wait()
+        if self.scheduler.slots.claims:  # Or it is about to be gone.
+            await heartbeat.beat_now()
 
     def _tell_scheduler(self, notice: Notice) -> None:
         """Safe from any thread, since handlers run in many."""
@@ -233,6 +263,7 @@ class Runtime:
         return {
             "name": f"{socket.gethostname()}:{os.getpid()}",
             "concurrency": self.settings.concurrency,
+            "drain": False,  # Until `drain_worker` says otherwise.
             "tasks": sorted(self._tasks),
             "queues": None if queues is None else sorted(queues),
             "schedules": {name: str(each.ticks) for name, each in self._schedules.items()},

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager, suppress
-from typing import NoReturn, Unpack
+from typing import Unpack
 
 import trio
 from trio.lowlevel import enable_ki_protection
@@ -48,6 +48,20 @@ class Worker:
         """How many of its slots are in use."""
         return self._runtime.scheduler.slots.in_use
 
+    @property
+    def draining(self) -> bool:
+        """Whether it has been told to stop, by `drain_worker`, a signal or the end of its block."""
+        return self._runtime.drain.has_begun
+
+    @property
+    def ready(self) -> bool:
+        """Whether it is in touch with the database, and not draining. Any thread may ask."""
+        return self._runtime.is_ready
+
+    async def wait_stopped(self) -> None:
+        """Wait until it has stopped, as after `drain_worker`, and has no job left."""
+        await self._runtime.drained.wait()
+
 
 @asynccontextmanager
 @enable_ki_protection
@@ -58,6 +72,8 @@ async def open_worker(
 
     Leaving it stops claiming, waits up to `grace`, then cancels the handlers and hands their jobs
     back. A cancel or Ctrl-C skips the wait. Either way the outcomes in hand are written first.
+
+    `drain_worker` stops the worker in the same way, but the block goes on: see `wait_stopped`.
     """
     if not isinstance(client, Client):
         raise ConfigError(
@@ -76,9 +92,9 @@ async def open_worker(
             except Exception:
                 # A cancel ends the wait, but must not hide the error.
                 with suppress(trio.Cancelled):
-                    await _wind_down(runtime)
+                    await runtime.wind_down()
                 raise
-            await _wind_down(runtime)
+            await runtime.wind_down()
         finally:
             block_ended.set()
             runtime.interrupt()
@@ -99,20 +115,14 @@ async def _run(runtime: Runtime, block_ended: trio.Event) -> None:
             raise
 
 
-async def _wind_down(runtime: Runtime) -> None:
-    runtime.stop_claiming()
-    with trio.move_on_after(runtime.settings.grace):
-        await runtime.drained.wait()
-
-
 async def serve_worker(
     client: Client,
     tasks: Iterable[AnyTask],
     *,
     task_status: trio.TaskStatus[Worker] = trio.TASK_STATUS_IGNORED,
     **options: Unpack[WorkerOptions],
-) -> NoReturn:
-    """Run a worker until cancelled. `nursery.start` returns it once it is running."""
+) -> None:
+    """Run a worker until cancelled or drained. `nursery.start` returns it once it is running."""
     async with open_worker(client, tasks, **options) as worker:
         task_status.started(worker)
-        await trio.sleep_forever()
+        await worker.wait_stopped()

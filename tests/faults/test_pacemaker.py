@@ -97,7 +97,9 @@ async def test_a_worker_with_few_threads_starts_no_process(client, url, new_chil
 async def test_a_loop_that_is_taken_for_dead_gets_no_pulse(client, monkeypatch):
     monkeypatch.setattr(Heartbeat, "_beat", skip_beat)
     async with actors.open_worker(client, [plain], lease=LEASE) as worker:
-        beat = Heartbeat(worker._runtime.lease, worker._runtime.settings, dict)
+        beat = Heartbeat(
+            worker._runtime.lease, worker._runtime.settings, dict, worker._runtime.drain
+        )
         assert await until(beat._worker_if_late) == worker.id
         monkeypatch.setattr(heartbeat, "LONGEST_STALL", 0)
         assert beat._worker_if_late() is None

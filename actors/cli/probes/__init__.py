@@ -1,0 +1,1 @@
+"""What `actors worker --listen` tells of its workers' health."""

@@ -1,0 +1,124 @@
+"""`/healthz`, `/readyz` and `/metrics`, as an ASGI application on uvicorn.
+
+It runs in a thread of the supervisor, where no handler can keep it from answering.
+"""
+
+import asyncio
+import math
+import socket
+import threading
+import time
+from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping
+from typing import Any
+
+import actors
+import actors.aio
+from actors.cli.exits import Failure
+from actors.cli.logs import log
+from actors.cli.options import Database
+from actors.cli.probes import status
+from actors.cli.probes.address import Address
+from actors.integrations import needs_extra
+
+with needs_extra("listen"):
+    import uvicorn
+    from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+    from prometheus_client.core import CollectorRegistry, GaugeMetricFamily, Metric
+    from prometheus_client.registry import Collector
+
+    from actors.integrations.prometheus import SnapshotCollector
+
+Statuses = Callable[[], Collection[status.Status]]
+Send = Callable[[Mapping[str, Any]], Awaitable[None]]
+
+# However often it is scraped, the database is read at most once in this time.
+_FRESH_SECONDS = 1.0
+_SECONDS_TO_ANSWER = 3.0
+_PLAIN_TEXT = "text/plain; charset=utf-8"
+
+
+def serve(address: Address, database: Database, statuses: Statuses) -> None:
+    """Answer requests from now until the process ends."""
+    try:
+        family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
+        listener = socket.create_server(address, family=family)
+    except (OSError, TypeError) as error:  # The second is for a name that no host could have.
+        raise Failure(f"cannot listen on {address}: {error}") from None
+    config = uvicorn.Config(
+        _Endpoints(statuses, _Metrics(database)),
+        interface="asgi3",
+        lifespan="off",
+        ws="none",
+        log_config=None,
+        log_level="error",
+        access_log=False,
+        server_header=False,
+    )
+    server = uvicorn.Server(config)
+    threading.Thread(target=server.run, args=[[listener]], name="actors-http", daemon=True).start()
+    log.info("listening on %s", Address(*listener.getsockname()[:2]))
+
+
+class _Metrics(Collector):
+    """Reads the database when it is scraped, so that it keeps no connection and costs no more."""
+
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self._snapshot: actors.Snapshot | None = None
+        self._read_at = -math.inf
+        self._reading = asyncio.Lock()
+        self._registry = CollectorRegistry()
+        self._registry.register(self)
+
+    def collect(self) -> Iterator[Metric]:
+        if self._snapshot:
+            yield from SnapshotCollector(self._snapshot).collect()
+        else:
+            yield GaugeMetricFamily("actors_up", "Whether the last read of the store worked.", 0)
+
+    async def render(self) -> bytes:
+        async with self._reading:
+            if time.monotonic() - self._read_at > _FRESH_SECONDS:
+                self._snapshot, self._read_at = await self._read(), time.monotonic()
+        return generate_latest(self._registry)
+
+    async def _read(self) -> actors.Snapshot | None:
+        url, schema = self._database.url, self._database.schema
+        try:
+            async with (
+                asyncio.timeout(_SECONDS_TO_ANSWER),
+                actors.aio.open_client(url, schema=schema, create=False) as client,
+            ):
+                return await client.snapshot()
+        except (actors.ActorsError, TimeoutError) as error:
+            log.debug("no metrics could be read: %r", error)
+            return None
+
+
+class _Endpoints:
+    def __init__(self, statuses: Statuses, metrics: _Metrics) -> None:
+        self._statuses = statuses
+        self._metrics = metrics
+
+    async def __call__(self, request: Mapping[str, Any], receive: object, send: Send) -> None:
+        code, body, kind = await self._answer(request["method"], request["path"])
+        headers = {"content-type": kind, "content-length": str(len(body)), "allow": "GET, HEAD"}
+        encoded = [(name.encode(), value.encode()) for name, value in headers.items()]
+        await send({"type": "http.response.start", "status": code, "headers": encoded})
+        await send({"type": "http.response.body", "body": body})
+
+    async def _answer(self, method: str, path: str) -> tuple[int, bytes, str]:
+        if method not in ("GET", "HEAD"):
+            return 405, b"these endpoints are read-only\n", _PLAIN_TEXT
+        if path == "/healthz":
+            return _verdict(status.is_live(self._statuses()), b"a worker is stuck\n")
+        if path == "/readyz":
+            reason = b"starting, draining or without the database\n"
+            return _verdict(status.is_ready(self._statuses()), reason)
+        if path == "/metrics":
+            return 200, await self._metrics.render(), CONTENT_TYPE_LATEST
+        return 404, b"try /healthz, /readyz or /metrics\n", _PLAIN_TEXT
+
+
+def _verdict(is_well: bool, complaint: bytes) -> tuple[int, bytes, str]:
+    return (200, b"ok\n", _PLAIN_TEXT) if is_well else (503, complaint, _PLAIN_TEXT)

@@ -1,0 +1,38 @@
+"""Whether a worker is draining, and how it comes to be asked to."""
+
+import logging
+from contextlib import suppress
+
+import trio
+
+from actors.support import overrides
+
+logger = logging.getLogger("actors")
+
+
+class Drain:
+    def __init__(self) -> None:
+        self.requested = trio.Event()
+        """Set by `drain_worker`."""
+        self._process = (overrides.current.get() or overrides.Overrides()).process
+        self._token = trio.lowlevel.current_trio_token()
+        self._has_begun = self._was_requested = False
+
+    @property
+    def has_begun(self) -> bool:
+        """Any thread may ask. A process hears of its signal even while the loop is blocked."""
+        return self._has_begun or self._process.is_stopping()
+
+    def begin(self) -> None:
+        self._has_begun = True
+
+    def on_request(self) -> bool:
+        """Any thread may call this. Returns whether the request is news."""
+        if self._was_requested:
+            return False
+        self._was_requested = self._has_begun = True
+        with suppress(trio.RunFinishedError):
+            self._token.run_sync_soon(self.requested.set)
+        self._process.on_drain()
+        logger.info("the worker was asked to drain")
+        return True

@@ -1,0 +1,1 @@
+"""Draining, probing and moving a running system."""
