@@ -5,9 +5,11 @@ from typing import TYPE_CHECKING
 
 from actors import backoff
 from actors.client import Client, Events, Job, enqueue_on, open_client
+from actors.client.copying import copy_database, undo_copy
 from actors.model.errors import (
     ActorsError,
     ConfigError,
+    CopyRefused,
     DuplicateJob,
     JobCancelled,
     JobFailed,
@@ -70,6 +72,7 @@ __all__ = [
     "Children",
     "Client",
     "ConfigError",
+    "CopyRefused",
     "DuplicateJob",
     "ErrorInfo",
     "Event",
@@ -116,6 +119,7 @@ __all__ = [
     "WorkerInfo",
     "WorkerOptions",
     "backoff",
+    "copy_database",
     "current_job",
     "enqueue_on",
     "open_batcher",
@@ -125,6 +129,7 @@ __all__ = [
     "serve_worker",
     "sqlite_path",
     "task",
+    "undo_copy",
     "unwrapped_nursery",
 ]
 

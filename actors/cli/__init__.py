@@ -32,6 +32,7 @@ _COMMANDS = {
     "workers": "actors.cli.workers:workers",
     "drain": "actors.cli.workers:drain",
     "health": "actors.cli.workers:health",
+    "copy": "actors.cli.copy:copy",
     "load": "actors.cli.load:load",
 }
 

@@ -31,6 +31,10 @@ class QueueFull(ActorsError):
     """The enqueue would take a queue past `max_pending`. Nothing was stored."""
 
 
+class CopyRefused(ActorsError):
+    """One of a copy's two databases is in use, or is part of another copy."""
+
+
 class _JobEnded(ActorsError):
     verb: str
 
@@ -68,7 +72,7 @@ class StoreAway(StoreError):
 
 
 class StoreLost(StoreError):
-    """No later call will work: the client is closed, or its database was replaced or upgraded."""
+    """No retry will work: the client is closed, or its database was replaced, upgraded or moved."""
 
 
 class Contended(StoreError):

@@ -17,6 +17,7 @@ from actors.model.errors import Contended, StoreAway, StoreError, StoreLost
 from actors.model.records import EventKind
 from actors.store.batch import Batch, Call, TryAlone
 from actors.store.commit_queue import CommitQueue, Request
+from actors.store.copying import marks
 from actors.store.drivers.driver import Committed, Driver, InDoubt
 from actors.store.retry import CALLERS_PATIENCE, Patience
 from actors.store.schema import job_indexes, migrate
@@ -258,7 +259,9 @@ class Store:
 
 
 @asynccontextmanager
-async def open_store(driver: Driver, *, create: bool = True) -> AsyncIterator[Store]:
+async def open_store(
+    driver: Driver, *, create: bool = True, for_copy: bool = False
+) -> AsyncIterator[Store]:
     store = Store(driver)
     relaying = trio.CancelScope(shield=True)
     async with unwrapped_nursery() as nursery:
@@ -276,6 +279,8 @@ async def open_store(driver: Driver, *, create: bool = True) -> AsyncIterator[St
                 and await store.read(job_indexes.can_build_any)
             ):
                 await driver.build_indexes()
+            if not for_copy:
+                await store.read(marks.check_usable, driver.location)
             yield store
         finally:
             store.closed = True

@@ -18,7 +18,7 @@ _OLDEST_COMPATIBLE = 1
 NO_TABLES = "it has no actors tables; run `actors migrate` or open a client on it once"
 TOO_NEW = f"SELECT version FROM actors_meta WHERE version > {VERSION}"
 
-_USE_TABLES_SCHEMA = f"SELECT set_config('search_path', quote_ident({TABLES_SCHEMA}), true)"
+USE_TABLES_SCHEMA = f"SELECT set_config('search_path', quote_ident({TABLES_SCHEMA}), true)"
 # Taken whole and first, since a weaker lock that is raised later can deadlock with a worker.
 # All others queue behind the wait for it, so each wait is short and is followed by a rest. The
 # first lock stops nobody, and its wait is long enough for the server to call autovacuum off.
@@ -89,7 +89,7 @@ def migrate(tx: Transaction) -> Operation[None]:
         yield "CREATE SCHEMA", {}
     left_for_later: list[str] = []
     if 0 < version < VERSION and tx.dialect.concurrent:
-        yield _USE_TABLES_SCHEMA, schema  # New tables go beside the old, whatever the search path.
+        yield USE_TABLES_SCHEMA, schema  # New tables go beside the old, whatever the search path.
         left_for_later = yield from job_indexes.left_for_later(tx)
         yield _LOCK_JOBS, {}
     for number in range(version + 1, VERSION + 1):

@@ -112,6 +112,15 @@ STATEMENTS = [
         message text NOT NULL,
         PRIMARY KEY (job_id, line)
     )""",
+    # The marks of `actors copy`, on its source and its target: see copying/marks.py.
+    """CREATE TABLE actors_copies (
+        side text PRIMARY KEY,
+        id text NOT NULL,
+        other text NOT NULL,
+        place text,
+        finished smallint NOT NULL DEFAULT 0,
+        writing smallint NOT NULL DEFAULT 0
+    )""",
 ]
 TABLES = [
     "actors_migrations",
@@ -119,6 +128,7 @@ TABLES = [
     "actors_steps",
     "actors_signals",
     "actors_followups",
+    "actors_copies",
     "actors_schedule_details",
     "actors_logs",
     "actors_tags",

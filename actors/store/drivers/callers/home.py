@@ -39,7 +39,7 @@ class Home:
 
     async def look_up(self) -> None:
         """Ask where the client is. The answer changes when its server restarts or fails over."""
-        _places[self._store] = await self._store.read(_read_place)
+        _places[self._store] = await self._store.read(read_place)
 
     def check_postgres(self, place: tuple[Any, ...]) -> None:
         known = _places.get(self._store)
@@ -62,6 +62,6 @@ class Home:
         )
 
 
-def _read_place(tx: Transaction) -> Operation[tuple[Any, ...]]:
+def read_place(tx: Transaction) -> Operation[tuple[Any, ...]]:
     [place] = yield f"SELECT {POSTGRES_PLACE}", {"schema": tx.dialect.schema}
     return tuple(place)

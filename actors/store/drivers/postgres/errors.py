@@ -1,9 +1,11 @@
 """What PostgreSQL's errors mean to the store, whichever library raised them."""
 
-from actors.model.errors import Contended, Rejected, StoreAway, StoreError
+from actors.model.errors import Contended, Rejected, StoreAway, StoreError, StoreLost
+from actors.store.copying import marks
 from actors.store.schema import migrate
 
 _READ_ONLY = "25006"  # As during a failover.
+_RAISED = "P0001"  # By a trigger.
 
 # By SQLSTATE, or by its class: the first two characters.
 _KINDS: dict[str, type[StoreError]] = {
@@ -33,5 +35,7 @@ def explain(error: Exception, location: str) -> StoreError:
     if code in ("42P01", "3F000"):
         return StoreError(f"{location}: {migrate.NO_TABLES}")
     kind = (_KINDS.get(code) or _KINDS.get(code[:2], StoreError)) if code else StoreAway
+    if code == _RAISED and marks.is_refusal(error):
+        kind = StoreLost
     cause = " ".join(str(error).partition("\n")[0].split()) or "the server did not answer in time"
     return kind(f"{location}: {cause}")

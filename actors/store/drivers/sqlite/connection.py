@@ -5,7 +5,8 @@ import sqlite3
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from actors.model.errors import Rejected, StoreAway, StoreError
+from actors.model.errors import Rejected, StoreAway, StoreError, StoreLost
+from actors.store.copying import marks
 from actors.store.drivers.driver import Committed, Work
 from actors.store.schema import migrate
 from actors.store.sql.dialects import Sqlite
@@ -65,6 +66,8 @@ def explain(error: sqlite3.Error, location: str) -> StoreError:
         )
     if code in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED, sqlite3.SQLITE_PROTOCOL):
         return StoreAway(f"{location}: {LOCKED}")
+    if extended_code == sqlite3.SQLITE_CONSTRAINT_TRIGGER and marks.is_refusal(error):
+        return StoreLost(f"{location}: {error}")
     if isinstance(error, sqlite3.IntegrityError | sqlite3.DataError):
         return Rejected(f"{location}: {error}")
     if str(error).startswith("no such table: actors_"):
