@@ -122,6 +122,13 @@ def soak_upgrade(session):
 
 
 @nox.session
+def soak_copy(session):
+    """A million jobs from SQLite to PostgreSQL and back, through a kill each way."""
+    install_wheel(session, *group("test"))
+    session.run("python", "-m", "tests.soak_copy", *session.posargs)
+
+
+@nox.session
 def simulate(session):
     """More seeds of the simulation than the tests run: nox -s simulate -- FIRST LAST"""
     install_wheel(session)

@@ -10,6 +10,7 @@ from actors.cli import options
 from actors.cli.exits import note
 from actors.cli.options import JOB_ID, Database, given, in_trio, with_database
 from actors.cli.output import note_unknown_names, plain, print_json, print_table, printing_json_list
+from actors.cli.workers import print_workers
 from actors.step_report import latest_and_open
 from actors.support.paging import visit_jobs
 
@@ -57,13 +58,7 @@ async def stats(database: Database, as_json: bool) -> None:
         ]
         print_table([("HELD BY", "QUEUE", "TASK", "KEY", "UNTIL", "DETAIL"), *holds])
     click.echo()
-    if not snapshot.workers:
-        return click.echo("No worker is running.")
-    workers = [
-        (w.id, w.name, "alive" if w.alive else "silent", w.running, w.concurrency, w.heartbeat_at)
-        for w in snapshot.workers
-    ]
-    print_table([("WORKER", "NAME", "STATUS", "RUNNING", "SLOTS", "HEARTBEAT"), *workers])
+    print_workers(snapshot.workers)
 
 
 @click.command()

@@ -116,6 +116,8 @@ def _workers(snapshot: actors.Snapshot) -> Iterator[Metric]:
     slots = ((x.id, x.concurrency) for x in alive)
     yield _family("worker_slots", "The most jobs a worker runs.", ["worker"], slots)
     yield _family("worker_running", "Slots in use.", ["worker"], ((x.id, x.running) for x in alive))
+    draining = ((x.id, x.draining) for x in alive)
+    yield _family("worker_draining", "Whether it has been told to stop.", ["worker"], draining)
     ages = ((x.id, (snapshot.at - x.heartbeat_at).total_seconds()) for x in snapshot.workers)
     yield _family("worker_heartbeat_age_seconds", "Time since a heartbeat.", ["worker"], ages)
     fills = ((x.id, name, actor.fill) for x in alive for name, actor in x.actors.items())
