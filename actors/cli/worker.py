@@ -67,6 +67,7 @@ def _one_queue(text: str) -> str:
 @_time("--stop-timeout", help="Exit this long after a signal, regardless.  [default: grace+lease]")
 @_count("--keep", type=whole(0), help="Finished jobs to keep.  [default: 10000]")
 @_time("--min-age", help="Keep every finished job for this long.  [default: 1d]")
+@_time("--dead-max-age", help="Delete dead jobs this long after they end.  [default: never]")
 @_count("--channel-capacity", help="The bound of the channels between actors.")
 @_count("--finalize-batch", help="The most results written in one transaction.")
 @click.option(
@@ -176,7 +177,9 @@ async def _with_flags(
     if children := options.pop("job_processes", None):
         options["processes"] = children
     bounds: dict[str, Any] = {
-        bound: options.pop(bound) for bound in ("keep", "min_age") if bound in options
+        bound: options.pop(bound)
+        for bound in ("keep", "min_age", "dead_max_age")
+        if bound in options
     }
     wanted = overrides.Overrides(
         database.url,

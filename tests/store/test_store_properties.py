@@ -153,7 +153,7 @@ class Actor:
     async def complete_on(self):
         for held in self.first_phases(self.held):
             with contextlib.suppress(actors.ConfigError):  # It has called children.
-                done = completion.Completion(held.id, held.origin, "1", None)
+                done = completion.Completion(held.id, held.origin, "1", None, None)
                 await self.store.write(completion.complete, done)
                 self.held.remove(held)
                 self.stale.append(held)

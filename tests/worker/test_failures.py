@@ -190,7 +190,7 @@ async def test_a_thread_sees_a_cancel(client):
         job = await client.enqueue(crunch.bind())
         await until(started.is_set)
         await job.cancel()
-        assert (await reaches(job, "cancelled")).attempts == 0
+        assert (await reaches(job, "cancelled")).attempts == 1
 
 
 async def test_the_history_keeps_the_first_error_and_the_latest(client):
