@@ -1,5 +1,6 @@
 """A million jobs move to PostgreSQL and back, through kills: `python -m tests.soak_copy`."""
 
+import logging
 import re
 import subprocess
 import sys
@@ -53,6 +54,7 @@ def move(label, source, target, jobs, folder):
 @click.command(help=__doc__)
 @click.option("--jobs", type=click.IntRange(min=100_000), default=1_000_000, show_default=True)
 def main(jobs: int) -> None:
+    logging.getLogger("actors").disabled = True  # It would name each job that is meant to die.
     units = jobs // UNIT
     with tempfile.TemporaryDirectory() as folder, Cluster() as cluster:
         first, server, last = f"{folder}/first.db", cluster.create_database(), f"{folder}/last.db"

@@ -98,8 +98,9 @@ async def health(database: Database, live: bool, timeout: float) -> None:
     try:
         snapshot = await _read_in_time(database, timeout)
     except actors.StoreError as error:
-        if not live:
-            raise
+        path = actors.sqlite_path(database.url)
+        if not live or (path and not os.path.exists(os.path.expanduser(path))):
+            raise  # A mistyped path must not make a probe that always passes.
         return click.echo(safe(f"Taken to be live, since a restart would not cure this: {error}"))
     if not (ours := [worker for worker in snapshot.workers if _runs_here(worker)]):
         raise Failure(safe(f"no worker is running on {socket.gethostname()}"), Exit.REFUSED)

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import trio
 
 from actors.client.link import running_library
-from actors.model.errors import ConfigError, CopyRefused, StoreError
+from actors.model.errors import ActorsError, ConfigError, CopyRefused, StoreError
 from actors.store.copying import ids, marks, rows
 from actors.store.copying.marks import Mark, Place
 from actors.store.copying.tables import JOBS, Table, copied_tables
@@ -142,7 +142,12 @@ async def _mark_both(old: _Database, new: _Database, moved: Mark | None) -> Mark
         await old.store.write(marks.mark_source, old.location, Mark(wanted.id, new.location))
     elif not claimed:
         _check_destination(old, moved, new.location)
-    return await new.store.write(marks.claim_target, new.location, wanted)
+    try:
+        return await new.store.write(marks.claim_target, new.location, wanted)
+    except ActorsError:
+        if not moved:  # A copy that could not begin must not leave its source closed.
+            await old.store.write(marks.unmark_source)
+        raise
 
 
 async def _copy_rows(

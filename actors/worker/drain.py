@@ -33,6 +33,6 @@ class Drain:
         self._was_requested = self._has_begun = True
         with suppress(trio.RunFinishedError):
             self._token.run_sync_soon(self.requested.set)
-        self._process.on_drain()
+        self._process.on_drain()  # First, since writing a log may block.
         logger.info("the worker was asked to drain")
         return True

@@ -213,6 +213,23 @@ async def test_a_copy_that_is_refused_changes_neither_database(client, url, targ
     await client.enqueue(double.bind(3))
 
 
+async def test_a_job_that_reaches_the_target_at_the_last_moment_is_kept(url, target, monkeypatch):
+    write = Store.write
+
+    async def enqueue_first(store, operation, *args):
+        if operation is marks.claim_target:
+            await fill(target, 1)
+        return await write(store, operation, *args)
+
+    await fill(url)
+    monkeypatch.setattr(Store, "write", enqueue_first)
+    with pytest.raises(actors.CopyRefused, match="jobs of its own"):
+        await actors.copy_database(url, target)
+    for each, jobs in ((url, 11), (target, 2)):
+        await fill(each, 1)
+        assert (await opens(each)).counts["pending"] == jobs
+
+
 async def test_a_copy_goes_on_from_any_commit(url, target, small_batches, monkeypatch):
     async with actors.open_client(url) as client:
         first = await client.enqueue(double.bind(0))

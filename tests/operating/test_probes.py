@@ -89,6 +89,7 @@ def test_health_does_not_wait_for_a_silent_server(postgres_installed):
 
 
 def test_health_counts_no_worker_of_another_machine(sqlite_url):
+    assert health(sqlite_url, "--live") == 3, "the file is not there yet"
     with actors.blocking.open_client(sqlite_url) as client:
         client.snapshot()
     profile = '{"name": "elsewhere:1", "concurrency": 1, "tasks": [], "queues": null}'

@@ -41,7 +41,7 @@ def serve(address: Address, database: Database, statuses: Statuses) -> None:
     """Answer requests from now until the process ends."""
     try:
         family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
-        listener = socket.create_server(address, family=family)
+        listener = socket.create_server((address.host, address.port), family=family)
     except (OSError, TypeError) as error:  # The second is for a name that no host could have.
         raise Failure(f"cannot listen on {address}: {error}") from None
     config = uvicorn.Config(
