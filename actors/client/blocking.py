@@ -93,6 +93,7 @@ class Job(Generic[R_co]):
         yield from iter(lambda: _next(watch), None)
 
     info = _blocking(async_job.Job.info)
+    why = _blocking(async_job.Job.why)
     logs = _blocking(async_job.Job.logs)
     cancel = _blocking(async_job.Job.cancel)
     replay = _blocking(async_job.Job.replay)
@@ -185,6 +186,9 @@ class Client:
     purge = _blocking(Methods.purge)
     pause = _blocking(Methods.pause)
     resume = _blocking(Methods.resume)
+    limits = _blocking(Methods.limits)
+    set_limit = _blocking(Methods.set_limit)
+    reset_limit = _blocking(Methods.reset_limit)
     schedules = _blocking(Methods.schedules)
     set_schedule = _blocking(Methods.set_schedule)
     pause_schedule = _blocking(Methods.pause_schedule)

@@ -13,6 +13,7 @@ from actors.model.errors import ActorsError, ConfigError
 from actors.model.logs import LogLine
 from actors.model.records import JobInfo
 from actors.model.validation import Duration
+from actors.store.explain.why import why
 from actors.store.jobs import cancel, find, logs, replay
 from actors.store.jobs.cancel import Report
 from actors.store.jobs.replay_scope import Replay
@@ -60,6 +61,12 @@ class Job(Generic[R_co]):
         for info in await self._client._link.read(find.describe, [self.id]):
             return info
         raise not_found(self.id)
+
+    async def why(self) -> str:
+        """One sentence on what the job waits for, and until when if that is known."""
+        if (sentence := await self._client._link.read(why, self.id)) is None:
+            raise not_found(self.id)
+        return sentence
 
     async def logs(self, after: int = 0) -> list[LogLine]:
         """The latest 1,000 lines of its logger, oldest first, or those past the number `after`."""

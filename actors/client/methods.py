@@ -25,14 +25,20 @@ from actors.client.filters import (
 from actors.client.job import Job
 from actors.client.link import Link
 from actors.client.options import Options
+from actors.client.overrides import read_override, read_target
 from actors.model import validation
+from actors.model.limit import Limit
+from actors.model.rates import Rate
 from actors.model.records import JobInfo
 from actors.model.schedules import ScheduleInfo
-from actors.model.snapshot import Snapshot
+from actors.model.snapshot import LimitInfo, Snapshot
 from actors.model.work import DuplicateId
-from actors.store import limits, schedules, workers
+from actors.store import schedules, workers
+from actors.store.explain.limits import list_limits
 from actors.store.jobs import find, snapshot
 from actors.store.jobs.enqueue import enqueue
+from actors.store.limits import overrides
+from actors.store.limits.stored import set_paused
 from actors.tasks.call import Call, list_calls, prepare, with_headers
 from actors.tasks.schedule import Schedule
 from actors.tasks.task import AnyTask, Task
@@ -138,7 +144,7 @@ class Methods:
     async def pause(self, **filters: Unpack[ScopeFilters]) -> None:
         """Start no job that matches all of what is given, on any worker, until `resume`."""
         validation.refuse_unknown(filters, ScopeFilters.__annotations__, "filter")
-        await self._link.write(limits.set_paused, scope_of(read_strict_filter(filters)), True)
+        await self._link.write(set_paused, scope_of(read_strict_filter(filters)), True)
 
     async def resume(
         self, *, queue: str | None = None, task: AnyTask | str | None = None, key: str | None = None
@@ -148,7 +154,41 @@ class Methods:
         This names one pause, as a `Hold` does: None is a part that the pause does not have.
         """
         scope = scope_of(read_filter({"queue": queue, "task": task, "key": key}))
-        return await self._link.write(limits.set_paused, scope, False)
+        return await self._link.write(set_paused, scope, False)
+
+    async def limits(self) -> list[LimitInfo]:
+        """Every rate and cap, with what the code declares, any override, and its present use."""
+        return await self._link.read(list_limits)
+
+    async def set_limit(
+        self,
+        *,
+        task: AnyTask | str | None = None,
+        queue: str | None = None,
+        limit: Limit | str | None = None,
+        key: str | None = None,
+        rate: Rate | str | None = None,
+        max_concurrent: int | None = None,
+    ) -> None:
+        """Override a limit on all workers, across deploys, until `reset_limit`.
+
+        What is left out stays as it is. `rate="none"` and `max_concurrent=0` lift one.
+        """
+        scope, is_real = read_target(task, queue, limit, key)
+        override = read_override(rate, max_concurrent)
+        await self._link.write(overrides.set_override, scope, override, is_real)
+
+    async def reset_limit(
+        self,
+        *,
+        task: AnyTask | str | None = None,
+        queue: str | None = None,
+        limit: Limit | str | None = None,
+        key: str | None = None,
+    ) -> bool:
+        """Go back to what the code declares. False if there was no such override."""
+        target = read_target(task, queue, limit, key)
+        return await self._link.write(overrides.reset_override, *target)
 
     async def schedules(self) -> list[ScheduleInfo]:
         """The stored schedules and those in workers' code, by name."""

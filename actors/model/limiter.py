@@ -1,16 +1,26 @@
 """A limiter decides how many jobs of one scope may start now.
 
 Pauses, rates, caps, budgets and breakers are all kept by this one mechanism. The scope says
-whom it applies to: a queue, a task, a key, or any combination of them.
+whom it applies to: a queue, a task, a key, any combination of them, or a named limit.
+
+A job costs 1, except under a named limit, where it costs what its call says. So there are two
+measures. `room` is the largest cost that fits. `capacity` is how many jobs of cost 1 may start,
+which is less while a rate spreads its starts out. A job needs some capacity, and room for its cost.
 """
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from actors.model.limit import MAX_COST, largest_cost
+from actors.model.line import Contender, Line, Waiter
 from actors.model.policy import Limits
-from actors.model.validation import MAX_COUNT
+from actors.model.rates import Rate
+
+NAMED = "\x1flimit"
+"""Stands for the queue in the scope of a named limit, whose name then stands for the task."""
 
 
 class Scope(NamedTuple):
@@ -19,6 +29,27 @@ class Scope(NamedTuple):
     queue: str = ""
     task: str = ""
     key: str = ""
+
+    @classmethod
+    def of_limit(cls, name: str, key: str = "") -> "Scope":
+        return cls(NAMED, name, key)
+
+    @property
+    def is_named(self) -> bool:
+        return self.queue == NAMED
+
+    @property
+    def limit(self) -> str:
+        """The name of its limit, or nothing."""
+        return self.task if self.queue == NAMED else ""
+
+    def parts(self) -> dict[str, str]:
+        """Those that it has, by the names that users know."""
+        names = ("", "limit", "key") if self.is_named else self._fields
+        return {name: part for name, part in zip(names, self, strict=True) if name and part}
+
+    def __str__(self) -> str:
+        return ", ".join(f"{name} {part!r}" for name, part in self.parts().items())
 
 
 class HoldReason(StrEnum):
@@ -29,6 +60,11 @@ class HoldReason(StrEnum):
     RATE = "rate"
     PRESSURE = "pressure"
     NO_WORKER = "no_worker"
+    ORDER = "order"
+    BATCH = "batch"
+    TURN = "turn"
+    TOO_COSTLY = "too_costly"
+    SLOTS = "slots"
 
 
 @dataclass(slots=True)
@@ -42,18 +78,30 @@ class Usage:
     failures: list[float] = field(default_factory=list)
     open_until: float = 0.0  # Not zero from when the breaker opens until a probe closes it.
     probes: list[int] = field(default_factory=list)
+    window: list[list[Any]] = field(default_factory=list)  # These two are for a named limit's rate.
+    interval: float = 0.0
+    line: tuple[Waiter, ...] = ()
+
+
+_ANY_CAP, _NO_USAGE = Limits(cap=MAX_COST), Usage()
 
 
 class Limiter:
-    """One scope's limits at one instant. `capacity` is how many more jobs may start."""
+    """One scope's limits at one instant."""
 
     __slots__ = (
         "capacity",
         "changed",
+        "is_lasting",
         "limits",
+        "line",
+        "name",
         "now",
         "probing",
         "reason",
+        "refused",
+        "room",
+        "running",
         "scope",
         "until",
         "usage",
@@ -69,14 +117,23 @@ class Limiter:
         running: int = 0,
     ) -> None:
         self.scope = scope
+        self.name = scope[1] if scope[0] == NAMED else ""
+        """Of a named limit, under which jobs have costs."""
         self.limits = limits
         self.usage = usage
         self.now = now
+        self.running = running
+        """The costs of the jobs that are running."""
         self.changed = False
         self.probing = bool(limits.breaker and usage.open_until)
-        self.capacity = MAX_COUNT
+        self.line: Line | None = None
+        self.refused: dict[tuple[str, str], Waiter] | None = None
+        """The lanes whose next jobs have been found not to fit."""
+        self.capacity = self.room = MAX_COST
         self.reason = HoldReason.PAUSE  # The tightest limit, which holds jobs once capacity is 0.
         self.until = math.inf
+        self.is_lasting = paused
+        """Whether neither time nor the end of a running job will open it."""
 
         if paused:
             self.capacity = 0
@@ -88,7 +145,10 @@ class Limiter:
             self._narrow(limits.breaker.probes - len(usage.probes), HoldReason.BREAKER)
         if limits.cap:
             self._narrow(limits.cap - running, HoldReason.CAP)
-        if limits.rate:
+        self.room = self.capacity
+        if limits.rate and self.name:
+            self._apply_weighted_rate(limits.rate)
+        elif limits.rate:
             bucket = limits.rate.as_limit()
             # A rate that was raised must not go on paying the debts of the old one.
             most = usage.last_start + bucket.tolerance + bucket.interval
@@ -98,9 +158,28 @@ class Limiter:
             self._narrow(tokens, HoldReason.RATE, bucket.opens_at(spent))
 
     @classmethod
-    def with_capacity(cls, scope: Scope, capacity: int) -> "Limiter":
-        """A limiter that admits `capacity` jobs, for a cap that a worker keeps by itself."""
-        return cls(scope, Limits(cap=MAX_COUNT), Usage(), 0.0, running=MAX_COUNT - capacity)
+    def with_capacity(
+        cls,
+        scope: tuple[str, str, str],
+        capacity: int,
+        reason: HoldReason = HoldReason.CAP,
+        until: float = math.inf,
+    ) -> "Limiter":
+        """A limiter for a bound that is worked out elsewhere, and has nothing to store."""
+        limiter = cls(scope, _ANY_CAP, _NO_USAGE, 0.0, running=MAX_COST - capacity)
+        limiter.reason, limiter.until = reason, until
+        return limiter
+
+    def _apply_weighted_rate(self, rate: Rate) -> None:
+        usage, now, (bucket, window) = self.usage, self.now, rate.as_weighted_limit()
+        if usage.interval > bucket.interval and usage.rate_full_at > now:  # It has been raised.
+            usage.rate_full_at = now + (usage.rate_full_at - now) * bucket.interval / usage.interval
+        usage.interval, usage.window = bucket.interval, window.recent(usage.window, now)
+        room = window.room(usage.window)
+        self.room = min(self.room, room)
+        tokens = min(room, bucket.capacity(usage.rate_full_at, now))
+        opens_at = max(bucket.opens_at(usage.rate_full_at), window.opens_at(usage.window, 1))
+        self._narrow(tokens, HoldReason.RATE, max(opens_at, now + bucket.interval * (tokens > 0)))
 
     def _narrow(self, capacity: int, reason: HoldReason, until: float = math.inf) -> None:
         """Apply one limit. The first to leave no capacity stays the reason."""
@@ -109,22 +188,101 @@ class Limiter:
             self.reason, self.until = reason, until
 
     @property
-    def opens_at(self) -> float:
-        """No job can start before this. If a job's end would make room, that may be now."""
-        timed = self.until < math.inf or self.reason is HoldReason.PAUSE
-        return self.until if self.capacity <= 0 and timed else self.now
+    def largest_cost(self) -> int:
+        return largest_cost(self.limits.rate, self.limits.cap)
 
-    def admit(self, job_ids: list[int]) -> None:
-        self.capacity -= len(job_ids)
-        usage = self.usage
-        if self.limits.rate:
-            bucket = self.limits.rate.as_limit()
-            usage.rate_full_at = bucket.spend(usage.rate_full_at, self.now, len(job_ids))
-            usage.last_start = self.now
-            self.changed = True
+    @property
+    def is_partly_used(self) -> bool:
+        """Whether it is open, but not to every job."""
+        return self.capacity > 0 and self.room < self.largest_cost
+
+    def opens_at(self, now: float) -> float:
+        """No job can start before this. If a job's end would make room, that may be now."""
+        is_known = self.until < math.inf or self.is_lasting
+        return self.until if self.capacity <= 0 and is_known else now
+
+    # What one lane may take, given the others that wait
+
+    def has_refused(self, lane: Contender) -> Waiter | None:
+        return self.refused.get((lane.queue, lane.task)) if self.refused else None
+
+    def capacity_for(self, lane: Contender) -> int:
+        if self.refused and (lane.queue, lane.task) in self.refused:
+            return 0
+        if self.line is None or self.capacity <= 0:
+            return self.capacity
+        return self.capacity - self.line.reserved_from(lane).starts
+
+    def room_for(self, lane: Contender) -> int:
+        return self.room - (self.line.reserved_from(lane).room if self.line else 0)
+
+    def count_fitting(self, lane: Contender, costs: Iterable[int]) -> int:
+        """How many of the lane's next jobs may start, if they have these costs."""
+        capacity, room = self.capacity_for(lane), self.room_for(lane)
+        count = total = 0
+        for cost in costs:
+            if total >= capacity or total + cost > room:
+                break
+            count, total = count + 1, total + cost
+        return count
+
+    def hold_on(self, lane: Contender, cost: int = 1) -> tuple[HoldReason, float]:
+        """Why a job that does not fit is held, and until when, or infinity if that is not known."""
+        if self.name and cost > self.largest_cost:
+            return HoldReason.TOO_COSTLY, math.inf
+        if self.capacity <= 0:
+            return self.reason, self.until
+        if self.limits.cap and cost > self.limits.cap - self.running:
+            return HoldReason.CAP, math.inf
+        if self.name and self.limits.rate and cost > self.room:
+            _, window = self.limits.rate.as_weighted_limit()
+            return HoldReason.RATE, window.opens_at(self.usage.window, cost)
+        lapses = [x.reserves_until for x in self.line or () if x.reserves_until > self.now]
+        return HoldReason.TURN, min([self.until, *lapses])
+
+    # Changes
+
+    def admit(self, job_ids: list[int], cost: int | None = None) -> None:
+        """Start these jobs, which cost that much together, or 1 each."""
+        cost = len(job_ids) if cost is None else cost
+        self.capacity -= cost
+        self.room -= cost
+        self.running += cost
+        usage, rate = self.usage, self.limits.rate
+        if rate and self.name:
+            bucket, window = rate.as_weighted_limit()
+            usage.rate_full_at = bucket.spend(usage.rate_full_at, self.now, cost)
+            window.spend(usage.window, self.now, cost)
+            if self.reason is HoldReason.RATE:
+                paced = bucket.opens_at(usage.rate_full_at)
+                self.until = max(self.until, paced, window.opens_at(usage.window, 1))
+        elif rate:
+            usage.rate_full_at = rate.as_limit().spend(usage.rate_full_at, self.now, cost)
+        if rate:
+            usage.last_start, self.changed = self.now, True
         if self.probing:
             usage.probes += job_ids
             self.changed = True
+
+    def refuse(self, waiter: Waiter) -> None:
+        """Let no other job of the waiter's lane go first, nor any that would take its room."""
+        self.refused = {**(self.refused or {}), (waiter.queue, waiter.task): waiter}
+        if self.line:
+            self.line.join(waiter)
+
+    def correct(self, started_at: float, change: int) -> None:
+        """A job's cost has turned out to be more or, if `change` is negative, less."""
+        if not self.limits.rate:
+            return
+        usage, (bucket, window) = self.usage, self.limits.rate.as_weighted_limit()
+        if change > 0:
+            tokens = min(change, window.most)  # A slip of the pen must not close it for years.
+            usage.rate_full_at = bucket.spend(usage.rate_full_at, self.now, tokens)
+            window.spend(usage.window, self.now, change)
+        elif started_at + window.seconds > self.now:
+            usage.rate_full_at += change * bucket.interval
+            window.refund(usage.window, started_at, -change)
+        self.changed = True
 
     def hold(self, until: float) -> None:
         self.usage.held_until = max(self.usage.held_until, until)
@@ -168,6 +326,8 @@ class Limiter:
         """When the usage will say no more than a new one would, and can be forgotten."""
         usage = self.usage
         ends = [usage.held_until, usage.rate_full_at, usage.budget_full_at]
+        if usage.window and self.limits.rate:
+            ends.append(usage.window[-1][0] + self.limits.rate.as_weighted_limit()[1].seconds)
         if self.limits.breaker:
             window, _ = self.limits.breaker.seconds
             ends += [at + window for at in usage.failures[-1:]]

@@ -1,7 +1,7 @@
 """Policies: how tasks retry, what limits them, how queues are served and what is kept."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import Any, Literal, NamedTuple
 
@@ -82,11 +82,39 @@ class Limits:
     def __bool__(self) -> bool:
         return bool(self.rate or self.cap or self.budget or self.breaker)
 
+    def __str__(self) -> str:
+        parts = [
+            self.rate and f"rate {self.rate}",
+            self.cap and f"cap {self.cap}",
+            self.budget and f"retry budget {self.budget}",
+            self.breaker,
+        ]
+        return ", ".join(str(part) for part in parts if part)
+
     @property
     def most_at_once(self) -> int:
         """How many jobs could start together, with none running and none started lately."""
         by_rate = self.rate.as_limit().capacity(0.0, 0.0) if self.rate else validation.MAX_COUNT
         return min(by_rate, self.cap or validation.MAX_COUNT)
+
+
+class Override(NamedTuple):
+    """What an operator has set in place of a scope's declared limits. None leaves one as it is."""
+
+    rate: Rate | Literal["none"] | None = None
+    cap: int | None = None
+
+    def __str__(self) -> str:
+        cap = None if self.cap is None else f"cap {self.cap or 'none'}"
+        return ", ".join(filter(None, [f"rate {self.rate}" if self.rate else None, cap]))
+
+    def on_top_of(self, earlier: "Override") -> "Override":
+        return Override(self.rate or earlier.rate, earlier.cap if self.cap is None else self.cap)
+
+    def apply_to(self, limits: Limits) -> Limits:
+        if self.rate is not None:
+            limits = replace(limits, rate=self.rate if isinstance(self.rate, Rate) else None)
+        return limits if self.cap is None else replace(limits, cap=self.cap)
 
 
 class Batching(NamedTuple):
@@ -109,6 +137,19 @@ class SharedPolicy:
     batching: Batching | None = None
     ageing: float | None = None
     has_key_overrides: bool = False
+
+    def __str__(self) -> str:
+        parts = [
+            str(self.limits),
+            self.per_key and f"per key {self.per_key}",
+            self.named and f"limits {list(self.named)}",
+            self.ordered and f"ordered {self.ordered}",
+            self.batching and "batches of {} or after {:g} s".format(*self.batching),
+            self.lifo and "lifo",
+            self.weight > 1 and f"weight {self.weight}",
+            self.ageing and f"ageing {self.ageing:g} s",
+        ]
+        return ", ".join(str(part) for part in parts if part)
 
     @classmethod
     def of_limit(cls, limit: Limit) -> "SharedPolicy":

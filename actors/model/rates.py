@@ -3,7 +3,7 @@
 import math
 import re
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from actors.model import validation
 from actors.model.errors import ConfigError
@@ -17,6 +17,7 @@ _SPELLINGS = {
 _UNITS = {word: length for length, words in _SPELLINGS.items() for word in words.split()}
 _NUMBER = r"(\d[\d_]{0,15}(?<!_)(?:\.\d{1,12})?|\.\d{1,12})"
 _RATE = re.compile(rf"{_NUMBER} ?/ ?{_NUMBER}? ?([a-z]+)", re.ASCII)
+_WINDOW_ENTRIES = 100
 _RULE = 'write a count above zero, a slash and a period, as in "100/m", "0.5/s" or "10/5s"'
 
 
@@ -35,6 +36,46 @@ class Bucket(NamedTuple):
 
     def spend(self, full_at: float, now: float, tokens: int) -> float:
         return max(full_at, now) + tokens * self.interval
+
+
+class Window(NamedTuple):
+    """A log of the costs that started lately, as [instant, cost], oldest first.
+
+    A bucket alone cannot keep a rate of jobs that differ in cost: whether a large one borrows its
+    tokens or saves them up, some window holds more than the rate.
+    """
+
+    seconds: float
+    most: int
+
+    def recent(self, log: list[list[Any]], now: float) -> list[list[Any]]:
+        return [entry for entry in log if entry[0] + self.seconds > now]
+
+    def room(self, log: list[list[Any]]) -> int:
+        return self.most - int(sum(cost for _, cost in log))
+
+    def opens_at(self, log: list[list[Any]], cost: int) -> float:
+        """When there will be room for this cost."""
+        room, opens_at = self.room(log), 0.0
+        for at, spent in log:
+            if room >= cost:
+                break
+            room, opens_at = room + spent, at + self.seconds
+        return opens_at
+
+    def spend(self, log: list[list[Any]], now: float, cost: int) -> None:
+        """Starts that are close share an entry, at the later instant, so the log stays short."""
+        grain = self.seconds / _WINDOW_ENTRIES
+        if log and log[-1][0] // grain >= now // grain:
+            log[-1] = [max(now, log[-1][0]), log[-1][1] + cost]
+        else:
+            log.append([now, cost])
+
+    def refund(self, log: list[list[Any]], started_at: float, cost: int) -> None:
+        for entry in log:
+            if entry[0] >= started_at:
+                entry[1] = max(0, entry[1] - cost)
+                return
 
 
 @dataclass(frozen=True)
@@ -61,14 +102,24 @@ class Rate:
 
     def as_limit(self) -> Bucket:
         """Evenly spaced starts: any `count + 1` of them span more than a period."""
+        count, period, slack, margin = self._spacing()
+        interval = (period + slack + margin) / count
+        return Bucket(interval, slack + self.burst * interval)
+
+    def as_weighted_limit(self) -> tuple[Bucket, Window]:
+        """The window keeps the rate, so the bucket has only to spread the costs over it."""
+        count, period, slack, margin = self._spacing()
+        interval = (period + margin) / count
+        bucket = Bucket(interval, slack + self.burst * interval)
+        return bucket, Window(period + margin, self.most_in_window)
+
+    def _spacing(self) -> tuple[int, float, float, float]:
         count = math.ceil(self.count)
         period = self.period * count / self.count
         # A late claim may catch up by `slack`. `margin` absorbs the uneven time from claim to
         # start, so that whoever counts the starts sees the rate kept too.
-        slack = min(0.04 * period, 0.25)
-        margin = min(0.04 * period, 0.25)
-        interval = (period + slack + margin) / count
-        return Bucket(interval, slack + self.burst * interval)
+        slack = margin = min(0.04 * period, 0.25)
+        return count, period, slack, margin
 
     def as_budget(self) -> Bucket:
         """A period's worth of tokens, which may all be spent at once."""

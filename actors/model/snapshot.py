@@ -36,6 +36,35 @@ class Hold:
 
 
 @dataclass(frozen=True)
+class LimitValues:
+    rate: str | None
+    max_concurrent: int | None
+
+
+@dataclass(frozen=True)
+class LimitInfo:
+    """The rate and cap of a named limit, a queue or a task: as a whole, per key, or for one key."""
+
+    limit: str | None
+    queue: str | None
+    task: str | None
+    key: str | None
+    per_key: bool
+    rate: str | None
+    """This and `max_concurrent` are what is in force."""
+    max_concurrent: int | None
+    declared: LimitValues
+    override: LimitValues | None
+    in_use: int
+    """What the running jobs cost together."""
+    rate_used: int | None
+    """For a named limit, the costs that started in its latest period."""
+    pending: int | None
+    """The ready jobs that come under it. They are not counted for one key."""
+    hold: Hold | None
+
+
+@dataclass(frozen=True)
 class ActorInfo:
     """How full an actor's incoming channel is, and how much it last took at once."""
 

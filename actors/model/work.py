@@ -121,7 +121,7 @@ class Spawn(NamedTuple):
 class Pause(NamedTuple):
     """A hold that a handler asked for with `RetryAfter`."""
 
-    scope: Scope
+    scopes: frozenset[Scope]
     seconds: float
 
 

@@ -13,7 +13,7 @@ from actors.model.limiter import Scope
 from actors.model.policy import SharedPolicy
 from actors.store.jobs.finish import put_back, record_crash
 from actors.store.jobs.transitions import JobRow, Transitions
-from actors.store.limits import store_policies
+from actors.store.limits import declarations
 from actors.store.schema.indexes import STOPPING
 from actors.store.schema.migrate import check_version
 from actors.store.sql.operation import Operation, reads_clock_itself, repeatable
@@ -113,9 +113,9 @@ def register(
     profile: Mapping[str, Any],
     policies: Mapping[Scope, SharedPolicy],
 ) -> Operation[int]:
-    yield from store_policies(tx, policies)
-    row = {"now": tx.now, "lease": lease, "profile": json.dumps(profile)}
-    worker_id: int = (yield _REGISTER, row)[0][0]
+    text = json.dumps({**profile, **declarations.as_profile(policies)})
+    worker_id: int = (yield _REGISTER, {"now": tx.now, "lease": lease, "profile": text})[0][0]
+    yield from declarations.bring_in_line(tx)
     return worker_id
 
 

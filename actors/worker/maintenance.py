@@ -13,15 +13,17 @@ from actors.model.logs import NewLines
 from actors.model.outages import OutageTracker
 from actors.model.schedules import Definition
 from actors.model.validation import printable
-from actors.store import limits, workers
+from actors.store import workers
 from actors.store.drivers.postgres import receipts
 from actors.store.jobs import logs, progress, prune, timers
+from actors.store.limits import corrections, key_news, stored
 from actors.store.retry import Patience
 from actors.store.sql.operation import Operation
 from actors.store.wakeups import Topic
 from actors.worker.handlers.attempt import WorkerContext
 from actors.worker.handlers.logs import LogBuffer
 from actors.worker.lease import Lease
+from actors.worker.limit_watch import LimitWatch
 from actors.worker.messages import Cancelled
 from actors.worker.settings import Settings
 from actors.worker.ticker import Ticker
@@ -62,12 +64,17 @@ class Maintenance:
         # Chores take turns on one connection. Rescues wait for none of them.
         self._turn = trio.Lock()
 
-    def start(self, nursery: trio.Nursery, schedules: Mapping[str, Definition]) -> None:
+    def start(
+        self, nursery: trio.Nursery, schedules: Mapping[str, Definition], limit_watch: LimitWatch
+    ) -> None:
         nursery.start_soon(self._rescue_jobs)
         nursery.start_soon(self._find_cancels)
         nursery.start_soon(self._fire_timers)
         nursery.start_soon(self._store_progress)
         nursery.start_soon(self._store_logs)
+        nursery.start_soon(self._store_costs)
+        nursery.start_soon(self._forget_key_news)
+        nursery.start_soon(limit_watch.run, self._read, self._write)
         retention = self._settings.retention
         min_age, dead_max_age = retention.min_age_seconds, retention.dead_max_age_seconds
         nursery.start_soon(self._prune, min_age, prune.find_prunable, retention.keep, min_age)
@@ -163,10 +170,29 @@ class Maintenance:
         if reports := [
             (x.claim, x.progress) for x in attempts if x.progress and not x.has_returned
         ]:
-            stored = await self._write(progress.store_unless_locked, reports)
+            written = await self._write(progress.store_unless_locked, reports)
             for attempt in attempts:
-                if attempt.claim.id not in stored and not attempt.has_returned:
+                if attempt.claim.id not in written and not attempt.has_returned:
                     self._context.note_progress(attempt)
+
+    @enable_ki_protection
+    async def _store_costs(self) -> None:
+        while True:
+            await self._context.costs_reported.wait()
+            await trio.sleep(_PACE_SECONDS)  # Most jobs end at once, and their outcomes say it.
+            reporting = self._context.with_new_costs
+            attempts = [reporting.pop() for _ in range(len(reporting))]
+            if reports := [(x.claim, x.costs) for x in attempts if not x.has_returned]:
+                await self._write(corrections.correct_costs, reports)
+
+    @enable_ki_protection
+    async def _forget_key_news(self) -> None:
+        while True:
+            bookmark = await self._read(key_news.bookmark)
+            await trio.sleep(self._rest(key_news.KEPT_SECONDS))
+            while await self._read(key_news.any_before, bookmark):
+                await self._write(key_news.forget_before, bookmark)
+                await self._clock.pace(_PACE_SECONDS)
 
     @enable_ki_protection
     async def _store_logs(self) -> None:
@@ -223,7 +249,7 @@ class Maintenance:
         receipts_due_at = trio.current_time()
         while True:
             await trio.sleep(self._rest(_TIDY_SECONDS))
-            while await self._read(limits.any_idle) and await self._write(limits.forget_idle, 2000):
+            while await self._read(stored.any_idle) and await self._write(stored.forget_idle, 2000):
                 pass
             if await self._read(prune.counts_need_tidying):
                 await self._write(prune.tidy_counts)

@@ -18,7 +18,7 @@ from trio.lowlevel import enable_ki_protection
 
 from actors.model.errors import Contended, StoreAway, StoreError, StoreLost
 from actors.model.validation import MAX_COUNT
-from actors.model.work import BATCH_BYTES, Claim, Outcome
+from actors.model.work import BATCH_BYTES, Claim, Ending, Outcome
 from actors.store import workers
 from actors.store.claim.awaited import claim_awaited
 from actors.store.claim.claim import finish_and_claim
@@ -83,6 +83,7 @@ class Scheduler:
         # What one claim leaves to the next.
         self._fairness = Fairness()
         self._plan = Plan()
+        self._snoozing: frozenset[tuple[str, str]] = frozenset()
         self._plan_expires_at = -math.inf
         self._claim_at = -math.inf  # At once. In the future while no job is thought to be ready.
         self._waits_for_locks = True
@@ -201,6 +202,8 @@ class Scheduler:
     async def _finish_and_claim(self, outcomes: list[Outcome]) -> None:
         """Store the finalizer's batch, if there is one, and fill the free slots, in one commit."""
         finishing = [outcome.claim for outcome in outcomes]
+        if snoozed := [x.claim.origin for x in outcomes if x.ending is Ending.SNOOZED]:
+            self._snoozing |= {(origin.queue, origin.task) for origin in snoozed}
         request, sent_at = self._request(outcomes, finishing), self._clock.now()
         try:
             claimed = await self._lease.call(
@@ -250,12 +253,15 @@ class Scheduler:
             takes_suspect=self.slots.takes_suspect(finishing, now),
             waits_for_locks=self._waits_for_locks,
             aliases=self._aliases,
+            running=self.slots.running(finishing),
+            snoozing=self._snoozing,
         )
 
     def _may_lift_a_hold(self, outcome: Outcome) -> bool:
         """Whether its end may let a held job start, by making room or by closing a breaker."""
         claim = outcome.claim
-        return claim.origin.capped or claim.origin.probe or self.slots.is_limited_here(claim)
+        for_limits = claim.origin.capped or claim.origin.probe or outcome.costs
+        return bool(for_limits) or self.slots.is_limited_here(claim)
 
     async def _take_result(self, claimed: Claimed, request: ClaimRequest, sent_at: float) -> None:
         """Adopt what a committed claim has learnt, and start its jobs."""
@@ -266,7 +272,7 @@ class Scheduler:
         if len(claimed.claims) < request.slots:
             # An old plan may have missed jobs, so try again at once. After a new one, wait.
             self._plan_expires_at = -math.inf
-            if claimed.looked_afresh and not claimed.reply_lost:
+            if claimed.looked_afresh and not (claimed.reply_lost or claimed.has_more):
                 busy = claimed.contended or claimed.locked_out
                 poll = _CONTENDED_SECONDS if busy else _POLL_SECONDS
                 self._claim_at = now + self._clock.poll_interval(poll)

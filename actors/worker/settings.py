@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, TypedDict
 
 from actors.model import validation
 from actors.model.errors import ConfigError
+from actors.model.limit import check_limits
 from actors.model.limiter import Scope
 from actors.model.policy import QueuePolicy, Retention, SharedPolicy
 from actors.model.pressure import PressureSource
@@ -159,6 +160,18 @@ def index_tasks(tasks: Iterable[AnyTask]) -> dict[str, AnyTask]:
                     "that name too; remove one of the two"
                 )
     return {task.implicit_alias: task for task in own if task.implicit_alias} | by_name
+
+
+def declared_policies(
+    tasks: Mapping[str, AnyTask], settings: Settings
+) -> dict[Scope, SharedPolicy]:
+    """What this worker's code says of its tasks, their named limits, and queues."""
+    policies = dict(settings.queue_policies or {})
+    for task in tasks.values():
+        policies[Scope(task=task.name)] = replace(task.policy.shared(), batching=task.batching)
+    for limit in check_limits("limits", [x for task in tasks.values() for x in task.policy.limits]):
+        policies[Scope.of_limit(limit.name)] = SharedPolicy.of_limit(limit)
+    return policies
 
 
 def local_caps(tasks: Mapping[str, AnyTask], settings: Settings) -> list[LocalCap]:

@@ -35,6 +35,8 @@ from actors.model.schedules import Definition
 from actors.model.validation import MAX_SECONDS
 from actors.model.work import Outcome
 from actors.store import schedules, workers
+from actors.store.limits import declarations
+from actors.store.limits.declarations import Survey
 from actors.store.retry import Patience
 from actors.store.sql.operation import Operation
 from actors.store.transaction import Transaction
@@ -47,11 +49,12 @@ from actors.worker.finalizer import Finalizer
 from actors.worker.handlers.attempt import WorkerContext
 from actors.worker.heartbeat import Heartbeat
 from actors.worker.lease import Lease
+from actors.worker.limit_watch import LimitWatch
 from actors.worker.maintenance import Maintenance
 from actors.worker.messages import Allowance, Command, Finished, Holds, Notice
 from actors.worker.rate_limiter import RateLimiter
 from actors.worker.scheduler import Scheduler
-from actors.worker.settings import Settings
+from actors.worker.settings import Settings, declared_policies, local_caps
 from actors.worker.stats import Stats
 
 logger = logging.getLogger("actors")
@@ -67,6 +70,8 @@ class Runtime:
         self.drained = trio.Event()
         self._store = client._store
         self._tasks = tasks
+        self._policies = declared_policies(tasks, settings)
+        self._limit_watch = LimitWatch(self._store.clock)
         self._schedules = {x.name: x._define(client._codec) for x in settings.schedules}
         # Some senders cannot wait. Each has a notice or two under way at most, which bounds this.
         self._send_notice, self._notices = trio.open_memory_channel[Notice](math.inf)
@@ -104,10 +109,10 @@ class Runtime:
         return self._dispatcher.open_children(self.settings)
 
     async def register(self) -> None:
-        policies = {Scope(task=task.name): task.policy.shared() for task in self._tasks.values()}
-        policies.update(self.settings.queue_policies or {})
-        identity = self._lease_seconds(), self._profile()
-        self.lease.begin(await self._store.write(_register, *identity, policies, self._schedules))
+        identity = self._lease_seconds(), self._profile(), self._policies
+        worker_id, before, after = await self._store.write(_register, *identity, self._schedules)
+        self.lease.begin(worker_id)
+        self._limit_watch.begin(before, after)
 
     @enable_ki_protection
     async def run(self) -> None:
@@ -209,14 +214,14 @@ class Runtime:
         maintenance = Maintenance(
             self.lease, self.settings, self._context, heartbeat.outages, lambda: bool(slots.claims)
         )
-        maintenance.start(nursery, self._schedules)
+        maintenance.start(nursery, self._schedules, self._limit_watch)
 
     @enable_ki_protection
     async def _replace_lost_leases(self, heartbeat: Heartbeat) -> None:
         patience = Patience(longest_wait=self.settings.beat)
-        register = partial(
-            self.lease.call, workers.register, self._lease_seconds(), self._profile(), {}
-        )
+        profile = self._profile() | {"first_id": self.lease.worker_id}
+        identity = self._lease_seconds(), profile, self._policies
+        register = partial(self.lease.call, workers.register, *identity)
         while True:
             await heartbeat.wait_until_lease_is_lost()
             jobs = len(self.scheduler.slots.claims)
@@ -254,6 +259,7 @@ class Runtime:
         self.lease.patience.deadline = trio.current_time() + 2 * self.settings.beat
         with contextlib.suppress(StoreError):
             await self.lease.retry(workers.retire, self.lease.worker_id, unfinished)
+            self._limit_watch.note(await self.lease.call(declarations.bring_in_line))
 
     def _lease_seconds(self) -> float:
         return min(self._store.clock.poll_interval(self.settings.lease), MAX_SECONDS)
@@ -265,6 +271,9 @@ class Runtime:
             "concurrency": self.settings.concurrency,
             "drain": False,  # Until `drain_worker` says otherwise.
             "tasks": sorted(self._tasks),
+            "aliases": {name: x.name for name, x in self._tasks.items() if name != x.name},
+            "caps": [(sorted(x.tasks), x.most) for x in local_caps(self._tasks, self.settings)],
+            "task_queues": sorted({task.policy.queue for task in self._tasks.values()}),
             "queues": None if queues is None else sorted(queues),
             "schedules": {name: str(each.ticks) for name, each in self._schedules.items()},
         }
@@ -290,10 +299,12 @@ def _register(
     profile: Mapping[str, Any],
     policies: Mapping[Scope, SharedPolicy],
     in_code: Mapping[str, Definition],
-) -> Operation[int]:
+) -> Operation[tuple[int, Survey, Survey]]:
+    """The worker's id, and the limits before and after."""
+    before = yield from declarations.survey(tx)
     worker_id = yield from workers.register(tx, lease, profile, policies)
     yield from schedules.declare(tx, in_code)
-    return worker_id
+    return worker_id, before, (yield from declarations.survey(tx, before.declarations))
 
 
 def _cause_of_collapse(group: BaseExceptionGroup[Any]) -> BaseException:

@@ -13,12 +13,13 @@ from typing import NamedTuple
 
 from actors.model.states import SUSPECT_CRASHES, State
 from actors.store import workers
-from actors.store.claim import ready_index
-from actors.store.claim.ready_index import KeyGroup, Lane
+from actors.store.claim.groups import KeyGroup, Lane
+from actors.store.claim.lines import Lines
+from actors.store.claim.locking import Locker
 from actors.store.claim.request import Claimed, ClaimRequest
 from actors.store.claim.scan import Scan
 from actors.store.claim.take import take_chosen
-from actors.store.limits import Limiters
+from actors.store.limits.limiters import Limiters
 from actors.store.sql.operation import Operation, Query
 from actors.store.transaction import Transaction
 
@@ -26,7 +27,7 @@ _MOST_FOLLOWED = 20  # Children or dependencies of one job.
 _MOST_NEEDED = 5000
 
 _JOBS = """
-    SELECT id, state, queue, task, rank, key, crashes, token FROM actors_jobs
+    SELECT id, state, queue, task, rank, key, crashes, token, costs FROM actors_jobs
     WHERE id IN :ids AND finished_at IS NULL"""
 _CHILDREN = f"""
     SELECT id FROM actors_jobs INDEXED BY actors_children
@@ -54,6 +55,7 @@ class Unfinished(NamedTuple):
     key: str
     crashes: int
     token: int | None
+    costs: str | None
 
 
 class Lent(NamedTuple):
@@ -85,28 +87,30 @@ def claim_awaited(tx: Transaction, request: ClaimRequest, loans: Sequence[Loan])
     if not groups:
         return lent
 
-    limiters = Limiters(tx, request.aliases)
-    scan = Scan(limiters, request, request.fairness)
+    limiters, fairness = Limiters(tx, request.aliases), request.fairness.copy()
+    yield from limiters.lock_and_read({group.lane for group in groups.values()})
+    scan = Scan(limiters, request, fairness, Lines(limiters, request, ()))
+    locker = Locker(limiters, request, fairness, (), lent.claimed)
+    groups = _one_for_each_batch(groups, limiters)
     by_lane: dict[Lane, list[KeyGroup]] = {}
     for group in groups.values():
         by_lane.setdefault(group.lane, []).append(group)
-    yield from limiters.lock_and_read(by_lane.keys())
     for lane, same in by_lane.items():
-        yield from scan.sort_out(lane, same)
-    yield from ready_index.lock_heads(tx, list(groups.values()))
+        yield from locker.lock_first([(x, 1) for x in (yield from scan.sort_out(lane, same)).open])
 
     takes_suspect = request.takes_suspect
     chosen: list[KeyGroup] = []
     for lender, jobs in borrowers.items():
         for job in (job for job in jobs if job.id in groups):
             group, is_suspect = groups[job.id], job.crashes >= SUSPECT_CRASHES
-            if group.locked and scan.is_open(group.limiters) and (takes_suspect or not is_suspect):
-                group.take(1)
-                lent.lender_of[job.id] = lender
+            may_start = group.locked and scan.admits(group) and (takes_suspect or not is_suspect)
+            if may_start and not group.taken and group.take(1):
+                lent.lender_of[group.taken[0]] = lender
                 chosen.insert(0 if is_suspect else len(chosen), group)  # A suspect comes first.
                 takes_suspect &= not is_suspect
                 break
     lent.claimed.holds = scan.holds
+    locker.note_taken(chosen)
     yield from take_chosen(tx, request, chosen, lent.claimed)
     limiters.save()
     return lent
@@ -138,8 +142,20 @@ def _find_stranded(tx: Transaction, request: ClaimRequest) -> Operation[list[Unf
 
 
 def _as_group(job: Unfinished) -> KeyGroup:
-    lane = Lane(job.queue, job.task, 0, "", None, None, None, 0)
-    return KeyGroup(lane, job.rank, job.key, job.id)
+    return KeyGroup(Lane(job.queue, job.task), job.rank, job.key, job.id, is_single=True)
+
+
+def _one_for_each_batch(groups: dict[int, KeyGroup], limiters: Limiters) -> dict[int, KeyGroup]:
+    """An awaited job of a batch task waits for its group's next batch, like any other."""
+    kept, batched = {}, set()
+    for job, group in sorted(groups.items()):
+        if limiters.policy(task=group.lane.task).batching:
+            if group.name in batched:
+                continue
+            batched.add(group.name)
+            group.is_single, group.head, group.cursor = False, 0, 0
+        kept[job] = group
+    return kept
 
 
 def read_unfinished(ids: Collection[int]) -> Operation[dict[int, Unfinished]]:

@@ -1,30 +1,38 @@
-"""Choosing the jobs of one claim: queues by weight, then priority, then keys in turn, then age.
+"""Choosing the jobs of one claim.
 
-Each pass offers the free slots to the queues, locks the next jobs of their open key groups, and
-admits them through their limiters. A queue that cannot fill its share drops out, and the next pass
-offers the rest to the others.
+A free slot goes to the queue with the fewest running for its weight. Within that it goes to the
+highest priority, then to the key with the fewest running, and then to the oldest job. Ties among
+queues and among keys are settled by turns (`fairness.py`).
+
+Each pass offers the free slots to the queues, finds their open key groups (`scan.py`), locks the
+next jobs of those (`locking.py`), and admits them through their limiters. A queue that cannot fill
+its share drops out, and the next pass offers the rest to the others.
 """
 
+import bisect
+import heapq
 import math
-from collections import deque
+from collections import Counter
 from collections.abc import Iterable
-from itertools import groupby
 from operator import attrgetter
 from typing import NamedTuple
 
 from actors.model.limiter import Scope
-from actors.model.validation import MAX_ID
 from actors.store.claim import ready_index
-from actors.store.claim.ready_index import KeyGroup, Lane
+from actors.store.claim.groups import KeyGroup, Lane, take_in_order
+from actors.store.claim.lines import Lines
+from actors.store.claim.locking import Locker
 from actors.store.claim.request import Claimed, ClaimRequest
 from actors.store.claim.scan import Scan
 from actors.store.claim.take import take_chosen
-from actors.store.limits import Limiters
-from actors.store.sql.operation import Operation, together
+from actors.store.limits.limiters import Limiters
+from actors.store.sql.operation import Operation
 from actors.store.transaction import Transaction
 
 # How many groups a claim looks through when their jobs turn out to be locked or expired.
 _FURTHEST = 512
+
+_level = attrgetter("level")
 
 
 class _Offer(NamedTuple):
@@ -34,71 +42,87 @@ class _Offer(NamedTuple):
     share: int
     groups: list[KeyGroup]
     depth: int  # How many jobs of each group to lock at first.
-    lifo: bool
     cut_short: list[Lane]  # Those that may have more open groups than these.
 
 
 class Chooser:
-    """Serves one claim. Begin at `claim_from`, which puts what it takes in `result`."""
+    """Serves one claim. Begin at `claim`, which puts what it takes in `result`."""
 
     def __init__(
         self,
         tx: Transaction,
         request: ClaimRequest,
         limiters: Limiters,
+        lanes: list[Lane],
         locked_in_advance: Iterable[KeyGroup],
         result: Claimed,
     ) -> None:
         self._tx = tx
         self._request = request
         self._limiters = limiters
-        self._locked_in_advance = {group.name: group for group in locked_in_advance}
+        self._lanes = lanes
         self._result = result
         self._fairness = result.fairness = request.fairness.copy()
-        self._scan = Scan(limiters, request, self._fairness)
+        self._lines = Lines(limiters, request, lanes)
+        self._scan = Scan(limiters, request, self._fairness, self._lines)
+        self._locker = Locker(limiters, request, self._fairness, locked_in_advance, result)
         self._free_slots = request.slots
+        self._running: Counter[tuple[str, str]] = Counter()  # By queue and key.
         # For a queue whose first groups had too little to give, how many times more to look at.
         self._reach: dict[str, int] = {}
+        self._taken: Counter[Lane] = Counter()
         self._next_heads: dict[Lane, int] = {}
 
-    def claim_from(self, lanes: list[Lane]) -> Operation[None]:
-        scan, result = self._scan, self._result
-        if self._request.takes_suspect:
-            yield from self._take_one_suspect([lane for lane in lanes if lane.has_suspects])
+    def claim(self) -> Operation[None]:
+        scan, request, result = self._scan, self._request, self._result
+        if request.takes_suspect:
+            yield from self._take_one_suspect([lane for lane in self._lanes if lane.has_suspects])
+        lanes = [lane for lane in self._lanes if lane.head and lane.rank <= request.max_rank]
         by_queue: dict[str, list[Lane]] = {}
         for lane in lanes:
-            is_wanted = lane.head and lane.rank <= self._request.max_rank
-            if is_wanted and scan.is_open(scan.limiters_of(lane)):
+            if scan.is_open(lane, scan.limiters_of(lane)):
                 by_queue.setdefault(lane.queue, []).append(lane)
+        if len(by_queue) > 1 or (by_queue and any(x.key or x.has_more_groups for x in lanes)):
+            self._running = yield from self._fairness.count_running(
+                self._tx, request.token, request.running
+            )
         while by_queue and self._free_slots:
             yield from self._share_out(by_queue)
+
+        result.has_more |= self._lines.update(self._taken, has_free_slots=self._free_slots > 0)
+        for lane in lanes if self._free_slots else ():
+            scan.is_open(lane, scan.limiters_of(lane))  # Notes how long it is now held for.
         result.holds = scan.holds
-        if heads := self._next_heads:
-            moved = [x._replace(head=heads[x]) if x in heads else x for x in result.plan.lanes]
-            result.plan = result.plan._replace(lanes=tuple(moved))
+        result.plan = result.plan._replace(lanes=tuple(map(self._move_on, result.plan.lanes)))
+
+    def _move_on(self, lane: Lane) -> Lane:
+        if lane not in self._taken:
+            return lane
+        head = self._next_heads.get(lane, lane.head)
+        return lane._replace(head=head, pending=lane.pending - self._taken[lane])
 
     def _take_one_suspect(self, lanes: list[Lane]) -> Operation[None]:
         """Jobs that may have crashed a worker go one to a claim, and first: see `Slots.add`."""
         for lane in lanes:
             suspects = yield from ready_index.suspects(lane)
             for group in (yield from self._scan.sort_out(lane, suspects)).open:
-                yield from ready_index.lock_heads(self._tx, [group])
-                if group.locked and group.rank <= self._request.max_rank:
-                    self._free_slots -= group.take(1)
-                    yield from take_chosen(self._tx, self._request, [group], self._result)
-                    return
+                if group.rank <= self._request.max_rank:
+                    yield from self._locker.lock_first([(group, 1)])
+                    if group.locked and self._scan.admits(group) and group.take(1):
+                        self._free_slots -= 1
+                        yield from self._take([group])
+                        return
+
+    # One pass
 
     def _share_out(self, by_queue: dict[str, list[Lane]]) -> Operation[None]:
-        """One pass. It strikes the queues that have no more to give off `by_queue`."""
+        """It strikes the queues that have no more to give off `by_queue`."""
         weights = {queue: self._limiters.policy(queue).weight for queue in by_queue}
-        slots_per_weight = self._free_slots / sum(weights.values())
         offers: list[_Offer] = []
-        unoffered = self._free_slots
-        for queue in self._fairness.queues_in_turn(by_queue):
-            if share := min(unoffered, math.ceil(slots_per_weight * weights[queue])):
-                offers.append((yield from self._offer(queue, by_queue[queue], share)))
-                unoffered -= share
-        yield from self._lock_first_jobs(offers)
+        for queue, share in self._fairness.share(self._free_slots, weights, self._running).items():
+            offers.append((yield from self._offer(queue, by_queue[queue], share)))
+        depths = [(group, offer.depth) for offer in offers for group in offer.groups]
+        yield from self._locker.lock_first(depths)
 
         served, filled = {}, []
         for offer in offers:
@@ -115,116 +139,97 @@ class Chooser:
             else:
                 del by_queue[offer.queue]
         self._fairness.charge(served, filled)
-
-        chosen = [group for offer in offers for group in offer.groups if group.taken]
-        for group in chosen:
-            if not group.lane.has_more_groups:
-                self._note_next_head(group)
-        yield from take_chosen(self._tx, self._request, chosen, self._result)
-
-    def _note_next_head(self, group: KeyGroup) -> None:
-        """The next claim can start past the index entries that taken jobs leave behind."""
-        in_order = not self._limiters.policy(group.lane.queue).lifo
-        if in_order and not any(limiter.probing for limiter in group.limiters):
-            self._next_heads[group.lane] = group.taken[-1] + 1
+        yield from self._take([group for offer in offers for group in offer.groups if group.taken])
 
     def _offer(self, queue: str, lanes: list[Lane], share: int) -> Operation[_Offer]:
         groups: list[KeyGroup] = []
         cut_short = []
+        ageing = self._limiters.policy(queue).ageing
         for lane in lanes:
-            if self._scan.is_open(limiters := self._scan.limiters_of(lane)):
-                most = min([share, *[limiter.capacity for limiter in limiters]])
+            if self._scan.is_open(lane, limiters := self._scan.limiters_of(lane)):
+                most = min([share, *[limiter.capacity_for(lane) for limiter in limiters]])
                 most = max(most, min(most * self._reach.get(queue, 1), _FURTHEST))
-                own = yield from self._scan.open_groups(lane, most)
+                own = yield from self._scan.open_groups(lane, most, self._running, ageing)
                 groups += own
-                if lane.has_more_groups and len(own) == most:
+                if lane.has_more_groups and len(own) >= most:
                     cut_short.append(lane)
         if len(lanes) > 1:  # Each lane's own groups come in turn already.
             self._fairness.sort(queue, groups)
+        for group in groups if ageing and len(groups) > 1 else ():
+            group.ageing = ageing
         # One job past each lane's share shows which lane has the next oldest.
         depth = math.ceil(share / (len(groups) or 1)) + (len(lanes) > 1 and share > 1)
         if depth > 1:
             depth = min(depth, max((group.capacity for group in groups), default=0))
-        return _Offer(queue, share, groups, depth, self._limiters.policy(queue).lifo, cut_short)
+        return _Offer(queue, share, groups, depth, cut_short)
 
-    def _lock_first_jobs(self, offers: list[_Offer]) -> Operation[None]:
-        """One statement serves all the groups that are read alike."""
-        alike: dict[tuple[int, bool], list[KeyGroup]] = {}
-        probing = []
-        for offer in offers:
-            for group in offer.groups:
-                if offer.lifo:
-                    group.cursor = MAX_ID
-                if group.limiters and any(limiter.probing for limiter in group.limiters):
-                    probing.append(group)
-                elif self._locked_in_advance and not offer.lifo and self._adopt_locked(group):
-                    continue
-                alike.setdefault((offer.depth, offer.lifo), []).append(group)
-        if probing:
-            yield from ready_index.start_at_least_failed(probing)
-        yield from together(*[self._lock_alike(same, *how) for how, same in alike.items()])
+    def _take(self, groups: list[KeyGroup]) -> Operation[None]:
+        for group in groups:
+            self._taken[group.lane] += group.count_taken_jobs()
+            if group.is_in_order and not group.lane.has_more_groups:
+                # The next claim can start past the index entries that taken jobs leave behind.
+                self._next_heads[group.lane] = group.taken[-1] + 1
+        self._result.has_more |= self._scan.has_looked_at_part or any(x.batches for x in groups)
+        self._locker.note_taken(groups)
+        yield from take_chosen(self._tx, self._request, groups, self._result)
 
-    def _adopt_locked(self, group: KeyGroup) -> bool:
-        """Use the jobs that were locked in advance, unless an older one has since become ready."""
-        early = self._locked_in_advance.pop(group.name, None)
-        if not early or early.head > group.head or not early.locked:
-            return False
-        group.locked, group.cursor, group.exhausted = early.locked, early.cursor, early.exhausted
-        self._result.contended |= early.locked[-1] != group.head
-        return True
-
-    def _lock_alike(self, groups: list[KeyGroup], depth: int, lifo: bool) -> Operation[None]:
-        if depth == 1 and not lifo and all(group.lane.has_more_groups for group in groups):
-            yield from ready_index.lock_heads(self._tx, groups)  # The walk has just named them.
-            groups = [group for group in groups if not group.locked]
-        if groups and (yield from ready_index.lock_next(self._tx, groups, depth, lifo=lifo)):
-            self._result.contended = True
+    # Admitting the jobs of one queue
 
     def _admit(self, offer: _Offer) -> Operation[int]:
         """Admit up to a queue's share of jobs, from its highest priority down."""
-        admitted = 0
-        for _, equals in groupby(offer.groups, attrgetter("rank")):
-            admitted += yield from self._admit_by_key(offer, equals, offer.share - admitted)
-        return admitted
+        groups, wanted = sorted(offer.groups, key=_level), offer.share
+        while groups and wanted:
+            count = bisect.bisect_right(groups, groups[0].level, key=_level)
+            equals, groups = groups[:count], groups[count:]
+            wanted -= yield from self._admit_by_key(offer.queue, equals, wanted)
+            for group in equals:
+                if group.ageing and group.drop_to_level_of_next_job():
+                    bisect.insort(groups, group, key=_level)
+        return offer.share - wanted
 
-    def _admit_by_key(self, offer: _Offer, groups: Iterable[KeyGroup], most: int) -> Operation[int]:
-        """Go round the keys of one priority, a job at a time. A key has a group in each task."""
-        keys = deque([list(same_key) for _, same_key in groupby(groups, attrgetter("key"))])
-        last_served: dict[str, KeyGroup] = {}  # By task, and under "" for the whole queue.
-        tasks_served: set[str] = set()
+    def _admit_by_key(self, queue: str, groups: list[KeyGroup], most: int) -> Operation[int]:
+        """Give slots, one at a time, to the key with the fewest running."""
+        by_key: dict[str, list[KeyGroup]] = {}  # A key has a group in each task.
+        for group in groups:
+            by_key.setdefault(group.key, []).append(group)
+        running = self._running
+        keys = [(running.get((queue, key), 0), turn, key) for turn, key in enumerate(by_key)]
+        heapq.heapify(keys)
+        served: list[str] = []
         wanted = most
         while wanted and keys:
-            same_key = keys.popleft()
+            count, _, key = heapq.heappop(keys)
+            same_key = by_key[key]
             first, turn = same_key[0], 1 if keys else wanted  # The last key may have the rest.
-            if turn == len(same_key) == 1 and first.locked and self._scan.is_open(first.limiters):
+            if turn == len(same_key) == 1 and first.locked and self._scan.admits(first):
                 admitted = first.take(1)
             else:
-                depth = wanted // (len(keys) + 1)
-                admitted = yield from self._admit_oldest(same_key, turn, depth, offer.lifo)
-            wanted -= admitted
+                admitted = yield from self._admit_oldest(same_key, turn, wanted // (len(keys) + 1))
+            if admitted:
+                wanted -= admitted
+                running[queue, key] = count + admitted
+                served.append(key)
             if admitted == turn:
-                keys.append(same_key)
-            # The key has had its turn in each task, whichever of them had the oldest job.
-            for group in same_key if admitted else ():
-                if group.lane.has_more_groups:
-                    last_served[group.lane.task] = group
-                if group.taken:
-                    last_served[""] = group
-                    tasks_served.add(group.lane.task)
-        for task, group in last_served.items():
-            yield from self._fairness.pass_turn(Scope(offer.queue, task), group, tasks_served)
+                heapq.heappush(keys, (count + admitted, len(by_key) + len(served), key))
+        yield from self._pass_turns(queue, [group for key in served for group in by_key[key]])
         return most - wanted
 
-    def _admit_oldest(
-        self, groups: list[KeyGroup], most: int, depth: int, lifo: bool
-    ) -> Operation[int]:
+    def _admit_oldest(self, groups: list[KeyGroup], most: int, depth: int) -> Operation[int]:
         """Admit up to `most` jobs of one key, in order across its tasks."""
         wanted = most
-        while wanted and (groups := [each for each in groups if self._scan.is_open(each.limiters)]):
-            if empty := [each for each in groups if not each.locked and not each.exhausted]:
+        while wanted and (groups := list(filter(self._scan.admits, groups))):
+            if empty := [each for each in groups if not each.locked]:
                 more = min(max(depth, wanted), max(each.capacity for each in empty))
-                yield from ready_index.lock_next(self._tx, empty, more, lifo=lifo)
-            if groups := [each for each in groups if each.locked]:
-                allowed = min(wanted, *[each.capacity for each in groups])
-                wanted -= ready_index.take_in_order(groups, allowed, lifo)
+                yield from self._locker.lock_more(empty, more)
+            else:
+                wanted -= take_in_order(groups, min(wanted, *[each.capacity for each in groups]))
         return most - wanted
+
+    def _pass_turns(self, queue: str, served: list[KeyGroup]) -> Operation[None]:
+        """A key has had its turn in each task, whichever of them had the oldest job."""
+        # By task and rank, and under "" for the whole queue.
+        last = {(x.lane.task, x.rank): x for x in served if x.lane.has_more_groups}
+        last |= {("", x.rank): x for x in served if x.taken}
+        tasks = {group.lane.task for group in served if group.taken}
+        for (task, _), group in last.items():
+            yield from self._fairness.pass_turn(Scope(queue, task), group, tasks)

@@ -24,11 +24,12 @@ from actors.model.limiter import Scope
 from actors.model.work import Outcome
 from actors.store.claim import ready_index
 from actors.store.claim.choose import Chooser
-from actors.store.claim.ready_index import KeyGroup, Lane
+from actors.store.claim.groups import KeyGroup, Lane
 from actors.store.claim.request import Claimed, ClaimRequest, Plan
 from actors.store.claim.take import take_next_of_plain_lane
 from actors.store.jobs.finish import finish
-from actors.store.limits import Limiters, lock_name, scopes_of
+from actors.store.limits.limiters import Limiters
+from actors.store.limits.stored import lock_name
 from actors.store.sql.operation import Operation, reads_clock_itself, together
 from actors.store.transaction import Transaction
 
@@ -43,9 +44,9 @@ def finish_and_claim(
     """Store outcomes, and claim jobs for the slots that they free. None if no claim was tried."""
     if request.slots and request.expects_jobs and request.waits_for_locks:
         # Limits are always locked before jobs, or two workers could wait for each other.
-        wanted = scopes_of(request.not_held(request.plan.lanes), request.aliases)
-        wanted &= request.plan.limited
-        tx.lock(map(lock_name, wanted))
+        locks = request.plan.locks
+        lanes = request.not_held(request.plan.lanes) if locks else ()
+        tx.lock({lock_name(scope) for x in lanes for scope in locks.get((x.queue, x.task), ())})
     if outcomes:
         yield from finish(tx, outcomes)
     if not request.slots or not (request.expects_jobs or tx.made_ready):
@@ -89,8 +90,8 @@ def _claim(tx: Transaction, request: ClaimRequest, *, may_wait: bool) -> Operati
     lanes = request.not_held(plan.lanes)
     if locked_by_others := (yield from limiters.lock_and_read(lanes, wait=may_wait)):
         result.locked_out = True
-        lanes = [x for x in lanes if locked_by_others.isdisjoint(scopes_of([x], request.aliases))]
-    yield from Chooser(tx, request, limiters, locked_in_advance, result).claim_from(lanes)
+        lanes = [x for x in lanes if locked_by_others.isdisjoint(limiters.locks_of(x))]
+    yield from Chooser(tx, request, limiters, lanes, locked_in_advance, result).claim()
     limiters.save()
     return result
 
@@ -105,21 +106,28 @@ def _find_lanes(tx: Transaction, request: ClaimRequest) -> Operation[list[Lane]]
 def _make_plan(lanes: Sequence[Lane], limiters: Limiters) -> Plan:
     # A resume wakes the workers, which then make a new plan.
     lanes = [lane for lane in lanes if not limiters.is_paused(lane.queue, lane.task)]
-    limited = limiters.limited_among(lanes)
+    locks = {(x.queue, x.task): scopes for x in lanes if (scopes := limiters.locks_of(x))}
     most_at_once = {}
     # A lane's next jobs can be foretold only if it is one key group, taken oldest first.
     for lane in lanes if len(lanes) <= _MOST_LANES_IN_ADVANCE else ():
-        if lane.head and not (lane.has_more_groups or limiters.policy(lane.queue).lifo):
+        if lane.head and not lane.has_more_groups and _goes_oldest_first(lane, limiters):
             most_at_once[lane.queue, lane.task] = limiters.most_at_once(lane.queue, lane.task)
     is_plain = len(lanes) == len(most_at_once) == 1 and _is_plain(lanes[0], limiters)
-    return Plan(tuple(lanes), is_plain, limited, limiters.any_capped(limited), most_at_once)
+    has_caps = limiters.any_capped({scope for scopes in locks.values() for scope in scopes})
+    return Plan(tuple(lanes), is_plain, locks, has_caps, most_at_once)
+
+
+def _goes_oldest_first(lane: Lane, limiters: Limiters) -> bool:
+    """And one at a time, as against in batches or by the turn of an ordered key."""
+    of_task = limiters.policy(task=lane.task)
+    return not (limiters.policy(lane.queue).lifo or of_task.ordered or of_task.batching)
 
 
 def _is_plain(lane: Lane, limiters: Limiters) -> bool:
     scopes = Scope(lane.queue), Scope("", lane.task), Scope(lane.queue, lane.task)
     if lane.task in limiters.aliases:  # The one statement looks for limits under one name only.
         return False
-    return not (lane.key or lane.has_suspects or any(map(limiters.is_stored, scopes)))
+    return not (lane.key or lane.has_suspects or any(x in limiters.stored for x in scopes))
 
 
 def _lock_in_advance(

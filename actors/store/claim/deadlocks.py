@@ -8,10 +8,11 @@ heartbeat says what its handlers await, so any worker can see such a cycle, wher
 from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple
 
+from actors.model.limit import read_costs
 from actors.model.states import State
 from actors.store import workers
 from actors.store.claim.awaited import Unfinished, find_needed, read_unfinished
-from actors.store.limits import Limiters
+from actors.store.limits.limiters import Limiters
 from actors.store.sql.operation import Operation
 from actors.store.transaction import Transaction
 from actors.store.workers import LiveWorker, Waits, worker_of
@@ -73,6 +74,10 @@ def find_deadlocks(
     ]
 
 
+def _cost(job: Unfinished, limit: str) -> int:
+    return read_costs(job.costs).get(limit, 1)
+
+
 def _obstacles(
     job: Unfinished, waiters: Mapping[int, Unfinished], limiters: Limiters, live: list[LiveWorker]
 ) -> Iterator[_Obstacle]:
@@ -95,6 +100,20 @@ def _obstacles(
     if most := limiters.policy(job.queue).limits.cap:
         of_queue = [each for each in waiters.values() if each.queue == job.queue]
         yield cap(most, "its queue's max_concurrent", of_queue)
+
+    if policy.ordered:
+        earlier = [each.id for each in of_task if each.key == job.key]
+        yield _Obstacle(earlier, 1, f"job {job.id} is ordered behind a job that is waiting")
+    for scope in limiters.wide_scopes(job.queue, job.task)[2:]:
+        named, sharing = limiters.policy(*scope[:2]), limiters.tasks_under(scope)
+        holders = [each for each in waiters.values() if each.task in sharing]
+        if named.per_key:
+            holders = [each for each in holders if each.key == job.key]
+        most = named.per_key.cap or named.limits.cap
+        if most and sum(_cost(each, scope.limit) for each in (job, *holders)) > most:
+            yield cap(most, f"limit {scope.limit!r} with max_concurrent", holders)._replace(
+                enough=max(len(holders), 1)
+            )
 
     # A cap of each worker's own is in the way only if that of every worker is full.
     able = [each for each in live if each.serves(job.queue, job.task)]

@@ -1,20 +1,38 @@
-"""Whose turn it is among queues and keys.
+"""Which queue or key a free slot goes to: the one with the fewest running, or whose turn it is.
 
 A worker keeps this from one claim to the next. A claim changes a copy and returns it, and the
 worker adopts that after the commit. So a claim that is rolled back costs nobody a turn.
 """
 
+import heapq
 import math
+from collections import Counter
 from collections.abc import Iterable, Mapping, Set
 from typing import Any, NamedTuple
 
 from actors.model.limiter import Scope
 from actors.store.claim import ready_index
+from actors.store.claim.detours import Detours
+from actors.store.claim.groups import KeyGroup, Lane
 from actors.store.claim.held_keys import HeldKeyCache
-from actors.store.claim.ready_index import KeyGroup, Lane
+from actors.store.limits.running import FOLLOWS
 from actors.store.sql.operation import Operation
+from actors.store.transaction import Transaction
+from actors.store.workers import first_token, worker_of
 
 _SCOPES_REMEMBERED, _RANKS_REMEMBERED = 2000, 8
+# Only long jobs can crowd others out, so what runs on other workers need not be known exactly.
+_RECOUNT_SECONDS = 0.5
+
+_RUNNING = f"""
+    SELECT queue, key FROM actors_jobs INDEXED BY actors_running
+    WHERE state = 'running' AND token %s AND coalesce(charged, '') <> '{FOLLOWS}'"""
+_RUNNING_ELSEWHERE = f"""
+    SELECT queue, key, count(*) FROM (
+        {_RUNNING % "< :low"} UNION ALL {_RUNNING % ">= :high"}
+    ) AS others GROUP BY queue, key"""
+
+Running = Counter[tuple[str, str]]  # By queue and key.
 
 
 class _Round(NamedTuple):
@@ -38,6 +56,9 @@ class _Round(NamedTuple):
 class Fairness:
     def __init__(self) -> None:
         self.held_keys = HeldKeyCache()
+        self.detours = Detours()
+        self._running_elsewhere: Mapping[tuple[str, str], int] = {}
+        self._counted_at = -math.inf
         # Weighted fair queueing: the queue with the lowest virtual finish time goes next. A job
         # adds 1 / weight to its queue's.
         self._finish_times: dict[str, float] = {}
@@ -49,10 +70,40 @@ class Fairness:
         twin = Fairness()
         twin.held_keys, twin._virtual_now = self.held_keys.copy(), self._virtual_now
         twin._finish_times, twin._rounds = dict(self._finish_times), dict(self._rounds)
+        twin.detours = self.detours.copy()
+        twin._running_elsewhere, twin._counted_at = self._running_elsewhere, self._counted_at
         return twin
 
-    def queues_in_turn(self, queues: Iterable[str]) -> list[str]:
-        return sorted(queues, key=lambda queue: self._finish_times.get(queue, -math.inf))
+    def count_running(self, tx: Transaction, token: int, here: Running) -> Operation[Running]:
+        """The jobs that run on this worker and all others."""
+        if tx.now >= self._counted_at + _RECOUNT_SECONDS:
+            worker = worker_of(token)
+            bounds = {"low": first_token(worker), "high": first_token(worker + 1)}
+            rows = yield _RUNNING_ELSEWHERE, bounds
+            self._running_elsewhere = {(queue, key): jobs for queue, key, jobs in rows}
+            self._counted_at = tx.now
+        running = here.copy()
+        running.update(self._running_elsewhere)
+        return running
+
+    def share(self, slots: int, weights: Mapping[str, int], running: Running) -> dict[str, int]:
+        """Give each slot to the queue with the fewest running for its weight."""
+        if len(weights) == 1:
+            return dict.fromkeys(weights, slots)
+        jobs: Counter[str] = Counter()
+        for (queue, _), count in running.items():
+            jobs[queue] += count
+        queues = [
+            (jobs[queue] / weight, self._finish_times.get(queue, -math.inf), queue)
+            for queue, weight in weights.items()
+        ]
+        heapq.heapify(queues)
+        shares: Counter[str] = Counter()
+        for _ in range(slots):
+            _, turn, queue = queues[0]
+            shares[queue] += 1
+            heapq.heapreplace(queues, ((jobs[queue] + shares[queue]) / weights[queue], turn, queue))
+        return shares
 
     def charge(self, served: Mapping[str, float], filled: Iterable[str]) -> None:
         """Count jobs by weight. A queue that was idle or held has no credit saved."""

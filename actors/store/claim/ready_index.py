@@ -14,11 +14,10 @@ that has been in several crashes. Names in braces are filled in by `store/sql/di
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from actors.model.limiter import Limiter
 from actors.model.validation import MAX_COUNT, MAX_ID
+from actors.store.claim.groups import KeyGroup, Lane
 from actors.store.schema.indexes import READY, SUSPECT
 from actors.store.sql.operation import Operation
 from actors.store.sql.rows import Rows
@@ -43,9 +42,10 @@ _LANES = f"""
     SELECT lane.queue, lane.task, head.rank, head.key, head.id,
         coalesce({", ".join(_next_group("id", _IN_LANE, "head"))}),
         (SELECT 1 FROM actors_jobs WHERE {SUSPECT} AND {_IN_LANE} LIMIT 1),
-        (SELECT max(id) FROM actors_jobs)
+        (SELECT max(id) FROM actors_jobs), lane.pending
     FROM (
-        SELECT queue, task FROM actors_counts GROUP BY queue, task HAVING sum(pending) > 0
+        SELECT queue, task, CAST(sum(pending) AS bigint) AS pending FROM actors_counts
+        GROUP BY queue, task HAVING sum(pending) > 0
     ) AS lane LEFT JOIN actors_jobs head ON head.id = {{one}}(
         SELECT id FROM {_READY_JOBS} AND {_IN_LANE}
         ORDER BY rank, key, {{place}} LIMIT 1){{end}}"""
@@ -63,6 +63,14 @@ _WALK_BY_ID = _WALK % f"actors_jobs j ON j.id = coalesce({', '.join(_next_group(
 _WALK_LATERAL = _WALK % (
     f"LATERAL ({' UNION ALL '.join(_next_group('rank, key, id', *_STEP))} LIMIT 1) j ON true"
 )
+_RANKS = f"""
+    WITH RECURSIVE heads(rank, key, run_at) AS (
+        SELECT CAST(:after AS integer), CAST('' AS text) {{collate}}, CAST(NULL AS double precision)
+        UNION ALL
+        SELECT j.rank, j.key, j.run_at FROM heads JOIN actors_jobs j ON j.id = {{one}}(
+            SELECT id FROM {_READY_JOBS} AND queue = :queue AND task = :task AND rank > heads.rank
+            ORDER BY rank, key, {{place}} LIMIT 1){{end}}
+    ) SELECT rank, key, run_at FROM heads WHERE run_at IS NOT NULL"""
 _VISIT = f"""
     SELECT r.rank, r.key, (
         SELECT id FROM {_READY_JOBS}
@@ -112,54 +120,12 @@ class Position(NamedTuple):
 FIRST = Position(-MAX_COUNT - 1, None)
 
 
-class Lane(NamedTuple):
-    queue: str
-    task: str
-    rank: int  # These three are of its first group, if it has one.
-    key: str
-    head: int | None
-    has_more_groups: int | None  # These two come from SQL, and only their truth counts.
-    has_suspects: int | None
-    newest: int  # The highest id of any job, in whatever lane.
+class RankHead(NamedTuple):
+    """The first job of a rank."""
 
-    def first_group(self) -> "KeyGroup":
-        assert self.head
-        return KeyGroup(self, self.rank, self.key, self.head)
-
-
-@dataclass(slots=True)
-class KeyGroup:
-    """One claim's view of a key group. Its jobs move from the index to `locked`, to `taken`."""
-
-    lane: Lane
     rank: int
     key: str
-    head: int  # No job of it had a lower id when it was found.
-    cursor: int = field(init=False)  # The next job to look at has this id or lies beyond it.
-    limiters: list[Limiter] = field(default_factory=list)
-    locked: list[int] = field(default_factory=list)  # The next one to take is last.
-    taken: list[int] = field(default_factory=list)
-    exhausted: bool = False  # Whether the index has no more than those.
-
-    def __post_init__(self) -> None:
-        self.cursor = self.head
-
-    @property
-    def name(self) -> tuple[str, str, int, str]:
-        return self.lane.queue, self.lane.task, self.rank, self.key
-
-    @property
-    def capacity(self) -> int:
-        return min([each.capacity for each in self.limiters]) if self.limiters else MAX_COUNT
-
-    def take(self, most: int) -> int:
-        """Admit the next of the locked jobs through the limiters, and return how many."""
-        ids = self.locked[-most:][::-1]
-        del self.locked[-most:]
-        self.taken += ids
-        for limiter in self.limiters:
-            limiter.admit(ids)
-        return len(ids)
+    ready_since: float
 
 
 def ready_lanes() -> Operation[list[Lane]]:
@@ -170,7 +136,7 @@ def ready_lanes() -> Operation[list[Lane]]:
 def suspects(lane: Lane) -> Operation[list[KeyGroup]]:
     """The first suspect of each group. Suspects are kept out of the ready index."""
     rows = yield _SUSPECTS, {"queue": lane.queue, "task": lane.task}
-    return [KeyGroup(lane, *row) for row in rows]
+    return [KeyGroup(lane, rank, key, head, is_single=True) for rank, key, head in rows]
 
 
 def walk(
@@ -186,6 +152,11 @@ def walk(
     return groups
 
 
+def heads_of_ranks(lane: Lane, after: int) -> Operation[list[RankHead]]:
+    rows = yield _RANKS, {"queue": lane.queue, "task": lane.task, "after": after}
+    return list(map(RankHead._make, rows))
+
+
 def visit(lane: Lane, places: Sequence[tuple[int, str]]) -> Operation[list[KeyGroup]]:
     """The lane's groups at those of these ranks and keys that have jobs, in order."""
     rows = Rows.of("rank key", places)
@@ -198,14 +169,19 @@ def stretches_in_turn(
 ) -> Iterator[tuple[Position, Position]]:
     """Stretches that cover a lane once: by rank, and in each from the key after its last served."""
     start = FIRST
-    for rank, key in sorted(last_keys.items()):
+    for rank in sorted(last_keys):
         if rank <= max_rank:
-            rank_start, rank_end = Position(rank - 1, None), Position(rank, None)
-            yield start, rank_start
-            yield Position(rank, key), rank_end
-            yield rank_start, Position(rank, key)
-            start = rank_end
+            yield start, Position(rank - 1, None)
+            yield from stretches_of(rank, last_keys)
+            start = Position(rank, None)
     yield start, Position(max_rank, None)
+
+
+def stretches_of(rank: int, last_keys: Mapping[int, str]) -> list[tuple[Position, Position]]:
+    start, end = Position(rank - 1, None), Position(rank, None)
+    if rank not in last_keys:
+        return [(start, end)]
+    return [(Position(rank, last_keys[rank]), end), (start, Position(rank, last_keys[rank]))]
 
 
 def skip_newer(group: KeyGroup, newest: int) -> Operation[str | None]:
@@ -251,16 +227,3 @@ def lock_next(
         if ids:
             group.cursor = ids[0] - 1 if lifo else ids[0] + 1
     return contended
-
-
-def take_in_order(groups: list[KeyGroup], most: int, lifo: bool) -> int:
-    """Take the first locked jobs of these groups together, as far as their order is known."""
-    if len(groups) == 1:
-        return groups[0].take(most)
-    seen = sorted([job for group in groups for job in group.locked], reverse=lifo)[:most]
-    # Past the last job seen of a group, its next one might come first.
-    ends = [seen[-1], *[group.locked[0] for group in groups if not group.exhausted]]
-    last = max(ends) if lifo else min(ends)
-    chosen = set(seen[: seen.index(last) + 1])
-    counts = [len(chosen.intersection(group.locked)) for group in groups]
-    return sum(group.take(count) for group, count in zip(groups, counts, strict=True) if count)

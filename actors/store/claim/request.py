@@ -7,8 +7,8 @@ from typing import NamedTuple
 from actors.model.limiter import Scope
 from actors.model.validation import MAX_COUNT
 from actors.model.work import Claim
-from actors.store.claim.fairness import Fairness
-from actors.store.claim.ready_index import Lane
+from actors.store.claim.fairness import Fairness, Running
+from actors.store.claim.groups import Lane
 
 
 class Plan(NamedTuple):
@@ -21,8 +21,8 @@ class Plan(NamedTuple):
     """Those with ready jobs that this worker serves."""
     is_plain: bool = False
     """Whether that is one key group, with no key and no limits, so there is nothing to decide."""
-    limited: frozenset[Scope] = frozenset()
-    """Their queues and tasks that have limits, and so locks."""
+    locks: Mapping[tuple[str, str], frozenset[Scope]] = {}
+    """For each lane, its scopes that have limits."""
     has_caps: bool = False
     """Whether any of those has a cap, so that running jobs must be counted."""
     most_at_once: Mapping[tuple[str, str], int] = {}
@@ -65,6 +65,10 @@ class ClaimRequest(NamedTuple):
     """If false, lanes are skipped whose limits another transaction has locked."""
     aliases: Mapping[str, str] = {}
     """For each of `tasks` that is an alias, the task's own name."""
+    running: Running = Running()
+    """The jobs that this worker will still have, by queue and key."""
+    snoozing: Collection[tuple[str, str]] = ()
+    """The lanes whose jobs this worker has seen snooze."""
 
     def local_capacity_of(self, task: str, most: int) -> int:
         """How many of `most` jobs of a task this worker's own caps allow."""
@@ -98,6 +102,8 @@ class Claimed:
     """Whether it may have taken jobs that are not in `claims`. If so, they must be handed back."""
     holds: dict[Scope, float] = field(default_factory=dict)
     """Scopes that a limit holds, and the seconds until each may open."""
+    has_more: bool = False
+    """Whether more jobs may be able to start at once, though it has left slots free."""
     contended: bool = False
     """Whether another transaction had locked jobs that were next."""
     locked_out: bool = False

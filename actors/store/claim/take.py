@@ -1,5 +1,6 @@
 """Taking jobs: making them `running` under a claim's token, and reading what a worker needs."""
 
+import json
 from collections.abc import Callable, Sequence
 from operator import itemgetter
 from typing import Any
@@ -7,9 +8,12 @@ from typing import Any
 from actors.model.errors import Contended
 from actors.model.records import EventKind
 from actors.model.work import BATCH_BYTES, Claim, Origin
-from actors.store.claim.ready_index import NEXT_IN_GROUP, KeyGroup
+from actors.store.claim.groups import KeyGroup
+from actors.store.claim.ready_index import NEXT_IN_GROUP
 from actors.store.claim.request import Claimed, ClaimRequest
+from actors.store.limits.running import FOLLOWS
 from actors.store.sql.operation import Operation, reads_clock_itself
+from actors.store.sql.rows import Rows
 from actors.store.transaction import Transaction
 from actors.store.workers import worker_of
 
@@ -17,7 +21,8 @@ from actors.store.workers import worker_of
 _HOLD_LEASE = """
     SELECT 1 FROM actors_workers WHERE id = :worker AND heartbeat_at + lease > {now} {share}"""
 _START = """
-    UPDATE actors_jobs SET state = 'running', token = :token, started_at = {now}, expires_at = NULL
+    UPDATE actors_jobs SET state = 'running', token = :token, started_at = {now},
+        expires_at = NULL, charged = :charged
 """
 # What the first phase returned, for the job's finalize or abort step.
 _VALUE = "CASE WHEN phase > 0 THEN result END"
@@ -33,7 +38,11 @@ _TAKE_NEXT = f"""
     {_START} WHERE id {{in_begin}} {NEXT_IN_GROUP} {{in_end}}
     AND 1 = ({_HOLD_LEASE}) AND NOT EXISTS (
         SELECT 1 FROM actors_limits WHERE key = '' AND task IN ('', :task) AND queue IN ('', :queue)
+        UNION ALL SELECT 1 FROM actors_limit_details
+        WHERE key = '' AND task IN ('', :task) AND queue IN ('', :queue)
     ) {_RETURNING}"""
+_CHARGE = """
+    UPDATE actors_jobs SET charged = r.charged FROM {rows} WHERE actors_jobs.id = {one}r.id{end}"""
 _PAYLOADS = f"SELECT id, {{arguments}}, {_VALUE} FROM actors_jobs WHERE id IN :ids"
 
 
@@ -43,6 +52,8 @@ def take_chosen(
     """Take the jobs that were admitted from these groups. They are locked, so none can be lost."""
     token = request.token
     origins: dict[int, Origin] = {}
+    followers: dict[int, list[int]] = {}  # By the leader of each batch.
+    charges: list[tuple[int, str]] = []
     for group in groups:
         capped = probe = False
         for limiter in group.limiters:
@@ -51,7 +62,11 @@ def take_chosen(
         origin = Origin(lane.queue, lane.task, group.key, token, tx.now, capped, probe, alias_of)
         for job in group.taken:
             origins[job] = origin
-        tx.move(origin, "pending", "running", len(group.taken))
+        if group.batches:
+            followers |= {job: group.batches[job] for job in group.taken}
+            if costs := group.costs:
+                charges += [(job, json.dumps(costs[job])) for job in group.taken]
+        tx.move(origin, "pending", "running", group.count_taken_jobs())
     if not origins:
         return
     lease = {"worker": worker_of(token), "now": tx.now}
@@ -59,12 +74,26 @@ def take_chosen(
     if unexpected_rows is not None:
         raise Contended("this worker's lease has run out, and is not yet renewed")
 
+    by_id: dict[int, Any] = {}
+
+    def keep_rows(rows: Sequence[Any]) -> None:
+        by_id.update({row[0]: row for row in rows})
+
     def on_rows(rows: Sequence[Any]) -> None:
-        by_id = {row[0]: row for row in rows}
+        keep_rows(rows)
+        for leader, jobs in followers.items():
+            origin = origins[leader]
+            others = tuple([Claim._make((origin, *by_id[job])) for job in jobs])
+            origins[leader] = origin._replace(others=others)
         _receive(tx, result, [Claim._make((each, *by_id[job])) for job, each in origins.items()])
 
-    take = {"ids": origins, "token": token, "now": tx.now, "inline": BATCH_BYTES // len(origins)}
-    _defer(tx, _TAKE, take, on_rows, result)
+    following = [job for jobs in followers.values() for job in jobs]
+    take = {"token": token, "now": tx.now, "inline": BATCH_BYTES // (len(origins) + len(following))}
+    if following:
+        tx.defer(_TAKE, take | {"ids": following, "charged": FOLLOWS}, keep_rows)
+    _defer(tx, _TAKE, take | {"ids": origins, "charged": None}, on_rows, result)
+    if charges:
+        tx.defer(_CHARGE, {"rows": Rows.of("id charged", charges)})
 
 
 def take_next_of_plain_lane(
@@ -90,6 +119,7 @@ def take_next_of_plain_lane(
         "rank": lane.rank,
         "head": lane.head,
         "most": most,
+        "charged": None,
         "token": request.token,
         "worker": worker_of(request.token),
         "now": tx.now_if_known,
@@ -119,7 +149,8 @@ def _receive(tx: Transaction, result: Claimed, claims: list[Claim]) -> None:
     result.claims += claims
     if EventKind.STARTED in tx.wanted_events:
         for claim in claims:
-            tx.record(EventKind.STARTED, claim.id, claim.origin)
+            for each in (claim, *claim.origin.others):
+                tx.record(EventKind.STARTED, each.id, each.origin)
 
 
 @reads_clock_itself

@@ -3,16 +3,20 @@
 import itertools
 from collections.abc import Sequence
 
+from actors.model.errors import ConfigError
 from actors.model.work import DuplicateId, NewJob
+from actors.store.jobs import dependencies
 from actors.store.jobs.enqueue import enqueue
 from actors.store.jobs.entries import Family
 from actors.store.jobs.transitions import JobRow, Transitions
 from actors.store.sql.operation import Operation
 
+_ORDERED = "SELECT task, key, id FROM actors_jobs WHERE id IN :ids AND ordered IS NOT NULL"
+
 
 def can_be_refused(children: Sequence[NewJob]) -> bool:
     """Such children are enqueued apart from other parents'."""
-    return any(child.needs or child.placement.unique_key for child in children)
+    return any(x.needs or x.placement.unique_key or x.placement.ordered for x in children)
 
 
 def enqueue_children(
@@ -20,6 +24,9 @@ def enqueue_children(
 ) -> Operation[list[list[int]]]:
     """Store each parent's children, count them as unfinished, and return their ids."""
     jobs = [child for _, children in families for child in children]
+    for parent, children in families:
+        if ordered := {(x.task, x.key) for x, _, _ in children if x.ordered}:
+            yield from _refuse_keys_of_ancestors(parent, ordered)
     family = Family(
         [parent.id for parent, children in families for _ in children],
         [parent.root_id or parent.id for parent, children in families for _ in children],
@@ -31,3 +38,13 @@ def enqueue_children(
         parent.children_left = (parent.children_left or 0) + stored
         transitions.touch(parent)
     return by_parent
+
+
+def _refuse_keys_of_ancestors(parent: JobRow, wanted: set[tuple[str, str]]) -> Operation[None]:
+    above = (yield from dependencies.ancestors([parent.id])) if parent.parent_id else ()
+    for task, key, job in (yield _ORDERED, {"ids": [parent.id, *(each for _, each in above)]}):
+        if (task, key) in wanted:
+            raise ConfigError(
+                f"task {task!r} is ordered, so a child with the key {key!r} could never start: "
+                f"its ancestor, job {job}, keeps that key until the child has ended"
+            )

@@ -11,15 +11,16 @@ from operator import attrgetter
 
 from actors.model.errors import ConfigError, DuplicateJob
 from actors.model.history import Failure
-from actors.model.limiter import Limiter, Scope
+from actors.model.limiter import Limiter
 from actors.model.records import EventKind
 from actors.model.states import CRASH_LIMIT, Phase, State
 from actors.model.steps import StepState
 from actors.model.work import DuplicateId, Ending, NewJob, Outcome, Spawn
-from actors.store.jobs import progress
+from actors.store.jobs import logs, progress
 from actors.store.jobs.children import can_be_refused, enqueue_children
 from actors.store.jobs.transitions import EndedChild, JobRow, Transitions
-from actors.store.limits import Limiters
+from actors.store.limits import corrections
+from actors.store.limits.limiters import Limiters
 from actors.store.sql.operation import Operation, reads_clock_itself
 from actors.store.sql.rows import Rows
 from actors.store.transaction import Transaction
@@ -43,13 +44,18 @@ _origin = attrgetter("origin")
 def finish(tx: Transaction, outcomes: Sequence[Outcome]) -> Operation[int]:
     """Record the outcomes, and return how many were still the job's to give."""
     transitions, limiters = Transitions(tx), Limiters(tx)
-    if for_limiters := [each for each in outcomes if each.failure or each.claim.origin.probe]:
-        yield from _lock_limiters(limiters, for_limiters)
+    if for_limiters := [x for x in outcomes if x.failure or x.claim.origin.probe or x.costs]:
+        pausing = {scope for each in for_limiters if each.pause for scope in each.pause.scopes}
+        yield from limiters.lock_for_claims([each.claim for each in for_limiters], pausing)
     transitions.lock_roots({root for each in outcomes if (root := each.claim.root_id)})
     if used_complete_on := [each for each in outcomes if each.may_be_locked]:
         yield from completion.refuse_to_wait_for(tx, [each.claim.id for each in used_complete_on])
+    if costs := [(each.claim, each.costs) for each in for_limiters if each.costs]:
+        yield from corrections.correct(limiters, costs)
     if reports := [(each.claim, each.progress) for each in outcomes if each.progress]:
         yield from progress.store(tx, reports)
+    if lines := [each.logs for each in outcomes if each.logs]:
+        yield from logs.store(tx, lines)
 
     # `_complete` expects its jobs to be running still, and after `complete_on` few are.
     returned = [x for x in outcomes if x.ending is Ending.COMPLETED and not x.may_be_locked]
@@ -69,16 +75,6 @@ def finish(tx: Transaction, outcomes: Sequence[Outcome]) -> Operation[int]:
     if for_limiters or any(each.claim.origin.capped for each in outcomes):
         tx.wakeups.add(Topic.READY)  # Another worker may be waiting for the cap or the breaker.
     return applied
-
-
-def _lock_limiters(limiters: Limiters, outcomes: list[Outcome]) -> Operation[None]:
-    origins = {each.claim.origin for each in outcomes}
-    limiters.aliases = {each.task: each.alias_of for each in origins if each.alias_of}
-    pausing = {Scope(task=each.claim.origin.limited_as) for each in outcomes if each.pause}
-    yield from limiters.lock_and_read(origins, also_lock=pausing)
-    for task in sorted({each.task for each in origins}):
-        if Scope(task=limiters.own_name(task)) in pausing or limiters.policy(task=task).per_key:
-            yield from limiters.read_keys(task, {each.key for each in origins if each.task == task})
 
 
 def _complete(transitions: Transitions, outcomes: list[Outcome]) -> Operation[list[Outcome]]:
@@ -162,7 +158,8 @@ def _record_failure(
     transitions.add_error(job, outcome.failure)
     own = _tell_breakers(limiters, outcome, healthy=False if outcome.unhealthy else None)
     if outcome.pause:
-        limiters.limiter(outcome.pause.scope).hold(tx.now + outcome.pause.seconds)
+        for scope in outcome.pause.scopes:
+            limiters.limiter(scope).hold(tx.now + outcome.pause.seconds)
     if not _may_run_again(transitions, job):
         return
     # Cleaning up after a job must not depend on how well its task is doing.

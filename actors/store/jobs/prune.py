@@ -3,9 +3,11 @@
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
+from actors.model.limiter import Scope
 from actors.model.states import FINISHED, Phase, State
 from actors.model.steps import CALLED
 from actors.model.work import Placement
+from actors.store.limits import stored
 from actors.store.schema.indexes import PARKED
 from actors.store.sql.operation import Operation, chunks
 from actors.store.transaction import STATE_SUMS, STATES, Transaction
@@ -44,7 +46,9 @@ _LOCK = "SELECT id, finished_at, parent_id FROM actors_jobs WHERE id IN :ids {sk
 # The state is disguised, to keep the planner off the index of dead jobs.
 _DISOWN = "UPDATE actors_jobs SET children_failed = NULL WHERE id IN :ids AND state || '' = 'dead'"
 _UNFINISHED = "SELECT id FROM actors_jobs WHERE id IN :ids AND finished_at IS NULL"
-_DELETE = "DELETE FROM actors_jobs WHERE id IN :ids RETURNING queue, task, state"
+_DELETE = """
+    DELETE FROM actors_jobs WHERE id IN :ids
+    RETURNING queue, task, state, CASE WHEN ordered = 1 AND state = 'dead' THEN key END"""
 _DELETE_BELONGINGS = [
     f"DELETE FROM {table} WHERE job_id IN :ids"
     for table in ("actors_edges", "actors_steps", "actors_signals", "actors_logs", "actors_tags")
@@ -161,8 +165,10 @@ def delete(tx: Transaction, jobs: Sequence[tuple[int, float]]) -> Operation[int]
     ids = [job for job, parent in parent_of.items() if parent not in replayed]
     if not ids:
         return 0
-    for queue, task, state in (yield _DELETE, {"ids": ids}):
+    for queue, task, state, held_key in (yield _DELETE, {"ids": ids}):
         tx.count(Placement(queue, task), state, -1)
+        if held_key:
+            stored.announce(tx, Scope(key=held_key))
     yield [(statement, {"ids": ids}) for statement in _DELETE_BELONGINGS]
     if not tx.dialect.concurrent:
         yield _KEEP_LAST_ID, {"id": max(ids)}

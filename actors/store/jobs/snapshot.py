@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from actors.model.limiter import HoldReason, Limiter
+from actors.model.limiter import HoldReason
 from actors.model.records import moment
 from actors.model.snapshot import (
     ActiveJob,
@@ -21,11 +21,12 @@ from actors.model.snapshot import (
 from actors.model.states import State
 from actors.model.validation import MAX_COUNT
 from actors.store.claim import ready_index
-from actors.store.claim.ready_index import KeyGroup, Lane, Position
+from actors.store.claim.groups import KeyGroup, Lane
+from actors.store.claim.ready_index import Position
+from actors.store.explain.holds import Inspector
 from actors.store.jobs import dependencies
-from actors.store.limits import Limiters
 from actors.store.schema.stored_json import read_progress
-from actors.store.sql.operation import Operation
+from actors.store.sql.operation import Operation, together
 from actors.store.transaction import STATE_SUMS, Transaction
 from actors.store.workers import worker_of
 
@@ -47,7 +48,8 @@ _OVERDUE = f"""
         SELECT queue, task, run_at FROM actors_jobs INDEXED BY actors_scheduled
         WHERE state = 'scheduled' AND run_at <= :now ORDER BY run_at LIMIT {_MOST_OVERDUE}
     ) AS due GROUP BY queue, task ORDER BY 1, 2"""
-_PAUSED_KEYS = f"SELECT key FROM actors_limits WHERE paused = 1 AND key <> '' LIMIT {_MOST_ROWS}"
+_PAUSED = f"""
+    SELECT queue, task, key FROM actors_limits WHERE paused = 1 ORDER BY key LIMIT {_MOST_ROWS}"""
 
 
 def take(tx: Transaction) -> Operation[Snapshot]:
@@ -88,7 +90,7 @@ def take(tx: Transaction) -> Operation[Snapshot]:
             LaneCounts(queue, task, _total([counts]), moment(oldest.get((queue, task))))
             for queue, task, *counts in rows
         ),
-        holds=(yield from _holds(tx, lanes, found, overdue, workers)),
+        holds=(yield from _holds(tx, lanes, found, overdue)),
         workers=workers,
         running=tuple(sorted(running, key=lambda job: job.id)),
         waiting=tuple(job for job in waiting if job.state == State.WAITING),
@@ -149,68 +151,30 @@ def _active(*row: Any) -> ActiveJob:
 
 
 def _holds(
-    tx: Transaction,
-    lanes: list[Lane],
-    found: list[KeyGroup],
-    overdue: list[tuple[str, str]],
-    workers: Sequence[WorkerInfo],
+    tx: Transaction, lanes: list[Lane], found: list[KeyGroup], overdue: list[tuple[str, str]]
 ) -> Operation[tuple[Hold, ...]]:
-    limiters = Limiters(tx)
-    yield from limiters.read(with_running=True)
-    yield from limiters.read_keys("", [key for (key,) in (yield _PAUSED_KEYS, {})])
-    by_lane: dict[tuple[str, str], list[KeyGroup]] = {(x.queue, x.task): [] for x in lanes}
+    inspector = Inspector(tx)
+    _, pauses = yield from together(inspector.read(), _pauses())
+    by_lane: dict[Lane, list[KeyGroup]] = {lane: [] for lane in lanes}
     for group in found:
-        by_lane[group.lane.queue, group.lane.task].append(group)
-    holds: list[Hold] = []
-    for name in dict.fromkeys([*by_lane, *overdue]):
-        holds += _unserved(*name, by_lane.get(name, []), workers)
-    wide, keyed = [], []
-    for lane in lanes:
-        own = by_lane[lane.queue, lane.task]
-        yield from limiters.read_keys(lane.task, {group.key for group in own})
-        wide += limiters.of_lane(lane.queue, lane.task)
-        keyed += [
-            limiter
-            for group in own
-            for limiter in limiters.of_key(lane.queue, lane.task, group.key)
-        ]
-    closed = {
-        limiter.scope: limiter
-        for limiter in (*limiters.paused(), *wide, *keyed)
-        if limiter.capacity <= 0
-    }
-    return (*holds, *map(_explain, list(closed.values())[:_MOST_ROWS]))
+        by_lane[group.lane].append(group)
+    of_groups = yield from together(*[inspector.of_limiters(*each) for each in by_lane.items()])
+
+    of_workers = {name: inspector.of_workers(*name, (), is_open=False) for name in overdue}
+    for (lane, groups), holds in zip(by_lane.items(), of_groups, strict=True):
+        ranks, is_open = [group.rank for group in groups], not all(holds)
+        of_workers[lane[:2]] = inspector.of_workers(lane.queue, lane.task, ranks, is_open)
+    of_limiters = [hold for lane in lanes for hold in inspector.of_whole_lane(lane)]
+    of_limiters += [hold for each in of_groups for holds in each for hold in holds]
+    by_scope: dict[object, Hold] = {}
+    for hold in (*pauses, *sorted(of_limiters, key=lambda hold: hold.key is not None)):
+        by_scope.setdefault((hold.queue, hold.task, hold.key, hold.limit, hold.reason), hold)
+    return (*filter(None, of_workers.values()), *list(by_scope.values())[:_MOST_ROWS])
 
 
-def _unserved(
-    queue: str, task: str, own: list[KeyGroup], workers: Sequence[WorkerInfo]
-) -> list[Hold]:
-    able = [
-        worker
-        for worker in workers
-        if worker.alive
-        and task in worker.tasks
-        and (worker.queues is None or queue in worker.queues)
+def _pauses() -> Operation[list[Hold]]:
+    """A pause shows even while it holds no job."""
+    return [
+        Hold(queue or None, task or None, key or None, HoldReason.PAUSE, None, "paused")
+        for queue, task, key in (yield _PAUSED, {})
     ]
-    if not able:
-        detail = "no worker knows this task and serves this queue"
-        return [Hold(queue, task, None, HoldReason.NO_WORKER, None, detail)]
-    floor = min(-MAX_COUNT if each.min_priority is None else each.min_priority for each in able)
-    if any(-group.rank < floor for group in own):
-        source, value = max(able[0].pressure.items(), key=lambda item: item[1])
-        detail = f"{source} at {value:.0%} holds priorities below {floor}"
-        return [Hold(queue, task, None, HoldReason.PRESSURE, None, detail)]
-    return []
-
-
-def _explain(limiter: Limiter) -> Hold:
-    timed = limiter.until < math.inf
-    detail = {
-        HoldReason.PAUSE: "paused",
-        HoldReason.RETRY_AFTER: "a handler asked to wait",
-        HoldReason.BREAKER: "breaker open" if timed else "breaker half-open, probing",
-        HoldReason.CAP: f"at its cap of {limiter.limits.cap}",
-        HoldReason.RATE: f"rate {limiter.limits.rate}",
-    }[limiter.reason]
-    queue, task, key = (part or None for part in limiter.scope)
-    return Hold(queue, task, key, limiter.reason, moment(limiter.until) if timed else None, detail)

@@ -23,7 +23,8 @@ _NEXT = """
 _DUE = """
     SELECT id FROM actors_jobs WHERE state = 'scheduled' AND run_at <= :now
     ORDER BY run_at LIMIT :limit {skip}"""
-_PROMOTE = "UPDATE actors_jobs SET state = 'pending' WHERE id IN :ids RETURNING queue, task"
+_PROMOTE = """
+    UPDATE actors_jobs SET state = 'pending' WHERE id IN :ids RETURNING queue, task, key, rank"""
 _EXPIRED = """
     SELECT id FROM actors_jobs WHERE expires_at IS NOT NULL AND expires_at <= :now
     ORDER BY expires_at LIMIT :limit"""
@@ -38,8 +39,10 @@ _DELETE_FOLLOWUPS = "DELETE FROM actors_followups WHERE id IN :ids"
 
 def promote(tx: Transaction) -> Operation[bool]:
     if due := [each for (each,) in (yield _DUE, {"now": tx.now, "limit": _BATCH})]:
-        for queue, task in (yield _PROMOTE, {"ids": due}):
+        for queue, task, key, rank in (yield _PROMOTE, {"ids": due}):
             tx.move(Placement(queue, task), "scheduled", "pending")
+            if key:
+                tx.key_news.add((task, key, rank))
     return bool(due)
 
 

@@ -14,12 +14,14 @@ from typing import NamedTuple
 
 from actors.model import history
 from actors.model.history import Failure
+from actors.model.limiter import Scope
 from actors.model.records import EventKind
 from actors.model.states import FINISHED, Phase, State
 from actors.model.steps import CALLED
 from actors.model.work import BATCH_BYTES
 from actors.store.jobs import dependencies, followups
 from actors.store.jobs.followups import Followup
+from actors.store.limits import stored
 from actors.store.sql.operation import Operation, chunks, count_fitting
 from actors.store.sql.rows import Rows
 from actors.store.transaction import Transaction
@@ -39,6 +41,8 @@ class JobRow:
     root_id: int | None
     optional: int
     fail_fast: int
+    rank: int
+    ordered: int | None
     id: int  # The fields from here on are written back.
     state: str
     phase: int
@@ -75,7 +79,7 @@ class EndedChild(NamedTuple):
 
 
 # The columns, in the order of the fields. They are stored names, and do not follow a rename.
-_READ_ONLY = "queue task key unique_key parent_id root_id optional fail_fast"
+_READ_ONLY = "queue task key unique_key parent_id root_id optional fail_fast rank ordered"
 _CHANGEABLE = """
     state phase verdict token failures crashes run_at expires_at finished_at errors superseded
     has_finalize has_abort first_child children children_left children_failed"""
@@ -126,9 +130,9 @@ _STILL_BLOCKED = """
 _TOO_LATE = Failure("Expired", "it expired before it started")
 
 
-def _joined(stored: str, new: str | None) -> str:
+def _joined(old: str, new: str | None) -> str:
     """Like any full history, it keeps its first entry and its latest."""
-    first, *rest = stored.split("\n") + (new.split("\n") if new else [])
+    first, *rest = old.split("\n") + (new.split("\n") if new else [])
     return "\n".join([first, *rest[1 - history.MAX_ENTRIES :]])
 
 
@@ -175,6 +179,10 @@ class Transitions:
         self.tx.move(job, job.state, state)
         if job.state == State.WAITING and job.phase == Phase.RUN:
             self._no_longer_waiting.append(job.id)
+        if job.key and state == State.PENDING:
+            self.tx.key_news.add((job.task, job.key, job.rank))
+        if job.ordered and state in FINISHED:
+            stored.announce(self.tx, Scope(key=job.key))  # It is the next job's turn.
         job.state, job.token = str(state), None
         self._changed[job.id] = job
 
@@ -322,10 +330,10 @@ class Transitions:
         while jobs:
             count = count_fitting((job.unread_bytes for job in jobs), BATCH_BYTES)
             some, jobs = jobs[:count], jobs[count:]
-            stored = dict((yield _HISTORIES, {"ids": [job.id for job in some]}))
+            histories = dict((yield _HISTORIES, {"ids": [job.id for job in some]}))
             extended = []
             for job in some:
-                errors = _joined(stored.pop(job.id), job.errors)
+                errors = _joined(histories.pop(job.id), job.errors)
                 if job.errors:
                     extended.append((job.id, errors))
                 if job.id in self._unexplained:

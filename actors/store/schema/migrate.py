@@ -62,6 +62,11 @@ def check_version(version: int) -> None:
         )
 
 
+def is_migrated(tx: Transaction) -> Operation[bool]:
+    """Whether the tables are past version 1."""
+    return len((yield "{tables}", {"schema": tx.dialect.schema})) > 1
+
+
 @reads_clock_itself
 def read_version(tx: Transaction) -> Operation[int]:
     """0 if there are no tables."""

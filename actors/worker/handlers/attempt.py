@@ -17,6 +17,7 @@ import trio
 from actors.client import blocking
 from actors.model import history
 from actors.model.errors import ActorsError, ConfigError, PayloadError
+from actors.model.limit import Costs
 from actors.model.records import Progress
 from actors.model.states import Phase
 from actors.model.tags import inherit
@@ -58,6 +59,8 @@ class WorkerContext:
     progress_reported: Wakeup = field(default_factory=Wakeup)
     with_new_lines: set[LogBuffer] = field(default_factory=set)
     lines_logged: Wakeup = field(default_factory=Wakeup)
+    with_new_costs: set["Attempt"] = field(default_factory=set)
+    costs_reported: Wakeup = field(default_factory=Wakeup)
 
     @cached_property
     def blocking_client(self) -> blocking.Client:
@@ -88,6 +91,12 @@ class WorkerContext:
             self.with_new_progress.add(attempt)
             self.token.run_sync_soon(self.progress_reported.notify, idempotent=True)
 
+    def note_cost(self, attempt: "Attempt", limit: str, cost: int) -> None:
+        """For any thread."""
+        attempt.costs = {**(attempt.costs or {}), limit: cost}
+        self.with_new_costs.add(attempt)
+        self.token.run_sync_soon(self.costs_reported.notify, idempotent=True)
+
     def take_record(self, logger: JobLogger, record: logging.LogRecord) -> None:
         """For any thread."""
         logger.keep_and_pass_on(record)
@@ -117,6 +126,8 @@ class Attempt:
     has_returned = False
     started_at = 0.0
     progress: Progress | None = None
+    costs: Costs | None = None
+    """Those that the handler has reported."""
     spawned: Sequence[SpawnedCalls] = ()
     scope: trio.CancelScope | None = None
     """While a trio task runs it."""
@@ -218,6 +229,8 @@ class Attempt:
     def outcome(self, ending: Ending, result: str | None = None) -> Outcome:
         duration = self.context.now() - self.started_at if self.started_at else 0.0
         outcome = Outcome(self.claim, ending, result, self.progress, duration)
+        if self.costs:
+            outcome = outcome._replace(costs=self.costs)
         if self.logger:
             self.logger.buffer.close()
             lines = self.logger.buffer.unstored(may_have_completed=self.uses_complete_on)

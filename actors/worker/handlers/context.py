@@ -14,6 +14,7 @@ from actors.client.link import Link
 from actors.client.waiting import current_job_var
 from actors.model import validation
 from actors.model.errors import ActorsError, ConfigError
+from actors.model.limit import MAX_COST, Limit, limit_name, refuse_unlisted
 from actors.model.records import Progress, moment
 from actors.model.states import Phase
 from actors.model.steps import RESTARTS_HEADER
@@ -113,6 +114,12 @@ class BaseContext:
         attempt = self._attempt
         attempt.progress = Progress(done, total, validation.storable(str(message), 500))
         attempt.context.note_progress(attempt)
+
+    def report_cost(self, limit: Limit | str, cost: int) -> None:
+        """Say what this attempt really costs under a limit, in place of its call's estimate."""
+        attempt, name = self._attempt, limit_name("limit", limit)
+        refuse_unlisted([name], attempt.task.policy.limits)
+        attempt.context.note_cost(attempt, name, validation.integer("cost", cost, 0, MAX_COST))
 
     def spawn_child(self, call: Call[Any], optional: bool = False) -> None:
         self.spawn_children([call], optional)

@@ -2,15 +2,17 @@
 
 import signal
 from collections.abc import Callable, Iterator
+from typing import Literal
 
 import trio
 
 from actors.model import history, validation
 from actors.model.errors import ActorsError, PayloadError
+from actors.model.limit import Limit
 from actors.model.limiter import Scope
 from actors.model.policy import Retry
 from actors.model.records import moment
-from actors.model.work import Ending, Outcome, Pause
+from actors.model.work import Ending, Origin, Outcome, Pause
 from actors.tasks.signals import GiveUp, RetryAfter, Snooze
 
 
@@ -46,12 +48,19 @@ def judge(failed: Outcome, error: BaseException, retry: Retry) -> Outcome:
         asked = max((wait for wait in waits if wait is not None), default=None)
     delay = retry.delay(claim.failures + 1, asked)
     if pauses := {each.pause for each in asking if each.pause}:
-        scope = Scope("", claim.origin.limited_as, "" if "task" in pauses else claim.origin.key)
-        pause = Pause(scope, delay if asked is None else retry.floor(asked))
+        pause = Pause(_scopes(pauses, claim.origin), delay if asked is None else retry.floor(asked))
     retries = all(map(retry.covers, others)) and claim.failures + 1 < retry.attempts
     return failed._replace(
         failure=failure, delay=delay if retries else None, unhealthy=True, pause=pause
     )
+
+
+def _scopes(pauses: set[Literal["task", "key"] | Limit], origin: Origin) -> frozenset[Scope]:
+    limits = [each for each in pauses if isinstance(each, Limit)]
+    scopes = {Scope.of_limit(x.name, origin.key if x.per_key else "") for x in limits}
+    if len(limits) < len(pauses):
+        scopes.add(Scope("", origin.limited_as, "" if "task" in pauses else origin.key))
+    return frozenset(scopes)
 
 
 def without_cancels(error: BaseException, timeout_error: Callable[[], Exception]) -> BaseException:

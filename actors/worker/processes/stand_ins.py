@@ -85,6 +85,9 @@ class ContextInChild(WorkerContext):
         if not self._parent.has_new_progress.is_set():
             self._parent.has_new_progress.set()
 
+    def note_cost(self, attempt: Attempt, limit: str, cost: int) -> None:
+        self._parent.call(functools.partial(_report_cost, limit, cost))
+
     def take_record(self, logger: JobLogger, record: logging.LogRecord) -> None:
         """The root logger's handler sends it to the worker, which has the job's log."""
         vars(record)[FOR_JOB] = logger.buffer.claim.id
@@ -201,6 +204,10 @@ async def _write_untyped(value: Any, what: str, hub: Hub) -> str:
 
 async def _read_value(data: Any, kind: Any, what: str, hub: Hub) -> Any:
     return _worker().codec.read(data, kind, what)
+
+
+async def _report_cost(limit: str, cost: int, hub: Hub) -> None:
+    current_job().report_cost(limit, cost)
 
 
 async def _find_state(kind: type[T], hub: Hub) -> T:

@@ -1,0 +1,156 @@
+"""Locking the next jobs of key groups, and reading what else is needed to choose among them.
+
+For most groups the ids are enough. Under a named limit each job has its costs, under ageing it
+has its level, and the jobs of a batch task are put together in batches.
+"""
+
+from collections.abc import Iterable, Sequence
+
+from actors.model.limit import Costs, read_costs
+from actors.model.validation import MAX_ID
+from actors.store.claim import ageing, batches, ordered_keys, ready_index
+from actors.store.claim.fairness import Fairness
+from actors.store.claim.groups import KeyGroup
+from actors.store.claim.request import Claimed, ClaimRequest
+from actors.store.limits.limiters import Limiters
+from actors.store.sql.operation import Operation, together
+
+_DETAILS = "SELECT id, run_at, costs FROM actors_jobs WHERE id IN :ids"
+
+
+class Locker:
+    def __init__(
+        self,
+        limiters: Limiters,
+        request: ClaimRequest,
+        fairness: Fairness,
+        locked_in_advance: Iterable[KeyGroup],
+        result: Claimed,
+    ) -> None:
+        self._tx = limiters.tx
+        self._limiters = limiters
+        self._snoozing = request.snoozing
+        self._detours = fairness.detours
+        self._locked_in_advance = {group.name: group for group in locked_in_advance}
+        self._result = result
+
+    def lock_first(self, wanted: Sequence[tuple[KeyGroup, int]]) -> Operation[None]:
+        """Lock so many jobs of each group. One statement serves all that are read alike."""
+        groups = [group for group, _ in wanted]
+        yield from self._place_cursors(groups)
+        alike: dict[tuple[int, bool], list[KeyGroup]] = {}
+        for group, depth in wanted:
+            if not (self._locked_in_advance and self._adopt_locked(group)):
+                alike.setdefault((1 if group.is_single else depth, group.lifo), []).append(group)
+        yield from together(*[self._lock_alike(same, depth) for (depth, _), same in alike.items()])
+        if self._snoozing and (at_end := self._detours.wrap_round(groups)):
+            yield from self._lock_next(at_end, 1)
+        yield from self._examine(groups)
+        for group in groups:
+            if group.levels and group.locked:
+                group.level = group.levels[group.locked[-1]]
+
+    def lock_more(self, groups: list[KeyGroup], depth: int) -> Operation[None]:
+        yield from self._lock_next(groups, depth)
+        yield from self._examine(groups)
+
+    def note_taken(self, groups: list[KeyGroup]) -> None:
+        tasks = {group.lane.task for group in groups}
+        if ordered := {task for task in tasks if self._limiters.policy(task=task).ordered}:
+            ordered_keys.note_taken(self._tx, [x for x in groups if x.lane.task in ordered])
+        if self._snoozing:
+            has_swept = self._detours.note_taken(groups, self._limiters, self._snoozing)
+            self._result.has_more |= has_swept
+
+    def _place_cursors(self, groups: list[KeyGroup]) -> Operation[None]:
+        lifo = {x for x in {group.lane.queue for group in groups} if self._limiters.policy(x).lifo}
+        probing = []
+        for group in groups:
+            if group.is_single:
+                group.is_in_order, group.exhausted = False, True
+            elif group.lane.queue in lifo:
+                group.cursor, group.lifo, group.is_in_order = MAX_ID, True, False
+            if group.limiters and not group.is_single:
+                if any(limiter.probing for limiter in group.limiters):
+                    group.is_in_order = False
+                    probing.append(group)
+                elif self._detours:
+                    self._detours.place_cursor(group, self._limiters)
+        if probing:
+            yield from ready_index.start_at_least_failed(probing)
+
+    def _adopt_locked(self, group: KeyGroup) -> bool:
+        """Use the jobs that were locked in advance, unless an older one has since become ready."""
+        early = self._locked_in_advance.pop(group.name, None)
+        if not (early and early.locked and group.is_in_order and early.head <= group.head):
+            return False
+        if self._batch_size(group) > 1 or group.cursor > max(group.head, early.locked[-1]):
+            return False
+        group.locked, group.cursor, group.exhausted = early.locked, early.cursor, early.exhausted
+        self._result.contended |= early.locked[-1] != group.head
+        return True
+
+    def _lock_alike(self, groups: list[KeyGroup], depth: int) -> Operation[None]:
+        # A walk has just named the heads of a lane's several groups.
+        named = [
+            group
+            for group in (groups if depth == 1 and not groups[0].lifo else ())
+            if group.is_single or (group.lane.has_more_groups and group.cursor == group.head)
+        ]
+        if named := [x for x in named if x.is_single or self._batch_size(x) == 1]:
+            yield from ready_index.lock_heads(self._tx, named)
+            groups = [group for group in groups if not (group.locked or group.is_single)]
+        yield from self._lock_next(groups, depth)
+
+    def _lock_next(self, groups: list[KeyGroup], depth: int) -> Operation[None]:
+        by_size: dict[int, list[KeyGroup]] = {}
+        for group in groups:
+            by_size.setdefault(self._batch_size(group), []).append(group)
+        for size, same in by_size.items():
+            if (yield from ready_index.lock_next(self._tx, same, depth * size, lifo=same[0].lifo)):
+                self._result.contended = True
+
+    def _batch_size(self, group: KeyGroup) -> int:
+        batching = self._limiters.policy(task=group.lane.task).batching
+        return batching.size if batching else 1
+
+    def _examine(self, groups: list[KeyGroup]) -> Operation[None]:
+        """Read what matters of the jobs that have just been locked."""
+        policies = {x: self._limiters.policy(task=x) for x in {group.lane.task for group in groups}}
+        special = {task for task, policy in policies.items() if policy.named or policy.batching}
+        groups = [x for x in groups if x.locked and (x.ageing or x.lane.task in special)]
+        while groups:
+            wanted = [x for x in groups if self._needs_details(x)]
+            ids = [job for group in wanted for job in group.locked]
+            rows = (yield _DETAILS, {"ids": ids}) if ids else ()
+            ready_since = {job: run_at for job, run_at, _ in rows}
+            costs = {job: read_costs(text) for job, _, text in rows}
+            too_costly = 0
+            for group in groups:
+                policy = policies[group.lane.task]
+                if policy.named:
+                    too_costly += self._take_in_costs(group, costs)
+                if policy.batching:
+                    batches.form(group, policy.batching, ready_since, self._tx.now)
+                if group.ageing:
+                    group.levels = ageing.levels(group, ready_since, self._tx.now)
+            groups = [x for x in groups if too_costly and not (x.locked or x.exhausted)]
+            yield from self._lock_next(groups, min(4 * too_costly, 2000))
+
+    def _needs_details(self, group: KeyGroup) -> bool:
+        policy = self._limiters.policy(task=group.lane.task)
+        return bool(group.ageing or policy.named or len(group.locked) % self._batch_size(group))
+
+    def _take_in_costs(self, group: KeyGroup, costs: dict[int, Costs]) -> int:
+        """Pass over jobs that no longer fit a limit that was lowered, and return how many."""
+        fitting = group.locked
+        for limiter in group.limiters:
+            if name := limiter.name:
+                largest = limiter.largest_cost
+                fitting = [job for job in fitting if costs[job].get(name, 1) <= largest]
+        passed_over = len(group.locked) - len(fitting)
+        if passed_over and not fitting and group.is_in_order and not group.taken:
+            self._detours.note_too_costly(group, passed_over, self._tx.now)
+        group.locked = fitting
+        group.costs = {**(group.costs or {}), **{job: costs[job] for job in fitting}}
+        return passed_over

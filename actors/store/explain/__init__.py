@@ -1,0 +1,1 @@
+"""Saying why jobs wait. It reads what a claim would, and changes nothing."""

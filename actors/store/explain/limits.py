@@ -1,0 +1,96 @@
+"""Listing the limits: what is declared, what overrides it, and how much of it is in use."""
+
+from collections import Counter
+
+from actors.model.limiter import Scope
+from actors.model.policy import Limits, Override
+from actors.model.snapshot import LimitInfo, LimitValues
+from actors.store.claim.groups import Lane
+from actors.store.explain.holds import Inspector, describe
+from actors.store.limits import stored
+from actors.store.limits.limiters import Limiters
+from actors.store.limits.stored import NOTHING, Stored
+from actors.store.sql.operation import Operation, together
+from actors.store.transaction import Transaction
+
+_PENDING = """
+    SELECT queue, task, CAST(sum(pending) AS bigint) FROM actors_counts GROUP BY queue, task"""
+
+
+def list_limits(tx: Transaction) -> Operation[list[LimitInfo]]:
+    inspector = Inspector(tx)
+    yield from inspector.read()
+    limiters = inspector.limiters
+    overridden, lanes = yield [stored.OVERRIDDEN, (_PENDING, {})]
+    pending: Counter[Scope] = Counter()
+    for queue, task, jobs in lanes:
+        pending.update(dict.fromkeys(limiters.wide_scopes(queue, task), jobs))
+
+    keys: dict[Scope, list[str]] = {Scope(*x): [] for x in limiters.stored}
+    for queue, task, key in stored.gather(overridden):
+        if key:
+            keys.setdefault(Scope(queue, task), []).append(key)
+    yield from together(*[limiters.read_keys_under([x], own) for x, own in keys.items() if own])
+
+    infos = []
+    for scope in sorted(keys, key=lambda x: (not x.is_named, x)):
+        row = limiters.stored.get(scope, NOTHING)
+        infos += _of_wide_scope(limiters, scope, row, pending[scope])
+        per_key = limiters.policy(*scope[:2]).per_key
+        for key in sorted(keys[scope]):
+            override = limiters.stored[*scope[:2], key].read_override()
+            infos.append(_info(limiters, scope._replace(key=key), per_key, override, None))
+    return infos
+
+
+def _of_wide_scope(limiters: Limiters, scope: Scope, row: Stored, pending: int) -> list[LimitInfo]:
+    declared, override = row._replace(override=None).policy_in_force(scope), row.read_override()
+    is_for_keys = scope.is_named and bool(declared.per_key)
+    parts = [
+        (declared.limits, Override() if is_for_keys else override, False),
+        (declared.per_key, override if is_for_keys else Override(), True),
+    ]
+    return [
+        _info(limiters, scope, limits, own, pending, per_key=per_key)
+        for limits, own, per_key in parts
+        if limits.rate or limits.cap or own != Override()
+    ]
+
+
+def _text(rate: object) -> str | None:
+    return None if rate is None else str(rate)
+
+
+def _values(limits: Limits) -> LimitValues:
+    return LimitValues(_text(limits.rate), limits.cap or None)
+
+
+def _info(
+    limiters: Limiters,
+    scope: Scope,
+    declared: Limits,
+    override: Override,
+    pending: int | None,
+    *,
+    per_key: bool = False,
+) -> LimitInfo:
+    limiter, in_force = limiters.limiter(scope), override.apply_to(declared)
+    has_window = limiter.name and in_force.rate and not per_key
+    is_held = limiter.capacity <= 0 and not per_key
+    queue, task, key, limit = map(scope.parts().get, ("queue", "task", "key", "limit"))
+    given = LimitValues(_text(override.rate), override.cap)
+    return LimitInfo(
+        limit=limit,
+        queue=queue,
+        task=task,
+        key=key,
+        per_key=per_key,
+        rate=_text(in_force.rate),
+        max_concurrent=in_force.cap or None,
+        declared=_values(declared),
+        override=None if override == Override() else given,
+        in_use=limiter.running,
+        rate_used=sum(cost for _, cost in limiter.usage.window) if has_window else None,
+        pending=pending,
+        hold=describe(limiter, Lane("", "")) if is_held else None,
+    )

@@ -1,0 +1,1 @@
+"""What limits jobs, as it is stored, and the limiters that a transaction makes from it."""

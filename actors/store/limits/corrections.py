@@ -1,0 +1,54 @@
+"""Correcting what running jobs are charged, once their handlers know the true costs."""
+
+import json
+from collections.abc import Sequence
+
+from actors.model.limit import Costs, read_costs
+from actors.model.limiter import Scope
+from actors.model.work import Claim
+from actors.store.limits import stored
+from actors.store.limits.limiters import Limiters
+from actors.store.sql.operation import Operation, repeatable
+from actors.store.sql.rows import Rows
+from actors.store.transaction import Transaction
+from actors.store.wakeups import Topic
+
+# A handler's own transaction may have its job locked, and then the outcome brings the report.
+_CHARGES = """
+    SELECT id, token, coalesce(charged, costs) FROM actors_jobs
+    WHERE id IN :ids AND state = 'running' {skip}"""
+_CHARGE = """
+    UPDATE actors_jobs SET charged = r.charged FROM {rows} WHERE actors_jobs.id = {one}r.id{end}"""
+
+Report = tuple[Claim, Costs]
+
+
+@repeatable
+def correct_costs(tx: Transaction, reports: Sequence[Report]) -> Operation[None]:
+    limiters = Limiters(tx)
+    yield from limiters.lock_for_claims([claim for claim, _ in reports])
+    yield from correct(limiters, reports)
+    limiters.save()
+
+
+def correct(limiters: Limiters, reports: Sequence[Report]) -> Operation[None]:
+    """Charge or refund the difference. The job keeps its estimate, for any later attempt."""
+    tx = limiters.tx
+    rows = yield _CHARGES, {"ids": [claim.id for claim, _ in reports]}
+    charges = {(job, token): read_costs(charge) for job, token, charge in rows}
+    changed = []
+    for claim, costs in reports:
+        origin = claim.origin
+        if (old := charges.get((claim.id, origin.token))) is None:
+            continue
+        own = limiters.of_lane(origin.queue, origin.task)
+        for limiter in own + limiters.of_key(origin.queue, origin.task, origin.key):
+            if limiter.name in costs and (change := costs[limiter.name] - old.get(limiter.name, 1)):
+                limiter.correct(origin.claimed_at, change)
+                if change < 0 and limiter.scope[2]:
+                    stored.announce(tx, Scope(*limiter.scope))
+                tx.wakeups.add(Topic.READY)
+        if (new := {**old, **costs}) != old:
+            changed.append((claim.id, json.dumps(new)))
+    if changed:
+        tx.defer(_CHARGE, {"rows": Rows.of("id charged", changed)})

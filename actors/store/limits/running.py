@@ -1,0 +1,51 @@
+"""What running jobs count for under caps.
+
+Most count for 1, which the counts show at no cost. The few that count for more or less have an
+index of their own: jobs with costs, and the jobs of a batch, which count once together.
+"""
+
+from collections.abc import Collection
+from typing import NamedTuple
+
+from actors.model.limit import Costs, read_costs
+from actors.store.schema.indexes import RUNNING_KEYED
+from actors.store.sql.operation import Query
+
+FOLLOWS = "follows"
+"""What a job is charged that runs in a batch which another job leads."""
+
+_CHARGE = "coalesce(charged, costs)"
+# The counts come first. A job that ends between the two is then counted too high, never too low.
+_BY_LANE = """
+    SELECT queue, task, '', NULL, CAST(sum(running) AS bigint) FROM actors_counts
+    GROUP BY queue, task"""
+_UNUSUAL = f"""
+    SELECT queue, task, '', {_CHARGE}, count(*) FROM actors_jobs INDEXED BY actors_running_costs
+    WHERE state = 'running' AND (costs IS NOT NULL OR charged IS NOT NULL) GROUP BY 1, 2, 4"""
+_BY_KEY = f"""
+    SELECT queue, task, key, {_CHARGE}, count(*) FROM actors_jobs
+    WHERE {RUNNING_KEYED} AND task IN :tasks AND key BETWEEN :low AND :high GROUP BY 1, 2, 3, 4"""
+
+BY_LANE: list[Query] = [(_BY_LANE, {}), (_UNUSUAL, {})]
+"""All running jobs as if each counted for 1, and then those that do not."""
+
+
+class Running(NamedTuple):
+    """Some running jobs that are alike."""
+
+    queue: str
+    task: str
+    key: str
+    charge: str | None
+    jobs: int
+
+    def total(self, limit: str = "") -> int:
+        """What they count for under a named limit or, by default, under any other."""
+        if self.charge == FOLLOWS:
+            return 0
+        costs: Costs = read_costs(self.charge) if limit else {}
+        return self.jobs * costs.get(limit, 1)
+
+
+def by_key(tasks: Collection[str], keys: Collection[str]) -> Query:
+    return _BY_KEY, {"tasks": tasks, "low": min(keys), "high": max(keys)}
