@@ -174,6 +174,7 @@ class Limiter:
         usage, now, (bucket, window) = self.usage, self.now, rate.as_weighted_limit()
         if usage.interval > bucket.interval and usage.rate_full_at > now:  # It has been raised.
             usage.rate_full_at = now + (usage.rate_full_at - now) * bucket.interval / usage.interval
+            self.changed = True
         usage.interval, usage.window = bucket.interval, window.recent(usage.window, now)
         room = window.room(usage.window)
         self.room = min(self.room, room)

@@ -169,7 +169,8 @@ class Chooser:
             if group.is_in_order and not group.lane.has_more_groups:
                 # The next claim can start past the index entries that taken jobs leave behind.
                 self._next_heads[group.lane] = group.taken[-1] + 1
-        self._result.has_more |= self._scan.has_looked_at_part or any(x.batches for x in groups)
+        if groups and (self._scan.has_looked_at_part or any(x.batches for x in groups)):
+            self._result.has_more = True
         self._locker.note_taken(groups)
         yield from take_chosen(self._tx, self._request, groups, self._result)
 
