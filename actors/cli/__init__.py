@@ -12,8 +12,8 @@ from actors.cli.exits import reported
 
 # Each is imported only when it is run, so that no command pays for another's libraries.
 _COMMANDS = {
-    "demo": "actors.cli.demo:demo",
-    "worker": "actors.cli.worker:worker",
+    "demo": "actors.cli.demo.command:demo",
+    "worker": "actors.cli.worker.command:worker",
     "migrate": "actors.cli.steer:migrate",
     "enqueue": "actors.cli.enqueue:enqueue",
     "dashboard": "actors.cli.look:dashboard",

@@ -14,10 +14,10 @@ from typing import Any
 import actors
 import actors.aio
 from actors.cli.exits import Failure
-from actors.cli.logs import log
 from actors.cli.options import Database
 from actors.cli.probes import status
 from actors.cli.probes.address import Address
+from actors.cli.worker.logs import log
 from actors.integrations import needs_extra
 
 with needs_extra("listen"):

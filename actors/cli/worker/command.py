@@ -14,7 +14,6 @@ import trio
 
 import actors
 from actors.cli.exits import Failure
-from actors.cli.logs import LEVELS, WorkerLog, log
 from actors.cli.modules import AnyTask, import_target, suggest, tasks_in
 from actors.cli.options import (
     Database,
@@ -27,10 +26,11 @@ from actors.cli.options import (
     whole,
     with_database,
 )
-from actors.cli.orphans import adopts_orphans
 from actors.cli.probes.address import Address, address
-from actors.cli.stopping import HURRIED_TIMEOUT, StoppedEarly, Stopper
-from actors.cli.supervisor import Supervisor
+from actors.cli.worker.logs import LEVELS, WorkerLog, log
+from actors.cli.worker.orphans import adopts_orphans
+from actors.cli.worker.stopping import HURRIED_TIMEOUT, StoppedEarly, Stopper
+from actors.cli.worker.supervisor import Supervisor
 from actors.support import overrides
 from actors.support.discovery import distinct
 from actors.support.forking import plain_children

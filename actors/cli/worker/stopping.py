@@ -14,8 +14,8 @@ import trio
 
 import actors
 from actors.cli.exits import Exit
-from actors.cli.logs import log
 from actors.cli.probes.status import STATUS_SECONDS, Status
+from actors.cli.worker.logs import log
 
 SIGNALS = (signal.SIGTERM, signal.SIGINT)
 # Seconds from the second signal to the deadline.

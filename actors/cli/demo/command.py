@@ -11,9 +11,9 @@ import click
 import trio
 
 import actors
-from actors.cli import demo_tasks
+from actors.cli.demo import workload
 from actors.cli.options import duration, in_trio
-from actors.cli.stopping import SIGNALS
+from actors.cli.worker.stopping import SIGNALS
 
 # Long enough for a first dead job, an open breaker and a heartbeat that carries statistics.
 _PIPED_SECONDS = 3.0
@@ -40,8 +40,8 @@ async def demo(seconds: float | None) -> None:
     ):
         async with (
             actors.open_client(str(Path(directory, "demo.db"))) as client,
-            actors.open_worker(client, demo_tasks.TASKS, concurrency=24, grace=0),
-            actors.open_worker(client, demo_tasks.TASKS, concurrency=12, grace=0),
+            actors.open_worker(client, workload.TASKS, concurrency=24, grace=0),
+            actors.open_worker(client, workload.TASKS, concurrency=12, grace=0),
             actors.unwrapped_nursery() as nursery,
         ):
 
@@ -50,7 +50,7 @@ async def demo(seconds: float | None) -> None:
                 nursery.cancel_scope.cancel()
 
             nursery.start_soon(stop_on_signal)
-            nursery.start_soon(demo_tasks.feed, client)
+            nursery.start_soon(workload.feed, client)
             if not is_interactive():
                 await trio.sleep(_PIPED_SECONDS if seconds is None else seconds)
                 seconds = None

@@ -20,10 +20,10 @@ import trio
 import actors
 from actors.backoff import jitter
 from actors.cli.exits import Exit
-from actors.cli.logs import log
-from actors.cli.orphans import adopts_orphans, next_ended_child
 from actors.cli.probes.status import Status
-from actors.cli.stopping import HURRIED_TIMEOUT, SIGNALS
+from actors.cli.worker.logs import log
+from actors.cli.worker.orphans import adopts_orphans, next_ended_child
+from actors.cli.worker.stopping import HURRIED_TIMEOUT, SIGNALS
 
 _FIRST_DELAY = 0.25
 _LONGEST_DELAY = 30.0

@@ -1,0 +1,1 @@
+"""`actors demo`: the command, and the workload that it runs."""

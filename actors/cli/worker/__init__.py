@@ -1,0 +1,1 @@
+"""`actors worker`: the command, its supervisor, its log, and how it stops."""
