@@ -28,6 +28,7 @@ _COMMANDS = {
     "purge": "actors.cli.steer:purge",
     "pause": "actors.cli.steer:pause",
     "resume": "actors.cli.steer:resume",
+    "limits": "actors.cli.limits:limits",
     "schedules": "actors.cli.schedules:schedules",
     "workers": "actors.cli.workers:workers",
     "drain": "actors.cli.workers:drain",

@@ -13,7 +13,7 @@ import actors
 from actors.cli.calls import CallReader
 from actors.cli.exits import Exit, Failure, note
 from actors.cli.modules import import_target
-from actors.cli.options import JOB_ID, Database, duration, given, name, with_database
+from actors.cli.options import JOB_ID, Database, cost, duration, given, name, with_database
 from actors.cli.output import counted, plain
 
 
@@ -48,6 +48,7 @@ def import_converter(target: str) -> cattrs.Converter:
 @click.option("--run-at", type=instant, help="Do not start before this ISO 8601 time, with a zone.")
 @click.option("--expires-in", type=duration, help="Cancel if not started within this time.")
 @click.option("--key", type=name, help="The value for per-key limits.")
+@cost
 @click.option("--unique-key", type=name, help="Resolve to the unfinished job that holds this.")
 @click.option("--on-duplicate", type=click.Choice(["keep", "replace"]), help="[default: keep]")
 @click.option("--max-delay", type=duration, help="Replacing puts it off for at most this long.")

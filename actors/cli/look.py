@@ -8,8 +8,15 @@ import click
 import actors
 from actors.cli import options
 from actors.cli.exits import note
+from actors.cli.limits import print_limits
 from actors.cli.options import JOB_ID, Database, given, in_trio, with_database
-from actors.cli.output import note_unknown_names, plain, print_json, print_table, printing_json_list
+from actors.cli.output import (
+    note_unknown_names,
+    plain,
+    print_json,
+    print_table,
+    printing_json_list,
+)
 from actors.cli.workers import print_workers
 from actors.step_report import latest_and_open
 from actors.support.paging import visit_jobs
@@ -38,11 +45,11 @@ async def dashboard(database: Database) -> None:
 @options.as_json
 @in_trio
 async def stats(database: Database, as_json: bool) -> None:
-    """Print counts by state, holds and workers."""
+    """Print counts by state, holds, limits and workers."""
     async with database.open() as client:
-        snapshot = await client.snapshot()
+        snapshot, limits = await client.snapshot(), await client.limits()
     if as_json:
-        return print_json(snapshot)
+        return print_json(plain(snapshot) | {"limits": limits})
     states = list(actors.State)
     lanes = [(each.queue, each.task, *map(each.counts.get, states)) for each in snapshot.lanes]
     total = ("all", "all", *map(snapshot.counts.get, states))
@@ -53,10 +60,13 @@ async def stats(database: Database, as_json: bool) -> None:
     if snapshot.holds:
         click.echo()
         holds = [
-            (hold.reason, hold.queue, hold.task, hold.key, hold.until, hold.detail)
+            (hold.reason, hold.limit, hold.queue, hold.task, hold.key, hold.until, hold.detail)
             for hold in snapshot.holds
         ]
-        print_table([("HELD BY", "QUEUE", "TASK", "KEY", "UNTIL", "DETAIL"), *holds])
+        print_table([("HELD BY", "LIMIT", "QUEUE", "TASK", "KEY", "UNTIL", "DETAIL"), *holds])
+    if limits:
+        click.echo()
+        print_limits(limits)
     click.echo()
     print_workers(snapshot.workers)
 
@@ -95,11 +105,12 @@ async def jobs(database: Database, limit: int, as_json: bool, **filters: Any) ->
 @options.as_json
 @in_trio
 async def show(database: Database, job_id: int, as_json: bool) -> None:
-    """Print a job's arguments, result, steps, errors and children."""
+    """Print why a job waits, and its arguments, result, steps, errors and children."""
     async with database.open() as client:
         job = await client.job(job_id).info()
+        why = await client.job(job_id).why()
         if as_json:
-            return print_json(job)
+            return print_json(plain(job) | {"why": why})
         children = await _read_rows(client, _CHILDREN_SHOWN, parent=job_id)
     lists = ("errors", "steps", "unread_signals")
     fields = {field: getattr(job, field) for field in plain(job) if field not in lists} | {
@@ -111,7 +122,10 @@ async def show(database: Database, job_id: int, as_json: bool) -> None:
         "tags": _json(job.tags) if job.tags else None,
         "timeout": job.timeout and f"{job.timeout:.12g} s",
     }
-    print_table((row for row in fields.items() if row[1] is not None), heading=False)
+    rows = [row for row in fields.items() if row[1] is not None]
+    if not job.state.finished:
+        rows.insert(rows.index(("state", job.state)) + 1, ("why", why))
+    print_table(rows, heading=False)
     if job.steps:
         _print_steps(job)
     if job.unread_signals:

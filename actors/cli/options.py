@@ -1,5 +1,6 @@
 """Options and value types that several commands share."""
 
+import difflib
 import functools
 import re
 from collections.abc import Awaitable, Callable, Mapping, Sequence
@@ -67,6 +68,18 @@ class _DatabaseOption(click.Option):
 
     def get_help_record(self, ctx: click.Context) -> tuple[str, str] | None:
         return super().get_help_record(ctx) if ctx.obj is None else None
+
+
+class ListByDefault(click.Group):
+    """A group that runs its `list` when no command is named."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        if not args or (args[0].startswith("-") and args[0] not in ctx.help_option_names):
+            args = ["list", *args]
+        elif args[0] not in self.commands and not ctx.resilient_parsing:
+            for near in difflib.get_close_matches(args[0], self.commands, n=1):
+                ctx.fail(f"No such command {args[0]!r}. Did you mean {near!r}?")
+        return super().parse_args(ctx, args)
 
 
 def whole(least: int, most: int = 2**31 - 1) -> Callable[[str], int]:
@@ -165,6 +178,28 @@ def in_trio(command: Callable[..., Awaitable[None]]) -> Command:
 
 
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+def _costs(
+    ctx: click.Context, option: click.Parameter, values: tuple[str, ...]
+) -> dict[str, int] | None:
+    costs: dict[str, int] = {}
+    for text in values:
+        if not (match := re.fullmatch(r"(.+)=([0-9]{1,20})", text, re.DOTALL)):
+            raise click.BadParameter(f"{text!r} is not NAME=N; write it as model-tokens=1200")
+        if match[1] in costs:
+            raise click.BadParameter(f"the limit {match[1]!r} is given twice")
+        costs[match[1]] = int(match[2])
+    return costs or None
+
+
+cost = click.option(
+    "--cost",
+    metavar="NAME=N",
+    multiple=True,
+    callback=_costs,
+    help="What it takes of a named limit, rather than 1. May be repeated.",
+)
 
 lane_filters = stack(
     click.option("--queue", type=name, help="Only this queue."),

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import datetime, timedelta
+from types import NoneType
 from typing import Any
 
 import click
@@ -57,7 +58,8 @@ def print_table(rows: Iterable[Sequence[object]], *, heading: bool = True) -> No
     values = list(rows)
     cells = [[_cell(value) for value in row] for row in values]
     widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
-    numeric = [all(type(row[n]) is int for row in values[1:]) for n in range(len(widths))]
+    kinds = [{type(row[n]) for row in values[1:]} for n in range(len(widths))]
+    numeric = [each <= {int, NoneType} and int in each for each in kinds]
     for number, row in enumerate(cells):
         line = "  ".join(
             " " * gap + cell if right else cell + " " * gap

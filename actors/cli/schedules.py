@@ -1,6 +1,5 @@
 """`actors schedules`, and its subcommands."""
 
-import difflib
 from datetime import timedelta
 from typing import Any
 
@@ -13,23 +12,13 @@ from actors.cli.calls import CallReader
 from actors.cli.enqueue import import_converter
 from actors.cli.exits import Failure, note, safe
 from actors.cli.modules import import_target
-from actors.cli.options import Database, duration, given, in_trio, with_database
+from actors.cli.options import Database, ListByDefault, duration, given, in_trio, with_database
 from actors.cli.output import print_json, print_table
 
 _name = click.argument("name", type=options.name)
 
 
-class _ListByDefault(click.Group):
-    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        if not args or (args[0].startswith("-") and args[0] not in ctx.help_option_names):
-            args = ["list", *args]
-        elif args[0] not in self.commands and not ctx.resilient_parsing:
-            for near in difflib.get_close_matches(args[0], self.commands, n=1):
-                ctx.fail(f"No such command {args[0]!r}. Did you mean {near!r}?")
-        return super().parse_args(ctx, args)
-
-
-@click.group(cls=_ListByDefault)
+@click.group(cls=ListByDefault)
 def schedules() -> None:
     """List, set, pause, run and delete schedules.
 
@@ -91,6 +80,7 @@ def _next_tick(schedule: actors.ScheduleInfo) -> object:
 @click.option("--timeout", type=duration, help="The limit on each attempt.")
 @click.option("--expires-in", type=duration, help="Cancel a job that has not started by then.")
 @click.option("--key", type=options.name, help="The value for per-key limits.")
+@options.cost
 @click.option("--unique-key", type=options.name, help="Skip ticks while a job has this.")
 @click.option("--tag", "tags", type=options.name, multiple=True, help="May be repeated.")
 def set_one(

@@ -1,7 +1,7 @@
-"""The cluster's snapshot as Prometheus metrics."""
+"""The cluster's snapshot and limits as Prometheus metrics."""
 
 from collections import Counter
-from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
 from contextlib import asynccontextmanager
 from datetime import timedelta
 
@@ -25,12 +25,23 @@ __all__ = ["SnapshotCollector", "open_collector"]
 # A read that takes longer counts as failed until it ends. The client itself retries for far longer.
 _SECONDS_TO_ANSWER = 5.0
 
+_LIMIT_METRICS: dict[str, tuple[str, Callable[[actors.LimitInfo], float | None]]] = {
+    "in_use": ("What the running jobs cost together.", lambda x: x.in_use),
+    "max_concurrent": ("The cap in force.", lambda x: x.max_concurrent),
+    "rate": ("The rate in force: this much in each period.", lambda x: x.rate_count),
+    "rate_period_seconds": ("The period of the rate in force.", lambda x: x.rate_period),
+    "rate_used": ("The costs that started in the latest period.", lambda x: x.rate_used),
+    "pending": ("Ready jobs that come under the limit.", lambda x: x.pending),
+    "overridden": ("Whether an operator has set it.", lambda x: x.override is not None),
+}
+
 
 class SnapshotCollector(Collector):
     """Serves the latest snapshot, so a scrape never waits and may come from any thread."""
 
-    def __init__(self, snapshot: actors.Snapshot) -> None:
+    def __init__(self, snapshot: actors.Snapshot, limits: Sequence[actors.LimitInfo] = ()) -> None:
         self.snapshot = snapshot
+        self.limits = limits
         self.up = True
 
     def collect(self) -> Iterator[Metric]:
@@ -39,6 +50,7 @@ class SnapshotCollector(Collector):
         taken = [(snapshot.at.timestamp(),)]
         yield _family("snapshot_timestamp_seconds", "When these values were read.", [], taken)
         yield from _jobs(snapshot)
+        yield from _limits(self.limits, snapshot.holds)
         yield from _workers(snapshot)
 
 
@@ -51,7 +63,7 @@ async def open_collector(
 ) -> AsyncIterator[SnapshotCollector]:
     """Register a collector for the length of the block, and refresh it every `interval`."""
     period = seconds("interval", interval, positive=True)
-    collector = SnapshotCollector(await client.snapshot())
+    collector = SnapshotCollector(await client.snapshot(), await client.limits())
 
     async def mark_overdue() -> None:
         await trio.sleep(_SECONDS_TO_ANSWER)
@@ -63,7 +75,9 @@ async def open_collector(
             async with actors.unwrapped_nursery() as reading:
                 reading.start_soon(mark_overdue)
                 try:
-                    collector.snapshot, collector.up = await client.snapshot(), True
+                    latest = await client.snapshot(), await client.limits()
+                    collector.snapshot, collector.limits = latest
+                    collector.up = True
                 except actors.StoreError:
                     collector.up = False
                 reading.cancel_scope.cancel()
@@ -108,6 +122,23 @@ def _jobs(snapshot: actors.Snapshot) -> Iterator[Metric]:
     for name, times in (("wait", snapshot.wait_time), ("run", snapshot.run_time)):
         samples = [("50", times.p50), ("99", times.p99)] if times else []
         yield _family(f"{name}_seconds", f"Recent {name} times.", ["percentile"], samples)
+
+
+def _limits(limits: Sequence[actors.LimitInfo], holds: Iterable[actors.Hold]) -> Iterator[Metric]:
+    # As with holds, no key becomes a label.
+    wide = [info for info in limits if info.key is None]
+    labels = ["limit", "queue", "task", "per_key"]
+    names = [(x.limit or "", x.queue or "", x.task or "", str(x.per_key).lower()) for x in wide]
+    for name, (meaning, read) in _LIMIT_METRICS.items():
+        values = zip(names, map(read, wide), strict=True)
+        samples = ((*each, value) for each, value in values if value is not None)
+        yield _family(f"limit_{name}", meaning, labels, samples)
+    of_keys = Counter((x.limit or "", x.queue or "", x.task or "") for x in limits if x.key)
+    overrides = ((*each, count) for each, count in of_keys.items())
+    yield _family("limit_key_overrides", "Keys that have an override.", labels[:3], overrides)
+    reasons = Counter((x.limit, x.reason) for x in holds if x.limit)
+    held = ((*each, count) for each, count in reasons.items())
+    yield _family("limit_holds", "Holds by a named limit.", ["limit", "reason"], held)
 
 
 def _workers(snapshot: actors.Snapshot) -> Iterator[Metric]:

@@ -62,6 +62,9 @@ class LimitInfo:
     pending: int | None
     """The ready jobs that come under it. They are not counted for one key."""
     hold: Hold | None
+    rate_count: float | None = None
+    """The rate in force, in numbers: this many in any `rate_period` seconds."""
+    rate_period: float | None = None
 
 
 @dataclass(frozen=True)

@@ -232,6 +232,34 @@ async def until(condition):
             await trio.sleep(0.01)
 
 
+async def test_prometheus_shows_limits_and_never_a_key(client):
+    tokens = actors.Limit("tokens", rate=actors.Rate("9000/m", burst=500), max_concurrent=100)
+
+    @actors.task(name="ask", limits=[tokens], ordered="strict")
+    async def ask() -> None:
+        await trio.sleep_forever()
+
+    registry = CollectorRegistry()
+    value = registry.get_sample_value
+    calls = [ask.bind().options(key=f"tenant-{n}", cost={tokens: 60}) for n in (1, 1, 2)]
+    await client.enqueue_many(calls)
+    async with (
+        actors.open_worker(client, [ask], grace=0),
+        open_collector(client, registry, interval=0.01),
+    ):
+        await client.set_limit(limit=tokens, max_concurrent=110)
+        await client.set_limit(limit=tokens, key="tenant-3", max_concurrent=1)
+        scope = {"limit": "tokens", "queue": "", "task": ""}
+        await until(lambda: value("actors_limit_key_overrides", scope) == 1)
+        await until(lambda: value("actors_limit_holds", {"limit": "tokens", "reason": "cap"}))
+        expected = {"in_use": 60, "max_concurrent": 110, "overridden": 1, "pending": 2}
+        expected |= {"rate": 9000, "rate_period_seconds": 60, "rate_used": 60}
+        labels = scope | {"per_key": "false"}
+        assert {name: value(f"actors_limit_{name}", labels) for name in expected} == expected
+        assert value("actors_holds", {"queue": "", "task": "ask", "reason": "order"}) == 1
+        assert b"tenant" not in generate_latest(registry)
+
+
 async def test_prometheus_follows_the_store_and_outlives_an_outage(client, monkeypatch):
     registry, queue = CollectorRegistry(), 'a"} 1\nforged{b="'
     value = registry.get_sample_value

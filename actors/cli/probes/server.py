@@ -64,32 +64,32 @@ class _Metrics(Collector):
 
     def __init__(self, database: Database) -> None:
         self._database = database
-        self._snapshot: actors.Snapshot | None = None
+        self._latest: SnapshotCollector | None = None
         self._read_at = -math.inf
         self._reading = asyncio.Lock()
         self._registry = CollectorRegistry()
         self._registry.register(self)
 
     def collect(self) -> Iterator[Metric]:
-        if self._snapshot:
-            yield from SnapshotCollector(self._snapshot).collect()
+        if self._latest:
+            yield from self._latest.collect()
         else:
             yield GaugeMetricFamily("actors_up", "Whether the last read of the store worked.", 0)
 
     async def render(self) -> bytes:
         async with self._reading:
             if time.monotonic() - self._read_at > _FRESH_SECONDS:
-                self._snapshot, self._read_at = await self._read(), time.monotonic()
+                self._latest, self._read_at = await self._read(), time.monotonic()
         return generate_latest(self._registry)
 
-    async def _read(self) -> actors.Snapshot | None:
+    async def _read(self) -> SnapshotCollector | None:
         url, schema = self._database.url, self._database.schema
         try:
             async with (
                 asyncio.timeout(_SECONDS_TO_ANSWER),
                 actors.aio.open_client(url, schema=schema, create=False) as client,
             ):
-                return await client.snapshot()
+                return SnapshotCollector(await client.snapshot(), await client.limits())
         except (actors.ActorsError, TimeoutError) as error:
             log.debug("no metrics could be read: %r", error)
             return None

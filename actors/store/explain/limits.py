@@ -93,4 +93,6 @@ def _info(
         rate_used=sum(cost for _, cost in limiter.usage.window) if has_window else None,
         pending=pending,
         hold=describe(limiter, Lane("", "")) if is_held else None,
+        rate_count=in_force.rate.count if in_force.rate else None,
+        rate_period=in_force.rate.period if in_force.rate else None,
     )
