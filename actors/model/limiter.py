@@ -239,7 +239,9 @@ class Limiter:
             _, window = self.limits.rate.as_weighted_limit()
             return HoldReason.RATE, window.opens_at(self.usage.window, cost)
         lapses = [x.reserves_until for x in self.line or () if x.reserves_until > self.now]
-        return HoldReason.TURN, min([self.until, *lapses])
+        # If the room is being saved up for another, the rate's next token is of no use.
+        next_token = self.until if cost <= self.room_for(lane) else math.inf
+        return HoldReason.TURN, min([next_token, *lapses])
 
     # Changes
 

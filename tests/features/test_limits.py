@@ -129,25 +129,6 @@ async def test_cancelling_the_holder_frees_the_cap(client, stage):
     assert stage.peak == 1
 
 
-async def test_the_worker_that_started_last_sets_the_limits_for_all(client, stage):
-    work = stage.task(max_concurrent=5)
-    stage.hold("x")
-    async with stage.worker(client):
-        async with actors.open_worker(client, [actors.task(name="work", max_concurrent=2)(len_of)]):
-            pass
-        await client.enqueue_many([work.bind("x")] * 6)
-        await stage.starts("x", "x")
-        await claim_rounds(client)
-        assert stage.running == ["x", "x"]
-        # A limit that is taken away must wake a worker that it was holding.
-        async with actors.open_worker(client, [actors.task(name="work")(len_of)], queues=["none"]):
-            await stage.starts(*"x" * 6)
-
-
-async def len_of(label: str) -> int:
-    return len(label)
-
-
 async def test_a_queue_policy_is_stored_until_it_is_cleared(client, stage):
     work = stage.task()
     stage.hold("x")

@@ -178,7 +178,8 @@ class Chooser:
 
     def _admit(self, offer: _Offer) -> Operation[int]:
         """Admit up to a queue's share of jobs, from its highest priority down."""
-        groups, wanted = sorted(offer.groups, key=_level), offer.share
+        offer.groups.sort(key=_level)
+        groups, wanted = offer.groups, offer.share
         while groups and wanted:
             count = bisect.bisect_right(groups, groups[0].level, key=_level)
             equals, groups = groups[:count], groups[count:]
