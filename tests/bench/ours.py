@@ -77,6 +77,7 @@ async def drain(client, url, jobs, slots=None, shape="work", family=1, dashboard
     jobs = calls * kind.jobs_per_call
     await fill(client, calls, shape, kind.jobs_per_call)
     options = {"concurrency": slots} if slots else {}
+    options["queue_policies"] = kind.queue_policies
     with open_dashboard(url) if dashboard else contextlib.nullcontext():
         async with measured(client, jobs, "completed", kind.runs_per_job) as result:
             await work_off(client, kind.tasks, jobs * kind.runs_per_job, **options)

@@ -184,6 +184,9 @@ def against_ourselves(database):
     return [
         drain("limits, not binding", 0.8, shape="limited"),
         drain("10,000 keys, capped", 0.5, shape="keyed"),
+        drain("two named limits with costs", 0.6, shape="weighted"),
+        drain("ageing, 3 priorities", 0.8, shape="ageing"),
+        drain("1,000 ordered keys", 0.4, shape="ordered"),
         drain("100 tasks, 10 queues", 0.7, shape="many"),
         drain("every job fails once", 0.6, shape="flaky", jobs=JOBS // 2),
         drain("timeout", 0.7, shape="timed"),

@@ -32,6 +32,10 @@ async def _work(number: int, label: str) -> None:
 work = actors.task(name="work")(_work)
 limited = actors.task(name="limited", rate_limit="10000000/s", max_concurrent=100_000)(_work)
 keyed = actors.task(name="keyed", max_concurrent_per_key=2)(_work)
+tokens = actors.Limit("tokens", rate="10000000000/s")
+disk = actors.Limit("disk", max_concurrent=10**12)
+weighted = actors.task(name="weighted", limits=[tokens, disk])(_work)
+ordered = actors.task(name="ordered", ordered="strict")(_work)
 timed = actors.task(name="timed", timeout=60)(_work)
 held = actors.task(name="held")(_work)
 many = [actors.task(name=f"task{n}", queue=f"queue{n % 10}")(_work) for n in range(100)]
@@ -118,6 +122,7 @@ class Shape:
     call: object
     jobs_per_call: int = 1
     runs_per_job: int = 1
+    queue_policies: dict | None = None
 
 
 def shape(name, family=1):
@@ -131,6 +136,16 @@ def shape(name, family=1):
     lines = [Line(LABEL, quantity, 9.5) for quantity in range(5)]
     return {
         "keyed": Shape([keyed], lambda n: keyed.bind(n, LABEL).options(key=str(n % 10_000))),
+        "weighted": Shape(
+            [weighted],
+            lambda n: weighted.bind(n, LABEL).options(cost={tokens: n % 2000, disk: 1000 + n}),
+        ),
+        "ageing": Shape(
+            [work],
+            lambda n: work.bind(n, LABEL).options(priority=n % 3),
+            queue_policies={"default": actors.QueuePolicy(ageing=60)},
+        ),
+        "ordered": Shape([ordered], lambda n: ordered.bind(n, LABEL).options(key=str(n % 1000))),
         "many": Shape(many, lambda n: many[n % 100].bind(n, LABEL)),
         "flaky": Shape([flaky], lambda n: flaky.bind(n, LABEL), runs_per_job=2),
         "unique": Shape([work], lambda n: work.bind(n, LABEL).options(unique_key=str(n))),
