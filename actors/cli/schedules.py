@@ -1,6 +1,5 @@
 """`actors schedules`, and its subcommands."""
 
-from datetime import timedelta
 from typing import Any
 
 import click
@@ -14,6 +13,7 @@ from actors.cli.exits import Failure, note, safe
 from actors.cli.modules import import_target
 from actors.cli.options import Database, ListByDefault, duration, given, in_trio, with_database
 from actors.cli.output import print_json, print_table
+from actors.support.schedule_report import source, timing
 
 _name = click.argument("name", type=options.name)
 
@@ -39,26 +39,10 @@ async def list_all(database: Database, as_json: bool) -> None:
     if not found:
         return note("There are no schedules.")
     rows = [
-        (x.name, _when(x), x.task, _source(x), x.last_at, x.last_job_id, _next_tick(x))
+        (x.name, timing(x), x.task, source(x), x.last_at, x.last_job_id, _next_tick(x))
         for x in found
     ]
     print_table([("NAME", "WHEN", "TASK", "FROM", "LAST TICK", "LAST JOB", "NEXT TICK"), *rows])
-
-
-def _when(schedule: actors.ScheduleInfo) -> str:
-    if not isinstance(schedule.when, timedelta):
-        return f"{schedule.when} {schedule.tz}"
-    seconds = schedule.when.total_seconds()
-    for unit, size in ("d", 86400), ("h", 3600), ("m", 60):
-        if seconds % size == 0:
-            return f"every {seconds / size:.0f}{unit}"
-    return f"every {seconds:.12g}s"
-
-
-def _source(schedule: actors.ScheduleInfo) -> str:
-    if schedule.stored:
-        return "stored, over code" if schedule.in_code else "stored"
-    return "code"
 
 
 def _next_tick(schedule: actors.ScheduleInfo) -> object:

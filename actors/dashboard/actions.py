@@ -1,59 +1,15 @@
-"""What keys act on, and the changes that they make."""
+"""The changes that keys make to jobs, and to what may start."""
 
 from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
 
 import actors
 from actors import HoldReason, State
 from actors.dashboard.feed import DeadGroup
 from actors.dashboard.ink import plural
+from actors.dashboard.targets import JobRef, Scope
 from actors.support.cancel_report import watch_cancelled
-
-
-@dataclass(frozen=True)
-class Scope:
-    """The jobs that match every part that is given. `reason` tells two holds on it apart."""
-
-    queue: str | None = None
-    task: str | None = None
-    key: str | None = None
-    reason: HoldReason | None = None
-
-    @classmethod
-    def of(cls, hold: actors.Hold) -> "Scope":
-        return cls(hold.queue, hold.task, hold.key, hold.reason)
-
-    @property
-    def parts(self) -> tuple[str | None, str | None, str | None]:
-        return self.queue, self.task, self.key
-
-    @property
-    def filters(self) -> dict[str, Any]:
-        """The parts that are given, as arguments for the client."""
-        named = zip(("queue", "task", "key"), self.parts, strict=True)
-        return {name: part for name, part in named if part is not None}
-
-    def covers(self, other: "Scope") -> bool:
-        return all(a in (None, b) for a, b in zip(self.parts, other.parts, strict=True))
-
-    def __str__(self) -> str:
-        return ", ".join(f"{name} {part}" for name, part in self.filters.items()) or "all queues"
-
-
-@dataclass(frozen=True)
-class JobRef:
-    id: int
-    task: str = field(compare=False)
-
-    def __str__(self) -> str:
-        return f"job {self.id} ({self.task})"
-
-
-@dataclass(frozen=True)
-class WorkerRef:
-    id: int
 
 
 @dataclass(frozen=True)
@@ -115,6 +71,17 @@ def replay(client: actors.Client, target: object) -> Action | str:
     if isinstance(target, Scope) and any(target.parts):
         return Action(lambda: many(target), f"Replay ALL dead jobs of {target}?")
     return "Select a job, an error, a queue or a task to replay."
+
+
+def run_now(client: actors.Client, target: object) -> Action | str:
+    async def run(job: JobRef) -> str:
+        if await client.job(job.id).run_now():
+            return f"Ended the delay of {job}."
+        return f"Nothing changed: {job} is in no delay or backoff."
+
+    if isinstance(target, JobRef):
+        return Action(lambda: run(target), f"End the delay of {target}, so that it runs now?")
+    return "Select a scheduled job, or a schedule, to run now."
 
 
 def pause(client: actors.Client, target: object) -> Action | str:

@@ -133,11 +133,11 @@ class Feed:
 
 async def list_jobs(client: actors.Client, *, limit: int, **filters: Any) -> list[ListedJob]:
     listed: list[ListedJob] = []
-    await visit_jobs(client, lambda job: listed.append(_abridge(job)), limit, **filters)
+    await visit_jobs(client, lambda job: listed.append(abridge(job)), limit, **filters)
     return listed
 
 
-def _abridge(job: actors.JobInfo) -> ListedJob:
+def abridge(job: actors.JobInfo) -> ListedJob:
     error = str(job.errors[-1])[:300] if job.errors else ""
     glimpse = ", ".join(f"{name}={reprlib.repr(value)}" for name, value in job.arguments.items())
     times = job.created_at, job.finished_at

@@ -4,7 +4,8 @@ Lines are built from rich's segments, not its Table, whose measuring of every ce
 to repeat each second beside a worker.
 """
 
-from collections.abc import Hashable, Sequence
+import textwrap
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 
 from rich.cells import chop_cells
@@ -32,7 +33,8 @@ class Column:
 class Row:
     """`target` is what keys act on, and how the cursor finds the row again after a refresh."""
 
-    cells: Sequence[Line]
+    cells: Sequence[Line] | Callable[[], Sequence[Line]]
+    """A long table gives a function, which is called only for the rows that are on screen."""
     target: Hashable = None
 
 
@@ -47,6 +49,8 @@ class Pane:
     note: str = ""
     side: int = 0
     weight: int = 1
+    follows_end: bool = False
+    """Whether its text stays scrolled to the end, until the user scrolls up."""
 
 
 @dataclass
@@ -54,6 +58,7 @@ class Cursor:
     index: int = 0
     top: int = 0
     target: Hashable = None
+    is_at_end: bool = True
 
     def find(self, pane: Pane) -> None:
         """Stay on the same thing if it is still listed, and else in the same place."""
@@ -64,19 +69,33 @@ class Cursor:
         self.index = max(0, min(index, len(pane.rows) - 1))
         self.target = pane.rows[self.index].target if pane.rows else None
 
+    def step(self, pane: Pane, rows: int) -> None:
+        self.is_at_end = False
+        self.go(pane, self.index + rows)
+
     def window(self, pane: Pane, height: int) -> range:
         last_top = max(0, len(pane.rows) - height)
         if pane.columns:
             self.top = max(0, self.index - height + 1, min(self.top, self.index, last_top))
         else:
-            self.top = self.index = min(self.index, last_top)
+            is_following = pane.follows_end and self.is_at_end
+            self.top = self.index = last_top if is_following else min(self.index, last_top)
+            self.is_at_end = self.top == last_top
         return range(self.top, min(self.top + height, len(pane.rows)))
 
 
 def wrapped(text: str, width: int, style: str = "none") -> list[Line]:
     """Users' text, on as many lines as it takes."""
     lines = (actors.printable(line.expandtabs(4)) for line in text.rstrip().split("\n"))
-    return [ink(part, style) for line in lines for part in chop_cells(line, max(width, 2)) or [""]]
+    return [ink(part, style) for line in lines for part in _wrap(line, max(width, 2))]
+
+
+def _wrap(line: str, width: int) -> list[str]:
+    """Between words. textwrap counts characters, so a line of wide ones is cut by its cells."""
+    by_words = line.isascii() and len(line) > width
+    return (
+        textwrap.wrap(line, width, break_on_hyphens=False) if by_words else chop_cells(line, width)
+    ) or [""]
 
 
 def box(
@@ -112,6 +131,7 @@ def draw(
     body = []
     for index in shown:
         cells = pane.rows[index].cells
+        cells = cells() if callable(cells) else cells
         line = (_cells(cells, pane, layout) if pane.columns else cells[0]) + ink(" ")
         if focused and pane.columns and index == cursor.index:
             body.append(ink("▌", ACCENT) + list(Segment.apply_style(line, post_style=_SELECTED)))
@@ -142,8 +162,9 @@ def _heading(pane: Pane, title: Line, layout: dict[int, int], width: int, rule: 
             line += ink(f"{'─' * (gap - 1)} " if gap > 3 else " " * gap, rule)
             line += ink(f"{column.title} ", "dim")
         start += size + 1
-    rest = width - length(line) - 1
-    return fit(line + ink("─" * rest if rest > 2 else "", rule), width)
+    rest, note = width - length(line) - 1, pane.note.partition(" · ")[0]
+    ending = ink(f" {note}", "dim") if 0 < len(note) < rest - 3 else []
+    return fit(line + ink("─" * (rest - length(ending)) if rest > 2 else "", rule) + ending, width)
 
 
 def _cells(cells: Sequence[Line], pane: Pane, layout: dict[int, int]) -> Line:

@@ -2,14 +2,15 @@
 
 from collections.abc import Sequence
 
-from actors.dashboard import grid, summary
+from actors.dashboard import grid, keys, summary
 from actors.dashboard.feed import Feed
 from actors.dashboard.grid import Pane
 from actors.dashboard.ink import ACCENT, Line, fit, ink, join, length, spread
-from actors.dashboard.views import Overview, View
+from actors.dashboard.views import Overview, View, view_of
 
 _TWO_SIDES_FROM = 170
 _BOXES_FROM = 36
+_OVERVIEW_BOXES_FROM = 56  # Below this, the borders of its many panes would crowd out the rows.
 _CHARTS_FROM = (100, 44)
 
 
@@ -24,12 +25,13 @@ def panes_of(view: View, feed: Feed, width: int) -> list[Pane]:
         # Only the cursor in use follows its row. The others would drag their panes about.
         if place == view.focus:
             cursor.find(pane)
+            view.target = cursor.target or view.subject
         else:
             cursor.go(pane, cursor.index)
     return panes
 
 
-def frame(view: View, feed: Feed, footer: Line, width: int, height: int) -> list[Line]:
+def frame(view: View, feed: Feed, footer: list[Line], width: int, height: int) -> list[Line]:
     """Exactly `height` lines of `width` cells."""
     lines = [summary.title(feed, width)]
     if feed.snapshot and isinstance(view, Overview) and height >= 16:
@@ -41,7 +43,9 @@ def frame(view: View, feed: Feed, footer: Line, width: int, height: int) -> list
     if view.zoomed or room < 2 * len(panes):
         panes = {view.focus: panes[view.focus]}
     if len(sizes) == 1 or len({pane.side for pane in panes.values()}) == 1:
-        lines += _stack(view, panes, width, room, boxed=height >= _BOXES_FROM)
+        is_crowded = isinstance(view, Overview) and len(panes) > 1
+        boxed = height >= (_OVERVIEW_BOXES_FROM if is_crowded else _BOXES_FROM)
+        lines += _stack(view, panes, width, room, boxed=boxed)
     else:
         sides = [{n: pane for n, pane in panes.items() if pane.side == side} for side in (0, 1)]
         stacks = [
@@ -49,30 +53,46 @@ def frame(view: View, feed: Feed, footer: Line, width: int, height: int) -> list
             for side, size in zip(sides, sizes, strict=True)
         ]
         lines += [left + right for left, right in zip(*stacks, strict=True)]
-    return [*lines[: height - 1], fit(footer, width)]
+    # A tall footer covers the panes, which would otherwise jump as a question comes and goes.
+    footer = [fit(line, width) for line in footer[-height:]]
+    return [*lines[: height - len(footer)], *footer]
 
 
-def report(feed: Feed, width: int) -> list[Line]:
+def report(view: Overview, feed: Feed, width: int) -> list[Line]:
     """The overview at its full length, with no cursor."""
     assert feed.snapshot
     lines = [summary.title(feed, width), *summary.compact(feed, feed.snapshot, width)]
-    for pane in Overview().panes(feed, feed.snapshot, width):
+    for pane in view.panes(feed, feed.snapshot, width):
         size = width, 1 + max(1, len(pane.rows))
         lines += [[], *grid.draw(pane, grid.Cursor(), "", size, focused=False, boxed=False)]
     return lines
 
 
 def hints(view: View, width: int) -> Line:
-    """As many of the view's keys as fit, and always the way to help and out."""
+    """As many of the row's keys and the view's as fit, and always the way to help and out."""
 
     def shown(text: str) -> list[Line]:
-        pairs = (hint.partition(" ") for hint in text.split("|"))
+        pairs = (hint.partition(" ") for hint in text.split("|") if hint)
         return [ink(key, f"bold {ACCENT}") + ink(f" {does}", "dim") for key, _, does in pairs]
 
-    keys, always = shown(view.hints), join(shown("? help|q quit"), "  ") + ink(" ")
-    while keys and length(join(keys, "  ")) + length(always) + 3 > width:
-        keys.pop()
-    return spread(ink(" ") + join(keys, "  "), always, width)
+    opens = "enter open" if view.target != view.subject and view_of(view.target) else ""
+    offered = shown(f"{opens}|{keys.hints(view.target)}|{view.hints}")
+    screens = "/ search|L limits|S schedules" if isinstance(view, Overview) and width >= 80 else ""
+    always = join(shown(f"{screens}|? help|q quit"), "  ") + ink(" ")
+    while offered and length(join(offered, "  ")) + length(always) + 3 > width:
+        offered.pop()
+    return spread(ink(" ") + join(offered, "  "), always, width)
+
+
+def question(text: str, width: int) -> list[Line]:
+    """In full, however long: the user must see all that a yes will touch."""
+    answers = "  y yes   n no "
+    parts = grid.wrapped(text, width - len(answers) - 1)
+    ends = [*[""] * (len(parts) - 1), answers]
+    lines = [
+        spread(ink(" ") + part, ink(end), width) for part, end in zip(parts, ends, strict=True)
+    ]
+    return [ink("".join(piece.text for piece in line), "bold reverse yellow") for line in lines]
 
 
 def _sides(view: View, width: int) -> tuple[int, ...]:

@@ -36,6 +36,8 @@ def title(feed: Feed, width: int) -> Line:
     if feed.snapshot:
         alive = sum(worker.alive for worker in feed.snapshot.workers)
         status = ink("  ● ", "green" if alive else "red") + ink(plural(alive, "worker"))
+        if draining := sum(worker.alive and worker.draining for worker in feed.snapshot.workers):
+            status += ink(f", {draining} draining", "yellow")
         status += ink(f"  {feed.snapshot.at.astimezone():%H:%M:%S} ", "dim")
     name = ink(" actors ", f"bold reverse {ACCENT}") + ink(f" {feed.client.location}", "dim")
     return spread(name, status, width)

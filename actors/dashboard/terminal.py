@@ -16,7 +16,8 @@ from rich.segment import Segment, Segments
 from actors.dashboard.ink import Line
 
 _KEY = re.compile(r"\x1b(?:\[[0-9;]*|O)[@-~]|.", re.DOTALL)
-_NAMES = {"\x1b": "esc", "\x7f": "esc", "\r": "enter", "\n": "enter", "\t": "tab"}
+_NAMES = {"\x1b": "esc", "\r": "enter", "\n": "enter", "\t": "tab"}
+_NAMES |= {"\x7f": "backspace", "\b": "backspace", "\x15": "ctrl-u"}
 _SEQUENCES = {"A": "up", "B": "down", "C": "right", "D": "left", "Z": "left", "H": "home"}
 _SEQUENCES |= {"F": "end", "1~": "home", "4~": "end", "5~": "pgup", "6~": "pgdn"}
 _ASCII = str.maketrans("─━│╭╮╰╯├└▌■●○·…▁▂▃▄▅▆▇█↑↓←→", "-=|++++|`>#*o.~_.,:;+*#^v<>")
@@ -74,17 +75,19 @@ def open_signals() -> Iterator[AsyncIterator[int] | None]:
 
 
 async def read_keys() -> list[str]:
-    """The next keys, by name. A terminal that has gone away reads as `q`."""
+    """The next keys, by name. A terminal that has gone away reads as `gone`."""
     if not sys.stdin.isatty():
         await trio.sleep_forever()
     await trio.lowlevel.wait_readable(sys.stdin)
     try:
-        text = (os.read(sys.stdin.fileno(), 1024) or b"q").decode(errors="ignore")
+        data = os.read(sys.stdin.fileno(), 1024)
     except OSError:
-        return ["q"]
+        data = b""
+    if not data:
+        return ["gone"]
     return [
         _SEQUENCES.get(key[2:], "") if key[1:] else _NAMES.get(key, key)
-        for key in _KEY.findall(text)
+        for key in _KEY.findall(data.decode(errors="ignore"))
     ]
 
 

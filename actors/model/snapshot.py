@@ -65,6 +65,8 @@ class LimitInfo:
     rate_count: float | None = None
     """The rate in force, in numbers: this many in any `rate_period` seconds."""
     rate_period: float | None = None
+    tasks: tuple[str, ...] = ()
+    """For a named limit, the tasks that share it."""
 
 
 @dataclass(frozen=True)

@@ -58,7 +58,7 @@ async def test_a_held_job_is_explained_and_an_override_frees_it(client, run):
     for _ in range(2):
         await run("enqueue", COPY, "--cost", f"{disk.name}=60")
     await running(client, 1)
-    assert f"limit {DISK} - cap 100 - 60 - 1" in await run("limits")
+    assert f"limit {DISK} - cap 100 - 60 - 1 cap" in await run("limits")
     stats = await run("stats")
     assert f"cap {DISK} - - - - 60 of its cap of 100 in use" in stats
     assert f"limit {DISK} - cap 100" in stats

@@ -226,6 +226,21 @@ async def test_pause_resume_and_bulk_cancel_without_colour(client, url):
     assert set(codes.split(b";")) <= {b"0", b"1", b"2", b"7"}
 
 
+async def test_typing_a_search_and_draining_a_worker(client, url):
+    job = await client.enqueue(part.bind().options(tags=["qé"]))
+    async with (
+        actors.open_worker(client, [part], grace=60) as worker,
+        open_terminal(url) as terminal,
+    ):
+        await terminal.type("/junk\x15qéx\x7f\r", "All jobs of tag qé", f"{job.id} part")
+        await terminal.type("\x7f3d", "Drain worker 1")
+        await terminal.type("n", "d drain")
+        assert not worker.draining
+        await terminal.type("dy", "1 worker, 1 draining", "○ draining 1")
+        await terminal.type("\r", "status +draining")
+        await job.cancel()
+
+
 @pytest.mark.parametrize("ending", ["ctrl-c", "sigterm", "error"])
 async def test_the_terminal_is_always_restored(client, url, ending):
     async with open_terminal(url, PYTHONIOENCODING="ascii") as terminal:
@@ -340,11 +355,14 @@ async def test_every_frame_fills_its_terminal_exactly(client):
     feed = Feed(client)
     await feed.read()
     await feed.read_dead()
-    for view in [views.Overview(), views.Help(), *map(views.view_of, feed.dead)]:
-        await view.read(client)
+    await client.set_limit(task=metered, key="键" * 50, max_concurrent=1)
+    await client.set_schedule(actors.Schedule("表" * 50, 60, metered.bind()))
+    screens = [views.Overview(), views.Help(), views.Limits(), views.Schedules()]
+    for view in [*screens, *map(views.view_of, feed.dead)]:
+        await view.read(feed)
         for width in (1, 7, 40, 80, 100, 170, 201):
             for height in (1, 2, 9, 16, 24, 30, 36, 44):
-                lines = layout.frame(view, feed, layout.hints(view, width), width, height)
+                lines = layout.frame(view, feed, [layout.hints(view, width)], width, height)
                 assert [length(line) for line in lines] == [width] * height
 
 

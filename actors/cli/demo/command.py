@@ -40,7 +40,9 @@ async def demo(seconds: float | None) -> None:
     ):
         async with (
             actors.open_client(str(Path(directory, "demo.db"))) as client,
-            actors.open_worker(client, workload.TASKS, concurrency=24, grace=0),
+            actors.open_worker(
+                client, workload.TASKS, concurrency=24, grace=0, schedules=workload.SCHEDULES
+            ),
             actors.open_worker(client, workload.TASKS, concurrency=12, grace=0),
             actors.unwrapped_nursery() as nursery,
         ):

@@ -4,6 +4,7 @@ import hashlib
 import itertools
 import random
 from collections.abc import Iterator
+from datetime import timedelta
 from typing import Any
 
 import trio
@@ -15,6 +16,9 @@ _BACKLOG = 2000
 _TENANTS = ("acme", "globex", "initech")
 # The payment gateway is down for the first part of each cycle.
 _OUTAGE, _CYCLE = 8, 30
+_REVIEW_TICKS = 80
+# Captions and translations share one allowance, and each job takes as much as its text is long.
+_TOKENS = actors.Limit("model-tokens", rate="30000/10s")
 
 
 async def _work(steps: int, seconds: float, message: str) -> None:
@@ -75,6 +79,39 @@ async def charge_card(order: int, opened_at: float) -> str:
     return f"receipt-{order}"
 
 
+@actors.task(name="caption", queue="model", limits=[_TOKENS])
+async def caption(tokens: int) -> None:
+    actors.current_job().logger.info("asking the model, for about %d tokens", tokens)
+    await _work(10, tokens / 1500, f"{tokens:,} tokens")
+
+
+@actors.task(name="translate", queue="model", limits=[_TOKENS])
+async def translate(tokens: int) -> None:
+    await _work(4, 0.5, f"{tokens:,} tokens")
+
+
+async def _note(text: str) -> None:
+    actors.current_job().logger.info(text)
+    await trio.sleep(0.1)
+
+
+@actors.task(name="refund", queue="billing")
+async def refund(order: int) -> str:
+    """A workflow. It holds no slot while it waits for a person."""
+    job = actors.current_job()
+    await job.step("check", _note, f"order {order} was paid by card")
+    await job.step("ask", _note, "asked the support desk for approval")
+    if not await job.receive("approval", bool, timeout=timedelta(days=3)):
+        return "declined"
+    await job.step("pay", _note, "paid it back")
+    return "refunded"
+
+
+SCHEDULES = [
+    actors.Schedule("digest", timedelta(seconds=30), send_email.bind("digest@example.com")),
+    actors.Schedule("nightly-recap", "0 2 * * *", publish_video.bind("recap.mov")),
+]
+
 TASKS: list[actors.Task[..., Any, Any]] = [
     publish_video,
     transcode,
@@ -83,6 +120,9 @@ TASKS: list[actors.Task[..., Any, Any]] = [
     send_email,
     webhook,
     charge_card,
+    caption,
+    translate,
+    refund,
 ]
 
 
@@ -92,7 +132,13 @@ def _arrivals(tick: int, images: Iterator[int], began: float) -> Iterator[actors
     if tick % 2 == 0:
         yield charge_card.bind(tick, began)
     if tick % 24 == 0:
-        yield publish_video.bind(f"clip-{tick // 24}.mov")
+        yield publish_video.bind(f"clip-{tick // 24}.mov").options(tags=[f"clip:{tick // 24}"])
+    if tick % 40 == 0:  # A little under what the limit allows, but all at once.
+        for task, size in [(caption, 4000), (translate, 600)] * 6:
+            tokens = random.randrange(size * 3 // 4, size * 5 // 4)
+            yield task.bind(tokens).options(cost={_TOKENS: tokens})
+    if tick % _REVIEW_TICKS == 0:
+        yield refund.bind(tick).options(tags=[f"customer:{random.choice(_TENANTS)}"])
     if tick % 60 == 0:
         yield from (send_email.bind(f"reader{n}@example.com") for n in range(80))
         yield send_email.bind("editor@example.com").options(delay=45)
@@ -106,4 +152,12 @@ async def feed(client: actors.Client) -> None:
         full = {name for name in queues if queues[name][actors.State.PENDING] > _BACKLOG}
         calls = _arrivals(tick, images, began)
         await client.enqueue_many(call for call in calls if call.task.policy.queue not in full)
+        if tick % _REVIEW_TICKS == 0:
+            await _approve_older_refunds(client)
         await trio.sleep(_TICK)
+
+
+async def _approve_older_refunds(client: actors.Client) -> None:
+    """The support desk. It leaves the newest, so that one is always waiting."""
+    for job in (await client.find(task=refund, state=actors.State.WAITING))[1:]:
+        await client.job(job.id).signal("approval", True)

@@ -1,10 +1,12 @@
 """Listing the limits: what is declared, what overrides it, and how much of it is in use."""
 
 from collections import Counter
+from dataclasses import replace
 
 from actors.model.limiter import Scope
 from actors.model.policy import Limits, Override
-from actors.model.snapshot import LimitInfo, LimitValues
+from actors.model.snapshot import Hold, LimitInfo, LimitValues
+from actors.store.claim import ready_index
 from actors.store.claim.groups import Lane
 from actors.store.explain.holds import Inspector, describe
 from actors.store.limits import stored
@@ -40,7 +42,17 @@ def list_limits(tx: Transaction) -> Operation[list[LimitInfo]]:
         for key in sorted(keys[scope]):
             override = limiters.stored[*scope[:2], key].read_override()
             infos.append(_info(limiters, scope._replace(key=key), per_key, override, None))
-    return infos
+
+    of_costs = yield from _holds_on_next_jobs(inspector)
+    return [replace(info, hold=of_costs.get((info.limit, info.key), info.hold)) for info in infos]
+
+
+def _holds_on_next_jobs(inspector: Inspector) -> Operation[dict[object, Hold]]:
+    """A named limit that has room left may still have too little for the job that is next."""
+    lanes = yield from ready_index.ready_lanes()
+    costed = [x for x in lanes if x.head and inspector.limiters.policy(task=x.task).named]
+    found = yield from together(*[inspector.of_limiters(x, [x.first_group()]) for x in costed])
+    return {(x.limit, x.key): x for [holds] in found for x in holds if x.limit}
 
 
 def _of_wide_scope(limiters: Limiters, scope: Scope, row: Stored, pending: int) -> list[LimitInfo]:
@@ -95,4 +107,5 @@ def _info(
         hold=describe(limiter, Lane("", "")) if is_held else None,
         rate_count=in_force.rate.count if in_force.rate else None,
         rate_period=in_force.rate.period if in_force.rate else None,
+        tasks=tuple(sorted(limiters.tasks_under(scope))) if scope.is_named else (),
     )

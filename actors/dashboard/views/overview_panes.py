@@ -1,12 +1,11 @@
-"""The five panes of the first screen."""
+"""The first screen's panes of queues, workers, running jobs and dead jobs."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime
 
 import actors
-from actors import HoldReason, State
-from actors.dashboard.actions import JobRef, Scope, WorkerRef
+from actors import State
 from actors.dashboard.feed import DEAD_PER_LANE, DeadGroup
 from actors.dashboard.grid import Column, Pane, Row
 from actors.dashboard.ink import (
@@ -20,46 +19,29 @@ from actors.dashboard.ink import (
     ink,
     join,
     number,
+    plural,
     progress_bar,
 )
+from actors.dashboard.targets import JobRef, Scope, WorkerRef
+from actors.dashboard.views.base import error_line
 
-# Most in need of a person first.
-_REASONS = {
-    HoldReason.NO_WORKER: ("no worker", "red"),
-    HoldReason.BREAKER: ("breaker", "red"),
-    HoldReason.PAUSE: ("paused", "magenta"),
-    HoldReason.PRESSURE: ("pressure", "yellow"),
-    HoldReason.RETRY_AFTER: ("backoff", "yellow"),
-    HoldReason.RATE: ("rate", "blue"),
-    HoldReason.CAP: ("cap", "blue"),
-}
-_BRIEFLY = {HoldReason.PAUSE: "until resumed", HoldReason.NO_WORKER: "none serves this task here"}
 _STATE_TITLES = dict(
     zip(State, ["sched", "block", "pend", "run", "wait", "done", "dead", "canc"], strict=True)
 )
 
 
-def _holds(snapshot: actors.Snapshot) -> list[actors.Hold]:
-    order = list(_REASONS)
-    return sorted(snapshot.holds, key=lambda hold: (order.index(hold.reason), str(Scope.of(hold))))
-
-
-def _badge(hold: actors.Hold) -> Line:
-    label, style = _REASONS[hold.reason]
-    return ink(f"■ {label}", style)
-
-
-def lanes(snapshot: actors.Snapshot, width: int, *, by_task: bool) -> Pane:
-    holds = [(Scope(hold.queue, hold.task), hold) for hold in _holds(snapshot)]
+def lanes(
+    snapshot: actors.Snapshot, badges: Mapping[Scope, Line], width: int, *, by_task: bool
+) -> Pane:
     roomy = width >= 100
     figure = 6 if roomy else 5
-    name_width = width - (80 if roomy else 59)
+    name_width = width - (81 if roomy else 59)
 
     def row(name: Line, scope: Scope, members: Sequence[actors.LaneCounts], style: str) -> Row:
         totals = ((state, sum(lane.counts[state] for lane in members)) for state in State)
         oldest = min((x.oldest_pending for x in members if x.oldest_pending), default=None)
         whole = Scope(members[0].queue, members[0].task) if len(members) == 1 else scope
-        badge = next((_badge(hold) for held, hold in holds if held.covers(whole)), [])
+        badge = next((badges[held] for held in badges if held.covers(whole)), [])
         if badge and not roomy:
             name = [*name, badge[0]._replace(text=" ■")]
         counts = (count(total, f"{style} {STATE_STYLES[state]}") for state, total in totals)
@@ -86,7 +68,7 @@ def lanes(snapshot: actors.Snapshot, width: int, *, by_task: bool) -> Pane:
         Column("", 12, grow=1),
         *(Column(title, figure, right=True) for title in _STATE_TITLES.values()),
         Column("oldest", 6, right=True),
-        *([Column(" held", 12)] if roomy else []),
+        *([Column(" held", 13)] if roomy else []),
     ]
     return Pane("Tasks" if by_task else "Queues", columns, rows, "No jobs yet.", weight=2)
 
@@ -95,26 +77,6 @@ def _tail(name: str, width: int) -> str:
     """A task's function says more than its module, so a long name loses its start."""
     width = max(width, 12)
     return name if len(name) <= width else f"…{name[1 - width :]}"
-
-
-def held(snapshot: actors.Snapshot) -> Pane:
-    rows = []
-    for hold in _holds(snapshot):
-        scope = Scope.of(hold)
-        name = " / ".join(filter(None, scope.parts)) or "all queues"
-        why = _BRIEFLY.get(hold.reason, hold.detail).removeprefix(f"{hold.reason} ")
-        until = f"in {age(snapshot.at, hold.until)}" if hold.until else ""
-        clock = f"{hold.until.astimezone():%H:%M:%S}" if hold.until else ""
-        cells = [ink(name), _badge(hold), ink(why, "dim"), ink(until), ink(clock, "dim")]
-        rows.append(Row(cells, scope))
-    columns = [
-        Column("", 26, grow=1),
-        Column("by", 12),
-        Column("why", 26, grow=2),
-        Column("opens", 8, right=True),
-        Column("at", 9, right=True, optional=True),
-    ]
-    return Pane("Held", columns, rows, "Nothing is held.")
 
 
 def channel(actor: actors.ActorInfo | None) -> Line:
@@ -136,15 +98,16 @@ def workers(snapshot: actors.Snapshot, width: int) -> Pane:
         silence = (snapshot.at - worker.heartbeat_at).total_seconds()
         health = "red" if not worker.alive else "yellow" if silence > worker.lease / 2 else "green"
         slots = ink(f"{number(worker.running)}/{number(worker.concurrency)} ")
+        mark = ink("● " if worker.alive else "○ lost ", health)
+        if worker.alive and worker.draining:
+            mark = ink("○ draining ", "yellow")
         cells = [
-            ink("● " if worker.alive else "○ lost ", health)
-            + ink(f"{worker.id} ", "dim")
-            + ink(worker.name),
+            mark + ink(f"{worker.id} ", "dim") + ink(worker.name),
             slots + bar(worker.running, worker.concurrency, gauge, ACCENT),
             ink(age(worker.heartbeat_at, snapshot.at), "none" if health == "green" else health),
             *(channel(worker.actors.get(name)) for name in names),
         ]
-        rows.append(Row(cells, WorkerRef(worker.id)))
+        rows.append(Row(cells, WorkerRef(worker.id, worker.name)))
     columns = [
         Column("", 12, grow=1),
         Column("slots " + " " * gauge, 8 + gauge + gauge // 5, right=True),
@@ -206,22 +169,17 @@ def _active(job: actors.ActiveJob, branch: str, now: datetime) -> Row:
         ink(" ") + progress,
         ink(message, "dim"),
     ]
-    return Row(cells, JobRef(job.id, job.task))
+    return Row(cells, JobRef(job.id, job.task, job.state))
 
 
-def error_line(error: str) -> Line:
-    kind, colon, message = error.partition(":")
-    return ink(kind, "red") + ink(colon + message)
-
-
-def dead(groups: Sequence[DeadGroup], now: datetime) -> Pane:
+def dead(groups: Sequence[DeadGroup], snapshot: actors.Snapshot) -> Pane:
     rows = []
     for group in groups:
         total = ink(f"{len(group.ids)}{'+' if group.partial else ''}", "bold red")
         cells = [
             ink(group.task),
             total,
-            ink(age(group.latest, now)),
+            ink(age(group.latest, snapshot.at)),
             ink(" ") + error_line(group.error),
         ]
         rows.append(Row(cells, group))
@@ -231,6 +189,9 @@ def dead(groups: Sequence[DeadGroup], now: datetime) -> Pane:
         Column("last", 5, right=True),
         Column(" error", 20, grow=6),
     ]
-    partial = any(group.partial for group in groups)
-    note = f"from the newest {DEAD_PER_LANE} of each task" if partial else ""
+    note = ""
+    if jobs := snapshot.counts[State.DEAD]:
+        note = plural(jobs, "job")
+    if any(group.partial for group in groups):
+        note += f" · grouped from the newest {DEAD_PER_LANE} of each task"
     return Pane("Dead", columns, rows, "No dead jobs.", note, side=1)
