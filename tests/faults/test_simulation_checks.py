@@ -5,16 +5,21 @@ from unittest import mock
 import pytest
 
 from actors.model import states
+from actors.model.limiter import Limiter
+from actors.model.rates import Window
 from actors.model.work import Ending
 from actors.store import transaction
+from actors.store.claim import ordered_keys
 from actors.store.claim.fairness import Fairness
 from actors.store.jobs import finish, replay, timers
+from actors.store.limits import running
+from actors.store.limits.limiters import Limiters
 from actors.store.workflows import signals, steps, waits
 from actors.worker.dispatcher import Dispatcher
 from actors.worker.scheduler import Scheduler
 from actors.worker.slots import Slots
 from actors.worker.workflows.journal import Journal
-from tests import simulation
+from tests.simulation import simulate, world
 
 
 async def do_nothing(*_):
@@ -30,8 +35,8 @@ def forget_jobs_that_still_run(patch):
 
 
 def change_fairness_before_the_commit(patch):
-    patch.setattr(simulation, "FAULTS", ["rolled back"])
-    patch.setattr(simulation, "CONCURRENCY", 1)  # So that jobs queue up, and turns matter.
+    patch.setattr(world, "FAULTS", ["rolled back"])
+    patch.setattr(world, "CONCURRENCY", 1)  # So that jobs queue up, and turns matter.
     patch.setattr(Fairness, "copy", lambda fairness: fairness)
 
 
@@ -51,13 +56,13 @@ def reuse_a_message(patch):
 
 
 def lend_no_slot(patch):
-    def call(world, depth=0):
-        plain, *_, asker = world.leaves
+    def call(self, depth=0):
+        plain, *_, asker = self.leaves
         return (plain if depth else asker).bind()
 
-    patch.setattr(simulation.World, "call", call)
-    patch.setattr(simulation, "CONCURRENCY", 1)
-    patch.setattr(simulation, "DRAIN", 100)
+    patch.setattr(world.World, "call", call)
+    patch.setattr(world, "CONCURRENCY", 1)
+    patch.setattr(world, "DRAIN", 100)
     patch.setattr(Slots, "loans_on_offer", lambda slots: {})
 
 
@@ -80,7 +85,7 @@ def test_a_check_fails_without_its_guard(monkeypatch, remove_guard, complaint):
 def expect_complaint(complaint, seeds):
     with pytest.raises((AssertionError, ExceptionGroup)) as caught:
         for seed in seeds:
-            simulation.simulate(seed)
+            simulate(seed)
     assert ExceptionGroup("", [caught.value]).subgroup(lambda error: complaint in str(error))
 
 
@@ -144,7 +149,7 @@ def suspend_a_cancelled_job(patch):
 
 def set_no_timer(patch):
     patch.setattr(timers, "_NEXT", timers._NEXT.replace("min(due_at)", "min(NULL)"))
-    patch.setattr(simulation, "DRAIN", 25)
+    patch.setattr(world, "DRAIN", 25)
 
 
 def go_on_awaiting(patch):
@@ -190,3 +195,93 @@ def drop_steps_on_every_replay(patch):
 def test_a_check_of_workflows_fails_without_its_guard(monkeypatch, remove_guard, complaint):
     remove_guard(monkeypatch)
     expect_complaint(complaint, range(1, 300, 3))
+
+
+def count_each_running_job_as_one(patch):
+    patch.setattr(running.Running, "total", lambda self, limit="": self.jobs)
+
+
+def keep_no_window(patch):
+    patch.setattr(Window, "spend", lambda *_: None)
+
+
+def forget_what_keys_have_spent(patch):
+    admit = Limiter.admit
+
+    def admit_and_store_no_key(limiter, *arguments):
+        admit(limiter, *arguments)
+        limiter.changed &= not limiter.scope[2]
+
+    patch.setattr(Limiter, "admit", admit_and_store_no_key)
+
+
+def count_a_key_in_one_task_alone(patch):
+    tasks_under = Limiters.tasks_under
+    patch.setattr(Limiters, "tasks_under", lambda *arguments: tasks_under(*arguments)[:1])
+
+
+def charge_nothing_more(patch):
+    correct = Limiter.correct
+    patch.setattr(Limiter, "correct", lambda self, at, change: correct(self, at, min(change, 0)))
+
+
+def pause_nothing(patch):
+    patch.setattr(Limiter, "hold", lambda limiter, until: None)
+
+
+def sort_turns_by(patch, old, new):
+    first = ordered_keys._FIRST
+    assert old in first
+    patch.setattr(ordered_keys, "_FIRST", first.replace(old, new))
+
+
+def give_the_turn_by_priority(patch):
+    sort_turns_by(patch, ", {place} LIMIT", ", rank, {place} LIMIT")
+    patch.setattr(ordered_keys, "_NOT_STARTED", None)
+
+
+def pass_jobs_that_are_delayed(patch):
+    sort_turns_by(patch, "AND task =", "AND (state <> 'scheduled' OR started_at) AND task =")
+
+
+def free_a_key_during_a_backoff(patch):
+    sort_turns_by(patch, "AND task =", "AND (state <> 'scheduled' OR NOT failures) AND task =")
+
+
+def free_a_key_during_a_wait(patch):
+    sort_turns_by(patch, "AND task =", "AND state <> 'waiting' AND task =")
+
+
+def let_a_replayed_job_push_in(patch):
+    sort_turns_by(patch, f"ORDER BY {ordered_keys._STAGE},", "ORDER BY state <> 'dead',")
+
+
+def skip_every_dead_job(patch):
+    sort_turns_by(patch, ">= :stage", ">= max(:stage, 1)")
+
+
+def skip_no_dead_job(patch):
+    sort_turns_by(patch, ">= :stage", ">= min(:stage, 0)")
+
+
+@pytest.mark.parametrize(
+    ("remove_guard", "complaint"),
+    [
+        (count_each_running_job_as_one, "is past its cap"),
+        (count_a_key_in_one_task_alone, "account of key"),
+        (keep_no_window, "is past its rate"),
+        (forget_what_keys_have_spent, "quota of key"),
+        (charge_nothing_more, "is past its rate"),
+        (pause_nothing, "was paused"),
+        (give_the_turn_by_priority, "ahead of an older job"),
+        (pass_jobs_that_are_delayed, "ahead of an older job"),
+        (free_a_key_during_a_backoff, "while another kept its key"),
+        (free_a_key_during_a_wait, "while another kept its key"),
+        (let_a_replayed_job_push_in, "while another kept its key"),
+        (skip_every_dead_job, "past a dead job"),
+        (skip_no_dead_job, "nothing runs"),
+    ],
+)
+def test_a_check_of_limits_or_order_fails_without_its_guard(monkeypatch, remove_guard, complaint):
+    remove_guard(monkeypatch)
+    expect_complaint(complaint, range(2, 300, 3))

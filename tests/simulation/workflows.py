@@ -124,10 +124,16 @@ class Workflows:
         failed = [job.id for job in self.world.jobs.values() if job.state in FAILED]
         with_steps = [step.job_id for step in self.steps.values() if step.job_id in failed]
         if failed := failed + 3 * with_steps:
-            self.replay_under_way = how = self.random.choice(REPLAYS)
-            with contextlib.suppress(InDoubt, actors.ConfigError):
-                await self.client.job(self.random.choice(failed)).replay(**how)
-            self.replay_under_way = None
+            await self.replay(self.random.choice(REPLAYS), self.random.choice(failed))
+
+    async def replay(self, how, job_id):
+        self.replay_under_way = how
+        with contextlib.suppress(InDoubt, actors.ConfigError):
+            await self.client.job(job_id).replay(**how)
+        self.replay_under_way = None
+
+    def forget(self, job_ids):
+        self.steps = {key: step for key, step in self.steps.items() if step.job_id not in job_ids}
 
     def check(self, stored, revived):
         """Compare the rows after a commit with those before. It has replayed `revived`."""

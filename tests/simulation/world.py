@@ -1,14 +1,9 @@
-"""Real workers on virtual time and the real SQL, with store calls that fail on cue.
-
-`python -m tests.simulation FIRST LAST` runs a range of seeds. A failure replays from its seed.
-"""
+"""The workers and the producer of one seed, and what must hold of any job."""
 
 import contextlib
 import dataclasses
-import logging
 import math
 import random
-import sys
 from collections import Counter, defaultdict
 from unittest import mock
 
@@ -17,7 +12,6 @@ import trio.testing
 
 import actors
 from actors.client.client import Client, run_client
-from actors.model.errors import StoreAway
 from actors.model.states import FAILED, TRANSITIONS
 from actors.store.clock import Clock
 from actors.store.drivers.driver import InDoubt
@@ -28,7 +22,10 @@ from actors.store.transaction import Transaction
 from actors.store.workers import worker_of
 from actors.tasks.codec import DEFAULT_CODEC
 from actors.worker import messages
-from tests.simulated_workflows import Workflows
+from tests.simulation.limits import Limits
+from tests.simulation.link import Link
+from tests.simulation.order import Order
+from tests.simulation.workflows import Workflows
 from tests.support import invariants
 
 LEASE = 2.0
@@ -40,89 +37,12 @@ CONCURRENCY = 4
 FAULTS = ["before", "after", "lost commit", "rolled back", "rolled back"]
 # How long news of a commit may take to reach a scheduler whose link is up.
 LONGEST_DISAGREEMENT = 1.5
+# Longer than any rate's window, pause or breaker's cooldown, and than the look that follows it.
+LONGEST_IDLENESS = 3.0
 RECORD_MOVES = """
     CREATE TEMP TABLE moves (old, new);
     CREATE TEMP TRIGGER record_move AFTER UPDATE OF state ON actors_jobs
     WHEN old.state <> new.state BEGIN INSERT INTO moves VALUES (old.state, new.state); END"""
-
-
-class Link:
-    """One process's way to the shared database."""
-
-    dialect, location, identity, commits = DIALECT, "simulation", "simulation", 0
-
-    def __init__(self, world):
-        self.world = world
-        self.clock = Clock()
-        self.away_until = 0.0
-
-    async def transact(self, work, *, write, timeout):
-        with trio.CancelScope(shield=True):
-            await trio.sleep(self.world.random.choice([0, 0, 0.001, 0.02]))
-        return self.transact_now(work, write=write)
-
-    def transact_now(self, work, timeout=None, *, write=True):
-        world = self.world
-        world.calls += 1
-        fault = world.faults.get(world.calls) if trio.current_time() < STORM else None
-        if fault == "before" or trio.current_time() < self.away_until:
-            raise StoreAway("the connection failed")
-        if fault == "lost commit" and write:
-            raise self.doubt(None)
-        if fault == "rolled back" and write:
-            self.run_and_roll_back(work)
-        committed = world.database.transact_now(work, write=write)
-        if write:
-            world.check()
-            self.announce(committed.effects.wakeups)
-            if fault == "after":
-                raise self.doubt(committed)
-        return committed
-
-    def run_and_roll_back(self, work):
-        """An operation that is run again must not be able to tell."""
-        connection = self.world.database.connection
-        tries = []
-        for _ in range(2):
-            tx, queries = Transaction(DIALECT, self.world.database.now()), []
-
-            def execute(query, queries=queries):
-                queries.append(DIALECT.translate(query))
-                return executor(connection)(query)
-
-            connection.execute("BEGIN")
-            try:
-                tx.run(work(tx), execute)
-            finally:
-                connection.execute("ROLLBACK")
-            tries.append(queries)
-        assert tries[0] == tries[1], "an operation changed something outside its transaction"
-
-    def doubt(self, committed):
-        async def find_out(timeout):
-            await trio.sleep(0.01)
-            if trio.current_time() < self.away_until:
-                raise StoreAway("the connection failed")
-            for result in committed.result if committed else ():
-                if getattr(result, "claims", None):  # They came in the reply that was lost.
-                    result.claims, result.reply_lost = [], True
-            return committed
-
-        doubt = InDoubt("the connection failed during the commit")
-        doubt.find_out = find_out
-        return doubt
-
-    def announce(self, topics):
-        for store in self.world.stores:
-            if store.driver is not self and self.world.random.random() < 0.7:
-                store.wakeups.notify(sorted(topics))
-
-    async def repeat_apart(self, step):
-        while True:
-            await trio.sleep(step(self.transact_now))
-
-    async def relay_wakeups(self, wakeups):
-        pass
 
 
 def contents(value):
@@ -144,7 +64,9 @@ class World:
         }
         self.has_askers = seed % 3 == 0  # They make a run twice as long.
         self.has_workflows = seed % 3 == 1
-        self.workflows = Workflows(self)
+        self.has_limits = seed % 3 == 2
+        self.workflows, self.limits, self.order = Workflows(self), Limits(self), Order(self)
+        self.idle_since = math.inf
         self.calls = 0
         self.stores = []
         self.database = MemoryDriver(1.8e9, Clock())
@@ -155,6 +77,9 @@ class World:
         self.log = []
         self.messages = []  # With what each held when it was sent.
         self.records_moves = False
+
+    def is_stormy(self):
+        return trio.current_time() < STORM
 
     def check(self):
         connection = self.database.connection
@@ -168,17 +93,33 @@ class World:
         tx = Transaction(DIALECT, now)
         stored = tx.run(invariants.check(tx, CAPS), executor(connection))
         self.jobs = stored.jobs
-        revived = [x.id for x in before.values() if x.finished_at and self.jobs[x.id] != x]
+        if purged := before.keys() - self.jobs.keys():
+            self.order.note_purged([before[job_id] for job_id in purged])
+            self.workflows.forget(purged)
+        revived = [x.id for x in before.values() if x.finished_at and self.jobs.get(x.id, x) != x]
         for job_id in revived:
             replaying = self.workflows.replay_under_way is not None
             assert replaying and before[job_id].state in FAILED, "a job ended twice"
         self.workflows.check(stored, revived)
-        for job in self.jobs.values():
-            if job.token and job.token not in self.tokens[job.id]:
-                self.tokens[job.id].add(job.token)
-                if job.task == "rated":
-                    self.rated_claims.append(now)
-                    assert sum(at >= now - 1 for at in self.rated_claims) <= RATE
+        claimed = [x for x in self.jobs.values() if x.token and x.token not in self.tokens[x.id]]
+        for job in claimed:
+            self.tokens[job.id].add(job.token)
+            if job.task == "rated":
+                self.rated_claims.append(now)
+                assert sum(at >= now - 1 for at in self.rated_claims) <= RATE
+        if self.has_limits:
+            self.limits.check(claimed, now)
+            self.order.check(claimed)
+            self.check_idleness()
+
+    def check_idleness(self):
+        """Once the storm is over, workers do not stand idle beside a job that nothing holds."""
+        jobs = self.jobs.values()
+        ready = [job for job in jobs if job.state == "pending" and not self.order.obstacle(job)]
+        if self.is_stormy() or not ready or any(job.token for job in jobs):
+            self.idle_since = math.inf
+        self.idle_since = min(self.idle_since, now := trio.current_time())
+        assert now - self.idle_since < LONGEST_IDLENESS, f"nothing runs, though {ready[0]} could"
 
     async def check_scheduler(self, worker, link):
         """The jobs that a scheduler has are the rows under its tokens, but for news on its way."""
@@ -219,8 +160,8 @@ class World:
         self.runs[job.id, job.phase] += 1
         self.log.append((trio.current_time(), job.id, job.phase))
 
-    async def end_run(self, job):
-        await trio.sleep(self.random.choice([0, 0.05, 0.5, 3]))
+    async def end_run(self, job, run_times=(0, 0.05, 0.5, 3)):
+        await trio.sleep(self.random.choice(run_times))
         if self.random.random() < 0.2 and job.phase != "abort":
             raise self.random.choice([OSError(), OSError(), actors.Snooze(0.3), actors.GiveUp()])
         self.returns[job.id, job.phase] += 1
@@ -267,12 +208,19 @@ class World:
             task("keyed", max_concurrent_per_key=1),
             task("rated", rate_limit=f"{RATE}/s", breaker=actors.Breaker(2, 5, 1)),
         ]
+        self.tasks = [self.parent, self.flow, *self.leaves]
+        if self.has_limits:
+            self.tasks += [*self.limits.define_tasks(task), *self.order.define_tasks(task)]
         if self.has_askers:
             self.leaves.append(task("asker", ask, max_concurrent=6))
+            self.tasks.append(self.leaves[-1])
 
     def call(self, depth=0):
         if self.has_workflows and self.random.random() < (0.15 if depth else 0.6):
             return self.flow.bind(self.random.getrandbits(32), depth)
+        if self.has_limits and self.random.random() < 0.9:
+            # An ordered child could wait for a job that waits for its parent.
+            return self.random.choice([self.limits] if depth else [self.limits, self.order]).call()
         if depth < 2 and self.random.random() < 0.3:
             return self.parent.bind(depth)
         delay = self.random.choice([None, None, 1])
@@ -300,11 +248,11 @@ class World:
                 scope.cancel()
 
     async def serve(self, link, scope):
+        options = {"concurrency": CONCURRENCY, "lease": LEASE}
         with scope, contextlib.suppress(InDoubt):
-            tasks = [self.parent, self.flow, *self.leaves]
             async with (
                 self.open_client(link) as client,
-                actors.open_worker(client, tasks, concurrency=CONCURRENCY, lease=LEASE) as worker,
+                actors.open_worker(client, self.tasks, **options) as worker,
             ):
                 await self.check_scheduler(worker, link)
 
@@ -317,7 +265,10 @@ class World:
                 acknowledged += await client.enqueue_many([first, second.options(depends_on=needs)])
                 if self.random.random() < 0.3:
                     await self.random.choice(acknowledged).cancel()
-            await trio.sleep(self.random.uniform(0, 2))
+            # Limits and order matter only while jobs crowd each other.
+            await trio.sleep(self.random.uniform(0, 1.2 if self.has_limits else 2))
+            if self.has_limits and self.random.random() < 0.4:
+                await self.workflows.replay_one()
             if self.has_workflows:  # They take more commits, so there are fewer of them.
                 await trio.sleep(self.random.uniform(0, 2))
                 await self.workflows.replay_one()
@@ -334,6 +285,8 @@ class World:
             acknowledged = await self.produce(client)
             # One worker that meets no fault, in case the last of the others never started.
             nursery.start_soon(self.serve, Link(self), trio.CancelScope())
+            if self.has_limits:
+                nursery.start_soon(self.order.keep_freeing_keys, client)
             with trio.move_on_after(DRAIN) as patience:
                 await client.wait_idle()
             assert not patience.cancelled_caught, "the jobs never drained"
@@ -341,7 +294,7 @@ class World:
 
         for message, sent in self.messages:
             assert contents(message) == sent, f"{message} was changed after it was sent"
-        assert {job.id for job in acknowledged} <= self.jobs.keys()
+        assert {job.id for job in acknowledged} <= self.jobs.keys() | self.order.purged
         for job in self.jobs.values():
             runs = sum(self.runs[job.id, phase] for phase in ("run", "finalize", "abort"))
             assert runs <= len(self.tokens[job.id]), f"{job} ran without a claim"
@@ -351,29 +304,3 @@ class World:
             elif job.task == "parent" and job.phase:
                 assert self.runs[job.id, "abort"], f"{job} was never aborted"
         return self.log
-
-
-def simulate(seed):
-    """Run one seed, and return when each attempt started."""
-
-    async def main():
-        world = World(seed)
-        with contextlib.closing(world.database), world.watching_messages():
-            return await world.run()
-
-    random.seed(seed)
-    trio._core._run._r.seed(seed)
-    with (
-        mock.patch.object(trio._core._run, "_ALLOW_DETERMINISTIC_SCHEDULING", True),
-        mock.patch.object(logging.getLogger("actors"), "isEnabledFor", lambda level: False),
-    ):
-        try:
-            return trio.run(main, clock=trio.testing.MockClock(autojump_threshold=0))
-        except BaseException as error:
-            error.add_note(f"replay with: python -m tests.simulation {seed} {seed}")
-            raise
-
-
-if __name__ == "__main__":
-    seeds = range(int(sys.argv[1]), int(sys.argv[2]) + 1)
-    print(f"{len(seeds)} seeds, {sum(len(simulate(seed)) for seed in seeds)} attempts, no fault")

@@ -1,0 +1,51 @@
+"""Real workers on virtual time and the real SQL, with store calls that fail on cue.
+
+`python -m tests.simulation FIRST LAST` runs a range of seeds. A failure replays from its seed.
+
+    world.py       the workers, their bad ends, and what must hold of any job
+    link.py        store calls that fail before, in or after their commit
+    workflows.py   steps, signals and calls, in one seed of three
+    limits.py      costs under shared limits, in another of the three
+    order.py       ordered keys, in the same seeds as the limits
+"""
+
+import contextlib
+import logging
+import random
+from unittest import mock
+
+import trio
+import trio.testing
+
+from tests.simulation.world import World
+
+
+def simulate(seed):
+    """Run one seed, and return when each attempt started."""
+
+    async def main():
+        world = World(seed)
+        with contextlib.closing(world.database), world.watching_messages():
+            return await world.run()
+
+    random.seed(seed)
+    trio._core._run._r.seed(seed)
+    with (
+        mock.patch.object(trio._core._run, "_ALLOW_DETERMINISTIC_SCHEDULING", True),
+        mock.patch.object(logging.getLogger("actors"), "isEnabledFor", lambda level: False),
+    ):
+        try:
+            return trio.run(main, clock=trio.testing.MockClock(autojump_threshold=0))
+        except BaseException as error:
+            error.add_note(f"replay with: python -m tests.simulation {seed} {seed}")
+            raise
+
+
+def try_seed(seed):
+    """The number of attempts, and the fault if there was one."""
+    try:
+        return len(simulate(seed)), None
+    except Exception as error:
+        while isinstance(error, ExceptionGroup):
+            error = error.exceptions[0]
+        return 0, repr(error)
