@@ -64,6 +64,12 @@ class Slots:
             free = min(free, cap.most - len(self.claims) + len(finishing))
         return max(0, free)
 
+    def sole_holders(self) -> set[Claim]:
+        """The jobs whose end would leave a slot free."""
+        if self.in_use > self._concurrency:
+            return set()
+        return self.claims.difference(self._lender_of, self._lender_of.values())
+
     def running(self, finishing: Iterable[Claim]) -> Running:
         """How many jobs each queue and key has here, once these have ended."""
         running = self._running.copy()

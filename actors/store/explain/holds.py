@@ -31,7 +31,7 @@ _COSTS = "SELECT id, costs FROM actors_jobs WHERE id IN :ids AND costs IS NOT NU
 _ONLOOKER = ClaimRequest(token=0, slots=0, tasks=())
 
 
-class _Worker(NamedTuple):
+class Worker(NamedTuple):
     tasks: frozenset[str]
     queues: list[str] | None
     is_draining: bool
@@ -40,6 +40,7 @@ class _Worker(NamedTuple):
     concurrency: int
     caps: list[tuple[list[str], int]]  # Its own, each over some tasks.
     running: Counter[str]
+    aliases: dict[str, str]
 
     def serves(self, queue: str, task: str) -> bool:
         return task in self.tasks and (self.queues is None or queue in self.queues)
@@ -53,36 +54,41 @@ class _Worker(NamedTuple):
         return any(sum(self.running[each] for each in tasks) >= most for tasks, most in caps)
 
 
+def read_workers(tx: Transaction) -> Operation[dict[int, Worker]]:
+    """The live ones, by id."""
+    rows, claims = yield [(_WORKERS, {"now": tx.now}), (_RUNNING, {})]
+    workers = {}
+    for worker_id, profile_text, report_text in rows:
+        profile, report = json.loads(profile_text), json.loads(report_text or "{}")
+        lowest = report.get("min_priority")
+        workers[worker_id] = Worker(
+            frozenset(profile["tasks"]),
+            profile["queues"],
+            report.get("draining", False),
+            -MAX_COUNT if lowest is None else lowest,
+            report.get("pressure", {}),
+            profile["concurrency"],
+            profile.get("caps", []),
+            Counter(),
+            profile.get("aliases", {}),
+        )
+    for token, task, jobs in claims:
+        if worker := workers.get(worker_of(token)):
+            worker.running[task] += jobs
+    return workers
+
+
 class Inspector:
     """Begin with `read`."""
 
     def __init__(self, tx: Transaction) -> None:
         self._tx = tx
-        self._workers: list[_Worker] = []
+        self._workers: list[Worker] = []
         self.limiters = Limiters(tx)
 
     def read(self) -> Operation[None]:
-        rows, claims = yield [(_WORKERS, {"now": self._tx.now}), (_RUNNING, {})]
-        running: dict[int, Counter[str]] = {worker_id: Counter() for worker_id, _, _ in rows}
-        for token, task, jobs in claims:
-            running.get(worker_of(token), Counter())[task] += jobs
-        aliases: dict[str, str] = {}
-        for worker_id, profile_text, report_text in rows:
-            profile, report = json.loads(profile_text), json.loads(report_text or "{}")
-            lowest = report.get("min_priority")
-            aliases |= profile.get("aliases", {})
-            worker = _Worker(
-                frozenset(profile["tasks"]),
-                profile["queues"],
-                report.get("draining", False),
-                -MAX_COUNT if lowest is None else lowest,
-                report.get("pressure", {}),
-                profile["concurrency"],
-                profile.get("caps", []),
-                running[worker_id],
-            )
-            self._workers.append(worker)
-        self.limiters.aliases = aliases
+        self._workers = list((yield from read_workers(self._tx)).values())
+        self.limiters.aliases = dict(pair for x in self._workers for pair in x.aliases.items())
         yield from self.limiters.read(with_running=True)
         self._scan = Scan(self.limiters, _ONLOOKER, Fairness(), Lines(self.limiters, _ONLOOKER, ()))
 

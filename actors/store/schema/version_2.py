@@ -80,6 +80,13 @@ STATEMENTS = [
     # Keys that may have a job to start, kept for a minute: see limits/key_news.py.
     "CREATE TABLE actors_key_news (stamp bigint NOT NULL, news text NOT NULL)",
     "CREATE INDEX actors_key_news_by_stamp ON actors_key_news (stamp)",
+    # Pending jobs that a running one is being stopped for: see preemption/reservations.py.
+    """CREATE TABLE actors_preemptions (
+        job_id bigint PRIMARY KEY,
+        victim_id bigint NOT NULL,
+        token bigint NOT NULL,
+        due_at double precision NOT NULL
+    )""",
     # For finding jobs: see search/sources.py.
     """CREATE INDEX actors_by_task ON actors_jobs (task, state, {place})
         WHERE (state = 'pending' OR state = 'running') IS FALSE""",
@@ -134,4 +141,5 @@ TABLES = [
     "actors_tags",
     "actors_limit_details",
     "actors_key_news",
+    "actors_preemptions",
 ]
