@@ -51,12 +51,13 @@ from actors.model.steps import StepKind
 from actors.model.validation import MAX_PAYLOAD_BYTES, printable
 from actors.store.drivers.urls import sqlite_path
 from actors.support.concurrency import unwrapped_nursery
+from actors.tasks.batch_task import BatchTask, batch_task
 from actors.tasks.call import Call
 from actors.tasks.schedule import Schedule
 from actors.tasks.signals import GiveUp, RetryAfter, Snooze
 from actors.tasks.task import Task, task
 from actors.worker.handlers.children import Child, Children
-from actors.worker.handlers.context import JobContext, current_job
+from actors.worker.handlers.context import BatchedJob, JobContext, current_job
 from actors.worker.handlers.logs import JobLogFilter
 from actors.worker.settings import Middleware, WorkerOptions
 from actors.worker.worker import Worker, open_worker, serve_worker
@@ -67,6 +68,8 @@ __all__ = [
     "ActiveJob",
     "ActorInfo",
     "ActorsError",
+    "BatchTask",
+    "BatchedJob",
     "Batcher",
     "Breaker",
     "Call",
@@ -123,6 +126,7 @@ __all__ = [
     "WorkerInfo",
     "WorkerOptions",
     "backoff",
+    "batch_task",
     "copy_database",
     "current_job",
     "enqueue_on",

@@ -3,8 +3,9 @@
 All are immutable. They are tuples because one of each is made for every job.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from enum import Enum, auto
+from operator import attrgetter
 from typing import NamedTuple
 
 from actors.model.history import Failure
@@ -15,6 +16,10 @@ from actors.model.steps import StepKey
 
 BATCH_BYTES = 16 * 2**20
 """The most payload that one statement should carry, to or from the database."""
+# Counted for each job of a batch, so that a bound on bytes also bounds a transaction's rows.
+_BYTES_PER_FOLLOWER = 1000
+
+_others = attrgetter("others")
 
 
 class Placement(NamedTuple):
@@ -67,6 +72,7 @@ class Origin(NamedTuple):
     probe: bool = False  # Whether it tests a service for a half-open breaker.
     alias_of: str = ""  # The task's own name, if the job is stored under an alias.
     others: "tuple[Claim, ...]" = ()  # For the first job of a batch, the rest. They share its slot.
+    leader: int = 0  # For every job of a batch, the id of the first.
 
     @property
     def limited_as(self) -> str:
@@ -81,7 +87,7 @@ class Claim(NamedTuple):
     id: int
     arguments: str | bytes | None  # None if the payload was too large to come with the claim.
     value: str | None  # What the first phase returned, in a later phase.
-    size: int  # Of those two, in bytes.
+    size: int  # Of those two, in bytes. For the first job of a batch, of all its jobs.
     run_at: float
     failures: int
     crashes: int
@@ -96,6 +102,10 @@ class Claim(NamedTuple):
     # Claims are kept in sets, which must not hash their payloads.
     __hash__ = object.__hash__  # type: ignore[misc]
     __eq__ = object.__eq__  # type: ignore[misc]
+
+    def jobs(self) -> "tuple[Claim, ...]":
+        """This claim, and any that follow it in a batch."""
+        return (self, *self.origin.others)
 
 
 class Ending(Enum):
@@ -140,10 +150,13 @@ class Outcome(NamedTuple):
     may_be_locked: bool = False  # The handler has used `complete_on`.
     costs: Mapping[str, int] | None = None  # As the handler has reported them.
     logs: NewLines | None = None
+    others: "tuple[Outcome, ...]" = ()  # For the first job of a batch, those of the rest.
 
     def size(self) -> int:
         """The bytes of payload that storing it sends."""
         size = len(self.result or "") + (self.logs.size() if self.logs else 0)
+        if self.others:
+            size += sum([each.size() + _BYTES_PER_FOLLOWER for each in self.others])
         if self.spawn is None:
             return size
         return size + sum(len(child.arguments) for child in self.spawn.children)
@@ -153,4 +166,12 @@ class Outcome(NamedTuple):
         """Whether storing it takes a lock that others may hold: a limit's, a tree's or its own."""
         claim = self.claim
         of_limits = self.failure or claim.origin.probe or self.costs
-        return bool(of_limits or claim.root_id or self.may_be_locked)
+        of_others = any(each.needs_locks for each in self.others)
+        return bool(of_limits or claim.root_id or self.may_be_locked or of_others)
+
+
+def one_for_each_job(outcomes: Sequence[Outcome]) -> Sequence[Outcome]:
+    """The outcomes, with those of batches taken apart."""
+    if not any(map(_others, outcomes)):
+        return outcomes
+    return [each for first in outcomes for each in (first._replace(others=()), *first.others)]

@@ -5,6 +5,7 @@ import inspect
 import sys
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from functools import cached_property
+from types import FrameType
 from typing import (
     Any,
     Generic,
@@ -125,8 +126,8 @@ class Task(Generic[P, T_co, R_co]):
 AnyTask = Task[..., Any, Any]
 
 
-class TaskOptions(TypedDict, total=False):
-    """`TaskPolicy` as the decorator takes it. A test keeps the two in step."""
+class CommonOptions(TypedDict, total=False):
+    """The options that a batch task has too."""
 
     name: str
     aliases: Iterable[str]
@@ -143,11 +144,16 @@ class TaskOptions(TypedDict, total=False):
     max_concurrent_per_key: int | None
     retry_budget_per_key: Rate | str | None
     limits: Iterable[Limit]
-    ordered: Ordered | None
     preemptible: bool
+    runs_in: RunsIn | None
+
+
+class TaskOptions(CommonOptions, total=False):
+    """`TaskPolicy` as the decorator takes it. A test keeps the two in step."""
+
+    ordered: Ordered | None
     abort: Callable[[Any], object] | None
     fail_fast: bool
-    runs_in: RunsIn | None
 
 
 class _Decorator(Protocol):
@@ -183,6 +189,13 @@ def task(function: Any = None, /, **policy: Any) -> Any:
     """Make a function a task. Without `runs_in`, it runs in trio if async, and else in a thread."""
     if function is None:
         return functools.partial(task, **policy)
+    return Task(function, *read_declaration(function, policy, sys._getframe(1)))
+
+
+def read_declaration(
+    function: Any, policy: dict[str, Any], caller: FrameType
+) -> tuple[TaskPolicy, str | None]:
+    """A task's checked policy, and its implicit alias. `caller` applied the decorator."""
     if isinstance(function, functools.partial):
         validation.refuse("task", function, "decorate a function, and give its arguments to bind()")
     if not inspect.isroutine(function):
@@ -192,7 +205,7 @@ def task(function: Any = None, /, **policy: Any) -> Any:
     named, alias = "name" in policy, None
     if not named:
         module, reached_as = module_names(function)
-        policy["name"] = f"{module}.{function.__name__}"
+        policy = {**policy, "name": f"{module}.{function.__name__}"}
         alias = f"{reached_as}.{function.__name__}" if reached_as != module else None
     try:
         if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
@@ -202,10 +215,10 @@ def task(function: Any = None, /, **policy: Any) -> Any:
         _check_step("abort", checked.abort, "value")
         places.check(function, checked)
         if not named:
-            check_default_name(checked.name, function, sys._getframe(1))
+            check_default_name(checked.name, function, caller)
     except ConfigError as error:
         blame(f"task {validation.brief(policy['name'])}", error)
-    return Task(function, checked, alias)
+    return checked, alias
 
 
 def _check_step(option: str, step: Callable[..., Any] | None, *parameters: str) -> None:

@@ -18,6 +18,7 @@ from actors.tasks.places import Place
 from actors.tasks.task import AnyTask
 from actors.worker import messages
 from actors.worker.handlers.attempt import Attempt, WorkerContext
+from actors.worker.handlers.batch import BatchAttempt
 from actors.worker.handlers.in_thread import ThreadRunner
 from actors.worker.handlers.in_trio import TrioRunner
 from actors.worker.handlers.runner import Runner
@@ -120,7 +121,8 @@ class Dispatcher:
         for claim in claims:
             task = self._tasks[claim.origin.task]
             runner = self._runners.get(task.places[claim.phase])
-            attempt = self._attempts[claim] = Attempt(claim, task, runner, self._context)
+            kind = BatchAttempt if task.batching else Attempt
+            attempt = self._attempts[claim] = kind(claim, task, runner, self._context)
             if stopped or self._interrupted:
                 attempt.stopped = True
             # Middleware and timeouts take a trio task, which then waits for the runner.

@@ -8,13 +8,14 @@ finalizer tries by itself, in such a way that one job in trouble holds up no oth
 import math
 from collections.abc import Sequence
 from contextlib import nullcontext
+from functools import partial
 
 import trio
 from trio.lowlevel import enable_ki_protection
 
 from actors.model import history
 from actors.model.errors import Contended, Rejected, StoreAway, StoreError, StoreLost
-from actors.model.work import BATCH_BYTES, Ending, Outcome
+from actors.model.work import BATCH_BYTES, Ending, Outcome, one_for_each_job
 from actors.store.jobs.finish import finish
 from actors.store.sql.operation import count_fitting
 from actors.worker.lease import Lease
@@ -116,10 +117,27 @@ class Finalizer:
     async def _store_singly(self, batch: list[Outcome]) -> None:
         for outcome in batch:
             if error := await self._store([outcome], retry_on=StoreAway):
-                if isinstance(error, Rejected):
-                    outcome = Outcome(outcome.claim, Ending.FAILED, failure=history.describe(error))
+                if isinstance(error, Rejected) and outcome.others:
+                    outcome = await self._single_out_rejected(outcome)
+                elif isinstance(error, Rejected):
+                    outcome = _failed_by(error, outcome)
                 # It keeps trying by itself, so that it holds up no other job.
                 self._nursery.start_soon(self._store, [outcome], StoreError)
+
+    async def _single_out_rejected(self, outcome: Outcome) -> Outcome:
+        """Try each job of a batch task's call alone. Storing one of them again changes nothing."""
+        parts = list(one_for_each_job([outcome]))
+        for n, part in enumerate(parts):
+            try:
+                store = partial(self._lease.call, finish, [part])
+                await self._lease.patience.retry(store, on=StoreAway)
+            except Rejected as error:
+                parts[n] = _failed_by(error, part)
+            except StoreAway:  # The worker is leaving, and has given up.
+                break
+            except Contended:
+                continue  # It waits for its lock with the whole.
+        return parts[0]._replace(others=tuple(parts[1:]))
 
     @enable_ki_protection
     async def _store(
@@ -145,3 +163,7 @@ class Finalizer:
             return error
         await self._finished.send(Finished([outcome.claim for outcome in batch], stored))
         return None
+
+
+def _failed_by(error: Rejected, outcome: Outcome) -> Outcome:
+    return Outcome(outcome.claim, Ending.FAILED, failure=history.describe(error))

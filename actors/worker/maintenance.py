@@ -168,7 +168,10 @@ class Maintenance:
         attempts = [reporting.pop() for _ in range(len(reporting))]
         # The outcome of an attempt that has returned carries its last report.
         if reports := [
-            (x.claim, x.progress) for x in attempts if x.progress and not x.has_returned
+            (job, x.progress)
+            for x in attempts
+            if x.progress and not x.has_returned
+            for job in x.claim.jobs()
         ]:
             written = await self._write(progress.store_unless_locked, reports)
             for attempt in attempts:

@@ -69,6 +69,7 @@ class Scheduler:
         self._queues = settings.queues
         self._allowance = allowance
         self._aliases = {name: task.name for name, task in tasks.items() if name != task.name}
+        self._batch_sizes = {name: x.batching.size for name, x in tasks.items() if x.batching}
         self.slots = Slots(settings.concurrency, local_caps(tasks, settings), tasks, settings.lease)
         """For others to read, as reports do. Only the scheduler changes it."""
         self.unfinished: set[int] = set()
@@ -255,6 +256,7 @@ class Scheduler:
             aliases=self._aliases,
             running=self.slots.running(finishing),
             snoozing=self._snoozing,
+            batch_sizes=self._batch_sizes,
         )
 
     def _may_lift_a_hold(self, outcome: Outcome) -> bool:
@@ -291,7 +293,7 @@ class Scheduler:
             fitting = BATCH_BYTES * len(claims) // (payload_bytes or 1)
             self._most_at_once = max(1, min(fitting, _MOST_AT_ONCE))
             # Below this, no payload can have been too large to come with its claim.
-            if payload_bytes > BATCH_BYTES // request.slots:
+            if payload_bytes > BATCH_BYTES // request.slots or self._batch_sizes:
                 self._without_payload += [each for each in claims if each.arguments is None]
                 claims = [each for each in claims if each.arguments is not None]
             await self._dispatch(claims)
@@ -330,7 +332,12 @@ class Scheduler:
     def _is_to_stop(self, claim: Claim) -> bool:
         token = claim.origin.token
         has_lost_lease = workers.worker_of(token) <= self._lost_worker_id
-        return self._interrupted or has_lost_lease or (claim.id, token) in self._cancelled
+        if self._interrupted or has_lost_lease:
+            return True
+        # A batch goes on for as long as any of its jobs is wanted.
+        return (claim.id, token) in self._cancelled and all(
+            (each.id, token) in self._cancelled for each in claim.origin.others
+        )
 
     def _free_slots_of(self, claims: Sequence[Claim]) -> None:
         had_loans = self.slots.in_use < len(self.slots.claims)
@@ -418,5 +425,5 @@ class Scheduler:
             async for claims, stored in finished:
                 self._free_slots_of(claims)
                 if not stored:
-                    self.unfinished.update(claim.id for claim in claims)
+                    self.unfinished.update(each.id for claim in claims for each in claim.jobs())
                 self._wakeup.notify()

@@ -1,9 +1,10 @@
 """A worker's own statistics, which its heartbeats carry to the dashboard."""
 
 from collections import deque
+from collections.abc import Sequence
 from typing import Any
 
-from actors.model.work import Ending, Outcome
+from actors.model.work import Ending, Outcome, one_for_each_job
 
 _RECENT = 1000
 _SAMPLED_PER_BATCH = 50
@@ -15,7 +16,8 @@ class Stats:
         self._waits: deque[float] = deque(maxlen=_RECENT)
         self._runs: deque[float] = deque(maxlen=_RECENT)
 
-    def add(self, outcomes: list[Outcome]) -> None:
+    def add(self, outcomes: Sequence[Outcome]) -> None:
+        outcomes = one_for_each_job(outcomes)
         endings = [each.ending for each in outcomes]
         self._failed += endings.count(Ending.FAILED)
         self._succeeded += endings.count(Ending.COMPLETED) + endings.count(Ending.SPAWNED)

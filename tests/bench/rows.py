@@ -1,6 +1,6 @@
 """What is measured, against what, and the ratio that it should reach."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from tests.bench.harness import Case, case
@@ -189,6 +189,7 @@ def against_ourselves(database):
         drain("1,000 ordered keys", 0.4, shape="ordered"),
         drain("100 tasks, 10 queues", 0.7, shape="many"),
         drain("every job fails once", 0.6, shape="flaky", jobs=JOBS // 2),
+        replace(drain("batch tasks of 500", 1, shape="batched"), aim=1.5),
         drain("timeout", 0.7, shape="timed"),
         drain("unique key, draining", 0.7, shape="unique"),
         Row(

@@ -48,6 +48,12 @@ async def flaky(number: int, label: str) -> None:
         raise ConnectionError("the first attempt fails")
 
 
+@actors.batch_task(name="batched", size=500, max_wait=1)
+async def batched(rows: list[str]) -> None:
+    for _ in rows:
+        tally.tick()
+
+
 @actors.task(name="parent")
 async def parent(children: int) -> None:
     actors.current_job().spawn_children(work.bind(n, LABEL) for n in range(children))
@@ -146,6 +152,7 @@ def shape(name, family=1):
             queue_policies={"default": actors.QueuePolicy(ageing=60)},
         ),
         "ordered": Shape([ordered], lambda n: ordered.bind(n, LABEL).options(key=str(n % 1000))),
+        "batched": Shape([batched], lambda n: batched.bind(f"{n} {LABEL}")),
         "many": Shape(many, lambda n: many[n % 100].bind(n, LABEL)),
         "flaky": Shape([flaky], lambda n: flaky.bind(n, LABEL), runs_per_job=2),
         "unique": Shape([work], lambda n: work.bind(n, LABEL).options(unique_key=str(n))),

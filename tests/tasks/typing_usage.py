@@ -148,3 +148,39 @@ def blocking() -> None:
         client.cancel_all(queue=5)  # wrong
         client.enqueue(resize)  # wrong
         client.job(1, resize).result().upper()  # wrong
+
+
+@actors.batch_task(size=500, max_wait=timedelta(seconds=1), rate_limit="1/s")
+async def index(texts: list[str]) -> list[int | Exception] | None:
+    assert_type([job.id for job in actors.current_job().batch], list[int])
+    return None
+
+
+@actors.batch_task(size=10, max_wait=0.5, runs_in="process")
+def weigh(texts: list[str]) -> list[float]:
+    return []
+
+
+@actors.batch_task(size=10, max_wait=1)
+async def store(numbers: list[int]) -> None:
+    pass
+
+
+@actors.batch_task(size=10, max_wait=1)
+def deliver(numbers: list[int]) -> list[Exception | None]:
+    return []
+
+
+async def batches(client: actors.Client) -> None:
+    assert_type(await (await client.enqueue(index.bind("a"))).result(), int)
+    assert_type(await client.job(1, index).result(), int)
+    assert_type(weigh.bind("a").options(key="k"), actors.Call[float])
+    assert_type(store.bind(1), actors.Call[None])
+    assert_type(deliver.bind(1), actors.Call[None])
+    await store([1, 2])
+    actors.open_worker(client, [index, weigh, store, resize])
+    index.bind(["a"])  # wrong
+    index.bind("a", "b")  # wrong
+    await store(1)  # wrong
+    actors.batch_task(size=10, ordered="strict")  # wrong
+    actors.batch_task(size=10)(timedelta.total_seconds)  # wrong

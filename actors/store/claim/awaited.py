@@ -91,7 +91,8 @@ def claim_awaited(tx: Transaction, request: ClaimRequest, loans: Sequence[Loan])
     yield from limiters.lock_and_read({group.lane for group in groups.values()})
     scan = Scan(limiters, request, fairness, Lines(limiters, request, ()))
     locker = Locker(limiters, request, fairness, (), lent.claimed)
-    groups = _one_for_each_batch(groups, limiters)
+    suspects = {x.id for jobs in borrowers.values() for x in jobs if x.crashes >= SUSPECT_CRASHES}
+    groups = _one_for_each_batch(groups, suspects, limiters)
     by_lane: dict[Lane, list[KeyGroup]] = {}
     for group in groups.values():
         by_lane.setdefault(group.lane, []).append(group)
@@ -145,11 +146,13 @@ def _as_group(job: Unfinished) -> KeyGroup:
     return KeyGroup(Lane(job.queue, job.task), job.rank, job.key, job.id, is_single=True)
 
 
-def _one_for_each_batch(groups: dict[int, KeyGroup], limiters: Limiters) -> dict[int, KeyGroup]:
-    """An awaited job of a batch task waits for its group's next batch, like any other."""
+def _one_for_each_batch(
+    groups: dict[int, KeyGroup], suspects: Collection[int], limiters: Limiters
+) -> dict[int, KeyGroup]:
+    """An awaited job of a batch task waits for its group's next batch, unless it is a suspect."""
     kept, batched = {}, set()
     for job, group in sorted(groups.items()):
-        if limiters.policy(task=group.lane.task).batching:
+        if job not in suspects and limiters.policy(task=group.lane.task).batching:
             if group.name in batched:
                 continue
             batched.add(group.name)

@@ -10,9 +10,10 @@ from collections.abc import Mapping, Sequence
 
 from actors.model.limiter import HoldReason, Limiter
 from actors.model.policy import Batching
+from actors.model.work import BATCH_BYTES, Claim
 from actors.store.claim.groups import KeyGroup
 from actors.store.schema.indexes import READY
-from actors.store.sql.operation import Operation
+from actors.store.sql.operation import Operation, count_fitting
 from actors.store.sql.rows import Rows
 from actors.store.transaction import Transaction
 
@@ -27,6 +28,7 @@ _READY = f"""
     SELECT r.n, (SELECT count(*) FROM {_FIRST_JOBS % ":most"}),
         (SELECT min(run_at) FROM {_FIRST_JOBS % ":size"})
     FROM {{rows}}"""
+_LARGE = "SELECT id, {payload_size} FROM actors_jobs WHERE id IN :ids AND {payload_size} > :small"
 
 
 def most_per_claim(batching: Batching) -> int:
@@ -69,6 +71,41 @@ def form(group: KeyGroup, batching: Batching, ready_since: Mapping[int, float], 
     for batch in formed if group.costs else ():
         assert group.costs
         group.costs[batch[0]] = _costs_of(group, batch)
+
+
+def trim(groups: Sequence[KeyGroup], sizes: Mapping[str, int]) -> Operation[None]:
+    """Leave out of the admitted batches the jobs that this worker could not take in one call.
+
+    During a deploy, the stored size may be that of other code. And rows must fit in memory.
+    """
+    batches = []
+    for group in groups:
+        for leader in group.taken if group.batches else ():
+            assert group.batches
+            del (followers := group.batches[leader])[sizes.get(group.lane.task, 1) - 1 :]
+            if followers:
+                batches.append((leader, followers))
+    if not batches:
+        return
+    ids = [job for leader, followers in batches for job in (leader, *followers)]
+    small = BATCH_BYTES // 2 // max(1 + len(followers) for _, followers in batches)
+    if large := dict((yield _LARGE, {"ids": ids, "small": small})):
+        for leader, followers in batches:
+            sizes_at_most = (large.get(job, small) for job in (leader, *followers))
+            del followers[count_fitting(sizes_at_most, BATCH_BYTES) - 1 :]
+
+
+def join(leader: Claim, others: Sequence[Claim]) -> Claim:
+    """One claim for a batch. No job's own timeout may cut the call short for the others."""
+    jobs = leader, *others
+    timeouts = {each.timeout or math.inf for each in jobs}
+    has_payloads = None not in [each.arguments for each in jobs]
+    return leader._replace(
+        origin=leader.origin._replace(others=tuple(others)),
+        arguments=leader.arguments if has_payloads else None,
+        size=sum([each.size for each in jobs]),
+        timeout=None if math.inf in timeouts else max(timeouts),
+    )
 
 
 def _count_affordable(group: KeyGroup, jobs: list[int]) -> int:

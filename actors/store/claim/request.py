@@ -69,6 +69,8 @@ class ClaimRequest(NamedTuple):
     """The jobs that this worker will still have, by queue and key."""
     snoozing: Collection[tuple[str, str]] = ()
     """The lanes whose jobs this worker has seen snooze."""
+    batch_sizes: Mapping[str, int] = {}
+    """For each of `tasks` that is a batch task in this worker's code, the most in one call."""
 
     def local_capacity_of(self, task: str, most: int) -> int:
         """How many of `most` jobs of a task this worker's own caps allow."""

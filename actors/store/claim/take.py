@@ -8,6 +8,7 @@ from typing import Any
 from actors.model.errors import Contended
 from actors.model.records import EventKind
 from actors.model.work import BATCH_BYTES, Claim, Origin
+from actors.store.claim import batches
 from actors.store.claim.groups import KeyGroup
 from actors.store.claim.ready_index import NEXT_IN_GROUP
 from actors.store.claim.request import Claimed, ClaimRequest
@@ -54,6 +55,7 @@ def take_chosen(
     origins: dict[int, Origin] = {}
     followers: dict[int, list[int]] = {}  # By the leader of each batch.
     charges: list[tuple[int, str]] = []
+    yield from batches.trim(groups, request.batch_sizes)
     for group in groups:
         capped = probe = False
         for limiter in group.limiters:
@@ -81,11 +83,15 @@ def take_chosen(
 
     def on_rows(rows: Sequence[Any]) -> None:
         keep_rows(rows)
-        for leader, jobs in followers.items():
-            origin = origins[leader]
-            others = tuple([Claim._make((origin, *by_id[job])) for job in jobs])
-            origins[leader] = origin._replace(others=others)
-        _receive(tx, result, [Claim._make((each, *by_id[job])) for job, each in origins.items()])
+        claims = [Claim._make((each, *by_id[job])) for job, each in origins.items()]
+        _receive(tx, result, list(map(with_followers, claims)) if following else claims)
+
+    def with_followers(claim: Claim) -> Claim:
+        if not (jobs := followers.get(claim.id)):
+            return claim
+        origin = claim.origin._replace(leader=claim.id)
+        others = [Claim._make((origin, *by_id[job])) for job in jobs]
+        return batches.join(claim._replace(origin=origin), others)
 
     following = [job for jobs in followers.values() for job in jobs]
     take = {"token": token, "now": tx.now, "inline": BATCH_BYTES // (len(origins) + len(following))}
@@ -149,13 +155,20 @@ def _receive(tx: Transaction, result: Claimed, claims: list[Claim]) -> None:
     result.claims += claims
     if EventKind.STARTED in tx.wanted_events:
         for claim in claims:
-            for each in (claim, *claim.origin.others):
+            for each in claim.jobs():
                 tx.record(EventKind.STARTED, each.id, each.origin)
 
 
 @reads_clock_itself
 def load_payloads(tx: Transaction, claims: Sequence[Claim]) -> Operation[list[Claim]]:
     """The claims with their payloads. One whose job has been deleted since still has none."""
-    rows = yield _PAYLOADS, {"ids": [claim.id for claim in claims]}
+    missing = [each.id for claim in claims for each in claim.jobs() if each.arguments is None]
+    rows = yield _PAYLOADS, {"ids": missing}
     payloads = {job: {"arguments": arguments, "value": value} for job, arguments, value in rows}
-    return [claim._replace(**payloads.get(claim.id, {})) for claim in claims]
+
+    def filled(claim: Claim) -> Claim:
+        if others := claim.origin.others:
+            claim = claim._replace(origin=claim.origin._replace(others=tuple(map(filled, others))))
+        return claim._replace(**payloads.get(claim.id, {}))
+
+    return list(map(filled, claims))

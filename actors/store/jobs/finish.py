@@ -15,13 +15,21 @@ from actors.model.limiter import Limiter
 from actors.model.records import EventKind
 from actors.model.states import CRASH_LIMIT, Phase, State
 from actors.model.steps import StepState
-from actors.model.work import DuplicateId, Ending, NewJob, Outcome, Spawn
+from actors.model.work import (
+    BATCH_BYTES,
+    DuplicateId,
+    Ending,
+    NewJob,
+    Outcome,
+    Spawn,
+    one_for_each_job,
+)
 from actors.store.jobs import logs, progress
 from actors.store.jobs.children import can_be_refused, enqueue_children
 from actors.store.jobs.transitions import EndedChild, JobRow, Transitions
 from actors.store.limits import corrections
 from actors.store.limits.limiters import Limiters
-from actors.store.sql.operation import Operation, reads_clock_itself
+from actors.store.sql.operation import Operation, count_fitting, reads_clock_itself
 from actors.store.sql.rows import Rows
 from actors.store.transaction import Transaction
 from actors.store.wakeups import Topic
@@ -44,6 +52,7 @@ _origin = attrgetter("origin")
 def finish(tx: Transaction, outcomes: Sequence[Outcome]) -> Operation[int]:
     """Record the outcomes, and return how many were still the job's to give."""
     transitions, limiters = Transitions(tx), Limiters(tx)
+    given, outcomes = len(outcomes), one_for_each_job(outcomes)
     if for_limiters := [x for x in outcomes if x.failure or x.claim.origin.probe or x.costs]:
         pausing = {scope for each in for_limiters if each.pause for scope in each.pause.scopes}
         yield from limiters.lock_for_claims([each.claim for each in for_limiters], pausing)
@@ -59,7 +68,8 @@ def finish(tx: Transaction, outcomes: Sequence[Outcome]) -> Operation[int]:
 
     # `_complete` expects its jobs to be running still, and after `complete_on` few are.
     returned = [x for x in outcomes if x.ending is Ending.COMPLETED and not x.may_be_locked]
-    completed = (yield from _complete(transitions, returned)) if returned else []
+    complete = _complete_in_parts if len(outcomes) > given else _complete
+    completed = (yield from complete(transitions, returned)) if returned else []
     if for_limiters:
         for each in (*completed, *used_complete_on):
             if each.claim.origin.probe and each.ending is Ending.COMPLETED:
@@ -107,6 +117,18 @@ def _complete(transitions: Transitions, outcomes: list[Outcome]) -> Operation[li
     return outcomes
 
 
+def _complete_in_parts(
+    transitions: Transitions, outcomes: list[Outcome]
+) -> Operation[list[Outcome]]:
+    """The results of a single batch may be more than one statement should carry."""
+    completed: list[Outcome] = []
+    while outcomes:
+        count = count_fitting((len(each.result or "") for each in outcomes), BATCH_BYTES)
+        completed += yield from _complete(transitions, outcomes[:count])
+        outcomes = outcomes[count:]
+    return completed
+
+
 def _finish_others(
     transitions: Transitions, limiters: Limiters, outcomes: list[Outcome]
 ) -> Operation[int]:
@@ -117,9 +139,10 @@ def _finish_others(
         for each in outcomes
         if (job := jobs.get(each.claim.id)) and job.token == each.claim.origin.token
     ]
+    paid_for: set[int] = set()
     for job, outcome in current:
         if outcome.ending is Ending.FAILED:
-            _record_failure(transitions, limiters, job, outcome)
+            _record_failure(transitions, limiters, job, outcome, paid_for)
         else:
             _record_other_ending(transitions, limiters, job, outcome)
     parents = [
@@ -145,13 +168,14 @@ def _tell_breakers(limiters: Limiters, outcome: Outcome, *, healthy: bool | None
     if origin.key:
         own += limiters.of_key(origin.queue, origin.task, origin.key)
     for limiter in own:
-        limiter.judge(outcome.claim.id, healthy=healthy)
+        limiter.judge(origin.leader or outcome.claim.id, healthy=healthy)
     return own
 
 
 def _record_failure(
-    transitions: Transitions, limiters: Limiters, job: JobRow, outcome: Outcome
+    transitions: Transitions, limiters: Limiters, job: JobRow, outcome: Outcome, paid_for: set[int]
 ) -> None:
+    """The jobs of a batch spend one retry of a budget together. `paid_for` has their leaders."""
     assert outcome.failure
     tx = transitions.tx
     job.failures += 1
@@ -163,7 +187,8 @@ def _record_failure(
     if not _may_run_again(transitions, job):
         return
     # Cleaning up after a job must not depend on how well its task is doing.
-    budgets = [] if job.phase == Phase.ABORT else own
+    leader = outcome.claim.origin.leader
+    budgets = [] if job.phase == Phase.ABORT or leader in paid_for else own
     if outcome.delay is None:
         steps.set_state(tx, job.id, outcome.steps, StepState.FATAL)
         transitions.fail(job, State.DEAD)
@@ -173,6 +198,8 @@ def _record_failure(
     else:
         for limiter in budgets:
             limiter.spend_retry()
+        if leader and budgets:
+            paid_for.add(leader)
         transitions.requeue(job, outcome.delay)
         if EventKind.RETRYING in tx.wanted_events:
             tx.record(EventKind.RETRYING, job.id, job, error=str(outcome.failure))

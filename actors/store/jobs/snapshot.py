@@ -25,6 +25,7 @@ from actors.store.claim.groups import KeyGroup, Lane
 from actors.store.claim.ready_index import Position
 from actors.store.explain.holds import Inspector
 from actors.store.jobs import dependencies
+from actors.store.limits.running import FOLLOWS
 from actors.store.schema.stored_json import read_progress
 from actors.store.sql.operation import Operation, together
 from actors.store.transaction import STATE_SUMS, Transaction
@@ -39,7 +40,10 @@ _WORKERS = """
 _ACTIVE = """
     SELECT id, task, queue, key, state, parent_id, token, failures, started_at, progress,
         children, children_left FROM actors_jobs"""
-_RUNNING = f"{_ACTIVE} WHERE state = 'running' ORDER BY token LIMIT {_MOST_ROWS}"
+_RUNNING = f"{_ACTIVE} WHERE state = 'running' AND %s ORDER BY token LIMIT {_MOST_ROWS}"
+# The first job of each batch goes before any other, or one batch could fill the list.
+_IN_SLOTS = _RUNNING % f"coalesce(charged, '') <> '{FOLLOWS}'"
+_FOLLOWING = _RUNNING % f"charged = '{FOLLOWS}'"
 _BY_ID = f"{_ACTIVE} WHERE id IN :ids ORDER BY id"
 _READY_SINCE = "SELECT id, run_at FROM actors_jobs WHERE id IN :ids"
 # Only a worker makes a scheduled job pending, so with none running the due ones pile up here.
@@ -76,7 +80,9 @@ def take(tx: Transaction) -> Operation[Snapshot]:
         name = group.lane.queue, group.lane.task
         oldest[name] = min(oldest.get(name, tx.now), since.get(group.head, tx.now))
 
-    running = [_active(*row) for row in (yield _RUNNING, {})]
+    running = [_active(*row) for row in (yield _IN_SLOTS, {})]
+    if room := _MOST_ROWS - len(running):
+        running += [_active(*row) for row in (yield _FOLLOWING, {})[:room]]
     above = yield from dependencies.ancestors([job.id for job in running if job.parent_id])
     parents = sorted({parent for _, parent in above})[-5 * _MOST_ROWS :]
     waiting = [_active(*row) for row in (yield _BY_ID, {"ids": parents})]

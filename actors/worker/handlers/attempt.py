@@ -139,6 +139,8 @@ class Attempt:
     uses_complete_on = False
     logger: JobLogger | None = None
     """Once the handler has asked for it."""
+    batch: Sequence[Claim] = ()
+    """For a batch task, the jobs whose rows the function is given."""
 
     def __init__(
         self, claim: Claim, task: AnyTask, runner: Runner | None, context: WorkerContext
@@ -152,6 +154,13 @@ class Attempt:
     @property
     def deadline(self) -> float:
         return self.started_at + (self.claim.timeout or math.inf)
+
+    def refuse_in_batch(self, what: str, advice: str) -> None:
+        if self.task.batching:
+            raise ConfigError(
+                f"task {self.task.name!r} runs many jobs in one call, and so cannot {what}; "
+                f"{advice}"
+            )
 
     def call_handler(self) -> Any:
         """Call the function of the job's phase. For an async one this gives a coroutine."""

@@ -19,6 +19,7 @@ from actors.model.records import Progress, moment
 from actors.model.states import Phase
 from actors.model.steps import RESTARTS_HEADER
 from actors.model.tags import tags_in, visible_headers
+from actors.model.work import Claim
 from actors.store.workflows.completion import HAS_CHILDREN
 from actors.tasks.call import Call, list_calls
 from actors.worker.handlers.attempt import Attempt, SpawnedCalls
@@ -32,7 +33,81 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 
-class BaseContext:
+class _Facts:
+    """What a claim says of its job."""
+
+    @property
+    def _claim(self) -> Claim:
+        raise NotImplementedError
+
+    @property
+    def id(self) -> int:
+        return self._claim.id
+
+    @property
+    def task(self) -> str:
+        return self._claim.origin.task
+
+    @property
+    def queue(self) -> str:
+        return self._claim.origin.queue
+
+    @property
+    def key(self) -> str | None:
+        return self._claim.origin.key or None
+
+    @property
+    def parent_id(self) -> int | None:
+        return self._claim.parent_id
+
+    @property
+    def attempt(self) -> int:
+        """From 1. Each phase counts its own."""
+        return self._claim.failures + 1
+
+    @property
+    def phase(self) -> str:
+        """One of "run", "finalize" and "abort"."""
+        return Phase(self._claim.phase).name.lower()
+
+    @property
+    def scheduled_for(self) -> datetime:
+        """When the job was first due: its schedule's tick, its `run_at`, or its enqueue."""
+        return moment(self._claim.scheduled_for)
+
+    @property
+    def headers(self) -> dict[str, str]:
+        return visible_headers(self._claim.headers)
+
+    @property
+    def tags(self) -> list[str]:
+        """Those that it inherited come first."""
+        return tags_in(self._claim.headers)
+
+    def idempotency_key(self, name: str) -> str:
+        """A UUID for this job and name, the same on every run until a replay from the start."""
+        claim, name = self._claim, validation.name("name", name)
+        restarts = loads(claim.headers or "{}").get(RESTARTS_HEADER, "0")
+        # Another database has a job of this id too, but not one that fell due at the same time.
+        job = f"{claim.id} {claim.scheduled_for:.6f} {restarts} {claim.phase:d}"
+        return str(uuid.uuid5(uuid.NAMESPACE_URL, f"actors {job} {name}"))
+
+
+class BatchedJob(_Facts):
+    """The job behind one row of a batch task's call."""
+
+    def __init__(self, claim: Claim) -> None:
+        self._own_claim = claim
+
+    def __repr__(self) -> str:
+        return f"<BatchedJob {self.id} {self.task} attempt {self.attempt}>"
+
+    @property
+    def _claim(self) -> Claim:
+        return self._own_claim
+
+
+class BaseContext(_Facts):
     """The members that never wait, and so are the same in every style and work in any thread."""
 
     def __init__(self, attempt: Attempt) -> None:
@@ -42,48 +117,13 @@ class BaseContext:
         return f"<JobContext {self.id} {self.task} attempt {self.attempt}>"
 
     @property
-    def id(self) -> int:
-        return self._attempt.claim.id
+    def _claim(self) -> Claim:
+        return self._attempt.claim
 
     @property
-    def task(self) -> str:
-        return self._attempt.claim.origin.task
-
-    @property
-    def queue(self) -> str:
-        return self._attempt.claim.origin.queue
-
-    @property
-    def key(self) -> str | None:
-        return self._attempt.claim.origin.key or None
-
-    @property
-    def parent_id(self) -> int | None:
-        return self._attempt.claim.parent_id
-
-    @property
-    def attempt(self) -> int:
-        """From 1. Each phase counts its own."""
-        return self._attempt.claim.failures + 1
-
-    @property
-    def phase(self) -> str:
-        """One of "run", "finalize" and "abort"."""
-        return Phase(self._attempt.claim.phase).name.lower()
-
-    @property
-    def scheduled_for(self) -> datetime:
-        """When the job was first due: its schedule's tick, its `run_at`, or its enqueue."""
-        return moment(self._attempt.claim.scheduled_for)
-
-    @property
-    def headers(self) -> dict[str, str]:
-        return visible_headers(self._attempt.claim.headers)
-
-    @property
-    def tags(self) -> list[str]:
-        """Those that it inherited come first."""
-        return tags_in(self._attempt.claim.headers)
+    def batch(self) -> list[BatchedJob]:
+        """In a batch task, the job of each row, in order. In any other task it is empty."""
+        return list(map(BatchedJob, self._attempt.batch))
 
     @property
     def logger(self) -> logging.Logger:
@@ -96,11 +136,10 @@ class BaseContext:
 
     def idempotency_key(self, name: str) -> str:
         """A UUID for this job and name, the same on every run until a replay from the start."""
-        claim, name = self._attempt.claim, validation.name("name", name)
-        restarts = loads(claim.headers or "{}").get(RESTARTS_HEADER, "0")
-        # Another database has a job of this id too, but not one that fell due at the same time.
-        job = f"{claim.id} {claim.scheduled_for:.6f} {restarts} {claim.phase:d}"
-        return str(uuid.uuid5(uuid.NAMESPACE_URL, f"actors {job} {name}"))
+        self._attempt.refuse_in_batch(
+            "have one idempotency key", "each job in current_job().batch has its own"
+        )
+        return super().idempotency_key(name)
 
     def state(self, kind: type[T]) -> T:
         """The one object in the worker's `state` that is an instance of `kind`."""
@@ -126,6 +165,7 @@ class BaseContext:
 
     def spawn_children(self, calls: Iterable[Call[Any]], optional: bool = False) -> None:
         """Add children. They are stored when this attempt returns, and not if it fails."""
+        self._attempt.refuse_in_batch("spawn children", "enqueue them with current_job().client")
         if self._attempt.claim.phase != Phase.RUN or self._attempt.has_returned:
             raise ConfigError("only the first phase of a job can spawn children, while it runs")
         if self._attempt.uses_complete_on:

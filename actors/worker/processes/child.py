@@ -66,10 +66,10 @@ def _set_up(parent: Parent) -> dict[str, AnyTask]:
 def _run_job(
     parent: Parent, job: bytes, tasks: dict[str, AnyTask], context: ContextInChild
 ) -> None:
-    name, origin, rest, arguments = pickle.loads(job)
-    claim = Claim(Origin(*origin), *rest)
+    name, origin, jobs, arguments = pickle.loads(job)
+    claim, *batch = [Claim(Origin(*origin), *rest) for rest in jobs]
     attempt = parent.attempt = Attempt(claim, tasks[name], None, context)
-    attempt.started_at = context.now()
+    attempt.started_at, attempt.batch = context.now(), batch
     current_job_var.set(JobContext(attempt))
     trace = ""
     try:

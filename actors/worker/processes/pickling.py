@@ -22,6 +22,7 @@ from actors.client.link import Link
 from actors.client.methods import Methods
 from actors.model import history
 from actors.model.errors import ActorsError
+from actors.tasks.batch_task import BatchTask
 from actors.tasks.codec import Codec
 from actors.tasks.task import AnyTask, Task
 from actors.worker.handlers.attempt import Attempt
@@ -113,6 +114,8 @@ def _reduce_task(task: AnyTask) -> tuple[Any, ...]:
             with contextlib.suppress(AttributeError, ValueError):
                 if _find_task(module, path) is task:
                     return _find_task, (module, path)
+    if task.batching:
+        return BatchTask, (task.function, task.policy, task.batching)
     return Task, (task.function, task.policy)
 
 

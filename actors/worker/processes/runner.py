@@ -89,8 +89,9 @@ def _write_job(attempt: Attempt) -> bytes:
     except Exception as error:
         raise UnfitPayload(f"the arguments cannot be sent to a child process: {error}") from None
     # Plain tuples, since pickle looks a class up by its name each time.
-    _, *rest = attempt.claim._replace(arguments=None, value=None)
-    return pickle.dumps((attempt.task.name, tuple(attempt.claim.origin), rest, arguments))
+    origin = tuple(attempt.claim.origin._replace(others=()))
+    jobs = [x._replace(arguments=None, value=None)[1:] for x in (attempt.claim, *attempt.batch)]
+    return pickle.dumps((attempt.task.name, origin, jobs, arguments))
 
 
 def _read_ending(done: Message, attempt: Attempt) -> Any:

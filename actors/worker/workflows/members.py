@@ -30,6 +30,7 @@ T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Coroutine[Any, Any, Any]])
 
 _MOST_BYTES_OF_NAMES = 2000  # They go into one index entry.
+_USE_A_WORKFLOW = "do that in an ordinary task, which may call this one"
 _CONTEXTS = {
     "trio": "await actors.current_job()",
     "asyncio": "await actors.aio.current_job()",
@@ -44,6 +45,7 @@ def _in_own_style(member: F) -> F:
 
     @functools.wraps(member)
     def checked(self: "AsyncMembers", /, *args: Any, **kwargs: Any) -> Any:
+        self._attempt.refuse_in_batch(f"use {member.__name__}()", _USE_A_WORKFLOW)
         if (library := running_library()) != self._library:
             context = _CONTEXTS.get(library, _CONTEXTS[None])
             raise ConfigError(

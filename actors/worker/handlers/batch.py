@@ -1,0 +1,159 @@
+"""One call of a batch task's function, which is an attempt at each job of the batch.
+
+To the rest of the worker it is one attempt at the first job, the leader. That job's outcome carries
+those of the others, and `store/jobs/finish.py` takes them apart.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from actors.model.errors import PayloadError
+from actors.model.logs import NewLine, NewLines
+from actors.model.states import Phase
+from actors.model.work import Claim, Ending, Outcome
+from actors.tasks.batch_task import BatchTask
+from actors.tasks.task import AnyTask
+from actors.worker.handlers import failures
+from actors.worker.handlers.attempt import Attempt, WorkerContext
+from actors.worker.handlers.failures import UnfitPayload
+from actors.worker.handlers.runner import Runner
+
+
+class BatchAttempt(Attempt):
+    task: BatchTask[Any, Any, Any]
+
+    def __init__(
+        self,
+        claim: Claim,
+        task: AnyTask,
+        runner: Runner | None,
+        context: WorkerContext,
+    ) -> None:
+        super().__init__(claim, task, runner, context)
+        self.batch = claim.jobs()
+        self.errors: dict[int, BaseException] = {}
+        """By job, for those that have failed by themselves."""
+
+    def read_call(self) -> tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]:
+        """A job whose row cannot be read is left out."""
+        read_row, codec = self.task.parameters.read_row, self.context.codec
+        rows, readable = [], []
+        for claim in self.claim.jobs():
+            try:
+                if claim.phase != Phase.RUN:
+                    raise PayloadError(
+                        f"task {self.task.name!r} no longer has the step that this job needs"
+                    )
+                rows.append(read_row(claim.arguments or "", codec))
+                readable.append(claim)
+            except PayloadError as error:
+                self.errors[claim.id] = UnfitPayload(str(error))
+        self.batch = readable
+        if not rows:
+            raise UnfitPayload(str(self.errors[self.claim.id]))
+        return self.task.function, (rows,), {}
+
+    def returned(self, value: Any) -> Outcome:
+        self.has_returned = True
+        if value is None:
+            results = dict.fromkeys(self.batch, "null")
+        elif isinstance(value, list | tuple) and len(value) == len(self.batch):
+            results = self._write_results(value)
+        else:
+            return self.raised(self._misfit(value))
+        call = super().outcome(Ending.COMPLETED)
+        progress, duration = call.progress, call.duration
+        outcomes = {
+            claim: Outcome(claim, Ending.COMPLETED, result, progress, duration)
+            for claim, result in results.items()
+        }
+        # A service that has dealt with some of the rows is not down.
+        return self._join(call, outcomes, may_be_unhealthy=not results)
+
+    def raised(self, error: BaseException, *, cancelled: bool = False) -> Outcome:
+        self.has_returned = True
+        try:
+            if self.abandoned:
+                return self.outcome(Ending.ABANDONED)
+            if cancelled and self.stopped:
+                return self.outcome(Ending.RELEASED)
+            cause = failures.without_cancels(error, self.timeout_error) if cancelled else error
+            call = super().outcome(Ending.FAILED)
+            failing = [(claim, cause) for claim in self.batch]
+            return self._join(call, self._judge(call, failing), may_be_unhealthy=True)
+        finally:
+            failures.release_frames(error)
+
+    def outcome(self, ending: Ending, result: str | None = None) -> Outcome:
+        """The same ending for all."""
+        call = super().outcome(ending)
+        outcomes = {x: Outcome(x, ending, None, call.progress, call.duration) for x in self.batch}
+        return self._join(call, outcomes, may_be_unhealthy=False)
+
+    def _write_results(self, items: Sequence[Any]) -> dict[Claim, str]:
+        """The JSON of each result. An item that is an error, or has none, goes to `errors`."""
+        task, write_result = self.task, self.context.codec.write_result
+        results = {}
+        for claim, item in zip(self.batch, items, strict=True):
+            if isinstance(item, BaseException):
+                self.errors[claim.id] = item
+                continue
+            try:
+                results[claim] = write_result(item, task.value_type, task.name)
+            except PayloadError as error:
+                self.errors[claim.id] = UnfitPayload(str(error))
+        return results
+
+    def _misfit(self, value: Any) -> UnfitPayload:
+        is_list = isinstance(value, list | tuple)
+        given = f"{len(value)} results" if is_list else f"a {type(value).__name__}"
+        return UnfitPayload(
+            f"task {self.task.name!r} returned {given} for {len(self.batch)} rows; "
+            "return a list with a result or an exception for each row, in order, or else None"
+        )
+
+    def _judge(
+        self, call: Outcome, failing: Sequence[tuple[Claim, BaseException]]
+    ) -> dict[Claim, Outcome]:
+        """Jobs with the same error and attempt get the same delay, and so come back together."""
+        retry = self.task.policy.retry
+        verdicts: dict[tuple[int, int], Outcome] = {}
+        outcomes = {}
+        for claim, error in failing:
+            if (case := (id(error), claim.failures)) not in verdicts:
+                failed = Outcome(claim, Ending.FAILED, None, call.progress, call.duration)
+                try:
+                    verdicts[case] = failures.judge(failed, error, retry)
+                except Exception as trouble:  # The error is the handler's, and may break any rule.
+                    verdicts[case] = failures.judge(failed, trouble, retry)
+            outcomes[claim] = verdicts[case]._replace(claim=claim)
+        return outcomes
+
+    def _join(
+        self, call: Outcome, outcomes: dict[Claim, Outcome], *, may_be_unhealthy: bool
+    ) -> Outcome:
+        """The leader's outcome, with those of the others, and what the call logged and cost."""
+        jobs = self.claim.jobs()
+        if len(outcomes) < len(jobs):
+            failing = [(each, self.errors[each.id]) for each in jobs if each not in outcomes]
+            outcomes |= self._judge(call, failing)
+            for error in self.errors.values():
+                failures.release_frames(error)
+        # One call counts once against a breaker.
+        unhealthy = [each for each in map(outcomes.__getitem__, jobs) if each.unhealthy]
+        for each in unhealthy[may_be_unhealthy:]:
+            outcomes[each.claim] = each._replace(unhealthy=False)
+        leader, *others = map(outcomes.__getitem__, jobs)
+        if self.logger:
+            others = self._with_pointers_to_log(others)
+        return leader._replace(costs=call.costs, logs=call.logs, others=tuple(others))
+
+    def _with_pointers_to_log(self, others: list[Outcome]) -> list[Outcome]:
+        """A copy of the whole log for each job could be a million lines."""
+        text = f"ran in a batch of {len(others) + 1}, whose log is with job {self.claim.id}"
+        lines = [NewLine(1, self.context.store.clock.date(), "INFO", text)]
+        token = self.claim.origin.token
+        return [
+            each._replace(logs=NewLines(each.claim.id, token, each.claim.failures + 1, lines))
+            for each in others
+        ]
