@@ -4,6 +4,7 @@ import json
 from typing import Any
 
 import click
+from rich.filesize import decimal
 
 import actors
 from actors.cli import options
@@ -11,6 +12,7 @@ from actors.cli.exits import note
 from actors.cli.limits import print_limits
 from actors.cli.options import JOB_ID, Database, given, in_trio, with_database
 from actors.cli.output import (
+    counted,
     note_unknown_names,
     plain,
     print_json,
@@ -57,6 +59,8 @@ async def stats(database: Database, as_json: bool) -> None:
     if oldest := snapshot.oldest_pending:
         seconds = (snapshot.at - oldest).total_seconds()
         click.echo(f"\nThe oldest ready job has waited {seconds:,.0f} s.")
+    if dead := snapshot.counts[actors.State.DEAD]:
+        click.echo(f"\nDead: {counted(dead)}, about {decimal(snapshot.dead_bytes, precision=0)}.")
     if snapshot.holds:
         click.echo()
         holds = [

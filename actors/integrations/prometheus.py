@@ -115,6 +115,8 @@ def _jobs(snapshot: actors.Snapshot) -> Iterator[Metric]:
         for x in lanes
     )
     yield _family("oldest_pending_seconds", "Age of the oldest ready job.", ["queue", "task"], ages)
+    dead = [(snapshot.dead_bytes,)]
+    yield _family("dead_bytes", "Roughly the space that dead jobs take.", [], dead)
     # Keys are counted rather than labelled: there may be one for every tenant.
     holds = Counter((x.queue or "", x.task or "", x.reason) for x in snapshot.holds)
     held = ((*labels, count) for labels, count in holds.items())

@@ -141,6 +141,8 @@ class Snapshot:
     waiting: tuple[ActiveJob, ...]
     wait_time: Percentiles | None
     run_time: Percentiles | None
+    dead_bytes: int = 0
+    """Roughly the space that the dead jobs take, judged from a few of them."""
 
     @property
     def oldest_pending(self) -> datetime | None:

@@ -134,6 +134,11 @@ async def test_running_a_delayed_job_now_and_cancelling_it(autojump_clock, clien
     await operator.type("ry", "state +pending", "earlier +Cancelled")
 
 
+async def test_dead_jobs_show_their_number_and_size(autojump_clock, client, operator):
+    await bury(client, *["x" * 100_000] * 3)
+    await operator.see(r"5 Dead .* 3 jobs, about 3\d\d kB")
+
+
 async def test_searching(autojump_clock, client, operator):
     await bury(client, "quota is spent", "other")
     await client.enqueue_many(

@@ -4,6 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime
 
+from rich.filesize import decimal
+
 import actors
 from actors import State
 from actors.dashboard.feed import DEAD_PER_LANE, DeadGroup
@@ -191,7 +193,7 @@ def dead(groups: Sequence[DeadGroup], snapshot: actors.Snapshot) -> Pane:
     ]
     note = ""
     if jobs := snapshot.counts[State.DEAD]:
-        note = plural(jobs, "job")
+        note = f"{plural(jobs, 'job')}, about {decimal(snapshot.dead_bytes, precision=0)}"
     if any(group.partial for group in groups):
         note += f" · grouped from the newest {DEAD_PER_LANE} of each task"
     return Pane("Dead", columns, rows, "No dead jobs.", note, side=1)

@@ -27,6 +27,7 @@ from actors.store.explain.holds import Inspector
 from actors.store.jobs import dependencies
 from actors.store.limits.running import FOLLOWS
 from actors.store.schema.stored_json import read_progress
+from actors.store.search.dead import estimate_bytes
 from actors.store.sql.operation import Operation, together
 from actors.store.transaction import STATE_SUMS, Transaction
 from actors.store.workers import worker_of
@@ -87,9 +88,10 @@ def take(tx: Transaction) -> Operation[Snapshot]:
     parents = sorted({parent for _, parent in above})[-5 * _MOST_ROWS :]
     waiting = [_active(*row) for row in (yield _BY_ID, {"ids": parents})]
 
+    totals = _total(row[2:] for row in rows)
     return Snapshot(
         at=moment(tx.now),
-        counts=_total(row[2:] for row in rows),
+        counts=totals,
         queues=_total_by(0, rows),
         tasks=_total_by(1, rows),
         lanes=tuple(
@@ -102,6 +104,7 @@ def take(tx: Transaction) -> Operation[Snapshot]:
         waiting=tuple(job for job in waiting if job.state == State.WAITING),
         wait_time=_percentiles(report.get("wait_times", ()) for report in alive),
         run_time=_percentiles(report.get("run_times", ()) for report in alive),
+        dead_bytes=(yield from estimate_bytes(totals[State.DEAD])),
     )
 
 
