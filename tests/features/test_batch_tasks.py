@@ -328,6 +328,16 @@ async def test_large_rows_make_smaller_batches(client, monkeypatch):
     assert max(len("".join(call)) for call in calls) <= 10_000 and len(calls) < 10
 
 
+async def test_rows_that_are_left_out_cost_nothing(virtual, autojump_clock, monkeypatch):
+    monkeypatch.setattr("actors.store.claim.batches.BATCH_BYTES", 25)
+    tokens = actors.Limit("tokens", rate="60/m")
+    service = Service(size=6, limits=[tokens])
+    await service.enqueue(virtual, range(6), cost={tokens: 10})
+    await service.drain(virtual)
+    assert service.calls == [[0, 1], [2, 3], [4, 5]]
+    assert service.times[-1] < 45
+
+
 async def test_a_worker_takes_no_more_than_its_own_code_can(virtual, autojump_clock):
     seen = []
 

@@ -82,17 +82,30 @@ def trim(groups: Sequence[KeyGroup], sizes: Mapping[str, int]) -> Operation[None
     for group in groups:
         for leader in group.taken if group.batches else ():
             assert group.batches
-            del (followers := group.batches[leader])[sizes.get(group.lane.task, 1) - 1 :]
-            if followers:
-                batches.append((leader, followers))
+            _cut(group, leader, sizes.get(group.lane.task, 1))
+            if followers := group.batches[leader]:
+                batches.append((group, leader, followers))
     if not batches:
         return
-    ids = [job for leader, followers in batches for job in (leader, *followers)]
-    small = BATCH_BYTES // 2 // max(1 + len(followers) for _, followers in batches)
+    ids = [job for _, leader, followers in batches for job in (leader, *followers)]
+    small = BATCH_BYTES // 2 // max(1 + len(followers) for _, _, followers in batches)
     if large := dict((yield _LARGE, {"ids": ids, "small": small})):
-        for leader, followers in batches:
+        for group, leader, followers in batches:
             sizes_at_most = (large.get(job, small) for job in (leader, *followers))
-            del followers[count_fitting(sizes_at_most, BATCH_BYTES) - 1 :]
+            _cut(group, leader, count_fitting(sizes_at_most, BATCH_BYTES))
+
+
+def _cut(group: KeyGroup, leader: int, size: int) -> None:
+    """Keep `size` jobs of an admitted batch, and give the costs of the rest back."""
+    assert group.batches
+    followers = group.batches[leader]
+    left_out, followers[size - 1 :] = followers[size - 1 :], []
+    if left_out and group.costs:
+        for limiter in group.limiters:
+            if refund := sum(group.costs[job].get(limiter.name, 0) for job in left_out):
+                group.costs[leader] = costs = dict(group.costs[leader])
+                costs[limiter.name] -= refund
+                limiter.correct(limiter.now, -refund)
 
 
 def join(leader: Claim, others: Sequence[Claim]) -> Claim:
