@@ -68,6 +68,7 @@ class Origin(NamedTuple):
     key: str
     token: int
     claimed_at: float
+    rank: int = 0
     capped: bool = False  # Whether its end makes room under a cap.
     probe: bool = False  # Whether it tests a service for a half-open breaker.
     alias_of: str = ""  # The task's own name, if the job is stored under an alias.

@@ -27,6 +27,7 @@ from actors.store.claim.fairness import Fairness
 from actors.store.claim.request import Claimed, ClaimRequest, Plan
 from actors.store.claim.take import load_payloads
 from actors.store.commit_queue import Request
+from actors.store.preemption.hand_over import finish_and_hand_over
 from actors.store.sql.operation import count_fitting
 from actors.store.wakeups import Topic, Wakeup
 from actors.store.workers import AttemptId
@@ -35,6 +36,7 @@ from actors.tasks.task import AnyTask
 from actors.worker import messages
 from actors.worker.lease import Lease
 from actors.worker.messages import Allowance, Command, Finished, Holds, Notice
+from actors.worker.preemption import Preemption
 from actors.worker.settings import Settings, local_caps
 from actors.worker.slots import Slots
 
@@ -80,6 +82,8 @@ class Scheduler:
         self._claiming = True
         self._interrupted = False
         self._failures = 0
+        preempts = any(task.policy.preemptible for task in tasks.values())
+        self._preemption = Preemption(lease, self.slots, tasks) if preempts else None
 
         # What one claim leaves to the next.
         self._fairness = Fairness()
@@ -132,6 +136,8 @@ class Scheduler:
                     await self._load_some_payloads()
                 if not self._interrupted and self._clock.now() >= self._try_loans_at:
                     await self._claim_on_loan()
+                if self._preemption and self._clock.now() >= self._preempt_at():
+                    await self._preempt(self._preemption)
                 self._failures = 0
             except StoreError as error:
                 await self._back_off(error)
@@ -149,6 +155,7 @@ class Scheduler:
         due = min(
             self._claim_at if can_claim else math.inf,
             math.inf if self._interrupted else self._try_loans_at,
+            self._preempt_at(),
         )
         if self._without_payload or (wait := due - self._clock.now()) <= 0:
             return []
@@ -185,6 +192,8 @@ class Scheduler:
                 self._plan_expires_at = -math.inf
             self._claim_at = -math.inf
             self._try_loans_soon()
+            if self._preemption:
+                self._preemption.look_soon()
 
     def _is_time_to_claim(self) -> bool:
         is_due = self._claiming and self._clock.now() >= self._claim_at
@@ -206,10 +215,17 @@ class Scheduler:
         if snoozed := [x.claim.origin for x in outcomes if x.ending is Ending.SNOOZED]:
             self._snoozing |= {(origin.queue, origin.task) for origin in snoozed}
         request, sent_at = self._request(outcomes, finishing), self._clock.now()
+        claimed: Claimed | None
         try:
-            claimed = await self._lease.call(
-                finish_and_claim, outcomes, request, author=self._wakeup
-            )
+            if self._preemption and (heirs := self._preemption.heirs(finishing, request.slots)):
+                claimed = await self._lease.call(
+                    finish_and_hand_over, outcomes, request, set(heirs.values())
+                )
+                self._preemption.forget(heirs)
+            else:
+                claimed = await self._lease.call(
+                    finish_and_claim, outcomes, request, author=self._wakeup
+                )
         except StoreError as error:
             if outcomes:
                 self._answers.send_nowait(error)  # The finalizer keeps them, and tries by itself.
@@ -288,6 +304,8 @@ class Scheduler:
             await self._undo_claim(request)
         elif claims := claimed.claims:
             self.slots.add(claims, sent_at)
+            if self._preemption:
+                self._preemption.look_soon()
             # The next claim takes as many jobs as fit in a batch, if they are like these.
             payload_bytes = sum([claim.size for claim in claims])
             fitting = BATCH_BYTES * len(claims) // (payload_bytes or 1)
@@ -342,10 +360,23 @@ class Scheduler:
     def _free_slots_of(self, claims: Sequence[Claim]) -> None:
         had_loans = self.slots.in_use < len(self.slots.claims)
         self.slots.remove(claims)
+        if self._preemption:
+            self._preemption.look_soon()
         if had_loans:
             self._try_loans_at = -math.inf
         else:
             self._try_loans_soon()
+
+    # Preempting
+
+    def _preempt_at(self) -> float:
+        if self._preemption and self._claiming and not self._without_payload:
+            return self._preemption.look_at
+        return math.inf
+
+    async def _preempt(self, preemption: Preemption) -> None:
+        if (victims := await preemption.find_victims(self._request([]))) and self._claiming:
+            await self._commands.send(messages.Stop(victims))
 
     # Lending the slots of handlers that await other jobs. It goes on after `StopClaiming`, or
     # those handlers could not end.

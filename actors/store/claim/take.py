@@ -61,7 +61,9 @@ def take_chosen(
         for limiter in group.limiters:
             capped, probe = capped or limiter.limits.cap > 0, probe or limiter.probing
         lane, alias_of = group.lane, request.aliases.get(group.lane.task, "")
-        origin = Origin(lane.queue, lane.task, group.key, token, tx.now, capped, probe, alias_of)
+        origin = Origin(
+            lane.queue, lane.task, group.key, token, tx.now, group.rank, capped, probe, alias_of
+        )
         for job in group.taken:
             origins[job] = origin
         if group.batches:
@@ -112,7 +114,7 @@ def take_next_of_plain_lane(
         return
 
     def on_rows(rows: Sequence[Any]) -> None:
-        origin = Origin(lane.queue, lane.task, "", request.token, tx.now)
+        origin = Origin(lane.queue, lane.task, "", request.token, tx.now, lane.rank)
         claims = [Claim._make((origin, *row)) for row in sorted(rows, key=itemgetter(0))]
         _receive(tx, result, claims)
         result.contended = not claims or claims[0].id != lane.head

@@ -231,7 +231,8 @@ def _record_other_ending(
         else:
             transitions.move(job, State.WAITING)
     elif outcome.ending is Ending.RELEASED:
-        put_back(transitions, job)
+        if _may_run_again(transitions, job):
+            transitions.release(job)  # With its old `run_at`, so it keeps what ageing gave it.
     elif put_back(transitions, job, outcome.delay):  # It has snoozed.
         transitions.tx.record(EventKind.SNOOZED, job.id, job)
 
