@@ -49,7 +49,7 @@ TRANSITIONS: dict[tuple[State, State], str] = {
     (State.RUNNING, State.COMPLETED): "returned",
     (State.RUNNING, State.WAITING): "first phase returned, suspended",
     (State.RUNNING, State.SCHEDULED): "retry, snooze",
-    (State.RUNNING, State.PENDING): "shutdown, rescue, abort step",
+    (State.RUNNING, State.PENDING): "shutdown, preemption, rescue, abort step",
     (State.RUNNING, State.DEAD): "last failure, fifth crash",
     (State.RUNNING, State.CANCELLED): "cancel",
     (State.WAITING, State.PENDING): "finalize or abort step, resumed",
