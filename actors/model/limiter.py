@@ -9,15 +9,15 @@ which is less while a rate spreads its starts out. A job needs some capacity, an
 """
 
 import math
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from enum import StrEnum
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from actors.model.limit import MAX_COST, largest_cost
 from actors.model.line import Contender, Line, Waiter
 from actors.model.policy import Limits
-from actors.model.rates import Rate
+from actors.model.rates import Log, Rate
 
 NAMED = "\x1flimit"
 """Stands for the queue in the scope of a named limit, whose name then stands for the task."""
@@ -75,10 +75,10 @@ class Usage:
     rate_full_at: float = 0.0
     last_start: float = 0.0
     budget_full_at: float = 0.0
-    failures: list[float] = field(default_factory=list)
+    failures: Sequence[float] = ()
     open_until: float = 0.0  # Not zero from when the breaker opens until a probe closes it.
-    probes: list[int] = field(default_factory=list)
-    window: list[list[Any]] = field(default_factory=list)  # These two are for a named limit's rate.
+    probes: Sequence[int] = ()
+    window: Log = ()  # These two are for a named limit's rate.
     interval: float = 0.0
     line: tuple[Waiter, ...] = ()
 
@@ -89,23 +89,18 @@ _ANY_CAP, _NO_USAGE = Limits(cap=MAX_COST), Usage()
 class Limiter:
     """One scope's limits at one instant."""
 
-    __slots__ = (
-        "capacity",
-        "changed",
-        "is_lasting",
-        "limits",
-        "line",
-        "name",
-        "now",
-        "probing",
-        "reason",
-        "refused",
-        "room",
-        "running",
-        "scope",
-        "until",
-        "usage",
-    )
+    # Defaults stand on the class, since a claim may make thousands and most never change them.
+    name = ""
+    """Of a named limit, under which jobs have costs."""
+    changed = False
+    probing = False
+    line: Line | None = None
+    refused: dict[tuple[str, str], Waiter] | None = None
+    """The lanes whose next jobs have been found not to fit."""
+    reason = HoldReason.CAP  # The tightest limit, which holds jobs once capacity is 0.
+    until = math.inf
+    is_lasting = False
+    """Whether neither time nor the end of a running job will open it."""
 
     def __init__(
         self,
@@ -117,31 +112,23 @@ class Limiter:
         running: int = 0,
     ) -> None:
         self.scope = scope
-        self.name = scope[1] if scope[0] == NAMED else ""
-        """Of a named limit, under which jobs have costs."""
         self.limits = limits
         self.usage = usage
         self.now = now
         self.running = running
         """The costs of the jobs that are running."""
-        self.changed = False
-        self.probing = bool(limits.breaker and usage.open_until)
-        self.line: Line | None = None
-        self.refused: dict[tuple[str, str], Waiter] | None = None
-        """The lanes whose next jobs have been found not to fit."""
-        self.capacity = self.room = MAX_COST
-        self.reason = HoldReason.PAUSE  # The tightest limit, which holds jobs once capacity is 0.
-        self.until = math.inf
-        self.is_lasting = paused
-        """Whether neither time nor the end of a running job will open it."""
+        self.capacity = MAX_COST
+        if scope[0] == NAMED:
+            self.name = scope[1]
 
         if paused:
-            self.capacity = 0
+            self.capacity, self.reason, self.is_lasting = 0, HoldReason.PAUSE, True
         if usage.held_until > now:
             self._narrow(0, HoldReason.RETRY_AFTER, usage.held_until)
-        if limits.breaker and usage.open_until > now:
-            self._narrow(0, HoldReason.BREAKER, usage.open_until)
-        elif limits.breaker and usage.open_until:
+        if limits.breaker and usage.open_until:
+            self.probing = True
+            if usage.open_until > now:
+                self._narrow(0, HoldReason.BREAKER, usage.open_until)
             self._narrow(limits.breaker.probes - len(usage.probes), HoldReason.BREAKER)
         if limits.cap:
             self._narrow(limits.cap - running, HoldReason.CAP)
@@ -255,7 +242,7 @@ class Limiter:
         if rate and self.name:
             bucket, window = rate.as_weighted_limit()
             usage.rate_full_at = bucket.spend(usage.rate_full_at, self.now, cost)
-            window.spend(usage.window, self.now, cost)
+            usage.window = window.spend(usage.window, self.now, cost)
             if self.reason is HoldReason.RATE:
                 paced = bucket.opens_at(usage.rate_full_at)
                 self.until = max(self.until, paced, window.opens_at(usage.window, 1))
@@ -264,7 +251,7 @@ class Limiter:
         if rate:
             usage.last_start, self.changed = self.now, True
         if self.probing:
-            usage.probes += job_ids
+            usage.probes = [*usage.probes, *job_ids]
             self.changed = True
 
     def refuse(self, waiter: Waiter) -> None:
@@ -281,10 +268,10 @@ class Limiter:
         if change > 0:
             tokens = min(change, window.most)  # A slip of the pen must not close it for years.
             usage.rate_full_at = bucket.spend(usage.rate_full_at, self.now, tokens)
-            window.spend(usage.window, self.now, change)
+            usage.window = window.spend(usage.window, self.now, change)
         elif started_at + window.seconds > self.now:
             usage.rate_full_at += change * bucket.interval
-            window.refund(usage.window, started_at, -change)
+            usage.window = window.refund(usage.window, started_at, -change)
         self.changed = True
 
     def hold(self, until: float) -> None:
@@ -313,7 +300,7 @@ class Limiter:
             return
         window, cooldown = breaker.seconds
         if job_id in usage.probes:
-            usage.probes.remove(job_id)
+            usage.probes = [each for each in usage.probes if each != job_id]
             if healthy is not None:
                 usage.probes = []
                 usage.open_until = 0.0 if healthy else self.now + cooldown

@@ -2,8 +2,9 @@
 
 import math
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from actors.model import validation
 from actors.model.errors import ConfigError
@@ -38,8 +39,12 @@ class Bucket(NamedTuple):
         return max(full_at, now) + tokens * self.interval
 
 
+Log = Sequence[tuple[float, int]]
+"""The costs that started lately, each with its instant, oldest first."""
+
+
 class Window(NamedTuple):
-    """A log of the costs that started lately, as [instant, cost], oldest first.
+    """At most so much cost in any stretch of so many seconds.
 
     A bucket alone cannot keep a rate of jobs that differ in cost: whether a large one borrows its
     tokens or saves them up, some window holds more than the rate.
@@ -48,13 +53,13 @@ class Window(NamedTuple):
     seconds: float
     most: int
 
-    def recent(self, log: list[list[Any]], now: float) -> list[list[Any]]:
-        return [entry for entry in log if entry[0] + self.seconds > now]
+    def recent(self, log: Log, now: float) -> Log:
+        return [(at, cost) for at, cost in log if at + self.seconds > now]
 
-    def room(self, log: list[list[Any]]) -> int:
-        return self.most - int(sum(cost for _, cost in log))
+    def room(self, log: Log) -> int:
+        return self.most - sum([cost for _, cost in log])
 
-    def opens_at(self, log: list[list[Any]], cost: int) -> float:
+    def opens_at(self, log: Log, cost: int) -> float:
         """When there will be room for this cost."""
         room, opens_at = self.room(log), 0.0
         for at, spent in log:
@@ -63,19 +68,19 @@ class Window(NamedTuple):
             room, opens_at = room + spent, at + self.seconds
         return opens_at
 
-    def spend(self, log: list[list[Any]], now: float, cost: int) -> None:
+    def spend(self, log: Log, now: float, cost: int) -> Log:
         """Starts that are close share an entry, at the later instant, so the log stays short."""
         grain = self.seconds / _WINDOW_ENTRIES
         if log and log[-1][0] // grain >= now // grain:
-            log[-1] = [max(now, log[-1][0]), log[-1][1] + cost]
-        else:
-            log.append([now, cost])
+            *earlier, (at, spent) = log
+            return [*earlier, (max(now, at), spent + cost)]
+        return [*log, (now, cost)]
 
-    def refund(self, log: list[list[Any]], started_at: float, cost: int) -> None:
-        for entry in log:
-            if entry[0] >= started_at:
-                entry[1] = max(0, entry[1] - cost)
-                return
+    def refund(self, log: Log, started_at: float, cost: int) -> Log:
+        for n, (at, spent) in enumerate(log):
+            if at >= started_at:
+                return [*log[:n], (at, max(0, spent - cost)), *log[n + 1 :]]
+        return log
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import trio
-from trio.lowlevel import enable_ki_protection
+from trio.lowlevel import current_task, enable_ki_protection, reschedule, wait_task_rescheduled
 
 from actors.model.errors import StoreAway
 from actors.model.work import BATCH_BYTES
@@ -32,6 +32,16 @@ class Request:
     commit: "_Commit | None" = None  # Set as its transaction begins.
     result: Any = None
     error: Exception | None = None
+    waiter: trio.lowlevel.Task | None = None
+
+    def wait(self) -> Awaitable[None]:
+        """Sleep until its commit is done. It is no coroutine, since every enqueue comes here."""
+        self.waiter = current_task()
+        return wait_task_rescheduled(self._stop_waiting)
+
+    def _stop_waiting(self, _: object) -> trio.lowlevel.Abort:
+        self.waiter = None
+        return trio.lowlevel.Abort.SUCCEEDED
 
     def unwrap(self) -> Any:
         error, self.error = self.error, None  # Or the traceback would hold itself alive.
@@ -59,7 +69,6 @@ class CommitQueue:
         self._cancel_grace = cancel_grace
         self._queue: list[Request] = []
         self._followers: list[Request] = []
-        self._waiters: dict[Request, trio.lowlevel.Task] = {}
         self._work = Wakeup()
         self._busy = self._closed = False
 
@@ -71,21 +80,22 @@ class CommitQueue:
         if len(self._queue) == 1:
             self._work.notify()
         try:
-            await self._wait_for_answer(request)
+            await request.wait()
         except BaseException as interruption:
             if request.commit is None:
                 self._queue.remove(request)
                 raise
             request.call.withdrawn = True
             with trio.move_on_after(self._cancel_grace, shield=True):
-                await self._wait_for_answer(request)
+                if not request.commit.done:
+                    await request.wait()
                 if isinstance(interruption, trio.Cancelled) and not request.error:
                     return request.result  # Too late to stop it. The next checkpoint will raise.
             request.commit.waiting -= 1
             if not request.commit.waiting:
                 request.commit.scope.cancel()
             raise
-        return request.unwrap()
+        return request.unwrap() if request.error else request.result
 
     @enable_ki_protection
     async def lead(self, request: Request) -> Any:
@@ -109,7 +119,8 @@ class CommitQueue:
         if request.commit is None:
             self._followers.remove(request)
             return False
-        await self._wait_for_answer(request)
+        if not request.commit.done:
+            await request.wait()
         return True
 
     def close(self) -> None:
@@ -123,8 +134,9 @@ class CommitQueue:
             if self._busy or not self._queue:
                 await self._work.wait()
                 continue
-            sizes = (request.call.size for request in self._queue[:_MOST_SHARERS])
-            count = count_fitting(sizes, BATCH_BYTES)
+            sizes = [request.call.size for request in self._queue[:_MOST_SHARERS]]
+            fit = sum(sizes) <= BATCH_BYTES
+            count = len(sizes) if fit else count_fitting(iter(sizes), BATCH_BYTES)
             requests, followers = self._queue[:count], self._followers
             self._queue, self._followers = self._queue[count:], []
             self._busy = True
@@ -146,22 +158,12 @@ class CommitQueue:
                 request.error = shared if len(requests) == 1 else copy.copy(shared)
         commit.done = True
         for request in requests:
-            if task := self._waiters.pop(request, None):
-                trio.lowlevel.reschedule(task)
+            if request.waiter:
+                reschedule(request.waiter)
+                request.waiter = None
         for follower in followers:
             if follower.author:
                 follower.author.wake()
-
-    async def _wait_for_answer(self, request: Request) -> None:
-        if request.commit and request.commit.done:
-            return
-
-        def abort(_: object) -> trio.lowlevel.Abort:
-            del self._waiters[request]
-            return trio.lowlevel.Abort.SUCCEEDED
-
-        self._waiters[request] = trio.lowlevel.current_task()
-        await trio.lowlevel.wait_task_rescheduled(abort)
 
 
 def _in_doubt(error: Exception) -> bool:

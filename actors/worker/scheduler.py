@@ -270,7 +270,7 @@ class Scheduler:
             takes_suspect=self.slots.takes_suspect(finishing, now),
             waits_for_locks=self._waits_for_locks,
             aliases=self._aliases,
-            running=self.slots.running(finishing),
+            running=self.slots.claims.difference(finishing),
             snoozing=self._snoozing,
             batch_sizes=self._batch_sizes,
         )

@@ -4,19 +4,15 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
-from operator import attrgetter
 
 from actors.model.states import CRASH_LIMIT, SUSPECT_CRASHES
 from actors.model.work import Claim
 from actors.store.claim.awaited import Loan
-from actors.store.claim.fairness import Running
 from actors.store.claim.request import LocalCap
 from actors.store.workers import Waits
 from actors.worker.messages import Awaiting
 
 _MOST_WAITS_PER_LENDER = 50
-
-_origin = attrgetter("origin")
 
 
 class Slots:
@@ -36,7 +32,6 @@ class Slots:
         self._caps_of = {task: [x for x in caps if task in x.tasks] for task in tasks}
         self._caps_on_all = [cap for cap in caps if len(cap.tasks) == len(tasks)]
         self._in_flight: Counter[LocalCap] = Counter()
-        self._running = Running()
         self._lease = lease
         self._suspect: Claim | None = None
         self._suspect_watched_until = -math.inf
@@ -70,12 +65,6 @@ class Slots:
             return set()
         return self.claims.difference(self._lender_of, self._lender_of.values())
 
-    def running(self, finishing: Iterable[Claim]) -> Running:
-        """How many jobs each queue and key has here, once these have ended."""
-        running = self._running.copy()
-        _count(running, finishing, -1)
-        return running
-
     def local_capacity(self, finishing: Iterable[Claim]) -> dict[LocalCap, int]:
         """How many more jobs each of this worker's own caps allows, once these have ended."""
         if not self._caps:
@@ -107,7 +96,6 @@ class Slots:
 
     def add(self, claims: Sequence[Claim], now: float) -> None:
         self.claims.update(claims)
-        _count(self._running, claims, 1)
         if self._caps:
             self._in_flight.update(self._count_by_cap(claims))
         if claims and (first := claims[0]).crashes >= SUSPECT_CRASHES:  # A suspect comes first.
@@ -117,7 +105,6 @@ class Slots:
 
     def remove(self, claims: Collection[Claim]) -> None:
         self.claims.difference_update(claims)
-        _count(self._running, claims, -1)
         if self._caps:
             self._in_flight.subtract(self._count_by_cap(claims))
         for claim in claims if self._waits or self._former_lender_of else ():
@@ -181,13 +168,6 @@ class Slots:
         if self._last_borrower.pop(lender, 0):
             for borrower in [job for job, each in self._lender_of.items() if each is lender]:
                 self._former_lender_of[borrower] = self._lender_of.pop(borrower)
-
-
-def _count(running: Running, claims: Iterable[Claim], sign: int) -> None:
-    for origin, same in itertools.groupby(claims, _origin):
-        name = origin.queue, origin.key
-        if jobs := running.pop(name, 0) + sign * len(list(same)):
-            running[name] = jobs
 
 
 def _oldest(waits: Iterable[Awaiting]) -> list[int]:

@@ -7,7 +7,7 @@ which have risen the highest.
 from collections.abc import Mapping
 
 from actors.store.claim import ready_index
-from actors.store.claim.groups import KeyGroup, Lane
+from actors.store.claim.groups import Details, KeyGroup, Lane
 from actors.store.sql.operation import Operation
 
 _MOST_RANKS = 8
@@ -20,8 +20,10 @@ def most_risen_ranks(lane: Lane, after: int, max_rank: int, period: float) -> Op
     return [head.rank for head in heads[:_MOST_RANKS]]
 
 
-def levels(group: KeyGroup, ready_since: Mapping[int, float], now: float) -> dict[int, int]:
+def levels(group: KeyGroup, details: Mapping[int, Details], now: float) -> dict[int, int]:
     """The rank that each of the group's locked jobs has reached."""
     assert group.ageing
     period, rank = group.ageing, group.rank
-    return {job: rank - int(max(0.0, now - ready_since[job]) / period) for job in group.locked}
+    ages = [now - details[job].ready_since for job in group.locked]
+    gains = [int(age / period) if age > 0 else 0 for age in ages]
+    return {job: rank - gain for job, gain in zip(group.locked, gains, strict=True)}

@@ -143,7 +143,7 @@ def _find_stranded(tx: Transaction, request: ClaimRequest) -> Operation[list[Unf
 
 
 def _as_group(job: Unfinished) -> KeyGroup:
-    return KeyGroup(Lane(job.queue, job.task), job.rank, job.key, job.id, is_single=True)
+    return KeyGroup.of_job(Lane(job.queue, job.task), job.rank, job.key, job.id)
 
 
 def _one_for_each_batch(

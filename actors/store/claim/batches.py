@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from actors.model.limiter import HoldReason, Limiter
 from actors.model.policy import Batching
 from actors.model.work import BATCH_BYTES, Claim
-from actors.store.claim.groups import KeyGroup
+from actors.store.claim.groups import Details, KeyGroup
 from actors.store.schema.indexes import READY
 from actors.store.sql.operation import Operation, count_fitting
 from actors.store.sql.rows import Rows
@@ -28,7 +28,6 @@ _READY = f"""
     SELECT r.n, (SELECT count(*) FROM {_FIRST_JOBS % ":most"}),
         (SELECT min(run_at) FROM {_FIRST_JOBS % ":size"})
     FROM {{rows}}"""
-_LARGE = "SELECT id, {payload_size} FROM actors_jobs WHERE id IN :ids AND {payload_size} > :small"
 
 
 def most_per_claim(batching: Batching) -> int:
@@ -51,12 +50,13 @@ def add_limiters(
         group.limiters.append(Limiter.with_capacity(scope, ready, HoldReason.BATCH, until))
 
 
-def form(group: KeyGroup, batching: Batching, ready_since: Mapping[int, float], now: float) -> None:
+def form(group: KeyGroup, batching: Batching, details: Mapping[int, Details], now: float) -> None:
     """Put the group's locked jobs in batches, and leave only the leaders in `locked`."""
     jobs = group.locked[::-1]
     formed: list[list[int]] = []
     while jobs:
-        count = _count_affordable(group, jobs[: batching.size])
+        fitting = count_fitting((details[job].size for job in jobs[: batching.size]), BATCH_BYTES)
+        count = _count_affordable(group, jobs[:fitting])
         batch, jobs = jobs[:count], jobs[count:]
         is_short = not jobs and count < batching.size and not group.is_single
         if is_short and not group.exhausted:  # The jobs that would fill it are yet to be locked.
@@ -64,48 +64,13 @@ def form(group: KeyGroup, batching: Batching, ready_since: Mapping[int, float], 
                 group.cursor = batch[0]
             else:
                 formed.append(batch)
-        elif not is_short or min(ready_since[job] for job in batch) + batching.max_wait <= now:
+        elif not is_short or min(details[x].ready_since for x in batch) + batching.max_wait <= now:
             formed.append(batch)
     group.locked = [batch[0] for batch in reversed(formed)]
     group.batches = {**(group.batches or {}), **{batch[0]: batch[1:] for batch in formed}}
     for batch in formed if group.costs else ():
         assert group.costs
         group.costs[batch[0]] = _costs_of(group, batch)
-
-
-def trim(groups: Sequence[KeyGroup], sizes: Mapping[str, int]) -> Operation[None]:
-    """Leave out of the admitted batches the jobs that this worker could not take in one call.
-
-    During a deploy, the stored size may be that of other code. And rows must fit in memory.
-    """
-    batches = []
-    for group in groups:
-        for leader in group.taken if group.batches else ():
-            assert group.batches
-            _cut(group, leader, sizes.get(group.lane.task, 1))
-            if followers := group.batches[leader]:
-                batches.append((group, leader, followers))
-    if not batches:
-        return
-    ids = [job for _, leader, followers in batches for job in (leader, *followers)]
-    small = BATCH_BYTES // 2 // max(1 + len(followers) for _, _, followers in batches)
-    if large := dict((yield _LARGE, {"ids": ids, "small": small})):
-        for group, leader, followers in batches:
-            sizes_at_most = (large.get(job, small) for job in (leader, *followers))
-            _cut(group, leader, count_fitting(sizes_at_most, BATCH_BYTES))
-
-
-def _cut(group: KeyGroup, leader: int, size: int) -> None:
-    """Keep `size` jobs of an admitted batch, and give the costs of the rest back."""
-    assert group.batches
-    followers = group.batches[leader]
-    left_out, followers[size - 1 :] = followers[size - 1 :], []
-    if left_out and group.costs:
-        for limiter in group.limiters:
-            if refund := sum(group.costs[job].get(limiter.name, 0) for job in left_out):
-                group.costs[leader] = costs = dict(group.costs[leader])
-                costs[limiter.name] -= refund
-                limiter.correct(limiter.now, -refund)
 
 
 def join(leader: Claim, others: Sequence[Claim]) -> Claim:

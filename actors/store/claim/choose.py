@@ -32,7 +32,7 @@ from actors.store.transaction import Transaction
 # How many groups a claim looks through when their jobs turn out to be locked or expired.
 _FURTHEST = 512
 
-_level = attrgetter("level")
+_level, _batches = attrgetter("level"), attrgetter("batches")
 
 
 class _Offer(NamedTuple):
@@ -70,8 +70,8 @@ class Chooser:
         self._running: Counter[tuple[str, str]] = Counter()  # By queue and key.
         # For a queue whose first groups had too little to give, how many times more to look at.
         self._reach: dict[str, int] = {}
-        self._taken: Counter[Lane] = Counter()
-        self._next_heads: dict[Lane, int] = {}
+        self._taken: Counter[tuple[str, str]] = Counter()  # These two are by lane.
+        self._next_heads: dict[tuple[str, str], int] = {}
 
     def claim(self) -> Operation[None]:
         scan, request, result = self._scan, self._request, self._result
@@ -96,10 +96,10 @@ class Chooser:
         result.plan = result.plan._replace(lanes=tuple(map(self._move_on, result.plan.lanes)))
 
     def _move_on(self, lane: Lane) -> Lane:
-        if lane not in self._taken:
+        if not (taken := self._taken.get(lane[:2])):
             return lane
-        head = self._next_heads.get(lane, lane.head)
-        return lane._replace(head=head, pending=lane.pending - self._taken[lane])
+        head = self._next_heads.get(lane[:2], lane.head)
+        return lane._replace(head=head, pending=lane.pending - taken)
 
     def _take_one_suspect(self, lanes: list[Lane]) -> Operation[None]:
         """Jobs that may have crashed a worker go one to a claim, and first: see `Slots.add`."""
@@ -165,14 +165,13 @@ class Chooser:
 
     def _take(self, groups: list[KeyGroup]) -> Operation[None]:
         for group in groups:
-            self._taken[group.lane] += group.count_taken_jobs()
-            if group.is_in_order and not group.lane.has_more_groups:
+            if not group.lane.has_more_groups and group.is_in_order:
                 # The next claim can start past the index entries that taken jobs leave behind.
-                self._next_heads[group.lane] = group.taken[-1] + 1
-        if groups and (self._scan.has_looked_at_part or any(x.batches for x in groups)):
+                self._next_heads[group.lane[:2]] = group.taken[-1] + 1
+        if groups and (self._scan.has_looked_at_part or any(map(_batches, groups))):
             self._result.has_more = True
         self._locker.note_taken(groups)
-        yield from take_chosen(self._tx, self._request, groups, self._result)
+        self._taken += yield from take_chosen(self._tx, self._request, groups, self._result)
 
     # Admitting the jobs of one queue
 
@@ -230,8 +229,13 @@ class Chooser:
     def _pass_turns(self, queue: str, served: list[KeyGroup]) -> Operation[None]:
         """A key has had its turn in each task, whichever of them had the oldest job."""
         # By task and rank, and under "" for the whole queue.
-        last = {(x.lane.task, x.rank): x for x in served if x.lane.has_more_groups}
-        last |= {("", x.rank): x for x in served if x.taken}
-        tasks = {group.lane.task for group in served if group.taken}
+        last: dict[tuple[str, int], KeyGroup] = {}
+        tasks = set()
+        for group in served:
+            if group.lane.has_more_groups:
+                last[group.lane.task, group.rank] = group
+            if group.taken:
+                last["", group.rank] = group
+                tasks.add(group.lane.task)
         for (task, _), group in last.items():
             yield from self._fairness.pass_turn(Scope(queue, task), group, tasks)

@@ -8,9 +8,11 @@ import heapq
 import math
 from collections import Counter
 from collections.abc import Iterable, Mapping, Set
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from actors.model.limiter import Scope
+from actors.model.work import Claim
 from actors.store.claim import ready_index
 from actors.store.claim.detours import Detours
 from actors.store.claim.groups import KeyGroup, Lane
@@ -33,6 +35,7 @@ _RUNNING_ELSEWHERE = f"""
     ) AS others GROUP BY queue, key"""
 
 Running = Counter[tuple[str, str]]  # By queue and key.
+_queue_and_key = attrgetter("origin.queue", "origin.key")
 
 
 class _Round(NamedTuple):
@@ -74,7 +77,9 @@ class Fairness:
         twin._running_elsewhere, twin._counted_at = self._running_elsewhere, self._counted_at
         return twin
 
-    def count_running(self, tx: Transaction, token: int, here: Running) -> Operation[Running]:
+    def count_running(
+        self, tx: Transaction, token: int, here: Iterable[Claim]
+    ) -> Operation[Running]:
         """The jobs that run on this worker and all others."""
         if tx.now >= self._counted_at + _RECOUNT_SECONDS:
             worker = worker_of(token)
@@ -82,7 +87,7 @@ class Fairness:
             rows = yield _RUNNING_ELSEWHERE, bounds
             self._running_elsewhere = {(queue, key): jobs for queue, key, jobs in rows}
             self._counted_at = tx.now
-        running = here.copy()
+        running = Counter(map(_queue_and_key, here))
         running.update(self._running_elsewhere)
         return running
 

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import NamedTuple
 
@@ -39,23 +38,23 @@ class Turn(NamedTuple):
     crashes: int
 
 
-@dataclass(slots=True)
+class Details(NamedTuple):
+    """Of a locked job."""
+
+    id: int
+    ready_since: float
+    costs: str | None
+    size: int
+
+
 class KeyGroup:
     """Its jobs move from the index to `locked`, to `taken`. A batch goes by its first job."""
 
-    lane: Lane
-    rank: int
-    key: str
-    head: int  # No job of it had a lower id when it was found.
-    is_single: bool = False  # Whether the job at its cursor is the only one to take.
-    cursor: int = field(init=False)  # The next job to look at has this id or lies beyond it.
-    level: int = field(init=False)  # Its rank, less what its next job has gained by ageing.
-    limiters: list[Limiter] = field(default_factory=list)
-    locked: list[int] = field(default_factory=list)  # The next one to take is last.
-    taken: list[int] = field(default_factory=list)
-    exhausted: bool = False  # Whether the index has no more than those.
-    lifo: bool = False
-    is_in_order: bool = True  # Whether what it takes are its oldest jobs.
+    # Defaults stand on the class, since a claim may make thousands and most never change them.
+    is_single = False  # Whether the job at its cursor is the only one to take.
+    exhausted = False  # Whether the index has no more jobs than those that were locked.
+    lifo = False
+    is_in_order = True  # Whether what it takes are its oldest jobs.
     ageing: float | None = None
     turn: Turn | None = None  # In an ordered task.
     # By job, and only where they matter: see `locking.py`.
@@ -63,8 +62,20 @@ class KeyGroup:
     levels: dict[int, int] | None = None
     batches: dict[int, list[int]] | None = None  # The jobs that follow it.
 
-    def __post_init__(self) -> None:
-        self.cursor, self.level = self.head, self.rank
+    def __init__(self, lane: Lane, rank: int, key: str, head: int) -> None:
+        self.lane, self.rank, self.key = lane, rank, key
+        self.head = head  # No job of it had a lower id when it was found.
+        self.cursor = head  # The next job to look at has this id or lies beyond it.
+        self.level = rank  # Less what its next job has gained by ageing.
+        self.limiters: list[Limiter] = []
+        self.locked: list[int] = []  # The next one to take is last.
+        self.taken: list[int] = []
+
+    @classmethod
+    def of_job(cls, lane: Lane, rank: int, key: str, job: int) -> "KeyGroup":
+        group = cls(lane, rank, key, job)
+        group.is_single = True
+        return group
 
     @property
     def name(self) -> tuple[str, str, int, str]:
@@ -110,20 +121,20 @@ class KeyGroup:
 
     def take(self, most: int) -> int:
         """Admit the next of the locked jobs through the limiters, and return how many."""
-        ids = self.locked[-most:][::-1]
+        ids = self.locked[: -most - 1 : -1]
         if (levels := self.levels) is not None:
             ids = list(takewhile(lambda job: levels[job] <= self.level, ids))
-        if self.costs is None:
-            for limiter in self.limiters:
-                limiter.admit(ids)
-        else:
+        if self.costs is not None:
             ids = self._admit_those_that_fit(ids, self.costs)
-        if ids:
-            del self.locked[-len(ids) :]
-            self.taken += ids
-            for limiter in self.limiters:
-                if limiter.line:
-                    limiter.line.leave(self.lane)
+        if not ids:
+            return 0
+        for limiter in self.limiters:
+            if not limiter.name:
+                limiter.admit(ids)
+            if limiter.line:
+                limiter.line.leave(self.lane)
+        del self.locked[-len(ids) :]
+        self.taken += ids
         return len(ids)
 
     def _admit_those_that_fit(self, ids: list[int], costs: dict[int, Costs]) -> list[int]:
@@ -132,8 +143,8 @@ class KeyGroup:
         count = min([len(ids), *[x.count_fitting(self.lane, named[x]) for x in named]])
         if not count and ids:
             self.refuse_if_too_large(own[0], self.limiters)
-        for limiter in self.limiters if count else ():
-            limiter.admit(ids[:count], sum(named[limiter][:count]) if limiter.name else None)
+        for limiter in named if count else ():
+            limiter.admit(ids[:count], sum(named[limiter][:count]))
         return ids[:count]
 
     def refuse_if_too_large(self, costs: Costs, limiters: Iterable[Limiter]) -> None:
@@ -144,10 +155,6 @@ class KeyGroup:
                 place = limiter.line and limiter.line.place_of(lane)
                 since = place.since if place else limiter.now
                 limiter.refuse(Waiter(since, lane.queue, lane.task, self.rank, self.key, cost))
-
-    def count_taken_jobs(self) -> int:
-        followers = sum(len(self.batches[job]) for job in self.taken) if self.batches else 0
-        return len(self.taken) + followers
 
 
 def take_in_order(groups: list[KeyGroup], most: int) -> int:

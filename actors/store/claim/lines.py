@@ -56,7 +56,7 @@ class Lines:
                 return place
         return None
 
-    def update(self, taken: Mapping[Lane, int], *, has_free_slots: bool) -> bool:
+    def update(self, taken: Mapping[tuple[str, str], int], *, has_free_slots: bool) -> bool:
         """Set the lines as they stand after this claim. True if that frees capacity at once."""
         if not self._contenders:
             return False
@@ -68,7 +68,7 @@ class Lines:
             assert limiter.line
             places = {(x.queue, x.task): x for x in limiter.usage.line}
             staying = {
-                lane: self._place(limiter, lane, own, places, taken.get(lane), back)
+                lane: self._place(limiter, lane, own, places, taken.get(lane[:2]), back)
                 for lane, own in contenders.items()
             }
             for lane, place in staying.items():

@@ -4,18 +4,21 @@ For most groups the ids are enough. Under a named limit each job has its costs, 
 has its level, and the jobs of a batch task are put together in batches.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
-from actors.model.limit import Costs, read_costs
+from actors.model.limit import read_costs
+from actors.model.policy import Batching
 from actors.model.validation import MAX_ID
 from actors.store.claim import ageing, batches, ordered_keys, ready_index
 from actors.store.claim.fairness import Fairness
-from actors.store.claim.groups import KeyGroup
+from actors.store.claim.groups import Details, KeyGroup
 from actors.store.claim.request import Claimed, ClaimRequest
 from actors.store.limits.limiters import Limiters
 from actors.store.sql.operation import Operation, together
 
-_DETAILS = "SELECT id, run_at, costs FROM actors_jobs WHERE id IN :ids"
+_DETAILS = """
+    SELECT id, run_at, costs, CASE WHEN :with_sizes = 1 THEN {payload_size} END
+    FROM actors_jobs WHERE id IN :ids"""
 
 
 class Locker:
@@ -30,6 +33,7 @@ class Locker:
         self._tx = limiters.tx
         self._limiters = limiters
         self._snoozing = request.snoozing
+        self._batch_sizes = request.batch_sizes
         self._detours = fairness.detours
         self._locked_in_advance = {group.name: group for group in locked_in_advance}
         self._result = result
@@ -84,7 +88,7 @@ class Locker:
         early = self._locked_in_advance.pop(group.name, None)
         if not (early and early.locked and group.is_in_order and early.head <= group.head):
             return False
-        if self._batch_size(group) > 1 or group.cursor > max(group.head, early.locked[-1]):
+        if self._batching(group) or group.cursor > max(group.head, early.locked[-1]):
             return False
         group.locked, group.cursor, group.exhausted = early.locked, early.cursor, early.exhausted
         self._result.contended |= early.locked[-1] != group.head
@@ -97,7 +101,7 @@ class Locker:
             for group in (groups if depth == 1 and not groups[0].lifo else ())
             if group.is_single or (group.lane.has_more_groups and group.cursor == group.head)
         ]
-        if named := [x for x in named if x.is_single or self._batch_size(x) == 1]:
+        if named := [x for x in named if x.is_single or not self._batching(x)]:
             yield from ready_index.lock_heads(self._tx, named)
             groups = [group for group in groups if not (group.locked or group.is_single)]
         yield from self._lock_next(groups, depth)
@@ -105,44 +109,46 @@ class Locker:
     def _lock_next(self, groups: list[KeyGroup], depth: int) -> Operation[None]:
         by_size: dict[int, list[KeyGroup]] = {}
         for group in groups:
-            by_size.setdefault(self._batch_size(group), []).append(group)
+            batching = self._batching(group)
+            by_size.setdefault(batching.size if batching else 1, []).append(group)
         for size, same in by_size.items():
             if (yield from ready_index.lock_next(self._tx, same, depth * size, lifo=same[0].lifo)):
                 self._result.contended = True
 
-    def _batch_size(self, group: KeyGroup) -> int:
-        batching = self._limiters.policy(task=group.lane.task).batching
-        return batching.size if batching else 1
+    def _batching(self, group: KeyGroup) -> Batching | None:
+        task = group.lane.task
+        if task not in self._batch_sizes or not (
+            stored := self._limiters.policy(task=task).batching
+        ):
+            return None
+        # During a deploy, what is stored may be more than this worker's code takes.
+        return stored._replace(size=min(stored.size, self._batch_sizes[task]))
 
     def _examine(self, groups: list[KeyGroup]) -> Operation[None]:
         """Read what matters of the jobs that have just been locked."""
-        policies = {x: self._limiters.policy(task=x) for x in {group.lane.task for group in groups}}
-        special = {task for task, policy in policies.items() if policy.named or policy.batching}
-        groups = [x for x in groups if x.locked and (x.ageing or x.lane.task in special)]
+        tasks = {group.lane.task for group in groups}
+        named = {task for task in tasks if self._limiters.policy(task=task).named}
+        batched = tasks.intersection(self._batch_sizes)
+        special = named | batched
+        groups = [x for x in groups if (x.ageing or x.lane.task in special) and x.locked]
         while groups:
-            wanted = [x for x in groups if self._needs_details(x)]
-            ids = [job for group in wanted for job in group.locked]
-            rows = (yield _DETAILS, {"ids": ids}) if ids else ()
-            ready_since = {job: run_at for job, run_at, _ in rows}
-            costs = {job: read_costs(text) for job, _, text in rows}
+            ids = [job for group in groups for job in group.locked]
+            rows = (yield _DETAILS, {"ids": ids, "with_sizes": int(bool(batched))}) if ids else ()
+            details = {row[0]: tuple.__new__(Details, row) for row in rows}
             too_costly = 0
             for group in groups:
-                policy = policies[group.lane.task]
-                if policy.named:
-                    too_costly += self._take_in_costs(group, costs)
-                if policy.batching:
-                    batches.form(group, policy.batching, ready_since, self._tx.now)
+                if group.lane.task in named:
+                    too_costly += self._take_in_costs(group, details)
+                if batched and (batching := self._batching(group)):
+                    batches.form(group, batching, details, self._tx.now)
                 if group.ageing:
-                    group.levels = ageing.levels(group, ready_since, self._tx.now)
+                    group.levels = ageing.levels(group, details, self._tx.now)
             groups = [x for x in groups if too_costly and not (x.locked or x.exhausted)]
             yield from self._lock_next(groups, min(4 * too_costly, 2000))
 
-    def _needs_details(self, group: KeyGroup) -> bool:
-        policy = self._limiters.policy(task=group.lane.task)
-        return bool(group.ageing or policy.named or len(group.locked) % self._batch_size(group))
-
-    def _take_in_costs(self, group: KeyGroup, costs: dict[int, Costs]) -> int:
+    def _take_in_costs(self, group: KeyGroup, details: Mapping[int, Details]) -> int:
         """Pass over jobs that no longer fit a limit that was lowered, and return how many."""
+        costs = {job: read_costs(details[job].costs) for job in group.locked}
         fitting = group.locked
         for limiter in group.limiters:
             if name := limiter.name:
@@ -151,6 +157,5 @@ class Locker:
         passed_over = len(group.locked) - len(fitting)
         if passed_over and not fitting and group.is_in_order and not group.taken:
             self._detours.note_too_costly(group, passed_over, self._tx.now)
-        group.locked = fitting
-        group.costs = {**(group.costs or {}), **{job: costs[job] for job in fitting}}
+        group.locked, group.costs = fitting, {**(group.costs or {}), **costs}
         return passed_over

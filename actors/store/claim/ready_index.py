@@ -136,7 +136,7 @@ def ready_lanes() -> Operation[list[Lane]]:
 def suspects(lane: Lane) -> Operation[list[KeyGroup]]:
     """The first suspect of each group. Suspects are kept out of the ready index."""
     rows = yield _SUSPECTS, {"queue": lane.queue, "task": lane.task}
-    return [KeyGroup(lane, rank, key, head, is_single=True) for rank, key, head in rows]
+    return [KeyGroup.of_job(lane, *row) for row in rows]
 
 
 def walk(

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from actors.model.limiter import Scope
 from actors.model.validation import MAX_COUNT
 from actors.model.work import Claim
-from actors.store.claim.fairness import Fairness, Running
+from actors.store.claim.fairness import Fairness
 from actors.store.claim.groups import Lane
 
 
@@ -65,8 +65,8 @@ class ClaimRequest(NamedTuple):
     """If false, lanes are skipped whose limits another transaction has locked."""
     aliases: Mapping[str, str] = {}
     """For each of `tasks` that is an alias, the task's own name."""
-    running: Running = Running()
-    """The jobs that this worker will still have, by queue and key."""
+    running: Collection[Claim] = ()
+    """The jobs that this worker will still have."""
     snoozing: Collection[tuple[str, str]] = ()
     """The lanes whose jobs this worker has seen snooze."""
     batch_sizes: Mapping[str, int] = {}

@@ -61,7 +61,8 @@ class Scan:
         """Whether all have capacity. For one that has none, note when to look again."""
         is_open = True
         for limiter in limiters:
-            if limiter.capacity_for(lane) <= 0:
+            is_shared = limiter.line or limiter.refused
+            if (limiter.capacity_for(lane) if is_shared else limiter.capacity) <= 0:
                 is_open = False
                 self._note_hold(lane, limiter)
         return is_open
@@ -209,7 +210,7 @@ class Scan:
                 some = yield from self.sort_out(lane, walked)
                 found.open.extend(some.open)
                 found.held.extend(some.held)
-                idle += sum(not running.get((lane.queue, group.key)) for group in some.open)
+                idle += sum([(lane.queue, group.key) not in running for group in some.open])
                 if on_held:
                     on_held(some.held, self._tx.now)
                 elif len(found.held) > MANY_KEYS:  # Going on will spare later claims the walk.

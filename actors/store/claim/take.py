@@ -1,8 +1,10 @@
 """Taking jobs: making them `running` under a claim's token, and reading what a worker needs."""
 
 import json
+from collections import Counter
 from collections.abc import Callable, Sequence
-from operator import itemgetter
+from itertools import groupby
+from operator import attrgetter, itemgetter
 from typing import Any
 
 from actors.model.errors import Contended
@@ -46,33 +48,42 @@ _CHARGE = """
     UPDATE actors_jobs SET charged = r.charged FROM {rows} WHERE actors_jobs.id = {one}r.id{end}"""
 _PAYLOADS = f"SELECT id, {{arguments}}, {_VALUE} FROM actors_jobs WHERE id IN :ids"
 
+_new_tuple = tuple.__new__  # Twice as fast as `_make`, and it runs for every job.
+
 
 def take_chosen(
     tx: Transaction, request: ClaimRequest, groups: Sequence[KeyGroup], result: Claimed
-) -> Operation[None]:
-    """Take the jobs that were admitted from these groups. They are locked, so none can be lost."""
+) -> Operation[Counter[tuple[str, str]]]:
+    """Take the jobs that were admitted from these groups, and count them by lane.
+
+    They are locked, so none can be lost.
+    """
     token = request.token
     origins: dict[int, Origin] = {}
     followers: dict[int, list[int]] = {}  # By the leader of each batch.
     charges: list[tuple[int, str]] = []
-    yield from batches.trim(groups, request.batch_sizes)
-    for group in groups:
-        capped = probe = False
-        for limiter in group.limiters:
-            capped, probe = capped or limiter.limits.cap > 0, probe or limiter.probing
-        lane, alias_of = group.lane, request.aliases.get(group.lane.task, "")
-        origin = Origin(
-            lane.queue, lane.task, group.key, token, tx.now, group.rank, capped, probe, alias_of
-        )
-        for job in group.taken:
-            origins[job] = origin
-        if group.batches:
-            followers |= {job: group.batches[job] for job in group.taken}
-            if costs := group.costs:
-                charges += [(job, json.dumps(costs[job])) for job in group.taken]
-        tx.move(origin, "pending", "running", group.count_taken_jobs())
+    by_lane: Counter[tuple[str, str]] = Counter()
+    for lane, of_lane in groupby(groups, attrgetter("lane")):
+        alias_of, jobs = request.aliases.get(lane.task, ""), 0
+        for group in of_lane:
+            capped = probe = False
+            for limiter in group.limiters:
+                capped, probe = capped or limiter.limits.cap > 0, probe or limiter.probing
+            origin = Origin(
+                lane.queue, lane.task, group.key, token, tx.now, group.rank, capped, probe, alias_of
+            )
+            for job in group.taken:
+                origins[job] = origin
+            jobs += len(group.taken)
+            if group.batches:
+                followers |= {job: group.batches[job] for job in group.taken}
+                jobs += sum(len(followers[job]) for job in group.taken)
+                if costs := group.costs:
+                    charges += [(job, json.dumps(costs[job])) for job in group.taken]
+        by_lane[lane[:2]] += jobs
+        tx.move(lane, "pending", "running", jobs)
     if not origins:
-        return
+        return by_lane
     lease = {"worker": worker_of(token), "now": tx.now}
     unexpected_rows = yield from tx.expect(_HOLD_LEASE, lease, 1)
     if unexpected_rows is not None:
@@ -85,14 +96,14 @@ def take_chosen(
 
     def on_rows(rows: Sequence[Any]) -> None:
         keep_rows(rows)
-        claims = [Claim._make((each, *by_id[job])) for job, each in origins.items()]
+        claims = [_new_tuple(Claim, (each, *by_id[job])) for job, each in origins.items()]
         _receive(tx, result, list(map(with_followers, claims)) if following else claims)
 
     def with_followers(claim: Claim) -> Claim:
         if not (jobs := followers.get(claim.id)):
             return claim
         origin = claim.origin._replace(leader=claim.id)
-        others = [Claim._make((origin, *by_id[job])) for job in jobs]
+        others = [_new_tuple(Claim, (origin, *by_id[job])) for job in jobs]
         return batches.join(claim._replace(origin=origin), others)
 
     following = [job for jobs in followers.values() for job in jobs]
@@ -102,6 +113,7 @@ def take_chosen(
     _defer(tx, _TAKE, take | {"ids": origins, "charged": None}, on_rows, result)
     if charges:
         tx.defer(_CHARGE, {"rows": Rows.of("id charged", charges)})
+    return by_lane
 
 
 def take_next_of_plain_lane(
@@ -115,7 +127,7 @@ def take_next_of_plain_lane(
 
     def on_rows(rows: Sequence[Any]) -> None:
         origin = Origin(lane.queue, lane.task, "", request.token, tx.now, lane.rank)
-        claims = [Claim._make((origin, *row)) for row in sorted(rows, key=itemgetter(0))]
+        claims = [_new_tuple(Claim, (origin, *row)) for row in sorted(rows, key=itemgetter(0))]
         _receive(tx, result, claims)
         result.contended = not claims or claims[0].id != lane.head
         if claims:  # The next claim starts past the index entries that these leave behind.

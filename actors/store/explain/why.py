@@ -134,7 +134,8 @@ def _pending(tx: Transaction, job: _Job) -> Operation[str]:
     inspector, lane = Inspector(tx), Lane(job.queue, job.task, job.rank)
     yield from inspector.read()
     policy = inspector.limiters.policy(task=job.task)
-    group = KeyGroup(lane, job.rank, job.key, job.id, is_single=bool(policy.ordered))
+    group = KeyGroup(lane, job.rank, job.key, job.id)
+    group.is_single = bool(policy.ordered)
     [holds] = yield from inspector.of_limiters(lane, [group])
     if group.turn and group.turn.id == job.id:
         holds = [hold for hold in holds if hold.reason != HoldReason.ORDER]

@@ -5,13 +5,13 @@ ending loads the row into `Transitions`, which decides between a retry, a wait f
 end. Either way `Transitions.conclude` then tells parents and dependents.
 """
 
+from collections import Counter
 from collections.abc import Sequence
-from itertools import groupby
 from operator import attrgetter
 
 from actors.model.errors import ConfigError, DuplicateJob
 from actors.model.history import Failure
-from actors.model.limiter import Limiter
+from actors.model.limiter import Limiter, Scope
 from actors.model.records import EventKind
 from actors.model.states import CRASH_LIMIT, Phase, State
 from actors.model.steps import StepState
@@ -45,7 +45,11 @@ _UNFINISHED_CHILDREN = """
 
 _REPLACED = Failure("Replaced", "a newer call took over its unique key")
 _BUDGET_SPENT = "the retry budget is spent, so this failure is not retried"
-_origin = attrgetter("origin")
+# Most outcomes have nothing but a result, and this tells them apart in one step.
+_extras = attrgetter("ending", "progress", "may_be_locked", "costs", "logs", "claim.origin.probe")
+_OF_PLAIN_COMPLETION = Ending.COMPLETED, None, False, None, None, False
+_capped = attrgetter("claim.origin.capped")
+_lane = attrgetter("origin.queue", "origin.task")
 
 
 @reads_clock_itself
@@ -53,21 +57,24 @@ def finish(tx: Transaction, outcomes: Sequence[Outcome]) -> Operation[int]:
     """Record the outcomes, and return how many were still the job's to give."""
     transitions, limiters = Transitions(tx), Limiters(tx)
     given, outcomes = len(outcomes), one_for_each_job(outcomes)
-    if for_limiters := [x for x in outcomes if x.failure or x.claim.origin.probe or x.costs]:
+    unusual = [x for x in outcomes if _extras(x) != _OF_PLAIN_COMPLETION]
+    if for_limiters := [x for x in unusual if x.failure or x.claim.origin.probe or x.costs]:
         pausing = {scope for each in for_limiters if each.pause for scope in each.pause.scopes}
         yield from limiters.lock_for_claims([each.claim for each in for_limiters], pausing)
     transitions.lock_roots({root for each in outcomes if (root := each.claim.root_id)})
-    if used_complete_on := [each for each in outcomes if each.may_be_locked]:
+    if used_complete_on := [each for each in unusual if each.may_be_locked]:
         yield from completion.refuse_to_wait_for(tx, [each.claim.id for each in used_complete_on])
     if costs := [(each.claim, each.costs) for each in for_limiters if each.costs]:
         yield from corrections.correct(limiters, costs)
-    if reports := [(each.claim, each.progress) for each in outcomes if each.progress]:
+    if reports := [(each.claim, each.progress) for each in unusual if each.progress]:
         yield from progress.store(tx, reports)
-    if lines := [each.logs for each in outcomes if each.logs]:
+    if lines := [each.logs for each in unusual if each.logs]:
         yield from logs.store(tx, lines)
 
     # `_complete` expects its jobs to be running still, and after `complete_on` few are.
-    returned = [x for x in outcomes if x.ending is Ending.COMPLETED and not x.may_be_locked]
+    returned = list(outcomes)
+    if unusual:
+        returned = [x for x in outcomes if x.ending is Ending.COMPLETED and not x.may_be_locked]
     complete = _complete_in_parts if len(outcomes) > given else _complete
     completed = (yield from complete(transitions, returned)) if returned else []
     if for_limiters:
@@ -82,7 +89,7 @@ def finish(tx: Transaction, outcomes: Sequence[Outcome]) -> Operation[int]:
 
     yield from transitions.conclude()
     limiters.save()
-    if for_limiters or any(each.claim.origin.capped for each in outcomes):
+    if for_limiters or any(map(_capped, outcomes)):
         tx.wakeups.add(Topic.READY)  # Another worker may be waiting for the cap or the breaker.
     return applied
 
@@ -104,8 +111,8 @@ def _complete(transitions: Transitions, outcomes: list[Outcome]) -> Operation[li
         outcomes = list({each.claim.id: each for each in by_age if each.claim.id in done}.values())
         claims = [each.claim for each in outcomes]
 
-    for origin, same in groupby(claims, _origin):
-        tx.move(origin, "running", "completed", len(list(same)))
+    for (queue, task), jobs in Counter(map(_lane, claims)).items():
+        tx.move(Scope(queue, task), "running", "completed", jobs)
     children = [
         EndedChild(c.id, "completed", c.parent_id, c.optional) for c in claims if c.parent_id
     ]

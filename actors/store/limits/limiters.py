@@ -49,6 +49,7 @@ class Limiters:
         self._limiters: dict[ScopeKey, Limiter] = {}
         self._stored_keys: set[str] = set()
         self._keyed_scopes: dict[tuple[str, str], list[Scope]] = {}
+        self._per_key_scopes: dict[tuple[str, str], list[tuple[str, str]]] = {}
         self._stale_probes: set[int] = set()
         self._has_read = self._has_read_running = False
         self._locks_tried: set[Scope] = set()
@@ -67,7 +68,7 @@ class Limiters:
             for scope, each in found.items()
             if each.has_policy and (scope[0] == NAMED or scope[1] not in self.aliases)
         }
-        self._keyed_scopes.clear()
+        self._keyed_scopes, self._per_key_scopes = {}, {}
         if counts:
             self._count_running(*[list(map(Running._make, each)) for each in counts])
         yield from self._take_in(found)
@@ -220,8 +221,7 @@ class Limiters:
         if not key:
             return []
         if key not in self._stored_keys:
-            wide = self._keyed_scopes_of(queue, task)
-            return [self.limiter((x[0], x[1], key)) for x in wide if self._policies[x[:2]].per_key]
+            return [self.limiter((*x, key)) for x in self._limiting_each_key(queue, task)]
         own = self.own_name(task)
         scopes = [(x.queue, x.task, key) for x in self.wide_scopes(queue, task)]
         scopes += [("", "", key), (queue, own, key)]
@@ -260,6 +260,14 @@ class Limiters:
         if (scopes := self._keyed_scopes.get((queue, task))) is None:
             scopes = self._keyed_scopes[queue, task] = [
                 x for x in self.wide_scopes(queue, task) if self.policy(*x[:2]).limits_keys
+            ]
+        return scopes
+
+    def _limiting_each_key(self, queue: str, task: str) -> list[tuple[str, str]]:
+        if (scopes := self._per_key_scopes.get((queue, task))) is None:
+            wide = [scope[:2] for scope in self._keyed_scopes_of(queue, task)]
+            scopes = self._per_key_scopes[queue, task] = [
+                x for x in wide if self.policy(*x).per_key
             ]
         return scopes
 

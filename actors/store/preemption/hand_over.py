@@ -62,7 +62,7 @@ def _may_take(job: Unfinished, request: ClaimRequest) -> bool:
 
 
 def as_group(job: Unfinished) -> KeyGroup:
-    return KeyGroup(Lane(job.queue, job.task, job.rank), job.rank, job.key, job.id, is_single=True)
+    return KeyGroup.of_job(Lane(job.queue, job.task, job.rank), job.rank, job.key, job.id)
 
 
 def admit_by_id(
