@@ -182,7 +182,7 @@ INSERT INTO "actors_steps" VALUES(15,0,'["approval"]',1,2,'receive','awaited',16
 INSERT INTO "actors_steps" VALUES(15,0,'charge',0,1,'step','done',1699041539.063504,NULL,1699041539.063504,NULL,NULL,NULL,NULL,NULL,'{"number":5,"due":"2026-01-05"}');
 INSERT INTO "actors_steps" VALUES(16,0,'["approval"]',1,2,'receive','done',1699041539.064635,NULL,1699041539.064635,'approval',NULL,NULL,NULL,NULL,'"yes"');
 INSERT INTO "actors_steps" VALUES(16,0,'charge',0,1,'step','done',1699041539.062302,NULL,1699041539.062302,NULL,NULL,NULL,NULL,NULL,'{"number":6,"due":"2026-01-06"}');
-INSERT INTO "actors_steps" VALUES(16,0,'labels',0,4,'call','fatal',1699041539.069438,NULL,1699041539.077063,NULL,17,18,0,'[17, 18]','[[18,"dead","label",null,"[\"GiveUp\",\"no ink\",\"Traceback (most recent call last):\\n  File \\\"/tmp/ff/gen.py\\\", line 12, in label\\n    if number==-6: raise actors.GiveUp(\\\"no ink\\\")\\nGiveUp: no ink\\n\",1,0,1799041539.074]"]]');
+INSERT INTO "actors_steps" VALUES(16,0,'labels',0,4,'call','fatal',1699041539.069438,NULL,1699041539.077063,NULL,17,18,0,'[17, 18]','[[18,"dead","label",null,"[\"GiveUp\",\"no ink\",\"Traceback (most recent call last):\\n  File \\\"gen.py\\\", line 12, in label\\n    if number==-6: raise actors.GiveUp(\\\"no ink\\\")\\nGiveUp: no ink\\n\",1,0,1799041539.074]"]]');
 INSERT INTO "actors_steps" VALUES(16,0,'pause',0,3,'sleep','done',1699041539.067428,1699041539.067428,1699041539.067428,NULL,NULL,NULL,NULL,NULL,NULL);
 INSERT INTO "actors_signals" VALUES(1,12,1,1699041539.044986,'approval','taken',NULL);
 INSERT INTO "actors_signals" VALUES(2,13,1,1699041539.046054,'approval','taken',NULL);
@@ -190,4 +190,90 @@ INSERT INTO "actors_signals" VALUES(3,16,1,1699041539.046586,'approval','taken',
 INSERT INTO "actors_signals" VALUES(4,14,0,1699041539.04705,'approval',NULL,'"unread"');
 INSERT INTO "actors_counts" VALUES('flows','flow',0,0,0,0,1,4,0,1,0);
 INSERT INTO "actors_counts" VALUES('labels','label',0,1,0,0,0,0,2,1,0);
+ALTER TABLE actors_jobs ADD COLUMN costs text;
+ALTER TABLE actors_jobs ADD COLUMN charged text;
+ALTER TABLE actors_jobs ADD COLUMN ordered smallint;
+CREATE INDEX actors_running_costs ON actors_jobs (task)
+        WHERE state = 'running' AND (costs IS NOT NULL OR charged IS NOT NULL);
+CREATE INDEX actors_ordered ON actors_jobs (task, key, (
+            CASE WHEN state = 'dead' THEN 0 WHEN state = 'running' THEN 1
+                WHEN started_at IS NOT NULL THEN 2 ELSE 3 END
+        ), id) WHERE ordered IS NOT NULL AND state <> 'completed' AND state <> 'cancelled';
+CREATE TABLE actors_limit_details (
+        key text  NOT NULL,
+        task text  NOT NULL,
+        queue text  NOT NULL,
+        has_key_overrides smallint NOT NULL DEFAULT 0,
+        idle_at double precision NOT NULL DEFAULT 0,
+        policy text,
+        override text,
+        usage text,
+        PRIMARY KEY (key, task, queue)
+    ) WITHOUT ROWID;
+CREATE INDEX actors_limit_overrides ON actors_limit_details (queue, task)
+        WHERE override IS NOT NULL;
+CREATE TABLE actors_key_news (stamp bigint NOT NULL, news text NOT NULL);
+CREATE INDEX actors_key_news_by_stamp ON actors_key_news (stamp);
+CREATE TABLE actors_preemptions (
+        job_id bigint PRIMARY KEY,
+        victim_id bigint NOT NULL,
+        token bigint NOT NULL,
+        due_at double precision NOT NULL
+    );
+CREATE INDEX actors_by_task ON actors_jobs (task, state, id)
+        WHERE (state = 'pending' OR state = 'running') IS FALSE;
+CREATE INDEX actors_by_key ON actors_jobs (key, id) WHERE (key = '') IS FALSE;
+CREATE TABLE actors_tags (
+        job_id bigint NOT NULL,
+        tag text  NOT NULL,
+        PRIMARY KEY (job_id, tag)
+    ) WITHOUT ROWID;
+CREATE INDEX actors_by_tag ON actors_tags (tag, (job_id + 0));
+CREATE TABLE actors_schedule_details (
+        name text  PRIMARY KEY,
+        paused smallint NOT NULL DEFAULT 0,
+        last_at double precision,
+        last_job_id bigint,
+        stored text,
+        coded text
+    );
+CREATE INDEX actors_schedules_next ON actors_schedules (next_at);
+CREATE TABLE actors_logs (
+        job_id bigint NOT NULL,
+        line bigint NOT NULL,
+        token bigint NOT NULL,
+        serial bigint NOT NULL,
+        attempt integer NOT NULL,
+        logged_at double precision NOT NULL,
+        level text NOT NULL,
+        message text NOT NULL,
+        PRIMARY KEY (job_id, line)
+    );
+CREATE TABLE actors_copies (
+        side text PRIMARY KEY,
+        id text NOT NULL,
+        other text NOT NULL,
+        place text,
+        finished smallint NOT NULL DEFAULT 0,
+        writing smallint NOT NULL DEFAULT 0
+    );
+INSERT INTO actors_jobs VALUES (21, 1799055361.0165303, 0, 0, 0, 'dead', 'hooks', 'hook', 'ash', NULL, 1799055361.0653226, NULL, NULL, NULL, 'dead', 1799055361.0165303, 1799055361.0519314, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 1, 0, 0, 1, NULL, NULL, NULL, '{"actors-tags": "[\"acme\"]"}', '["GiveUp","refused","Traceback (most recent call last):\n  File \"app.py\", line 7, in hook\n    actors.current_job().logger.info(\"sending %d\",number); raise actors.GiveUp(\"refused\")\nGiveUp: refused\n",1,0,1799055361.065]', NULL, '{"number":1}', '{"tokens": 5}', NULL, 1);
+INSERT INTO actors_jobs VALUES (22, 1799055361.0165303, 0, 0, 0, 'pending', 'hooks', 'hook', 'ash', NULL, NULL, NULL, NULL, NULL, NULL, 1799055361.0165303, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 0, 0, 0, 1, NULL, NULL, NULL, '{"actors-tags": "[\"acme\"]"}', NULL, NULL, '{"number":2}', '{"tokens": 5}', NULL, 1);
+INSERT INTO actors_jobs VALUES (23, 1799055361.0165303, 0, 0, 0, 'pending', 'hooks', 'hook', 'oak', NULL, NULL, NULL, NULL, NULL, NULL, 1799055361.0165303, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, 0, 0, 0, 1, NULL, NULL, NULL, '{"actors-tags": "[\"acme\"]"}', NULL, NULL, '{"number":3}', '{"tokens": 80}', NULL, 1);
+INSERT INTO actors_counts VALUES ('hooks', 'hook', 0, 0, 0, 2, 0, 0, 0, 1, 0);
+INSERT INTO actors_limits VALUES ('', 'tokens', 'limit', 0, 1799055362.0919313, '{"limits": {"rate": {"text": "100000/s", "burst": 0, "count": 100000.0, "period": 1.0}, "cap": 100, "budget": null, "breaker": null}, "per_key": {"rate": null, "cap": 0, "budget": null, "breaker": null}, "lifo": false, "weight": 1}', '[0.0, 1799055361.0519834, 1799055361.0519314, 0.0, [], 0.0, []]');
+INSERT INTO actors_limit_details VALUES ('', 'hook', '', 0, 0.0, '{"limits": ["tokens"], "ordered": "strict"}', NULL, NULL);
+INSERT INTO actors_limit_details VALUES ('', 'tokens', 'limit', 1, 1799055362.0919313, NULL, '{"rate": null, "cap": 50}', '{"window": [[1799055361.0519314, 5]], "interval": 1.04e-05, "line": []}');
+INSERT INTO actors_limit_details VALUES ('ash', 'tokens', 'limit', 0, 0.0, NULL, '{"rate": null, "cap": 9}', NULL);
+INSERT INTO actors_key_news VALUES (1, '[["", "", 0]]');
+INSERT INTO actors_key_news VALUES (2, '[["", "ash", 0]]');
+INSERT INTO actors_key_news VALUES (3, '[["hook", "oak", 0], ["hook", "ash", 0]]');
+INSERT INTO actors_key_news VALUES (4, '[["", "", 0]]');
+INSERT INTO actors_key_news VALUES (5, '[["", "ash", 0]]');
+INSERT INTO actors_tags VALUES (21, 'acme');
+INSERT INTO actors_tags VALUES (22, 'acme');
+INSERT INTO actors_tags VALUES (23, 'acme');
+INSERT INTO actors_schedules VALUES ('hourly', 'every 3600.0 s', 1799058961.028015);
+INSERT INTO actors_schedule_details VALUES ('hourly', 1, NULL, NULL, '{"ticks": "every 3600.0 s", "options": {"queue": "hooks", "task": "hook", "key": "elm", "ordered": 1}, "arguments": "{\"number\":4}"}', NULL);
+INSERT INTO actors_logs VALUES (21, 1, 68719476737, 1, 1, 1799055361.064027, '"INFO"', '"sending 1"');
 COMMIT;
