@@ -11,6 +11,7 @@ from actors.model.limiter import Scope
 from actors.store.clock import Clock
 from actors.store.limits import declarations
 from actors.store.limits.declarations import Survey
+from actors.store.limits.stored import NOTHING, Stored
 
 logger = logging.getLogger("actors")
 
@@ -39,24 +40,33 @@ class LimitWatch:
                 self.note(await write(declarations.bring_in_line))
 
     def note(self, survey: Survey) -> None:
-        old, new = _in_words(self._last, survey), _in_words(survey, self._last)
-        self._last = survey
+        old, new, self._last = self._last.rows, survey.rows, survey
         for scope in sorted(old.keys() | new.keys()):
-            was, is_now = old.get(scope, ""), new.get(scope) or "none"
-            if was and was != is_now:
-                logger.warning("the limits of %s changed from %s to %s", scope, was, is_now)
-            elif not was and is_now != "none":
-                logger.info("the limits of %s are now %s", scope, is_now)
+            was, now = old.get(scope, NOTHING), new.get(scope, NOTHING)
+            if was.declared != now.declared:
+                _log_declared(Scope(*scope), was, now)
+            if was.override != now.override:
+                _log_override(Scope(*scope), was, now)
 
 
-def _in_words(survey: Survey, other: Survey) -> dict[Scope, str]:
-    """The limits of the scopes whose policies are not the same in the other survey."""
-    words = {}
-    for scope, row in survey.rows.items():
-        twin = other.rows.get(scope)
-        if twin and (twin.declared, twin.override) == (row.declared, row.override):
-            continue
-        declared = row._replace(override=None).policy_in_force(scope)
-        parts = [str(declared), row.override and f"overridden with {row.read_override()}"]
-        words[Scope(*scope)] = ", ".join(filter(None, parts))
-    return words
+def _declared(scope: Scope, row: Stored) -> str:
+    return str(row._replace(override=None).policy_in_force(scope))
+
+
+def _log_declared(scope: Scope, was: Stored, now: Stored) -> None:
+    before, after = _declared(scope, was), _declared(scope, now)
+    but = f", but its override still holds: {now.read_override()}" if now.override else ""
+    if before and before != after:
+        after = after or "none"
+        logger.warning("the limits of %s changed from %s to %s%s", scope, before, after, but)
+    elif after and not before:
+        logger.info("the limits of %s are now %s%s", scope, after, but)
+
+
+def _log_override(scope: Scope, was: Stored, now: Stored) -> None:
+    declared = _declared(scope, now)
+    code = f"; the code declares {declared}" if declared else ""
+    if now.override:
+        logger.warning("%s is now overridden with %s%s", scope, now.read_override(), code)
+    else:
+        logger.warning("%s is no longer overridden with %s%s", scope, was.read_override(), code)

@@ -143,3 +143,26 @@ async def test_a_mistake_is_refused(autojump_clock, virtual, stage, arguments, m
         with pytest.raises(actors.ConfigError, match=message):
             await virtual.set_limit(**arguments)
     assert not any(each.override for each in await virtual.limits())
+
+
+async def test_the_log_tells_an_override_from_a_change_of_code(client, stage, caplog):
+    stage.task(max_concurrent=100)
+
+    async def is_logged(text):
+        async def is_there():
+            return text in caplog.messages
+
+        await until(is_there)
+
+    async with stage.worker(client):
+        await client.set_limit(task="work", max_concurrent=50)
+        await is_logged("task 'work' is now overridden with cap 50; the code declares cap 100")
+        async with actors.open_worker(client, [actors.task(name="work", max_concurrent=9)(len_of)]):
+            await is_logged(
+                "the limits of task 'work' changed from cap 100 to cap 9, "
+                "but its override still holds: cap 50"
+            )
+            await client.reset_limit(task="work")
+            await is_logged(
+                "task 'work' is no longer overridden with cap 50; the code declares cap 9"
+            )
