@@ -29,6 +29,7 @@ class NewLine(NamedTuple):
     at: float
     level: str
     text: str
+    may_repeat: bool = False  # If the job is a workflow, an earlier run may have logged it.
 
 
 class NewLines(NamedTuple):
@@ -39,6 +40,7 @@ class NewLines(NamedTuple):
     attempt: int
     lines: Sequence[NewLine]
     may_have_completed: bool = False  # The handler has used `complete_on`.
+    taken: int = 0  # The serial up to which the store is known to have dealt with them.
 
     def size(self) -> int:
         return sum(len(line.text) + _BYTES_PER_ROW for line in self.lines)

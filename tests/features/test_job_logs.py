@@ -195,7 +195,7 @@ async def test_the_last_words_of_a_child_process_are_kept(sqlite_url, tmp_path):
         assert await texts(job) == ["last words", "again"]
 
 
-async def test_a_workflow_keeps_the_lines_of_each_run_until_it_is_pruned(autojump_clock, virtual):
+async def test_a_workflow_keeps_the_lines_of_all_runs_until_it_is_pruned(autojump_clock, virtual):
     @actors.task
     async def flow() -> None:
         job = actors.current_job()
@@ -206,6 +206,51 @@ async def test_a_workflow_keeps_the_lines_of_each_run_until_it_is_pruned(autojum
     retention = actors.Retention(keep=0, min_age=600)
     async with actors.open_worker(virtual, [flow], retention=retention):
         await (job := await virtual.enqueue(flow.bind())).result()
-        assert await texts(job) == ["top", "top", "end"]
+        assert await texts(job) == ["top", "end"]
         await trio.sleep(7200)
     assert virtual._store.driver.connection.execute("SELECT * FROM actors_logs").fetchall() == []
+
+
+def tick_three_times() -> None:
+    job = actors.blocking.current_job()
+    job.logger.info("begin")
+    for turn in range(3):
+        job.step(f"work-{turn}", job.logger.info, "work")
+        job.sleep(f"rest-{turn}", 0.05)
+        job.logger.info("tick")
+
+
+ticks_in_process = actors.task(name="ticks", runs_in="process")(tick_three_times)
+
+
+@pytest.mark.parametrize("task", [actors.task(tick_three_times), ticks_in_process])
+async def test_a_resumed_workflow_does_not_store_its_lines_again(client, task):
+    job = await client.enqueue(task.bind())
+    async with actors.open_worker(client, [task], processes=1):
+        await result(job)
+    assert await texts(job) == ["begin", *["work", "tick"] * 3]
+    assert [line.number for line in await job.logs()] == list(range(1, 8))
+
+
+async def test_a_resumed_workflow_stores_what_differs_and_a_retry_stores_all(client):
+    runs = []
+
+    @actors.task(retry=AT_ONCE)
+    async def flow() -> None:
+        job = actors.current_job()
+        runs.append(job.attempt)
+        job.logger.info("begin")
+        # Until the line is dealt with, so that it reaches the store apart from the later ones.
+        while job.logger.buffer.unstored():
+            await trio.sleep(0.01)
+        job.logger.info("run %d", len(runs))
+        await job.sleep("rest", 0.05)
+        if job.attempt == 1:
+            raise ValueError("once")
+
+    job = await client.enqueue(flow.bind())
+    async with actors.open_worker(client, [flow]):
+        await result(job)
+    assert runs == [1, 1, 2]
+    assert await texts(job) == ["begin", "run 1", "run 2", "begin", "run 3"]
+    assert [line.number for line in await job.logs()] == [1, 2, 3, 4, 5]

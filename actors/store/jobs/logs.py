@@ -2,23 +2,30 @@
 
 A line can be sent twice: by the loop that stores lines while a job runs, and again with the
 outcome. So each row says which attempt's line it is, and the job's last row shows what is new.
+
+A workflow runs again from its first line after each wait. What it logs on the way back to where it
+was is left out, if an earlier run of the same attempt stored the very same line.
 """
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from actors.model.logs import MOST_LINES, LogLine, NewLines
+from actors.model.logs import MOST_LINES, LogLine, NewLine, NewLines
 from actors.model.records import moment
-from actors.store.sql.operation import Operation, chunks, reads_clock_itself, repeatable
+from actors.store.sql.operation import Operation, chunks, reads_clock_itself, repeatable, together
 from actors.store.sql.rows import Rows
 from actors.store.transaction import Transaction
 
 _LOCK = "SELECT id, token, state FROM actors_jobs WHERE id IN :ids ORDER BY id "
 _OF_LAST_ROW = "(SELECT %s FROM actors_logs l WHERE l.job_id = j.id ORDER BY l.line DESC LIMIT 1)"
 _LAST_ROWS = f"""
-    SELECT id, {_OF_LAST_ROW % "l.line"}, {_OF_LAST_ROW % "l.token"}, {_OF_LAST_ROW % "l.serial"}
+    SELECT id, {_OF_LAST_ROW % "l.line"}, {_OF_LAST_ROW % "l.token"}, {_OF_LAST_ROW % "l.serial"},
+        (SELECT 1 FROM actors_steps s WHERE s.job_id = j.id LIMIT 1)
     FROM actors_jobs j WHERE id IN :ids"""
+_OF_EARLIER_RUNS = """
+    SELECT DISTINCT level, message FROM actors_logs
+    WHERE job_id = :id AND attempt = :attempt AND token <> :token AND message IN :messages"""
 _COLUMNS = "job_id line token serial attempt logged_at level message"
 _INSERT = "INSERT INTO actors_logs ({names}) SELECT {names} FROM {rows}"
 _TRIM = "DELETE FROM actors_logs WHERE job_id = :id AND line <= :line"
@@ -32,6 +39,7 @@ class _LastRow(NamedTuple):
     line: int = 0
     token: int = 0
     serial: int = 0
+    job_has_steps: int | None = None
 
 
 class Stored(NamedTuple):
@@ -66,8 +74,11 @@ def _store(tx: Transaction, logs: Sequence[NewLines], lock: str) -> Operation[St
         or (each.may_have_completed and each.job_id in completed)
     }
     rows: list[tuple[Any, ...]] = []
+    workflows = [job for job in accepted if last_rows.get(job, _LastRow()).job_has_steps]
+    found = yield from together(*[_find_repeats(accepted[job]) for job in workflows])
+    repeats = dict(zip(workflows, found, strict=True))
     for job, each in accepted.items():
-        if new := list(_new_rows(each, last_rows.get(job, _LastRow()))):
+        if new := list(_new_rows(each, last_rows.get(job, _LastRow()), repeats.get(job, ()))):
             rows += new
             if (last_to_go := new[-1][1] - MOST_LINES) > 0:
                 tx.defer(_TRIM, {"id": job, "line": last_to_go})
@@ -77,14 +88,33 @@ def _store(tx: Transaction, logs: Sequence[NewLines], lock: str) -> Operation[St
     return Stored({job: each.token for job, each in accepted.items()}, passed_over)
 
 
-def _new_rows(log: NewLines, last: _LastRow) -> Iterator[tuple[Any, ...]]:
-    already_stored = last.serial if last.token == log.token else 0
-    of_earlier_attempts = last.line - already_stored
-    for serial, at, level, text in log.lines:
-        if serial > already_stored:
-            # As JSON in ASCII, like payloads, so that a database of any encoding takes them.
-            line, texts = of_earlier_attempts + serial, (json.dumps(level), json.dumps(text))
-            yield log.job_id, line, log.token, serial, log.attempt, at, *texts
+def _texts(line: NewLine) -> tuple[str, str]:
+    # As JSON in ASCII, like payloads, so that a database of any encoding takes them.
+    return json.dumps(line.level), json.dumps(line.text)
+
+
+def _find_repeats(log: NewLines) -> Operation[set[int]]:
+    """The serials of the lines that an earlier run has stored."""
+    if not (texts := {line.serial: _texts(line) for line in log.lines if line.may_repeat}):
+        return set()
+    run = {"id": log.job_id, "attempt": log.attempt, "token": log.token}
+    messages = list({message for _, message in texts.values()})
+    stored = set(map(tuple, (yield _OF_EARLIER_RUNS, run | {"messages": messages})))
+    return {serial for serial, each in texts.items() if each in stored}
+
+
+def _new_rows(log: NewLines, last: _LastRow, repeats: Collection[int]) -> Iterator[tuple[Any, ...]]:
+    """Lines that a flood pushed out leave a gap in the numbers. Repeats leave none."""
+    dealt_with = max(log.taken, last.serial if last.token == log.token else 0)
+    offset = last.line - dealt_with
+    for line in log.lines:
+        if line.serial <= dealt_with:
+            continue
+        if line.serial in repeats:
+            offset -= 1
+        else:
+            number = offset + line.serial
+            yield log.job_id, number, log.token, line.serial, log.attempt, line.at, *_texts(line)
 
 
 @reads_clock_itself

@@ -130,7 +130,7 @@ class BaseContext(_Facts):
         """Its latest 1,000 lines are stored with the job, from the level INFO up by default."""
         attempt = self._attempt
         if attempt.logger is None:
-            new = JobLogger(LogBuffer(attempt.claim, attempt.context))
+            new = JobLogger(LogBuffer(attempt))
             vars(attempt).setdefault("logger", new)  # In one step, for threads.
         return cast(JobLogger, attempt.logger)
 

@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING
 
 from actors.client.waiting import current_job_var
 from actors.model.logs import MOST_CHARACTERS, MOST_LINES, NewLine, NewLines
+from actors.model.states import Phase
 from actors.model.validation import MAX_NAME_BYTES, storable
-from actors.model.work import Claim
 
 if TYPE_CHECKING:
-    from actors.worker.handlers.attempt import WorkerContext
+    from actors.worker.handlers.attempt import Attempt
 
 FOR_JOB = "_for_log_of_job"
 """An attribute of a record from a child process: the id of the job whose logger it comes from."""
@@ -84,11 +84,12 @@ class LogBuffer:
 
     _formatter = logging.Formatter()
 
-    def __init__(self, claim: Claim, context: "WorkerContext") -> None:
-        self.claim = claim
-        self.context = context
+    def __init__(self, attempt: "Attempt") -> None:
+        self.claim = attempt.claim
+        self.context = attempt.context
+        self._attempt = attempt
         self._lines: deque[NewLine] = deque(maxlen=MOST_LINES)
-        self._serial = 0
+        self._serial = self._taken = 0
         self._is_closed = False
         self._lock = threading.RLock()  # A `__del__` may log in the middle of any method.
 
@@ -102,18 +103,27 @@ class LogBuffer:
             if not self._is_closed:
                 self._serial += 1
                 at = self.context.store.clock.date()
-                self._lines.append(NewLine(self._serial, at, level, text))
+                self._lines.append(NewLine(self._serial, at, level, text, self._may_repeat()))
                 self.context.note_lines(self)
+
+    def _may_repeat(self) -> bool:
+        """Before its first step, nothing here tells a resumed workflow from any other job."""
+        run = self._attempt.workflow
+        return self.claim.phase == Phase.RUN and not (run and run.has_caught_up)
 
     def unstored(self, *, may_have_completed: bool = False) -> NewLines | None:
         with self._lock:
-            lines, claim = tuple(self._lines), self.claim
+            lines, claim, taken = tuple(self._lines), self.claim, self._taken
         if not lines:
             return None
-        return NewLines(claim.id, claim.origin.token, claim.failures + 1, lines, may_have_completed)
+        if (run := self._attempt.workflow) and run.began_afresh:
+            lines = tuple(line._replace(may_repeat=False) for line in lines)
+        token, attempt = claim.origin.token, claim.failures + 1
+        return NewLines(claim.id, token, attempt, lines, may_have_completed, taken)
 
     def forget(self, stored: NewLines) -> None:
         with self._lock:
+            self._taken = max(self._taken, stored.lines[-1].serial)
             while self._lines and self._lines[0].serial <= stored.lines[-1].serial:
                 self._lines.popleft()
 

@@ -66,11 +66,20 @@ class Run:
         self._signals_awaited: set[str] = set()
         self._call_of_failed_child: dict[int, StepKey] = {}
         self._fault: ActorsError | None = None  # It ends the job, even if the handler catches it.
+        self.has_caught_up = False
+        """Whether the handler has come as far as earlier runs did."""
+        self.began_afresh = False
+        """Whether it is known that no earlier run left a step."""
 
     @cached_property
     def _races(self) -> Races:
         """Only once the journal is loaded."""
         return Races(self._suspension, self._journal.stored())
+
+    @cached_property
+    def _last_ordinal(self) -> int:
+        """Of the steps that earlier runs stored. Only once the journal is loaded."""
+        return max((step.ordinal for step in self._journal.stored()), default=0)
 
     # Steps
 
@@ -304,6 +313,8 @@ class Run:
     async def _find(self, key: StepKey, kind: StepKind) -> Step | None:
         step = await self._journal.find(key)
         self._suspension.replayed += step is not None
+        self.began_afresh = not self._last_ordinal
+        self.has_caught_up |= step is None or step.ordinal >= self._last_ordinal
         if step and step.kind != kind:
             self._fail(ConfigError(f"{key.name!r} was stored as a {step.kind}, not a {kind}"))
         if step is None:
