@@ -10,6 +10,7 @@ import contextlib
 import copy
 import inspect
 import json
+import json.scanner
 import operator
 import typing
 from collections.abc import Callable
@@ -24,7 +25,7 @@ from actors.tasks.annotations import annotations_of, signature_of
 from actors.tasks.codec import DEFAULT_CODEC, PLAIN_WRITERS, Codec, check_size, is_safe, load
 
 _MOST_SHAPES = 256
-_scan = json.JSONDecoder().raw_decode
+_scan = json.scanner.make_scanner(json.JSONDecoder())  # type: ignore[arg-type]
 
 
 class _Bound(dict[str, Any]):
@@ -156,13 +157,13 @@ class Parameters:
         """Stored arguments as the function takes them."""
         try:
             text = stored if isinstance(stored, str) else stored.decode()
-            data, end = _scan(text)
+            data, end = _scan(text, 0)
             if (*data, *map(type, data.values())) in self._plain_shapes:
                 if end == len(text):
                     return (), data
                 if not text[end:].strip(" "):
                     return self._as_bound(data, len(text) - end - 1)
-        except (ValueError, TypeError, AttributeError, RecursionError):
+        except (StopIteration, ValueError, TypeError, AttributeError, RecursionError):
             pass  # The full check names the cause.
         data = load(stored, f"{self._owner}: the call")
         if self._wrapped and (spaces := len(stored) - len(stored.rstrip())):

@@ -15,7 +15,7 @@ from actors.store.claim.groups import KeyGroup
 from actors.store.claim.ready_index import NEXT_IN_GROUP
 from actors.store.claim.request import Claimed, ClaimRequest
 from actors.store.limits.running import FOLLOWS
-from actors.store.sql.operation import Operation, reads_clock_itself
+from actors.store.sql.operation import Operation, Query, reads_clock_itself
 from actors.store.sql.rows import Rows
 from actors.store.transaction import Transaction
 from actors.store.workers import worker_of
@@ -30,12 +30,21 @@ _START = """
 # What the first phase returned, for the job's finalize or abort step.
 _VALUE = "CASE WHEN phase > 0 THEN result END"
 # The fields of a `Claim`. A payload that is too large is left for `load_payloads`.
-_RETURNING = f"""
-    RETURNING id, CASE WHEN {{payload_size}} <= :inline THEN {{arguments}} END,
+_FIELDS = f"""
+    id, CASE WHEN {{payload_size}} <= :inline THEN {{arguments}} END,
         CASE WHEN {{payload_size}} <= :inline THEN {_VALUE} END, {{payload_size}},
         run_at, failures, crashes, phase, timeout, parent_id, root_id, optional,
         coalesce(scheduled_for, created_at), headers"""
-_TAKE = f"{_START} WHERE id IN :ids {_RETURNING}"
+# Most jobs have only the usual values in most fields.
+_IS_USUAL = """(
+    failures = 0 AND crashes = 0 AND phase = 0 AND timeout IS NULL AND parent_id IS NULL
+    AND headers IS NULL AND length(arguments) <= :inline)"""
+_STARTED = "FROM actors_jobs INDEXED BY actors_running WHERE state = 'running' AND token = :token"
+_READ_USUAL = f"""
+    SELECT id, {{arguments}}, run_at, coalesce(scheduled_for, created_at)
+    {_STARTED} AND {_IS_USUAL}"""
+_READ_OTHERS = f"SELECT {_FIELDS} {_STARTED} AND NOT {_IS_USUAL}"
+_TAKE = f"{_START} WHERE id IN :ids"
 # The plan says that the lane has no limits. Should it have gained any, this takes nothing.
 _TAKE_NEXT = f"""
     {_START} WHERE id {{in_begin}} {NEXT_IN_GROUP} {{in_end}}
@@ -43,7 +52,7 @@ _TAKE_NEXT = f"""
         SELECT 1 FROM actors_limits WHERE key = '' AND task IN ('', :task) AND queue IN ('', :queue)
         UNION ALL SELECT 1 FROM actors_limit_details
         WHERE key = '' AND task IN ('', :task) AND queue IN ('', :queue)
-    ) {_RETURNING}"""
+    )"""
 _CHARGE = """
     UPDATE actors_jobs SET charged = r.charged FROM {rows} WHERE actors_jobs.id = {one}r.id{end}"""
 _PAYLOADS = f"SELECT id, {{arguments}}, {_VALUE} FROM actors_jobs WHERE id IN :ids"
@@ -107,10 +116,14 @@ def take_chosen(
         return batches.join(claim._replace(origin=origin), others)
 
     following = [job for jobs in followers.values() for job in jobs]
-    take = {"token": token, "now": tx.now, "inline": BATCH_BYTES // (len(origins) + len(following))}
-    if following:
-        tx.defer(_TAKE, take | {"ids": following, "charged": FOLLOWS}, keep_rows)
-    _defer(tx, _TAKE, take | {"ids": origins, "charged": None}, on_rows, result)
+    count = len(origins) + len(following)
+    take = {"token": token, "now": tx.now, "inline": BATCH_BYTES // count}
+    if following:  # On SQLite they are read along with their leaders.
+        statement = f"{_TAKE} RETURNING {_FIELDS}" if tx.pipelined else _TAKE
+        tx.defer(statement, take | {"ids": following, "charged": FOLLOWS}, keep_rows)
+    result.reply_lost = True  # Until `_receive` says otherwise.
+    query = _TAKE, take | {"ids": origins, "charged": None}
+    yield from _start(tx, query, on_rows, None if result.claims else count)
     if charges:
         tx.defer(_CHARGE, {"rows": Rows.of("id charged", charges)})
     return by_lane
@@ -145,23 +158,34 @@ def take_next_of_plain_lane(
         "now": tx.now_if_known,
         "inline": BATCH_BYTES // most,
     }
+    result.reply_lost = True
+    yield from _start(tx, (_TAKE_NEXT, take), on_rows, most)
     if tx.pipelined:
-        _defer(tx, _TAKE_NEXT, take, on_rows, result)
         tx.move_claimed(lane, request.token)
     else:
-        on_rows((yield _TAKE_NEXT, take))
         tx.move(lane, "pending", "running", len(result.claims))
 
 
-def _defer(
-    tx: Transaction,
-    statement: str,
-    parameters: dict[str, Any],
-    on_rows: Callable[[Sequence[Any]], None],
-    result: Claimed,
-) -> None:
-    result.reply_lost = True  # Until `_receive` says otherwise.
-    tx.defer(statement, parameters, on_rows)
+def _start(
+    tx: Transaction, query: Query, on_rows: Callable[[Sequence[Any]], None], most: int | None
+) -> Operation[None]:
+    """Make jobs `running`, and pass on the fields of a `Claim` for each.
+
+    Other jobs with this token may be among them. `most` is how many can have it, if that is known.
+    """
+    statement, parameters = query
+    if tx.pipelined:
+        tx.defer(f"{statement} RETURNING {_FIELDS}", parameters, on_rows)
+        return
+    # On SQLite each column of each row has its cost, and RETURNING adds to it.
+    _, usual = yield [query, (_READ_USUAL, parameters)]
+    rows = [
+        (job, text, None, len(text), run_at, 0, 0, 0, None, None, None, 0, scheduled_for, None)
+        for job, text, run_at, scheduled_for in usual
+    ]
+    if len(rows) != most:
+        rows += yield _READ_OTHERS, parameters
+    on_rows(rows)
 
 
 def _receive(tx: Transaction, result: Claimed, claims: list[Claim]) -> None:

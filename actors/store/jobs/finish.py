@@ -45,9 +45,8 @@ _UNFINISHED_CHILDREN = """
 
 _REPLACED = Failure("Replaced", "a newer call took over its unique key")
 _BUDGET_SPENT = "the retry budget is spent, so this failure is not retried"
-# Most outcomes have nothing but a result, and this tells them apart in one step.
-_extras = attrgetter("ending", "progress", "may_be_locked", "costs", "logs", "claim.origin.probe")
-_OF_PLAIN_COMPLETION = Ending.COMPLETED, None, False, None, None, False
+_REST = slice(Outcome._fields.index("failure"), None)
+_USUAL_REST = tuple(Outcome._field_defaults[name] for name in Outcome._fields[_REST])
 _capped = attrgetter("claim.origin.capped")
 _lane = attrgetter("origin.queue", "origin.task")
 
@@ -57,7 +56,8 @@ def finish(tx: Transaction, outcomes: Sequence[Outcome]) -> Operation[int]:
     """Record the outcomes, and return how many were still the job's to give."""
     transitions, limiters = Transitions(tx), Limiters(tx)
     given, outcomes = len(outcomes), one_for_each_job(outcomes)
-    unusual = [x for x in outcomes if _extras(x) != _OF_PLAIN_COMPLETION]
+    # Most outcomes have nothing but a result, so one pass sets the rest apart.
+    unusual = [x for x in outcomes if x.progress or x[_REST] != _USUAL_REST or x.claim.origin.probe]
     if for_limiters := [x for x in unusual if x.failure or x.claim.origin.probe or x.costs]:
         pausing = {scope for each in for_limiters if each.pause for scope in each.pause.scopes}
         yield from limiters.lock_for_claims([each.claim for each in for_limiters], pausing)
@@ -72,9 +72,7 @@ def finish(tx: Transaction, outcomes: Sequence[Outcome]) -> Operation[int]:
         yield from logs.store(tx, lines)
 
     # `_complete` expects its jobs to be running still, and after `complete_on` few are.
-    returned = list(outcomes)
-    if unusual:
-        returned = [x for x in outcomes if x.ending is Ending.COMPLETED and not x.may_be_locked]
+    returned = [x for x in outcomes if x.ending is Ending.COMPLETED and not x.may_be_locked]
     complete = _complete_in_parts if len(outcomes) > given else _complete
     completed = (yield from complete(transitions, returned)) if returned else []
     if for_limiters:
