@@ -1,5 +1,6 @@
 """Fixtures that run each test on both databases."""
 
+import gc
 import os
 import signal
 
@@ -12,6 +13,22 @@ pytest_plugins = ["tests.support.stage"]
 
 # A shell starts a background command with Ctrl-C ignored, and our subprocesses would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_collection_finish():
+    # Each full collection would otherwise walk all the tests and their libraries, and pause
+    # the process for longer than some tests' leases.
+    gc.freeze()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    """Escape lone surrogates in captured output, since xdist ends the whole run at one."""
+    report = yield
+    report.sections = [
+        (title, text.encode(errors="backslashreplace").decode()) for title, text in report.sections
+    ]
+    return report
 
 
 def missing(what):
@@ -46,7 +63,10 @@ def sqlite_url(tmp_path):
 
 @pytest.fixture
 def postgres_url(cluster):
-    return cluster.create_database()
+    url = cluster.create_database()
+    yield url
+    # Each takes 8 MB, and autovacuum would keep visiting them all.
+    cluster.drop_database(url)
 
 
 @pytest.fixture(params=["sqlite", "postgres"])

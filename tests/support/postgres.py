@@ -14,6 +14,8 @@ from pathlib import Path
 from typing import Self
 from urllib.parse import urlsplit
 
+import psycopg
+
 HOST = "127.0.0.1"
 USER = "actors"
 
@@ -116,8 +118,15 @@ class Cluster:
     def create_database(self) -> str:
         """The URL of a new, empty database."""
         name = f"db_{next(self._numbers)}"
-        self._run("createdb", "-h", HOST, "-p", self.port, "-U", USER, name)
+        self._execute(f"CREATE DATABASE {name}")
         return self._url_of(name)
+
+    def drop_database(self, url: str) -> None:
+        self._execute(f"DROP DATABASE IF EXISTS {urlsplit(url).path[1:]} WITH (FORCE)")
+
+    def _execute(self, statement: str) -> None:
+        with psycopg.connect(self.url, autocommit=True) as connection:
+            connection.execute(statement)
 
     def _initialize(self) -> None:
         password_file = self._home / "password"
