@@ -7,6 +7,7 @@ import nox
 
 nox.options.sessions = ["lint", "types", "tests"]
 nox.options.reuse_venv = "yes"
+nox.options.default_venv_backend = "uv|virtualenv"  # uv installs in seconds what takes pip minutes.
 
 PROJECT = nox.project.load_toml("pyproject.toml")
 EXTRAS = PROJECT["project"]["optional-dependencies"]
@@ -19,8 +20,9 @@ SMOKE_TESTS = [
     "tests/tasks/test_tasks.py",
     "tests/client/test_transactions.py",
     "tests/client/test_connections.py",
-    "tests/django/test_project.py",
-    "tests/docs/test_examples_checksum.py",
+    "tests/django/test_project.py::test_the_example_and_the_app_under_pytest_django",
+    "tests/django/test_project.py::test_the_backend_for_django_tasks",
+    "tests/docs/test_examples_checksum.py::test_prints_what_sha256sum_does",
 ]
 
 
@@ -30,12 +32,10 @@ def group(name):
 
 def install_wheel(session, *requirements):
     """Install the package as users get it, and leave the source tree so that it is not imported."""
+    # Both pip and uv build a wheel from a directory, afresh each time.
+    session.install(f".[{','.join(EXTRAS)}]", *requirements)
     scratch = Path(session.create_tmp()).resolve()
     shutil.rmtree(scratch)
-    session.run("python", "-m", "pip", "wheel", "-q", "--no-deps", "-w", scratch / "dist", ".")
-    [wheel] = (scratch / "dist").glob("*.whl")
-    session.install(f"{wheel}[{','.join(EXTRAS)}]", *requirements)
-    session.install("--force-reinstall", "--no-deps", str(wheel))
     for directory in ("tests", "examples", "docs"):
         shutil.copytree(
             directory, scratch / directory, ignore=shutil.ignore_patterns("__pycache__")
@@ -44,11 +44,15 @@ def install_wheel(session, *requirements):
         shutil.copy(file, scratch)
     # The tests that run the released code take it from the history, which is not copied.
     session.env["ACTORS_REPOSITORY"] = str(Path.cwd())
+    # Tests start hundreds of processes, which would each compile every module.
+    session.env["PYTHONDONTWRITEBYTECODE"] = None
     session.chdir(scratch)
 
 
-def run_pytest(session, *paths):
-    session.run("python", "-m", "pytest", "-q", "-n", "3", *paths, *session.posargs)
+def run_pytest(session, *arguments):
+    # Tests often wait, so three keep two cores busy. One that runs out takes another's tests.
+    parallel = ["-n", "3", "--dist", "worksteal"]
+    session.run("python", "-m", "pytest", "-q", *parallel, *arguments, *session.posargs)
 
 
 @nox.session
@@ -67,8 +71,16 @@ def types(session):
 
 @nox.session
 def tests(session):
+    """Every test but the long ones."""
     install_wheel(session, *group("test"))
     run_pytest(session)
+
+
+@nox.session
+def long(session):
+    """The tests marked `long`: large inputs, long outages, more repeats, and pyright."""
+    install_wheel(session, *group("long"))
+    run_pytest(session, "-m", "long")
 
 
 @nox.session(python=PYTHONS)
@@ -79,7 +91,7 @@ def python(session):
 
 @nox.session(python=PYTHONS[-1])
 def smoke(session):
-    """A minute's worth of the tests, on the newest supported Python."""
+    """A few of the tests, on the newest supported Python."""
     install_wheel(session, *group("smoke"))
     run_pytest(session, *SMOKE_TESTS)
 
