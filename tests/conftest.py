@@ -47,7 +47,8 @@ def postgres_installed():
 @pytest.fixture(scope="session")
 def cluster(postgres_installed):
     """A server that many tests share. A test that stops one starts its own."""
-    with postgres.Cluster({"fsync": "off"}) as running:
+    # SCRAM is slow by design, and thousands of connections are made. The other servers use it.
+    with postgres.Cluster({"fsync": "off"}, authentication="md5") as running:
         yield running
 
 

@@ -9,6 +9,7 @@ from contextlib import closing
 import pytest
 
 from tests.support.command import Shell
+from tests.support.long import long
 
 MODULE = """
 import asyncio, contextlib, json, multiprocessing, signal, subprocess, sys, threading, time
@@ -92,7 +93,7 @@ def shell(tmp_path, sqlite_url):
 @pytest.mark.parametrize(
     ("arguments", "methods"),
     [
-        (["parent"], ["fork", "spawn", "forkserver"]),
+        long(["parent"], ["fork", "spawn", "forkserver"]),
         (["parent", "--processes", 1], ["fork"]),
         (["parent:serve"], ["fork"]),
     ],

@@ -11,6 +11,7 @@ import psutil
 import pytest
 
 from tests.support.command import Shell, until
+from tests.support.long import long
 
 MODULE = """
 import logging, logging.handlers, os, signal, subprocess, time
@@ -73,7 +74,7 @@ def start_first(request, shell):
     return start
 
 
-@pytest.mark.parametrize("flags", [[], ["--processes", 1]])
+@pytest.mark.parametrize("flags", [[], long(["--processes", 1])])
 def test_orphans_are_collected_and_handlers_keep_their_exit_codes(shell, start_first, flags):
     running, first = start_first("boxed", *flags)
     workers = first.children()

@@ -9,6 +9,7 @@ import trio
 
 import actors
 from tests.support.command import Shell, is_gone, until
+from tests.support.long import long_on
 from tests.support.postgres import _free_port, with_port
 
 READY = "is ready"
@@ -65,6 +66,7 @@ def test_a_signal_lets_running_jobs_end_and_starts_no_others(shell):
     assert info(shell, later).state == "pending"
 
 
+@long_on("postgres")
 def test_three_shutdowns_spend_no_attempt(shell, url):
     shell.url = url
     job = enqueue(shell, "wait_for", path="never")

@@ -12,6 +12,7 @@ import pytest
 
 import actors
 from tests.support.connections import connect, sql
+from tests.support.long import long
 
 PRELUDE = """
 import os, signal, sys, threading, warnings
@@ -136,8 +137,9 @@ def test_an_exit_handler_can_enqueue_and_the_file_is_left_whole(sqlite_url):
     assert count(sqlite_url) == 2
 
 
-def test_forks_while_other_threads_use_the_client(url):
-    script = """
+@pytest.mark.parametrize("forks", [2, long(8)])
+def test_forks_while_other_threads_use_the_client(url, forks):
+    script = f"""
         def keep_enqueueing():
             while not stop.is_set():
                 made.append(client.enqueue(note.bind(0)).info())
@@ -147,7 +149,7 @@ def test_forks_while_other_threads_use_the_client(url):
         threads = [threading.Thread(target=keep_enqueueing) for _ in range(2)]
         for thread in threads:
             thread.start()
-        for number in range(8):
+        for number in range({forks}):
             if not (child := os.fork()):
                 client.enqueue(note.bind(number))
                 assert first.info().state == "pending"
@@ -158,7 +160,7 @@ def test_forks_while_other_threads_use_the_client(url):
             thread.join()
         print(len(made))
     """
-    assert int(run_script(script, url)) + 9 == count(url)
+    assert int(run_script(script, url)) + 1 + forks == count(url)
 
 
 def test_a_child_outlives_its_parent_s_client(url):

@@ -13,6 +13,7 @@ import pytest
 from tests.support import postgres
 from tests.support.connections import is_postgres, sql
 from tests.support.examples import EXAMPLES
+from tests.support.long import long_on
 
 FLASK_APP = """
 import os, flask, actors
@@ -69,6 +70,7 @@ def serving(command, **options):
             yield http
 
 
+@long_on("sqlite", "database")
 def test_flask_under_gunicorn_with_preload(database, tmp_path):
     url, restart = database
     (tmp_path / "app.py").write_text(FLASK_APP)
@@ -86,6 +88,7 @@ def test_flask_under_gunicorn_with_preload(database, tmp_path):
     assert sql(url, "SELECT count(*) FROM actors_jobs") == [(stored,)]
 
 
+@long_on("postgres", "database")
 def test_the_fastapi_example_under_uvicorn_on_uvloop(database):
     url, restart = database
     for_sqlalchemy = (

@@ -12,6 +12,7 @@ import pytest
 
 import actors
 from tests.compat.release import released
+from tests.support.long import long
 
 pytestmark = pytest.mark.skipif(sys.version_info >= (3, 14), reason="0.1.0 cannot run on 3.14")
 
@@ -46,7 +47,7 @@ def run_both(url, record, old_code, first):
     return seen
 
 
-@pytest.mark.parametrize("first", ["old", "new"])
+@pytest.mark.parametrize("first", ["old", long("new")])
 def test_each_release_runs_the_jobs_of_the_other_under_one_cap(url, tmp_path, old_code, first):
     record = tmp_path / "record"
     seen = run_both(url, record, old_code, first)

@@ -128,6 +128,7 @@ except actors.StoreError:
 """
 
 
+@pytest.mark.long
 def test_a_web_process_and_a_worker_outlive_a_restart_of_the_database(tmp_path, postgres_installed):
     with postgres.Cluster({"fsync": "off"}) as cluster:
         project = Project(tmp_path, cluster.create_database())

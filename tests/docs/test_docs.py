@@ -16,6 +16,17 @@ from actors.tasks.call import CallOptions
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 FENCE = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
+# Loading every plugin that is installed would take longer than the program.
+PYTEST = [
+    "-m",
+    "pytest",
+    "-q",
+    "--disable-plugin-autoload",
+    "-p",
+    "pytest_trio.plugin",
+    "-o",
+    "trio_mode=true",
+]
 
 
 def blocks(language):
@@ -40,7 +51,7 @@ def anchors(page):
 def test_program_runs(code, tmp_path):
     (tmp_path / "program.py").write_text(code)
     is_test = re.search(r"^(async )?def test_", code, re.MULTILINE)
-    runner = ["-m", "pytest", "-q", "-o", "trio_mode=true"] if is_test else []
+    runner = PYTEST if is_test else []
     command = [sys.executable, *runner, "program.py"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=90)
     assert done.returncode == 0, done.stdout + done.stderr

@@ -90,6 +90,7 @@ async def test_ctrl_c_hands_back_a_file_in_progress(tree, tmp_path):
         assert len(await client.find(state="pending")) == 1
 
 
+@pytest.mark.long
 async def test_a_leftover_job_cannot_credit_a_file_with_the_hash_of_another(tree, tmp_path):
     async with actors.open_client(tmp_path / "checksums.db") as client:
         await client.pause(task="hash_file")

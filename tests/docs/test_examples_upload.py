@@ -53,6 +53,7 @@ def open_uploads(s3, bucket):
     return s3.list_multipart_uploads(Bucket=bucket).get("Uploads", [])
 
 
+@pytest.mark.long
 def test_runs_with_a_server_of_its_own(files, tmp_path):
     size = sum(map(len, files.values()))
     assert f"uploaded {size} bytes" in run("multipart_upload", "tree", cwd=tmp_path).stdout.decode()
@@ -74,6 +75,7 @@ async def test_resumes_after_kill(files, port, s3, tmp_path):
     assert open_uploads(s3, bucket) == []
 
 
+@pytest.mark.long
 async def test_cancelling_the_root_aborts_every_upload(files, port, s3, tmp_path):
     earlier = buckets(s3)
     async with actors.open_client(tmp_path / "uploads.db") as client:

@@ -13,6 +13,7 @@ import trio
 import actors
 from actors.store.drivers.sqlite import stand_in, writer
 from tests.support.connections import sql
+from tests.support.long import long
 from tests.support.processes import Processes, Record
 from tests.support.waiting import idle, reaches, result, until
 
@@ -61,7 +62,7 @@ def last_heartbeat(url):
     return sql(url, "SELECT max(heartbeat_at) FROM actors_workers")[0][0]
 
 
-@pytest.mark.parametrize("together", [False, True], ids=["as they start", "after waiting"])
+@pytest.mark.parametrize("together", [False, long(True)], ids=["as they start", "after waiting"])
 async def test_threads_that_compute_stop_no_heartbeat_outcome_or_other_writer(
     client, url, record, processes, together
 ):

@@ -9,6 +9,7 @@ import trio
 import actors
 from tests.support import invariants
 from tests.support.connections import sql
+from tests.support.long import long
 from tests.support.postgres import Cluster
 from tests.support.waiting import idle, until
 
@@ -50,7 +51,7 @@ async def stored(client):
 
 
 @both_directions
-@pytest.mark.parametrize("options", [{}, {"delay": 3600}], ids=["one trip", "two trips"])
+@pytest.mark.parametrize("options", [{}, long({"delay": 3600})], ids=["one trip", "two trips"])
 async def test_an_enqueue_is_stored_once(proxied, proxy, direction, options):
     acknowledged = {}
 
@@ -83,7 +84,7 @@ async def test_a_cancel_happens_once_and_says_so(client, proxied, proxy, directi
 
 @both_directions
 @pytest.mark.parametrize(
-    "limits", [{}, {"max_concurrent": 1, "rate_limit": "100000/s"}], ids=["plain", "limited"]
+    "limits", [{}, long({"max_concurrent": 1, "rate_limit": "100000/s"})], ids=["plain", "limited"]
 )
 async def test_a_worker_finishes_and_claims_once(url, client, proxied, proxy, direction, limits):
     send_start, starts = trio.open_memory_channel(0)

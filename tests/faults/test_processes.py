@@ -12,6 +12,7 @@ import trio
 
 import actors
 from tests.support.connections import connect, is_postgres
+from tests.support.long import long
 from tests.support.processes import Processes, Record, exit_code
 from tests.support.waiting import idle, result, until
 
@@ -91,7 +92,8 @@ async def test_a_killed_worker_s_job_runs_again_with_no_attempt_spent(
     assert (info.started_at - worker.started_at).total_seconds() < 2 * worker.lease
 
 
-async def test_a_job_of_ten_leases_beside_an_idle_worker_runs_once(client, url, record):
+@pytest.mark.parametrize("leases", [3, long(10)])
+async def test_a_job_of_several_leases_beside_an_idle_worker_runs_once(client, url, record, leases):
     async def both_alive():
         return {worker.id for worker in (await client.snapshot()).workers if worker.alive} == ids
 
@@ -104,7 +106,7 @@ async def test_a_job_of_ten_leases_beside_an_idle_worker_runs_once(client, url, 
         ids = {first.id, second.id}
         job = await client.enqueue(held.bind(record))
         [start] = await record.wait("started")
-        await trio.sleep(10 * 0.5)
+        await trio.sleep(leases * 0.5)
         await until(both_alive)
         record.note("release", start.pid)
         assert await result(job) == start.pid
@@ -249,7 +251,8 @@ def user_program(url, record):
         record.note("interrupted")
 
 
-async def test_ctrl_c_at_a_random_moment_exits_every_time(url, tmp_path, processes):
+@pytest.mark.parametrize("times", [12, long(100)])
+async def test_ctrl_c_at_a_random_moment_exits_every_time(url, tmp_path, processes, times):
     async def interrupt(turns):
         for turn in turns:
             record = Record(tmp_path / f"record-{turn}")
@@ -263,7 +266,7 @@ async def test_ctrl_c_at_a_random_moment_exits_every_time(url, tmp_path, process
 
     async with trio.open_nursery() as nursery:
         for first in range(2):
-            nursery.start_soon(interrupt, range(first, 100, 2))
+            nursery.start_soon(interrupt, range(first, times, 2))
 
 
 @actors.task

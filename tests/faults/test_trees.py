@@ -13,6 +13,7 @@ import trio
 
 import actors
 from tests.support.effort import metered_client
+from tests.support.long import long_on, seeds
 from tests.support.processes import Record
 from tests.support.stage import ONCE, error_types, states
 from tests.support.waiting import idle, reaches, result, until
@@ -328,11 +329,12 @@ class Tangle:
         assert not self.overlaps
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", seeds(4, quick=1))
 async def test_no_mix_of_options_strands_a_job(autojump_clock, virtual, seed):
     await Tangle(seed, unit=1).check(virtual, virtual, rounds=5)
 
 
+@long_on("sqlite")
 async def test_no_mix_of_options_strands_a_job_between_two_clients(url, client):
     async with actors.open_client(url) as other:
         await Tangle(0, unit=0.01).check(client, other, rounds=3)

@@ -4,6 +4,7 @@ import pytest
 import trio
 
 import actors
+from tests.support.long import long
 from tests.support.stage import AT_ONCE, ONCE, claim_rounds, error_types, states
 from tests.support.waiting import idle, reaches, result
 
@@ -201,15 +202,16 @@ def chain(work, length):
     return calls
 
 
-async def test_a_chain_of_100_000_is_stored_started_and_cancelled(client, stage):
-    jobs = await client.enqueue_many(chain(stage.task(), 100_000))
+@pytest.mark.parametrize("length", [3000, long(100_000)])
+async def test_a_long_chain_is_stored_started_and_cancelled(client, stage, length):
+    jobs = await client.enqueue_many(chain(stage.task(), length))
     stage.hold("20")
     async with stage.worker(client):
         await stage.starts("20")
         await jobs[20].cancel()
         await reaches(jobs[-1], "cancelled", patience=120)
     counts = (await client.snapshot()).counts
-    assert (counts["completed"], counts["cancelled"]) == (20, 99_980)
+    assert (counts["completed"], counts["cancelled"]) == (20, length - 20)
 
 
 async def test_a_cycle_through_a_job_that_could_be_replayed_is_refused(client, stage):

@@ -7,6 +7,7 @@ import actors
 from actors.store.claim import held_keys
 from actors.testing import open_test_client
 from tests.support.effort import metered_client, stored_rows
+from tests.support.long import long, long_on
 from tests.support.stage import ONCE, claim_rounds, hold_for, states
 from tests.support.waiting import idle, result, until
 
@@ -171,7 +172,7 @@ async def shut_out_keys(client, stage, work, keys):
     await client.enqueue_many(calls * 2)
 
 
-@pytest.mark.parametrize("concurrency", [1, 100])
+@pytest.mark.parametrize("concurrency", [long(1), 100])
 async def test_many_held_keys_do_not_slow_an_open_one(autojump_clock, virtual, stage, concurrency):
     work = stage.task(rate_limit_per_key="20/s", retry=ONCE)
     await shut_out_keys(virtual, stage, work, 1000)
@@ -237,6 +238,7 @@ async def test_a_worker_whose_jobs_are_all_held_is_idle(client, stage):
         assert client.commits - before < 15 * (trio.current_time() - began)
 
 
+@long_on("postgres")
 async def test_idle_keys_leave_nothing_behind(url, client, stage):
     work = stage.task(
         rate_limit_per_key="100/s",

@@ -9,6 +9,7 @@ import trio
 
 import actors
 from actors import Limit
+from tests.support.long import long
 from tests.support.stage import ONCE, claim_rounds, hold_for
 from tests.support.waiting import idle, result, until
 
@@ -56,7 +57,7 @@ async def test_tasks_may_not_disagree_on_a_limit(client, stage):
             pass
 
 
-@pytest.mark.parametrize("largest", [10, 100, 1000])
+@pytest.mark.parametrize("largest", [long(10), 100, 1000])
 async def test_no_window_holds_more_than_the_rate(autojump_clock, virtual, stage, largest):
     tokens, seeded = Limit("tokens", rate="1000/m"), random.Random(largest)
     tasks = [stage.task(name, limits=[tokens]) for name in "ab"]

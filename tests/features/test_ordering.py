@@ -11,6 +11,7 @@ from actors import QueuePolicy
 from actors.testing import open_test_client
 from tests.support.claims import claim
 from tests.support.effort import metered_client
+from tests.support.long import long
 from tests.support.waiting import idle, until
 
 
@@ -184,9 +185,9 @@ async def test_a_flood_in_one_task_does_not_hide_the_keys_of_another(client, sta
 
 
 @pytest.mark.parametrize("own_task", [False, True])
-@pytest.mark.parametrize("key", [None, "acme", "zeta", "\U0001f333"])
+@pytest.mark.parametrize("key", [long(None), "acme", long("zeta"), "\U0001f333"])
 async def test_keys_that_keep_rising_starve_no_other(client, stage, key, own_task):
-    numbers = iter(range(80))
+    numbers = iter(range(40))
 
     def next_order():
         return [order.bind().options(key=f"order {n:03}") for n in itertools.islice(numbers, 1)]

@@ -12,6 +12,7 @@ import actors
 from actors import Retention
 from actors.store.jobs import prune
 from tests.support.effort import stored_rows
+from tests.support.long import long_on
 from tests.support.stage import ONCE, states
 from tests.support.waiting import idle, reaches, result, until
 
@@ -122,6 +123,7 @@ async def test_purge_spares_what_is_unfinished_or_needed(client, stage):
     assert not any((await client.snapshot()).counts.values())
 
 
+@long_on("postgres")
 async def test_no_table_grows_under_steady_load_on_two_workers(url, client, stage):
     work = stage.task(steps=["finalize"])
     stage.spawn("root", work.bind("child"), work.bind("child"))
@@ -145,6 +147,7 @@ async def echo(text: str) -> str:
     return text
 
 
+@pytest.mark.long
 async def test_the_wal_and_memory_stay_bounded_while_someone_watches(sqlite_url):
     wal_sizes, blocks = [], []
 

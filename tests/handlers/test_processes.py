@@ -13,6 +13,7 @@ import trio
 import actors
 from tests.handlers import jobs
 from tests.support.command import is_gone
+from tests.support.long import long_on
 from tests.support.waiting import idle, reaches, result, until
 
 
@@ -30,6 +31,7 @@ async def progress_of(job):
     return await until(reported)
 
 
+@long_on("postgres")
 async def test_a_job_is_claimed_only_for_a_free_child(client, tmp_path):
     gate = tmp_path / "gate"
     held = await client.enqueue_many([x.bind(str(gate)) for x in (jobs.pid, jobs.other_pid) * 3])
@@ -43,6 +45,7 @@ async def test_a_job_is_claimed_only_for_a_free_child(client, tmp_path):
     assert not any(map(psutil.pid_exists, pids))
 
 
+@long_on("postgres")
 async def test_a_death_is_a_crash_of_that_job_alone(client, tmp_path):
     gate = tmp_path / "gate"
     async with actors.open_worker(client, [jobs.pid, jobs.die], processes=2):

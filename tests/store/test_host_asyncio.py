@@ -5,6 +5,8 @@ import sys
 
 import pytest
 
+from tests.support.long import long_on
+
 PRELUDE = """
 import asyncio, sys, warnings
 from concurrent.futures import ThreadPoolExecutor
@@ -123,6 +125,7 @@ assert asyncio.run(main()) == look()
     run(program, url)
 
 
+@long_on("postgres")
 @pytest.mark.parametrize("load", ["", "from actors import trio_asyncio"])
 def test_a_child_forked_from_trio_runs_loops_of_its_own(url, load):
     program = f"""
@@ -159,6 +162,7 @@ async def use_own_loop(client, trio_asyncio):
 """
 
 
+@long_on("postgres")
 @pytest.mark.parametrize("when", ["before", "during"])
 @pytest.mark.parametrize(
     "load",

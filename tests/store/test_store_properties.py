@@ -25,6 +25,7 @@ from actors.store.jobs.replay_scope import Replay
 from actors.store.workflows import completion, requests, signals
 from tests.support import invariants
 from tests.support.claims import claim
+from tests.support.long import seeds
 
 CAPS = {"capped": (2, 0), "keyed": (0, 1)}
 TASKS = ["plain", *CAPS]
@@ -208,7 +209,7 @@ class World:
         self.completed |= {job.id for job in jobs.values() if job.state == "completed"}
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", seeds(8, quick=2))
 async def test_the_promises_hold_through_any_history(client, seed):
     world = World(client._store)
     team = [Actor(client._store, random.Random(f"{seed} {n}"), world) for n in range(3)]
