@@ -5,7 +5,7 @@ They are stored as a hidden header, which comes with a claim and costs other job
 """
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from actors.model import validation
 from actors.model.errors import ConfigError
@@ -18,7 +18,7 @@ TAGS_HEADER = "actors-tags"
 
 def write_tags(option: str, value: object) -> str | None:
     """The tags that a user gave, as JSON and each once."""
-    if isinstance(value, str | bytes) or not isinstance(value, Iterable):
+    if isinstance(value, str | bytes | Mapping) or not isinstance(value, Iterable):
         validation.refuse(option, value, 'give a list of strings, as in tags=["customer:7"]')
     tags = list(dict.fromkeys(validation.name("tag", each) for each in value))
     if len(tags) > MAX_TAGS:

@@ -88,6 +88,7 @@ def test_a_tagged_enqueue_is_one_round_trip(postgres_url):
     ("options", "message"),
     [
         ({"tags": "one"}, "give a list"),
+        ({"tags": {"customer": "7"}}, "give a list"),
         ({"tags": [""]}, "not empty"),
         ({"tags": [7]}, "a string"),
         ({"tags": ["a\0"]}, "no NUL"),
