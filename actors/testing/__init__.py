@@ -2,8 +2,6 @@
 
 import contextlib
 import importlib
-import inspect
-import json
 import math
 import time
 from collections.abc import (
@@ -27,21 +25,21 @@ from actors.client.client import Client, run_client
 from actors.client.link import running_library
 from actors.client.options import Headers, check_options
 from actors.model import validation
-from actors.model.errors import ConfigError, JobFailed, PayloadError
-from actors.model.records import EventKind, JobInfo, moment
+from actors.model.errors import ConfigError, JobFailed
+from actors.model.records import EventKind, JobInfo
 from actors.model.states import State
 from actors.model.steps import signals_of
-from actors.model.work import Placement
-from actors.store.claim.awaited import Unfinished, find_needed
+from actors.store.claim.awaited import Unfinished, find_needed, read_unfinished
+from actors.store.claim.ordered_keys import find_turns
 from actors.store.drivers.memory import MemoryDriver, VirtualClock
 from actors.store.jobs import timers
 from actors.store.sql.operation import Operation
 from actors.store.store import open_store
 from actors.store.transaction import Transaction
 from actors.support.concurrency import unwrapped_nursery
-from actors.tasks.call import Call, not_a_call, prepare
-from actors.tasks.codec import Codec
+from actors.tasks.call import Call, not_a_call
 from actors.tasks.task import AnyTask
+from actors.testing.matching import find_match
 from actors.worker.handlers.batch import BatchAttempt
 from actors.worker.handlers.context import JobContext
 from actors.worker.handlers.failures import related_errors
@@ -70,13 +68,11 @@ _SPELLINGS = {
 }
 
 _ENDS = (EventKind.COMPLETED, EventKind.DEAD, EventKind.CANCELLED)
-# What `JobInfo` leaves out. Its `run_at` moves with each retry, and `scheduled_for` does not.
-_OPTIONS = """
-    SELECT timeout, fail_fast, created_at, coalesce(scheduled_for, created_at), expires_at
-    FROM actors_jobs WHERE id = :id"""
 _AWAITED_RECEIVES = """
     SELECT name FROM actors_steps WHERE state = 'awaited' AND kind = 'receive'
         AND (SELECT finished_at IS NULL FROM actors_jobs WHERE id = :id)"""
+_ACTIVE = """
+    SELECT id, task, key, state FROM actors_jobs WHERE state IN ('pending', 'running')"""
 _TASKS_TO_RUN = "SELECT task FROM actors_counts GROUP BY task HAVING sum(pending + running) > 0"
 
 
@@ -89,6 +85,11 @@ async def open_test_client(
     headers: Headers | None = None,
 ) -> AsyncIterator[Client]:
     """A client on an empty store whose time starts at `now` and follows trio's clock."""
+    if running_library() != "trio":
+        raise ConfigError(
+            "the test client is for trio; in another kind of test, give "
+            "actors.aio.open_client or actors.blocking.open_client a temporary file"
+        )
     options = check_options(converter, max_pending, headers)
     start = time.time() if now is None else validation.instant("now", now)
     with contextlib.closing(MemoryDriver(start, VirtualClock(start))) as driver:
@@ -109,6 +110,7 @@ async def run_job(call: Call[R], tasks: Iterable[AnyTask] = (), state: Iterable[
     if not isinstance(call, Call):
         raise not_a_call("the first argument", call)
     known, errors = index_tasks([call.task, *tasks]), _HandlerErrors()
+    strict = {name for name, task in known.items() if task.policy.ordered == "strict"}
     async with (
         open_test_client() as client,
         open_worker(
@@ -121,13 +123,16 @@ async def run_job(call: Call[R], tasks: Iterable[AnyTask] = (), state: Iterable[
         if not isinstance(trio.lowlevel.current_clock(), trio.testing.MockClock):
             nursery.start_soon(_skip_waits, client, worker)
         dead: list[int] = []
-        is_watching = has_waited = False
+        is_watching = is_watching_keys = has_waited = False
         async for event in events:
             assert event.job_id
             if event.kind == EventKind.DEAD:
                 dead.append(event.job_id)
             if event.job_id == job.id and event.kind in _ENDS:
                 break
+            if event.kind == EventKind.DEAD and event.task in strict and not is_watching_keys:
+                is_watching_keys = True
+                nursery.start_soon(_refuse_dead_keys, client, worker, job.id, known)
             has_waited |= event.kind == EventKind.WAITING
             if has_waited and event.kind in (EventKind.WAITING, *_ENDS):
                 await _refuse_hopeless_receives(client, job.id, known)
@@ -173,6 +178,45 @@ async def _refuse_hopeless_waits(
         if missing := {job.task for jobs in needed.values() for job in jobs}.difference(known):
             raise ConfigError(f"an awaited job's task is not in tasks: {min(missing)!r}")
         await trio.sleep(pause := 2 * pause)  # So that a day of virtual time takes few looks.
+
+
+async def _refuse_dead_keys(
+    client: Client, worker: Worker, job_id: int, known: Mapping[str, AnyTask]
+) -> None:
+    """A dead job holds a strictly ordered key until someone replays it, and here nobody will."""
+    slots, pause = worker._runtime.scheduler.slots, 0.001
+    while True:
+        await trio.sleep(pause := 2 * pause)
+        if held := await client._store.read(_find_dead_key, job_id, slots.waits().awaited, known):
+            dead = await client.job(held).info()
+            raise ConfigError(
+                f"the job can never end: job {dead.id} ({dead.task}) is dead, by "
+                f"{dead.errors[-1].type}: {dead.errors[-1].message}, and under "
+                f'ordered="strict" it holds up the other jobs of key {dead.key!r}; to replay or '
+                "purge it, use open_test_client() and open_worker()"
+            )
+
+
+def _find_dead_key(
+    tx: Transaction, job_id: int, waits: Mapping[int, Sequence[int]], known: Mapping[str, AnyTask]
+) -> Operation[int | None]:
+    """A dead job that others are ordered behind, if nothing else is left to happen."""
+    awaited = {job_id}.union(*waits.values())
+    if len((yield from read_unfinished(awaited))) < len(awaited):
+        return None
+    if min((yield from timers.time_to_next(tx))) < math.inf:
+        return None
+    dead = None
+    for active, task, key, state in (yield _ACTIVE, {}):
+        if task not in known or active in waits:
+            continue
+        if state == State.RUNNING or known[task].policy.ordered != "strict":
+            return None
+        turn = (yield from find_turns([task], [key], "strict")).get(key)
+        if not turn or turn.state != State.DEAD:
+            return None
+        dead = turn.id
+    return dead
 
 
 async def _refuse_hopeless_receives(client: Client, job_id: int, known: Collection[str]) -> None:
@@ -242,89 +286,7 @@ async def assert_enqueued(client: Client, call: Call[Any]) -> JobInfo:
     """The newest job that matches the call and is not cancelled.
 
     The task, arguments, queue, priority, keys, `timeout` and `fail_fast` are always compared;
-    `delay`, `run_at`, `expires_in`, `headers`, `tags` and `depends_on` if the call has them.
+    `delay`, `run_at`, `expires_in`, `headers`, `tags`, `cost` and `depends_on` if they are given.
     Raises `AssertionError`, which shows how the task's jobs differ, if there is no match.
     """
-    if not isinstance(call, Call):
-        raise not_a_call("the second argument", call)
-    misses = []
-    for job in await client.find(task=call.task, limit=validation.MAX_COUNT):
-        if not (differences := await _differences(client, job, call)):
-            return job
-        misses.append(f"job {job.id}: {'; '.join(differences)}")
-    raise AssertionError("\n".join([f"no job matches {call!r}", *misses[:10]]))
-
-
-async def _differences(client: Client, job: JobInfo, call: Call[Any]) -> list[str]:
-    [(place, text, _)] = prepare([call.options(depends_on=())], client._codec)
-    defaults = _defaults(call.task, client._codec)
-    wanted = {
-        "task": place.task,
-        "arguments": defaults | json.loads(text),
-        "queue": place.queue,
-        "priority": -place.rank,
-        "key": place.key or None,
-        "unique_key": place.unique_key,
-        "timeout": place.timeout,
-        "fail_fast": bool(place.fail_fast),
-        "cancelled": False,
-    }
-    times = {"delay": place.delay, "run_at": moment(place.run_at), "expires_in": place.expires_in}
-    if place.max_delay is not None:  # It may have brought the start forward.
-        times |= {"delay": None, "run_at": None}
-    wanted |= {name: value for name, value in times.items() if value is not None}
-    found = {x: getattr(job, x) for x in ("task", "queue", "priority", "key", "unique_key")}
-    found |= {"arguments": defaults | job.arguments, "cancelled": job.state is State.CANCELLED}
-    found |= {"headers": job.headers, "tags": job.tags, "depends_on": set(job.depends_on)}
-    found |= await client._store.read(_stored_options, job.id, place)
-    if place.headers:  # The client may have added others.
-        wanted["headers"] = found["headers"] | json.loads(place.headers)
-    if place.tags:  # It may have inherited others.
-        wanted["tags"] = list(dict.fromkeys([*job.tags, *json.loads(place.tags)]))
-    if call._depends_on:
-        wanted["depends_on"] = await _resolve(client, call._depends_on, found["depends_on"])
-    return [f"{x} is {found[x]!r}, not {wanted[x]!r}" for x in wanted if found[x] != wanted[x]]
-
-
-async def _resolve(
-    client: Client, dependencies: Sequence[int | Call[Any]], stored: set[int]
-) -> set[int | Call[Any]]:
-    """The dependencies, with each call replaced by a stored one that matches it, if any does."""
-    resolved: set[int | Call[Any]] = {each for each in dependencies if isinstance(each, int)}
-    for call in dict.fromkeys(each for each in dependencies if isinstance(each, Call)):
-        for job_id in sorted(stored - resolved):
-            if not await _differences(client, await client.job(job_id).info(), call):
-                resolved.add(job_id)
-                break
-        else:
-            resolved.add(call)
-    return resolved
-
-
-def _defaults(task: AnyTask, codec: Codec) -> dict[str, Any]:
-    """The defaults of the task's parameters, as they would be stored if a call spelt them out."""
-    defaults: dict[str, Any] = {}
-    for name, parameter in inspect.signature(task.function).parameters.items():
-        if parameter.default is not parameter.empty:
-            with contextlib.suppress(PayloadError):  # Then no call can spell it out.
-                defaults |= json.loads(task.parameters.write({name: parameter.default}, codec))
-    return defaults
-
-
-def _stored_options(tx: Transaction, job_id: int, asked: Placement) -> Operation[dict[str, Any]]:
-    [(timeout, fail_fast, created, start, expiry)] = yield _OPTIONS, {"id": job_id}
-    # A replacement restarts these spans, at a moment that is not stored.
-    latest = tx.now if asked.replace else created
-
-    def span(end: float, seconds: float | None) -> float:
-        if seconds is not None and created + seconds <= end <= latest + seconds:
-            return seconds
-        return round(float(end - created), 6)
-
-    return {
-        "timeout": timeout,
-        "fail_fast": bool(fail_fast),
-        "delay": span(start, asked.delay),
-        "run_at": moment(start),
-        "expires_in": expiry and span(expiry, asked.expires_in),
-    }
+    return await find_match(client, call)

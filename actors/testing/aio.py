@@ -14,11 +14,14 @@ import outcome
 import trio
 
 from actors import testing
+from actors.client.aio import Client
+from actors.model.records import JobInfo
 from actors.tasks.call import Call
 from actors.tasks.task import AnyTask
+from actors.testing.matching import find_match
 from actors.worker.handlers.in_asyncio import host_loop
 
-__all__ = ["run_job"]
+__all__ = ["assert_enqueued", "run_job"]
 
 R = TypeVar("R")
 
@@ -33,6 +36,11 @@ async def run_job(call: Call[R], tasks: Iterable[AnyTask] = (), state: Iterable[
     loop = asyncio.get_running_loop()
     async with _turns.setdefault(loop, asyncio.Lock()):
         return await _run_as_guest(loop, lambda: testing.run_job(call, tasks, state))
+
+
+async def assert_enqueued(client: Client, call: Call[Any]) -> JobInfo:
+    """`actors.testing.assert_enqueued`, for an asyncio client."""
+    return await find_match(client, call)
 
 
 async def _run_as_guest(loop: asyncio.AbstractEventLoop, function: Callable[[], Awaitable[R]]) -> R:

@@ -121,3 +121,53 @@ async def test_a_job_that_is_only_enqueued_needs_no_task():
 async def test_it_names_the_task_of_a_job_that_would_be_waited_for_in_vain(then):
     with pytest.raises(actors.ConfigError, match=r"not in tasks: .*\.other"):
         await run_job(enqueue_other.bind(then))
+
+
+@actors.task(ordered="strict", retry=ONCE)
+async def deliver(event: str) -> str:
+    if event == "bad":
+        raise ConnectionError("down")
+    return event
+
+
+@actors.task(retry=ONCE)
+async def deliver_all(how: str) -> str | None:
+    job = actors.current_job()
+    calls = [deliver.bind(event).options(key="acme") for event in ("bad", "good")]
+    if how == "spawn":
+        return job.spawn_children(calls)
+    bad, good = await job.client.enqueue_many(calls)
+    if how == "purge":
+        await trio.sleep(0.05)
+        with pytest.raises(actors.JobFailed):
+            await bad.result()
+        await bad.purge()
+    return await good.result()
+
+
+@pytest.mark.parametrize("how", ["spawn", "await"])
+async def test_it_names_the_dead_job_that_would_hold_a_key_for_ever(how):
+    with pytest.raises(actors.ConfigError, match=r"job 2 .* ConnectionError: down.* key 'acme'"):
+        await run_job(deliver_all.bind(how).options(fail_fast=False), deliver)
+
+
+async def test_a_dead_key_that_the_job_gets_past_is_no_mistake():
+    assert await run_job(deliver_all.bind("purge"), deliver) == "good"
+    with pytest.raises(actors.JobFailed):
+        await run_job(deliver_all.bind("spawn"), deliver)
+
+
+async def test_it_skips_the_waits_for_a_costly_job_and_for_a_batch():
+    tokens, batches = actors.Limit("tokens", rate="100/h"), []
+
+    @actors.batch_task(size=2, max_wait=HOUR, limits=[tokens])
+    async def index(rows: list[int]) -> None:
+        batches.append(rows)
+
+    @actors.task
+    async def index_all() -> None:
+        calls = [index.bind(n).options(cost={tokens: 50}) for n in range(5)]
+        actors.current_job().spawn_children(calls)
+
+    await run_job(index_all.bind(), index)
+    assert batches == [[0, 1], [2, 3], [4]]

@@ -1,5 +1,6 @@
 """actors.testing, as a user's own tests use it."""
 
+import asyncio
 import time
 from datetime import UTC, datetime, timedelta
 
@@ -177,6 +178,44 @@ async def test_assert_enqueued_wants_the_headers_of_the_call():
         for headers in [{"tenant": "other"}, {"user": "ada"}]:
             with pytest.raises(AssertionError, match="job 1: headers is"):
                 await assert_enqueued(client, scale.bind(1).options(headers=headers))
+
+
+TOKENS, BYTES = actors.Limit("tokens", rate="1000/m"), actors.Limit("bytes", max_concurrent=99)
+
+
+@actors.task(limits=[TOKENS, BYTES])
+async def ask() -> None: ...
+
+
+async def test_assert_enqueued_wants_the_costs_of_the_call(autojump_clock, virtual):
+    await virtual.enqueue(ask.bind().options(cost={TOKENS: 40}))
+    for cost in [{}, {TOKENS: 40}, {"tokens": 40}, {BYTES: 1}]:
+        await assert_enqueued(virtual, ask.bind().options(cost=cost))
+    for cost in [{TOKENS: 41}, {TOKENS: 0}, {TOKENS: 40, BYTES: 2}]:
+        with pytest.raises(AssertionError, match="job 1: cost is"):
+            await assert_enqueued(virtual, ask.bind().options(cost=cost))
+
+
+def test_assert_enqueued_in_the_other_styles(url):
+    call, other = (ask.bind().options(cost={TOKENS: n}, delay=60) for n in (40, 41))
+    with actors.blocking.open_client(url) as client:
+        job = client.enqueue(call)
+        assert actors.testing.blocking.assert_enqueued(client, call).id == job.id
+        with pytest.raises(AssertionError, match="cost is"):
+            actors.testing.blocking.assert_enqueued(client, other)
+
+    async def under_asyncio():
+        async with actors.aio.open_client(url) as client:
+            assert (await actors.testing.aio.assert_enqueued(client, call)).id == job.id
+            with pytest.raises(AssertionError, match="cost is"):
+                await actors.testing.aio.assert_enqueued(client, other)
+
+    asyncio.run(under_asyncio())
+
+
+def test_the_test_client_says_that_it_is_for_trio():
+    with pytest.raises(actors.ConfigError, match="temporary file"):
+        asyncio.run(open_test_client().__aenter__())
 
 
 async def test_assert_enqueued_wants_the_dependencies_of_the_call(autojump_clock, virtual):
