@@ -71,6 +71,17 @@ class RowParameters(Parameters):
         item = (*get_args(kind), Any)[0]
         return NoneType if item is None else item
 
+    def _write(self, bound: dict[str, Any], codec: Codec) -> tuple[str, dict[str, Any]]:
+        try:
+            return super()._write(bound, codec)
+        except PayloadError as error:
+            kind = _unaliased(self.types["row"])
+            takes_list = kind is Any or (typing.get_origin(kind) or kind) in _LISTS
+            if takes_list or not isinstance(bound.get("row"), list):
+                raise
+            advice = "bind takes one row; for several, write enqueue_many(map(task.bind, rows))"
+            raise PayloadError(f"{error}; {advice}") from None
+
     def read_row(self, stored: str | bytes, codec: Codec) -> Any:
         """Any name will do, so that a task of one argument can become a batch task."""
         data, kind = load(stored, f"{self._owner}: the call"), self.types["row"]

@@ -459,5 +459,5 @@ def test_a_bad_declaration_is_refused(function, options, told):
 def test_bind_takes_one_row():
     call = in_trio.bind_json({"row": {"value": 1}})
     assert json.loads(call._arguments) == json.loads(in_trio.bind(Reading(1))._arguments)
-    with pytest.raises(actors.PayloadError, match="argument 'row'"):
+    with pytest.raises(actors.PayloadError, match=r"argument 'row'.*bind takes one row"):
         poisoned.bind(["a", "b"])
