@@ -1,12 +1,14 @@
 """Measure actors beside its peers, and beside its own plain case, and print the ratios."""
 
 import argparse
+import contextlib
 import json
 import sys
 from pathlib import Path
 
 from tests.bench import harness, report
 from tests.bench.rows import ROWS
+from tests.bench.slow_disk import slow_syncs
 
 
 def main():
@@ -20,6 +22,7 @@ def main():
         help="rows whose name holds one of these; long and wide rows need that word in it",
     )
     parser.add_argument("--quick", action="store_true", help="one round, a tenth of the jobs")
+    parser.add_argument("--slow-disk", type=float, metavar="MS", help="add this to every sync")
     parser.add_argument("--json", type=Path, metavar="PATH", help="also write every sample here")
     parser.add_argument("--list", action="store_true", help="print the rows' names and stop")
     options = parser.parse_args()
@@ -35,7 +38,8 @@ def main():
     rounds = options.rounds or (1 if options.quick or all(row.group for row in rows) else 3)
 
     cases = list(dict.fromkeys(case for row in rows for case in row.cases))
-    samples, errors = harness.run(cases, rounds, shrink=10 if options.quick else 1)
+    with slow_syncs(options.slow_disk) if options.slow_disk else contextlib.nullcontext():
+        samples, errors = harness.run(cases, rounds, shrink=10 if options.quick else 1)
     results = [report.summarize(row, samples) for row in rows]
     report.show(results, rounds, options.quick)
     if options.json:

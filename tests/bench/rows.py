@@ -333,6 +333,15 @@ def wide():
             small = case(f"N = {size:,}", probe, database, jobs=size, **arguments)
             large = case("", probe, database, jobs=10 * size, **arguments)
             yield Row(f"wide {database} {name}", large, [small])
+    for database in (*SLOTS, "remote"):
+        for shape in ("weighted", "ordered", "ageing", "batched"):
+            small = case("N = 1,000", "ours.drain", database, jobs=1000, shape=shape)
+            large = case("", "ours.drain", database, jobs=10_000, shape=shape)
+            yield Row(f"wide {database} {shape} jobs", large, [small])
+        small, large = (
+            case("N = 1,000", "operating.calls", database, jobs=n) for n in (1000, 50_000)
+        )
+        yield Row(f"wide {database} operator's calls", large, [small], unit=" ms", sense="at most")
     ours, trio = (case(name, "wide.import_time", module=name) for name in ("actors", "trio"))
     yield Row("wide import time", ours, [trio], unit=" ms", sense="at most")
 
