@@ -36,6 +36,10 @@ class Waiter(NamedTuple):
     gives_up_at: float = 0.0  # Set once its job fits, but has been given no slot.
     served: float = 0.0  # Jobs in its present turn, which is as long as its queue is heavy.
 
+    @property
+    def lane(self) -> tuple[str, str]:
+        return self.queue, self.task
+
 
 class Reserved(NamedTuple):
     starts: int

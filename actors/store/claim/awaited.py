@@ -11,14 +11,12 @@ jobs. So a handler that waits for another worker also lends to what other worker
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
-from actors.model.states import SUSPECT_CRASHES, State
+from actors.model.states import State
 from actors.store import workers
-from actors.store.claim.groups import KeyGroup, Lane
+from actors.store.claim.by_id import ById, lanes_of, read_unfinished
+from actors.store.claim.by_id import Unfinished as Unfinished
 from actors.store.claim.lines import Lines
-from actors.store.claim.locking import Locker
-from actors.store.claim.request import Claimed, ClaimRequest
-from actors.store.claim.scan import Scan
-from actors.store.claim.take import take_chosen
+from actors.store.claim.request import ONLOOKER, Claimed, ClaimRequest
 from actors.store.limits.limiters import Limiters
 from actors.store.sql.operation import Operation, Query
 from actors.store.transaction import Transaction
@@ -26,9 +24,6 @@ from actors.store.transaction import Transaction
 _MOST_FOLLOWED = 20  # Children or dependencies of one job.
 _MOST_NEEDED = 5000
 
-_JOBS = """
-    SELECT id, state, queue, task, rank, key, crashes, token, costs FROM actors_jobs
-    WHERE id IN :ids AND finished_at IS NULL"""
 _CHILDREN = f"""
     SELECT id FROM actors_jobs INDEXED BY actors_children
     WHERE parent_id = :id AND {{place}} > :after AND finished_at IS NULL
@@ -44,18 +39,6 @@ class Loan(NamedTuple):
     lender: int  # The id of the job whose handler waits.
     awaited: Sequence[int]
     last_borrower: int = 0  # Spares a search among children those that have had their turn.
-
-
-class Unfinished(NamedTuple):
-    id: int
-    state: str
-    queue: str
-    task: str
-    rank: int
-    key: str
-    crashes: int
-    token: int | None
-    costs: str | None
 
 
 class Lent(NamedTuple):
@@ -75,46 +58,26 @@ def claim_awaited(tx: Transaction, request: ClaimRequest, loans: Sequence[Loan])
         stranded = yield from _find_stranded(tx, request)
         for jobs in waiting_for_others:
             jobs += stranded
-    groups = {
-        job.id: _as_group(job)
-        for jobs in borrowers.values()
-        for job in jobs
-        if job.state == State.PENDING and request.serves(job.queue, job.task)
-        if job.rank <= request.max_rank
-        if job.crashes < SUSPECT_CRASHES or request.takes_suspect
-    }
-    lent = Lent(Claimed(request.fairness), {})
-    if not groups:
-        return lent
+    wanted = {job for jobs in borrowers.values() for job in jobs if job.is_wanted_by(request)}
+    if not wanted:
+        return Lent(Claimed(request.fairness), {})
 
-    limiters, fairness = Limiters(tx, request.aliases), request.fairness.copy()
-    yield from limiters.lock_and_read({group.lane for group in groups.values()})
-    scan = Scan(limiters, request, fairness, Lines(limiters, request, ()))
-    locker = Locker(limiters, request, fairness, (), lent.claimed)
-    suspects = {x.id for jobs in borrowers.values() for x in jobs if x.crashes >= SUSPECT_CRASHES}
-    groups = _one_for_each_batch(groups, suspects, limiters)
-    by_lane: dict[Lane, list[KeyGroup]] = {}
-    for group in groups.values():
-        by_lane.setdefault(group.lane, []).append(group)
-    for lane, same in by_lane.items():
-        yield from locker.lock_first([(x, 1) for x in (yield from scan.sort_out(lane, same)).open])
-
-    takes_suspect = request.takes_suspect
-    chosen: list[KeyGroup] = []
+    limiters, lanes = Limiters(tx, request.aliases), list(lanes_of(wanted).values())
+    yield from limiters.lock_and_read(lanes)
+    # This claim does not look at the worker's other lanes, so it treats them as another's.
+    lines = Lines(limiters, ONLOOKER, lanes)
+    yield from lines.suspend_behind_waiting_handlers([loan.lender for loan in loans])
+    by_id = ById(limiters, request, lines)
+    yield from by_id.lock(wanted, next_batch=True)
+    lender_of: dict[int, int] = {}
+    has_suspect = False
     for lender, jobs in borrowers.items():
-        for job in (job for job in jobs if job.id in groups):
-            group, is_suspect = groups[job.id], job.crashes >= SUSPECT_CRASHES
-            may_start = group.locked and scan.admits(group) and (takes_suspect or not is_suspect)
-            if may_start and not group.taken and group.take(1):
-                lent.lender_of[group.taken[0]] = lender
-                chosen.insert(0 if is_suspect else len(chosen), group)  # A suspect comes first.
-                takes_suspect &= not is_suspect
+        for job in jobs:
+            if not (job.is_suspect and has_suspect) and (borrower := by_id.admit(job)):
+                lender_of[borrower] = lender
+                has_suspect |= job.is_suspect
                 break
-    lent.claimed.holds = scan.holds
-    locker.note_taken(chosen)
-    yield from take_chosen(tx, request, chosen, lent.claimed)
-    limiters.save()
-    return lent
+    return Lent((yield from by_id.take()), lender_of)
 
 
 def _is_for_others(job: Unfinished, request: ClaimRequest) -> bool:
@@ -140,29 +103,6 @@ def _find_stranded(tx: Transaction, request: ClaimRequest) -> Operation[list[Unf
         if not worker.serves(job.queue, job.task)
     }
     return sorted(stranded)
-
-
-def _as_group(job: Unfinished) -> KeyGroup:
-    return KeyGroup.of_job(Lane(job.queue, job.task), job.rank, job.key, job.id)
-
-
-def _one_for_each_batch(
-    groups: dict[int, KeyGroup], suspects: Collection[int], limiters: Limiters
-) -> dict[int, KeyGroup]:
-    """An awaited job of a batch task waits for its group's next batch, unless it is a suspect."""
-    kept, batched = {}, set()
-    for job, group in sorted(groups.items()):
-        if job not in suspects and limiters.policy(task=group.lane.task).batching:
-            if group.name in batched:
-                continue
-            batched.add(group.name)
-            group.is_single, group.head, group.cursor = False, 0, 0
-        kept[job] = group
-    return kept
-
-
-def read_unfinished(ids: Collection[int]) -> Operation[dict[int, Unfinished]]:
-    return {row[0]: Unfinished._make(row) for row in (yield _JOBS, {"ids": ids})}
 
 
 def find_needed(

@@ -13,7 +13,6 @@ import bisect
 import heapq
 import math
 from collections import Counter
-from collections.abc import Iterable
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -24,10 +23,8 @@ from actors.store.claim.lines import Lines
 from actors.store.claim.locking import Locker
 from actors.store.claim.request import Claimed, ClaimRequest
 from actors.store.claim.scan import Scan
-from actors.store.claim.take import take_chosen
 from actors.store.limits.limiters import Limiters
 from actors.store.sql.operation import Operation
-from actors.store.transaction import Transaction
 
 # How many groups a claim looks through when their jobs turn out to be locked or expired.
 _FURTHEST = 512
@@ -50,22 +47,21 @@ class Chooser:
 
     def __init__(
         self,
-        tx: Transaction,
-        request: ClaimRequest,
         limiters: Limiters,
+        request: ClaimRequest,
         lanes: list[Lane],
-        locked_in_advance: Iterable[KeyGroup],
+        locker: Locker,
         result: Claimed,
     ) -> None:
-        self._tx = tx
+        self._tx = limiters.tx
         self._request = request
         self._limiters = limiters
         self._lanes = lanes
         self._result = result
-        self._fairness = result.fairness = request.fairness.copy()
+        self._fairness = result.fairness
         self._lines = Lines(limiters, request, lanes)
         self._scan = Scan(limiters, request, self._fairness, self._lines)
-        self._locker = Locker(limiters, request, self._fairness, locked_in_advance, result)
+        self._locker = locker
         self._free_slots = request.slots
         self._running: Counter[tuple[str, str]] = Counter()  # By queue and key.
         # For a queue whose first groups had too little to give, how many times more to look at.
@@ -75,6 +71,8 @@ class Chooser:
 
     def claim(self) -> Operation[None]:
         scan, request, result = self._scan, self._request, self._result
+        if self._lines.has_saved_up_for_long():
+            yield from self._lines.suspend_behind_waiting_handlers()
         if request.takes_suspect:
             yield from self._take_one_suspect([lane for lane in self._lanes if lane.has_suspects])
         lanes = [lane for lane in self._lanes if lane.head and lane.rank <= request.max_rank]
@@ -170,8 +168,7 @@ class Chooser:
                 self._next_heads[group.lane[:2]] = group.taken[-1] + 1
         if groups and (self._scan.has_looked_at_part or any(map(_batches, groups))):
             self._result.has_more = True
-        self._locker.note_taken(groups)
-        self._taken += yield from take_chosen(self._tx, self._request, groups, self._result)
+        self._taken += yield from self._locker.take(groups)
 
     # Admitting the jobs of one queue
 

@@ -25,6 +25,7 @@ from actors.model.work import Outcome
 from actors.store.claim import ready_index
 from actors.store.claim.choose import Chooser
 from actors.store.claim.groups import KeyGroup, Lane
+from actors.store.claim.locking import Locker
 from actors.store.claim.request import Claimed, ClaimRequest, Plan
 from actors.store.claim.take import take_next_of_plain_lane
 from actors.store.jobs.finish import finish
@@ -91,7 +92,9 @@ def _claim(tx: Transaction, request: ClaimRequest, *, may_wait: bool) -> Operati
     if locked_by_others := (yield from limiters.lock_and_read(lanes, wait=may_wait)):
         result.locked_out = True
         lanes = [x for x in lanes if locked_by_others.isdisjoint(limiters.locks_of(x))]
-    yield from Chooser(tx, request, limiters, lanes, locked_in_advance, result).claim()
+    result.fairness = request.fairness.copy()
+    locker = Locker(limiters, request, result, locked_in_advance)
+    yield from Chooser(limiters, request, lanes, locker, result).claim()
     limiters.save()
     return result
 

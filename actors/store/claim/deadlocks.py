@@ -11,7 +11,8 @@ from typing import NamedTuple
 from actors.model.limit import read_costs
 from actors.model.states import State
 from actors.store import workers
-from actors.store.claim.awaited import Unfinished, find_needed, read_unfinished
+from actors.store.claim.awaited import find_needed
+from actors.store.claim.by_id import Unfinished, read_unfinished
 from actors.store.limits.limiters import Limiters
 from actors.store.sql.operation import Operation
 from actors.store.transaction import Transaction

@@ -3,16 +3,25 @@
 At the end of a claim, each of the worker's lanes that a limiter still refuses is in its line: at
 the back if it is new or has just been served. A lane leaves once it could have started a job, or
 has none. A place is renewed only by a worker that serves the lane, so it lapses with that worker.
+
+Under a cap of 100, `mail` runs jobs that cost 10, and `backup` has one that costs 80:
+
+1. With 30 free, `backup` is refused. It joins the line, and its place reserves 80.
+2. `mail` is refused that room, and joins behind it. Its running jobs end one by one.
+3. With 80 free, `backup` starts and leaves. `mail` is first in line.
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import NamedTuple
 
-from actors.model.limiter import Limiter, Scope
+from actors.model.limiter import NAMED, Limiter, Scope
 from actors.model.line import Contender, Line, Waiter
+from actors.store import workers
 from actors.store.claim.groups import Lane
 from actors.store.claim.request import ClaimRequest
 from actors.store.limits.limiters import Limiters
+from actors.store.sql.operation import Operation
 from actors.store.wakeups import Topic
 
 # How long a reservation outlasts its limiter's opening. A worker with a free slot asks again well
@@ -23,18 +32,69 @@ _SOON = 1.0
 # A job that needs two busy limits would never find both open. So for the last second of every
 # five that it waits, it keeps the one while it waits for the other.
 _CYCLE_SECONDS, _INSISTS_FOR = 5.0, 1.0
+_INSTANT = 1e-6  # Between one place and the next.
+
+_TASKS = "SELECT DISTINCT task FROM actors_jobs WHERE id IN :ids AND state = 'running'"
+
+_LaneName = tuple[str, str]
+
+
+class _Place(NamedTuple):
+    waiter: Waiter
+    reserves: bool
 
 
 class Lines:
+    """The lines at the limiters of one claim."""
+
     def __init__(self, limiters: Limiters, request: ClaimRequest, lanes: Sequence[Lane]) -> None:
         self._tx = limiters.tx
         self._limiters = limiters
         self._request = request
-        self._lanes = {(lane.queue, lane.task): lane for lane in lanes if lane.head}
+        self._lanes = {
+            (lane.queue, lane.task): lane
+            for lane in lanes
+            if lane.head or (lane.has_suspects and request.takes_suspect)
+        }
+        # For each limiter with a line, the lanes that want it, each with all its limiters.
         self._contenders: dict[Limiter, dict[Lane, list[Limiter]]] = {}
         self._is_contested: dict[str, bool] = {}
+        self._suspended: Collection[str] = ()  # Named limits.
         self.examined: set[Lane] = set()
         """The lanes whose next jobs this claim has looked at."""
+
+    # Before the claim chooses
+
+    def has_saved_up_for_long(self) -> bool:
+        long_ago = self._tx.now - _SOON
+        return any(
+            waiter.cost > 1 and waiter.since < long_ago
+            for name in self._named_caps()
+            for waiter in self._limiters.limiter(Scope.of_limit(name)).usage.line
+        )
+
+    def suspend_behind_waiting_handlers(self, known: Iterable[int] = ()) -> Operation[None]:
+        """Keep no line at a named cap under which a handler awaits another job.
+
+        Saving up for a large job could keep the awaited one out, and then none of the three would
+        ever end. `known` are the ids of such handlers that no heartbeat may have told of yet.
+        """
+        if not (caps := self._named_caps()):
+            return
+        live = yield from workers.find_live(self._tx)
+        if waiting := {*known, *(job for worker in live for job in worker.waits.awaited)}:
+            tasks = [task for (task,) in (yield _TASKS, {"ids": waiting})]
+            self._suspended = caps & self._limits_listed_by(tasks)
+
+    def _named_caps(self) -> set[str]:
+        names = self._limits_listed_by(task for _, task in self._lanes)
+        policies = {name: self._limiters.policy(NAMED, name) for name in names}
+        return {name for name, x in policies.items() if x.limits.cap or x.per_key.cap}
+
+    def _limits_listed_by(self, tasks: Iterable[str]) -> set[str]:
+        return {name for task in tasks for name in self._limiters.policy(task=task).named}
+
+    # While it chooses
 
     def enter(self, lane: Lane, limiters: list[Limiter], among: list[Limiter]) -> None:
         """Note that a lane contends for some of its limiters, and bring their lines into force."""
@@ -43,10 +103,10 @@ class Lines:
                 self._contenders[limiter][lane] = limiters
             elif self._keeps_line(limiter):
                 self._contenders[limiter] = {lane: limiters}
-                waiters = [x for x in limiter.usage.line if self._reserves(limiter, x)]
+                waiters = [x for x in limiter.usage.line if self._is_in_force(limiter, x)]
                 # A queue's own order covers its tasks, as does a key's, unless workers differ.
-                in_order = limiter.scope[2] or not limiter.scope[1]
-                rule = self._is_of_same_claim if in_order else _never
+                _, task, key = limiter.scope
+                rule = self._is_of_same_claim if key or not task else self._is_ordered_by_age
                 limiter.line = Line(waiters, limiter.capacity, rule, self._weight_of)
 
     def large_job_of(self, lane: Lane, limiters: list[Limiter]) -> Waiter | None:
@@ -56,102 +116,13 @@ class Lines:
                 return place
         return None
 
-    def update(self, taken: Mapping[tuple[str, str], int], *, has_free_slots: bool) -> bool:
-        """Set the lines as they stand after this claim. True if that frees capacity at once."""
-        if not self._contenders:
-            return False
-        now, has_freed = self._tx.now, False
-        if not has_free_slots:  # Then a job may have been looked at, and just given no slot.
-            self.examined.clear()
-        back = max([now, *[x.since + 1e-6 for each in self._contenders for x in each.usage.line]])
-        for limiter, contenders in self._contenders.items():
-            assert limiter.line
-            places = {(x.queue, x.task): x for x in limiter.usage.line}
-            staying = {
-                lane: self._place(limiter, lane, own, places, taken.get(lane[:2]), back)
-                for lane, own in contenders.items()
-            }
-            for lane, place in staying.items():
-                if not (place and place.reserves_until) and limiter.line.place_of(lane):
-                    limiter.line.leave(lane)
-                    has_freed |= limiter.capacity > 0
-            new = [x for x in limiter.usage.line if self._is_kept_for_another(limiter, x, staying)]
-            for lane, place in staying.items():
-                # One that was refused only for the sake of a lane that has now left need not join.
-                if place and ((lane.queue, lane.task) in places or limiter.capacity_for(lane) <= 0):
-                    new.append(self._renewed(limiter, lane, place, has_free_slots))
-            self._store(limiter, tuple(sorted(new)))
-        return has_freed
-
-    def _place(
-        self,
-        limiter: Limiter,
-        lane: Lane,
-        own: list[Limiter],
-        places: Mapping[tuple[str, str], Waiter],
-        taken: int | None,
-        back: float,
-    ) -> Waiter | None:
-        """The lane's place in one line, with `reserves_until` as no more than a flag."""
-        now, refused = self._tx.now, limiter.has_refused(lane)
-        old = None if taken else places.get((lane.queue, lane.task))
-        if taken and not refused and (limiter.scope[2] or taken >= lane.pending):
-            return None
-        large = old if old and old.cost > 1 and lane not in self.examined else None
-        place = refused or large or Waiter(0.0, lane.queue, lane.task, lane.rank, "", 1)
-        since = min([back, *self._since(lane, own)])
-        served = places[lane[:2]].served if lane[:2] in places else 0.0
-        if taken:
-            lightest = min(self._weight_of(queue) for queue, _ in (*places, *self._lanes))
-            served, turn = served + taken, self._weight_of(lane.queue) / lightest
-            if served >= turn:
-                since, served = back + 1e-6, served % turn
-        holding = [x for x in own if x.capacity_for(lane) <= 0]
-        if limiter not in holding and place.cost > limiter.room_for(lane):
-            holding.append(limiter)
-        if any(each not in self._contenders for each in holding):
-            return None  # A pause, say, or the worker's own cap.
-        if not holding:
-            gives_up_at = place.gives_up_at or now + _SOON
-            has_time = place.cost > 1 and now < gives_up_at
-            return place._replace(reserves_until=1.0, gives_up_at=gives_up_at) if has_time else None
-        others_open_soon = all(x.until < now + _SOON for x in holding if x is not limiter)
-        are_shared = all(each.scope[0] for each in holding)  # As a task's own limits are not.
-        into_cycle = max(now - since, 0.0) % _CYCLE_SECONDS
-        insists = are_shared and into_cycle > _CYCLE_SECONDS - _INSISTS_FOR
-        reserves = insists or (limiter in holding and (place.cost == 1 or others_open_soon))
-        return Waiter(since, *place[1:6], reserves_until=float(reserves), served=served)
-
-    def _weight_of(self, queue: str) -> int:
-        return self._limiters.policy(queue).weight
-
-    def _since(self, lane: Lane, own: list[Limiter]) -> list[float]:
-        name = lane.queue, lane.task
-        return [x.since for each in own for x in each.usage.line if (x.queue, x.task) == name]
-
-    def _renewed(self, limiter: Limiter, lane: Lane, place: Waiter, has_slots: bool) -> Waiter:
-        if not place.reserves_until:
-            return place
-        now, (_, opens_at) = self._tx.now, limiter.hold_on(lane, place.cost)
-        opens_at = now if opens_at == math.inf else min(opens_at, now + _LONGEST_HOLD)
-        seconds = _RESERVED_SECONDS if has_slots else _RESERVED_WHILE_FULL
-        return place._replace(reserves_until=max(opens_at, now) + seconds)
-
-    def _store(self, limiter: Limiter, line: tuple[Waiter, ...]) -> None:
-        old, now = limiter.usage.line, self._tx.now
-        if len(old) == len(line) and all(map(_is_as_good, old, line, [now] * len(old))):
-            return
-        limiter.usage.line = line
-        self._limiters.lined_up.append(limiter)
-        if limiter.capacity > 0 and {x[1:3] for x in old} - {x[1:3] for x in line}:
-            self._tx.wakeups.add(Topic.READY)  # Another worker may have been standing back.
-
     def _keeps_line(self, limiter: Limiter) -> bool:
-        if limiter.scope[2]:
+        if limiter.name in self._suspended:
+            return False
+        if _is_of_key(limiter):
             return bool(limiter.name) and self._has_rivals_for_keys(limiter.name)
-        return limiter.scope in self._limiters.stored and bool(
-            limiter.limits.rate or limiter.limits.cap
-        )
+        is_bounded = bool(limiter.limits.rate or limiter.limits.cap)
+        return is_bounded and limiter.scope in self._limiters.stored
 
     def _has_rivals_for_keys(self, limit: str) -> bool:
         """Whether jobs of one key may want this limit without meeting in one queue and claim."""
@@ -164,36 +135,144 @@ class Lines:
             self._is_contested[limit] = len(queues) > 1 or not serves_all
         return self._is_contested[limit]
 
+    def _is_in_force(self, limiter: Limiter, waiter: Waiter) -> bool:
+        if self._is_own(waiter):  # We can see for ourselves whether it is still waiting.
+            if waiter.lane not in self._lanes:
+                return False
+            if not _is_of_key(limiter):
+                return waiter.reserves_until > 0
+        return waiter.reserves_until > self._tx.now
+
     def _is_own(self, waiter: Waiter) -> bool:
         return self._request.serves(waiter.queue, waiter.task)
-
-    def _reserves(self, limiter: Limiter, waiter: Waiter) -> bool:
-        # We can see for ourselves whether a lane of ours is still waiting.
-        if self._is_own(waiter) and (waiter.queue, waiter.task) not in self._lanes:
-            return False
-        is_checked = self._is_own(waiter) and not limiter.scope[2]
-        return waiter.reserves_until > (0.0 if is_checked else self._tx.now)
-
-    def _is_kept_for_another(
-        self, limiter: Limiter, waiter: Waiter, judged: Mapping[Lane, object]
-    ) -> bool:
-        if self._lanes.get((waiter.queue, waiter.task)) in judged:
-            return False
-        if self._is_own(waiter) and not limiter.scope[2]:
-            return False
-        return max(waiter.reserves_until, waiter.since) + _CYCLE_SECONDS > self._tx.now
 
     def _is_of_same_claim(self, waiter: Waiter, lane: Contender) -> bool:
         return waiter.queue == lane.queue and waiter.cost == 1 and self._is_own(waiter)
 
+    def _is_ordered_by_age(self, waiter: Waiter, lane: Contender) -> bool:
+        """A line knows only the priorities that were given, and not what ageing has added."""
+        if waiter.rank == lane.rank or not self._limiters.policy(lane.queue).ageing:
+            return False
+        return self._is_of_same_claim(waiter, lane)
 
-def _never(waiter: Waiter, lane: Contender) -> bool:
-    return False
+    def _weight_of(self, queue: str) -> int:
+        return self._limiters.policy(queue).weight
+
+    # After it has taken its jobs
+
+    def update(self, taken: Mapping[_LaneName, int], *, has_free_slots: bool) -> bool:
+        """Set the lines as they stand after this claim. True if that frees capacity at once."""
+        if not (self._contenders and self._lanes):
+            return False
+        if not has_free_slots:  # Then a job may have been looked at, and just given no slot.
+            self.examined.clear()
+        behind = [x.since + _INSTANT for limiter in self._contenders for x in limiter.usage.line]
+        back, has_freed = max([self._tx.now, *behind]), False
+        for limiter, contenders in self._contenders.items():
+            assert limiter.line
+            stored = {waiter.lane: waiter for waiter in limiter.usage.line}
+            places = {
+                lane: self._place(
+                    limiter, lane, stored, taken.get((lane.queue, lane.task), 0), back
+                )
+                for lane in contenders
+            }
+            for lane, place in places.items():
+                if not (place and place.reserves) and limiter.line.place_of(lane):
+                    limiter.line.leave(lane)
+                    has_freed |= limiter.capacity > 0
+            line = [x for x in stored.values() if self._is_kept_for_another(limiter, x)]
+            for lane, place in places.items():
+                # One that was refused only for the sake of a lane that has now left need not join.
+                if place and (place.waiter.lane in stored or limiter.capacity_for(lane) <= 0):
+                    until = self._reserved_until(limiter, place, has_free_slots)
+                    line.append(place.waiter._replace(reserves_until=until))
+            self._store(limiter, tuple(sorted(line)))
+        return has_freed
+
+    def _place(
+        self,
+        limiter: Limiter,
+        lane: Lane,
+        stored: Mapping[_LaneName, Waiter],
+        taken: int,
+        back: float,
+    ) -> _Place | None:
+        """A lane's place in one line, if any, now that it has started `taken` jobs."""
+        now, own = self._tx.now, self._contenders[limiter][lane]
+        old, job = stored.get((lane.queue, lane.task)), limiter.has_refused(lane)
+        if taken and not job and (_is_of_key(limiter) or taken >= lane.pending):
+            return None
+        if not (job or taken) and old and old.cost > 1 and lane not in self.examined:
+            job = old  # For all that this claim knows, the large job is still next.
+        job = job or Waiter(0.0, lane.queue, lane.task, lane.rank, key="", cost=1)
+
+        holding = [each for each in own if each.capacity_for(lane) <= 0]
+        if limiter not in holding and job.cost > limiter.room_for(lane):
+            holding.append(limiter)
+        if any(each not in self._contenders for each in holding):
+            return None  # A pause, say, or the worker's own cap.
+        if not holding:  # It fits, and lacks only a slot. A large job keeps its room a little.
+            gives_up_at = job.gives_up_at or now + _SOON
+            has_time = job.cost > 1 and now < gives_up_at
+            return _Place(job._replace(gives_up_at=gives_up_at), True) if has_time else None
+
+        # A lane has been waiting for as long in each of its lines.
+        since = min(
+            [back, *[x.since for each in own for x in each.usage.line if x.lane == job.lane]]
+        )
+        served = old.served if old else 0.0
+        if taken:
+            lightest = min(self._weight_of(queue) for queue, _ in (*stored, *self._lanes))
+            served, turn = served + taken, self._weight_of(lane.queue) / lightest
+            if served >= turn:
+                since, served = back + _INSTANT, served % turn
+        waiter = job._replace(since=since, gives_up_at=0.0, served=served)
+        return _Place(waiter, self._is_to_reserve(limiter, waiter, holding))
+
+    def _is_to_reserve(self, limiter: Limiter, waiter: Waiter, holding: list[Limiter]) -> bool:
+        """Room that is reserved for a job which something else holds would stand idle."""
+        now = self._tx.now
+        others_open_soon = all(x.until < now + _SOON for x in holding if x is not limiter)
+        if limiter in holding and (waiter.cost == 1 or others_open_soon):
+            return True
+        are_shared = all(Scope(*x.scope).queue for x in holding)  # A task's own limits are not.
+        into_cycle = max(now - waiter.since, 0.0) % _CYCLE_SECONDS
+        return are_shared and into_cycle > _CYCLE_SECONDS - _INSISTS_FOR
+
+    def _reserved_until(self, limiter: Limiter, place: _Place, has_free_slots: bool) -> float:
+        if not place.reserves:
+            return 0.0
+        now, (_, opens_at) = self._tx.now, limiter.hold_on(place.waiter, place.waiter.cost)
+        opens_at = now if opens_at == math.inf else min(opens_at, now + _LONGEST_HOLD)
+        return max(opens_at, now) + (_RESERVED_SECONDS if has_free_slots else _RESERVED_WHILE_FULL)
+
+    def _is_kept_for_another(self, limiter: Limiter, waiter: Waiter) -> bool:
+        """Whether it is a recent place that this claim cannot judge."""
+        if self._lanes.get(waiter.lane) in self._contenders[limiter]:
+            return False
+        if self._is_own(waiter) and not _is_of_key(limiter):
+            return False
+        return max(waiter.reserves_until, waiter.since) + _CYCLE_SECONDS > self._tx.now
+
+    def _store(self, limiter: Limiter, line: tuple[Waiter, ...]) -> None:
+        old, now = limiter.usage.line, self._tx.now
+        if len(old) == len(line) and all(map(_is_as_good, old, line, [now] * len(old))):
+            return
+        limiter.usage.line = line
+        self._limiters.lined_up.append(limiter)
+        if limiter.capacity > 0 and {x.lane for x in old} - {x.lane for x in line}:
+            self._tx.wakeups.add(Topic.READY)  # Another worker may have been standing back.
+
+
+def _is_of_key(limiter: Limiter) -> bool:
+    _, _, key = limiter.scope
+    return bool(key)
 
 
 def _is_as_good(old: Waiter, new: Waiter, now: float) -> bool:
     """Whether a stored place can be left as it is, which spares a write."""
-    if old[1:6] != new[1:6] or old[7:] != new[7:]:
+    if old._replace(since=new.since, reserves_until=new.reserves_until) != new:
         return False
     if not (old.reserves_until and new.reserves_until):
         return old.reserves_until == new.reserves_until

@@ -4,15 +4,16 @@ For most groups the ids are enough. Under a named limit each job has its costs, 
 has its level, and the jobs of a batch task are put together in batches.
 """
 
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
 from actors.model.limit import read_costs
 from actors.model.policy import Batching
 from actors.model.validation import MAX_ID
 from actors.store.claim import ageing, batches, ordered_keys, ready_index
-from actors.store.claim.fairness import Fairness
 from actors.store.claim.groups import Details, KeyGroup
 from actors.store.claim.request import Claimed, ClaimRequest
+from actors.store.claim.take import take_chosen
 from actors.store.limits.limiters import Limiters
 from actors.store.sql.operation import Operation, together
 
@@ -22,19 +23,21 @@ _DETAILS = """
 
 
 class Locker:
+    """Serves one claim, whose `result` has its own copy of the worker's fairness."""
+
     def __init__(
         self,
         limiters: Limiters,
         request: ClaimRequest,
-        fairness: Fairness,
-        locked_in_advance: Iterable[KeyGroup],
         result: Claimed,
+        locked_in_advance: Iterable[KeyGroup] = (),
     ) -> None:
         self._tx = limiters.tx
         self._limiters = limiters
+        self._request = request
         self._snoozing = request.snoozing
         self._batch_sizes = request.batch_sizes
-        self._detours = fairness.detours
+        self._detours = result.fairness.detours
         self._locked_in_advance = {group.name: group for group in locked_in_advance}
         self._result = result
 
@@ -58,13 +61,15 @@ class Locker:
         yield from self._lock_next(groups, depth)
         yield from self._examine(groups)
 
-    def note_taken(self, groups: list[KeyGroup]) -> None:
+    def take(self, groups: list[KeyGroup]) -> Operation[Counter[tuple[str, str]]]:
+        """Start the jobs that were admitted from these groups, and count them by lane."""
         tasks = {group.lane.task for group in groups}
         if ordered := {task for task in tasks if self._limiters.policy(task=task).ordered}:
             ordered_keys.note_taken(self._tx, [x for x in groups if x.lane.task in ordered])
         if self._snoozing:
             has_swept = self._detours.note_taken(groups, self._limiters, self._snoozing)
             self._result.has_more |= has_swept
+        return (yield from take_chosen(self._tx, self._request, groups, self._result))
 
     def _place_cursors(self, groups: list[KeyGroup]) -> Operation[None]:
         lifo = {x for x in {group.lane.queue for group in groups} if self._limiters.policy(x).lifo}

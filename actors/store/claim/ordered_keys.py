@@ -42,9 +42,16 @@ def find_turns(
 
 
 def add_limiters(
-    groups: Sequence[KeyGroup], names: Sequence[str], ordered: Ordered
+    groups: Sequence[KeyGroup],
+    names: Sequence[str],
+    ordered: Ordered,
+    made: dict[tuple[str, str, str], Limiter],
 ) -> Operation[None]:
-    """Give each group a limiter that admits one job if it has the turn, and otherwise none."""
+    """Give each group a limiter that admits one job if it has the turn, and otherwise none.
+
+    Jobs that are not in the index may each seem to have the turn. So a key has only one open
+    limiter in a claim, which is kept in `made`.
+    """
     if not (groups := [group for group in groups if group.key]):
         return
     turns = yield from find_turns(names, {group.key for group in groups}, ordered)
@@ -53,7 +60,7 @@ def add_limiters(
         job = _job_to_start(group, turn)
         limiter = Limiter.with_capacity(("", names[0], group.key), int(bool(job)), HoldReason.ORDER)
         limiter.is_lasting = turn is not None and turn.state not in (State.RUNNING, State.PENDING)
-        group.limiters.append(limiter)
+        group.limiters.append(made.setdefault(limiter.scope, limiter) if job else limiter)
         group.cursor, group.is_single = job or group.cursor, True
 
 

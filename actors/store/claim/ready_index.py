@@ -39,7 +39,9 @@ def _next_group(columns: str, lane: str, after: str) -> tuple[str, str]:
 
 _IN_LANE = "queue = lane.queue AND task = lane.task"
 _LANES = f"""
-    SELECT lane.queue, lane.task, head.rank, head.key, head.id,
+    SELECT lane.queue, lane.task,
+        coalesce(head.rank, (SELECT min(rank) FROM actors_jobs WHERE {SUSPECT} AND {_IN_LANE}), 0),
+        coalesce(head.key, ''), head.id,
         coalesce({", ".join(_next_group("id", _IN_LANE, "head"))}),
         (SELECT 1 FROM actors_jobs WHERE {SUSPECT} AND {_IN_LANE} LIMIT 1),
         (SELECT max(id) FROM actors_jobs), lane.pending

@@ -93,6 +93,10 @@ class ClaimRequest(NamedTuple):
         ]
 
 
+ONLOOKER = ClaimRequest(token=0, slots=0, tasks=())
+"""It serves no lane, and so takes every place in a line at its word."""
+
+
 @dataclass(slots=True)
 class Claimed:
     fairness: Fairness

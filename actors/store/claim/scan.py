@@ -46,6 +46,7 @@ class Scan:
             for task in cap.tasks:
                 self._local.setdefault(task, []).append(limiter)
         self._of_lane: dict[tuple[str, str], list[Limiter]] = {}
+        self._of_order: dict[tuple[str, str, str], Limiter] = {}
         self._passed_over: set[tuple[str, str, int, str]] = set()
 
     def limiters_of(self, lane: Lane) -> list[Limiter]:
@@ -101,7 +102,7 @@ class Scan:
         reads = [limiters.read_keys(lane, [group.key for group in groups])]
         if policy.ordered:
             names = limiters.names_of(lane.task)
-            reads.append(ordered_keys.add_limiters(groups, names, policy.ordered))
+            reads.append(ordered_keys.add_limiters(groups, names, policy.ordered, self._of_order))
         if policy.batching and (several := [group for group in groups if not group.is_single]):
             reads.append(batches.add_limiters(self._tx, several, policy.batching))
         yield from together(*reads) if len(reads) > 1 else reads[0]

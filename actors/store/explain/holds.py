@@ -14,7 +14,7 @@ from actors.model.validation import MAX_COUNT
 from actors.store.claim.fairness import Fairness
 from actors.store.claim.groups import KeyGroup, Lane
 from actors.store.claim.lines import Lines
-from actors.store.claim.request import ClaimRequest
+from actors.store.claim.request import ONLOOKER
 from actors.store.claim.scan import Scan
 from actors.store.limits.limiters import Limiters
 from actors.store.limits.running import FOLLOWS
@@ -27,8 +27,6 @@ _RUNNING = f"""
     SELECT token, task, count(*) FROM actors_jobs
     WHERE state = 'running' AND coalesce(charged, '') <> '{FOLLOWS}' GROUP BY token, task"""
 _COSTS = "SELECT id, costs FROM actors_jobs WHERE id IN :ids AND costs IS NOT NULL"
-
-_ONLOOKER = ClaimRequest(token=0, slots=0, tasks=())
 
 
 class Worker(NamedTuple):
@@ -90,7 +88,7 @@ class Inspector:
         self._workers = list((yield from read_workers(self._tx)).values())
         self.limiters.aliases = dict(pair for x in self._workers for pair in x.aliases.items())
         yield from self.limiters.read(with_running=True)
-        self._scan = Scan(self.limiters, _ONLOOKER, Fairness(), Lines(self.limiters, _ONLOOKER, ()))
+        self._scan = Scan(self.limiters, ONLOOKER, Fairness(), Lines(self.limiters, ONLOOKER, ()))
 
     def of_limiters(self, lane: Lane, groups: list[KeyGroup]) -> Operation[list[list[Hold]]]:
         """For each group, what holds the job at its head."""

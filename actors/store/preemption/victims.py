@@ -18,7 +18,7 @@ from typing import NamedTuple
 
 from actors.model.states import Phase
 from actors.store.claim import ready_index
-from actors.store.claim.awaited import read_unfinished
+from actors.store.claim.by_id import read_unfinished
 from actors.store.claim.fairness import Fairness
 from actors.store.claim.groups import Lane
 from actors.store.claim.request import ClaimRequest, LocalCap

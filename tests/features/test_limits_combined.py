@@ -1,0 +1,119 @@
+"""Limits and order where they meet suspects, replays, ageing and handlers that await jobs."""
+
+import pytest
+import trio
+
+import actors
+from actors import Limit
+from tests.features.test_named_limits import sleeper
+from tests.support.stage import canary, claim_rounds
+from tests.support.waiting import result, until
+
+
+def awaiter(call, **policy):
+    @actors.task(name="awaiter", **policy)
+    async def run(after: float = 0) -> None:
+        await trio.sleep(after)
+        await (await actors.current_job().client.enqueue(call)).result()
+
+    return run
+
+
+async def make_suspect(client, job):
+    def mark(tx):
+        yield "UPDATE actors_jobs SET crashes = 2 WHERE id = :id", {"id": job.id}
+
+    await client._store.write(mark)
+
+
+@pytest.mark.parametrize("cost", [1, 100])
+async def test_a_suspect_has_its_turn_at_a_limit(autojump_clock, virtual, cost):
+    disk = Limit("disk", max_concurrent=100)
+    small, suspect = (sleeper(name, [], limits=[disk]) for name in ("small", "suspect"))
+    await virtual.enqueue_many(
+        small.bind("", 0.5 + n % 7 / 10).options(cost={disk: 20}) for n in range(200)
+    )
+    async with actors.open_worker(virtual, [small, suspect], grace=0):
+        job = await virtual.enqueue(suspect.bind("", 0).options(cost={disk: cost}, delay=2))
+        await make_suspect(virtual, job)
+        await result(job, 6)
+
+
+async def test_a_producer_that_does_not_know_of_the_order_cannot_start_two(client, stage):
+    stage.task(ordered="strict")
+    unaware = actors.task(name="work")(stage.tasks[-1].function)
+    stage.hold("1", "2")
+    async with stage.worker(client):
+        await client.enqueue_many(unaware.bind(x).options(key="k", queue=x) for x in "12")
+        await until(lambda: stage.started)
+        await claim_rounds(client)
+        assert len(stage.running) == 1
+
+
+async def test_a_replayed_job_waits_for_one_that_is_in_backoff(autojump_clock, virtual, stage):
+    work = stage.task(ordered="skip_dead", retry=actors.Retry(base=100))
+    stage.fail("1", error=actors.GiveUp("no"), times=1)
+    stage.fail("2", error=actors.RetryAfter(50), times=1)
+    first, _ = await virtual.enqueue_many(work.bind(x).options(key="k") for x in "12")
+    async with stage.worker(virtual):
+        await trio.sleep(1)
+        await first.replay()
+        await virtual.wait_idle()
+    assert stage.started == ["1", "2", "2", "1"]
+
+
+async def test_ageing_holds_at_a_limit_that_tasks_share(autojump_clock, virtual):
+    api = Limit("api", rate="2/s")
+    high, low = sleeper("high", [], limits=[api], priority=3), sleeper("low", [], limits=[api])
+    await virtual.enqueue_many(high.bind("", 0).options(delay=n / 2.2) for n in range(100))
+    await virtual.enqueue_many([high.bind("", 0)] * 3)
+    job = await virtual.enqueue(low.bind("", 0))
+    policies = {"default": actors.QueuePolicy(ageing=1)}
+    async with actors.open_worker(virtual, [high, low], queue_policies=policies):
+        await result(job, 10)
+
+
+@pytest.mark.parametrize("serves_inner", [False, True])
+async def test_a_large_job_keeps_no_room_from_a_job_that_it_waits_for(client, serves_inner):
+    disk, began, go_on = Limit("disk", max_concurrent=100), trio.Event(), trio.Event()
+    inner, large = (sleeper(name, [], limits=[disk]) for name in ("inner", "large"))
+
+    @actors.task(limits=[disk])
+    async def outer() -> None:
+        began.set()
+        await go_on.wait()
+        await (await actors.current_job().client.enqueue(inner.bind("", 0))).result()
+
+    here, there = ([outer, inner], [large]) if serves_inner else ([outer], [inner, large])
+    async with (
+        actors.open_worker(client, here, grace=0, lease=2),
+        actors.open_worker(client, [*there, canary]),
+    ):
+        await client.enqueue(outer.bind())
+        await began.wait()
+        job = await client.enqueue(large.bind("", 0).options(cost={disk: 100}))
+        await claim_rounds(client)
+        go_on.set()
+        await result(job)
+
+
+async def test_an_awaited_job_has_its_turn_at_a_limit(autojump_clock, virtual):
+    api = Limit("api", rate="2/s")
+    inner, flood = (sleeper(name, [], limits=[api]) for name in ("inner", "flood"))
+    outer = awaiter(inner.bind("", 0))
+    await virtual.enqueue_many([flood.bind("", 0)] * 100)
+    async with (
+        actors.open_worker(virtual, [flood]),
+        actors.open_worker(virtual, [outer, inner], concurrency=1, grace=0),
+    ):
+        await result(await virtual.enqueue(outer.bind(after=1)), 5)
+
+
+async def test_awaited_jobs_never_starve_a_large_one(autojump_clock, virtual):
+    disk = Limit("disk", max_concurrent=100)
+    inner, large = (sleeper(name, [], limits=[disk]) for name in ("inner", "large"))
+    outer = awaiter(inner.bind("", 1))
+    await virtual.enqueue_many(outer.bind().options(delay=n / 3) for n in range(60))
+    async with actors.open_worker(virtual, [outer, inner, large], grace=0):
+        await trio.sleep(1)
+        await result(await virtual.enqueue(large.bind("", 0).options(cost={disk: 100})), 5)
