@@ -12,8 +12,9 @@ import click
 
 import actors
 from actors.cli.exits import Failure, note
-from actors.cli.modules import AnyTask, suggest, tasks_in
+from actors.cli.modules import AnyTask, tasks_in
 from actors.cli.options import duration
+from actors.support.spelling import suggest
 
 _MOST_ERRORS_SHOWN = 20
 # Options that JSON has no type for, and so may hold as text.

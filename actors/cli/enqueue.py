@@ -14,7 +14,7 @@ from actors.cli.calls import CallReader
 from actors.cli.exits import Exit, Failure, note
 from actors.cli.modules import import_target
 from actors.cli.options import JOB_ID, Database, cost, duration, given, name, with_database
-from actors.cli.output import counted, plain
+from actors.cli.output import counted, note_new_queue, plain
 
 
 def instant(text: str) -> datetime:
@@ -96,7 +96,7 @@ def enqueue(
             advice = example if str(error).startswith("not valid JSON") else ""
             raise Failure(f"{error}{advice}") from None
     if calls:
-        trio.run(_store, database, converter, calls, source, wait)
+        trio.run(_store, database, converter, calls, source, options.get("queue"), wait)
     else:
         note("The input is empty; nothing was enqueued.")
 
@@ -106,9 +106,11 @@ async def _store(
     converter: cattrs.Converter | None,
     calls: dict[int, actors.Call[Any]],
     source: str | None,
+    queue: str | None,
     wait: bool,
 ) -> None:
     async with database.open(create=True, converter=converter) as client:
+        await note_new_queue(client, queue)
         try:
             jobs = await client.enqueue_many(calls.values())
         except actors.ConfigError as error:

@@ -10,7 +10,7 @@ import actors
 from actors.cli import options
 from actors.cli.exits import note, safe
 from actors.cli.options import Command, Database, ListByDefault, in_trio, with_database
-from actors.cli.output import print_json, print_table
+from actors.cli.output import note_unknown_names, print_json, print_table
 from actors.support.limit_report import LimitRef, bounds, in_force
 
 
@@ -108,8 +108,9 @@ async def set_one(
     async with database.open() as client:
         await client.set_limit(**target.arguments, rate=new_rate, max_concurrent=max_concurrent)
         click.echo(safe(in_force(target, await client.limits())))
-    if max_concurrent == 0:
-        note("The cap is lifted. To start no jobs at all, use `actors pause`.")
+        if max_concurrent == 0:
+            note("The cap is lifted. To start no jobs at all, use `actors pause`.")
+        await note_unknown_names(client, {"key": target.key})
 
 
 @limits.command()

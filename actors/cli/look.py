@@ -7,7 +7,7 @@ import click
 from rich.filesize import decimal
 
 import actors
-from actors.cli import options
+from actors.cli import counting, options
 from actors.cli.exits import note
 from actors.cli.limits import print_limits
 from actors.cli.options import JOB_ID, Database, given, in_trio, with_database
@@ -80,11 +80,21 @@ async def stats(database: Database, as_json: bool) -> None:
 @options.job_filters(*actors.State)
 @click.option("--limit", type=options.whole(1), default=100, show_default=True, metavar="N")
 @click.option("--before", type=JOB_ID, metavar="ID", help="Only older jobs: the next page.")
+@click.option(
+    "--count-by",
+    type=click.Choice(counting.FIELDS),
+    help="Count all that match, and print the --limit largest groups.",
+)
 @options.as_json
 @in_trio
-async def jobs(database: Database, limit: int, as_json: bool, **filters: Any) -> None:
-    """List jobs, newest first."""
+async def jobs(
+    database: Database, limit: int, count_by: str | None, as_json: bool, **filters: Any
+) -> None:
+    """List jobs, newest first, or count them."""
     filters = given(filters)
+    if count_by:
+        async with database.open() as client:
+            return await counting.print_counts(client, count_by, limit, as_json, filters)
     async with database.open() as client:
         if as_json:
             with printing_json_list() as print_item:

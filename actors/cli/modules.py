@@ -1,10 +1,8 @@
 """Finding users' tasks from MODULE[:NAME]."""
 
-import difflib
 import importlib
 import os
 import sys
-from collections.abc import Iterable
 from pathlib import Path
 from types import ModuleType
 
@@ -56,12 +54,3 @@ def tasks_in(module: ModuleType) -> dict[str, AnyTask]:
     if not tasks:
         raise Failure(f"{module.__name__} has no tasks; decorate a function with @actors.task")
     return tasks
-
-
-def suggest(name: str, known: Iterable[str]) -> str:
-    """The end of a message about an unknown name."""
-    names = sorted(known)
-    near = [each for each in names if each.endswith(f".{name}")]
-    if near := near or difflib.get_close_matches(name, names):
-        return f"; did you mean {near[0]!r}?"
-    return f"; known: {', '.join(names)}" if 0 < len(names) <= 12 else ""

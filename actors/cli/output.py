@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import logging
 import math
 import sys
 import time
@@ -16,7 +17,7 @@ from rich.cells import cell_len
 
 import actors
 from actors.cli.exits import note
-from actors.cli.modules import suggest
+from actors.support.unknown_names import queue_meant, unknown_names
 
 
 def plain(value: Any) -> Any:
@@ -105,14 +106,30 @@ def progress(verb: str) -> Iterator[Callable[[int], None]]:
 
 
 async def note_unknown_names(client: actors.Client, filters: Mapping[str, Any]) -> None:
-    """Point out a queue or task that may be misspelt."""
-    if "queue" not in filters and "task" not in filters:
-        return
-    snapshot = await client.snapshot()
-    known = {
-        "queue": {*snapshot.queues, *(q for each in snapshot.workers for q in each.queues or ())},
-        "task": {*snapshot.tasks, *(task for each in snapshot.workers for task in each.tasks)},
-    }
-    for kind, names in known.items():
-        if (name := filters.get(kind)) and name not in names:
-            note(f"Note: no job has the {kind} {name!r}{suggest(name, names)}")
+    """Point out a queue, task or key that may be misspelt."""
+    for remark in await unknown_names(client, filters):
+        note(f"Note: {remark}")
+
+
+async def note_new_queue(client: actors.Client, queue: str | None) -> None:
+    """Call this before the queue has its first job."""
+    if queue and (meant := await queue_meant(client, queue)):
+        note(f"Note: the queue {queue!r} is new; did you mean {meant!r}?")
+
+
+class _NoteHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        note(f"Note: {record.getMessage()}")
+
+
+@contextmanager
+def warnings_as_notes() -> Iterator[None]:
+    """What the library would log is for the person at the terminal."""
+    logger, handler = logging.getLogger("actors"), _NoteHandler(logging.WARNING)
+    propagate, logger.propagate = logger.propagate, False
+    logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.propagate = propagate

@@ -12,7 +12,7 @@ from actors.cli.enqueue import import_converter
 from actors.cli.exits import Failure, note, safe
 from actors.cli.modules import import_target
 from actors.cli.options import Database, ListByDefault, duration, given, in_trio, with_database
-from actors.cli.output import print_json, print_table
+from actors.cli.output import note_new_queue, print_json, print_table
 from actors.support.schedule_report import source, timing
 
 _name = click.argument("name", type=options.name)
@@ -101,6 +101,7 @@ def set_one(
 
     async def store() -> None:
         async with database.open(converter=converter) as client:
+            await note_new_queue(client, call_options["queue"])
             await client.set_schedule(schedule)
             await _report(client, name, f"Stored the schedule {name!r}.")
 

@@ -12,7 +12,7 @@ from actors import Client, Job, State
 from actors.cli import options
 from actors.cli.exits import Exit, code_for, note, safe
 from actors.cli.options import JOB_ID, Command, Database, given, in_trio, with_database
-from actors.cli.output import counted, note_unknown_names, progress
+from actors.cli.output import counted, note_unknown_names, progress, warnings_as_notes
 from actors.support.cancel_report import watch_cancelled
 
 
@@ -20,7 +20,7 @@ from actors.support.cancel_report import watch_cancelled
 class _Action:
     done: str
     one: Callable[[Job[Any]], Awaitable[bool]]
-    many: Callable[..., Awaitable[int]] | None  # None if it takes only ids.
+    many: Callable[..., Awaitable[int]]
     rule: str
 
 
@@ -90,16 +90,16 @@ async def purge(database: Database, **selection: Any) -> None:
 
 
 @click.command("run-now")
-@click.argument("ids", metavar="ID...", nargs=-1, required=True, type=JOB_ID)
-@with_database
-@in_trio
-async def run_now(database: Database, ids: tuple[int, ...]) -> None:
-    """End the delay or backoff of jobs.
+@_selects(State.SCHEDULED, State.BLOCKED)
+async def run_now(database: Database, **selection: Any) -> None:
+    """End the delay or backoff of jobs. This cannot be undone.
 
+    Filters also match jobs that are delayed on purpose; --error keeps to those that have failed.
     Limits, pauses and dependencies still hold, and so does a workflow's sleep.
     """
     rule = "it is in no delay or backoff"
-    await _act(database, _Action("Ended the delay of", Job.run_now, None, rule), ids, False)
+    action = _Action("Ended the delay of", Job.run_now, Client.run_all_now, rule)
+    await _act(database, action, **selection)
 
 
 async def _act(
@@ -133,7 +133,7 @@ async def _act_on_all(
                 codes.append(await _act_on_one(client.job(job_id), action))
                 count += codes[-1] == Exit.OK
                 update(count)
-        elif action.many:
+        else:
             count = await action.many(client, on_progress=update, **filters)
     if not count:
         await note_unknown_names(client, filters)
@@ -171,9 +171,9 @@ async def pause(database: Database, **filters: Any) -> None:
     """
     lane, label = _lane(filters)
     async with database.open() as client:
-        await client.pause(**lane)
-        click.echo(safe(f"Paused {label}."))
-        await note_unknown_names(client, lane)
+        with warnings_as_notes():
+            await client.pause(**lane)
+    click.echo(safe(f"Paused {label}."))
 
 
 @click.command()
@@ -184,7 +184,8 @@ async def resume(database: Database, **filters: Any) -> None:
     """Lift the pause that has the same filters."""
     lane, label = _lane(filters)
     async with database.open() as client:
-        done = await client.resume(**lane)
+        if not (done := await client.resume(**lane)):
+            await note_unknown_names(client, lane)
         left = await _pauses(client)
     click.echo(safe(f"Resumed {label}." if done else f"There was no pause on {label}."))
     for other in left:

@@ -183,6 +183,7 @@ class Client:
     find = _blocking(Methods.find)
     cancel_all = _blocking(Methods.cancel_all)
     replay_all = _blocking(Methods.replay_all)
+    run_all_now = _blocking(Methods.run_all_now)
     purge = _blocking(Methods.purge)
     pause = _blocking(Methods.pause)
     resume = _blocking(Methods.resume)

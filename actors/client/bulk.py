@@ -1,4 +1,4 @@
-"""Cancelling, replaying and purging many jobs, a batch to a transaction.
+"""Cancelling, replaying, hastening and purging many jobs, a batch to a transaction.
 
 Their order hides where the batches fall.
 """
@@ -13,6 +13,7 @@ from actors.store.jobs import prune
 from actors.store.jobs.cancel import cancel_listed
 from actors.store.jobs.replay import find_ties
 from actors.store.jobs.replay import replay as replay_jobs
+from actors.store.jobs.run_now import run_now as run_jobs_now
 from actors.store.search.filter import Filter
 from actors.store.search.ids import find_ids
 from actors.store.sql.operation import chunks
@@ -20,6 +21,7 @@ from actors.store.sql.operation import chunks
 OnProgress = Callable[[int], object]
 
 _BATCH = 1000
+_MAY_BE_DELAYED = frozenset({State.SCHEDULED, State.BLOCKED})
 
 
 async def cancel(
@@ -46,6 +48,15 @@ async def replay(link: Link, match: Filter, on_progress: OnProgress | None) -> i
     done = 0
     for batch in chunks(await _replay_order(link, await _list(link, match, FAILED)), _BATCH):
         done += list((await link.write(replay_jobs, batch)).values()).count(True)
+        if on_progress:
+            on_progress(done)
+    return done
+
+
+async def run_now(link: Link, match: Filter, on_progress: OnProgress | None) -> int:
+    done = 0
+    for batch in chunks(await _list(link, match, _MAY_BE_DELAYED), _BATCH):
+        done += list((await link.write(run_jobs_now, batch)).values()).count(True)
         if on_progress:
             on_progress(done)
     return done

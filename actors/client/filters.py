@@ -38,7 +38,7 @@ class ScopeFilters(TypedDict, total=False):
 
 
 class BulkFilters(ScopeFilters, total=False):
-    """What `cancel_all`, `replay_all` and `purge` take."""
+    """What `cancel_all`, `replay_all`, `run_all_now` and `purge` take."""
 
     state: State | str
     parent: HasId | int

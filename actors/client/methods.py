@@ -5,6 +5,7 @@ through a `Link`. So nothing here may await anything of trio's or asyncio's.
 """
 
 import functools
+import logging
 import operator
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import asynccontextmanager
@@ -39,11 +40,14 @@ from actors.store.jobs import find, snapshot
 from actors.store.jobs.enqueue import enqueue
 from actors.store.limits import overrides
 from actors.store.limits.stored import set_paused
+from actors.store.search.names import find_unknown
 from actors.tasks.call import Call, list_calls, prepare, with_headers
 from actors.tasks.schedule import Schedule
 from actors.tasks.task import AnyTask, Task
 
 R = TypeVar("R")
+
+logger = logging.getLogger("actors")
 
 _needs = operator.attrgetter("needs")
 _arguments = operator.attrgetter("arguments")
@@ -135,6 +139,12 @@ class Methods:
         """Replay those of the matching jobs that can be, and return how many."""
         return await bulk.replay(self._link, read_strict_filter(filters), on_progress)
 
+    async def run_all_now(
+        self, *, on_progress: OnProgress | None = None, **filters: Unpack[BulkFilters]
+    ) -> int:
+        """End the delay or backoff of the matching jobs, and return how many had one."""
+        return await bulk.run_now(self._link, read_strict_filter(filters), on_progress)
+
     async def purge(
         self, *, on_progress: OnProgress | None = None, **filters: Unpack[BulkFilters]
     ) -> int:
@@ -142,9 +152,18 @@ class Methods:
         return await bulk.purge(self._link, read_strict_filter(filters), on_progress)
 
     async def pause(self, **filters: Unpack[ScopeFilters]) -> None:
-        """Start no job that matches all of what is given, on any worker, until `resume`."""
+        """Start no job that matches all of what is given, on any worker, until `resume`.
+
+        A name that nothing has yet is allowed, since its jobs may come later. It logs a warning.
+        """
         validation.refuse_unknown(filters, ScopeFilters.__annotations__, "filter")
-        await self._link.write(set_paused, scope_of(read_strict_filter(filters)), True)
+        scope = scope_of(read_strict_filter(filters))
+        task = None if isinstance(filters.get("task"), Task) else scope.task  # It is surely real.
+        # First, so that an error or a cancel here leaves no pause behind.
+        remarks = await self._link.read(find_unknown, scope.queue, task, scope.key)
+        await self._link.write(set_paused, scope, True)
+        for remark in remarks:
+            logger.warning("the pause holds nothing yet, since %s", remark)
 
     async def resume(
         self, *, queue: str | None = None, task: AnyTask | str | None = None, key: str | None = None

@@ -7,6 +7,7 @@ from actors.dashboard.actions import Action
 from actors.dashboard.prompt import Prompt, read_settings
 from actors.dashboard.targets import LimitTarget, ScheduleRef, Scope, WorkerRef
 from actors.support.limit_report import LimitRef, bounds, in_force
+from actors.support.unknown_names import unknown_names
 
 _OVERRIDE_HELP = "As in rate=100/m cap=5. Add key=acme for one key. The value none lifts one."
 
@@ -34,7 +35,8 @@ def _override(client: actors.Client, ref: LimitRef, text: str) -> Action:
 
     async def run() -> str:
         await client.set_limit(**ref.arguments, rate=rate, max_concurrent=cap)
-        return in_force(ref, await client.limits())
+        doubts = [f"But {each}." for each in await unknown_names(client, {"key": ref.key})]
+        return " ".join([in_force(ref, await client.limits()), *doubts])
 
     # Without a key, this leaves alone what a task or queue allows each key.
     whom = f"{ref}" if ref.key or ref.limit else f"{ref} as a whole"

@@ -1,6 +1,5 @@
 """What the dashboard knows about the cluster, and how little it reads to know it."""
 
-import re
 import reprlib
 from collections import deque
 from dataclasses import dataclass, field
@@ -11,6 +10,7 @@ import trio
 
 import actors
 from actors import State
+from actors.support.error_groups import error_pattern
 from actors.support.paging import visit_jobs
 
 DEAD_PER_LANE = 100
@@ -20,8 +20,6 @@ _DEAD_LASTS = 10.0
 _HISTORY = 300
 # Longer than this without a heartbeat, and a worker's last rate no longer counts.
 _RATE_LASTS = 3.0
-# Ids, counts and addresses tell apart failures that have one cause.
-_VARYING = re.compile(r"[0-9a-fA-Fx-]*\d[0-9a-fA-F-]*")
 
 
 @dataclass(frozen=True)
@@ -147,8 +145,7 @@ def abridge(job: actors.JobInfo) -> ListedJob:
 def _group(jobs: list[ListedJob], *, partial: bool) -> list[DeadGroup]:
     alike: dict[str, list[ListedJob]] = {}
     for job in jobs:
-        kind, _, message = job.error.partition(":")
-        alike.setdefault(f"{kind}:{_VARYING.sub('#', message)}", []).append(job)
+        alike.setdefault(error_pattern(job.error), []).append(job)
     return [
         DeadGroup(
             queue=members[0].queue,

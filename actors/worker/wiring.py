@@ -41,6 +41,7 @@ from actors.store.retry import Patience
 from actors.store.sql.operation import Operation
 from actors.store.transaction import Transaction
 from actors.store.wakeups import Topic
+from actors.support.spelling import slip_for
 from actors.tasks.task import AnyTask
 from actors.worker import messages
 from actors.worker.dispatcher import Dispatcher
@@ -113,6 +114,15 @@ class Runtime:
         worker_id, before, after = await self._store.write(_register, *identity, self._schedules)
         self.lease.begin(worker_id)
         self._limit_watch.begin(before, after)
+        self._warn_of_mistyped_queues()
+
+    def _warn_of_mistyped_queues(self) -> None:
+        """A worker on a queue that nobody uses looks healthy."""
+        served = self.settings.queues or frozenset()
+        of_tasks = {task.policy.queue for task in self._tasks.values()}
+        for queue in sorted(served - of_tasks):
+            if meant := slip_for(queue, of_tasks - served):
+                logger.warning("no task here has the queue %r; did you mean %r?", queue, meant)
 
     @enable_ki_protection
     async def run(self) -> None:

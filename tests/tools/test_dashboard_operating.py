@@ -117,7 +117,7 @@ async def test_a_waiting_workflow_shows_why_and_its_log_follows(autojump_clock, 
         await operator.see(f"WARNING {re.escape(SHOWN)}", "receive open")
         await operator.type("3kk", r"line 38\. +\n.*q quit")
         await job.signal(ODD)
-        await operator.see("state +completed", "of 83")
+        await operator.see("state +completed", "of 42")
         assert "approved" not in operator.text
         await operator.type("j" * 50, "INFO +approved")
 

@@ -103,7 +103,7 @@ async def test_a_worker_warns_once_of_jobs_that_nobody_serves(
         actors.open_worker(polling, [others]),
     ):
         await trio.sleep(60)
-    assert sorted(caplog.messages) == [
+    assert sorted(x for x in caplog.messages if "pause" not in x) == [
         *["no worker serves task work in queue elsewhere, which has 1 jobs waiting"] * 2,
         *["no worker serves task wrok in queue default, which has 2 jobs waiting"] * 2,
     ]

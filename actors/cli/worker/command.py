@@ -14,7 +14,7 @@ import trio
 
 import actors
 from actors.cli.exits import Failure
-from actors.cli.modules import AnyTask, import_target, suggest, tasks_in
+from actors.cli.modules import AnyTask, import_target, tasks_in
 from actors.cli.options import (
     Database,
     Project,
@@ -34,6 +34,7 @@ from actors.cli.worker.supervisor import Supervisor
 from actors.support import overrides
 from actors.support.discovery import distinct
 from actors.support.forking import plain_children
+from actors.support.spelling import suggest
 from actors.support.tracebacks import located, sole
 
 Opener = Callable[[], AbstractAsyncContextManager[actors.Worker]]
