@@ -49,6 +49,7 @@ class _Order:
     follows: bool  # Depends on the order before it.
     cancel_after: float | None
     signal_gaps: list[float]
+    costs: dict[str, int]
 
 
 @dataclass
@@ -92,6 +93,8 @@ class Producers:
             call = self.workload.call(name, rng.getrandbits(48), self.history.origin, key)
             if spec.delay:
                 call = call.options(delay=spec.delay)
+            if costs := {limit: rng.randint(*bounds) for limit, bounds in spec.cost.items()}:
+                call = call.options(cost=costs)
             if orders:
                 call = call.options(depends_on=[orders[-1].call])
             elif spec.chain > 1:
@@ -100,7 +103,9 @@ class Producers:
             cancel_after = rng.uniform(0, spec.cancel_within) if doomed else None
             within = spec.workflow.signal_within if spec.workflow else 0.0
             gaps = [rng.uniform(0, within) for _ in range(spec.signals)]
-            orders.append(_Order(call, key, arrival, spec.delay, bool(orders), cancel_after, gaps))
+            orders.append(
+                _Order(call, key, arrival, spec.delay, bool(orders), cancel_after, gaps, costs)
+            )
         return orders
 
     async def _enqueue(self, batch: list[_Order], nursery: trio.Nursery) -> None:
@@ -121,12 +126,17 @@ class Producers:
                 await trio.sleep(0.1)
         self.history.in_doubt -= len(batch)
         self.acknowledged += len(batch)
-        entries = []
+        entries, answered = [], time.monotonic()
         for n, (order, job) in enumerate(zip(batch, jobs, strict=True)):
             task = order.call.task
             lane = self.recorder.lane(task.name, task.policy.queue, order.key)
             earliest, due = sent + order.delay, order.arrival + order.delay
             entries.append(entry(Kind.ACKNOWLEDGED, job.id, earliest, value=due, lane=lane))
+            if task.policy.ordered:
+                entries.append(entry(Kind.ENQUEUED, job.id, sent, value=answered))
+            for limit, cost in order.costs.items():
+                name = self.recorder.lane(limit, "", None)
+                entries.append(entry(Kind.COST, job.id, sent, other=cost, lane=name))
             if order.follows:
                 entries.append(entry(Kind.DEPENDS, job.id, sent, other=jobs[n - 1].id))
             if order.cancel_after is not None:

@@ -54,7 +54,13 @@ def _check_references(scenario: Scenario) -> None:
             one_of(synthetic)(key, children.task)
             if scenario.tasks[children.task].signals:
                 settings.refuse(key, children.task, "it awaits signals, which no child is sent")
+        for limit in spec.limits:
+            if not scenario.limits:
+                settings.refuse(f"tasks.{name}.limits", limit, f"add a table [limits.{limit}]")
+            one_of(scenario.limits)(f"tasks.{name}.limits", limit)
     workload = Workload(scenario)
+    for name, spec in scenario.tasks.items():
+        _check_costs(f"tasks.{name}.cost", spec.cost, workload.tasks[name].policy)
     queues = sorted({task.policy.queue for task in workload.served})
     for name in scenario.queues:
         one_of(queues)("a name in queues", name)
@@ -76,6 +82,17 @@ def _check_references(scenario: Scenario) -> None:
                 _check_runnable(scenario, member, workload.tasks[member].policy, keyed)
 
 
+def _check_costs(key: str, costs: dict[str, tuple[int, int]], policy: actors.TaskPolicy) -> None:
+    limits = {limit.name: limit for limit in policy.limits}
+    for name, (_, most) in costs.items():
+        if not limits:
+            raise ConfigError(f"{key} needs the task to have limits, as in limits = [{name!r}]")
+        limit = limits[one_of(limits)(f"a name in {key}", name)]
+        room = min(limit.max_concurrent or most, limit.rate.most_in_window if limit.rate else most)
+        if most > room:
+            settings.refuse(f"{key}.{name}", most, f"the limit admits at most {room:,} at once")
+
+
 def _family(scenario: Scenario, name: str) -> Iterator[str]:
     """A task, its children's task, and so on down."""
     seen = {name}
@@ -90,9 +107,11 @@ def _family(scenario: Scenario, name: str) -> Iterator[str]:
 
 
 def _check_runnable(scenario: Scenario, name: str, policy: actors.TaskPolicy, keyed: bool) -> None:
-    if not keyed and policy.shared().per_key:
+    per_key = policy.shared().per_key or any(limit.per_key for limit in policy.limits)
+    if not keyed and (per_key or policy.ordered):
+        why = "is ordered by key" if policy.ordered else "has limits per key"
         raise ConfigError(
-            f"tasks.{name} has limits per key, so give its producer a key, or set keys on the "
+            f"tasks.{name} {why}, so give its producer a key, or set keys on the "
             "task that the producer enqueues"
         )
     if not any(not group.queues or policy.queue in group.queues for group in scenario.workers):

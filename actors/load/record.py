@@ -29,7 +29,7 @@ class Kind(IntEnum):
     ACKNOWLEDGED = 1  # The time is the earliest start allowed, the value when the job was due.
     DEPENDS = 2  # On the other job.
     CANCEL = 3  # `cancel()` returned True.
-    STARTED = 4  # The other job is the parent.
+    STARTED = 4  # The other job is the parent, and the value the job that leads its batch.
     RETURNED = 5
     FAILED = 6
     INTERRUPTED = 7
@@ -42,6 +42,8 @@ class Kind(IntEnum):
     RECEIVED = 14  # The value is the signal's.
     SIGNALLED = 15  # All the job's signals are stored.
     COMMITTING = 16  # Its transaction has the payment and `complete_on`.
+    ENQUEUED = 17  # For an ordered job: the time is when it was sent, the value when acknowledged.
+    COST = 18  # The other is the cost, under the limit whose name stands as the lane's task.
 
 
 class Lane(NamedTuple):
@@ -96,6 +98,12 @@ class Attempt:
     start: float
     end: float
     outcome: Kind | None
+    leader: int = 0  # The first job of its batch, unless it is that job.
+
+
+class Enqueue(NamedTuple):
+    sent: float
+    acknowledged: float
 
 
 class Sighting(NamedTuple):
@@ -126,6 +134,8 @@ class Trace:
     sightings: tuple[Sighting, ...] = ()
     signalled: bool = False
     payments: int = 0
+    enqueue: Enqueue | None = None
+    costs: dict[str, int] | None = None  # By limit, as a producer gave them.
 
     def seen(self, kind: Kind) -> list[Sighting]:
         """In order of time."""
@@ -190,7 +200,8 @@ class History:
                 case Kind.STARTED:
                     job = jobs[job_id]
                     job.lane, job.parent = lanes[lane], other
-                    running[job_id, at] = attempt = Attempt(process, phase, number, at, at, None)
+                    attempt = Attempt(process, phase, number, at, at, None, int(value))
+                    running[job_id, at] = attempt
                     job.attempts.append(attempt)
                 case Kind.RETURNED | Kind.FAILED | Kind.INTERRUPTED | Kind.SUSPENDED:
                     attempt = running.pop((job_id, value))
@@ -202,6 +213,11 @@ class History:
                 case Kind.ACKNOWLEDGED:
                     job = jobs[job_id]
                     job.lane, job.not_before, job.due = lanes[lane], at, value
+                case Kind.ENQUEUED:
+                    jobs[job_id].enqueue = Enqueue(at, value)
+                case Kind.COST:
+                    job = jobs[job_id]
+                    job.costs = {**(job.costs or {}), lanes[lane].task: other}
                 case Kind.DEPENDS:
                     jobs[job_id].needs += (other,)
                 case Kind.CANCEL:

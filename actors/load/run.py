@@ -4,7 +4,7 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import trio
 
@@ -16,7 +16,7 @@ from actors.load.producers import Producers
 from actors.load.record import History, Lane, open_recorder
 from actors.load.report import Report, Verdict, make_report
 from actors.load.scenario import Scenario
-from actors.load.scratch import Outage, open_scratch
+from actors.load.scratch import Outage, Scratch, open_scratch
 from actors.load.workload import Workload
 from actors.support.paging import visit_jobs
 
@@ -50,17 +50,28 @@ async def run_scenario(
     if sys.platform == "win32":
         raise LoadError("a load test needs Unix's signals and process groups; run it under WSL")
     on_progress(Status("starting"))
-    history, workload = History(), Workload(scenario)
     outages = outage is None and any(fault.kind == "outage" for fault in scenario.faults)
-    async with (
-        open_scratch(db, scenario.network, outages=outages, keep=keep) as scratch,
-        actors.open_client(scratch.url, schema=scratch.schema) as client,
-    ):
+    async with open_scratch(db, scenario.network, outages=outages, keep=keep) as scratch:
+        scratch = replace(scratch, outage=outage or scratch.outage)
+        return await run_on(scratch, scenario, History(), on_progress, keep=keep)
+
+
+async def run_on(
+    scratch: Scratch,
+    scenario: Scenario,
+    history: History,
+    on_progress: Callable[[Status], object],
+    *,
+    keep: bool,
+) -> Report:
+    """Run on a store that is there already, and add to `history`."""
+    workload = Workload(scenario)
+    async with actors.open_client(scratch.url, schema=scratch.schema) as client:
         payments = Payments(scratch.url, scratch.schema)
         if pays := any(spec.pays for spec in scenario.tasks.values()):
             await trio.to_thread.run_sync(payments.create)
         fleet = Fleet(scenario, scratch, history)
-        faults = Faults(scenario, fleet, outage or scratch.outage, history)
+        faults = Faults(scenario, fleet, scratch.outage, history)
         with open_recorder(scratch.directory, 0) as recorder:
             producers = Producers(scenario, workload, client, recorder, history)
             async with actors.unwrapped_nursery() as nursery:
@@ -115,16 +126,17 @@ async def _drive(
     if drained.is_set():
         return []
     what = "the queue had not drained" if produced.is_set() else "the producers had not finished"
-    unserved = await _unserved(producers.client)
-    return [f"{what} after {limit:g} s; if it was only slow, raise drain_timeout", *unserved]
+    holds = await _lasting_holds(producers.client)
+    return [f"{what} after {limit:g} s; if it was only slow, raise drain_timeout", *holds]
 
 
-async def _unserved(client: actors.Client) -> list[str]:
+async def _lasting_holds(client: actors.Client) -> list[str]:
+    """The holds that more time might not lift."""
     with trio.move_on_after(5), suppress(actors.StoreError):  # An outage may still be on.
         return [
             f"task {hold.task} in queue {hold.queue}: {hold.detail}"
             for hold in (await client.snapshot()).holds
-            if hold.reason is actors.HoldReason.NO_WORKER
+            if hold.reason in (actors.HoldReason.NO_WORKER, actors.HoldReason.ORDER)
         ]
     return []
 

@@ -32,6 +32,7 @@ from actors.load.settings import (
 
 _NORMAL = NormalDist()
 _MAX_JOBS = 10**8
+_MAX_COST = 10**15
 _count = whole(1, _MAX_JOBS)
 
 
@@ -81,6 +82,27 @@ def _options(kind: Any, *names: str) -> settings.Check:
     return table_of(kind, dict.fromkeys(names, unchecked))
 
 
+def _runs_in(key: str, value: object) -> object:
+    if value in ("trio", "thread"):
+        refuse(key, value, "leave it out for trio, and write thread = true for a thread")
+    return one_of(["asyncio", "process"])(key, value)
+
+
+def _limits(key: str, value: object) -> object:
+    """Each table is an `actors.Limit` with the table's name."""
+    checks = {"rate": _rate, "max_concurrent": whole(1, _MAX_COST), "per_key": flag}
+    tables = named(lambda key, table: settings.read_table(key, table, checks))(key, value)
+    return {name: actors.Limit(name, **given) for name, given in tables.items()}
+
+
+def _cost(key: str, value: object) -> tuple[int, int]:
+    """The least and the most."""
+    bounds = several(whole(0, _MAX_COST))(key, value)
+    if len(bounds) > 2 or bounds[0] > bounds[-1]:
+        refuse(key, value, "give a whole number, or the least and the most, as in [100, 500]")
+    return bounds[0], bounds[-1]
+
+
 _cap = whole(0, _MAX_JOBS)
 _POLICY = {
     "queue": text,
@@ -89,6 +111,9 @@ _POLICY = {
     "retry": _options(actors.Retry, "attempts", "base", "cap", "retry_after_cap"),
     "breaker": _options(actors.Breaker, "failures", "window", "cooldown", "probes", "per_key"),
     "fail_fast": flag,
+    "ordered": one_of(["strict", "skip_dead"]),
+    "preemptible": flag,
+    "runs_in": _runs_in,
     **dict.fromkeys(["max_concurrent", "max_concurrent_per_key", "max_in_flight"], _cap),
     **dict.fromkeys(["rate_limit", "rate_limit_per_key"], _rate),
     **dict.fromkeys(["retry_budget", "retry_budget_per_key"], _rate),
@@ -98,6 +123,7 @@ _QUEUE = {
     "max_concurrent": _cap,
     "order": one_of(["fifo", "lifo"]),
     "weight": whole(1, 10**6),
+    "ageing": interval,
 }
 
 
@@ -143,6 +169,7 @@ class TaskSpec:
     chain: int = setting(whole(1, 1000), 1)
     cancel_rate: float = setting(share, 0.0)
     cancel_within: float = setting(seconds, 1.0)
+    cost: dict[str, tuple[int, int]] = setting(named(_cost), {})
     # The user's own task.
     use: str | None = setting(text, None)
     arguments: dict[str, Any] = setting(settings.mapping, {})
@@ -155,6 +182,7 @@ class TaskSpec:
     payload_bytes: int = setting(whole(0, actors.MAX_PAYLOAD_BYTES - 1000), 0)
     children: Children | None = setting(table_of(Children), None)
     workflow: Workflow | None = setting(table_of(Workflow), None)
+    limits: tuple[str, ...] = setting(several(text), ())
     policy: dict[str, Any] = field(default_factory=dict)
 
     @property
@@ -177,7 +205,7 @@ class TaskSpec:
 
 def _task(key: str, value: object) -> TaskSpec:
     given = settings.read_table(key, value, settings.checks_of(TaskSpec) | _POLICY)
-    own = {"use", "arguments", "keys", "delay", "chain", "cancel_rate", "cancel_within"}
+    own = {"use", "arguments", "keys", "delay", "chain", "cancel_rate", "cancel_within", "cost"}
     if "use" in given and (extra := [name for name in given if name not in own]):
         raise ConfigError(f"{key}.{extra[0]} cannot go with use: your task's own code decides that")
     if "arguments" in given and "use" not in given:
@@ -186,6 +214,8 @@ def _task(key: str, value: object) -> TaskSpec:
         raise ConfigError(f"{key}.children cannot go with workflow; write workflow.calls")
     if "workflow" in given and given.get("thread") is False:
         raise ConfigError(f"{key}.thread cannot be false: a synthetic workflow runs in a thread")
+    if "runs_in" in given and (other := given.keys() & {"thread", "workflow"}):
+        raise ConfigError(f"{key}.runs_in cannot go with {min(other)}, which runs it in a thread")
     policy = {name: given.pop(name) for name in _POLICY if name in given}
     return TaskSpec(**given, policy=policy)
 
@@ -224,6 +254,7 @@ class Producer:
 class Workers:
     count: int = setting(whole(1, 256), 1)
     concurrency: int = setting(whole(1, 10**6), 100)
+    processes: int | None = setting(whole(1, 256), None)
     lease: float = setting(number(0.1, 1e6, "seconds as a number"), 15.0)
     grace: float = setting(seconds, 30.0)
     channel_capacity: int | None = setting(whole(1, 10**6), None)
@@ -317,6 +348,7 @@ class Scenario:
     slack: float = setting(seconds, 0.5)
     directory: Path = Path()
     network: Network | None = setting(table_of(Network), None)
+    limits: dict[str, actors.Limit] = setting(_limits, {})
 
     @property
     def slots(self) -> list[Workers]:

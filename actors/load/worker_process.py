@@ -63,7 +63,7 @@ def _die_with_runner() -> None:
 
 
 async def _serve(orders: Orders, recorder: Recorder, ready: int) -> None:
-    scenario = orders.scenario
+    scenario, workload = orders.scenario, Workload(orders.scenario)
     options: dict[str, Any] = {k: v for k, v in asdict(orders.options).items() if v is not None}
     del options["count"]
     async with AsyncExitStack() as stack:
@@ -71,9 +71,8 @@ async def _serve(orders: Orders, recorder: Recorder, ready: int) -> None:
         if "state" in options:
             opener = scenario.resolve("state", options["state"])
             options["state"] = await stack.enter_async_context(opener())
-        if any(spec.workflow for spec in scenario.tasks.values()):
-            ours = recorder, Payments(orders.url, orders.schema)
-            options["state"] = [*options.get("state", ()), *ours]
+        ours = workload, recorder, Payments(orders.url, orders.schema)
+        options["state"] = [*options.get("state", ()), *ours]
         client = await _connect(stack, orders)
         events = await stack.enter_async_context(client.events(buffer=1_000_000))
         nursery = await stack.enter_async_context(actors.unwrapped_nursery())
@@ -81,7 +80,7 @@ async def _serve(orders: Orders, recorder: Recorder, ready: int) -> None:
         nursery.start_soon(_watch_self, recorder)
         async with actors.open_worker(
             client,
-            Workload(scenario).served,
+            workload.served,
             queue_policies=scenario.queues,
             middleware=[_recording(recorder)],
             **options,

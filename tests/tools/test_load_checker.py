@@ -13,6 +13,7 @@ from actors.load.record import (
     FINALIZE,
     RUN,
     Attempt,
+    Enqueue,
     History,
     Kind,
     Lane,
@@ -31,7 +32,14 @@ producers = { tasks = "plain", count = 1 }
 workers = { count = 2, concurrency = 5, lease = 2 }
 queues.narrow = { max_concurrent = 1 }
 queues.slow = { rate_limit = "1/s" }
+limits.tokens = { rate = { rate = "100/s", burst = 10 } }
+limits.disk = { max_concurrent = 10 }
+limits.account = { max_concurrent = 1, per_key = true }
 [tasks]
+summarise = { limits = ["tokens", "account"] }
+backup = { limits = ["tokens", "disk", "account"] }
+strict = { ordered = "strict" }
+lenient = { ordered = "skip_dead" }
 plain = {}
 parent = { children = { task = "plain", count = 2 } }
 capped = { max_concurrent = 2, max_concurrent_per_key = 1 }
@@ -96,6 +104,15 @@ class Story(History):
     def receives(self, *given):
         self.workflow("waiter", *((Kind.RECEIVED, 2 + n, *each) for n, each in enumerate(given)))
 
+    def turn(self, task, start, end=None, enqueue=(0, 0.1), key="a", **facts):
+        return self.job(task, start, end, key=key, enqueue=Enqueue(*enqueue), **facts)
+
+    def turn_between_retries(self, start):
+        first = self.turn("lenient", None)
+        self.run(first, 1, outcome=Kind.FAILED)
+        self.run(first, 3, number=2)
+        self.turn("lenient", start, enqueue=(0.05, 0.2))
+
     def broken(self):
         policies = {task.name: task.policy for task in WORKLOAD.served}
         found = Checker(SCENARIO, policies, self).violations()
@@ -107,8 +124,57 @@ def paced(story, count, gap):
         story.job("metered", n * gap, key=str(n))
 
 
+def spend(story, costs, gap):
+    """Two tasks, on two workers, share the rate."""
+    for n, cost in enumerate(costs):
+        task = ["summarise", "backup"][n % 2]
+        story.job(task, 1 + n * gap, key=str(n), process=1 + n % 2, costs={"tokens": cost})
+
+
 # For each: the invariant, a story with one number in it, a value that is fine and one that is not.
 PLANTS = {
+    "costs in a window": (Invariant.COSTS, lambda s, x: spend(s, [60, x], 0.7), 50, 51),
+    "steady excess of costs": (Invariant.COSTS, lambda s, x: spend(s, [110] * 40, x), 1, 0.95),
+    "costs under a cap": (
+        Invariant.COSTS,
+        lambda s, x: [
+            s.job("backup", 1, 2, key="a", costs={"disk": 7}),
+            s.job("backup", 1.9, key="b", process=2, costs={"disk": x}),
+        ],
+        3,
+        4,
+    ),
+    "a key of two tasks": (
+        Invariant.COSTS,
+        lambda s, x: [s.job("summarise", 1, 2, key="a"), s.job("backup", 1.9, key=x, process=2)],
+        "b",
+        "a",
+    ),
+    "turns overlap": (
+        Invariant.ORDER,
+        lambda s, x: [s.turn("lenient", 1, 2), s.turn("lenient", 1.9, key=x, process=2)],
+        "b",
+        "a",
+    ),
+    "newer job first": (
+        Invariant.ORDER,
+        lambda s, x: [s.turn("lenient", 2), s.turn("lenient", x)],
+        3,
+        1,
+    ),
+    "job of a later enqueue first": (
+        Invariant.ORDER,
+        lambda s, x: [s.turn("lenient", 2), s.turn("lenient", 1, enqueue=(x, 0.3))],
+        0.09,
+        0.11,
+    ),
+    "key lost in a backoff": (Invariant.ORDER, Story.turn_between_retries, 4, 2),
+    "past a dead job": (
+        Invariant.ORDER,
+        lambda s, x: [s.turn(x, 1, state=State.DEAD), s.turn(x, 2)],
+        "lenient",
+        "strict",
+    ),
     "stored step ran": (
         Invariant.STEPS,
         lambda s, x: s.workflow("flow", (Kind.STEP_GAVE, 3, 0, 7), (Kind.STEP_RAN, x, 0, 0)),

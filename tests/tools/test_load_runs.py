@@ -18,6 +18,7 @@ from actors.load import Invariant, parse_scenario, read_scenario, render_report,
 
 EXAMPLES = Path(__file__).parents[2] / "examples" / "load"
 NAMES = ["burst", "chaos", "fan-out", "noisy-tenant", "orders", "retry-storm", "steady"]
+NAMES += ["long-jobs", "ordered-keys"]
 SMALL = 'producers = { tasks = "a", count = 20 }\n[tasks.a]\n'
 
 
@@ -186,6 +187,51 @@ def child() -> None: ...
     failed = {each["claim"] for each in report["invariants"] if not each["passed"]}
     assert failed == {Invariant.CAPS, Invariant.RATES}
     assert report["tasks"]["mine.child"]["completed"] == 3
+
+
+def test_named_limits_and_order_that_workers_ignore(tmp_path):
+    (tmp_path / "mine.py").write_text("""
+import sys, trio, actors
+
+in_worker = sys.argv == ["-c"]
+disk = actors.Limit("disk", max_concurrent=100 if in_worker else 10)
+all_started = trio.Event()
+
+@actors.task(limits=[disk], ordered=None if in_worker else "strict")
+async def leaky() -> None:
+    if actors.current_job().id == 3:
+        all_started.set()
+    await all_started.wait()
+""")
+    text = """
+    producers = { tasks = "a", count = 3, key = "acme" }
+    tasks.a = { use = "mine:leaky", cost = { disk = 4 } }
+    """
+    report = json.loads(load(tmp_path, text, "--json", "-").stdout)
+    failed = {each["claim"] for each in report["invariants"] if not each["passed"]}
+    assert failed == {Invariant.COSTS, Invariant.ORDER}
+
+
+async def test_handlers_of_every_kind_share_a_limit(url):
+    scenario = parse_scenario("""
+    producers = { tasks = ["in_trio", "in_asyncio", "in_thread", "in_process"], count = 60 }
+    workers = { processes = 1 }
+    limits.disk = { max_concurrent = 10 }
+    [tasks]
+    in_trio = { limits = "disk", cost.disk = [0, 10], run_time = 0.002 }
+    in_asyncio = { limits = "disk", cost.disk = 4, run_time = 0.002, runs_in = "asyncio" }
+    in_thread = { limits = "disk", cost.disk = 6, run_time = 0.002, thread = true }
+    in_process = { runs_in = "process", children = { task = "in_trio", count = 1 } }
+    """)
+    report = await run_scenario(scenario, url)
+    assert report.passed, shown(report)
+    assert report.total.completed == 60 + report.tasks["in_process"].jobs > 60
+
+
+async def test_a_run_that_times_out_names_the_dead_job_that_holds_a_key():
+    task = 'ordered = "strict"\nkeys = 1\nfailure_rate = 1\nretry.attempts = 1'
+    report = await run_scenario(parse_scenario(f"drain_timeout = 2\n{SMALL}{task}"))
+    assert "ordered behind job 1, which is dead" in shown(report)
 
 
 async def test_a_run_is_bounded_in_time():

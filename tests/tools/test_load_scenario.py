@@ -16,6 +16,7 @@ from actors.load import parse_scenario, read_scenario
 from actors.load.producers import arrivals
 from actors.load.scenario import Producer, RunTime
 
+DISK = "\n[limits.disk]\nmax_concurrent = 5\n"
 EXAMPLES = sorted((Path(__file__).parents[2] / "examples" / "load").glob("*.toml"))
 BASE = '[[producers]]\ntasks = "mail"\ncount = 1\n[tasks.mail]\n'
 fuzz = settings(max_examples=200, deadline=None, suppress_health_check=list(HealthCheck))
@@ -38,6 +39,17 @@ fuzz = settings(max_examples=200, deadline=None, suppress_health_check=list(Heal
         (BASE + 'workflow = { signals = 1, calls = { task = "mail", count = 1 } }', "no child is"),
         (BASE + 'workflow = { pays = true, calls = { task = "mail", count = 1 } }', "pays cannot"),
         (BASE + 'workflow = {}\nchildren = { task = "mail", count = 1 }', "write workflow.calls"),
+        (BASE + 'ordered = "strict"', "tasks.mail is ordered by key, so give"),
+        (BASE + 'runs_in = "thread"', "write thread = true"),
+        (BASE + 'runs_in = "process"\nworkflow = {}', "runs_in cannot go with workflow"),
+        (BASE + 'limits = "disk"', "add a table [limits.disk]"),
+        (BASE + "[limits.disk]", "limit 'disk': give it a rate, a max_concurrent or both"),
+        (BASE + 'limits = "dsk"' + DISK, "did you mean 'disk'?"),
+        (BASE + "cost.disk = 1" + DISK, "tasks.mail.cost needs the task to have limits"),
+        (BASE + 'limits = "disk"\ncost.dsk = 1' + DISK, "did you mean 'disk'?"),
+        (BASE + 'limits = "disk"\ncost.disk = [1, 6]' + DISK, "admits at most 5 at once"),
+        (BASE + 'limits = "disk"\ncost.disk = [3, 1]' + DISK, "the least and the most"),
+        (BASE + 'limits = "disk"' + DISK + "per_key = true", "tasks.mail has limits per key"),
         (BASE + "keys = true", "tasks.mail.keys = True"),
         (
             BASE + "run_time = { mean = 1 }",
