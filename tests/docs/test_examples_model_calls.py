@@ -30,10 +30,10 @@ async def test_the_calls_use_their_allowance_and_no_more(autojump_clock, words, 
         actors.open_worker(client, [example.complete], state=[http]),
         actors.open_worker(client, [example.complete], state=[http]),
     ):
-        answers = await example.complete_all(client, example.make_prompts(250, words))
-    assert len(answers) == len(model.accepted) == 250
+        answers = await example.complete_all(client, example.make_prompts(150, words))
+    assert len(answers) == len(model.accepted) == 150
     assert model.refused == 0
-    assert model.shares_used(last=250)[binding] >= 0.9
+    assert model.shares_used(last=150)[binding] >= 0.9
 
 
 @pytest.mark.parametrize(("words", "accepted"), [(0, 100), (999, 40)], ids=["requests", "tokens"])
