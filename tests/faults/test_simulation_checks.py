@@ -6,20 +6,24 @@ import pytest
 
 from actors.model import states
 from actors.model.limiter import Limiter
+from actors.model.policy import Batching
 from actors.model.rates import Window
 from actors.model.work import Ending
 from actors.store import transaction
-from actors.store.claim import ordered_keys
+from actors.store.claim import batches, ordered_keys
 from actors.store.claim.fairness import Fairness
 from actors.store.jobs import finish, replay, timers
 from actors.store.limits import running
 from actors.store.limits.limiters import Limiters
+from actors.store.preemption import victims
 from actors.store.workflows import signals, steps, waits
 from actors.worker.dispatcher import Dispatcher
+from actors.worker.handlers.batch import BatchAttempt
+from actors.worker.preemption import Preemption
 from actors.worker.scheduler import Scheduler
 from actors.worker.slots import Slots
 from actors.worker.workflows.journal import Journal
-from tests.simulation import simulate, world
+from tests.simulation import limits, simulate, world
 
 
 async def do_nothing(*_):
@@ -197,12 +201,21 @@ def test_a_check_of_workflows_fails_without_its_guard(monkeypatch, remove_guard,
     expect_complaint(complaint, range(1, 300, 3))
 
 
+def enqueue_only(patch, kind):
+    """Crowd the jobs of one part of the world, so that its fault shows within a seed or two."""
+
+    def call(self, depth=0):
+        return getattr(self, "limits" if depth else kind).call()
+
+    patch.setattr(world.World, "call", call)
+
+
 def count_each_running_job_as_one(patch):
     patch.setattr(running.Running, "total", lambda self, limit="": self.jobs)
 
 
 def keep_no_window(patch):
-    patch.setattr(Window, "spend", lambda *_: None)
+    patch.setattr(Window, "spend", lambda window, log, *_: log)
 
 
 def forget_what_keys_have_spent(patch):
@@ -216,52 +229,58 @@ def forget_what_keys_have_spent(patch):
 
 
 def count_a_key_in_one_task_alone(patch):
+    enqueue_only(patch, "limits")
     tasks_under = Limiters.tasks_under
     patch.setattr(Limiters, "tasks_under", lambda *arguments: tasks_under(*arguments)[:1])
 
 
 def charge_nothing_more(patch):
+    enqueue_only(patch, "limits")
+    patch.setitem(limits.CHANCES, "report", 1)
     correct = Limiter.correct
     patch.setattr(Limiter, "correct", lambda self, at, change: correct(self, at, min(change, 0)))
 
 
 def pause_nothing(patch):
+    enqueue_only(patch, "limits")
+    patch.setitem(limits.CHANCES, "pause", 0.6)
     patch.setattr(Limiter, "hold", lambda limiter, until: None)
 
 
-def sort_turns_by(patch, old, new):
+def change_turns(patch, old, new):
+    enqueue_only(patch, "order")
     first = ordered_keys._FIRST
     assert old in first
     patch.setattr(ordered_keys, "_FIRST", first.replace(old, new))
 
 
 def give_the_turn_by_priority(patch):
-    sort_turns_by(patch, ", {place} LIMIT", ", rank, {place} LIMIT")
+    change_turns(patch, ", {place} LIMIT", ", rank, {place} LIMIT")
     patch.setattr(ordered_keys, "_NOT_STARTED", None)
 
 
 def pass_jobs_that_are_delayed(patch):
-    sort_turns_by(patch, "AND task =", "AND (state <> 'scheduled' OR started_at) AND task =")
+    change_turns(patch, "AND task =", "AND (state <> 'scheduled' OR started_at) AND task =")
 
 
 def free_a_key_during_a_backoff(patch):
-    sort_turns_by(patch, "AND task =", "AND (state <> 'scheduled' OR NOT failures) AND task =")
+    change_turns(patch, "AND task =", "AND (state <> 'scheduled' OR NOT failures) AND task =")
 
 
 def free_a_key_during_a_wait(patch):
-    sort_turns_by(patch, "AND task =", "AND state <> 'waiting' AND task =")
+    change_turns(patch, "AND task =", "AND state <> 'waiting' AND task =")
 
 
 def let_a_replayed_job_push_in(patch):
-    sort_turns_by(patch, f"ORDER BY {ordered_keys._STAGE},", "ORDER BY state <> 'dead',")
+    change_turns(patch, f"ORDER BY {ordered_keys._STAGE},", "ORDER BY state <> 'dead',")
 
 
 def skip_every_dead_job(patch):
-    sort_turns_by(patch, ">= :stage", ">= max(:stage, 1)")
+    change_turns(patch, ">= :stage", ">= max(:stage, 1)")
 
 
 def skip_no_dead_job(patch):
-    sort_turns_by(patch, ">= :stage", ">= min(:stage, 0)")
+    change_turns(patch, ">= :stage", ">= min(:stage, 0)")
 
 
 @pytest.mark.parametrize(
@@ -285,3 +304,67 @@ def skip_no_dead_job(patch):
 def test_a_check_of_limits_or_order_fails_without_its_guard(monkeypatch, remove_guard, complaint):
     remove_guard(monkeypatch)
     expect_complaint(complaint, range(2, 300, 3))
+
+
+def wait_for_no_batch(patch):
+    patch.setattr(Batching, "max_wait", 0.0)
+
+
+def take_every_job_that_is_ready(patch):
+    patch.setattr(Batching, "size", 100)
+
+
+def charge_a_batch_for_its_first_job(patch):
+    patch.setattr(batches, "_costs_of", lambda group, batch: dict(group.costs[batch[0]]))
+
+
+def give_results_in_reverse(patch):
+    write = BatchAttempt._write_results
+
+    def write_in_reverse(attempt, items):
+        results = write(attempt, items)
+        return dict(zip(results, reversed(results.values()), strict=True))
+
+    patch.setattr(BatchAttempt, "_write_results", write_in_reverse)
+
+
+def preempt_for_any_job(patch):
+    offer = victims.Candidate.__new__
+
+    def offer_as_lowest(kind, *fields, **more):
+        return offer(kind, *fields[:4], 100, *fields[5:], **more)
+
+    patch.setattr(victims.Candidate, "__new__", offer_as_lowest)
+
+
+def count_a_release_as_a_failure(patch):
+    record = finish._record_other_ending
+
+    def count_and_record(transitions, limiters, job, outcome):
+        job.failures += outcome.ending is Ending.RELEASED
+        record(transitions, limiters, job, outcome)
+
+    patch.setattr(finish, "_record_other_ending", count_and_record)
+
+
+def hand_over_no_slot(patch):
+    patch.setattr(Preemption, "heirs", lambda *_: {})
+
+
+@pytest.mark.parametrize(
+    ("remove_guard", "complaint", "first_seed"),
+    [
+        (wait_for_no_batch, "did not wait", 2),
+        (take_every_job_that_is_ready, "more than one batch", 2),
+        (charge_a_batch_for_its_first_job, "is past its", 2),
+        (give_results_in_reverse, "the result of another row", 2),
+        (preempt_for_any_job, "need not give way", 5),
+        (count_a_release_as_a_failure, "being preempted cost", 5),
+        (hand_over_no_slot, "took the slot", 5),
+    ],
+)
+def test_a_check_of_batches_or_preemption_fails_without_its_guard(
+    monkeypatch, remove_guard, complaint, first_seed
+):
+    remove_guard(monkeypatch)
+    expect_complaint(complaint, range(first_seed, 300, 6))

@@ -7,6 +7,8 @@
     workflows.py   steps, signals and calls, in one seed of three
     limits.py      costs under shared limits, in another of the three
     order.py       ordered keys, in the same seeds as the limits
+    batches.py     batch tasks, in half of those seeds
+    preemption.py  preemptible jobs on workers with few slots, in the other half
 """
 
 import contextlib

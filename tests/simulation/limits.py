@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import trio
 
 import actors
+from actors.store.limits.running import FOLLOWS
 
 TOKENS = actors.Limit("tokens", rate="10/0.7s")
 DISK = actors.Limit("disk", max_concurrent=10)
@@ -16,6 +17,7 @@ ACCOUNT = actors.Limit("account", max_concurrent=4, per_key=True)
 QUOTA = actors.Limit("quota", rate=actors.Rate("4/0.7s", burst=2), per_key=True)
 COSTS = {TOKENS: [0, 2, 4, 7, 10], DISK: [0, 3, 6, 10], ACCOUNT: [2, 3, 4], QUOTA: [2, 4, 6]}
 PAUSE = 0.8
+CHANCES = {"report": 0.3, "pause": 0.06}  # In each attempt.
 
 
 @dataclass
@@ -38,6 +40,7 @@ class Limits:
     def __init__(self, world):
         self.world, self.random = world, world.random
         self.starts = []
+        self.costs_by_row = {}  # For the jobs of batch tasks.
         self.running = {}  # By job and token.
         self.pauses = []  # The limit, the start that paused it, and until when.
 
@@ -68,12 +71,12 @@ class Limits:
         if not (start and start.costs):  # The first if its worker has lost it already.
             return
         limit, luck = self.random.choice(list(start.costs)), self.random.random()
-        if luck < 0.3:
+        if luck < CHANCES["report"]:
             await trio.sleep(self.random.choice([0, 0.1]))
             job.report_cost(limit, cost := self.random.choice(COSTS[limit]))
             # A refund may count from now on, but a surcharge only once it is committed.
             start.reported, start.costs[limit] = (limit, cost), min(cost, start.costs[limit])
-        elif luck < 0.36:
+        elif 1 - luck < CHANCES["pause"]:
             start.pauses = limit
             raise actors.RetryAfter(PAUSE, pause=limit)
 
@@ -99,9 +102,12 @@ class Limits:
                 start.costs.update([start.reported])
 
     def note_start(self, job, now):
-        given = self.read(job.id, "arguments").get("costs", {})
         [task] = [each for each in self.world.tasks if each.name == job.task]
-        costs = {limit: given.get(limit.name, 1) for limit in task.policy.limits}
+        arguments = json.loads(self.world.read(job.id, "arguments"))
+        given = self.costs_by_row[arguments["row"]] if task.batching else arguments.get("costs", {})
+        # In a batch, the jobs that have no cost count for 1 together.
+        default = int(self.world.read(job.id, "charged") != FOLLOWS)
+        costs = {limit: given.get(limit.name, default) for limit in task.policy.limits}
         start = self.running[job.id, job.token] = Start(job.id, job.token, job.key, now, costs)
         self.starts.append(start)
         return start
@@ -125,9 +131,4 @@ class Limits:
 
     def is_charged(self, start):
         limit, cost = start.reported
-        return self.read(start.job_id, "charged").get(limit.name) == cost
-
-    def read(self, job_id, column):
-        query = f"SELECT {column} FROM actors_jobs WHERE id = ?"
-        [(text,)] = self.world.database.connection.execute(query, [job_id])
-        return json.loads(text or "{}")
+        return json.loads(self.world.read(start.job_id, "charged") or "{}").get(limit.name) == cost

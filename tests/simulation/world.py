@@ -12,7 +12,7 @@ import trio.testing
 
 import actors
 from actors.client.client import Client, run_client
-from actors.model.states import FAILED, TRANSITIONS
+from actors.model.states import FAILED, SUSPECT_CRASHES, TRANSITIONS
 from actors.store.clock import Clock
 from actors.store.drivers.driver import InDoubt
 from actors.store.drivers.memory import MemoryDriver
@@ -22,9 +22,11 @@ from actors.store.transaction import Transaction
 from actors.store.workers import worker_of
 from actors.tasks.codec import DEFAULT_CODEC
 from actors.worker import messages
+from tests.simulation.batches import Batches
 from tests.simulation.limits import Limits
 from tests.simulation.link import Link
 from tests.simulation.order import Order
+from tests.simulation.preemption import Preemption
 from tests.simulation.workflows import Workflows
 from tests.support import invariants
 
@@ -66,6 +68,8 @@ class World:
         self.has_workflows = seed % 3 == 1
         self.has_limits = seed % 3 == 2
         self.workflows, self.limits, self.order = Workflows(self), Limits(self), Order(self)
+        self.has_batches, self.has_preemption = seed % 6 == 2, seed % 6 == 5
+        self.batches, self.preemption = Batches(self), Preemption(self)
         self.idle_since = math.inf
         self.calls = 0
         self.stores = []
@@ -111,6 +115,14 @@ class World:
             self.limits.check(claimed, now)
             self.order.check(claimed)
             self.check_idleness()
+        if self.has_batches:
+            self.batches.check(claimed, now)
+        if self.has_preemption:
+            self.preemption.check(before, claimed)
+
+    def read(self, job_id, column):
+        query = f"SELECT {column} FROM actors_jobs WHERE id = ?"
+        return self.database.connection.execute(query, [job_id]).fetchone()[0]
 
     def check_idleness(self):
         """Once the storm is over, workers do not stand idle beside a job that nothing holds."""
@@ -196,8 +208,9 @@ class World:
                     await awaited.result()
             await behave()
 
+        retry = actors.Retry(attempts=3, base=0.2)
+
         def task(name, function=work, **policy):
-            retry = actors.Retry(attempts=3, base=0.2)
             return actors.task(name=name, retry=retry, **policy)(function)
 
         self.parent = task("parent", parent, finalize=finalize, abort=behave)
@@ -211,6 +224,10 @@ class World:
         self.tasks = [self.parent, self.flow, *self.leaves]
         if self.has_limits:
             self.tasks += [*self.limits.define_tasks(task), *self.order.define_tasks(task)]
+        if self.has_batches:
+            self.tasks += self.batches.define_tasks(retry)
+        if self.has_preemption:
+            self.tasks += self.preemption.define_tasks(task)
         if self.has_askers:
             self.leaves.append(task("asker", ask, max_concurrent=6))
             self.tasks.append(self.leaves[-1])
@@ -248,7 +265,7 @@ class World:
                 scope.cancel()
 
     async def serve(self, link, scope):
-        options = {"concurrency": CONCURRENCY, "lease": LEASE}
+        options = {"concurrency": 2 if self.has_preemption else CONCURRENCY, "lease": LEASE}
         with scope, contextlib.suppress(InDoubt):
             async with (
                 self.open_client(link) as client,
@@ -261,18 +278,28 @@ class World:
         while trio.current_time() < STORM:
             first, second = self.call(), self.call()
             needs = self.random.choice([[], [first], acknowledged[-1:]])
+            calls = [first, second.options(depends_on=needs)]
+            if self.has_limits and self.random.random() < 0.4:
+                calls += (self.batches if self.has_batches else self.preemption).calls()
             with contextlib.suppress(InDoubt, actors.ConfigError):
-                acknowledged += await client.enqueue_many([first, second.options(depends_on=needs)])
+                acknowledged += await client.enqueue_many(calls)
+                if self.has_limits and self.random.random() < 0.2:
+                    self.make_suspect(acknowledged[-2])
                 if self.random.random() < 0.3:
                     await self.random.choice(acknowledged).cancel()
             # Limits and order matter only while jobs crowd each other.
-            await trio.sleep(self.random.uniform(0, 1.2 if self.has_limits else 2))
+            await trio.sleep(self.random.uniform(0, 1.5 if self.has_limits else 2))
             if self.has_limits and self.random.random() < 0.4:
                 await self.workflows.replay_one()
             if self.has_workflows:  # They take more commits, so there are fewer of them.
                 await trio.sleep(self.random.uniform(0, 2))
                 await self.workflows.replay_one()
         return acknowledged
+
+    def make_suspect(self, job):
+        """A claim takes such a job by another path, and few go through two crashes by chance."""
+        mark = "UPDATE actors_jobs SET crashes = ? WHERE id = ? AND started_at IS NULL"
+        self.database.connection.execute(mark, [SUSPECT_CRASHES, job.id])
 
     async def run(self):
         self.define_tasks()
