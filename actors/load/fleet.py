@@ -19,6 +19,7 @@ from actors.load.worker_process import Orders
 
 _COMMAND = [sys.executable, "-P", "-c", "from actors.load.worker_process import main; main()"]
 _START_SECONDS = 60
+_MOST_EXITS = 20  # Unasked and in a row. Starting more would only burn the CPU until time ran out.
 
 
 class LoadError(actors.ActorsError):
@@ -75,19 +76,22 @@ class Fleet:
                     await place.process.wait()
 
     async def _keep_filled(self, place: Place) -> None:
-        first = True
+        first, exits = True, 0
         while not self._closing:
             ending = await self._run_process(place)
             if self._closing:
                 return
             served = place.serving.is_set()
             if not served or not place.strike or place.strike.kind == "stop":
-                if first and not served:
+                exits += 1
+                if (first and not served) or exits == _MOST_EXITS:
                     raise LoadError(ending)
                 self.exits.append(ending)
                 place.strike = Strike("exit", time.monotonic(), process=place.process_number)
                 place.downtime = 0.0
                 self._history.strikes.append(place.strike)
+            else:
+                exits = 0
             first, place.serving = False, trio.Event()
             await trio.sleep(place.downtime)
 

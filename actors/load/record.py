@@ -29,7 +29,7 @@ class Kind(IntEnum):
     ACKNOWLEDGED = 1  # The time is the earliest start allowed, the value when the job was due.
     DEPENDS = 2  # On the other job.
     CANCEL = 3  # `cancel()` returned True.
-    STARTED = 4  # The other job is the parent, and the value the job that leads its batch.
+    STARTED = 4  # The other job is the parent, and the value the job's place in its batch.
     RETURNED = 5
     FAILED = 6
     INTERRUPTED = 7
@@ -98,7 +98,7 @@ class Attempt:
     start: float
     end: float
     outcome: Kind | None
-    leader: int = 0  # The first job of its batch, unless it is that job.
+    place_in_batch: int = 0  # From 1, if it was in one.
 
 
 class Enqueue(NamedTuple):

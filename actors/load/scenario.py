@@ -147,6 +147,12 @@ class Calls:
 
 
 @dataclass(frozen=True)
+class Batch:
+    size: int = setting(whole(1, 10**4), 100)
+    max_wait: float = setting(seconds, 1.0)
+
+
+@dataclass(frozen=True)
 class Workflow:
     steps: int = setting(whole(0, 1000), 0)
     signals: int = setting(whole(0, 1000), 0)
@@ -182,6 +188,7 @@ class TaskSpec:
     payload_bytes: int = setting(whole(0, actors.MAX_PAYLOAD_BYTES - 1000), 0)
     children: Children | None = setting(table_of(Children), None)
     workflow: Workflow | None = setting(table_of(Workflow), None)
+    batch: Batch | None = setting(table_of(Batch), None)
     limits: tuple[str, ...] = setting(several(text), ())
     policy: dict[str, Any] = field(default_factory=dict)
 
@@ -216,6 +223,8 @@ def _task(key: str, value: object) -> TaskSpec:
         raise ConfigError(f"{key}.thread cannot be false: a synthetic workflow runs in a thread")
     if "runs_in" in given and (other := given.keys() & {"thread", "workflow"}):
         raise ConfigError(f"{key}.runs_in cannot go with {min(other)}, which runs it in a thread")
+    if "batch" in given and (other := given.keys() & {"children", "workflow", "ordered"}):
+        raise ConfigError(f"{key}.batch cannot go with {min(other)}, which needs a job by itself")
     policy = {name: given.pop(name) for name in _POLICY if name in given}
     return TaskSpec(**given, policy=policy)
 

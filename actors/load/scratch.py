@@ -52,7 +52,7 @@ async def open_scratch(
         if db is None or beside:
             path = str(directory / "jobs.db")
             location = f"SQLite, in {directory.parent}"
-            yield Scratch(directory, path, None, location, functools.partial(_hold_lock, path))
+            yield Scratch(directory, path, None, location, functools.partial(hold_lock, path))
             return
         schema = f"actors_load_{secrets.token_hex(6)}"
         # Shielded, so that a schema is never made without its removal being arranged.
@@ -82,7 +82,7 @@ def _make_directory(beside: str | None) -> Path:
         ) from None
 
 
-async def _hold_lock(path: str, seconds: float) -> None:
+async def hold_lock(path: str, seconds: float) -> None:
     with closing(sqlite3.connect(path, timeout=0, isolation_level=None)) as connection:
         while not connection.in_transaction:
             with suppress(sqlite3.OperationalError):  # Someone else is writing.

@@ -104,8 +104,15 @@ async def _connect(stack: AsyncExitStack, orders: Orders) -> actors.Client:
 def _recording(recorder: Recorder) -> Callable[..., Awaitable[None]]:
     async def record(job: actors.JobContext, call_next: Callable[[], Awaitable[object]]) -> None:
         lane = recorder.lane(job.task, job.queue, job.key)
-        start, parent, phase = time.monotonic(), job.parent_id or 0, PHASES[job.phase]
-        recorder.append(entry(Kind.STARTED, job.id, start, parent, 0.0, lane, phase, job.attempt))
+        start, phase = time.monotonic(), PHASES[job.phase]
+        jobs: list[tuple[int, actors.BatchedJob | actors.JobContext]]
+        jobs = [*enumerate(job.batch, 1)] or [(0, job)]
+        recorder.append(
+            b"".join(
+                entry(Kind.STARTED, x.id, start, x.parent_id or 0, place, lane, phase, x.attempt)
+                for place, x in jobs
+            )
+        )
         outcome = Kind.FAILED
         try:
             await call_next()
@@ -117,7 +124,8 @@ def _recording(recorder: Recorder) -> Callable[..., Awaitable[None]]:
             outcome = Kind.SUSPENDED
             raise
         finally:
-            recorder.append(entry(outcome, job.id, time.monotonic(), 0, start))
+            end = time.monotonic()
+            recorder.append(b"".join(entry(outcome, x.id, end, 0, start) for _, x in jobs))
 
     return record
 

@@ -6,7 +6,8 @@ import struct
 import sys
 import time
 from collections.abc import Callable
-from typing import Any
+from dataclasses import asdict
+from typing import Any, cast
 
 import trio
 
@@ -17,6 +18,7 @@ from actors.load.workflow import run_workflow
 from actors.support.discovery import find_tasks
 
 AnyTask = actors.Task[..., Any, Any]
+Row = tuple[int, float, str]  # The arguments of any synthetic job: a seed, an origin, a payload.
 
 
 class SyntheticFailure(Exception):
@@ -55,7 +57,9 @@ class Workload:
         """`seed` decides how each attempt goes. `origin` is when the run began."""
         call = self._own_calls.get(name)
         if call is None:
-            call = self.tasks[name].bind(seed, origin, "x" * self.specs[name].payload_bytes)
+            task, spec = self.tasks[name], self.specs[name]
+            row = seed, origin, "x" * spec.payload_bytes
+            call = task.bind(row) if spec.batch else task.bind(*row)
         return call.options(key=key) if key else call
 
     def children(
@@ -67,44 +71,54 @@ class Workload:
         return [self.call(children.task, each, origin, key) for each in seeds]
 
     def _synthetic(self, name: str, spec: TaskSpec) -> AnyTask:
-        runs_in = spec.policy.get("runs_in")
-        handler: Callable[..., Any] = _in_asyncio if runs_in == "asyncio" else _in_trio
-        if spec.workflow:
-            handler = _as_workflow
-        elif spec.thread or runs_in == "process":
-            handler = _blocking
-        steps: dict[str, Any] = {"finalize": _finalize, "abort": _abort} if spec.children else {}
+        place = spec.policy.get("runs_in", "thread" if spec.thread else "trio")
         limits = [self._scenario.limits[each] for each in spec.limits]
-        task: AnyTask = actors.task(handler, name=name, limits=limits, **spec.policy, **steps)
-        return task
+        options: dict[str, Any] = {"name": name, "limits": limits, **spec.policy}
+        if spec.batch:
+            declare = actors.batch_task(**asdict(spec.batch), **options)
+            return cast(AnyTask, declare(_BATCH_HANDLERS[place]))
+        if spec.children:
+            options |= {"finalize": _finalize, "abort": _abort}
+        handler = _as_workflow if spec.workflow else _HANDLERS[place]
+        return cast(AnyTask, actors.task(handler, **options))
 
 
 class _Plan:
     """How the present attempt at a synthetic job goes. The workload is in its worker's state."""
 
-    def __init__(self, seed: int, origin: float) -> None:
+    def __init__(self, seed: int, origin: float, in_batch: actors.BatchedJob | None = None) -> None:
         self._job = job = actors.current_job()
         self._workload = job.state(Workload)
         self._seed, self._origin = seed, origin
         self.spec = self._workload.specs[job.task]
-        quantile, self._luck = _draw(seed, job.attempt)
+        quantile, self._luck = _draw(seed, (in_batch or job).attempt)
         self.run_time = self.spec.run_time.at(quantile)
 
     def children(self) -> list[actors.Call[Any]]:
         return self._workload.children(self.spec, self._seed, self._origin, self._job.key)
 
-    def conclude(self) -> None:
-        """Fail, or else spawn the children."""
+    def error(self) -> Exception | None:
         spec = self.spec
         down = spec.failing and (
             0 <= time.monotonic() - self._origin - spec.failing.start < spec.failing.duration
         )
-        if down or self._luck < spec.failure_rate:
-            if spec.retry_after is not None:
-                raise actors.RetryAfter(spec.retry_after)
-            raise SyntheticFailure
-        if spec.children:
-            self._job.spawn_children(self.children(), optional=spec.children.optional)
+        if not down and self._luck >= spec.failure_rate:
+            return None
+        wait = spec.retry_after
+        return SyntheticFailure() if wait is None else actors.RetryAfter(wait)
+
+    def conclude(self) -> None:
+        """Fail, or else spawn the children."""
+        if error := self.error():
+            raise error
+        if children := self.spec.children:
+            self._job.spawn_children(self.children(), optional=children.optional)
+
+
+def _plans(rows: list[Row]) -> list[_Plan]:
+    """The call takes as long as its first job would, and each row has its own luck."""
+    jobs = actors.current_job().batch
+    return [_Plan(seed, origin, job) for (seed, origin, _), job in zip(rows, jobs, strict=True)]
 
 
 # The handlers are at the top level, where a child process can import them.
@@ -134,6 +148,39 @@ def _as_workflow(seed: int, origin: float, payload: str) -> None:
     plan = _Plan(seed, origin)
     assert plan.spec.workflow
     run_workflow(plan.spec.workflow, plan.run_time, plan.children(), plan.conclude)
+
+
+async def _batch_in_trio(rows: list[Row]) -> list[Exception | None]:
+    plans = _plans(rows)
+    await trio.sleep(plans[0].run_time)
+    return [plan.error() for plan in plans]
+
+
+async def _batch_in_asyncio(rows: list[Row]) -> list[Exception | None]:
+    plans = _plans(rows)
+    await asyncio.sleep(plans[0].run_time)
+    return [plan.error() for plan in plans]
+
+
+def _blocking_batch(rows: list[Row]) -> list[Exception | None]:
+    plans = _plans(rows)
+    time.sleep(plans[0].run_time)
+    trio.from_thread.check_cancelled()
+    return [plan.error() for plan in plans]
+
+
+_HANDLERS: dict[str, Callable[..., Any]] = {
+    "trio": _in_trio,
+    "asyncio": _in_asyncio,
+    "thread": _blocking,
+    "process": _blocking,
+}
+_BATCH_HANDLERS: dict[str, Callable[..., Any]] = {
+    "trio": _batch_in_trio,
+    "asyncio": _batch_in_asyncio,
+    "thread": _blocking_batch,
+    "process": _blocking_batch,
+}
 
 
 def _draw(seed: int, attempt: int) -> tuple[float, float]:

@@ -38,6 +38,8 @@ limits.account = { max_concurrent = 1, per_key = true }
 [tasks]
 summarise = { limits = ["tokens", "account"] }
 backup = { limits = ["tokens", "disk", "account"] }
+bulk = { batch = { size = 3 }, max_concurrent = 1, limits = "disk" }
+yielding = { preemptible = true }
 strict = { ordered = "strict" }
 lenient = { ordered = "skip_dead" }
 plain = {}
@@ -104,6 +106,12 @@ class Story(History):
     def receives(self, *given):
         self.workflow("waiter", *((Kind.RECEIVED, 2 + n, *each) for n, each in enumerate(given)))
 
+    def batch(self, size, start=1, **facts):
+        for place in range(1, size + 1):
+            self.jobs[self.job("bulk", start, start + 1, **facts)].attempts[
+                0
+            ].place_in_batch = place
+
     def turn(self, task, start, end=None, enqueue=(0, 0.1), key="a", **facts):
         return self.job(task, start, end, key=key, enqueue=Enqueue(*enqueue), **facts)
 
@@ -133,6 +141,16 @@ def spend(story, costs, gap):
 
 # For each: the invariant, a story with one number in it, a value that is fine and one that is not.
 PLANTS = {
+    "batch too large": (Invariant.CAPS, Story.batch, 3, 4),
+    "batches past a cap": (Invariant.CAPS, lambda s, x: [s.batch(2), s.batch(2, x)], 2.1, 1.9),
+    "costs of a batch": (Invariant.COSTS, lambda s, x: s.batch(2, costs={"disk": x}), 5, 6),
+    "row ran twice": (Invariant.REPEATS, lambda s, x: [s.batch(1), s.run(1, 3, number=x)], 2, 1),
+    "preempted": (
+        Invariant.REPEATS,
+        lambda s, x: [s.run(job := s.job(x), 1, 2, Kind.INTERRUPTED), s.run(job, 3)],
+        "yielding",
+        "plain",
+    ),
     "costs in a window": (Invariant.COSTS, lambda s, x: spend(s, [60, x], 0.7), 50, 51),
     "steady excess of costs": (Invariant.COSTS, lambda s, x: spend(s, [110] * 40, x), 1, 0.95),
     "costs under a cap": (

@@ -14,7 +14,15 @@ import pytest
 from rich.console import Console
 
 import actors
-from actors.load import Invariant, parse_scenario, read_scenario, render_report, run_scenario
+from actors.load import (
+    Invariant,
+    LoadError,
+    fleet,
+    parse_scenario,
+    read_scenario,
+    render_report,
+    run_scenario,
+)
 
 EXAMPLES = Path(__file__).parents[2] / "examples" / "load"
 NAMES = ["burst", "chaos", "fan-out", "noisy-tenant", "orders", "retry-storm", "steady"]
@@ -228,10 +236,35 @@ async def test_handlers_of_every_kind_share_a_limit(url):
     assert report.total.completed == 60 + report.tasks["in_process"].jobs > 60
 
 
+async def test_each_row_of_a_batch_has_its_own_luck_wherever_it_runs(sqlite_url):
+    text = 'producers = { tasks = ["a", "b", "c", "d"], count = 200 }\nworkers.processes = 1\n'
+    places = ["", "thread = true", 'runs_in = "asyncio"', 'runs_in = "process"']
+    for name, place in zip("abcd", places, strict=True):
+        text += f"""[tasks.{name}]
+        batch = {{ size = 20, max_wait = 0.01 }}
+        max_concurrent = 1
+        failure_rate = 0.5
+        retry = {{ attempts = 2, base = 0 }}
+        {place}
+        """
+    report = await run_scenario(parse_scenario(text), sqlite_url)
+    assert report.passed, shown(report)
+    assert all(0 < each.dead < each.completed < each.attempts for each in report.tasks.values())
+
+
 async def test_a_run_that_times_out_names_the_dead_job_that_holds_a_key():
     task = 'ordered = "strict"\nkeys = 1\nfailure_rate = 1\nretry.attempts = 1'
     report = await run_scenario(parse_scenario(f"drain_timeout = 2\n{SMALL}{task}"))
     assert "ordered behind job 1, which is dead" in shown(report)
+
+
+async def test_a_run_ends_when_its_workers_keep_exiting(tmp_path, monkeypatch):
+    monkeypatch.setattr(fleet, "_MOST_EXITS", 2)
+    source = "import os, actors\n@actors.task\nasync def leave() -> None: os._exit(3)"
+    (tmp_path / "leaving.py").write_text(source)
+    text = SMALL + 'use = "leaving:leave"\n[workers]\nlease = 0.2'
+    with pytest.raises(LoadError, match="worker 1 exited with status 3"):
+        await run_scenario(parse_scenario(text, tmp_path / "s.toml"))
 
 
 async def test_a_run_is_bounded_in_time():

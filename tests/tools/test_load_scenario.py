@@ -50,6 +50,7 @@ fuzz = settings(max_examples=200, deadline=None, suppress_health_check=list(Heal
         (BASE + 'limits = "disk"\ncost.disk = [1, 6]' + DISK, "admits at most 5 at once"),
         (BASE + 'limits = "disk"\ncost.disk = [3, 1]' + DISK, "the least and the most"),
         (BASE + 'limits = "disk"' + DISK + "per_key = true", "tasks.mail has limits per key"),
+        (BASE + "batch = {}\nworkflow = {}", "tasks.mail.batch cannot go with workflow"),
         (BASE + "keys = true", "tasks.mail.keys = True"),
         (
             BASE + "run_time = { mean = 1 }",

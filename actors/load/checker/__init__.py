@@ -43,7 +43,7 @@ class Checker:
         found = {
             Invariant.ENDED: list(jobs.ended(run)),
             Invariant.REPEATS: list(jobs.repeats(run)),
-            Invariant.CAPS: list(limits.caps(run)),
+            Invariant.CAPS: [*limits.caps(run), *limits.batch_sizes(run)],
             Invariant.RATES: [*limits.rates(run), *limits.budgets(run)],
             Invariant.EARLY: list(jobs.early(run)),
             Invariant.DEPENDENCIES: list(jobs.dependencies(run)),

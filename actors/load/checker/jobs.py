@@ -9,7 +9,9 @@ from actors.load.checker.evidence import DRIFT, Evidence
 from actors.load.record import (
     ABORT,
     FINALIZE,
+    Attempt,
     Kind,
+    Trace,
 )
 
 
@@ -43,15 +45,25 @@ def repeats(run: Evidence) -> Iterator[str]:
         if len(job.attempts) < 2:
             continue
         for old, new in itertools.pairwise(run.leased(job.attempts)):
-            timed_out = old.outcome is Kind.INTERRUPTED and new.number > old.number
-            unfinished = old.outcome in (Kind.FAILED, Kind.SUSPENDED)
-            moved_on = new.phase > old.phase or unfinished or timed_out
+            moved_on = new.phase > old.phase or _was_unfinished(run, job, old, new)
             explained = (moved_on and old.end <= new.start) or (run.leased_until(old) <= new.start)
             if not explained or new.phase < old.phase or new.start > job.ended_at:
                 yield (
                     f"{run.name(job_id)} ran at {run.when(old.start)} "
                     f"and again at {run.when(new.start)}"
                 )
+
+
+def _was_unfinished(run: Evidence, job: Trace, old: Attempt, new: Attempt) -> bool:
+    """Whether the old attempt ended in a way that calls for another."""
+    has_failed = new.number > old.number
+    if old.outcome is Kind.INTERRUPTED:  # By its timeout, or to make way for another job.
+        return has_failed or run.policies[job.lane.task].preemptible
+    if old.outcome is Kind.RETURNED and old.place_in_batch:
+        # Middleware cannot see a row's error. The user's own task may also have snoozed the row.
+        spec = run.scenario.tasks.get(job.lane.task)
+        return has_failed or not (spec and spec.batch)
+    return old.outcome in (Kind.FAILED, Kind.SUSPENDED)
 
 
 def early(run: Evidence) -> Iterator[str]:

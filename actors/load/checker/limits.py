@@ -29,6 +29,14 @@ def caps(run: Evidence) -> Iterator[str]:
         yield from _cap(run, run.worker(process), run.options[process].concurrency, _one_each(own))
 
 
+def batch_sizes(run: Evidence) -> Iterator[str]:
+    for lane, attempts in run.by_lane.items():
+        if (spec := run.scenario.tasks.get(lane.task)) and spec.batch:
+            for each in attempts:
+                if each.place_in_batch == spec.batch.size + 1:
+                    yield f"task {lane.task}: the batch at {run.when(each.start)} was past its size"
+
+
 def rates(run: Evidence) -> Iterator[str]:
     for owner, rate, attempts in _limited(run, "rate_limit"):
         yield from _rate(run, owner, rate, _one_each(attempts), bursts_every_period=False)
@@ -50,7 +58,8 @@ def budgets(run: Evidence) -> Iterator[str]:
         id(new)
         for job in run.jobs.values()
         for old, new in itertools.pairwise(run.leased(job.attempts))
-        if new.phase == RUN and new.number > old.number
+        # The record does not show which failures of a batch shared one retry.
+        if new.phase == RUN and new.number > old.number and not old.place_in_batch
     }
     for owner, rate, attempts in _limited(run, "retry_budget"):
         began = min((each.start for each in attempts), default=0.0)
@@ -77,7 +86,7 @@ def _limited(run: Evidence, option: str) -> Iterator[tuple[str, Any, list[Attemp
 
 
 def _one_each(attempts: list[Attempt]) -> list[Charge]:
-    return [(each, 1) for each in attempts if not each.leader]
+    return [(each, 1) for each in attempts if each.place_in_batch <= 1]
 
 
 def _charges(run: Evidence) -> dict[tuple[str, actors.Limit], list[Charge]]:
@@ -98,7 +107,7 @@ def _cost(run: Evidence, job: Trace, attempt: Attempt, limit: actors.Limit) -> i
     spec = run.scenario.tasks.get(job.lane.task)
     # The user's own code may give or report any cost, and an enqueue in doubt left no record.
     is_unknown = not spec or spec.use or (job.due is None and not job.parent)
-    return 0 if is_unknown or attempt.leader else 1
+    return 0 if is_unknown or attempt.place_in_batch > 1 else 1
 
 
 def _cap(run: Evidence, owner: str, cap: int, charges: list[Charge]) -> Iterator[str]:
