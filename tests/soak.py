@@ -1,15 +1,19 @@
 """The soak test: `python -m tests.soak [sqlite|postgres] [--jobs N] [--remote]`.
 
-A million mixed jobs through hundreds of kills and stops, and through restarts of PostgreSQL.
+Release 0.1.0 is busy on a database of its own making, which the new code then migrates. Once the
+old processes are gone, a million jobs of every kind go through 200 kills, and through restarts
+of PostgreSQL.
 """
 
 import itertools
+import math
 import os
 import shutil
 import sqlite3
+import tempfile
 import time
 from collections import Counter
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -18,47 +22,50 @@ import click
 import trio
 from rich.console import Console
 
-from actors.load import Report, parse_scenario, render_report, run_scenario
+from actors.load import Report, parse_scenario, render_report
 from actors.load.command import show_progress
+from actors.load.record import History
+from actors.load.relay import open_relay
+from actors.load.run import run_on
+from actors.load.scratch import Scratch, hold_lock
+from tests.compat.old_fleet import open_old_fleet
+from tests.support.connections import is_postgres, sql
 from tests.support.postgres import Cluster
 
-JOBS_PER_FAULT = 5000  # 200 faults for a million jobs.
-ARRIVALS = 3750  # Per second.
-JOBS_PER_ARRIVAL = 1.14  # A little under what the mix makes, with its chains and children.
+JOBS_PER_KILL = 5000  # 200 kills for a million jobs.
+ARRIVALS = 3500  # Per second.
+JOBS_PER_ARRIVAL = 1.11  # A little under what the mix makes, with its chains and children.
+OLD_RELEASE_LEAVES, NEW_FEATURES_BEGIN = 2, 4  # Seconds after the new workers are serving.
+SCHEMA = "soak"
 
-SCENARIO = """
-name = "soak"
-seed = {seed}
-drain_timeout = 600
+# All that release 0.1.0 sees. The new workers serve these tasks too, under the same limits.
+COMMON = """
+[tasks.quick]
+payload_bytes = 100
 
-[[producers]]
-rate = {arrivals}
-duration = {duration}
-[producers.tasks]
-quick = 700
-slow = 100
-flaky = 70
-threaded = 10
-delayed = 30
-capped = 25
-metered = 25
-tenant = 20
-pipeline = 12
-batch = 5
-tree = 3
+[tasks.slow]
+run_time = { distribution = "lognormal", mean = 0.05 }
+priority = 1
 
-[tasks]
-quick = {{ payload_bytes = 100 }}
-slow = {{ run_time = {{ distribution = "lognormal", mean = 0.05 }}, priority = 1 }}
-flaky = {{ failure_rate = 0.3, retry = {{ attempts = 4, base = 0.05 }} }}
-threaded = {{ thread = true, run_time = 0.005, max_in_flight = 4 }}
-delayed = {{ delay = 0.5, cancel_rate = 0.05 }}
-capped = {{ queue = "narrow", run_time = 0.02 }}
-metered = {{ rate_limit = "180/s" }}
-pipeline = {{ chain = 3, cancel_rate = 0.02, cancel_within = 0.1 }}
-part = {{ run_time = 0.01, failure_rate = 0.05, retry = {{ base = 0.05 }} }}
-batch = {{ children = {{ task = "part", count = 10 }}, cancel_rate = 0.1, cancel_within = 0.1 }}
-tree = {{ children = {{ task = "batch", count = 4 }}, cancel_rate = 0.2, cancel_within = 0.2 }}
+[tasks.flaky]
+failure_rate = 0.3
+retry = { attempts = 4, base = 0.05 }
+
+[tasks.threaded]
+thread = true
+run_time = 0.005
+max_in_flight = 4
+
+[tasks.delayed]
+delay = 0.5
+cancel_rate = 0.05
+
+[tasks.capped]
+queue = "narrow"
+run_time = 0.02
+
+[tasks.metered]
+rate_limit = "120/s"
 
 [tasks.tenant]
 keys = 10
@@ -66,6 +73,26 @@ run_time = 0.02
 max_concurrent = 12
 max_concurrent_per_key = 2
 rate_limit_per_key = "20/s"
+
+[tasks.pipeline]
+chain = 3
+cancel_rate = 0.02
+cancel_within = 0.1
+
+[tasks.part]
+run_time = 0.01
+failure_rate = 0.05
+retry = { base = 0.05 }
+
+[tasks.parent]
+children = { task = "part", count = 10 }
+cancel_rate = 0.1
+cancel_within = 0.1
+
+[tasks.tree]
+children = { task = "parent", count = 4 }
+cancel_rate = 0.2
+cancel_within = 0.2
 
 [queues.narrow]
 max_concurrent = 16
@@ -75,29 +102,104 @@ count = 3
 concurrency = 200
 lease = 1
 grace = 0.05
+"""
+OLD_MIX = """slow = 40, flaky = 30, threaded = 10, delayed = 15, capped = 15, metered = 15, \
+tenant = 10, pipeline = 8, parent = 3, tree = 2"""
+OLD_SCENARIO = f"producers = {{ count = 40, tasks = {{ quick = 150, {OLD_MIX} }} }}\n{COMMON}"
+
+SCENARIO = """
+name = "soak"
+seed = {seed}
+drain_timeout = 600
+
+[[producers]]
+rate = 500
+duration = {begin}
+tasks = {{ quick = 150, {old_mix} }}
+
+[[producers]]
+rate = {arrivals}
+start = {begin}
+duration = {duration}
+[producers.tasks]
+{mix}
+
+{common}
+processes = 1
+
+[limits]
+tokens = {{ rate = "40000/s" }}
+disk = {{ max_concurrent = 1000 }}
+account = {{ max_concurrent = 2, per_key = true }}
+
+[tasks.on_asyncio]
+runs_in = "asyncio"
+run_time = 0.005
+
+[tasks.in_process]
+runs_in = "process"
+
+[tasks.order]
+workflow = {{ steps = 2, signals = 1, signal_within = 0.5, receive_timeout = 0.3, pays = true }}
+run_time = 0.002
+
+[tasks.fan_out]
+workflow = {{ steps = 1, sleep = 0.2, calls = {{ task = "part", count = 3 }} }}
+cancel_rate = 0.05
+
+# Under "strict", a job that died of its fifth crash would rightly hold its key for good.
+[tasks.webhook]
+ordered = "skip_dead"
+keys = 50
+run_time = 0.005
+failure_rate = 0.1
+retry = {{ attempts = 3, base = 0.05 }}
+cancel_rate = 0.02
+
+[tasks.summarise]
+limits = ["tokens", "account"]
+cost = {{ tokens = [100, 900] }}
+keys = 20
+run_time = 0.02
+
+[tasks.download]
+limits = ["disk", "account"]
+cost = {{ disk = [10, 200], account = [1, 2] }}
+keys = 20
+run_time = 0.02
+
+[tasks.index]
+batch = {{ size = 100, max_wait = 0.2 }}
+limits = "disk"
+cost = {{ disk = [0, 2] }}
+run_time = 0.02
+failure_rate = 0.005
+retry = {{ base = 0.05 }}
 
 [[faults]]
 kind = "kill"
-every = 1.4
-until = {until}
+at = {kills}
 
 # Longer than the lease, so that the worker loses its jobs.
 [[faults]]
 kind = "stop"
-every = 5
+every = 9
 until = {until}
 duration = 1.3
 
 [[faults]]
 kind = "term"
-every = 13
+every = 23
+until = {until}
 
 [[faults]]
 kind = "outage"
-every = {outage_every}
-until = {until}
+at = {outages}
 duration = 1.5
 """
+# Of a thousand arrivals, with the 148 of `OLD_MIX`.
+NEW_MIX = """quick = 480, on_asyncio = 30, in_process = 10, order = 3, fan_out = 2, webhook = 15, \
+summarise = 12, download = 10, index = 290"""
 
 REMOTE = """
 [network]
@@ -105,30 +207,91 @@ round_trip = 0.002
 """
 
 
-def soak(database: str, jobs: int, seed: int, remote: bool) -> bool:
+def make_scenario(jobs: int, seed: int, remote: bool):
     duration = jobs / JOBS_PER_ARRIVAL / ARRIVALS
+
+    def spread(count: int) -> list[float]:
+        return [NEW_FEATURES_BEGIN + duration * (n + 0.5) / count for n in range(count)]
+
     text = SCENARIO.format(
         seed=seed,
+        common=COMMON,
+        old_mix=OLD_MIX,
+        mix=f"{OLD_MIX}, {NEW_MIX}".replace(", ", "\n"),
         arrivals=ARRIVALS,
+        begin=NEW_FEATURES_BEGIN,
         duration=duration,
-        until=duration + 5,  # A slow machine then catches up in peace.
-        outage_every=min(40, duration / 1.5),
+        kills=spread(math.ceil(jobs / JOBS_PER_KILL)),
+        outages=spread(math.ceil(duration / 50)),
+        until=NEW_FEATURES_BEGIN + duration,  # A slow machine then catches up in peace.
     )
-    if remote:
-        text += REMOTE
-    began = time.monotonic()
+    return parse_scenario(text + REMOTE * remote)
+
+
+async def upgrade_and_run(scenario, checks, on_progress, db=None, outage=None) -> Report:
+    """Run the scenario on a store that release 0.1.0 is using, and add to `checks`."""
+    directory, history = Path(tempfile.mkdtemp(prefix="actors-soak-")), History()
+    serving = trio.Event()
+
+    def note_progress(status) -> None:
+        on_progress(status)
+        if status.stage == "producing":
+            serving.set()
+
+    async def retire_old_release() -> None:
+        await serving.wait()
+        await trio.sleep(OLD_RELEASE_LEAVES)
+        await trio.to_thread.run_sync(old.retire)
+
+    with ExitStack() as stack:
+        if db is None:
+            path = str(directory / "jobs.db")
+            scratch = Scratch(directory, path, None, "SQLite", partial(hold_lock, path))
+        else:
+            url = (
+                stack.enter_context(open_relay(db, scenario.network)).url
+                if scenario.network
+                else db
+            )
+            scratch = Scratch(directory, url, SCHEMA, "PostgreSQL", outage)
+        old = stack.enter_context(open_old_fleet(OLD_SCENARIO, scratch, history))
+        checks["0.1.0 was at work on version 1"] = not is_migrated(scratch.url)
+        migration = time.monotonic()
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(retire_old_release)
+            report = await run_on(scratch, scenario, history, note_progress, keep=True)
+
+    before = sum(start < migration for start in old.starts())
+    beside = sum(start > history.origin for start in old.starts())
+    checks |= {
+        f"it began {before:,} attempts before the migration": before > 0,
+        f"it began {beside:,} beside the new workers, and lasted": beside > 0 and old.lasted,
+        "it left before the new features began": old.gone_at < history.origin + NEW_FEATURES_BEGIN,
+    }
+    return report
+
+
+def is_migrated(url: str) -> bool:
+    tables = "pg_tables WHERE tablename" if is_postgres(url) else "sqlite_master WHERE name"
+    return bool(sql(url, f"SELECT 1 FROM {tables} = 'actors_migrations'"))
+
+
+def soak(database: str, jobs: int, seed: int, remote: bool) -> bool:
+    scenario, checks, began = make_scenario(jobs, seed, remote), {}, time.monotonic()
     with show_progress() as on_progress:
-        run = partial(run_scenario, parse_scenario(text), on_progress=on_progress, keep=True)
-        report, checks = on_sqlite(run) if database == "sqlite" else on_postgres(run)
+        run = partial(upgrade_and_run, scenario, checks, on_progress)
+        report, of_store = on_sqlite(run) if database == "sqlite" else on_postgres(run)
     Console().print(render_report(replace(report, kept=None)))
 
     faults = Counter(fault.kind for fault in report.faults)
-    struck, least = faults["kill"] + faults["stop"], jobs // JOBS_PER_FAULT
+    kills, least = faults["kill"] - 1, jobs // JOBS_PER_KILL  # Less that of the old worker.
+    idle = [x for x in scenario.tasks if x not in report.tasks or not report.tasks[x].completed]
     # A job that is caught in five crashes is dead by design, and takes its parent with it.
-    by_design = {"SyntheticFailure", "WorkerLost", "ChildFailed"}
-    checks |= {
+    by_design = {"SyntheticFailure", "WorkerLost", "ChildFailed", "JobFailed"}
+    checks |= of_store | {
         f"{report.total.jobs:,} jobs, at least {jobs:,}": report.total.jobs >= jobs,
-        f"{struck} kills and stops, at least {least}": struck >= least,
+        f"{kills} kills, at least {least}": kills >= least,
+        "every task completed some jobs": not idle,
         f"{faults['outage']} outages or restarts": faults["outage"] > 0,
         f"dead only by design: {report.dead_by_error}": set(report.dead_by_error) <= by_design,
         "every invariant holds": report.passed,
