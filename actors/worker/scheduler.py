@@ -5,7 +5,8 @@ it each batch of outcomes, so that finishing jobs and claiming their successors 
 transaction. When a claim has found too few jobs, it claims no more until there is news or it is
 time to poll.
 
-Begin at `_keep_slots_busy`. The transaction itself is in `store/claim/claim.py`.
+Begin at `_keep_slots_busy`. The transaction itself is in `store/claim/claim.py`. Two other ways
+to find a job a slot are in `lending.py` and `preemption.py`.
 """
 
 import contextlib
@@ -20,9 +21,7 @@ from actors.model.errors import Contended, StoreAway, StoreError, StoreLost
 from actors.model.validation import MAX_COUNT
 from actors.model.work import BATCH_BYTES, Claim, Ending, Outcome
 from actors.store import workers
-from actors.store.claim.awaited import claim_awaited
 from actors.store.claim.claim import finish_and_claim
-from actors.store.claim.deadlocks import find_deadlocks
 from actors.store.claim.fairness import Fairness
 from actors.store.claim.request import Claimed, ClaimRequest, Plan
 from actors.store.claim.take import load_payloads
@@ -35,6 +34,7 @@ from actors.support.concurrency import send_promptly
 from actors.tasks.task import AnyTask
 from actors.worker import messages
 from actors.worker.lease import Lease
+from actors.worker.lending import Lending
 from actors.worker.messages import Allowance, Command, Finished, Holds, Notice
 from actors.worker.preemption import Preemption
 from actors.worker.settings import Settings, local_caps
@@ -48,8 +48,6 @@ _MOST_AT_ONCE = 500
 _BULK = 32
 # A plan is used for this many times as long as it took to make, which keeps planning cheap.
 _PLAN_LIFE, _LONGEST_PLAN_LIFE = 10, 1.0
-# While handlers await jobs, news leads to a claim for their slots at most this often.
-_LOAN_PACE_SECONDS = 0.05
 # Jobs that end sooner than this gain nothing by `_let_jobs_start`.
 _BRIEF_SECONDS = 0.001
 
@@ -84,6 +82,7 @@ class Scheduler:
         self._failures = 0
         preempts = any(task.policy.preemptible for task in tasks.values())
         self._preemption = Preemption(lease, self.slots, tasks) if preempts else None
+        self._lending = Lending(lease, self.slots)
 
         # What one claim leaves to the next.
         self._fairness = Fairness()
@@ -94,8 +93,6 @@ class Scheduler:
         self._waits_for_locks = True
         self._most_at_once = _MOST_AT_ONCE
         self._without_payload: deque[Claim] = deque()  # Claimed, but too large to come along.
-        self._loans_tried_at = -math.inf
-        self._try_loans_at = math.inf
 
         # Jobs to stop may still be on their way from the store, so these are kept for them too.
         self._cancelled: frozenset[AttemptId] = frozenset()
@@ -134,7 +131,7 @@ class Scheduler:
                     await self._finish_and_claim(outcomes)
                 if self._without_payload:
                     await self._load_some_payloads()
-                if not self._interrupted and self._clock.now() >= self._try_loans_at:
+                if not self._interrupted and self._clock.now() >= self._lending.try_at:
                     await self._claim_on_loan()
                 if self._preemption and self._clock.now() >= self._preempt_at():
                     await self._preempt(self._preemption)
@@ -154,7 +151,7 @@ class Scheduler:
         can_claim = self._claiming and self.slots.free(()) > 0
         due = min(
             self._claim_at if can_claim else math.inf,
-            math.inf if self._interrupted else self._try_loans_at,
+            math.inf if self._interrupted else self._lending.try_at,
             self._preempt_at(),
         )
         if self._without_payload or (wait := due - self._clock.now()) <= 0:
@@ -191,7 +188,7 @@ class Scheduler:
             if not draining_in_bulk:
                 self._plan_expires_at = -math.inf
             self._claim_at = -math.inf
-            self._try_loans_soon()
+            self._lending.try_soon()
             if self._preemption:
                 self._preemption.look_soon()
 
@@ -363,11 +360,11 @@ class Scheduler:
         if self._preemption:
             self._preemption.look_soon()
         if had_loans:
-            self._try_loans_at = -math.inf
+            self._lending.try_now()
         else:
-            self._try_loans_soon()
+            self._lending.try_soon()
 
-    # Preempting
+    # Making room: by preempting a job, or by lending the slot of one that waits
 
     def _preempt_at(self) -> float:
         if self._preemption and self._claiming and not self._without_payload:
@@ -378,41 +375,19 @@ class Scheduler:
         if (victims := await preemption.find_victims(self._request([]))) and self._claiming:
             await self._commands.send(messages.Stop(victims))
 
-    # Lending the slots of handlers that await other jobs. It goes on after `StopClaiming`, or
-    # those handlers could not end.
-
-    def _try_loans_soon(self) -> None:
-        if self.slots.has_waits:
-            soon = self._loans_tried_at + _LOAN_PACE_SECONDS
-            self._try_loans_at = min(self._try_loans_at, soon)
-
     async def _claim_on_loan(self) -> None:
-        self._try_loans_at = math.inf
-        if not (loans := self.slots.loans_on_offer()):
+        request, sent_at = self._lending.prepare(self._request([])), self._clock.now()
+        if not request.slots:
             return
-        capacity, sent_at = self.slots.local_capacity_on_loan(), self._clock.now()
-        request = self._request([])._replace(slots=len(loans), local_capacity=capacity)
-        self._loans_tried_at = sent_at
-        self._try_loans_at = sent_at + self._clock.poll_interval(_POLL_SECONDS)
         try:
-            lent = await self._lease.call(claim_awaited, request, list(loans.values()))
+            claimed = await self._lending.claim(request)
         except StoreError as error:
             if error.in_doubt:
                 await self._undo_claim(request)
             raise
-        lenders = {lender.id: lender for lender in loans}
-        for claim in lent.claimed.claims:
-            self.slots.lend(lenders[lent.lender_of[claim.id]], claim)
-        await self._start(lent.claimed, request, sent_at)
-        if not lent.claimed.claims:
-            await self._break_deadlocks()
-
-    async def _break_deadlocks(self) -> None:
-        worker_id, waits = self._lease.worker_id, self.slots.waits()
-        find = self._lease.call(find_deadlocks, worker_id, waits, self._aliases, write=False)
-        for found in await find:
-            for wait in self.slots.waits_of(found.waiter, found.awaited):
-                wait.on_deadlock(found.cause)
+        await self._start(claimed, request, sent_at)
+        if not claimed.claims:
+            await self._lending.break_deadlocks(request)
 
     # Messages
 
@@ -433,7 +408,7 @@ class Scheduler:
                     await self._stop_attempts()
                 case messages.Awaiting():
                     self.slots.begin_wait(notice)
-                    self._try_loans_at = -math.inf
+                    self._lending.try_now()
                 case messages.DoneAwaiting(wait):
                     self.slots.end_wait(wait)
             self._wakeup.wake()
