@@ -13,8 +13,7 @@ from typing import NamedTuple
 
 from actors.model.states import State
 from actors.store import workers
-from actors.store.claim.by_id import ById, lanes_of, read_unfinished
-from actors.store.claim.by_id import Unfinished as Unfinished
+from actors.store.claim.by_id import ById, Unfinished, lanes_of, read_unfinished
 from actors.store.claim.lines import Lines
 from actors.store.claim.request import ONLOOKER, Claimed, ClaimRequest
 from actors.store.limits.limiters import Limiters

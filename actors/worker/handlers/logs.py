@@ -1,6 +1,6 @@
 """A job's logger. Its lines wait in a `LogBuffer` until the store has them.
 
-They get there a few times a second (`worker/maintenance.py`), and the last ones with the outcome.
+They get there a few times a second (`maintenance/reports.py`), and the last ones with the outcome.
 """
 
 import logging
