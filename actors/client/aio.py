@@ -9,8 +9,8 @@ from contextlib import asynccontextmanager
 import cattrs
 
 from actors.client import client as trio_client
-from actors.client.aio_link import AsyncioLink, check_style
-from actors.client.background import HubThread
+from actors.client.links.aio import AsyncioLink, check_style
+from actors.client.links.background import HubThread
 from actors.client.methods import Methods
 from actors.client.options import Headers, check_options
 

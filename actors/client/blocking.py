@@ -11,8 +11,8 @@ import cattrs
 from actors.client import client as trio_client
 from actors.client import events as async_events
 from actors.client import job as async_job
-from actors.client.blocking_link import BlockingLink, BorrowingLink, OwningLink
-from actors.client.link import running_library, wrong_style
+from actors.client.links.blocking import BlockingLink, BorrowingLink, OwningLink
+from actors.client.links.link import running_library, wrong_style
 from actors.client.methods import Methods
 from actors.client.options import Headers, Options, check_options
 from actors.model.records import Event, JobInfo

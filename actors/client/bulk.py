@@ -6,7 +6,7 @@ Their order hides where the batches fall.
 import graphlib
 from collections.abc import Callable
 
-from actors.client.link import Link
+from actors.client.links.link import Link
 from actors.model.states import FAILED, FINISHED, State
 from actors.model.validation import MAX_ID
 from actors.store.jobs import prune

@@ -9,8 +9,8 @@ import cattrs
 import trio
 from trio.lowlevel import enable_ki_protection
 
-from actors.client.hub import Hub
-from actors.client.link import Link, running_library, wrong_style
+from actors.client.links.hub import Hub
+from actors.client.links.link import Link, running_library, wrong_style
 from actors.client.methods import Methods
 from actors.client.options import Headers, Options, check_options
 from actors.store.drivers import callers

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 import trio
 
-from actors.client.link import running_library
+from actors.client.links.link import running_library
 from actors.model.errors import ActorsError, ConfigError, CopyRefused, StoreError
 from actors.store.copying import ids, marks, rows
 from actors.store.copying.marks import Mark, Place

@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING
 
 import trio
 
-from actors.client.link import Link
+from actors.client.links.link import Link
 from actors.model import validation
 from actors.model.errors import StoreError, StoreLost
 from actors.model.records import Event, EventKind
 
 if TYPE_CHECKING:
-    from actors.client.hub import Hub
+    from actors.client.links.hub import Hub
 
 logger = logging.getLogger("actors")
 

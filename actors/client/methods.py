@@ -24,7 +24,7 @@ from actors.client.filters import (
     scope_of,
 )
 from actors.client.job import Job
-from actors.client.link import Link
+from actors.client.links.link import Link
 from actors.client.options import Options
 from actors.client.overrides import read_override, read_target
 from actors.model import validation
@@ -35,8 +35,9 @@ from actors.model.schedules import ScheduleInfo
 from actors.model.snapshot import LimitInfo, Snapshot
 from actors.model.work import DuplicateId
 from actors.store import schedules, workers
+from actors.store.explain import snapshot
 from actors.store.explain.limits import list_limits
-from actors.store.jobs import find, snapshot
+from actors.store.jobs import find
 from actors.store.jobs.enqueue import enqueue
 from actors.store.limits import overrides
 from actors.store.limits.stored import set_paused

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import trio
 from trio.lowlevel import enable_ki_protection
 
-from actors.client.link import Link
+from actors.client.links.link import Link
 from actors.client.results import not_found
 from actors.client.waiting import Wait, lending_slot
 from actors.model.errors import StoreAway, StoreError

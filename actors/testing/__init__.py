@@ -22,7 +22,7 @@ import trio
 import trio.testing
 
 from actors.client.client import Client, run_client
-from actors.client.link import running_library
+from actors.client.links.link import running_library
 from actors.client.options import Headers, check_options
 from actors.model import validation
 from actors.model.errors import ConfigError, JobFailed

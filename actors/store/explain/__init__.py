@@ -1,1 +1,1 @@
-"""Saying why jobs wait. It reads what a claim would, and changes nothing."""
+"""Snapshots, and why jobs wait. It reads what a claim would, and changes nothing."""

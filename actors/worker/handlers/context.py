@@ -10,7 +10,7 @@ from json import loads
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from actors.client import Client, blocking
-from actors.client.link import Link
+from actors.client.links.link import Link
 from actors.client.waiting import current_job_var
 from actors.model import validation
 from actors.model.errors import ActorsError, ConfigError

@@ -13,8 +13,8 @@ from typing import Any, NoReturn, Protocol
 import trio
 from trio._threads import PARENT_TASK_DATA
 
-from actors.client.background import Crossing
-from actors.client.blocking_link import BlockingLink
+from actors.client.links.background import Crossing
+from actors.client.links.blocking import BlockingLink
 from actors.client.waiting import current_job_var
 from actors.tasks.task import Task
 

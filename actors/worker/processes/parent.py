@@ -11,7 +11,7 @@ from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
-from actors.client.hub import Hub
+from actors.client.links.hub import Hub
 from actors.model.errors import ActorsError, ConfigError
 from actors.worker.handlers.attempt import Attempt
 from actors.worker.processes import pickling

@@ -18,7 +18,7 @@ import sys
 from types import CellType, FunctionType
 from typing import Any
 
-from actors.client.link import Link
+from actors.client.links.link import Link
 from actors.client.methods import Methods
 from actors.model import history
 from actors.model.errors import ActorsError

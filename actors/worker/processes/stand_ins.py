@@ -16,8 +16,8 @@ from typing import Any, NoReturn, TypeVar, cast
 import trio
 
 from actors.client import blocking
-from actors.client.blocking_link import BlockingLink
-from actors.client.hub import Hub
+from actors.client.links.blocking import BlockingLink
+from actors.client.links.hub import Hub
 from actors.client.options import Options
 from actors.client.waiting import current_job_var
 from actors.model.errors import ConfigError

@@ -11,8 +11,8 @@ from typing import Any, ClassVar, ParamSpec, TypeVar, cast, overload
 import trio
 
 from actors.client import blocking
-from actors.client.hub import Hub
-from actors.client.link import Link, running_library
+from actors.client.links.hub import Hub
+from actors.client.links.link import Link, running_library
 from actors.model import validation
 from actors.model.errors import ConfigError
 from actors.model.steps import receive_name

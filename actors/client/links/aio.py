@@ -11,9 +11,9 @@ from typing import Any, TypeVar
 import outcome
 import trio
 
-from actors.client.background import Crossing
-from actors.client.hub import Hub
-from actors.client.link import Link, running_library, wrong_style
+from actors.client.links.background import Crossing
+from actors.client.links.hub import Hub
+from actors.client.links.link import Link, running_library, wrong_style
 from actors.model.errors import StoreLost
 from actors.model.work import BATCH_BYTES
 from actors.store.batch import Call

@@ -18,7 +18,7 @@ from actors.store.sql.operation import Operation
 from actors.store.transaction import Transaction
 
 if TYPE_CHECKING:
-    from actors.client.hub import Hub
+    from actors.client.links.hub import Hub
 
 P = ParamSpec("P")
 T = TypeVar("T")

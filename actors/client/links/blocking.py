@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import trio
 
-from actors.client.background import Crossing, HubThread
-from actors.client.hub import Hub
-from actors.client.link import Link
+from actors.client.links.background import Crossing, HubThread
+from actors.client.links.hub import Hub
+from actors.client.links.link import Link
 from actors.model.errors import StoreAway, StoreLost
 from actors.model.records import EventKind
 from actors.store.batch import Batch, Call

@@ -11,7 +11,7 @@ from typing import Any, Generic, TypeVar
 import outcome
 import trio
 
-from actors.client.hub import Hub
+from actors.client.links.hub import Hub
 from actors.model.errors import StoreLost
 from actors.store.drivers.urls import open_driver
 from actors.store.store import CLOSED, open_store
