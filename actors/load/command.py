@@ -8,6 +8,7 @@ from rich.console import Console
 from rich.live import Live
 from rich.text import Text
 
+import actors
 from actors.load.run import Status
 
 
@@ -19,6 +20,9 @@ def show_progress() -> Iterator[Callable[[Status], None]]:
 
     def show(status: Status) -> None:
         nonlocal logged
+        if status.reach:
+            hint = f"To watch or steer this run, give other commands {status.reach}"
+            console.print(Text(actors.printable(hint)), soft_wrap=True)
         line = status.stage
         if status.stage in ("producing", "draining"):
             line += (

@@ -1,5 +1,6 @@
 """One run, from an empty scratch store to the report."""
 
+import shlex
 import sys
 import time
 from collections.abc import Callable
@@ -31,6 +32,8 @@ class Status:
     finished: int = 0
     backlog: int = 0
     faults: int = 0
+    reach: str = ""
+    """Once, as the run starts: the flag with which other commands reach its scratch store."""
 
 
 async def run_scenario(
@@ -52,6 +55,9 @@ async def run_scenario(
     on_progress(Status("starting"))
     outages = outage is None and any(fault.kind == "outage" for fault in scenario.faults)
     async with open_scratch(db, scenario.network, outages=outages, keep=keep) as scratch:
+        # Never PostgreSQL's URL, which may hold a password.
+        flag = ["--schema", scratch.schema] if scratch.schema else ["--db", scratch.url]
+        on_progress(Status("starting", reach=shlex.join(flag)))
         scratch = replace(scratch, outage=outage or scratch.outage)
         return await run_on(scratch, scenario, History(), on_progress, keep=keep)
 

@@ -130,6 +130,7 @@ def test_a_failed_expectation_fails_the_command(tmp_path):
     """
     done = load(tmp_path, text, "--json", tmp_path / "out.json")
     assert done.returncode == 1, done.stderr
+    assert "give other commands --db " in done.stderr
     assert "FAIL  dead jobs at most 0 (was 20)" in done.stdout
     report = json.loads((tmp_path / "out.json").read_text())
     assert [each["passed"] for each in report["expectations"]] == [False, False, True]
