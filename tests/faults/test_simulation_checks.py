@@ -24,6 +24,7 @@ from actors.worker.scheduler import Scheduler
 from actors.worker.slots import Slots
 from actors.worker.workflows.journal import Journal
 from tests.simulation import limits, simulate, world
+from tests.support.long import long
 
 
 async def do_nothing(*_):
@@ -75,10 +76,10 @@ def lend_no_slot(patch):
     [
         (keep_claims_whose_reply_was_lost, "the scheduler is wrong"),
         (forget_jobs_that_still_run, "the scheduler is wrong"),
-        (change_fairness_before_the_commit, "outside its transaction"),
+        long(change_fairness_before_the_commit, "outside its transaction"),
         (make_a_move_that_is_not_in_the_table, "is not in the table"),
         (reuse_a_message, "changed after it was sent"),
-        (lend_no_slot, "never drained"),
+        long(lend_no_slot, "never drained"),
     ],
 )
 def test_a_check_fails_without_its_guard(monkeypatch, remove_guard, complaint):
@@ -176,6 +177,7 @@ def drop_steps_on_every_replay(patch):
     patch.setattr(replay, "_DROP_STEPS", replay._DROP_STEPS.replace("phase >=", "9 >="))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("remove_guard", "complaint"),
     [
@@ -283,6 +285,7 @@ def skip_no_dead_job(patch):
     change_turns(patch, ">= :stage", ">= min(:stage, 0)")
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("remove_guard", "complaint"),
     [
@@ -351,6 +354,7 @@ def hand_over_no_slot(patch):
     patch.setattr(Preemption, "heirs", lambda *_: {})
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("remove_guard", "complaint", "first_seed"),
     [

@@ -1,5 +1,6 @@
 """Load tests on real processes and real databases."""
 
+import itertools
 import json
 import signal
 import subprocess
@@ -23,6 +24,7 @@ from actors.load import (
     render_report,
     run_scenario,
 )
+from tests.support.long import long, long_on
 
 EXAMPLES = Path(__file__).parents[2] / "examples" / "load"
 NAMES = ["burst", "chaos", "fan-out", "noisy-tenant", "orders", "retry-storm", "steady"]
@@ -59,7 +61,15 @@ def leftovers(url):
         return connection.execute(query).fetchall()
 
 
-@pytest.mark.parametrize("name", NAMES)
+# Each scenario runs on one database every time, and on the other in the long tests.
+QUICK = {(name, "postgres" if name == "chaos" else "sqlite") for name in NAMES}
+
+
+@pytest.mark.parametrize(
+    ("name", "url"),
+    [x if x in QUICK else long(*x) for x in itertools.product(NAMES, ["sqlite", "postgres"])],
+    indirect=["url"],
+)
 async def test_shipped_scenario(name, url):
     scenario = read_scenario(EXAMPLES / f"{name}.toml").scaled(0.1 if name == "chaos" else 0.05)
     # Expectations of speed depend on the machine, and a busy one needs more slack.
@@ -91,6 +101,7 @@ async def test_the_schema_is_dropped_through_a_url_with_connect_timeout(postgres
     assert not leftovers(postgres_url)
 
 
+@long_on("postgres")
 def test_ctrl_c_leaves_nothing_behind(tmp_path, url):
     text = SMALL + 'run_time = 600\nthread = true\n[workers]\ncount = 2\n[[faults]]\nkind = "stop"'
     with running(tmp_path, text + "\nat = 0\nduration = 600", url) as (runner, workers):

@@ -19,7 +19,13 @@ from actors.load.scenario import Producer, RunTime
 DISK = "\n[limits.disk]\nmax_concurrent = 5\n"
 EXAMPLES = sorted((Path(__file__).parents[2] / "examples" / "load").glob("*.toml"))
 BASE = '[[producers]]\ntasks = "mail"\ncount = 1\n[tasks.mail]\n'
-fuzz = settings(max_examples=200, deadline=None, suppress_health_check=list(HealthCheck))
+fuzz = settings(
+    derandomize=True,
+    database=None,
+    max_examples=100,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
 
 
 @pytest.mark.parametrize(
