@@ -117,3 +117,19 @@ async def test_awaited_jobs_never_starve_a_large_one(autojump_clock, virtual):
     async with actors.open_worker(virtual, [outer, inner, large], grace=0):
         await trio.sleep(1)
         await result(await virtual.enqueue(large.bind("", 0).options(cost={disk: 100})), 5)
+
+
+@pytest.mark.parametrize("priority", [0, 5])
+async def test_a_key_saves_up_for_a_large_job_of_another_task(autojump_clock, virtual, priority):
+    disk, log = Limit("disk", max_concurrent=100, per_key=True), []
+    small, large = (sleeper(name, log, limits=[disk]) for name in ("small", "large"))
+    await virtual.enqueue_many(
+        small.bind("small", 1 + n % 7 / 10).options(cost={disk: 20}, key="k", delay=n / 3.5)
+        for n in range(100)
+    )
+    call = large.bind("large", 0).options(cost={disk: 100}, key="k", priority=priority)
+    async with actors.open_worker(virtual, [small, large], grace=0):
+        await trio.sleep(2)
+        await result(await virtual.enqueue(call), 6)
+        await trio.sleep(0.1)
+    assert log[-1][0] == "small"

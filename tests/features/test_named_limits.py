@@ -249,18 +249,44 @@ async def test_retry_after_holds_all_who_share_a_limit(autojump_clock, virtual, 
     assert stage.times_of("other") == [pytest.approx(0 if per_key else 30, abs=0.1)]
 
 
-async def test_keys_that_save_up_do_not_bury_an_open_one(autojump_clock, virtual, stage):
+@pytest.mark.parametrize("how", ["fifo", "lifo", "batches"])
+async def test_keys_that_save_up_do_not_bury_an_open_one(autojump_clock, virtual, monkeypatch, how):
+    monkeypatch.setattr("actors.store.claim.choose._FURTHEST", 8)
     tokens = Limit("tokens", rate=actors.Rate("100/h", burst=100), per_key=True)
-    work = stage.task(limits=[tokens])
+    started = []
+
+    async def one(label: str) -> None:
+        started.append(label)
+
+    async def many(labels: list[str]) -> None:
+        started.extend(labels)
+
+    work = actors.task(name="work", limits=[tokens])(one)
+    if how == "batches":
+        work = actors.batch_task(name="work", size=1, max_wait=1, limits=[tokens])(many)
     await virtual.enqueue_many(
-        work.bind("x").options(key=f"{n:04}", cost={tokens: cost})
-        for cost in (60, 150)
-        for n in range(1500)
+        work.bind("x").options(key=f"{n:03}", cost={tokens: cost})
+        for cost in ((150, 60) if how == "lifo" else (60, 150))
+        for n in range(250)
     )
-    async with stage.worker(virtual):
+    policies = {"default": actors.QueuePolicy(order="lifo")} if how == "lifo" else {}
+    async with actors.open_worker(virtual, [work], concurrency=8, queue_policies=policies):
         await trio.sleep(1)
-        await result(await virtual.enqueue(work.bind("open").options(key="0700 open")), 0.1)
-    assert Counter(stage.started) == {"x": 1500, "open": 1}
+        await result(await virtual.enqueue(work.bind("open").options(key="200 open")), 0.1)
+    assert Counter(started) == {"x": 250, "open": 1}
+
+
+async def test_the_newest_job_of_a_key_is_judged_in_a_lifo_queue(client, stage):
+    disk = Limit("disk", max_concurrent=100, per_key=True)
+    work = stage.task(limits=[disk])
+    stage.hold("first")
+    async with stage.worker(client, queue_policies={"default": actors.QueuePolicy(order="lifo")}):
+        await client.enqueue(work.bind("first").options(key="a", cost={disk: 50}))
+        await stage.starts("first")
+        jobs = [("large", "a", 100), ("small", "a", 10), ("other", "b", 10)]
+        await client.enqueue_many(work.bind(x).options(key=k, cost={disk: n}) for x, k, n in jobs)
+        await stage.starts("small", "other")
+        assert "costs 100" in (await hold_for(client, "cap")).detail
 
 
 async def test_awaiting_a_job_that_needs_the_waiters_own_lock_raises(client):

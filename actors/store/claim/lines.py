@@ -13,6 +13,7 @@ Under a cap of 100, `mail` runs jobs that cost 10, and `backup` has one that cos
 
 import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from enum import Enum, auto
 from typing import NamedTuple
 
 from actors.model.limiter import NAMED, Limiter, Scope
@@ -39,6 +40,14 @@ _TASKS = "SELECT DISTINCT task FROM actors_jobs WHERE id IN :ids AND state = 'ru
 _LaneName = tuple[str, str]
 
 
+class _Rivals(Enum):
+    """Where the lanes are that may want one key of a named limit."""
+
+    NONE = auto()
+    IN_ONE_QUEUE = auto()  # One claim takes them in order, so only a large job needs a line.
+    APART = auto()
+
+
 class _Place(NamedTuple):
     waiter: Waiter
     reserves: bool
@@ -58,7 +67,7 @@ class Lines:
         }
         # For each limiter with a line, the lanes that want it, each with all its limiters.
         self._contenders: dict[Limiter, dict[Lane, list[Limiter]]] = {}
-        self._is_contested: dict[str, bool] = {}
+        self._rivals: dict[str, _Rivals] = {}
         self._suspended: Collection[str] = ()  # Named limits.
         self.examined: set[Lane] = set()
         """The lanes whose next jobs this claim has looked at."""
@@ -119,21 +128,28 @@ class Lines:
     def _keeps_line(self, limiter: Limiter) -> bool:
         if limiter.name in self._suspended:
             return False
-        if _is_of_key(limiter):
-            return bool(limiter.name) and self._has_rivals_for_keys(limiter.name)
-        is_bounded = bool(limiter.limits.rate or limiter.limits.cap)
-        return is_bounded and limiter.scope in self._limiters.stored
+        if not _is_of_key(limiter):
+            is_bounded = bool(limiter.limits.rate or limiter.limits.cap)
+            return is_bounded and limiter.scope in self._limiters.stored
+        if not limiter.name:
+            return False
+        rivals = self._rivals_for_keys(limiter.name)
+        if rivals is _Rivals.IN_ONE_QUEUE:
+            return bool(limiter.usage.line) or limiter.is_partly_used
+        return rivals is _Rivals.APART
 
-    def _has_rivals_for_keys(self, limit: str) -> bool:
-        """Whether jobs of one key may want this limit without meeting in one queue and claim."""
-        if limit not in self._is_contested:
+    def _rivals_for_keys(self, limit: str) -> _Rivals:
+        if limit not in self._rivals:
             tasks = self._limiters.tasks_under(Scope.of_limit(limit))
-            queues = {queue for queue, task in self._lanes if task in tasks}
+            queues = [queue for queue, task in self._lanes if task in tasks]
             serves_all = self._request.queues is None and all(
                 task in self._request.tasks for task in tasks
             )
-            self._is_contested[limit] = len(queues) > 1 or not serves_all
-        return self._is_contested[limit]
+            if len(set(queues)) > 1 or not serves_all:
+                self._rivals[limit] = _Rivals.APART
+            else:
+                self._rivals[limit] = _Rivals.IN_ONE_QUEUE if len(queues) > 1 else _Rivals.NONE
+        return self._rivals[limit]
 
     def _is_in_force(self, limiter: Limiter, waiter: Waiter) -> bool:
         if self._is_own(waiter):  # We can see for ourselves whether it is still waiting.
@@ -187,6 +203,9 @@ class Lines:
                 if place and (place.waiter.lane in stored or limiter.capacity_for(lane) <= 0):
                     until = self._reserved_until(limiter, place, has_free_slots)
                     line.append(place.waiter._replace(reserves_until=until))
+            meet_in_one_queue = self._rivals.get(limiter.name) is _Rivals.IN_ONE_QUEUE
+            if meet_in_one_queue and _is_of_key(limiter) and all(x.cost == 1 for x in line):
+                line = []
             self._store(limiter, tuple(sorted(line)))
         return has_freed
 

@@ -89,6 +89,9 @@ _LEAST_FAILED = f"""
             SELECT id, failures FROM {_READY_JOBS} AND {_IN_GROUP} ORDER BY {{place}} LIMIT 200
         ) AS first ORDER BY failures, id LIMIT 1
     ) FROM {{rows}}"""
+_NEWEST = f"""
+    SELECT r.n, (SELECT id FROM {_READY_JOBS} AND {_IN_GROUP} ORDER BY {{place}} DESC LIMIT 1)
+    FROM {{rows}}"""
 _PEEK = f"""
     SELECT r.n, {{list_begin}}
         SELECT id FROM {_READY_JOBS} AND {_IN_GROUP} AND {{place}} %s r.id AND {_UNEXPIRED}
@@ -200,8 +203,16 @@ def skip_newer(group: KeyGroup, newest: int) -> Operation[str | None]:
 
 def start_at_least_failed(groups: Sequence[KeyGroup]) -> Operation[None]:
     """A breaker's probe tests the service, and so must not be one bad job again and again."""
+    return _move_cursors(groups, _LEAST_FAILED)
+
+
+def start_at_newest(groups: Sequence[KeyGroup]) -> Operation[None]:
+    return _move_cursors(groups, _NEWEST)
+
+
+def _move_cursors(groups: Sequence[KeyGroup], statement: str) -> Operation[None]:
     rows = Rows.of("queue task rank key", [each.name for each in groups], n=range(len(groups)))
-    for n, job in (yield _LEAST_FAILED, {"rows": rows}):
+    for n, job in (yield statement, {"rows": rows}) if groups else ():
         groups[n].cursor = job or groups[n].cursor
 
 

@@ -113,18 +113,22 @@ class Scan:
             group.limiters += of_lane + of_key
             if of_key and policy.named:
                 self._lines.enter(lane, group.limiters, among=of_key)
-        if policy.named and lane.has_more_groups and not policy.batching:
+        if policy.named and lane.has_more_groups:
             yield from self._refuse_large_heads(lane, groups)
 
     def _refuse_large_heads(self, lane: Lane, groups: list[KeyGroup]) -> Operation[None]:
-        """A key that is saving up for its next job is held, though it has some room."""
-        if self._limiters.policy(lane.queue).lifo:
-            return
-        in_use = {
-            group.cursor: (group, own)
+        """A key that is saving up for its next job is held, though it has some room.
+
+        A batch costs at least what its first job does.
+        """
+        partly_used = {
+            group: own
             for group in {each.key: each for each in reversed(groups)}.values()
             if (own := [x for x in group.limiters if x.name and x.scope[2] and x.is_partly_used])
         }
+        if partly_used and self._limiters.policy(lane.queue).lifo:
+            yield from ready_index.start_at_newest([x for x in partly_used if not x.is_single])
+        in_use = {group.cursor: (group, own) for group, own in partly_used.items()}
         for job, text in (yield _COSTS, {"ids": in_use}) if in_use else ():
             (group, own), costs = in_use[job], read_costs(text)
             if all(costs.get(each.name, 1) <= each.largest_cost for each in own):
