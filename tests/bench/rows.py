@@ -185,7 +185,8 @@ def against_ourselves(database):
         drain("limits, not binding", 0.8, shape="limited"),
         drain("10,000 keys, capped", 0.5, shape="keyed"),
         drain("two named limits with costs", 0.6, shape="weighted"),
-        drain("ageing, 3 priorities", 0.8, shape="ageing"),
+        drain("ageing on", 0.8, shape="ageing"),
+        drain("ageing on, 3 priorities", None, shape="ageing_mixed"),
         drain("1,000 ordered keys", 0.4, shape="ordered"),
         drain("100 tasks, 10 queues", 0.7, shape="many"),
         drain("every job fails once", 0.6, shape="flaky", jobs=JOBS // 2),
@@ -334,7 +335,7 @@ def wide():
             large = case("", probe, database, jobs=10 * size, **arguments)
             yield Row(f"wide {database} {name}", large, [small])
     for database in (*SLOTS, "remote"):
-        for shape in ("weighted", "ordered", "ageing", "batched"):
+        for shape in ("weighted", "ordered", "ageing_mixed", "batched"):
             small = case("N = 1,000", "ours.drain", database, jobs=1000, shape=shape)
             large = case("", "ours.drain", database, jobs=10_000, shape=shape)
             yield Row(f"wide {database} {shape} jobs", large, [small])

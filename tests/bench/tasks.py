@@ -138,6 +138,7 @@ def shape(name, family=1):
     }
     if task := simple.get(name):
         return Shape([task], lambda n: task.bind(n, LABEL))
+    ageing = {"default": actors.QueuePolicy(ageing=60)}
     large = "x" * 100_000
     lines = [Line(LABEL, quantity, 9.5) for quantity in range(5)]
     return {
@@ -146,10 +147,9 @@ def shape(name, family=1):
             [weighted],
             lambda n: weighted.bind(n, LABEL).options(cost={tokens: n % 2000, disk: 1000 + n}),
         ),
-        "ageing": Shape(
-            [work],
-            lambda n: work.bind(n, LABEL).options(priority=n % 3),
-            queue_policies={"default": actors.QueuePolicy(ageing=60)},
+        "ageing": Shape([work], lambda n: work.bind(n, LABEL), queue_policies=ageing),
+        "ageing_mixed": Shape(
+            [work], lambda n: work.bind(n, LABEL).options(priority=n % 3), queue_policies=ageing
         ),
         "ordered": Shape([ordered], lambda n: ordered.bind(n, LABEL).options(key=str(n % 1000))),
         "batched": Shape([batched], lambda n: batched.bind(f"{n} {LABEL}")),

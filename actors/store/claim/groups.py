@@ -56,7 +56,8 @@ class KeyGroup:
     lifo = False
     is_in_order = True  # Whether what it takes are its oldest jobs.
     ageing: float | None = None
-    turn: Turn | None = None  # In an ordered task.
+    turn: Turn | None = None  # In an ordered task, unless it is simply its head's.
+    lacks_mark = False  # Whether its next job was enqueued before its task was ordered.
     # By job, and only where they matter: see `locking.py`.
     costs: dict[int, Costs] | None = None
     levels: dict[int, int] | None = None

@@ -5,7 +5,7 @@ The index `actors_ordered` sorts a key's jobs by stage, and then by id, so one s
     dead (only if strict)  <  running  <  started before, and not ended  <  not yet started
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
 from actors.model.limiter import HoldReason, Limiter
 from actors.model.policy import Ordered
@@ -20,24 +20,30 @@ _STAGE = """(
         WHEN started_at IS NOT NULL THEN 2 ELSE 3 END)"""
 _NOT_STARTED = 3
 _FIRST = f"""
-    SELECT r.key, {_STAGE}, id, state, queue, j.task, rank, crashes FROM {{rows}}
-    JOIN actors_jobs j ON j.id = {{one}}(
-        SELECT id FROM actors_jobs INDEXED BY actors_ordered
-        WHERE ordered IS NOT NULL AND state <> 'completed' AND state <> 'cancelled'
-            AND task = r.task AND key = r.key AND {_STAGE} >= :stage
-        ORDER BY {_STAGE}, {{place}} LIMIT 1){{end}}"""
+    SELECT first.key, {_STAGE}, id, state, queue, task, rank, crashes FROM (
+        SELECT r.key, r.id AS likely, coalesce((
+            SELECT id FROM actors_jobs INDEXED BY actors_ordered
+            WHERE ordered IS NOT NULL AND state <> 'completed' AND state <> 'cancelled'
+                AND task = r.task AND key = r.key AND {_STAGE} >= :stage
+            ORDER BY {_STAGE}, {{place}} LIMIT 1
+        ), 0) AS job FROM {{rows}}
+    ) AS first LEFT JOIN actors_jobs ON id = {{one}}first.job{{end}} WHERE first.job <> likely"""
 _MARK = "UPDATE actors_jobs SET ordered = 1 WHERE id IN :ids"
 
 
 def find_turns(
-    names: Collection[str], keys: Collection[str], ordered: Ordered
-) -> Operation[dict[str, Turn]]:
-    """For each of these keys of a task, which has these names."""
-    rows = Rows.of("task key", [(name, key) for name in names for key in keys])
-    turns: dict[str, Turn] = {}
-    for key, *row in (yield _FIRST, {"rows": rows, "stage": 0 if ordered == "strict" else 1}):
+    names: Sequence[str], keys: Sequence[tuple[str, int]], ordered: Ordered
+) -> Operation[dict[str, Turn | None]]:
+    """For keys of a task that has these names.
+
+    Each comes with the job that is likely to have its turn, or -1. Keys where it has are left out.
+    """
+    rows = [(name, key, likely) for name in names for key, likely in keys]
+    parameters = {"rows": Rows.of("task key id", rows), "stage": 0 if ordered == "strict" else 1}
+    turns: dict[str, Turn | None] = {}
+    for key, *row in (yield _FIRST, parameters):
         turn = Turn._make(row)
-        turns[key] = min(turn, turns.get(key, turn))
+        turns[key] = min(filter(None, [turn if turn.id else None, turns.get(key)]), default=None)
     return turns
 
 
@@ -54,19 +60,29 @@ def add_limiters(
     """
     if not (groups := [group for group in groups if group.key]):
         return
-    turns = yield from find_turns(names, {group.key for group in groups}, ordered)
+    has_walked = len(names) == 1 and groups[0].lane.has_more_groups and not groups[0].is_single
+    keys = [(group.key, group.head if has_walked else -1) for group in groups]
+    turns = yield from find_turns(names, keys, ordered)
     for group in groups:
-        turn = group.turn = turns.get(group.key)
-        job = _job_to_start(group, turn)
-        limiter = Limiter.with_capacity(("", names[0], group.key), int(bool(job)), HoldReason.ORDER)
-        limiter.is_lasting = turn is not None and turn.state not in (State.RUNNING, State.PENDING)
-        group.limiters.append(made.setdefault(limiter.scope, limiter) if job else limiter)
-        group.cursor, group.is_single = job or group.cursor, True
+        job: int | None = group.head
+        if group.key in turns:
+            group.turn = turns[group.key]
+            job = _job_to_start(group, group.turn)
+            group.lacks_mark = group.turn is None or group.turn.id != job
+        limiter = Limiter.with_capacity(
+            ("", names[0], group.key), 1 if job else 0, HoldReason.ORDER
+        )
+        if job:
+            limiter, group.cursor = made.setdefault(limiter.scope, limiter), job
+        elif group.turn:
+            limiter.is_lasting = group.turn.state not in (State.RUNNING, State.PENDING)
+        group.limiters.append(limiter)
+        group.is_single = True
 
 
 def note_taken(tx: Transaction, groups: Sequence[KeyGroup]) -> None:
     """A job that was not in the index has the turn from now on, and so must be."""
-    if ids := [x.taken[0] for x in groups if x.key and not (x.turn and x.turn.id == x.taken[0])]:
+    if ids := [group.taken[0] for group in groups if group.lacks_mark]:
         tx.defer(_MARK, {"ids": ids})
 
 
