@@ -133,6 +133,9 @@ class SharedPolicy:
     lifo: bool = False
     weight: int = 1
     named: tuple[str, ...] = ()  # The named limits that a task lists.
+    aliases: tuple[
+        str, ...
+    ] = ()  # Only beside those, for workers that know another of their tasks.
     ordered: Ordered | None = None
     batching: Batching | None = None
     ageing: float | None = None

@@ -168,7 +168,10 @@ def declared_policies(
     """What this worker's code says of its tasks, their named limits, and queues."""
     policies = dict(settings.queue_policies or {})
     for task in tasks.values():
-        policies[Scope(task=task.name)] = replace(task.policy.shared(), batching=task.batching)
+        names = [name for name in tasks if tasks[name] is task] if task.policy.limits else []
+        aliases = tuple(sorted(set(names) - {task.name}))
+        shared = replace(task.policy.shared(), batching=task.batching, aliases=aliases)
+        policies[Scope(task=task.name)] = shared
     for limit in check_limits("limits", [x for task in tasks.values() for x in task.policy.limits]):
         policies[Scope.of_limit(limit.name)] = SharedPolicy.of_limit(limit)
     return policies

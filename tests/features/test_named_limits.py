@@ -303,3 +303,22 @@ async def test_awaiting_a_job_that_needs_the_waiters_own_lock_raises(client):
         with pytest.raises(actors.JobFailed, match="limit 'lock'"):
             await result(await client.enqueue(outer.bind()))
         await idle(client)
+
+
+@pytest.mark.parametrize("per_key", [False, True])
+async def test_a_cap_counts_jobs_under_an_alias_that_this_worker_does_not_know(
+    client, stage, per_key
+):
+    lock = Limit("lock", max_concurrent=1, per_key=per_key)
+    old, other = stage.task("old"), stage.task("other", limits=[lock])
+    renamed = stage.task("new", aliases=["old"], limits=[lock])
+    stage.hold("first")
+    await client.enqueue(old.bind("first").options(key="k"))
+    async with actors.open_worker(client, [renamed]):
+        await stage.starts("first")
+        second = await client.enqueue(other.bind("second").options(key="k"))
+        async with actors.open_worker(client, [other, stage.tasks[0]]):
+            await claim_rounds(client)
+            assert stage.started == ["first"]
+            stage.release()
+            await result(second)

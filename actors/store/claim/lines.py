@@ -101,7 +101,7 @@ class Lines:
         return {name for name, x in policies.items() if x.limits.cap or x.per_key.cap}
 
     def _limits_listed_by(self, tasks: Iterable[str]) -> set[str]:
-        return {name for task in tasks for name in self._limiters.policy(task=task).named}
+        return {name for task in tasks for name in self._limiters.named_limits_of(task)}
 
     # While it chooses
 

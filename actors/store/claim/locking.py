@@ -132,7 +132,7 @@ class Locker:
     def _examine(self, groups: list[KeyGroup]) -> Operation[None]:
         """Read what matters of the jobs that have just been locked."""
         tasks = {group.lane.task for group in groups}
-        named = {task for task in tasks if self._limiters.policy(task=task).named}
+        named = {task for task in tasks if self._limiters.named_limits_of(task)}
         batched = tasks.intersection(self._batch_sizes)
         special = named | batched
         groups = [x for x in groups if (x.ageing or x.lane.task in special) and x.locked]

@@ -50,6 +50,7 @@ class Limiters:
         self._stored_keys: set[str] = set()
         self._keyed_scopes: dict[tuple[str, str], list[Scope]] = {}
         self._per_key_scopes: dict[tuple[str, str], list[tuple[str, str]]] = {}
+        self._limits_of_aliases: dict[str, tuple[str, ...]] = {}
         self._stale_probes: set[int] = set()
         self._has_read = self._has_read_running = False
         self._locks_tried: set[Scope] = set()
@@ -69,6 +70,8 @@ class Limiters:
             if each.has_policy and (scope[0] == NAMED or scope[1] not in self.aliases)
         }
         self._keyed_scopes, self._per_key_scopes = {}, {}
+        policies = self._policies.values()
+        self._limits_of_aliases = {alias: x.named for x in policies for alias in x.aliases}
         if counts:
             self._count_running(*[list(map(Running._make, each)) for each in counts])
         yield from self._take_in(found)
@@ -171,15 +174,19 @@ class Limiters:
     def policy(self, queue: str = "", task: str = "") -> SharedPolicy:
         return self._policies.get((queue, task if queue else self.own_name(task)), _NO_POLICY)
 
+    def named_limits_of(self, task: str) -> tuple[str, ...]:
+        return self.policy(task=task).named or self._limits_of_aliases.get(task, ())
+
     def wide_scopes(self, queue: str, task: str) -> list[Scope]:
-        named = map(Scope.of_limit, self.policy(task=task).named)
+        named = map(Scope.of_limit, self.named_limits_of(task))
         return [Scope(queue), Scope("", self.own_name(task)), *named]
 
     def tasks_under(self, scope: Scope) -> list[str]:
         """The names that the jobs of a wide scope are stored under."""
         if scope.is_named:
             listing = [task for (_, task), x in self._policies.items() if scope.task in x.named]
-            return [name for task in listing for name in self.names_of(task)]
+            aliases = [x for x, named in self._limits_of_aliases.items() if scope.task in named]
+            return [*aliases, *(name for task in listing for name in self.names_of(task))]
         if scope.task:
             return self.names_of(scope.task)
         return self._tasks_in_queue.get(scope.queue, [])

@@ -26,6 +26,7 @@ class PolicyTexts(NamedTuple):
 def write_policy_texts(policy: SharedPolicy) -> PolicyTexts:
     more = {
         "limits": policy.named,
+        "aliases": policy.aliases,
         "ordered": policy.ordered,
         "batching": policy.batching and [policy.batching.size, policy.batching.max_wait],
         "ageing": policy.ageing,
@@ -43,6 +44,7 @@ def read_policy_in_force(
     policy = replace(
         policy,
         named=tuple(more.get("limits", ())),
+        aliases=tuple(more.get("aliases", ())),
         ordered=more.get("ordered"),
         batching=Batching(*more["batching"][:2]) if "batching" in more else None,
         ageing=more.get("ageing"),
