@@ -61,8 +61,9 @@ def leftovers(url):
         return connection.execute(query).fetchall()
 
 
-# Each scenario runs on one database every time, and on the other in the long tests.
-QUICK = {(name, "postgres" if name == "chaos" else "sqlite") for name in NAMES}
+# These run every time. The long tests run each scenario on both databases.
+QUICK = {("chaos", "postgres")}
+QUICK |= {(name, "sqlite") for name in ("fan-out", "orders", "retry-storm", "ordered-keys")}
 
 
 @pytest.mark.parametrize(
