@@ -158,8 +158,11 @@ class Proxy:
                 link.client.shutdown(socket.SHUT_RDWR)
                 self.tripped.set()
                 self._delivered.wait()
-                link.server.sendall(b"".join(pipeline))
+                # The reply to an earlier pipeline may have come just now, and ended the link.
+                with contextlib.suppress(OSError):
+                    link.server.sendall(b"".join(pipeline))
                 link.answered.wait()
+                self.tripped.set()
                 return
             link.doomed = link.doomed or when == "after"
             if not link.silent:
