@@ -104,6 +104,7 @@ class Dialect:
             text = text.replace("{rows}", relation).replace("{names}", rows.names)
         text = re.sub(_SEEK, fragments["seek"], text.format_map(fragments))
         text = re.sub(r"INDEXED BY \w+", fragments["indexed_by"], text)
+        text = re.sub(r"\bLIMIT :(\w+)", fragments["limit"], text)
         lists = re.findall(r"\bIN :(\w+)", text)
         text = re.sub(r"\bIN :(\w+)", fragments["in_list"], text)
         names = []
@@ -145,6 +146,8 @@ class Sqlite(Dialect):
     concurrent = False
     fragments: ClassVar = {
         "marker": "?",
+        # Newer versions plan for the value of a bare parameter, and so compile again at each call.
+        "limit": r"LIMIT :\1 + 0",
         "in_list": r"IN (SELECT value FROM json_each(:\1))",
         "indexed_by": r"\g<0>",
         "seek": r"CROSS JOIN \1 \2 INDEXED BY \3 ON \2.\4 = \5",
@@ -197,6 +200,7 @@ class Postgres(Dialect):
     concurrent = True
     fragments: ClassVar = {
         "marker": "$",
+        "limit": r"\g<0>",
         "in_list": r"= ANY(:\1)",
         "indexed_by": "",
         "seek": r"JOIN LATERAL (SELECT * FROM \1 WHERE \4 = \5 OFFSET 0) \2 ON true",
