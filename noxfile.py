@@ -115,7 +115,7 @@ def bench(session):
 @nox.session
 def soak(session):
     """A million jobs through hundreds of kills, on each database."""
-    install_wheel(session)
+    install_wheel(session, *group("test"))
     session.run("python", "-m", "tests.soak", *session.posargs)
 
 

@@ -28,6 +28,7 @@ _READY = f"""
     SELECT r.n, (SELECT count(*) FROM {_FIRST_JOBS % ":most"}),
         (SELECT min(run_at) FROM {_FIRST_JOBS % ":size"})
     FROM {{rows}}"""
+_ANY_LARGE = "SELECT 1 FROM actors_jobs WHERE id IN :ids AND {payload_size} > :small"
 
 
 def most_per_claim(batching: Batching) -> int:
@@ -50,12 +51,18 @@ def add_limiters(
         group.limiters.append(Limiter.with_capacity(scope, ready, HoldReason.BATCH, until))
 
 
+def are_small(jobs: Sequence[int], size: int) -> Operation[bool]:
+    """Whether any `size` of these jobs fit in a batch's bytes."""
+    return not (yield _ANY_LARGE, {"ids": jobs, "small": BATCH_BYTES // size})
+
+
 def form(group: KeyGroup, batching: Batching, details: Mapping[int, Details], now: float) -> None:
     """Put the group's locked jobs in batches, and leave only the leaders in `locked`."""
     jobs = group.locked[::-1]
     formed: list[list[int]] = []
     while jobs:
-        fitting = count_fitting((details[job].size for job in jobs[: batching.size]), BATCH_BYTES)
+        sizes = (details[job].size for job in jobs[: batching.size])
+        fitting = count_fitting(sizes, BATCH_BYTES) if details else batching.size
         count = _count_affordable(group, jobs[:fitting])
         batch, jobs = jobs[:count], jobs[count:]
         is_short = not jobs and count < batching.size and not group.is_single

@@ -137,9 +137,7 @@ class Locker:
         special = named | batched
         groups = [x for x in groups if (x.ageing or x.lane.task in special) and x.locked]
         while groups:
-            ids = [job for group in groups for job in group.locked]
-            rows = (yield _DETAILS, {"ids": ids, "with_sizes": int(bool(batched))}) if ids else ()
-            details = {row[0]: tuple.__new__(Details, row) for row in rows}
+            details = yield from self._read_details(groups, bool(batched))
             too_costly = 0
             for group in groups:
                 if group.lane.task in named:
@@ -150,6 +148,25 @@ class Locker:
                     group.levels = ageing.levels(group, details, self._tx.now)
             groups = [x for x in groups if too_costly and not (x.locked or x.exhausted)]
             yield from self._lock_next(groups, min(4 * too_costly, 2000))
+
+    def _read_details(
+        self, groups: list[KeyGroup], with_sizes: bool
+    ) -> Operation[dict[int, Details]]:
+        """None are needed for full batches of small jobs that have no costs."""
+        if not (ids := [job for group in groups for job in group.locked]):
+            return {}
+        sizes = list(map(self._size_of_plain_batches, groups)) if with_sizes else [0]
+        if all(sizes) and (yield from batches.are_small(ids, max(sizes))):
+            return {}
+        rows = yield _DETAILS, {"ids": ids, "with_sizes": int(with_sizes)}
+        return {row[0]: tuple.__new__(Details, row) for row in rows}
+
+    def _size_of_plain_batches(self, group: KeyGroup) -> int:
+        """Zero unless its locked jobs make full batches, and only their number matters."""
+        batching = self._batching(group)
+        if not batching or group.ageing or self._limiters.named_limits_of(group.lane.task):
+            return 0
+        return 0 if len(group.locked) % batching.size else batching.size
 
     def _take_in_costs(self, group: KeyGroup, details: Mapping[int, Details]) -> int:
         """Pass over jobs that no longer fit a limit that was lowered, and return how many."""

@@ -6,6 +6,8 @@ scope has a lock, which covers its keys too.
 """
 
 from collections.abc import Collection, Iterable, Mapping
+from itertools import groupby
+from operator import attrgetter
 from typing import Protocol
 
 from actors.model.limiter import NAMED, Limiter, Scope, Usage
@@ -21,6 +23,7 @@ from actors.store.transaction import Transaction
 
 _NO_POLICY = SharedPolicy()
 _NO_LIMITS = Limits()
+_lane = attrgetter("queue", "task")
 
 
 class InLane(Protocol):
@@ -83,9 +86,11 @@ class Limiters:
             self._tasks_in_queue.setdefault(each.queue, []).append(each.task)
             for scope in self.wide_scopes(each.queue, each.task) if each.jobs else ():
                 totals[scope] = totals.get(scope, 0) + each.jobs
-        for each in unusual:
-            for scope in self.wide_scopes(each.queue, each.task):
-                totals[scope] = totals.get(scope, 0) + each.total(scope.limit) - each.jobs
+        for lane, of_lane in groupby(sorted(unusual, key=_lane), _lane):
+            alike = list(of_lane)
+            jobs = sum([each.jobs for each in alike])
+            for scope in self.wide_scopes(*lane):
+                totals[scope] = totals.get(scope, 0) + running.total(alike, scope.limit) - jobs
         self._running = totals
 
     def lock_and_read(
@@ -144,7 +149,7 @@ class Limiters:
             for scope in self._keyed_scopes_of(each.queue, each.task):
                 if scope in capped:
                     keyed = scope.queue, scope.task, each.key
-                    totals[keyed] = totals.get(keyed, 0) + each.total(scope.limit)
+                    totals[keyed] = totals.get(keyed, 0) + running.total([each], scope.limit)
         self._running |= totals
         yield from self._take_in(stored.gather(rows))
 

@@ -4,10 +4,10 @@ Most count for 1, which the counts show at no cost. The few that count for more 
 index of their own: jobs with costs, and the jobs of a batch, which count once together.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
-from actors.model.limit import Costs, read_costs
+from actors.model.limit import read_costs
 from actors.store.schema.indexes import RUNNING_KEYED
 from actors.store.sql.operation import Query
 
@@ -39,12 +39,13 @@ class Running(NamedTuple):
     charge: str | None
     jobs: int
 
-    def total(self, limit: str = "") -> int:
-        """What they count for under a named limit or, by default, under any other."""
-        if self.charge == FOLLOWS:
-            return 0
-        costs: Costs = read_costs(self.charge) if limit else {}
-        return self.jobs * costs.get(limit, 1)
+
+def total(running: Iterable[Running], limit: str) -> int:
+    """What these count for under a named limit or, with no name, under any other."""
+    counted = [(charge, jobs) for _, _, _, charge, jobs in running if charge != FOLLOWS]
+    if not limit:
+        return sum([jobs for _, jobs in counted])
+    return sum([jobs * read_costs(charge).get(limit, 1) for charge, jobs in counted])
 
 
 def by_key(tasks: Collection[str], keys: Collection[str]) -> Query:
