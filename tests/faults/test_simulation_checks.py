@@ -213,7 +213,7 @@ def enqueue_only(patch, kind):
 
 
 def count_each_running_job_as_one(patch):
-    patch.setattr(running.Running, "total", lambda self, limit="": self.jobs)
+    patch.setattr(running, "total", lambda jobs, limit: sum(each.jobs for each in jobs))
 
 
 def keep_no_window(patch):
