@@ -14,9 +14,8 @@ from actors.store.claim import batches
 from actors.store.claim.groups import KeyGroup
 from actors.store.claim.ready_index import NEXT_IN_GROUP
 from actors.store.claim.request import Claimed, ClaimRequest
-from actors.store.limits.running import FOLLOWS
+from actors.store.limits.running import FOLLOWS, set_charges
 from actors.store.sql.operation import Operation, Query, reads_clock_itself
-from actors.store.sql.rows import Rows
 from actors.store.transaction import Transaction
 from actors.store.workers import worker_of
 
@@ -53,8 +52,6 @@ _TAKE_NEXT = f"""
         UNION ALL SELECT 1 FROM actors_limit_details
         WHERE key = '' AND task IN ('', :task) AND queue IN ('', :queue)
     )"""
-_CHARGE = """
-    UPDATE actors_jobs SET charged = r.charged FROM {rows} WHERE actors_jobs.id = {one}r.id{end}"""
 _PAYLOADS = f"SELECT id, {{arguments}}, {_VALUE} FROM actors_jobs WHERE id IN :ids"
 
 _new_tuple = tuple.__new__  # Twice as fast as `_make`, and it runs for every job.
@@ -125,7 +122,7 @@ def take_chosen(
     query = _TAKE, take | {"ids": origins, "charged": None}
     yield from _start(tx, query, on_rows, None if result.claims else count)
     if charges:
-        tx.defer(_CHARGE, {"rows": Rows.of("id charged", charges)})
+        tx.defer(*set_charges(charges))
     return by_lane
 
 

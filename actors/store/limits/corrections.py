@@ -8,8 +8,8 @@ from actors.model.limiter import Scope
 from actors.model.work import Claim
 from actors.store.limits import stored
 from actors.store.limits.limiters import Limiters
+from actors.store.limits.running import set_charges
 from actors.store.sql.operation import Operation, repeatable
-from actors.store.sql.rows import Rows
 from actors.store.transaction import Transaction
 from actors.store.wakeups import Topic
 
@@ -17,8 +17,6 @@ from actors.store.wakeups import Topic
 _CHARGES = """
     SELECT id, token, coalesce(charged, costs) FROM actors_jobs
     WHERE id IN :ids AND state = 'running' {skip}"""
-_CHARGE = """
-    UPDATE actors_jobs SET charged = r.charged FROM {rows} WHERE actors_jobs.id = {one}r.id{end}"""
 
 Report = tuple[Claim, Costs]
 
@@ -51,4 +49,4 @@ def correct(limiters: Limiters, reports: Sequence[Report]) -> Operation[None]:
         if (new := {**old, **costs}) != old:
             changed.append((claim.id, json.dumps(new)))
     if changed:
-        tx.defer(_CHARGE, {"rows": Rows.of("id charged", changed)})
+        tx.defer(*set_charges(changed))

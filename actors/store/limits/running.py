@@ -4,12 +4,13 @@ Most count for 1, which the counts show at no cost. The few that count for more 
 index of their own: jobs with costs, and the jobs of a batch, which count once together.
 """
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from actors.model.limit import read_costs
 from actors.store.schema.indexes import RUNNING_KEYED
 from actors.store.sql.operation import Query
+from actors.store.sql.rows import Rows
 
 FOLLOWS = "follows"
 """What a job is charged that runs in a batch which another job leads."""
@@ -25,6 +26,8 @@ _UNUSUAL = f"""
 _BY_KEY = f"""
     SELECT queue, task, key, {_CHARGE}, count(*) FROM actors_jobs
     WHERE {RUNNING_KEYED} AND task IN :tasks AND key BETWEEN :low AND :high GROUP BY 1, 2, 3, 4"""
+_SET_CHARGES = """
+    UPDATE actors_jobs SET charged = r.charged FROM {rows} WHERE actors_jobs.id = {one}r.id{end}"""
 
 BY_LANE: list[Query] = [(_BY_LANE, {}), (_UNUSUAL, {})]
 """All running jobs as if each counted for 1, and then those that do not."""
@@ -50,3 +53,8 @@ def total(running: Iterable[Running], limit: str) -> int:
 
 def by_key(tasks: Collection[str], keys: Collection[str]) -> Query:
     return _BY_KEY, {"tasks": tasks, "low": min(keys), "high": max(keys)}
+
+
+def set_charges(charges: Sequence[tuple[int, str | None]]) -> Query:
+    """Store what each of these jobs, given by its id, is charged."""
+    return _SET_CHARGES, {"rows": Rows.of("id charged", charges)}
