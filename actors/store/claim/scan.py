@@ -16,7 +16,7 @@ from actors.store.claim.request import ClaimRequest
 from actors.store.limits.limiters import Limiters
 from actors.store.sql.operation import Operation, together
 
-_COSTS = "SELECT id, costs FROM actors_jobs WHERE id IN :ids AND costs IS NOT NULL"
+JOB_COSTS = "SELECT id, costs FROM actors_jobs WHERE id IN :ids AND costs IS NOT NULL"
 
 _Walk = Callable[..., Operation[list[KeyGroup]]]
 _Stretches = Iterable[tuple[Position, Position]]
@@ -129,7 +129,7 @@ class Scan:
         if partly_used and self._limiters.policy(lane.queue).lifo:
             yield from ready_index.start_at_newest([x for x in partly_used if not x.is_single])
         in_use = {group.cursor: (group, own) for group, own in partly_used.items()}
-        for job, text in (yield _COSTS, {"ids": in_use}) if in_use else ():
+        for job, text in (yield JOB_COSTS, {"ids": in_use}) if in_use else ():
             (group, own), costs = in_use[job], read_costs(text)
             if all(costs.get(each.name, 1) <= each.largest_cost for each in own):
                 group.refuse_if_too_large(costs, own)

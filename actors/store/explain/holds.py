@@ -15,7 +15,7 @@ from actors.store.claim.fairness import Fairness
 from actors.store.claim.groups import KeyGroup, Lane
 from actors.store.claim.lines import Lines
 from actors.store.claim.request import ONLOOKER
-from actors.store.claim.scan import Scan
+from actors.store.claim.scan import JOB_COSTS, Scan
 from actors.store.limits.limiters import Limiters
 from actors.store.limits.running import FOLLOWS
 from actors.store.sql.operation import Operation
@@ -26,7 +26,6 @@ _WORKERS = "SELECT id, profile, report FROM actors_workers WHERE heartbeat_at + 
 _RUNNING = f"""
     SELECT token, task, count(*) FROM actors_jobs
     WHERE state = 'running' AND coalesce(charged, '') <> '{FOLLOWS}' GROUP BY token, task"""
-_COSTS = "SELECT id, costs FROM actors_jobs WHERE id IN :ids AND costs IS NOT NULL"
 
 
 class Worker(NamedTuple):
@@ -95,7 +94,7 @@ class Inspector:
         yield from self._scan.sort_out(lane, groups)
         costs = {}
         if groups and self.limiters.policy(task=lane.task).named:
-            costs = dict((yield _COSTS, {"ids": [group.cursor for group in groups]}))
+            costs = dict((yield JOB_COSTS, {"ids": [group.cursor for group in groups]}))
         return [list(self._holds_on(x, read_costs(costs.get(x.cursor)))) for x in groups]
 
     def of_whole_lane(self, lane: Lane) -> list[Hold]:
