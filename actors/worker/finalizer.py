@@ -2,7 +2,8 @@
 
 A batch is whatever arrived while the last one was being stored, so there is no timer. The scheduler
 gets the first try at it, in the transaction that claims the jobs' successors. If that fails, the
-finalizer tries by itself, in such a way that one job in trouble holds up no other.
+finalizer tries by itself, in such a way that one job in trouble holds up no other. It also stores
+a large batch by itself where a server can work on that and on the scheduler's next claim at once.
 """
 
 import math
@@ -25,6 +26,10 @@ from actors.worker.stats import Stats
 # Jobs that are stored together have successors that start together, and all those slots stand empty
 # during each commit. For jobs shorter than this that is a real loss, so their batches stay small.
 _SHORT_JOB_SECONDS, _SMALLEST_BATCH = 0.05, 10
+# Beside the work on this many jobs, one more transaction costs little.
+_LARGE_BATCH = 100
+# The scheduler acts on these as it claims: see `claim/detours.py` and `preemption.py`.
+_FOR_THE_SCHEDULER = Ending.SNOOZED, Ending.RELEASED
 
 
 class Finalizer:
@@ -45,7 +50,7 @@ class Finalizer:
         self,
         *,
         outcomes: trio.MemoryReceiveChannel[list[Outcome]],
-        answers: trio.MemoryReceiveChannel[StoreError | None],
+        answers: trio.MemoryReceiveChannel[bool],
         batches: trio.MemorySendChannel[list[Outcome]],
         finished: trio.MemorySendChannel[Finished],
     ) -> None:
@@ -54,9 +59,11 @@ class Finalizer:
             async with trio.open_nursery() as self._nursery:
                 while await self._gather(outcomes):
                     if batch := await self._take_batch():
-                        batches.send_nowait(batch)
-                        sent_at = trio.current_time()
-                        if await answers.receive():  # An error, or None once it is stored.
+                        sent_at, is_stored = trio.current_time(), False
+                        if not self._goes_beside_claims(batch):
+                            batches.send_nowait(batch)
+                            is_stored = await answers.receive()
+                        if not is_stored:
                             await self._store_without_scheduler(batch)
                         self._seconds_to_store = trio.current_time() - sent_at
 
@@ -95,6 +102,13 @@ class Finalizer:
             await self._finished.send(Finished(abandoned, stored=False))
             return [each for each in batch if each.ending is not Ending.ABANDONED]
         return batch
+
+    def _goes_beside_claims(self, batch: list[Outcome]) -> bool:
+        """Whether it is large, and yet leaves the scheduler as many other slots to fill."""
+        if not self._lease.store.driver.dialect.concurrent or 2 * len(batch) > self._slots:
+            return False
+        is_large = len(one_for_each_job(batch)) >= _LARGE_BATCH
+        return is_large and not any(each.ending in _FOR_THE_SCHEDULER for each in batch)
 
     async def _store_without_scheduler(self, batch: list[Outcome]) -> None:
         error = await self._store(batch, retry_on=StoreAway)

@@ -106,7 +106,7 @@ class Scheduler:
         allowances: trio.MemoryReceiveChannel[Allowance],
         batches: trio.MemoryReceiveChannel[list[Outcome]],
         finished: trio.MemoryReceiveChannel[Finished],
-        answers: trio.MemorySendChannel[StoreError | None],
+        answers: trio.MemorySendChannel[bool],
         commands: trio.MemorySendChannel[Command],
         holds: trio.MemorySendChannel[Holds],
     ) -> None:
@@ -225,7 +225,7 @@ class Scheduler:
                 )
         except StoreError as error:
             if outcomes:
-                self._answers.send_nowait(error)  # The finalizer keeps them, and tries by itself.
+                self._answers.send_nowait(False)  # The finalizer keeps them, and tries by itself.
             if error.in_doubt:
                 await self._undo_claim(request)
             raise
@@ -245,7 +245,7 @@ class Scheduler:
             elif not request.slots:  # Nothing has looked for jobs that the outcomes made ready.
                 self._claim_at = self._plan_expires_at = -math.inf
         finally:
-            self._answers.send_nowait(None)  # Stored. The finalizer now sends its next batch.
+            self._answers.send_nowait(True)  # Stored. The finalizer now sends its next batch.
 
     def _request(
         self, outcomes: Sequence[Outcome], finishing: Sequence[Claim] = ()

@@ -178,9 +178,9 @@ class Runtime:
         send_commands, commands = trio.open_memory_channel[Command](capacity)
         send_outcomes, outcomes = trio.open_memory_channel[list[Outcome]](capacity)
         send_finished, finished = trio.open_memory_channel[Finished](capacity)
-        # The finalizer waits for the answer to each batch before it sends the next.
+        # The finalizer waits to hear whether each batch was stored before it sends the next.
         send_batches, batches = trio.open_memory_channel[list[Outcome]](1)
-        send_answers, answers = trio.open_memory_channel[StoreError | None](1)
+        send_answers, answers = trio.open_memory_channel[bool](1)
 
         nursery.start_soon(self._rate_limiter.run, holds, send_allowances)
         nursery.start_soon(

@@ -8,6 +8,7 @@ from trio.testing import wait_all_tasks_blocked
 
 from actors.model.errors import Contended, Rejected, StoreAway, StoreLost
 from actors.model.work import BATCH_BYTES, Ending, Outcome
+from actors.store.sql.dialects import Postgres
 from actors.worker.finalizer import Finalizer
 from actors.worker.lease import Lease
 from actors.worker.stats import Stats
@@ -18,8 +19,13 @@ def completed(count):
     return [Outcome(claim(job_id), Ending.COMPLETED) for job_id in range(count)]
 
 
-async def finalize(given, limit, error_for=lambda ids: None, *, leaving=False, seconds=0):
-    """The batches that were stored, from senders who all wait on a tiny channel."""
+async def finalize(
+    given, limit, error_for=lambda ids: None, *, leaving=False, seconds=0, slots=100, offered=None
+):
+    """The batches that were stored, from senders who all wait on a tiny channel.
+
+    `offered` gets the size of each batch that the scheduler was given.
+    """
     written, released = [], []
 
     async def store(batch):
@@ -31,20 +37,24 @@ async def finalize(given, limit, error_for=lambda ids: None, *, leaving=False, s
 
     async def schedule():
         async for batch in batches:
+            if offered is not None:
+                offered.append(len(batch))
             try:
                 await store(batch)
                 released.extend((each.claim.id, True) for each in batch)
-                send_answers.send_nowait(None)
-            except (StoreAway, Contended, Rejected, StoreLost) as error:
-                send_answers.send_nowait(error)
+                send_answers.send_nowait(True)
+            except (StoreAway, Contended, Rejected, StoreLost):
+                send_answers.send_nowait(False)
 
     async def send(channel, outcome):
         with channel:
             await channel.send([outcome])
 
-    lease = Lease(
-        SimpleNamespace(try_once=lambda request, write: store(*request.call.arguments)), 5, 1
+    server = SimpleNamespace(
+        try_once=lambda request, write: store(*request.call.arguments),
+        driver=SimpleNamespace(dialect=Postgres()),
     )
+    lease = Lease(server, 5, 1)
     if leaving:
         lease.give_up_soon()
     send_outcomes, outcomes = trio.open_memory_channel(2)
@@ -57,7 +67,7 @@ async def finalize(given, limit, error_for=lambda ids: None, *, leaving=False, s
                 nursery.start_soon(send, send_outcomes.clone(), outcome)
                 await wait_all_tasks_blocked()
         nursery.start_soon(schedule)
-        await Finalizer(lease, Stats(), limit, slots=100).run(
+        await Finalizer(lease, Stats(), limit, slots).run(
             outcomes=outcomes, answers=answers, batches=send_batches, finished=send_finished
         )
     released += [(each.id, stored) async for claims, stored in finished for each in claims]
@@ -78,6 +88,22 @@ async def test_batches_of_short_jobs_only_just_keep_up(autojump_clock, duration,
     given = [each._replace(duration=duration) for each in completed(300)]
     batches = await finalize(given, limit=100, seconds=0.001)
     assert len(batches[1]) == size
+
+
+@pytest.mark.parametrize(
+    ("slots", "first", "expected"),
+    [
+        (200, Ending.COMPLETED, [30]),
+        (199, Ending.COMPLETED, [100, 30]),
+        (200, Ending.SNOOZED, [100, 30]),
+        (200, Ending.RELEASED, [100, 30]),
+    ],
+)
+async def test_a_large_batch_is_stored_beside_the_claims(autojump_clock, slots, first, expected):
+    given, offered = [Outcome(claim(0), first), *completed(130)[1:]], []
+    batches = await finalize(given, limit=100, slots=slots, offered=offered)
+    assert list(map(len, batches)) == [100, 30]
+    assert offered == expected
 
 
 async def test_a_batch_is_bounded_in_bytes(autojump_clock):

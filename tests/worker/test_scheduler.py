@@ -78,7 +78,7 @@ async def test_one_commit_finishes_jobs_and_fills_their_slots(autojump_clock, ri
     assert ids(claims) == [1, 2, 3]
     commits = rig.client.commits
     await rig.finish(claims[:2])
-    assert (await rig.sent("answers"), ids(await rig.started())) == ([None], [4, 5])
+    assert (await rig.sent("answers"), ids(await rig.started())) == ([True], [4, 5])
     assert rig.client.commits == commits + 1
     assert sorted(ids(rig.scheduler.slots.claims)) == [3, 4, 5]
 
@@ -124,7 +124,7 @@ async def test_a_batch_that_fails_keeps_its_slots_until_it_is_finished(
         patch.setattr(rig.client._store.driver, "transact", fail)
         await rig.finish(claims)
     await trio.sleep(10)
-    assert (await rig.sent("answers"), await rig.started()) == ([error], [])
+    assert (await rig.sent("answers"), await rig.started()) == ([False], [])
     await rig.send("finished", Finished(claims, stored))
     assert ids(await rig.started()) == [2]
     assert rig.scheduler.unfinished == (set() if stored else {1})
