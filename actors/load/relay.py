@@ -5,7 +5,6 @@ The forwarding has a process of its own, `relay_process`, so that no busy event 
 
 import json
 import os
-import re
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -46,7 +45,10 @@ class Relay:
 
 @contextmanager
 def open_relay(url: str, network: Network | None = None) -> Iterator[Relay]:
-    """Relay to the server of `url` for the length of the block. The server may come and go."""
+    """Relay to the server of `url` for the length of the block. The server may come and go.
+
+    `url` is as psycopg takes it.
+    """
     delay, bandwidth = (network.round_trip / 2, network.bandwidth) if network else (0.0, None)
     orders = json.dumps([*_server_of(url), delay, bandwidth])
     with subprocess.Popen(
@@ -69,7 +71,7 @@ def _options_of(url: str) -> dict[str, str]:
     """What the URL says, with the environment's address where it gives none."""
     from psycopg.conninfo import conninfo_to_dict  # An optional dependency.
 
-    given = conninfo_to_dict(re.sub(r"^(postgres(ql)?)\+\w+:", r"\1:", url))
+    given = conninfo_to_dict(url)
     address = {option: os.environ.get(f"PG{option.upper()}", "") for option in _ADDRESS_OPTIONS}
     return address | {option: str(value) for option, value in given.items() if value}
 
@@ -87,7 +89,10 @@ def _server_of(url: str) -> tuple[str, int]:
 
 
 def _through(url: str, port: int) -> str:
-    """The host keeps its name, which TLS checks. `hostaddr` says where to connect instead."""
+    """The host keeps its name, which TLS checks. `hostaddr` says where to connect instead.
+
+    This is a URL rather than psycopg's keywords, so that other drivers can use it too.
+    """
     given = _options_of(url)
     name = given["host"]
     host = "127.0.0.1" if not name or name.startswith(("/", "@")) else name

@@ -15,6 +15,7 @@ import trio
 import actors
 from actors.load.relay import open_relay
 from actors.load.scenario import Network
+from actors.support.libpq import for_libpq
 
 # Keeps the store unreachable for this many seconds, and returns once it is back.
 Outage = Callable[[float], Awaitable[None]]
@@ -54,6 +55,7 @@ async def open_scratch(
             location = f"SQLite, in {directory.parent}"
             yield Scratch(directory, path, None, location, functools.partial(hold_lock, path))
             return
+        db = for_libpq(db)
         schema = f"actors_load_{secrets.token_hex(6)}"
         # Shielded, so that a schema is never made without its removal being arranged.
         with trio.CancelScope(shield=True):

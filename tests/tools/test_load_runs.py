@@ -306,3 +306,10 @@ def test_the_cause_of_a_worker_s_exit_is_not_guessed_from_its_log(tmp_path, endi
     (tmp_path / "mine.py").write_text(source)
     done = load(tmp_path, SMALL + '[workers]\nstate = "mine:state"')
     assert cause in done.stderr and "chatter" not in done.stderr
+
+
+async def test_a_url_may_name_a_driver(postgres_url):
+    text = 'producers = { tasks = "a", count = 2 }\ntasks.a = { workflow = { pays = true } }'
+    url = postgres_url.replace("postgresql://", "postgresql+asyncpg://") + "?ssl=disable"
+    for network in ("", "\nnetwork = { round_trip = 0.001 }"):
+        assert (await run_scenario(parse_scenario(text + network), url)).passed

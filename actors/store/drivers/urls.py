@@ -12,6 +12,7 @@ from actors.model.errors import ConfigError
 from actors.store.drivers.bridge import open_bridge
 from actors.store.drivers.driver import Driver
 from actors.support import overrides
+from actors.support.libpq import POSTGRES_URL, for_libpq
 
 _FORMS = "give a path, sqlite:///path or postgresql://user@host/database"
 _NOT_A_URL = f"that is not a database URL; {_FORMS}"
@@ -26,8 +27,6 @@ _BAD_KEYWORDS = (
 )
 _UNSET = "the database looks like a variable that is not set, or was not expanded"
 
-# With the name of a driver, as SQLAlchemy writes it.
-_POSTGRES_URL = re.compile(r"postgres(?:ql)?(\+\w+)?://")
 _KEYWORD_STRING = re.compile(
     r"\s*(\w+ *=.*\s)?"
     r"(host|hostaddr|port|dbname|user|password|passfile|service|sslmode|application_name) *="
@@ -63,20 +62,12 @@ def check_schema(schema: str | None) -> str | None:
     return None if schema is None else validation.name("schema", schema, 63)
 
 
-def _for_libpq(url: str) -> str:
-    if not (scheme := _POSTGRES_URL.match(url)):
-        return url
-    url = f"postgresql://{url[scheme.end() :]}"
-    # That is asyncpg's name for the option.
-    return re.sub(r"(?<=[?&])ssl=", "sslmode=", url) if scheme[1] == "+asyncpg" else url
-
-
 def _read_as_libpq(text: str) -> dict[str, str]:
     """No error here may quote the text, or libpq's complaint: any piece may be of the password."""
     from psycopg import Error
     from psycopg.conninfo import conninfo_to_dict
 
-    is_url = _POSTGRES_URL.match(text)
+    is_url = POSTGRES_URL.match(text)
     complaint = _BAD_URL if is_url else _BAD_KEYWORDS
     authority, _, rest = text.partition("://")[2].partition("/") if is_url else ("", "", "")
     # A bare @ or / in a password makes libpq take the rest of it for the host or the database.
@@ -114,7 +105,7 @@ def sqlite_path(url: str | os.PathLike[str]) -> str | None:
     """
     if not isinstance(url, str | os.PathLike):
         raise ConfigError(f"the database is given as {type(url).__name__}; {_FORMS}")
-    if _POSTGRES_URL.match(os.fspath(url)) or _KEYWORD_STRING.match(os.fspath(url)):
+    if POSTGRES_URL.match(os.fspath(url)) or _KEYWORD_STRING.match(os.fspath(url)):
         return None
     path = os.fspath(url).removeprefix("sqlite:///")
     if path in ("", ":memory:"):
@@ -143,7 +134,7 @@ def location_of(url: str | os.PathLike[str], schema: str | None) -> str:
             'PostgreSQL needs psycopg: run pip install ".[postgres]" in a clone of '
             'trio-actors, or pip install "psycopg[binary]"'
         ) from None
-    return _postgres_location(_for_libpq(os.fspath(url))) + (f", schema {schema}" if schema else "")
+    return _postgres_location(for_libpq(os.fspath(url))) + (f", schema {schema}" if schema else "")
 
 
 @asynccontextmanager
@@ -156,7 +147,7 @@ async def open_driver(
     if path is None:
         from actors.store.drivers.postgres.driver import open_postgres
 
-        text = _for_libpq(os.fspath(url))
+        text = for_libpq(os.fspath(url))
         async with open_postgres(text, location, schema) as server:
             yield server
     else:
