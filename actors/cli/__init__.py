@@ -2,12 +2,14 @@
 
 import difflib
 import io
+import os
 import pkgutil
 import sys
 from typing import Any
 
 import click
 
+from actors.cli import passwords
 from actors.cli.exits import reported
 
 # Each is imported only when it is run, so that no command pays for another's libraries.
@@ -49,6 +51,13 @@ class _LazyGroup(click.Group):
         if not ctx.resilient_parsing and (near := difflib.get_close_matches(cmd_name, _COMMANDS)):
             ctx.fail(f"No such command {cmd_name!r}. Did you mean {near[0]!r}?")
         return None
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        # Any argument may be a URL, and one in the wrong place is quoted in the error.
+        for text in (*args, os.environ.get("ACTORS_DB", "")):
+            passwords.remember_those_in(text)
+        passwords.remember(os.environ.get("PGPASSWORD", ""))
+        return super().parse_args(ctx, args)
 
     def invoke(self, ctx: click.Context) -> Any:
         if isinstance(sys.stdout, io.TextIOWrapper):

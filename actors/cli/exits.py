@@ -1,7 +1,6 @@
 """Exit codes, and the one place where an error becomes a message."""
 
 import errno
-import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -10,9 +9,8 @@ from enum import IntEnum
 import click
 
 import actors
+from actors.cli import passwords
 from actors.support.tracebacks import sole
-
-_PASSWORD = re.compile(r"(://[^\s:/@]*:)\S*(?=@)|(\bpassword=)[^\s&]+")
 
 
 class Exit(IntEnum):
@@ -42,7 +40,12 @@ def code_for(error: actors.ActorsError) -> Exit:
 
 def safe(text: str) -> str:
     """One line for a terminal. A URL typed in the wrong place is quoted back without its secret."""
-    return _PASSWORD.sub(r"\1\2***", actors.printable(text))
+    return actors.printable(passwords.hide(text))
+
+
+def safe_lines(text: str) -> list[str]:
+    """Passwords are hidden before the text is split, since one may hold a line break."""
+    return [actors.printable(line) for line in passwords.hide(text).split("\n")]
 
 
 def note(text: str) -> None:
@@ -66,6 +69,6 @@ def reported() -> Iterator[None]:
             raise Failure(f"cannot write the output: {error.strerror}", Exit.REFUSED) from None
         if isinstance(error, click.ClickException):
             text = error.format_message()
-            cleaned = "\n".join(map(safe, text.split("\n")))
+            cleaned = "\n".join(safe_lines(text))
             raise error if cleaned == text else Failure(cleaned, error.exit_code) from None
         raise

@@ -60,10 +60,12 @@ def _row(info: actors.LimitInfo) -> tuple[object, ...]:
 def _with_target(command: Command) -> Command:
     """Adds the options that name a limit, and passes them as `target`."""
 
-    @click.option("--limit", type=options.name, metavar="NAME", help="An actors.Limit.")
-    @click.option("--queue", type=options.name, help="A queue's own limits.")
-    @click.option("--task", type=options.name, help="A task's own limits, by its stored name.")
-    @click.option("--key", type=options.name, help="Only for this key.")
+    @options.filter_option("--limit", type=options.name, metavar="NAME", help="An actors.Limit.")
+    @options.filter_option("--queue", type=options.name, help="A queue's own limits.")
+    @options.filter_option(
+        "--task", type=options.name, help="A task's own limits, by its stored name."
+    )
+    @options.filter_option("--key", type=options.name, help="Only for this key.")
     @functools.wraps(command)
     def run(*arguments: Any, **given: Any) -> Any:
         target = LimitRef(*map(given.pop, LimitRef._fields))

@@ -79,7 +79,9 @@ async def stats(database: Database, as_json: bool) -> None:
 @with_database
 @options.job_filters(*actors.State)
 @click.option("--limit", type=options.whole(1), default=100, show_default=True, metavar="N")
-@click.option("--before", type=JOB_ID, metavar="ID", help="Only older jobs: the next page.")
+@options.filter_option(
+    "--before", type=JOB_ID, metavar="ID", help="Only older jobs: the next page."
+)
 @click.option(
     "--count-by",
     type=click.Choice(counting.FIELDS),

@@ -15,6 +15,7 @@ import click
 import trio
 
 import actors
+from actors.cli import passwords
 
 Command = Callable[..., Any]
 
@@ -164,7 +165,9 @@ def with_database(command: Command) -> Command:
     @functools.wraps(command)
     def run(db: str = "", schema: str | None = None, **options: Any) -> Any:
         project = current_project()
-        return command(project.database() if project else Database(db, schema), **options)
+        database = project.database() if project else Database(db, schema)
+        passwords.remember_those_in(database.url)
+        return command(database, **options)
 
     return run
 
@@ -201,46 +204,51 @@ cost = click.option(
     help="What it takes of a named limit, rather than 1. May be repeated.",
 )
 
-lane_filters = stack(
-    click.option("--queue", type=name, help="Only this queue."),
-    click.option("--task", type=name, help="Only this task, by its stored name (module.function)."),
-    click.option("--key", type=name, help="Only this key."),
-)
 
-
-def _one(ctx: click.Context, option: click.Parameter, values: tuple[str, ...]) -> str | None:
-    # `enqueue` takes several. Here all but the last would be dropped, which widens a purge.
+def _only_value(ctx: click.Context, option: click.Parameter, values: tuple[Any, ...]) -> Any:
     if len(values) > 1:
         raise click.BadParameter("give it once")
     return values[0] if values else None
 
 
+def filter_option(flag: str, **settings: Any) -> Callable[[Command], Command]:
+    """An option that refuses a repeat. Click would keep the last, and so act on other jobs."""
+    return click.option(flag, multiple=True, callback=_only_value, **settings)
+
+
+lane_filters = stack(
+    filter_option("--queue", type=name, help="Only this queue."),
+    filter_option(
+        "--task", type=name, help="Only this task, by its stored name (module.function)."
+    ),
+    filter_option("--key", type=name, help="Only this key."),
+)
+
+
 def job_filters(*states: str) -> Callable[[Command], Command]:
     return stack(
-        click.option(
+        filter_option(
             "--state",
             type=click.Choice([str(state) for state in states], case_sensitive=False),
             help="Only jobs in this state.",
         ),
         lane_filters,
-        click.option("--parent", type=JOB_ID, metavar="ID", help="Only children of this job."),
-        click.option(
-            "--tag", type=name, callback=_one, multiple=True, help="Only jobs with this tag."
-        ),
-        click.option("--unique-key", type=name, help="Only jobs with this unique key."),
-        click.option(
+        filter_option("--parent", type=JOB_ID, metavar="ID", help="Only children of this job."),
+        filter_option("--tag", type=name, help="Only jobs with this tag."),
+        filter_option("--unique-key", type=name, help="Only jobs with this unique key."),
+        filter_option(
             "--error",
             type=name,
             metavar="TEXT",
             help="Only jobs that had an error with this in its type or message.",
         ),
-        click.option(
+        filter_option(
             "--since",
             type=time_or_age,
             metavar="WHEN",
             help="Only jobs enqueued since then: an age such as 2h, or an ISO 8601 time.",
         ),
-        click.option(
+        filter_option(
             "--until", type=time_or_age, metavar="WHEN", help="Only jobs enqueued before then."
         ),
     )

@@ -360,3 +360,19 @@ def test_tags_filters_and_run_now(run, filled):
     assert "job 1 is completed" in run("run-now", 5, 1, code=1).stderr
     assert states(run)[5] == "pending"
     assert "Cancelled 1 job" in run("cancel", "--tag", "a").stdout
+
+
+@pytest.mark.parametrize(
+    ("command", "flag", "value"),
+    [
+        *(("pause", flag, "a") for flag in ("--queue", "--task", "--key")),
+        *(("purge", flag, "a") for flag in ("--error", "--tag", "--unique-key")),
+        *(("cancel", flag, "2h") for flag in ("--since", "--until")),
+        *(("jobs", flag, "1") for flag in ("--parent", "--before")),
+        *(("limits reset", flag, "a") for flag in ("--limit", "--queue", "--task", "--key")),
+        ("replay", "--state", "dead"),
+    ],
+)
+def test_a_repeated_filter_is_refused(run, command, flag, value):
+    refusal = run(*command.split(), flag, value, flag, value, code=2).stderr
+    assert flag in refusal and "give it once" in refusal

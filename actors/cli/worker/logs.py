@@ -8,7 +8,7 @@ once it has one.
 import logging
 
 import actors
-from actors.cli.exits import safe
+from actors.cli.exits import safe_lines
 
 LEVELS = ("debug", "info", "warning", "error")
 
@@ -25,7 +25,7 @@ class _Formatter(logging.Formatter):
 
     def format(self, record: logging.LogRecord) -> str:
         # Later lines are indented, so that a job's error text cannot pass for a record.
-        return "\n    ".join(map(safe, super().format(record).split("\n")))
+        return "\n    ".join(safe_lines(super().format(record)))
 
 
 class WorkerLog:
