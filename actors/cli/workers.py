@@ -1,6 +1,7 @@
 """The commands about running workers: `workers`, `drain` and `health`."""
 
 import os
+import re
 import socket
 from collections.abc import Iterable
 
@@ -98,9 +99,8 @@ async def health(database: Database, live: bool, timeout: float) -> None:
     try:
         snapshot = await _read_in_time(database, timeout)
     except actors.StoreError as error:
-        path = actors.sqlite_path(database.url)
-        if not live or (path and not os.path.exists(os.path.expanduser(path))):
-            raise  # A mistyped path must not make a probe that always passes.
+        if not live or _is_wrong_address(database, error):
+            raise  # A mistyped address must not make a probe that always passes.
         return click.echo(safe(f"Taken to be live, since a restart would not cure this: {error}"))
     if not (ours := [worker for worker in snapshot.workers if _runs_here(worker)]):
         raise Failure(safe(f"no worker is running on {socket.gethostname()}"), Exit.REFUSED)
@@ -114,6 +114,13 @@ async def health(database: Database, live: bool, timeout: float) -> None:
     if not is_well:
         raise Failure(summary, Exit.REFUSED)
     click.echo(f"{'Live' if live else 'Ready'}: {summary}.")
+
+
+def _is_wrong_address(database: Database, error: actors.StoreError) -> bool:
+    path = actors.sqlite_path(database.url)
+    if path and not os.path.exists(os.path.expanduser(path)):
+        return True
+    return bool(re.search(r'has no actors tables|database ".*" does not exist', str(error)))
 
 
 async def _read_in_time(database: Database, timeout: float) -> actors.Snapshot:

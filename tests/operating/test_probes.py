@@ -120,3 +120,10 @@ def test_a_port_that_is_taken_and_a_missing_extra_are_explained(shell, monkeypat
         (shell.directory / "uvicorn.py").write_text("raise ModuleNotFoundError(name='uvicorn')")
         monkeypatch.setenv("PYTHONPATH", str(shell.directory), prepend=os.pathsep)
         assert 'pip install ".[listen]"' in shell.run("worker", "shop", *flags, code=2).stderr
+
+
+def test_a_mistyped_database_is_not_taken_for_an_outage(postgres_url, tmp_path):
+    (tmp_path / "empty.db").touch()
+    assert health(str(tmp_path / "empty.db"), "--live") == 3
+    assert health(postgres_url, "--live", "--schema", "jbos") == 3
+    assert health(f"{postgres_url}_mistyped", "--live") == 3
