@@ -407,3 +407,16 @@ def test_a_bound_on_recovery_needs_a_fault():
     assert (verdict.passed, verdict.details) == (False, ("there was no fault to measure",))
     story.strikes.append(Strike("kill", 3, 4, process=2))
     assert make_report(scenario, WORKLOAD, story, 9, [], "store", None).expectations[0].passed
+
+
+def test_the_user_s_own_task_may_have_lent_its_slot():
+    scenario = replace(
+        SCENARIO, tasks={**SCENARIO.tasks, "flow": replace(SCENARIO.tasks["plain"], use="app:f")}
+    )
+    policies = {task.name: task.policy for task in WORKLOAD.served}
+    story = Story()
+    for task in ["flow", "plain"] * 5:
+        story.job(task, 1, 2)
+    assert not Checker(scenario, policies, story).violations()[Invariant.CAPS]
+    story.job("plain", 1, 2)
+    assert Checker(scenario, policies, story).violations()[Invariant.CAPS]

@@ -25,7 +25,9 @@ def caps(run: Evidence) -> Iterator[str]:
     for owner, cap, attempts in _limited(run, "max_in_flight"):
         for process, own in _by_process(attempts).items():
             yield from _cap(run, f"{owner}, in {run.worker(process)}", cap, _one_each(own))
-    for process, own in _by_process(itertools.chain(*run.by_lane.values())).items():
+    # The user's own code may await a job and lend it its slot, which the record does not show.
+    cannot_lend = (each for lane, each in run.by_lane.items() if not _is_users_own(run, lane.task))
+    for process, own in _by_process(itertools.chain(*cannot_lend)).items():
         yield from _cap(run, run.worker(process), run.options[process].concurrency, _one_each(own))
 
 
@@ -85,6 +87,11 @@ def _limited(run: Evidence, option: str) -> Iterator[tuple[str, Any, list[Attemp
     return ((owner, limit, attempts) for (owner, limit), attempts in groups.items())
 
 
+def _is_users_own(run: Evidence, task: str) -> bool:
+    spec = run.scenario.tasks.get(task)
+    return spec is None or spec.use is not None
+
+
 def _one_each(attempts: list[Attempt]) -> list[Charge]:
     return [(each, 1) for each in attempts if each.place_in_batch <= 1]
 
@@ -104,9 +111,8 @@ def _cost(run: Evidence, job: Trace, attempt: Attempt, limit: actors.Limit) -> i
     """The least that the attempt can have counted for."""
     if job.costs and limit.name in job.costs:
         return job.costs[limit.name]
-    spec = run.scenario.tasks.get(job.lane.task)
     # The user's own code may give or report any cost, and an enqueue in doubt left no record.
-    is_unknown = not spec or spec.use or (job.due is None and not job.parent)
+    is_unknown = _is_users_own(run, job.lane.task) or (job.due is None and not job.parent)
     return 0 if is_unknown or attempt.place_in_batch > 1 else 1
 
 
