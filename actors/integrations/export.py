@@ -55,9 +55,6 @@ async def export_events(
     """
     endpoint = _endpoint(url)
     limit = seconds("timeout", timeout, positive=True)
-    # httpx logs each URL that it requests, so the password travels apart from it.
-    auth = (endpoint.username, endpoint.password) if endpoint.userinfo else None
-    endpoint = endpoint.copy_with(userinfo=b"")
     fields = _headers({} if headers is None else headers)
 
     async def post(batch: list[Entry]) -> None:
@@ -69,7 +66,8 @@ async def export_events(
         raise TimeoutError(f"{endpoint.host} did not answer within {limit:g} s")
 
     async with (
-        httpx.AsyncClient(headers=fields, auth=auth, timeout=None) as http,
+        _unlogged(endpoint),
+        httpx.AsyncClient(headers=fields, timeout=None) as http,
         client.events(buffer, kinds=kinds) as events,
         open_batcher(
             post, max_size=max_size, max_wait=max_wait, retry=retry, buffer=buffer, grace=grace
@@ -123,6 +121,21 @@ class _Relay:
         if count := self.missed - self._logged:
             self._logged, self._logged_at = self.missed, trio.current_time()
             logger.error("the exporter missed %d event(s): its buffer was full", count)
+
+
+@asynccontextmanager
+async def _unlogged(endpoint: httpx.URL) -> AsyncIterator[None]:
+    """httpx logs each URL that it requests, and any part of this one may be a secret."""
+
+    def is_for_another_url(record: logging.LogRecord) -> bool:
+        return endpoint not in (record.args or ())
+
+    requests = logging.getLogger("httpx")
+    requests.addFilter(is_for_another_url)
+    try:
+        yield
+    finally:
+        requests.removeFilter(is_for_another_url)
 
 
 def _endpoint(url: str) -> httpx.URL:

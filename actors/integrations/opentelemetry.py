@@ -65,5 +65,13 @@ def _record(span: trace.Span, error: BaseException) -> None:
         span.record_exception(error)
         span.set_attribute("error.type", type(error).__qualname__)
         span.set_status(trace.StatusCode.ERROR, type(error).__qualname__)
+    elif _is_suspension(error):
+        span.set_attribute("actors.suspended", True)
     else:
         span.set_attribute("actors.interrupted", True)
+
+
+def _is_suspension(error: BaseException) -> bool:
+    if isinstance(error, BaseExceptionGroup):  # The workflow waited in a nursery.
+        return error.subgroup(actors.Suspended) is not None
+    return isinstance(error, actors.Suspended)

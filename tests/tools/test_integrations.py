@@ -123,6 +123,14 @@ async def test_export_logs_a_drop_once_and_no_password(client, ingest, caplog, s
     assert base64.b64decode(ingest.posts[0][0]["Authorization"].split()[1]) == b"me:hunter2"
 
 
+async def test_export_keeps_its_url_out_of_the_log(client, ingest, caplog):
+    caplog.set_level(logging.INFO)
+    async with actors.export_events(client, f"{ingest.url}/hunter2?api_key=hunter2"):
+        await client.enqueue(double.bind(1))
+    assert posted(ingest) and "hunter2" not in caplog.text
+    assert not logging.getLogger("httpx").filters
+
+
 async def test_export_gives_up_on_a_silent_endpoint(client, ingest, caplog):
     ingest.ready.clear()
     async with actors.export_events(client, ingest.url, retry=QUICK, timeout=0.02) as batcher:
@@ -346,6 +354,29 @@ async def test_a_trace_runs_from_enqueue_through_attempts_to_children(url):
     assert child.parent.span_id == returned.context.span_id
     assert child.context.trace_id == request.context.trace_id
     assert alone.parent is None
+
+
+@pytest.mark.parametrize("branches", [0, 2])
+async def test_a_workflow_that_waits_is_traced_as_suspended(client, branches):
+    provider, exporter = TracerProvider(), InMemorySpanExporter()
+    provider.add_span_processor(SimpleSpanProcessor(exporter))
+
+    @actors.task(name="flow")
+    async def flow() -> None:
+        job = actors.current_job()
+        async with trio.open_nursery() as nursery:
+            for n in range(branches):
+                nursery.start_soon(job.receive, f"branch-{n}")
+        await job.receive("approval")
+
+    await client.enqueue(flow.bind())
+    async with actors.open_worker(client, [flow], middleware=[trace_middleware(provider)]):
+        with trio.fail_after(60):
+            while not (spans := exporter.get_finished_spans()):
+                await trio.sleep(0.01)
+    assert spans[0].attributes.get("actors.suspended")
+    assert "actors.interrupted" not in spans[0].attributes
+    assert spans[0].status.status_code is StatusCode.UNSET
 
 
 @pytest.fixture
