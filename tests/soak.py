@@ -22,8 +22,8 @@ import click
 import trio
 from rich.console import Console
 
+from actors.cli.load import show_progress
 from actors.load import Report, parse_scenario, render_report
-from actors.load.command import show_progress
 from actors.load.record import History
 from actors.load.relay import open_relay
 from actors.load.run import run_on

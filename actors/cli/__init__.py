@@ -1,6 +1,5 @@
 """The `actors` command."""
 
-import difflib
 import io
 import os
 import pkgutil
@@ -11,6 +10,7 @@ import click
 
 from actors.cli import passwords
 from actors.cli.exits import reported
+from actors.support.spelling import nearest
 
 # Each is imported only when it is run, so that no command pays for another's libraries.
 _COMMANDS = {
@@ -48,8 +48,8 @@ class _LazyGroup(click.Group):
         if cmd_name in _COMMANDS:
             command: click.Command = pkgutil.resolve_name(_COMMANDS[cmd_name])
             return command
-        if not ctx.resilient_parsing and (near := difflib.get_close_matches(cmd_name, _COMMANDS)):
-            ctx.fail(f"No such command {cmd_name!r}. Did you mean {near[0]!r}?")
+        if not ctx.resilient_parsing and (near := nearest(cmd_name, _COMMANDS)):
+            ctx.fail(f"No such command {cmd_name!r}. Did you mean {near!r}?")
         return None
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:

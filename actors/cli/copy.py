@@ -1,7 +1,7 @@
 """The `copy` command."""
 
-import sys
-import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import click
 
@@ -9,7 +9,8 @@ import actors
 from actors.cli import options
 from actors.cli.exits import note
 from actors.cli.options import in_trio
-from actors.cli.output import counted
+from actors.cli.output import status_line
+from actors.support.spelling import plural
 
 
 @click.command()
@@ -47,33 +48,24 @@ async def copy(
         return note("If the copy had finished, both databases have its jobs: run workers on one.")
     if target is None:
         raise click.UsageError("Name the database to copy to, as in `actors copy jobs.db TO`.")
-    with _Progress() as progress:
-        jobs = await actors.copy_database(source, target, **schemas, on_progress=progress.show)
-    click.echo(f"Moved {counted(jobs)}. Start workers and clients on the new database.")
+    with _progress() as progress:
+        jobs = await actors.copy_database(source, target, **schemas, on_progress=progress)
+    click.echo(f"Moved {plural(jobs, 'job')}. Start workers and clients on the new database.")
 
 
-class _Progress:
-    """On standard error: in place on a terminal, else a line each second."""
+@contextmanager
+def _progress() -> Iterator[Callable[[str, int, int | None], None]]:
+    has_begun = False
 
-    def __init__(self) -> None:
-        self._in_place = sys.stderr.isatty()
-        self._shown_at: float | None = None
+    def update(table: str, rows: int, total: int | None) -> None:
+        nonlocal has_begun
+        has_begun = True
+        show(f"Copied {rows:,} of {plural(total, 'job')}" if total else f"Copied {table}: {rows:,}")
 
-    def __enter__(self) -> "_Progress":
-        return self
-
-    def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
-        if self._in_place:
-            click.echo("\r\x1b[K", err=True, nl=False)
-        if error and self._shown_at is not None:
+    try:
+        with status_line(quiet_for=0) as show:
+            yield update
+    except BaseException:
+        if has_begun:
             note("The copy is unfinished. Run the same command to go on, or add --undo.")
-
-    def show(self, table: str, rows: int, total: int | None) -> None:
-        text = f"Copied {rows:,} of {counted(total)}" if total else f"Copied {table}: {rows:,}"
-        if self._in_place:
-            click.echo(f"\r\x1b[K{text}...", err=True, nl=False)
-        elif self._shown_at is None or time.monotonic() - self._shown_at >= 1:
-            click.echo(f"{text}...", err=True)
-        else:
-            return
-        self._shown_at = time.monotonic()
+        raise

@@ -6,9 +6,10 @@ from typing import Any
 
 import actors
 from actors.cli.exits import note
-from actors.cli.output import counted, note_unknown_names, print_json, print_table, progress
+from actors.cli.output import note_unknown_names, print_json, print_table, progress
 from actors.support.error_groups import error_pattern
 from actors.support.paging import visit_jobs
+from actors.support.spelling import plural
 
 FIELDS = "key", "task", "queue", "state", "error"
 
@@ -39,7 +40,7 @@ async def print_counts(
     if not total:
         await note_unknown_names(client, filters)
     more = f", in {len(groups):,} groups; --limit shows more" if len(groups) > most else ""
-    note(f"{counted(total)} in all{more}.")
+    note(f"{plural(total, 'job')} in all{more}.")
 
 
 def _last_error(job: actors.JobInfo) -> str | None:

@@ -13,8 +13,9 @@ import actors
 from actors.cli.calls import CallReader
 from actors.cli.exits import Exit, Failure, note
 from actors.cli.modules import import_target
-from actors.cli.options import JOB_ID, Database, cost, duration, given, name, with_database
-from actors.cli.output import counted, note_new_queue, plain
+from actors.cli.options import ROW_ID, Database, cost, duration, given, name, with_database
+from actors.cli.output import note_new_queue, plain
+from actors.support.spelling import plural
 
 
 def instant(text: str) -> datetime:
@@ -53,7 +54,7 @@ def import_converter(target: str) -> cattrs.Converter:
 @click.option("--on-duplicate", type=click.Choice(["keep", "replace"]), help="[default: keep]")
 @click.option("--max-delay", type=duration, help="Replacing puts it off for at most this long.")
 @click.option("--tag", "tags", type=name, multiple=True, help="To find it by. May be repeated.")
-@click.option("--depends-on", type=JOB_ID, multiple=True, metavar="ID", help="Run after this job.")
+@click.option("--depends-on", type=ROW_ID, multiple=True, metavar="ID", help="Run after this job.")
 @click.option("--fail-fast/--no-fail-fast", default=None, help="Whether a failed child ends all.")
 def enqueue(
     database: Database,
@@ -124,7 +125,7 @@ async def _store(
             raise Failure(f"{message}; nothing was enqueued") from None
         duplicates = sum(job.duplicate for job in jobs)
         matched = f"; {duplicates:,} matched an existing unique key" if duplicates else ""
-        note(f"Enqueued {counted(len(jobs) - duplicates)} in {client.location}{matched}.")
+        note(f"Enqueued {plural(len(jobs) - duplicates, 'job')} in {client.location}{matched}.")
         if wait:
             await _print_results(client, jobs)
         else:

@@ -8,14 +8,14 @@ import trio
 
 import actors
 from actors.cli.exits import note
-from actors.cli.options import JOB_ID, Database, in_trio, with_database
+from actors.cli.options import ROW_ID, Database, in_trio, with_database
 from actors.cli.output import plain
 
 _POLL_SECONDS = 0.25
 
 
 @click.command()
-@click.argument("job_id", metavar="ID", type=JOB_ID)
+@click.argument("job_id", metavar="ID", type=ROW_ID)
 @click.option("--follow", "-f", is_flag=True, help="Go on printing until the job ends.")
 @click.option("--json", "as_json", is_flag=True, help="Print a JSON object on each line.")
 @with_database

@@ -4,14 +4,16 @@ import json
 import os
 import signal
 import sys
-from collections.abc import Callable
-from contextlib import redirect_stdout
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, redirect_stdout
 from dataclasses import replace
 from pathlib import Path
 
 import click
 import trio
 from rich.console import Console
+from rich.live import Live
+from rich.text import Text
 
 import actors
 from actors.load import (
@@ -23,7 +25,6 @@ from actors.load import (
     render_report,
     run_scenario,
 )
-from actors.load.command import show_progress
 
 
 class _CannotRun(click.ClickException):
@@ -92,6 +93,33 @@ def load(
         raise _CannotRun(actors.printable(str(error))) from None
     if not outcome.passed:
         raise SystemExit(1)
+
+
+@contextmanager
+def show_progress() -> Iterator[Callable[[Status], None]]:
+    """One live line on a terminal. In a log, a line for each stage and each ten seconds."""
+    console = Console(stderr=True)
+    logged = None
+
+    def show(status: Status) -> None:
+        nonlocal logged
+        if status.reach:
+            hint = f"To watch or steer this run, give other commands {status.reach}"
+            console.print(Text(actors.printable(hint)), soft_wrap=True)
+        line = status.stage
+        if status.stage in ("producing", "draining"):
+            line += (
+                f" {status.elapsed:.0f} s: {status.enqueued:,} enqueued, "
+                f"{status.finished:,} ended, backlog {status.backlog:,}, faults {status.faults}"
+            )
+        if console.is_terminal:
+            live.update(Text(line), refresh=True)
+        elif logged != (period := (status.stage, status.elapsed // 10)):
+            logged = period
+            click.echo(line, err=True)
+
+    with Live(console=console, auto_refresh=False, transient=True) as live:
+        yield show
 
 
 async def _run(

@@ -10,9 +10,8 @@ import actors
 from actors.cli import counting, options
 from actors.cli.exits import note
 from actors.cli.limits import print_limits
-from actors.cli.options import JOB_ID, Database, given, in_trio, with_database
+from actors.cli.options import ROW_ID, Database, given, in_trio, with_database
 from actors.cli.output import (
-    counted,
     note_unknown_names,
     plain,
     print_json,
@@ -20,8 +19,9 @@ from actors.cli.output import (
     printing_json_list,
 )
 from actors.cli.workers import print_workers
-from actors.step_report import latest_and_open
 from actors.support.paging import visit_jobs
+from actors.support.spelling import plural
+from actors.support.step_report import latest_and_open
 
 _CHILDREN_SHOWN = 20
 _STEPS_SHOWN = 50
@@ -60,7 +60,9 @@ async def stats(database: Database, as_json: bool) -> None:
         seconds = (snapshot.at - oldest).total_seconds()
         click.echo(f"\nThe oldest ready job has waited {seconds:,.0f} s.")
     if dead := snapshot.counts[actors.State.DEAD]:
-        click.echo(f"\nDead: {counted(dead)}, about {decimal(snapshot.dead_bytes, precision=0)}.")
+        click.echo(
+            f"\nDead: {plural(dead, 'job')}, about {decimal(snapshot.dead_bytes, precision=0)}."
+        )
     if snapshot.holds:
         click.echo()
         holds = [
@@ -80,7 +82,7 @@ async def stats(database: Database, as_json: bool) -> None:
 @options.job_filters(*actors.State)
 @click.option("--limit", type=options.whole(1), default=100, show_default=True, metavar="N")
 @options.filter_option(
-    "--before", type=JOB_ID, metavar="ID", help="Only older jobs: the next page."
+    "--before", type=ROW_ID, metavar="ID", help="Only older jobs: the next page."
 )
 @click.option(
     "--count-by",
@@ -116,7 +118,7 @@ async def jobs(
 
 
 @click.command()
-@click.argument("job_id", metavar="ID", type=JOB_ID)
+@click.argument("job_id", metavar="ID", type=ROW_ID)
 @with_database
 @options.as_json
 @in_trio

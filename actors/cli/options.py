@@ -1,6 +1,5 @@
 """Options and value types that several commands share."""
 
-import difflib
 import functools
 import re
 from collections.abc import Awaitable, Callable, Mapping, Sequence
@@ -16,6 +15,7 @@ import trio
 
 import actors
 from actors.cli import passwords
+from actors.support.spelling import nearest
 
 Command = Callable[..., Any]
 
@@ -78,7 +78,7 @@ class ListByDefault(click.Group):
         if not args or (args[0].startswith("-") and args[0] not in ctx.help_option_names):
             args = ["list", *args]
         elif args[0] not in self.commands and not ctx.resilient_parsing:
-            for near in difflib.get_close_matches(args[0], self.commands, n=1):
+            if near := nearest(args[0], self.commands):
                 ctx.fail(f"No such command {args[0]!r}. Did you mean {near!r}?")
         return super().parse_args(ctx, args)
 
@@ -93,7 +93,8 @@ def whole(least: int, most: int = 2**31 - 1) -> Callable[[str], int]:
     return integer
 
 
-JOB_ID = whole(1, 2**63 - 1)
+ROW_ID = whole(1, 2**63 - 1)
+"""The id of a job or a worker."""
 
 
 def duration(text: str) -> float:
@@ -233,7 +234,7 @@ def job_filters(*states: str) -> Callable[[Command], Command]:
             help="Only jobs in this state.",
         ),
         lane_filters,
-        filter_option("--parent", type=JOB_ID, metavar="ID", help="Only children of this job."),
+        filter_option("--parent", type=ROW_ID, metavar="ID", help="Only children of this job."),
         filter_option("--tag", type=name, help="Only jobs with this tag."),
         filter_option("--unique-key", type=name, help="Only jobs with this unique key."),
         filter_option(

@@ -17,7 +17,10 @@ from rich.cells import cell_len
 
 import actors
 from actors.cli.exits import note
+from actors.support.spelling import plural
 from actors.support.unknown_names import queue_meant, unknown_names
+
+_CLEAR_LINE = "\r\x1b[K"
 
 
 def plain(value: Any) -> Any:
@@ -76,32 +79,43 @@ def _cell(value: object) -> str:
     return "-" if value is None else actors.printable(str(value))
 
 
-def counted(count: int) -> str:
-    return f"{count:,} job" + ("" if count == 1 else "s")
+@contextmanager
+def status_line(*, quiet_for: float = 1.0) -> Iterator[Callable[[str], None]]:
+    """On standard error: in place on a terminal, else a line each second after `quiet_for`."""
+    in_place = sys.stderr.isatty()
+    next_at = time.monotonic() + quiet_for
+
+    def show(text: str) -> None:
+        nonlocal next_at
+        if in_place:
+            click.echo(f"{_CLEAR_LINE}{text}...", err=True, nl=False)
+        elif time.monotonic() >= next_at:
+            next_at = time.monotonic() + 1
+            click.echo(f"{text}...", err=True)
+
+    try:
+        yield show
+    finally:
+        if in_place:
+            click.echo(_CLEAR_LINE, err=True, nl=False)
 
 
 @contextmanager
 def progress(verb: str) -> Iterator[Callable[[int], None]]:
-    """A running count on standard error: in place on a terminal, else a line each second."""
-    terminal = sys.stderr.isatty()
-    done, shown_at = 0, time.monotonic()
+    """A running count of jobs, which is also reported if the work stops early."""
+    done = 0
 
     def update(count: int) -> None:
-        nonlocal done, shown_at
+        nonlocal done
         done = count
-        if terminal or time.monotonic() - shown_at >= 1:
-            shown_at = time.monotonic()
-            click.echo("\r" * terminal + f"{verb} {counted(done)}...", err=True, nl=not terminal)
+        show(f"{verb} {plural(done, 'job')}")
 
     try:
-        try:
+        with status_line() as show:
             yield update
-        finally:
-            if terminal:
-                click.echo("\r\x1b[K", err=True, nl=False)
     except BaseException:
         if done:
-            note(f"{verb} at least {counted(done)} before stopping.")
+            note(f"{verb} at least {plural(done, 'job')} before stopping.")
         raise
 
 

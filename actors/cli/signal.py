@@ -6,11 +6,11 @@ import actors
 from actors.cli import options
 from actors.cli.calls import parse_json
 from actors.cli.exits import Exit, Failure, note, safe
-from actors.cli.options import JOB_ID, Database, in_trio, with_database
+from actors.cli.options import ROW_ID, Database, in_trio, with_database
 
 
 @click.command()
-@click.argument("job_id", metavar="ID", type=JOB_ID)
+@click.argument("job_id", metavar="ID", type=ROW_ID)
 @click.argument("name", type=options.name)
 @click.argument("text", metavar="[JSON]", default="null")
 @click.option(

@@ -11,9 +11,10 @@ import actors
 from actors import Client, Job, State
 from actors.cli import options
 from actors.cli.exits import Exit, code_for, note, safe
-from actors.cli.options import JOB_ID, Command, Database, given, in_trio, with_database
-from actors.cli.output import counted, note_unknown_names, progress, warnings_as_notes
+from actors.cli.options import ROW_ID, Command, Database, given, in_trio, with_database
+from actors.cli.output import note_unknown_names, progress, warnings_as_notes
 from actors.support.cancel_report import watch_cancelled
+from actors.support.spelling import plural
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class _Action:
 
 def _selects(*states: State) -> Callable[[Command], Command]:
     return options.stack(
-        click.argument("ids", metavar="[ID]...", nargs=-1, type=JOB_ID),
+        click.argument("ids", metavar="[ID]...", nargs=-1, type=ROW_ID),
         with_database,
         options.job_filters(*states),
         click.option("--all", "everything", is_flag=True, help="Every such job, with no filter."),
@@ -57,7 +58,7 @@ async def cancel(
     async with database.open() as client:
         count, code = await _act_on_all(client, action, ids, filters)
         report = await watch_cancelled([client.job(job_id) for job_id in stopping])
-    click.echo(f"Cancelled {counted(count - report.not_cancelled)}.")
+    click.echo(f"Cancelled {plural(count - report.not_cancelled, 'job')}.")
     for sentence in report.sentences():
         click.echo(sentence)
     # A job that was named and ended by itself is a refusal, whether before the cancel or after.
@@ -108,7 +109,7 @@ async def _act(
     filters = _check_selection(ids, everything, filters)
     async with database.open() as client:
         count, code = await _act_on_all(client, action, ids, filters)
-    click.echo(f"{action.done} {counted(count)}.")
+    click.echo(f"{action.done} {plural(count, 'job')}.")
     click.get_current_context().exit(code)
 
 

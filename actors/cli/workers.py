@@ -12,10 +12,9 @@ import actors
 from actors.cli import options
 from actors.cli.exits import Exit, Failure, note, safe
 from actors.cli.options import Database, in_trio, with_database
-from actors.cli.output import counted, print_json, print_table
+from actors.cli.output import print_json, print_table
 from actors.cli.probes.status import LONGEST_STALL
-
-_WORKER_ID = options.whole(1, 2**63 - 1)
+from actors.support.spelling import plural
 
 
 @click.command()
@@ -48,7 +47,7 @@ def _status(worker: actors.WorkerInfo) -> str:
 
 
 @click.command()
-@click.argument("ids", metavar="ID...", nargs=-1, required=True, type=_WORKER_ID)
+@click.argument("ids", metavar="ID...", nargs=-1, required=True, type=options.ROW_ID)
 @with_database
 @in_trio
 async def drain(database: Database, ids: tuple[int, ...]) -> None:
@@ -69,7 +68,7 @@ async def _drain_one(client: actors.Client, id: int, worker: actors.WorkerInfo |
         return Exit.NOT_FOUND
     try:
         if await client.drain_worker(id):
-            running = counted(worker.running)
+            running = plural(worker.running, "job")
             click.echo(safe(f"Asked worker {id} ({worker.name}) to drain, with {running} running."))
             return Exit.OK
         note(f"Error: worker {id} is not alive; any jobs that it had go to the other workers")

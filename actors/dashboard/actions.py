@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import actors
 from actors import HoldReason, State
 from actors.dashboard.feed import DeadGroup
-from actors.dashboard.ink import plural
 from actors.dashboard.targets import JobRef, Scope
 from actors.support.cancel_report import watch_cancelled
+from actors.support.spelling import plural
 
 
 @dataclass(frozen=True)

@@ -69,10 +69,6 @@ def count(value: int, style: str) -> Line:
     return ink(number(value), style) if value else ink("·", FAINT)
 
 
-def plural(amount: int, noun: str) -> str:
-    return f"{amount:,} {noun}{'' if amount == 1 else 's'}"
-
-
 def span(seconds: float) -> str:
     """At most five characters."""
     seconds = max(seconds, 0.0)

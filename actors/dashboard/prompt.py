@@ -1,6 +1,5 @@
 """A line that the user types at the foot of the screen."""
 
-import difflib
 import shlex
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -10,6 +9,7 @@ from rich.cells import cell_len
 
 from actors.dashboard.grid import wrapped
 from actors.dashboard.ink import ACCENT, Line, ink
+from actors.support.spelling import nearest
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -57,7 +57,7 @@ def read_settings(text: str, names: Sequence[str]) -> dict[str, str]:
     for word in shlex.split(text):
         name, _, value = word.partition("=")
         if name not in names:
-            near = difflib.get_close_matches(name, names, n=1) or names
+            near = [meant] if (meant := nearest(name, names)) else names
             raise ValueError(f"{word!r} is not understood; use {', '.join(f'{x}=' for x in near)}")
         if not value or name in settings:
             raise ValueError(f"Give {name}= one value.")

@@ -17,11 +17,11 @@ from actors.dashboard.ink import (
     ink,
     join,
     number,
-    plural,
     span,
     sparkline,
     spread,
 )
+from actors.support.spelling import plural
 
 _STALE_AFTER = 4.0
 

@@ -1,12 +1,12 @@
 """Reading TOML tables into dataclasses, with errors that name the key and the nearest right one."""
 
-import difflib
 import reprlib
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import MISSING, field, fields
 from typing import Any, NoReturn
 
 from actors import ConfigError
+from actors.support import spelling
 
 # Takes a key's full name and its value, and returns the value to keep.
 Check = Callable[[str, Any], Any]
@@ -34,8 +34,8 @@ def refuse(key: str, value: object, rule: str) -> NoReturn:
 
 def nearest(word: object, known: Collection[str]) -> str:
     typed = word[:100].lower() if isinstance(word, str) else ""
-    if close := difflib.get_close_matches(typed, known, n=1):
-        return f"did you mean {close[0]!r}?"
+    if close := spelling.nearest(typed, known):
+        return f"did you mean {close!r}?"
     return f"use one of {', '.join(known)}"
 
 

@@ -1,9 +1,13 @@
-"""Finding the name that was meant."""
+"""Words for messages: plurals, and the name that was meant."""
 
 import difflib
 from collections.abc import Iterable
 
 _MOST_LISTED = 12
+
+
+def plural(amount: int, noun: str) -> str:
+    return f"{amount:,} {noun}{'' if amount == 1 else 's'}"
 
 
 def nearest(name: str, known: Iterable[str], likeness: float = 0.6) -> str | None:

@@ -21,7 +21,7 @@ from actors.dashboard.views.base import (
 )
 from actors.dashboard.views.job_lists import PAGE, jobs_pane
 from actors.dashboard.views.job_log import JobLog
-from actors.step_report import latest_and_open
+from actors.support.step_report import latest_and_open
 
 _MOST_TEXT = 20_000
 _MOST_STEPS = 200

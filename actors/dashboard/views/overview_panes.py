@@ -21,11 +21,11 @@ from actors.dashboard.ink import (
     ink,
     join,
     number,
-    plural,
     progress_bar,
 )
 from actors.dashboard.targets import JobRef, Scope, WorkerRef
 from actors.dashboard.views.base import error_line
+from actors.support.spelling import plural
 
 _STATE_TITLES = dict(
     zip(State, ["sched", "block", "pend", "run", "wait", "done", "dead", "canc"], strict=True)

@@ -102,7 +102,5 @@ def _postgres_keywords(connection: BaseDatabaseWrapper) -> str:
     if role := connection.settings_dict["OPTIONS"].get("assume_role"):
         options = given.get("options") or os.environ.get("PGOPTIONS", "")
         given["options"] = f"{options} -c role=" + role.replace("\\", "\\\\").replace(" ", "\\ ")
-    # A client knows such a string by its first keyword.
-    names = sorted(given, key=lambda name: name not in ("dbname", "service"))
-    quoted = (str(given[name]).replace("\\", "\\\\").replace("'", "\\'") for name in names)
-    return " ".join(f"{name}='{value}'" for name, value in zip(names, quoted, strict=True))
+    quoted = (str(value).replace("\\", "\\\\").replace("'", "\\'") for value in given.values())
+    return " ".join(f"{name}='{value}'" for name, value in zip(given, quoted, strict=True))

@@ -29,7 +29,8 @@ _UNSET = "the database looks like a variable that is not set, or was not expande
 
 _KEYWORD_STRING = re.compile(
     r"\s*(\w+ *=.*\s)?"
-    r"(host|hostaddr|port|dbname|user|password|passfile|service|sslmode|application_name) *="
+    r"(host|hostaddr|port|dbname|user|password|passfile|service|sslmode|application_name) *=",
+    re.DOTALL,  # A quoted value may have several lines.
 )
 
 # Taken for a path, a mistyped URL would give each machine a queue of its own, with no error.
