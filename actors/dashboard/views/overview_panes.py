@@ -70,7 +70,7 @@ def lanes(
         Column("", 12, grow=1),
         *(Column(title, figure, right=True) for title in _STATE_TITLES.values()),
         Column("oldest", 6, right=True),
-        *([Column(" held", 13)] if roomy else []),
+        *([Column(" held", 14)] if roomy else []),
     ]
     return Pane("Tasks" if by_task else "Queues", columns, rows, "No jobs yet.", weight=2)
 
@@ -100,7 +100,7 @@ def workers(snapshot: actors.Snapshot, width: int) -> Pane:
         silence = (snapshot.at - worker.heartbeat_at).total_seconds()
         health = "red" if not worker.alive else "yellow" if silence > worker.lease / 2 else "green"
         slots = ink(f"{number(worker.running)}/{number(worker.concurrency)} ")
-        mark = ink("● " if worker.alive else "○ lost ", health)
+        mark = ink("● " if worker.alive else "○ silent ", health)
         if worker.alive and worker.draining:
             mark = ink("○ draining ", "yellow")
         cells = [

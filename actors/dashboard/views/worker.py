@@ -21,7 +21,7 @@ class WorkerPage(View):
             return [Pane(title, (), (), "This worker has left.")]
         status = ink("alive", "green")
         if not worker.alive:
-            status = ink("lost: its lease has run out", "red")
+            status = ink("silent: its lease has run out", "red")
         elif worker.draining:
             status = ink("draining: it takes no new jobs, and then stops", "yellow")
         fields = {
