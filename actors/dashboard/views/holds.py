@@ -16,7 +16,7 @@ _REASONS = {
     HoldReason.BREAKER: ("breaker", "red"),
     HoldReason.PAUSE: ("paused", "magenta"),
     HoldReason.PRESSURE: ("pressure", "yellow"),
-    HoldReason.RETRY_AFTER: ("retry after", "yellow"),
+    HoldReason.RETRY_AFTER: ("RetryAfter", "yellow"),
     HoldReason.SLOTS: ("slots", "yellow"),
     HoldReason.RATE: ("rate", "blue"),
     HoldReason.CAP: ("cap", "blue"),
@@ -77,7 +77,7 @@ def held(snapshot: actors.Snapshot, sharers: Sharers) -> Pane:
         )
     columns = [
         Column("", 24, grow=1),
-        Column("by", 13),
+        Column("by", 12),
         Column("why", 30, grow=3),
         Column("opens", 8, right=True),
         Column("at", 9, right=True, optional=True),

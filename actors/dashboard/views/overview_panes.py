@@ -70,7 +70,7 @@ def lanes(
         Column("", 12, grow=1),
         *(Column(title, figure, right=True) for title in _STATE_TITLES.values()),
         Column("oldest", 6, right=True),
-        *([Column(" held", 14)] if roomy else []),
+        *([Column(" held", 13)] if roomy else []),
     ]
     return Pane("Tasks" if by_task else "Queues", columns, rows, "No jobs yet.", weight=2)
 
