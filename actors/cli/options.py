@@ -77,9 +77,9 @@ class ListByDefault(click.Group):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         if not args or (args[0].startswith("-") and args[0] not in ctx.help_option_names):
             args = ["list", *args]
-        elif args[0] not in self.commands and not ctx.resilient_parsing:
-            if near := nearest(args[0], self.commands):
-                ctx.fail(f"No such command {args[0]!r}. Did you mean {near!r}?")
+        is_known = args[0] in self.commands or ctx.resilient_parsing
+        if not is_known and (near := nearest(args[0], self.commands)):
+            ctx.fail(f"No such command {args[0]!r}. Did you mean {near!r}?")
         return super().parse_args(ctx, args)
 
 
