@@ -77,9 +77,9 @@ class Dispatcher:
                 self._in_trio = TrioRunner(
                     self._nursery, self._middleware, self._context, self._report
                 )
-                self._runners["thread"] = ThreadRunner(
-                    self._context, self._report, self._in_trio.start
-                )
+                threads = ThreadRunner(self._context, self._report, self._in_trio.start)
+                self._runners["thread"] = threads
+                self._context.call_step_in_thread = threads.call_step
                 try:
                     async for command in commands:
                         self._obey(command)

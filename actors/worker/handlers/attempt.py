@@ -55,6 +55,10 @@ class WorkerContext:
     """trio's clock, for any thread."""
     tell_scheduler: Callable[[Notice], None]
     """For any thread."""
+    call_step_in_thread: Callable[["Attempt", Callable[[], Any]], Awaitable[Any]] = field(
+        init=False, repr=False
+    )
+    """Set by the dispatcher, which has the threads."""
     with_new_progress: set["Attempt"] = field(default_factory=set)
     progress_reported: Wakeup = field(default_factory=Wakeup)
     with_new_lines: set[LogBuffer] = field(default_factory=set)

@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import functools
 import inspect
 import logging
 import math
@@ -29,10 +30,11 @@ _RETRY_SECONDS, _REPEAT_SECONDS = 0.002, 5.0
 
 
 class _Call:
-    """One call of a handler, for a trio task that waits for it."""
+    """One call of a handler or of a workflow's step, for a trio task that waits for it."""
 
-    def __init__(self, attempt: Attempt) -> None:
+    def __init__(self, attempt: Attempt, function: Callable[[], Any]) -> None:
         self.attempt = attempt
+        self.function = function
         self.context = contextvars.copy_context()
         self.stopped = False
         self.thread = thread_control.Interruptible()
@@ -69,25 +71,36 @@ class ThreadRunner:
         self._pool.submit(attempts)
 
     async def call(self, attempt: Attempt) -> Any:
+        return await self._call(_Call(attempt, attempt.call_handler), attempt.timeout_error)
+
+    async def call_step(self, attempt: Attempt, function: Callable[[], Any]) -> Any:
+        """Run a plain function that an async handler takes as a step."""
+        call = _Call(attempt, functools.partial(thread_control.call_step, function))
+        # An interrupt finds the thread's calls into trio by this object. With the handler's own,
+        # it would find those of the handler's other branches too.
+        call.context.run(current_job_var.set, JobContext(attempt))
+        # The handler sees a cancel, as at any await. It might catch a `TimeoutError` and go on.
+        return await self._call(call, thread_control.cancelled)
+
+    async def _call(self, call: _Call, error_if_interrupted: Callable[[], BaseException]) -> Any:
         """If cancelled, this waits for the thread. One that then returns has still returned."""
         await trio.lowlevel.checkpoint_if_cancelled()
-        call = _Call(attempt)
         self._clock.note_busy_threads(1)
         self._pool.submit([call])
         try:
             await call.done.wait()
-        except trio.Cancelled:
+        except (trio.Cancelled, thread_control.TimedOut):  # The latter if a thread asked for it.
             call.stopped = True
             await self._wait_out(call)
             if not call.done.is_set():
-                attempt.abandoned = True
+                call.attempt.abandoned = True
                 raise
         finally:
             self._clock.note_busy_threads(-1)
         error, call.error = call.error, None
         try:
             if call.thread.was_interrupted:
-                raise attempt.timeout_error().with_traceback(error.__traceback__ if error else None)
+                raise error_if_interrupted().with_traceback(error.__traceback__ if error else None)
             if error:
                 raise error
         finally:
@@ -206,8 +219,6 @@ class ThreadRunner:
         try:
             if call.stopped:
                 thread_control.raise_cancelled()
-            call.value = django_connections.recycle_round(
-                lambda: call.thread.run(call.attempt.call_handler)
-            )
+            call.value = django_connections.recycle_round(lambda: call.thread.run(call.function))
         except BaseException as error:
             call.error = error

@@ -39,8 +39,12 @@ class Cancels:
         return raise_cancelled if self.job and self.job.stopped else None
 
 
+def cancelled() -> trio.Cancelled:
+    return trio.Cancelled._create(source="explicit", reason="the job is to stop")
+
+
 def raise_cancelled() -> NoReturn:
-    raise trio.Cancelled._create(source="explicit", reason="the job is to stop")
+    raise cancelled()
 
 
 def pass_for_trio_thread(token: trio.lowlevel.TrioToken) -> Cancels:
@@ -103,10 +107,17 @@ def _blocking_call_in(frame: FrameType | None) -> Crossing[Any] | None:
     return frame.f_locals.get("call") if frame and is_waiting else None
 
 
+def call_step(function: Callable[[], Any]) -> Any:
+    """Call the function of a workflow's step. This frame marks where the user's code resumes."""
+    return function()
+
+
 def _in_own_code(frame: FrameType | None) -> bool:
-    """Whether any of our code runs inside the handler, or the handler does not run at all."""
+    """Whether any of our code runs inside the handler or its step, or neither runs at all."""
     handler_runs = False
     while frame:
+        if frame.f_code is call_step.__code__:
+            return False
         if frame.f_globals.get("__name__", "").startswith(_OWN_PACKAGES):
             if frame.f_code.co_name == "call_handler":
                 return not handler_runs

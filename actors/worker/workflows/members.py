@@ -22,6 +22,7 @@ from actors.store.workflows.completion import HAS_CHILDREN, complete
 from actors.tasks.annotations import return_type_of
 from actors.tasks.call import Call, list_calls, not_a_call
 from actors.worker.handlers.attempt import Attempt
+from actors.worker.handlers.thread_control import call_step
 from actors.worker.workflows.run import Run
 from actors.worker.workflows.suspension import Suspended
 
@@ -240,7 +241,7 @@ class _WithoutLoop(AsyncMembers):
         return self._attempt.context.blocking_client._link
 
     async def _call(self, function: Callable[[], Any]) -> Any:
-        value = function()
+        value = call_step(function)
         return self._attempt.context.wait_for(value) if inspect.isawaitable(value) else value
 
 

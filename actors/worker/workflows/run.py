@@ -5,7 +5,7 @@ import json
 from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, TypeVar
 
 import trio
 
@@ -35,7 +35,7 @@ from actors.model.work import Ending, NewJob, Outcome
 from actors.store.jobs.find import End
 from actors.store.workflows.completion import Completion
 from actors.tasks.call import Call, prepare
-from actors.worker.handlers import django_connections, failures
+from actors.worker.handlers import failures
 from actors.worker.workflows.journal import Journal
 from actors.worker.workflows.races import Races
 from actors.worker.workflows.suspension import Suspended, Suspension
@@ -47,6 +47,13 @@ T = TypeVar("T")
 
 # Only while another branch keeps the job running. A suspended job is never polled.
 _LOOK_AGAIN_SECONDS = 1.0
+
+
+class Used(NamedTuple):
+    """How far a run has come: the names it has used, and how often it has made each receive."""
+
+    names: frozenset[str] = frozenset()
+    turns: tuple[str, ...] = ()
 
 
 class Run:
@@ -80,6 +87,15 @@ class Run:
     def _last_ordinal(self) -> int:
         """Of the steps that earlier runs stored. Only once the journal is loaded."""
         return max((step.ordinal for step in self._journal.stored()), default=0)
+
+    def used(self) -> Used:
+        return Used(frozenset(self._names), tuple(self._turns.elements()))
+
+    def go_back_to(self, used: Used) -> None:
+        """Let the steps since then be asked for again. A suspension or a fault still stands."""
+        self._names, self._turns = set(used.names), Counter(used.turns)
+        self._journal.read_again()
+        vars(self).pop("_races", None)
 
     # Steps
 
@@ -116,16 +132,7 @@ class Run:
         self._suspension.end_work()
 
     async def call_in_thread(self, function: Callable[[], Any]) -> Any:
-        self._clock.note_busy_threads(1)
-        try:
-            # The worker's slots bound these threads, and trio's own limit would be far lower.
-            [value] = await trio.to_thread.run_sync(
-                lambda: [django_connections.recycle_round(function)],  # trio refuses a coroutine.
-                limiter=trio.CapacityLimiter(1),
-            )
-            return value
-        finally:
-            self._clock.note_busy_threads(-1)
+        return await self._attempt.context.call_step_in_thread(self._attempt, function)
 
     # Waits
 
