@@ -1,6 +1,5 @@
 """Running middleware round a handler."""
 
-import functools
 import logging
 import math
 from collections.abc import Awaitable, Callable, Sequence
@@ -12,6 +11,7 @@ from actors.model.errors import ActorsError
 from actors.worker.handlers.attempt import Attempt
 from actors.worker.handlers.context import JobContext
 from actors.worker.settings import Middleware
+from actors.worker.workflows.run import Used
 
 logger = logging.getLogger("actors")
 
@@ -28,14 +28,9 @@ async def call_through(
     """What the handler returned, from the last call of it that a middleware let succeed."""
     returned: list[Any] = []
     raised: list[Exception] = []
-    spawned_before: int | None = None
 
     async def innermost() -> None:
-        nonlocal spawned_before
-        if spawned_before is None:
-            spawned_before = len(attempt.spawned)
-        else:  # A middleware calls again.
-            attempt.spawned = list(attempt.spawned[:spawned_before])
+        if returned or raised:  # A middleware calls again.
             scope.shield, scope.deadline = False, math.inf
         try:
             returned.append(await call_handler(attempt))
@@ -46,14 +41,11 @@ async def call_through(
             raise
         _let_finish(attempt, scope)
 
-    call_next: Callable[[], Awaitable[None]] = innermost
-    for each in reversed(middleware):
-        call_next = functools.partial(each, job, call_next)
     try:
         try:
             with trio.CancelScope() as scope:
                 attempt.middleware_scope = scope
-                await call_next()
+                await middleware[0](job, _call_next(middleware[1:], job, attempt, innermost))
         except RuntimeError as error:
             if not (returned and left_scope_open(error)):
                 raise
@@ -64,6 +56,32 @@ async def call_through(
         raise raised[-1] if raised else ActorsError("no middleware let call_next() succeed")
     finally:
         raised.clear()  # An error's traceback leads back to this list.
+
+
+def _call_next(
+    rest: Sequence[Middleware],
+    job: JobContext,
+    attempt: Attempt,
+    innermost: Callable[[], Awaitable[None]],
+) -> Callable[[], Awaitable[None]]:
+    """What one middleware is given. A repeat call starts from where the first one did."""
+    before: tuple[int, Used | None] | None = None
+
+    async def call_next() -> None:
+        nonlocal before
+        if before is None:
+            before = len(attempt.spawned), attempt.workflow.used() if attempt.workflow else None
+        else:
+            spawned, used = before
+            attempt.spawned = list(attempt.spawned[:spawned])
+            if attempt.workflow:
+                attempt.workflow.go_back_to(used or Used())
+        if rest:
+            await rest[0](job, _call_next(rest[1:], job, attempt, innermost))
+        else:
+            await innermost()
+
+    return call_next
 
 
 def _let_finish(attempt: Attempt, scope: trio.CancelScope) -> None:

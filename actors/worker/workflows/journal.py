@@ -32,6 +32,10 @@ class Journal:
             await self._load()
         return self._steps.get(key)
 
+    def read_again(self) -> None:
+        """At the next `find`. What this run has stored then counts as an earlier run's."""
+        self._is_loaded = False
+
     def stored(self) -> Iterable[Step]:
         """Those that earlier runs stored."""
         return self._loaded
