@@ -126,7 +126,8 @@ async def run_job(call: Call[R], tasks: Iterable[AnyTask] = (), state: Iterable[
         dead: list[int] = []
         is_watching = is_watching_keys = has_waited = False
         async for event in events:
-            assert event.job_id
+            if event.job_id is None:  # A pause, say, which is about no one job.
+                continue
             if event.kind == EventKind.DEAD:
                 dead.append(event.job_id)
             if event.job_id == job.id and event.kind in _ENDS:

@@ -171,3 +171,13 @@ async def test_it_skips_the_waits_for_a_costly_job_and_for_a_batch():
 
     await run_job(index_all.bind(), index)
     assert batches == [[0, 1], [2, 3], [4]]
+
+
+async def test_a_handler_may_pause_and_resume():
+    @actors.task
+    async def steer() -> bool:
+        client = actors.current_job().client
+        await client.pause(queue="mail")
+        return await client.resume(queue="mail")
+
+    assert await run_job(steer.bind())
