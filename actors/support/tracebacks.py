@@ -7,7 +7,7 @@ import traceback
 # How the file names of code that is not the user's begin.
 LIBRARIES = (
     "<",
-    os.path.dirname(__file__) + os.sep,
+    os.path.dirname(os.path.dirname(__file__)) + os.sep,  # This package, even in a checkout.
     *map(sysconfig.get_path, ("stdlib", "purelib", "platlib")),
 )
 
