@@ -149,8 +149,10 @@ class Finalizer:
                 parts[n] = _failed_by(error, part)
             except StoreAway:  # The worker is leaving, and has given up.
                 break
-            except Contended:
-                continue  # It waits for its lock with the whole.
+            except StoreLost:
+                raise
+            except StoreError:
+                continue  # It waits with the whole, for its lock or for room on the disk.
         return parts[0]._replace(others=tuple(parts[1:]))
 
     @enable_ki_protection

@@ -6,7 +6,7 @@ import pytest
 import trio
 from trio.testing import wait_all_tasks_blocked
 
-from actors.model.errors import Contended, Rejected, StoreAway, StoreLost
+from actors.model.errors import Contended, Rejected, StoreAway, StoreError, StoreLost
 from actors.model.work import BATCH_BYTES, Ending, Outcome
 from actors.store.sql.dialects import Postgres
 from actors.worker.finalizer import Finalizer
@@ -43,7 +43,7 @@ async def finalize(
                 await store(batch)
                 released.extend((each.claim.id, True) for each in batch)
                 send_answers.send_nowait(True)
-            except (StoreAway, Contended, Rejected, StoreLost):
+            except StoreError:
                 send_answers.send_nowait(False)
 
     async def send(channel, outcome):
@@ -134,6 +134,13 @@ async def test_the_jobs_beside_a_locked_tree_stay_one_batch(autojump_clock):
 async def test_a_rejected_batch_is_written_job_by_job_in_order(autojump_clock):
     batches = await finalize(completed(3), 10, lambda ids: len(ids) > 1 and Rejected())
     assert batches == [[0], [1], [2]]
+
+
+async def test_a_full_disk_is_outlasted_while_a_rejected_call_is_taken_apart(autojump_clock):
+    errors = iter([Rejected(), Rejected(), Rejected(), StoreError("the disk is full")])
+    leader, other = completed(2)
+    call = leader._replace(others=(other,))
+    assert (await finalize([call], 10, lambda _: next(errors, None)))[-1] == [0]
 
 
 async def test_nothing_is_written_for_a_thread_that_still_runs(autojump_clock):
