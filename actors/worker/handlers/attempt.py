@@ -33,7 +33,8 @@ from actors.worker.handlers.failures import UnfitPayload
 from actors.worker.handlers.logs import JobLogger, LogBuffer
 from actors.worker.handlers.runner import Runner
 from actors.worker.messages import Notice
-from actors.worker.workflows.run import Run, without_suspension
+from actors.worker.workflows.run import Run
+from actors.worker.workflows.suspension import Suspended
 
 if TYPE_CHECKING:
     from actors.client import Client, aio
@@ -229,15 +230,20 @@ class Attempt:
                 return self.outcome(Ending.RELEASED)
             if self.workflow and (overruled := self.workflow.overrule(error)):
                 return overruled
-            cause = failures.without_cancels(error, self.timeout_error) if cancelled else error
-            if self.workflow:
-                cause = without_suspension(cause) or cause
-            failed = failures.judge(self.outcome(Ending.FAILED), cause, self.task.policy.retry)
-            return self.workflow.blame_calls(failed, cause) if self.workflow else failed
+            cause = failures.without(error, trio.Cancelled) if cancelled else error
+            if cause is None:
+                cause = self.timeout_error().with_traceback(error.__traceback__)
+            return self._failed(cause)
         except Exception as trouble:  # The error is the handler's, and may break any rule.
-            return failures.judge(self.outcome(Ending.FAILED), trouble, self.task.policy.retry)
+            return self._failed(trouble)
         finally:
             failures.release_frames(error)
+
+    def _failed(self, cause: BaseException) -> Outcome:
+        if self.workflow:
+            cause = failures.without(cause, Suspended, trio.Cancelled) or cause
+        failed = failures.judge(self.outcome(Ending.FAILED), cause, self.task.policy.retry)
+        return self.workflow.blame_calls(failed, cause) if self.workflow else failed
 
     def outcome(self, ending: Ending, result: str | None = None) -> Outcome:
         duration = self.context.now() - self.started_at if self.started_at else 0.0

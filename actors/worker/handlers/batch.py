@@ -70,19 +70,10 @@ class BatchAttempt(Attempt):
         # A service that has dealt with some of the rows is not down.
         return self._join(call, outcomes, may_be_unhealthy=not results)
 
-    def raised(self, error: BaseException, *, cancelled: bool = False) -> Outcome:
-        self.has_returned = True
-        try:
-            if self.abandoned:
-                return self.outcome(Ending.ABANDONED)
-            if cancelled and self.stopped:
-                return self.outcome(Ending.RELEASED)
-            cause = failures.without_cancels(error, self.timeout_error) if cancelled else error
-            call = super().outcome(Ending.FAILED)
-            failing = [(claim, cause) for claim in self.batch]
-            return self._join(call, self._judge(call, failing), may_be_unhealthy=True)
-        finally:
-            failures.release_frames(error)
+    def _failed(self, cause: BaseException) -> Outcome:
+        call = super().outcome(Ending.FAILED)
+        failing = [(claim, cause) for claim in self.batch]
+        return self._join(call, self._judge(call, failing), may_be_unhealthy=True)
 
     def outcome(self, ending: Ending, result: str | None = None) -> Outcome:
         """The same ending for all."""

@@ -1,10 +1,8 @@
 """What a task's policy makes of an exception: a retry, a snooze, a pause or the end."""
 
 import signal
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Literal
-
-import trio
 
 from actors.model import history, validation
 from actors.model.errors import ActorsError, PayloadError
@@ -63,13 +61,11 @@ def _scopes(pauses: set[Literal["task", "key"] | Limit], origin: Origin) -> froz
     return frozenset(scopes)
 
 
-def without_cancels(error: BaseException, timeout_error: Callable[[], Exception]) -> BaseException:
-    """What a handler that ran out of time is to fail with."""
+def without(error: BaseException, *kinds: type[BaseException]) -> BaseException | None:
+    """What else went wrong as an error of these kinds unwound the handler."""
     group = error if isinstance(error, BaseExceptionGroup) else BaseExceptionGroup("", [error])
-    _, rest = group.split(trio.Cancelled)
-    if rest is None:
-        return timeout_error().with_traceback(error.__traceback__)
-    return rest if error is group else error
+    _, rest = group.split(kinds)
+    return rest if rest is None or error is group else error
 
 
 def is_ctrl_c(error: BaseException) -> bool:

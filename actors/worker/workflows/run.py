@@ -352,7 +352,7 @@ class Run:
         if self._fault:
             failure = history.describe(error or self._fault, self._fault)
             return attempt.outcome(Ending.FAILED)._replace(failure=failure)
-        if waits is None or (error and without_suspension(error)):
+        if waits is None or (error and failures.without(error, Suspended, trio.Cancelled)):
             return None
         return attempt.outcome(Ending.SUSPENDED if waits else Ending.RELEASED)._replace(steps=waits)
 
@@ -369,10 +369,3 @@ class Run:
             return failed
         failed = failed._replace(steps=tuple(sorted(calls)))
         return failed._replace(delay=None, unhealthy=False) if is_uncaught else failed
-
-
-def without_suspension(error: BaseException) -> BaseException | None:
-    """What else went wrong as the handler unwound."""
-    group = error if isinstance(error, BaseExceptionGroup) else BaseExceptionGroup("", [error])
-    _, rest = group.split((Suspended, trio.Cancelled))
-    return rest if rest is None or error is group else error
