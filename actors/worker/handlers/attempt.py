@@ -186,12 +186,18 @@ class Attempt:
         task, claim, codec = self.task, self.claim, self.context.codec
         what = f"task {task.name!r}: the value of its first phase"
         value = codec.read_result(claim.value or "", task.value_type, what)
-        step = task.function_of(claim.phase)
-        if step is None:
-            raise PayloadError(f"task {task.name!r} no longer has the step that this job needs")
+        function = task.function_of(claim.phase)
+        if function is None:
+            raise self._missing_function(claim)
         if claim.phase == Phase.ABORT:
-            return step, (value,), {}
-        return step, (value, self._children_for(step)), {}
+            return function, (value,), {}
+        return function, (value, self._children_for(function)), {}
+
+    def _missing_function(self, claim: Claim) -> PayloadError:
+        phase = Phase(claim.phase).name.lower()
+        return PayloadError(
+            f"task {self.task.name!r} no longer has the {phase} function that this job needs"
+        )
 
     def _children_for(self, finalize: Callable[..., Any]) -> Children[Any] | BlockingChildren[Any]:
         """The job's children, in the calling style of the place where `finalize` runs."""

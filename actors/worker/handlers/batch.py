@@ -41,9 +41,7 @@ class BatchAttempt(Attempt):
         for claim in self.claim.jobs():
             try:
                 if claim.phase != Phase.RUN:
-                    raise PayloadError(
-                        f"task {self.task.name!r} no longer has the step that this job needs"
-                    )
+                    raise self._missing_function(claim)
                 rows.append(read_row(claim.arguments or "", codec))
                 readable.append(claim)
             except PayloadError as error:

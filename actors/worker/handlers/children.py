@@ -1,4 +1,4 @@
-"""The children that a finalize step is given."""
+"""The children that a finalize function is given."""
 
 from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass

@@ -210,7 +210,7 @@ class Run:
     ) -> Step:
         """The wait once it has ended. Until then, this raises `Suspended`."""
         if key.phase != Phase.RUN:
-            self._fail(ConfigError(f"a finalize or abort step can take steps, but cannot {kind}"))
+            self._fail(ConfigError(f"finalize and abort can take steps, but cannot {kind}"))
         began = self._clock.now()
         while (wait := await self._look_at(key, kind, seconds, until, calls or [])).is_open:
             if not self._suspension.has_branches:
