@@ -86,7 +86,7 @@ class RateLimiter:
         self._sample_at = self._clock.now() + _SAMPLE_SECONDS if self._sources else math.inf
         for source in self._sources:
             try:
-                value = float(source.value() if callable(source.value) else source.value)
+                value = float(source.value())
             except Exception:
                 value = 0.0
                 if source.name not in self._broken:

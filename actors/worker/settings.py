@@ -91,7 +91,8 @@ def _middleware(name: str, given: Any) -> object:
 
 
 def _pressure_source(name: str, given: Any) -> object:
-    if not isinstance(getattr(given, "name", None), str) or not hasattr(given, "value"):
+    is_source = isinstance(given, PressureSource)
+    if not (is_source and isinstance(given.name, str) and callable(given.value)):
         validation.refuse(name, given, "give actors.PressureSource(name, function)")
     return given
 

@@ -8,6 +8,7 @@ from actors.model.limiter import Scope
 from actors.store.clock import Clock
 from actors.worker.messages import Allowance, Holds
 from actors.worker.rate_limiter import RateLimiter
+from actors.worker.settings import read_settings
 
 MAIL, SMS, TENANT = Scope(task="mail"), Scope(task="sms"), Scope(task="mail", key="acme")
 OPEN = Allowance(widened=True)
@@ -65,3 +66,9 @@ async def test_the_highest_pressure_sets_the_lowest_priority(autojump_clock):
 async def test_a_broken_source_counts_as_idle_and_is_logged_once(autojump_clock, caplog):
     assert await allowances(sources=[actors.PressureSource("disk", lambda: 1 / 0)]) == []
     assert caplog.messages == ["the pressure source 'disk' failed, and counts as 0"]
+
+
+@pytest.mark.parametrize("source", [lambda: 0.5, actors.PressureSource("disk", 0.5)])
+def test_a_source_needs_a_name_and_a_function(source):
+    with pytest.raises(actors.ConfigError, match="PressureSource"):
+        read_settings({"pressure": [source]})
