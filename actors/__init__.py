@@ -54,7 +54,7 @@ from actors.support.concurrency import unwrapped_nursery
 from actors.tasks.batch_task import BatchTask, batch_task
 from actors.tasks.call import Call
 from actors.tasks.schedule import Schedule
-from actors.tasks.signals import GiveUp, RetryAfter, Snooze
+from actors.tasks.steering import GiveUp, RetryAfter, Snooze
 from actors.tasks.task import Task, task
 from actors.worker.handlers.children import Child, Children
 from actors.worker.handlers.context import BatchedJob, JobContext, current_job

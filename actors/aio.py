@@ -2,7 +2,7 @@
 
 from actors.client import Events, Job
 from actors.client.aio import Client, open_client
-from actors.client.sync import enqueue_on_async as enqueue_on
+from actors.client.enqueue_on import enqueue_on_async as enqueue_on
 from actors.worker.handlers.children import Children
 from actors.worker.handlers.context import AsyncioJobContext as JobContext
 from actors.worker.handlers.context import current_asyncio_job as current_job

@@ -1,8 +1,8 @@
 """The objects through which programs enqueue, watch and steer jobs."""
 
 from actors.client.client import Client, open_client
+from actors.client.enqueue_on import enqueue_on
 from actors.client.events import Events
 from actors.client.job import Job
-from actors.client.sync import enqueue_on
 
 __all__ = ["Client", "Events", "Job", "enqueue_on", "open_client"]

@@ -10,7 +10,7 @@ from actors.model.errors import ConfigError
 from actors.model.limit import Limit, check_costs
 from actors.model.validation import Duration
 from actors.model.work import Entry, NewJob, Placement
-from actors.tasks.call_options import PLACES, write_headers
+from actors.tasks.call_options import INDEX_AND_CHECK, write_headers
 from actors.tasks.codec import DEFAULT_CODEC, Codec
 
 if TYPE_CHECKING:
@@ -70,9 +70,9 @@ class Call(Generic[R_co]):
         depends_on = self._depends_on
         try:
             for name, value in options.items():
-                if name in PLACES:
-                    place, check = PLACES[name]
-                    parts[place] = check(name, value)
+                if name in INDEX_AND_CHECK:
+                    index, check = INDEX_AND_CHECK[name]
+                    parts[index] = check(name, value)
                 elif name == "depends_on":
                     depends_on = _dependencies(value)
                 else:

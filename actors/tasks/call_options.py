@@ -61,7 +61,7 @@ _STORED_AS = {"priority": "rank", "on_duplicate": "replace", "cost": "costs"}
 
 # Each option's index in a Placement, and its check. `Call.options` may run once for every job, so
 # it checks only the options that it is given, and builds no dataclass.
-PLACES: dict[str, tuple[int, Check]] = {
+INDEX_AND_CHECK: dict[str, tuple[int, Check]] = {
     name: (Placement._fields.index(_STORED_AS.get(name, name)), check)
     for name, check in validation.checks_of(_Options).items()
 }

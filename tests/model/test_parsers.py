@@ -16,7 +16,7 @@ from actors.model import validation
 from actors.model.errors import ConfigError
 from actors.model.rates import Rate
 from actors.model.recurrence import Cron, Interval
-from actors.tasks.signals import RetryAfter
+from actors.tasks.steering import RetryAfter
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=150)
 

@@ -11,7 +11,7 @@ from actors.model.limiter import Scope
 from actors.model.policy import Retry
 from actors.model.records import moment
 from actors.model.work import Ending, Origin, Outcome, Pause
-from actors.tasks.signals import GiveUp, RetryAfter, Snooze
+from actors.tasks.steering import GiveUp, RetryAfter, Snooze
 
 
 class UnfitPayload(PayloadError):
