@@ -6,14 +6,12 @@ from typing import Any
 
 import cattrs
 
-from actors.client.options import Headers, check_headers, codec_for
+from actors.client.options import Headers, check_headers
 from actors.store.drivers import callers
 from actors.store.drivers.urls import check_schema
 from actors.store.jobs.enqueue import enqueue
 from actors.tasks.call import Call, list_calls, prepare
-
-# A codec takes milliseconds to build, which would be spent inside the caller's transaction.
-_cached_codec = functools.lru_cache(maxsize=8)(codec_for)
+from actors.tasks.codec import codec_for
 
 
 def enqueue_on(
@@ -28,7 +26,7 @@ def enqueue_on(
     It takes a connection of sqlite3, psycopg or psycopg2, SQLAlchemy's `Session` or `Connection`,
     or `django.db.connection`. This blocks. The jobs exist once that transaction commits.
     """
-    jobs = prepare(list_calls(calls), _cached_codec(converter), check_headers(headers))
+    jobs = prepare(list_calls(calls), codec_for(converter, cached=True), check_headers(headers))
     if not jobs:
         return []
     ids = callers.run(connection, check_schema(schema), functools.partial(enqueue, jobs=jobs))
@@ -47,7 +45,7 @@ async def enqueue_on_async(
     It takes a connection of aiosqlite, asyncpg or async psycopg, or SQLAlchemy's `AsyncSession`
     or `AsyncConnection`. If this is cancelled, nothing was stored.
     """
-    jobs = prepare(list_calls(calls), _cached_codec(converter), check_headers(headers))
+    jobs = prepare(list_calls(calls), codec_for(converter, cached=True), check_headers(headers))
     if not jobs:
         return []
     work = functools.partial(enqueue, jobs=jobs)

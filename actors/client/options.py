@@ -6,7 +6,7 @@ from typing import NamedTuple
 import cattrs
 
 from actors.model import validation
-from actors.tasks.codec import DEFAULT_CODEC, Codec
+from actors.tasks.codec import Codec, codec_for
 
 Headers = Callable[[], Mapping[str, str]]
 
@@ -15,12 +15,6 @@ class Options(NamedTuple):
     codec: Codec
     max_pending: Mapping[str, int] | None
     headers: Headers | None
-
-
-def codec_for(converter: cattrs.Converter | None) -> Codec:
-    if converter is not None and not isinstance(converter, cattrs.BaseConverter):
-        validation.refuse("converter", converter, "give a cattrs.Converter")
-    return DEFAULT_CODEC if converter is None else Codec(converter)
 
 
 def check_headers(headers: Headers | None) -> Headers | None:

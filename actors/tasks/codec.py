@@ -1,5 +1,6 @@
 """Values to JSON text and back, with proof that nothing changed on the way."""
 
+import functools
 import json
 import math
 from collections.abc import Callable
@@ -10,7 +11,7 @@ from typing import Any, NoReturn
 import cattrs
 
 from actors.model.errors import PayloadError
-from actors.model.validation import MAX_NESTING, MAX_PAYLOAD_BYTES, brief
+from actors.model.validation import MAX_NESTING, MAX_PAYLOAD_BYTES, brief, refuse
 from actors.tasks.comparison import MISSING, Change, find_change
 from actors.tasks.converter import strict_converter
 from actors.tasks.models import SECRETS_REFUSED, is_secret
@@ -160,3 +161,13 @@ def _too_deep(data: Any) -> bool:
 
 # Holds nothing but caches of hooks, which cattrs is slow to build.
 DEFAULT_CODEC = Codec()
+_recent_codec = functools.lru_cache(maxsize=8)(Codec)
+
+
+def codec_for(converter: cattrs.Converter | None, *, cached: bool = False) -> Codec:
+    """A codec takes milliseconds to build, so whoever cannot keep one asks for it `cached`."""
+    if converter is None:
+        return DEFAULT_CODEC
+    if not isinstance(converter, cattrs.BaseConverter):
+        refuse("converter", converter, "give a cattrs.Converter")
+    return _recent_codec(converter) if cached else Codec(converter)

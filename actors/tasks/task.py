@@ -31,7 +31,7 @@ from actors.model.work import Placement
 from actors.tasks import places
 from actors.tasks.annotations import annotations_of, signature_of
 from actors.tasks.call import Call
-from actors.tasks.codec import DEFAULT_CODEC, Codec
+from actors.tasks.codec import codec_for
 from actors.tasks.module_names import module_names
 from actors.tasks.names import check_default_name
 from actors.tasks.parameters import Parameters
@@ -41,8 +41,6 @@ T = TypeVar("T")
 R = TypeVar("R")
 T_co = TypeVar("T_co", covariant=True)
 R_co = TypeVar("R_co", covariant=True)
-
-_codec_of = functools.lru_cache(maxsize=8)(Codec)  # Too slow to build for each call.
 
 
 class Task(Generic[P, T_co, R_co]):
@@ -91,7 +89,7 @@ class Task(Generic[P, T_co, R_co]):
 
         If the client has a `converter`, give the same.
         """
-        codec = DEFAULT_CODEC if converter is None else _codec_of(converter)
+        codec = codec_for(converter, cached=True)
         args, kwargs = self.parameters.convert(arguments, codec)
         return self.bind(*args, **kwargs)
 

@@ -161,3 +161,12 @@ def test_every_error_is_an_actors_error():
 def test_there_is_no_current_job_outside_a_handler():
     with pytest.raises((RuntimeError, actors.ActorsError), match="inside a job"):
         actors.current_job()
+
+
+@pytest.mark.parametrize("converter", ["json", {}])
+def test_a_converter_is_checked_where_there_is_no_client(converter):
+    task = actors.task(lambda: None, name="nothing")
+    with pytest.raises(actors.ConfigError, match="give a cattrs"):
+        task.bind_json({}, converter=converter)
+    with pytest.raises(actors.ConfigError, match="give a cattrs"):
+        actors.enqueue_on(None, [task.bind()], converter)
