@@ -4,7 +4,7 @@ Their order hides where the batches fall.
 """
 
 import graphlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 
 from actors.client.links.link import Link
 from actors.model.states import FAILED, FINISHED, State
@@ -16,7 +16,8 @@ from actors.store.jobs.replay import replay as replay_jobs
 from actors.store.jobs.run_now import run_now as run_jobs_now
 from actors.store.search.filter import Filter
 from actors.store.search.ids import find_ids
-from actors.store.sql.operation import chunks
+from actors.store.sql.operation import Operation, chunks
+from actors.store.transaction import Transaction
 
 OnProgress = Callable[[int], object]
 
@@ -45,21 +46,13 @@ async def cancel(
 
 
 async def replay(link: Link, match: Filter, on_progress: OnProgress | None) -> int:
-    done = 0
-    for batch in chunks(await _replay_order(link, await _list(link, match, FAILED)), _BATCH):
-        done += list((await link.write(replay_jobs, batch)).values()).count(True)
-        if on_progress:
-            on_progress(done)
-    return done
+    ids = await _replay_order(link, await _list(link, match, FAILED))
+    return await _change(link, replay_jobs, ids, on_progress)
 
 
 async def run_now(link: Link, match: Filter, on_progress: OnProgress | None) -> int:
-    done = 0
-    for batch in chunks(await _list(link, match, _MAY_BE_DELAYED), _BATCH):
-        done += list((await link.write(run_jobs_now, batch)).values()).count(True)
-        if on_progress:
-            on_progress(done)
-    return done
+    ids = await _list(link, match, _MAY_BE_DELAYED)
+    return await _change(link, run_jobs_now, ids, on_progress)
 
 
 async def purge(link: Link, match: Filter, on_progress: OnProgress | None) -> int:
@@ -74,6 +67,21 @@ async def purge(link: Link, match: Filter, on_progress: OnProgress | None) -> in
 async def purge_ids(link: Link, ids: list[int]) -> int:
     doomed = await link.read(prune.find_purgeable, ids)
     return sum([await link.write(prune.delete, jobs) for jobs in prune.batches(doomed)])
+
+
+async def _change(
+    link: Link,
+    operation: Callable[[Transaction, Sequence[int]], Operation[Mapping[int, object]]],
+    ids: list[int],
+    on_progress: OnProgress | None,
+) -> int:
+    """Apply the operation a batch at a time, and count the jobs that it reports as changed."""
+    done = 0
+    for batch in chunks(ids, _BATCH):
+        done += list((await link.write(operation, batch)).values()).count(True)
+        if on_progress:
+            on_progress(done)
+    return done
 
 
 async def _list(link: Link, match: Filter, states: frozenset[State]) -> list[int]:

@@ -19,7 +19,6 @@ from actors.store.drivers.urls import open_driver
 from actors.store.sql.operation import Operation
 from actors.store.store import Store, open_store
 from actors.support.forking import plain_children
-from actors.tasks.codec import Codec
 
 T = TypeVar("T")
 
@@ -27,16 +26,10 @@ T = TypeVar("T")
 class Client(Methods):
     """Made by `open_client`. Any number of trio tasks may share one."""
 
-    def __init__(
-        self,
-        store: Store,
-        codec: Codec,
-        max_pending: Mapping[str, int] | None,
-        headers: Headers | None,
-    ) -> None:
+    def __init__(self, store: Store, options: Options) -> None:
         self._store = store
         self._hub = Hub(store)
-        super().__init__(_TrioLink(self._hub), Options(codec, max_pending, headers))
+        super().__init__(_TrioLink(self._hub), options)
 
 
 class _TrioLink(Link):
@@ -104,6 +97,6 @@ async def open_client(
     async with (
         open_driver(url, schema, create=create) as driver,
         open_store(driver, create=create) as store,
-        run_client(Client(store, *options)) as client,
+        run_client(Client(store, options)) as client,
     ):
         yield client

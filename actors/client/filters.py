@@ -53,6 +53,11 @@ def job_id(option: str, job: object) -> int:
     return validation.integer(option, getattr(job, "id", job), 0, validation.MAX_ID)
 
 
+def read_before(before: object) -> int:
+    """The id that a page of jobs lies below. With none given, it is the first page."""
+    return validation.MAX_ID if before is None else job_id("before", before)
+
+
 def _state(option: str, value: object) -> str:
     state = str(value).lower()
     validation.refuse_unknown([state], map(str, State), "state")

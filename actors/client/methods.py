@@ -19,6 +19,7 @@ from actors.client.filters import (
     Filters,
     ScopeFilters,
     job_id,
+    read_before,
     read_filter,
     read_strict_filter,
     scope_of,
@@ -116,7 +117,7 @@ class Methods:
         self, *, limit: int = 100, before: int | None = None, **filters: Unpack[Filters]
     ) -> list[JobInfo]:
         """The newest matching jobs. For the next page, pass the last one's id as `before`."""
-        below = validation.MAX_ID if before is None else job_id("before", before)
+        below = read_before(before)
         most = validation.integer("limit", limit)
         return await self._link.read(find.find, read_filter(filters), most, below)
 

@@ -6,9 +6,9 @@ That connection sees the open transaction, and may be the only way to a test dat
 from collections.abc import Mapping
 from typing import Any
 
-from actors.client.filters import job_id, read_filter
+from actors.client.filters import job_id, read_before, read_filter
+from actors.client.results import not_found
 from actors.model import validation
-from actors.model.errors import JobNotFound
 from actors.model.records import JobInfo
 from actors.store.drivers import callers
 from actors.store.jobs import find
@@ -29,12 +29,12 @@ def info_on(connection: Any, schema: str | None, id: int) -> JobInfo:
     ids = [job_id("id", id)]
     if infos := callers.read(connection, schema, lambda tx: find.describe(tx, ids)):
         return infos[0]
-    raise JobNotFound(f"no job has the id {id}")
+    raise not_found(id)
 
 
 def find_on(
     connection: Any, schema: str | None, filters: Mapping[str, Any], limit: int, before: int | None
 ) -> list[JobInfo]:
     match, most = read_filter(filters), validation.integer("limit", limit)
-    below = validation.MAX_ID if before is None else job_id("before", before)
+    below = read_before(before)
     return callers.read(connection, schema, lambda tx: find.find(tx, match, most, below))

@@ -6,15 +6,15 @@ from typing import NamedTuple
 import cattrs
 
 from actors.model import validation
-from actors.tasks.codec import Codec, codec_for
+from actors.tasks.codec import DEFAULT_CODEC, Codec, codec_for
 
 Headers = Callable[[], Mapping[str, str]]
 
 
 class Options(NamedTuple):
-    codec: Codec
-    max_pending: Mapping[str, int] | None
-    headers: Headers | None
+    codec: Codec = DEFAULT_CODEC
+    max_pending: Mapping[str, int] | None = None
+    headers: Headers | None = None
 
 
 def check_headers(headers: Headers | None) -> Headers | None:

@@ -4,8 +4,7 @@ from collections.abc import Callable
 from typing import Unpack
 
 import actors
-from actors.client.filters import Filters, job_id, read_filter
-from actors.model import validation
+from actors.client.filters import Filters, read_before, read_filter
 from actors.store.jobs import find
 
 _MOST_AT_ONCE = 1000
@@ -21,7 +20,7 @@ async def visit_jobs(
 ) -> int:
     """Call `visit` with each job that `client.find` would return, and say how many there were."""
     match = read_filter(filters)
-    below = validation.MAX_ID if before is None else job_id("before", before)
+    below = read_before(before)
     visited = 0
     while visited < limit:
         most = min(limit - visited, _MOST_AT_ONCE)

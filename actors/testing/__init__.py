@@ -96,7 +96,7 @@ async def open_test_client(
     with contextlib.closing(MemoryDriver(start, VirtualClock(start))) as driver:
         async with (
             open_store(driver) as store,
-            run_client(Client(store, *options)) as client,
+            run_client(Client(store, options)) as client,
         ):
             yield client
 

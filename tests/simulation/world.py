@@ -12,6 +12,7 @@ import trio.testing
 
 import actors
 from actors.client.client import Client, run_client
+from actors.client.options import Options
 from actors.model.states import FAILED, SUSPECT_CRASHES, TRANSITIONS
 from actors.store.clock import Clock
 from actors.store.drivers.driver import InDoubt
@@ -20,7 +21,6 @@ from actors.store.drivers.sqlite.connection import DIALECT, executor
 from actors.store.store import open_store
 from actors.store.transaction import Transaction
 from actors.store.workers import worker_of
-from actors.tasks.codec import DEFAULT_CODEC
 from actors.worker import messages
 from tests.simulation.batches import Batches
 from tests.simulation.limits import Limits
@@ -165,7 +165,7 @@ class World:
     async def open_client(self, link):
         async with open_store(link) as store:
             self.stores.append(store)
-            async with run_client(Client(store, DEFAULT_CODEC, None, None)) as client:
+            async with run_client(Client(store, Options())) as client:
                 yield client
 
     def note_run(self, job):

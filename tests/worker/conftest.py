@@ -3,10 +3,10 @@ import contextlib
 import pytest
 
 from actors.client.client import Client, run_client
+from actors.client.options import Options
 from actors.store.clock import Clock
 from actors.store.drivers.memory import MemoryDriver
 from actors.store.store import open_store
-from actors.tasks.codec import DEFAULT_CODEC
 
 
 @pytest.fixture
@@ -15,6 +15,6 @@ async def polling(autojump_clock):
     with contextlib.closing(MemoryDriver(1.8e9, Clock())) as driver:
         async with (
             open_store(driver) as store,
-            run_client(Client(store, DEFAULT_CODEC, None, None)) as client,
+            run_client(Client(store, Options())) as client,
         ):
             yield client
