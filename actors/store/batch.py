@@ -49,6 +49,9 @@ class Batch:
             if tx.pipelined and not hasattr(first.operation, "reads_clock_itself"):
                 yield from tx.read_clock()
             results.append((yield from first.operation(tx, *arguments)))
+        if tx.pipelined and len(results) > 1:
+            # Should the reply to the commit be lost, a receipt has the answer to one call only.
+            yield []
         tx.write_counts()
         if any(call.withdrawn for call in self.calls):
             raise TryAlone

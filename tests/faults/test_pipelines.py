@@ -7,6 +7,9 @@ import pytest
 import trio
 
 import actors
+from actors.model.steps import Step, StepKind, StepState
+from actors.store.workflows import steps
+from actors.store.workflows.requests import Load, advance
 from tests.support import invariants
 from tests.support.connections import sql
 from tests.support.long import long
@@ -65,6 +68,33 @@ async def test_an_enqueue_is_stored_once(proxied, proxy, direction, options):
     found = await proxied.find(limit=10_000)
     assert {job.id: job.arguments["text"] for job in found} == acknowledged
     assert len(await stored(proxied)) == len(acknowledged)
+
+
+async def test_calls_that_share_a_commit_each_get_their_answer(client, proxied, proxy):
+    flow = await client.enqueue(echo.bind("flow"))
+    step = Step(flow.id, 0, "a", 0, 0, StepKind.STEP, StepState.DONE, 0.0, value="1")
+
+    def store_step(tx):
+        steps.add_results(tx, [step])
+        yield []
+
+    await client._store.write(store_step)
+
+    async def enqueue():
+        job = await proxied.enqueue(echo.bind("a"))
+        assert (await client.job(job.id).info()).arguments == {"text": "a"}
+
+    async def load_steps():
+        [found] = await proxied._store.write_joined(advance, [Load(flow.id)], 0)
+        assert [each.name for each in found] == ["a"]
+
+    async def share(arm):
+        arm()
+        async with trio.open_nursery() as nursery:
+            for call in (enqueue, load_steps, enqueue, load_steps):
+                nursery.start_soon(call)
+
+    await sweep(proxy, "replies", share)
 
 
 @both_directions
