@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import trio
 from trio.lowlevel import enable_ki_protection
 
-from actors.model.errors import StoreError, StoreLost
+from actors.model.errors import StoreAway, StoreError, StoreLost
 from actors.model.outages import OutageTracker
 from actors.store import workers
 from actors.store.batch import Batch, Call
@@ -83,7 +83,10 @@ class Heartbeat:
         async with (
             self._pacemaker_at_hand(driver) if isinstance(driver, Reachable) else nullcontext()
         ):
-            await driver.repeat_apart(self._beat)
+            try:
+                await driver.repeat_apart(self._beat)
+            finally:
+                driver.lock_waits.forget(self._lease.worker_id)
 
     async def beat_now(self) -> None:
         """An extra beat, from the event loop. If it fails, the next usual one makes up for it."""
@@ -161,6 +164,7 @@ class Heartbeat:
         began = self._clock.now()
         if not self._loop_turns():
             return rest
+        lock_waits = self._lease.store.driver.lock_waits
         renew = Batch([Call(workers.renew, (worker_id, figures))])
         try:
             [renewal] = transact(renew, self._timeout).result
@@ -168,8 +172,12 @@ class Heartbeat:
             raise
         except StoreError as error:
             self._failures += 1
+            if isinstance(error, StoreAway):
+                lock_waits.note(worker_id)
             self._token.run_sync_soon(self._lease.patience.complain, error, self._failures)
             return self._lease.patience.delay(self._failures)
+        if self._failures:
+            lock_waits.forget(worker_id)
         # The renewal may be far older than the news of it.
         self._failures, self._beaten_at = 0, began
         renewal.check_schema()

@@ -2,15 +2,18 @@
 
 import time
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import trio
 
 import actors
+from actors.model.errors import StoreAway
 from actors.model.history import Failure
 from actors.model.work import Ending, Outcome
 from actors.store import workers
 from actors.store.jobs.finish import finish
+from actors.store.limits.corrections import correct_costs
 from tests.support.claims import claim
 from tests.support.connections import connect, is_postgres, sql
 from tests.support.processes import Processes, Record
@@ -194,3 +197,43 @@ async def test_outcomes_are_kept_while_the_disk_is_full(sqlite_url, tmp_path, ca
             assert [len(await result(job)) for job in jobs] == [100_000] * 3
             assert await result(await client.enqueue(double.bind(1))) == 2
     assert len(record.notes("started")) == 3
+
+
+async def test_a_stale_cost_report_meets_a_job_that_now_follows_in_a_batch(client, url):
+    await client.enqueue(double.bind(1))
+    _, stale = await claim_and_go_silent(client, url)
+    sql(url, "UPDATE actors_jobs SET token = token + 1, charged = 'follows'")
+    await client._store.write(correct_costs, [(stale, {"tokens": 5})])
+    assert sql(url, "SELECT charged FROM actors_jobs") == [("follows",)]
+
+
+async def test_a_worker_that_keeps_losing_the_write_lock_keeps_its_jobs(sqlite_url, stage):
+    work, tries = stage.task(), []
+    stage.hold("a")
+
+    def lose_the_lock(work):
+        tries.append(time.monotonic())
+        raise StoreAway("the database is locked by another connection")
+
+    async with actors.open_client(sqlite_url) as starved, actors.open_client(sqlite_url) as other:
+        job = await other.enqueue(work.bind("a"))
+        async with actors.open_worker(starved, [work], lease=0.5):
+            await stage.starts("a")
+            with mock.patch.object(starved._store.driver._writer, "write", lose_the_lock):
+                async with actors.open_worker(other, [double], lease=0.5):
+                    await until(lambda: tries and tries[-1] > tries[0] + 2)
+            stage.release()
+            await result(job)
+        assert (stage.started, (await job.info()).crashes) == (["a"], 0)
+    assert not await trio.Path(sqlite_url).parent.joinpath("jobs.db-waiting-1").exists()
+
+
+async def test_a_worker_that_died_waiting_for_the_write_lock_is_rescued(sqlite_url):
+    async with actors.open_client(sqlite_url) as client:
+        job = await client.enqueue(double.bind(1))
+        worker_id, _ = await claim_and_go_silent(client, sqlite_url)
+        sql(sqlite_url, "UPDATE actors_workers SET lease = 0.3")
+        await (mark := trio.Path(f"{sqlite_url}-waiting-{worker_id}")).touch()
+        async with actors.open_worker(client, [double], lease=0.5):
+            assert await result(job) == 2
+        assert not await mark.exists()

@@ -38,9 +38,23 @@ Transact = Callable[[Work, float], Committed]
 """Commits work with a timeout, and blocks until then."""
 
 
+class LockWaits:
+    """Which workers are being kept from writing. In most databases, none can be."""
+
+    def note(self, worker_id: int) -> None:
+        """Its heartbeat has just failed to get through."""
+
+    def forget(self, worker_id: int) -> None:
+        """It has got through, or is gone."""
+
+    def has_waited_within(self, worker_id: int, seconds: float) -> bool:
+        return False
+
+
 class Driver(Protocol):
     dialect: Dialect
     clock: Clock
+    lock_waits: LockWaits
     location: str
     """Where the database is, with no password."""
     identity: str

@@ -33,12 +33,13 @@ def correct(limiters: Limiters, reports: Sequence[Report]) -> Operation[None]:
     """Charge or refund the difference. The job keeps its estimate, for any later attempt."""
     tx = limiters.tx
     rows = yield _CHARGES, {"ids": [claim.id for claim, _ in reports]}
-    charges = {(job, token): read_costs(charge) for job, token, charge in rows}
+    charges = {(job, token): charge for job, token, charge in rows}
     changed = []
     for claim, costs in reports:
         origin = claim.origin
-        if (old := charges.get((claim.id, origin.token))) is None:
+        if (claim.id, origin.token) not in charges:
             continue
+        old = read_costs(charges[claim.id, origin.token])
         own = limiters.of_lane(origin.queue, origin.task)
         for limiter in own + limiters.of_key(origin.queue, origin.task, origin.key):
             if limiter.name in costs and (change := costs[limiter.name] - old.get(limiter.name, 1)):

@@ -27,7 +27,11 @@ _UNSERVED_SECONDS = 5.0
 
 @enable_ki_protection
 async def rescue_jobs(chores: Chores, settings: Settings, outages: OutageTracker) -> None:
+    lock_waits = chores.store.driver.lock_waits
+
     async def rescue(worker_id: int, lease: float) -> workers.Rescued | None:
+        if lock_waits.has_waited_within(worker_id, lease):
+            return None
         # Asked afresh at each try, since the store may go away in between.
         healthy_for = outages.unbroken_for(lease, chores.clock.now())
         return await chores.lease.call(workers.rescue, worker_id, healthy_for)
@@ -36,6 +40,7 @@ async def rescue_jobs(chores: Chores, settings: Settings, outages: OutageTracker
         await trio.sleep(chores.clock.poll_interval(settings.beat))
         for worker_id, lease in (await chores.read(workers.find_silent)).items():
             if rescued := await chores.unless_locked(rescue, worker_id, lease):
+                lock_waits.forget(worker_id)
                 name = printable(rescued.worker_name)
                 logger.warning("worker %s went silent; rescued %d jobs", name, rescued.jobs)
 

@@ -14,7 +14,7 @@ import trio
 from actors.model.errors import StoreAway, StoreError
 from actors.store.batch import Batch, Call
 from actors.store.clock import Clock
-from actors.store.drivers.driver import Committed, InDoubt, Transact, Work
+from actors.store.drivers.driver import Committed, InDoubt, LockWaits, Transact, Work
 from actors.store.drivers.postgres import indexing, receipts
 from actors.store.drivers.postgres.announcer import Announcer
 from actors.store.drivers.postgres.errors import explain, is_refusal
@@ -37,6 +37,7 @@ class PostgresDriver:
         self._dialect = Postgres(schema)
         self.dialect: Dialect = self._dialect
         self.clock = Clock()
+        self.lock_waits = LockWaits()
         self.location = location
         self.identity = location.rpartition("@")[2].removeprefix("postgresql://")
         self.commits = 0

@@ -12,9 +12,10 @@ from actors.model.errors import StoreAway
 from actors.store.batch import Batch, Call
 from actors.store.clock import Clock
 from actors.store.drivers.bridge import Bridge
-from actors.store.drivers.driver import Committed, Transact, Work
+from actors.store.drivers.driver import Committed, LockWaits, Transact, Work
 from actors.store.drivers.sqlite.connection import DIALECT
 from actors.store.drivers.sqlite.guard import Guard
+from actors.store.drivers.sqlite.lock_waits import LockWaitFiles
 from actors.store.drivers.sqlite.thread import ConnectionThread, open_thread
 from actors.store.drivers.sqlite.writer import Writer, connect_blocking, make_durable
 from actors.store.drivers.threads import repeat_in_thread
@@ -33,6 +34,7 @@ class SqliteDriver:
         self, guard: Guard, location: str, writing: ConnectionThread, reading: ConnectionThread
     ) -> None:
         self.clock = Clock()
+        self.lock_waits: LockWaits = LockWaitFiles(guard.path)
         self.location = location
         self.identity = guard.path
         self.connect_elsewhere = functools.partial(connect_blocking, guard.path)
