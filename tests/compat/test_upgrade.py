@@ -12,7 +12,7 @@ import actors
 from actors.store.schema import job_indexes, migrate
 from tests.compat.test_formats import load
 from tests.compat.test_tables import describe
-from tests.support.connections import sql
+from tests.support.connections import connect, sql
 from tests.support.processes import Processes, Record, exit_code
 from tests.support.waiting import result, until
 
@@ -161,3 +161,11 @@ async def test_an_upgrade_gives_way_to_an_open_transaction(postgres_url):
             worker.execute("UPDATE actors_jobs SET progress = NULL")
             worker.commit()
     assert sql(postgres_url, VERSIONS) == [(2,)]
+
+
+def test_a_producer_without_a_client_finds_duplicates_before_the_upgrade(url):
+    load(url, 1)
+    with connect(url) as connection:
+        call = ping.bind().options(unique_key="once")
+        first, second = (actors.enqueue_on(connection, [call]) for _ in range(2))
+    assert first == second
