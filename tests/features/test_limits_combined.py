@@ -6,8 +6,9 @@ import trio
 import actors
 from actors import Limit
 from tests.features.test_named_limits import sleeper
-from tests.support.stage import canary, claim_rounds
-from tests.support.waiting import result, until
+from tests.support.long import long
+from tests.support.stage import ONCE, canary, claim_rounds
+from tests.support.waiting import idle, result, until
 
 
 def awaiter(call, **policy):
@@ -73,25 +74,39 @@ async def test_ageing_holds_at_a_limit_that_tasks_share(autojump_clock, virtual)
         await result(job, 10)
 
 
-@pytest.mark.parametrize("serves_inner", [False, True])
-async def test_a_large_job_keeps_no_room_from_a_job_that_it_waits_for(client, serves_inner):
-    disk, began, go_on = Limit("disk", max_concurrent=100), trio.Event(), trio.Event()
-    inner, large = (sleeper(name, [], limits=[disk]) for name in ("inner", "large"))
+@pytest.mark.parametrize(
+    ("serves_inner", "per_key", "same_task"),
+    [
+        (True, False, False),
+        (False, False, False),
+        (False, True, False),
+        (False, False, True),
+        long(False, True, True),
+    ],
+)
+async def test_a_large_job_keeps_no_room_from_a_job_that_it_waits_for(
+    client, serves_inner, per_key, same_task
+):
+    disk = Limit("disk", max_concurrent=100, per_key=per_key)
+    began, go_on = trio.Event(), trio.Event()
+    inner = sleeper("inner", [], limits=[disk])
+    large = inner if same_task else sleeper("large", [], limits=[disk])
 
     @actors.task(limits=[disk])
     async def outer() -> None:
         began.set()
         await go_on.wait()
-        await (await actors.current_job().client.enqueue(inner.bind("", 0))).result()
+        call = inner.bind("", 0).options(key="k")
+        await (await actors.current_job().client.enqueue(call)).result()
 
     here, there = ([outer, inner], [large]) if serves_inner else ([outer], [inner, large])
     async with (
         actors.open_worker(client, here, grace=0, lease=2),
-        actors.open_worker(client, [*there, canary]),
+        actors.open_worker(client, {*there, canary}),
     ):
-        await client.enqueue(outer.bind())
+        await client.enqueue(outer.bind().options(key="k"))
         await began.wait()
-        job = await client.enqueue(large.bind("", 0).options(cost={disk: 100}))
+        job = await client.enqueue(large.bind("", 0).options(cost={disk: 100}, key="k"))
         await claim_rounds(client)
         go_on.set()
         await result(job)
@@ -133,3 +148,63 @@ async def test_a_key_saves_up_for_a_large_job_of_another_task(autojump_clock, vi
         await result(await virtual.enqueue(call), 6)
         await trio.sleep(0.1)
     assert log[-1][0] == "small"
+
+
+@pytest.mark.parametrize("ordered", ["strict", "skip_dead"])
+async def test_a_slot_is_lent_to_the_jobs_ahead_of_an_ordered_one(client, stage, ordered):
+    work = stage.task(ordered=ordered)
+
+    @actors.task
+    async def outer() -> None:
+        calls = [work.bind(label).options(key="k") for label in "123"]
+        await (await actors.current_job().client.enqueue_many(calls))[-1].result()
+
+    async with actors.open_worker(client, [outer, work], concurrency=1, grace=0):
+        await result(await client.enqueue(outer.bind()), 10)
+    assert stage.started == ["1", "2", "3"]
+
+
+@pytest.mark.parametrize(("declared", "override"), [(1, 2), (2, 1)])
+async def test_a_keys_override_decides_whether_a_wait_can_end(
+    autojump_clock, virtual, declared, override
+):
+    @actors.task(max_concurrent_per_key=declared, retry=ONCE)
+    async def nest(depth: int) -> None:
+        if depth:
+            call = nest.bind(0).options(key="k", delay=5)
+            await (await actors.current_job().client.enqueue(call)).result()
+
+    async with actors.open_worker(virtual, [nest], grace=0):
+        await virtual.set_limit(task=nest, key="k", max_concurrent=override)
+        job = await virtual.enqueue(nest.bind(1).options(key="k"))
+        await idle(virtual)
+    causes = [error.message for error in (await job.info()).errors]
+    assert ["max_concurrent_per_key=1" in cause for cause in causes] == [True] * (override == 1)
+
+
+@pytest.mark.parametrize("why", ["batch too large", "limit lowered"])
+async def test_keys_that_only_seem_open_do_not_bury_an_open_one(
+    autojump_clock, virtual, monkeypatch, why
+):
+    monkeypatch.setattr("actors.store.claim.choose._FURTHEST", 8)
+    tokens = Limit("tokens", rate=actors.Rate("100/h", burst=100), per_key=True)
+    started = []
+
+    @actors.batch_task(size=2, max_wait=0.01, limits=[tokens])
+    async def work(labels: list[str]) -> None:
+        started.extend(labels)
+
+    def calls(label, cost):
+        return [work.bind(label).options(key=f"{n:03}", cost={tokens: cost}) for n in range(250)]
+
+    async with actors.open_worker(virtual, [work], concurrency=2):
+        if why == "limit lowered":
+            await virtual.set_limit(limit=tokens, rate=actors.Rate("10/h", burst=10))
+        else:
+            await virtual.enqueue_many(calls("first", 100))
+            await idle(virtual)
+        await virtual.enqueue_many(calls("held", 60) * 2)
+        await trio.sleep(1)
+        for key in ("200 open", "100 open"):
+            await result(await virtual.enqueue(work.bind("open").options(key=key)), 0.1)
+    assert "held" not in started

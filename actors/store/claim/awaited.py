@@ -2,7 +2,7 @@
 
 A handler that awaits `job.result()` does nothing with its slot. If every slot were taken by such
 handlers, the jobs they wait for could never start. So each lends its slot: to the awaited job, or
-to a child or dependency that this is in turn waiting for.
+to a child, a dependency or an earlier job of its ordered key that this is in turn waiting for.
 
 Workers that serve different tasks or queues can fill up with handlers that wait for each other's
 jobs. So a handler that waits for another worker also lends to what other workers wait for from us.
@@ -13,11 +13,12 @@ from typing import NamedTuple
 
 from actors.model.states import State
 from actors.store import workers
-from actors.store.claim.by_id import ById, Unfinished, lanes_of, read_unfinished
+from actors.store.claim import ordered_keys
+from actors.store.claim.by_id import ClaimById, Unfinished, lanes_of, read_unfinished
 from actors.store.claim.lines import Lines
 from actors.store.claim.request import ONLOOKER, Claimed, ClaimRequest
 from actors.store.limits.limiters import Limiters
-from actors.store.sql.operation import Operation, Query
+from actors.store.sql.operation import Operation, Query, together
 from actors.store.transaction import Transaction
 
 _MOST_FOLLOWED = 20  # Children or dependencies of one job.
@@ -48,13 +49,13 @@ class Lent(NamedTuple):
 def claim_awaited(tx: Transaction, request: ClaimRequest, loans: Sequence[Loan]) -> Operation[Lent]:
     """Claim at most one job for each loan. Limits apply as to any claim."""
     after = {job: loan.last_borrower for loan in loans for job in loan.awaited}
-    needed = yield from find_needed(after.keys(), after)
+    needed = yield from _find_borrowers(after.keys(), after)
     borrowers = {x.lender: [job for each in x.awaited for job in needed[each]] for x in loans}
     waiting_for_others = [
         jobs for jobs in borrowers.values() if any(_is_for_others(job, request) for job in jobs)
     ]
     if waiting_for_others:
-        stranded = yield from _find_stranded(tx, request)
+        stranded = yield from find_stranded(tx, request)
         for jobs in waiting_for_others:
             jobs += stranded
     wanted = {job for jobs in borrowers.values() for job in jobs if job.is_wanted_by(request)}
@@ -66,7 +67,7 @@ def claim_awaited(tx: Transaction, request: ClaimRequest, loans: Sequence[Loan])
     # This claim does not look at the worker's other lanes, so it treats them as another's.
     lines = Lines(limiters, ONLOOKER, lanes)
     yield from lines.suspend_behind_waiting_handlers([loan.lender for loan in loans])
-    by_id = ById(limiters, request, lines)
+    by_id = ClaimById(limiters, request, lines)
     yield from by_id.lock(wanted, next_batch=True)
     lender_of: dict[int, int] = {}
     has_suspect = False
@@ -85,7 +86,7 @@ def _is_for_others(job: Unfinished, request: ClaimRequest) -> bool:
     return not request.serves(job.queue, job.task)
 
 
-def _find_stranded(tx: Transaction, request: ClaimRequest) -> Operation[list[Unfinished]]:
+def find_stranded(tx: Transaction, request: ClaimRequest) -> Operation[list[Unfinished]]:
     """Pending jobs that we serve, and that are awaited on workers which do not."""
     waits = [
         (worker, job)
@@ -93,7 +94,7 @@ def _find_stranded(tx: Transaction, request: ClaimRequest) -> Operation[list[Unf
         for jobs in worker.waits.awaited.values()
         for job in jobs
     ]
-    needed = yield from find_needed({job for _, job in waits}, {})
+    needed = yield from _find_borrowers({job for _, job in waits}, {})
     stranded = {
         job
         for worker, awaited in waits
@@ -102,6 +103,30 @@ def _find_stranded(tx: Transaction, request: ClaimRequest) -> Operation[list[Unf
         if not worker.serves(job.queue, job.task)
     }
     return sorted(stranded)
+
+
+def _find_borrowers(
+    awaited: Collection[int], children_after: Mapping[int, int]
+) -> Operation[dict[int, list[Unfinished]]]:
+    """`find_needed`, and for those that are ordered, what the job with the turn needs."""
+    needed = yield from find_needed(awaited, children_after)
+    keyed = {job for jobs in needed.values() for job in jobs if job.key and not job.token}
+    if turn_of := (yield from _find_turns(keyed)):
+        ahead = yield from find_needed(set(turn_of.values()), {})
+        for jobs in needed.values():
+            jobs += [each for job in jobs if job in turn_of for each in ahead[turn_of[job]]]
+    return needed
+
+
+def _find_turns(jobs: Collection[Unfinished]) -> Operation[dict[Unfinished, int]]:
+    """For each of these that is ordered behind another job, that job."""
+    keys: dict[str, set[tuple[str, int]]] = {}
+    for job in jobs:
+        keys.setdefault(job.task, set()).add((job.key, -1))
+    # A dead job needs no slot, whether or not it holds its key.
+    reads = [ordered_keys.find_turns([task], list(keys[task]), "skip_dead") for task in keys]
+    turns = dict(zip(keys, (yield from together(*reads)), strict=True))
+    return {x: turn.id for x in jobs if (turn := turns[x.task].get(x.key)) and turn.id != x.id}
 
 
 def find_needed(

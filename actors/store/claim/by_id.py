@@ -3,7 +3,7 @@
 No turn among queues or keys applies to them, but every limit does.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from actors.model.states import SUSPECT_CRASHES, State
@@ -55,23 +55,27 @@ def lanes_of(jobs: Collection[Unfinished]) -> dict[tuple[str, str], Lane]:
 
 
 class ById:
-    """Call `lock`, then `admit` for each job that is wanted, and then `take`."""
+    """Call `lock`, and then `admit` for each job that is wanted."""
 
-    def __init__(self, limiters: Limiters, request: ClaimRequest, lines: Lines) -> None:
-        self._result = Claimed(request.fairness.copy())
+    def __init__(self, limiters: Limiters, scan: Scan, locker: Locker) -> None:
         self._limiters = limiters
-        self._lines = lines
-        self._scan = Scan(limiters, request, self._result.fairness, lines)
-        self._locker = Locker(limiters, request, self._result)
+        self._scan = scan
+        self._locker = locker
         self._groups: dict[int, KeyGroup] = {}  # By job.
-        self._admitted: list[KeyGroup] = []
+        self.admitted: list[KeyGroup] = []
 
-    def lock(self, jobs: Collection[Unfinished], *, next_batch: bool = False) -> Operation[None]:
+    def lock(
+        self,
+        jobs: Collection[Unfinished],
+        lanes: Mapping[tuple[str, str], Lane] | None = None,
+        *,
+        next_batch: bool = False,
+    ) -> Operation[None]:
         """Lock those that no limiter holds.
 
         A job of a batch task leads a batch or, with `next_batch`, stands for its group's first.
         """
-        lanes = lanes_of(jobs)
+        lanes = lanes or lanes_of(jobs)
         by_lane: dict[Lane, list[KeyGroup]] = {}
         batched = set()
         for job in sorted(jobs):
@@ -98,11 +102,21 @@ class ById:
             self._scan.is_open(group.lane, group.limiters)  # Notes how long it is now held for.
             return None
         # A suspect comes first: see `Slots.add`.
-        self._admitted.insert(0 if job.is_suspect else len(self._admitted), group)
+        self.admitted.insert(0 if job.is_suspect else len(self.admitted), group)
         return group.taken[0]
 
+
+class ClaimById(ById):
+    """A whole claim that takes nothing else. End it with `take`."""
+
+    def __init__(self, limiters: Limiters, request: ClaimRequest, lines: Lines) -> None:
+        self._result = Claimed(request.fairness.copy())
+        self._lines = lines
+        scan = Scan(limiters, request, self._result.fairness, lines)
+        super().__init__(limiters, scan, Locker(limiters, request, self._result))
+
     def take(self) -> Operation[Claimed]:
-        taken = yield from self._locker.take(self._admitted)
+        taken = yield from self._locker.take(self.admitted)
         self._lines.update(taken, has_free_slots=True)
         self._limiters.save()
         self._result.holds = self._scan.holds

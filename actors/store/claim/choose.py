@@ -17,7 +17,8 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from actors.model.limiter import Scope
-from actors.store.claim import ready_index
+from actors.store.claim import awaited, ready_index
+from actors.store.claim.by_id import ById
 from actors.store.claim.groups import KeyGroup, Lane, take_in_order
 from actors.store.claim.lines import Lines
 from actors.store.claim.locking import Locker
@@ -28,6 +29,7 @@ from actors.store.sql.operation import Operation
 
 # How many groups a claim looks through when their jobs turn out to be locked or expired.
 _FURTHEST = 512
+_SECONDS_BETWEEN_LOOKS_FOR_WAITS = 1.0
 
 _level, _batches = attrgetter("level"), attrgetter("batches")
 
@@ -71,10 +73,14 @@ class Chooser:
 
     def claim(self) -> Operation[None]:
         scan, request, result = self._scan, self._request, self._result
-        if self._lines.has_saved_up_for_long():
-            yield from self._lines.suspend_behind_waiting_handlers()
+        is_behind_waits = False
+        if self._tx.now >= self._fairness.looked_for_waits_at + _SECONDS_BETWEEN_LOOKS_FOR_WAITS:
+            self._fairness.looked_for_waits_at = self._tx.now
+            is_behind_waits = yield from self._lines.suspend_behind_waiting_handlers()
         if request.takes_suspect:
             yield from self._take_one_suspect([lane for lane in self._lanes if lane.has_suspects])
+        if is_behind_waits:
+            yield from self._take_stranded()
         lanes = [lane for lane in self._lanes if lane.head and lane.rank <= request.max_rank]
         by_queue: dict[str, list[Lane]] = {}
         for lane in lanes:
@@ -111,6 +117,25 @@ class Chooser:
                         yield from self._take([group])
                         return
 
+    def _take_stranded(self) -> Operation[None]:
+        """Jobs that handlers on other workers await go ahead of any large job that is before them.
+
+        That job may be waiting for the room which those very handlers have.
+        """
+        lanes = {(lane.queue, lane.task): lane for lane in self._lanes}
+        jobs = [
+            job
+            for job in (yield from awaited.find_stranded(self._tx, self._request))
+            if (job.queue, job.task) in lanes and job.is_wanted_by(self._request)
+            if not job.is_suspect
+        ]
+        by_id = ById(self._limiters, self._scan, self._locker)
+        yield from by_id.lock(jobs, lanes, next_batch=True)
+        for job in jobs:
+            if self._free_slots and by_id.admit(job):
+                self._free_slots -= 1
+        yield from self._take(by_id.admitted)
+
     # One pass
 
     def _share_out(self, by_queue: dict[str, list[Lane]]) -> Operation[None]:
@@ -130,8 +155,11 @@ class Chooser:
             reach = self._reach.get(offer.queue, 1)
             if admitted == offer.share:
                 filled.append(offer.queue)
-            elif offer.cut_short and reach < _FURTHEST:
-                # Its jobs were locked by others or expired, so look further in the next pass.
+                continue
+            # Its jobs did not fit, were locked by others or had expired, so the next pass looks
+            # further. Keys that did not fit are set aside, and so any number can be passed.
+            has_found_held = self._scan.set_aside_newly_held(offer.groups)
+            if offer.cut_short and (has_found_held or reach < _FURTHEST):
                 by_queue[offer.queue], self._reach[offer.queue] = offer.cut_short, 8 * reach
                 self._scan.pass_over(offer.groups)
             else:
@@ -146,7 +174,8 @@ class Chooser:
         for lane in lanes:
             if self._scan.is_open(lane, limiters := self._scan.limiters_of(lane)):
                 most = min([share, *[limiter.capacity_for(lane) for limiter in limiters]])
-                most = max(most, min(most * self._reach.get(queue, 1), _FURTHEST))
+                reach = self._reach.get(queue, 1)
+                most = max(most, reach, min(most * reach, _FURTHEST))
                 own = yield from self._scan.open_groups(lane, most, self._running, ageing)
                 groups += own
                 if lane.has_more_groups and len(own) >= most:

@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple
 
 from actors.model.limit import read_costs
+from actors.model.limiter import Limiter, Scope
 from actors.model.states import State
 from actors.store import workers
 from actors.store.claim.awaited import find_needed
@@ -46,6 +47,11 @@ def find_deadlocks(
     needed = yield from find_needed({job for waiter in waiters for job in awaits[waiter]}, {})
     limiters = Limiters(tx, aliases)
     yield from limiters.read()
+    keys: dict[Scope, set[str]] = {}
+    for job in (job for jobs in needed.values() for job in jobs):
+        keys.setdefault(Scope(job.queue, job.task), set()).add(job.key)
+    for lane, of_lane in keys.items():
+        yield from limiters.read_keys(lane, of_lane)
 
     obstacles = {
         awaited: [each for job in jobs for each in _obstacles(job, waiters, limiters, live)]
@@ -79,6 +85,20 @@ def _cost(job: Unfinished, limit: str) -> int:
     return read_costs(job.costs).get(limit, 1)
 
 
+def _is_under(job: Unfinished, limiter: Limiter, limiters: Limiters) -> bool:
+    queue, task, key = limiter.scope
+    return Scope(queue, task) in limiters.wide_scopes(job.queue, job.task) and key in ("", job.key)
+
+
+def _option_of(scope: Scope) -> str:
+    """Where the user has set a scope's cap."""
+    if scope.is_named:
+        return f"limit {scope.limit!r} with max_concurrent"
+    if scope.queue:
+        return "its queue's max_concurrent"
+    return "max_concurrent_per_key" if scope.key else "max_concurrent"
+
+
 def _obstacles(
     job: Unfinished, waiters: Mapping[int, Unfinished], limiters: Limiters, live: list[LiveWorker]
 ) -> Iterator[_Obstacle]:
@@ -90,31 +110,19 @@ def _obstacles(
         cause = f"job {job.id} is held by {option}={most}, which only waiting jobs take up"
         return _Obstacle([each.id for each in holders], most, cause)
 
+    lane = job.queue, job.task
+    for limiter in limiters.of_lane(*lane) + limiters.of_key(*lane, job.key):
+        holders = [each for each in waiters.values() if _is_under(each, limiter, limiters)]
+        most = limiter.limits.cap
+        if most and sum(_cost(each, limiter.name) for each in (job, *holders)) > most:
+            obstacle = cap(most, _option_of(Scope(*limiter.scope)), holders)
+            yield obstacle._replace(enough=max(len(holders), 1)) if limiter.name else obstacle
+
     task = limiters.own_name(job.task)
     of_task = [each for each in waiters.values() if limiters.own_name(each.task) == task]
-    policy = limiters.policy(task=job.task)
-    if policy.limits.cap:
-        yield cap(policy.limits.cap, "max_concurrent", of_task)
-    if policy.per_key.cap:
-        of_key = [each for each in of_task if each.key == job.key]
-        yield cap(policy.per_key.cap, "max_concurrent_per_key", of_key)
-    if most := limiters.policy(job.queue).limits.cap:
-        of_queue = [each for each in waiters.values() if each.queue == job.queue]
-        yield cap(most, "its queue's max_concurrent", of_queue)
-
-    if policy.ordered:
+    if limiters.policy(task=job.task).ordered:
         earlier = [each.id for each in of_task if each.key == job.key]
         yield _Obstacle(earlier, 1, f"job {job.id} is ordered behind a job that is waiting")
-    for scope in limiters.wide_scopes(job.queue, job.task)[2:]:
-        named, sharing = limiters.policy(*scope[:2]), limiters.tasks_under(scope)
-        holders = [each for each in waiters.values() if each.task in sharing]
-        if named.per_key:
-            holders = [each for each in holders if each.key == job.key]
-        most = named.per_key.cap or named.limits.cap
-        if most and sum(_cost(each, scope.limit) for each in (job, *holders)) > most:
-            yield cap(most, f"limit {scope.limit!r} with max_concurrent", holders)._replace(
-                enough=max(len(holders), 1)
-            )
 
     # A cap of each worker's own is in the way only if that of every worker is full.
     able = [each for each in live if each.serves(job.queue, job.task)]

@@ -1,7 +1,8 @@
 """Which queue or key a free slot goes to: the one with the fewest running, or whose turn it is.
 
-A worker keeps this from one claim to the next. A claim changes a copy and returns it, and the
-worker adopts that after the commit. So a claim that is rolled back costs nobody a turn.
+A worker keeps this from one claim to the next, and with it the held keys (`held_keys.py`) and the
+detours (`detours.py`) that decide where a turn begins. A claim changes a copy and returns it, and
+the worker adopts that after the commit. So a claim that is rolled back costs nobody a turn.
 """
 
 import heapq
@@ -17,7 +18,7 @@ from actors.store.claim import ready_index
 from actors.store.claim.detours import Detours
 from actors.store.claim.groups import KeyGroup, Lane
 from actors.store.claim.held_keys import HeldKeyCache
-from actors.store.limits.running import FOLLOWS
+from actors.store.limits.running import HAS_SLOT
 from actors.store.sql.operation import Operation
 from actors.store.transaction import Transaction
 from actors.store.workers import first_token, worker_of
@@ -28,7 +29,7 @@ _RECOUNT_SECONDS = 0.5
 
 _RUNNING = f"""
     SELECT queue, key FROM actors_jobs INDEXED BY actors_running
-    WHERE state = 'running' AND token %s AND coalesce(charged, '') <> '{FOLLOWS}'"""
+    WHERE state = 'running' AND token %s AND {HAS_SLOT}"""
 _RUNNING_ELSEWHERE = f"""
     SELECT queue, key, count(*) FROM (
         {_RUNNING % "< :low"} UNION ALL {_RUNNING % ">= :high"}
@@ -60,6 +61,7 @@ class Fairness:
     def __init__(self) -> None:
         self.held_keys = HeldKeyCache()
         self.detours = Detours()
+        self.looked_for_waits_at = -math.inf
         self._running_elsewhere: Mapping[tuple[str, str], int] = {}
         self._counted_at = -math.inf
         # Weighted fair queueing: the queue with the lowest virtual finish time goes next. A job
@@ -73,7 +75,7 @@ class Fairness:
         twin = Fairness()
         twin.held_keys, twin._virtual_now = self.held_keys.copy(), self._virtual_now
         twin._finish_times, twin._rounds = dict(self._finish_times), dict(self._rounds)
-        twin.detours = self.detours.copy()
+        twin.detours, twin.looked_for_waits_at = self.detours.copy(), self.looked_for_waits_at
         twin._running_elsewhere, twin._counted_at = self._running_elsewhere, self._counted_at
         return twin
 

@@ -9,6 +9,8 @@ from actors.model.limit import MAX_COST, Costs
 from actors.model.limiter import HoldReason, Limiter
 from actors.model.line import Waiter
 
+_OF_ONE_RANK = HoldReason.BATCH, HoldReason.ORDER, HoldReason.TOO_COSTLY
+
 
 class Lane(NamedTuple):
     queue: str
@@ -53,6 +55,7 @@ class KeyGroup:
     # Defaults stand on the class, since a claim may make thousands and most never change them.
     is_single = False  # Whether the job at its cursor is the only one to take.
     exhausted = False  # Whether the index has no more jobs than those that were locked.
+    has_too_costly = False  # Whether any of its jobs costs more than a limit could ever admit.
     lifo = False
     is_in_order = True  # Whether what it takes are its oldest jobs.
     ageing: float | None = None
@@ -99,7 +102,7 @@ class KeyGroup:
     def is_held_by_key(self) -> bool:
         """Whether what holds it holds its key at every priority."""
         return any(
-            each.is_lasting or each.reason not in (HoldReason.BATCH, HoldReason.ORDER)
+            each.reason not in _OF_ONE_RANK or (each.is_lasting and each.reason is HoldReason.ORDER)
             for each in self.limiters
             if each.scope[2] and each.capacity <= 0
         )

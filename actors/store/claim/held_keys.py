@@ -147,6 +147,10 @@ class HeldKeyCache:
             entry.set_aside(held, now)
             entry.good_until = now + rest_after(sum(x.groups for x in self._by_lane.values()))
 
+    def set_aside(self, lane: Lane, held: list[KeyGroup], now: float) -> None:
+        if (name := (lane.queue, lane.task)) in self._by_lane:
+            self._own_copy(name).set_aside(held, now)
+
     def recall(
         self, tx: Transaction, lane: Lane, all_have_keys: bool
     ) -> Operation[HeldKeys | None]:

@@ -74,31 +74,28 @@ class Lines:
 
     # Before the claim chooses
 
-    def has_saved_up_for_long(self) -> bool:
-        long_ago = self._tx.now - _SOON
-        return any(
-            waiter.cost > 1 and waiter.since < long_ago
-            for name in self._named_caps()
-            for waiter in self._limiters.limiter(Scope.of_limit(name)).usage.line
-        )
-
-    def suspend_behind_waiting_handlers(self, known: Iterable[int] = ()) -> Operation[None]:
-        """Keep no line at a named cap under which a handler awaits another job.
+    def suspend_behind_waiting_handlers(self, known: Iterable[int] = ()) -> Operation[bool]:
+        """Keep no line at a named cap under which a handler awaits another job. True if any.
 
         Saving up for a large job could keep the awaited one out, and then none of the three would
         ever end. `known` are the ids of such handlers that no heartbeat may have told of yet.
         """
         if not (caps := self._named_caps()):
-            return
+            return False
         live = yield from workers.find_live(self._tx)
         if waiting := {*known, *(job for worker in live for job in worker.waits.awaited)}:
             tasks = [task for (task,) in (yield _TASKS, {"ids": waiting})]
             self._suspended = caps & self._limits_listed_by(tasks)
+        return bool(self._suspended)
 
     def _named_caps(self) -> set[str]:
         names = self._limits_listed_by(task for _, task in self._lanes)
         policies = {name: self._limiters.policy(NAMED, name) for name in names}
-        return {name for name, x in policies.items() if x.limits.cap or x.per_key.cap}
+        return {
+            name
+            for name, x in policies.items()
+            if x.limits.cap or x.per_key.cap or x.has_key_overrides
+        }
 
     def _limits_listed_by(self, tasks: Iterable[str]) -> set[str]:
         return {name for task in tasks for name in self._limiters.named_limits_of(task)}

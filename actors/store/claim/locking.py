@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
 from actors.model.limit import read_costs
+from actors.model.limiter import HoldReason, Limiter
 from actors.model.policy import Batching
 from actors.model.validation import MAX_ID
 from actors.store.claim import ageing, batches, ordered_keys, ready_index
@@ -20,6 +21,14 @@ from actors.store.sql.operation import Operation, together
 _DETAILS = """
     SELECT id, run_at, costs, CASE WHEN :with_sizes = 1 THEN {payload_size} END
     FROM actors_jobs WHERE id IN :ids"""
+
+
+def _closed_by_costs(group: KeyGroup) -> Limiter:
+    """It holds a key whose jobs all cost too much, until there is news of that key."""
+    scope = group.lane.queue, group.lane.task, group.key
+    limiter = Limiter.with_capacity(scope, 0, HoldReason.TOO_COSTLY)
+    limiter.is_lasting = True
+    return limiter
 
 
 class Locker:
@@ -135,7 +144,7 @@ class Locker:
         named = {task for task in tasks if self._limiters.named_limits_of(task)}
         batched = tasks.intersection(self._batch_sizes)
         special = named | batched
-        groups = [x for x in groups if (x.ageing or x.lane.task in special) and x.locked]
+        examined = groups = [x for x in groups if (x.ageing or x.lane.task in special) and x.locked]
         while groups:
             details = yield from self._read_details(groups, bool(batched))
             too_costly = 0
@@ -148,6 +157,9 @@ class Locker:
                     group.levels = ageing.levels(group, details, self._tx.now)
             groups = [x for x in groups if too_costly and not (x.locked or x.exhausted)]
             yield from self._lock_next(groups, min(4 * too_costly, 2000))
+        for group in examined:
+            if group.has_too_costly and group.key and not (group.locked or group.taken):
+                group.limiters.append(_closed_by_costs(group))
 
     def _read_details(
         self, groups: list[KeyGroup], with_sizes: bool
@@ -179,5 +191,6 @@ class Locker:
         passed_over = len(group.locked) - len(fitting)
         if passed_over and not fitting and group.is_in_order and not group.taken:
             self._detours.note_too_costly(group, passed_over, self._tx.now)
+        group.has_too_costly |= passed_over > 0
         group.locked, group.costs = fitting, {**(group.costs or {}), **costs}
         return passed_over

@@ -47,7 +47,7 @@ class Scan:
                 self._local.setdefault(task, []).append(limiter)
         self._of_lane: dict[tuple[str, str], list[Limiter]] = {}
         self._of_order: dict[tuple[str, str, str], Limiter] = {}
-        self._passed_over: set[tuple[str, str, int, str]] = set()
+        self._passed_over: dict[tuple[str, str, int, str], KeyGroup] = {}
 
     def limiters_of(self, lane: Lane) -> list[Limiter]:
         if (own := self._of_lane.get((lane.queue, lane.task))) is None:
@@ -83,7 +83,18 @@ class Scan:
 
     def pass_over(self, groups: Iterable[KeyGroup]) -> None:
         """Count these groups as held from now on, since any jobs left in them cannot be taken."""
-        self._passed_over.update(group.name for group in groups)
+        self._passed_over.update((group.name, group) for group in groups)
+
+    def set_aside_newly_held(self, groups: Iterable[KeyGroup]) -> bool:
+        """Some keys are seen to be held only once their jobs are locked. True if any is."""
+        held: dict[Lane, list[KeyGroup]] = {}
+        for group in groups:
+            own = [] if group.taken else [each for each in group.limiters if each.scope[2]]
+            if any(each.capacity_for(group.lane) <= 0 for each in own):
+                held.setdefault(group.lane, []).append(group)
+        for lane, of_lane in held.items():
+            self._fairness.held_keys.set_aside(lane, of_lane, self._tx.now)
+        return bool(held)
 
     def sort_out(self, lane: Lane, groups: list[KeyGroup]) -> Operation[SortedGroups]:
         """Give the groups their limiters, and so tell the open from the held."""
@@ -92,9 +103,11 @@ class Scan:
             return result
         yield from self._give_limiters(lane, groups)
         for group in groups:
-            passed_over = self._passed_over and group.name in self._passed_over
-            is_open = self.is_open(lane, group.limiters) and not passed_over
-            (result.open if is_open else result.held).append(group)
+            is_open = self.is_open(lane, group.limiters)
+            if self._passed_over and (passed_over := self._passed_over.get(group.name)):
+                result.held.append(passed_over)  # It knows what its jobs cost.
+            else:
+                (result.open if is_open else result.held).append(group)
         return result
 
     def _give_limiters(self, lane: Lane, groups: list[KeyGroup]) -> Operation[None]:
@@ -107,13 +120,13 @@ class Scan:
             reads.append(batches.add_limiters(self._tx, several, policy.batching))
         yield from together(*reads) if len(reads) > 1 else reads[0]
 
-        of_lane = self.limiters_of(lane)
+        of_lane, has_costs = self.limiters_of(lane), limiters.named_limits_of(lane.task)
         for group in groups:
             of_key = limiters.of_key(lane.queue, lane.task, group.key)
             group.limiters += of_lane + of_key
-            if of_key and policy.named:
+            if of_key and has_costs:
                 self._lines.enter(lane, group.limiters, among=of_key)
-        if policy.named and lane.has_more_groups:
+        if has_costs and lane.has_more_groups:
             yield from self._refuse_large_heads(lane, groups)
 
     def _refuse_large_heads(self, lane: Lane, groups: list[KeyGroup]) -> Operation[None]:

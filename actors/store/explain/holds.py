@@ -93,7 +93,7 @@ class Inspector:
         """For each group, what holds the job at its head."""
         yield from self._scan.sort_out(lane, groups)
         costs = {}
-        if groups and self.limiters.policy(task=lane.task).named:
+        if groups and self.limiters.named_limits_of(lane.task):
             costs = dict((yield JOB_COSTS, {"ids": [group.cursor for group in groups]}))
         return [list(self._holds_on(x, read_costs(costs.get(x.cursor)))) for x in groups]
 

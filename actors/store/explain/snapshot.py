@@ -25,7 +25,7 @@ from actors.store.claim.groups import KeyGroup, Lane
 from actors.store.claim.ready_index import Position
 from actors.store.explain.holds import Inspector
 from actors.store.jobs import dependencies
-from actors.store.limits.running import FOLLOWS
+from actors.store.limits.running import FOLLOWS, HAS_SLOT
 from actors.store.schema.stored_json import read_progress
 from actors.store.search.dead import estimate_bytes
 from actors.store.sql.operation import Operation, together
@@ -43,7 +43,7 @@ _ACTIVE = """
         children, children_left FROM actors_jobs"""
 _RUNNING = f"{_ACTIVE} WHERE state = 'running' AND %s ORDER BY token LIMIT {_MOST_ROWS}"
 # The first job of each batch goes before any other, or one batch could fill the list.
-_IN_SLOTS = _RUNNING % f"coalesce(charged, '') <> '{FOLLOWS}'"
+_IN_SLOTS = _RUNNING % HAS_SLOT
 _FOLLOWING = _RUNNING % f"charged = '{FOLLOWS}'"
 _BY_ID = f"{_ACTIVE} WHERE id IN :ids ORDER BY id"
 _READY_SINCE = "SELECT id, run_at FROM actors_jobs WHERE id IN :ids"

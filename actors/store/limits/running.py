@@ -14,6 +14,7 @@ from actors.store.sql.rows import Rows
 
 FOLLOWS = "follows"
 """What a job is charged that runs in a batch which another job leads."""
+HAS_SLOT = f"coalesce(charged, '') <> '{FOLLOWS}'"
 
 _CHARGE = "coalesce(charged, costs)"
 # The counts come first. A job that ends between the two is then counted too high, never too low.

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from actors.store.claim.by_id import ById, Unfinished
+from actors.store.claim.by_id import ClaimById, Unfinished
 from actors.store.claim.choose import Chooser
 from actors.store.claim.groups import KeyGroup, Lane
 from actors.store.claim.lines import Lines
@@ -37,7 +37,7 @@ class DryRun:
     ) -> Operation[None]:
         self._spoken_for.update(job.id for job in jobs)
         anywhere = request._replace(local_capacity={})
-        by_id = ById(self._limiters, anywhere, Lines(self._limiters, anywhere, ()))
+        by_id = ClaimById(self._limiters, anywhere, Lines(self._limiters, anywhere, ()))
         yield from by_id.lock(jobs)
         for job in jobs:
             by_id.admit(job)

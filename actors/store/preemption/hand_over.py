@@ -6,7 +6,7 @@ It claims nothing else, so no turn among queues or keys can give a victim's slot
 from collections.abc import Collection, Sequence
 
 from actors.model.work import Outcome
-from actors.store.claim.by_id import ById, read_unfinished
+from actors.store.claim.by_id import ClaimById, read_unfinished
 from actors.store.claim.lines import Lines
 from actors.store.claim.request import Claimed, ClaimRequest
 from actors.store.jobs.finish import finish
@@ -40,7 +40,7 @@ def finish_and_hand_over(
     limiters = Limiters(tx, request.aliases)
     locked_by_others = yield from limiters.lock_and_read(jobs, wait=False)
     jobs = [job for job in jobs if locked_by_others.isdisjoint(limiters.locks_of(job))]
-    by_id = ById(limiters, request, Lines(limiters, request, ()))
+    by_id = ClaimById(limiters, request, Lines(limiters, request, ()))
     yield from by_id.lock(jobs)
     for job in jobs:
         by_id.admit(job)

@@ -24,7 +24,7 @@ from actors.store.claim.groups import Lane
 from actors.store.claim.request import ClaimRequest, LocalCap
 from actors.store.explain.holds import Worker, read_workers
 from actors.store.limits.limiters import Limiters
-from actors.store.limits.running import FOLLOWS
+from actors.store.limits.running import HAS_SLOT
 from actors.store.preemption import reservations
 from actors.store.preemption.dry_run import DryRun, Urgent
 from actors.store.preemption.reservations import Reservation
@@ -37,7 +37,7 @@ _MOST_AT_ONCE = 500  # In one queue.
 _LOWER = f"""
     SELECT id, token, queue, task, rank, run_at, started_at FROM actors_jobs
     INDEXED BY actors_running WHERE state = 'running' AND rank > :rank AND task IN :tasks
-        AND phase < {Phase.ABORT.value} AND coalesce(charged, '') <> '{FOLLOWS}'"""
+        AND phase < {Phase.ABORT.value} AND {HAS_SLOT}"""
 
 
 class Candidate(NamedTuple):
