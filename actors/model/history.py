@@ -64,13 +64,16 @@ def _stack(*frames: tuple[str, int, str]) -> str:
 
 
 def append(history: str | None, failure: Failure, attempt: int, phase: int, now: float) -> str:
-    """The history with one more entry. A full one keeps its first entry and its latest."""
+    """The history with one more entry."""
     kind, message, trace = map(quote, failure)
     line = f"[{kind},{message},{trace},{attempt},{phase:d},{now:.3f}]"
-    if not history:
-        return line
-    first, *rest = history.split("\n")
-    return "\n".join([first, *rest[2 - MAX_ENTRIES :], line])
+    return join(history, line) if history else line
+
+
+def join(older: str, newer: str | None) -> str:
+    """One history of two. A full one keeps its first entry and its latest."""
+    first, *rest = older.split("\n") + (newer.split("\n") if newer else [])
+    return "\n".join([first, *rest[1 - MAX_ENTRIES :]])
 
 
 def read(history: str | None) -> list[ErrorInfo]:

@@ -63,9 +63,3 @@ TRANSITIONS: dict[tuple[State, State], str] = {
     (State.CANCELLED, State.PENDING): "replay",
     (State.CANCELLED, State.BLOCKED): "replay",
 }
-
-
-def state_diagram() -> str:
-    """The table as a Mermaid diagram, for the manual."""
-    moves = (f"    {old} --> {new}: {cause}" for (old, new), cause in TRANSITIONS.items())
-    return "\n".join(["stateDiagram-v2", *moves])

@@ -135,8 +135,7 @@ class CommitQueue:
                 await self._work.wait()
                 continue
             sizes = [request.call.size for request in self._queue[:_MOST_SHARERS]]
-            fit = sum(sizes) <= BATCH_BYTES
-            count = len(sizes) if fit else count_fitting(iter(sizes), BATCH_BYTES)
+            count = count_fitting(sizes, BATCH_BYTES)
             requests, followers = self._queue[:count], self._followers
             self._queue, self._followers = self._queue[count:], []
             self._busy = True

@@ -7,7 +7,6 @@ out from. Whoever changes a schedule or ticks it locks that row, so each tick ma
 of the one in code for clients to list and run. A stored definition beats the one in code.
 """
 
-import difflib
 import json
 import math
 from collections.abc import Collection, Mapping, Sequence
@@ -24,6 +23,7 @@ from actors.store.jobs.enqueue import enqueue
 from actors.store.sql.operation import Operation
 from actors.store.transaction import Transaction
 from actors.store.wakeups import Topic
+from actors.support.spelling import suggest
 
 _MOST_AT_ONCE = 100
 _STAND_BY_SECONDS = 10.0
@@ -256,11 +256,8 @@ def _read_one(name: str) -> Operation[_Row]:
 
 
 def _refuse_unknown(name: str, known: list[str]) -> NoReturn:
-    if nearest := difflib.get_close_matches(name, known, n=1):
-        advice = f"did you mean {nearest[0]!r}?"
-    else:
-        advice = f"use one of {brief(sorted(known))}" if known else "there are no schedules"
-    raise ConfigError(f"unknown schedule {brief(name)}; {advice}")
+    advice = suggest(name, known) if known else "; there are no schedules"
+    raise ConfigError(f"unknown schedule {brief(name)}{advice}")
 
 
 def _set_details(tx: Transaction, name: str, **columns: Any) -> None:

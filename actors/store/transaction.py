@@ -5,6 +5,7 @@ pipeline, which is PostgreSQL's way to send many queries at once, each `yield` i
 """
 
 import json
+import operator
 import zlib
 from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
 from typing import Any, NamedTuple, Protocol, TypeVar, cast
@@ -277,6 +278,13 @@ class Transaction:
         if jobs > 0 and state == "pending":
             self.made_ready = True
             self.wakeups.add(Topic.READY)
+
+    def count_again(self, rows: Iterable[Sequence[Any]]) -> None:
+        """Put rows that were taken out of the counts back, as one shard. No job has changed."""
+        for queue, task, *jobs in rows:
+            counts = self._counts.setdefault((queue, task), [0] * len(STATES))
+            counts[:] = map(operator.add, counts, jobs)
+        self.write_counts(shard=0)
 
     def write_counts(self, shard: int | None = None) -> None:
         """Send what has been noted of counts and of keys. Every commit does this."""

@@ -5,18 +5,21 @@ range of tokens is one worker's jobs.
 """
 
 import json
+from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from actors.model.errors import ConfigError
 from actors.model.limiter import Scope
 from actors.model.policy import SharedPolicy
+from actors.model.validation import MAX_COUNT
 from actors.store.jobs.finish import put_back, record_crash
 from actors.store.jobs.transitions import JobRow, Transitions
 from actors.store.limits import declarations
+from actors.store.limits.running import HAS_SLOT
 from actors.store.schema.indexes import STOPPING
 from actors.store.schema.migrate import check_version
-from actors.store.sql.operation import Operation, reads_clock_itself, repeatable
+from actors.store.sql.operation import Operation, reads_clock_itself, repeatable, together
 from actors.store.transaction import Transaction
 from actors.store.wakeups import Topic
 
@@ -33,6 +36,9 @@ _LOCK_LIVE = (
 )
 _SET_PROFILE = "UPDATE actors_workers SET profile = :profile WHERE id = :id"
 _LIVE = "SELECT id, profile, report FROM actors_workers WHERE heartbeat_at + lease > :now"
+_IN_SLOTS = f"""
+    SELECT token, task, count(*) FROM actors_jobs
+    WHERE state = 'running' AND {HAS_SLOT} GROUP BY token, task"""
 _SILENT = "SELECT id, lease FROM actors_workers WHERE heartbeat_at + lease < :now"
 _EVICT = """
     UPDATE actors_workers SET lease = 0 WHERE id IN (
@@ -70,8 +76,24 @@ class LiveWorker(NamedTuple):
     id: int
     tasks: Collection[str]
     queues: Collection[str] | None
+    concurrency: int
+    caps: Sequence[tuple[list[str], int]]  # Its own, each over some tasks.
+    aliases: Mapping[str, str]
     schedules: Mapping[str, str]
     waits: Waits
+    is_draining: bool
+    min_priority: int
+    pressure: Mapping[str, float]
+    running: Mapping[str, int] = {}
+    """Its slots in use, by task. Only `find_live_with_jobs` fills this in."""
+
+    @property
+    def is_full(self) -> bool:
+        return sum(self.running.values()) >= self.concurrency
+
+    def is_at_own_cap(self, task: str) -> bool:
+        caps = [(tasks, most) for tasks, most in self.caps if task in tasks]
+        return any(sum(self.running.get(x, 0) for x in tasks) >= most for tasks, most in caps)
 
     def serves(self, queue: str, task: str) -> bool:
         return task in self.tasks and (self.queues is None or queue in self.queues)
@@ -153,13 +175,40 @@ def ask_to_drain(tx: Transaction, worker_id: int) -> Operation[bool]:
 
 
 def find_live(tx: Transaction) -> Operation[list[LiveWorker]]:
-    live = []
-    for worker_id, profile_text, report_text in (yield _LIVE, {"now": tx.now}):
-        profile, report = json.loads(profile_text), json.loads(report_text or "{}")
-        waits = Waits(dict(report.get("awaited", ())), report.get("max_in_flight", {}))
-        served = profile.get("tasks", ()), profile.get("queues")
-        live.append(LiveWorker(worker_id, *served, profile.get("schedules", {}), waits))
-    return live
+    return [
+        _live_worker(worker_id, json.loads(profile), json.loads(report or "{}"))
+        for worker_id, profile, report in (yield _LIVE, {"now": tx.now})
+    ]
+
+
+def find_live_with_jobs(tx: Transaction) -> Operation[dict[int, LiveWorker]]:
+    """By id."""
+    live, running = yield from together(find_live(tx), _count_slots_in_use())
+    return {each.id: each._replace(running=running[each.id]) for each in live}
+
+
+def _count_slots_in_use() -> Operation[Mapping[int, Counter[str]]]:
+    running: dict[int, Counter[str]] = defaultdict(Counter)
+    for token, task, jobs in (yield _IN_SLOTS, {}):
+        running[worker_of(token)][task] += jobs
+    return running
+
+
+def _live_worker(id: int, profile: Mapping[str, Any], report: Mapping[str, Any]) -> LiveWorker:
+    lowest = report.get("min_priority")
+    return LiveWorker(
+        id,
+        tasks=frozenset(profile.get("tasks", ())),
+        queues=profile.get("queues"),
+        concurrency=profile.get("concurrency", 0),
+        caps=profile.get("caps", ()),
+        aliases=profile.get("aliases", {}),
+        schedules=profile.get("schedules", {}),
+        waits=Waits(dict(report.get("awaited", ())), report.get("max_in_flight", {})),
+        is_draining=report.get("draining", False),
+        min_priority=-MAX_COUNT if lowest is None else lowest,
+        pressure=report.get("pressure", {}),
+    )
 
 
 def find_unserved(tx: Transaction) -> Operation[list[Unserved]]:

@@ -10,7 +10,7 @@ from urllib.parse import unquote, urlsplit
 import pytest
 
 import actors
-from actors.model.states import state_diagram
+from actors.model.states import TRANSITIONS
 from actors.tasks.call import CallOptions
 
 ROOT = Path(__file__).parents[2]
@@ -77,7 +77,8 @@ def test_relative_links_lead_somewhere(page):
 
 
 def test_the_design_shows_the_real_state_diagram():
-    assert state_diagram() in (ROOT / "docs" / "design.md").read_text()
+    moves = (f"    {old} --> {new}: {cause}" for (old, new), cause in TRANSITIONS.items())
+    assert "\n".join(["stateDiagram-v2", *moves]) in (ROOT / "docs" / "design.md").read_text()
 
 
 def test_the_reference_has_every_public_name_and_option():

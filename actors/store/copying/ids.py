@@ -25,7 +25,7 @@ def read_highest(tx: Transaction) -> Operation[dict[str, int]]:
         on_sqlite = _LAST_JOB if table == JOBS else _LAST_ON_SQLITE
         counter = _LAST_IN_SEQUENCE if tx.dialect.concurrent else on_sqlite
         [(given,)], [(stored,)] = yield [
-            (counter, {"table": _full_name(tx, table)}),
+            (counter, {"table": tx.dialect.full_name(table)}),
             (f"SELECT max(id) FROM {table}", {}),
         ]
         highest[table] = max(given or 0, stored or 0)
@@ -38,8 +38,4 @@ def skip_past(tx: Transaction, highest: Mapping[str, int]) -> Operation[None]:
         if last := max(last, own[table]):
             on_sqlite = [_SET_LAST_JOB] if table == JOBS else _SET_ON_SQLITE
             for statement in [_SET_SEQUENCE] if tx.dialect.concurrent else on_sqlite:
-                yield statement, {"table": _full_name(tx, table), "id": last}
-
-
-def _full_name(tx: Transaction, table: str) -> str:
-    return f"{tx.dialect.quoted_schema()}.{table}" if tx.dialect.schema else table
+                yield statement, {"table": tx.dialect.full_name(table), "id": last}

@@ -8,7 +8,6 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from actors.model.errors import CopyRefused, StoreLost
-from actors.model.work import Placement
 from actors.store import workers
 from actors.store.copying import ids, triggers
 from actors.store.copying.tables import copied_tables
@@ -169,10 +168,7 @@ def finish_target(tx: Transaction, mark: Mark, highest: Mapping[str, int]) -> Op
     yield from _check_unchanged(tx, mark)
     yield from triggers.allow_writes(tx)
     yield from ids.skip_past(tx, highest)
-    for queue, task, *counts in (yield _TAKE_SHARDS, {}):
-        for state, jobs in zip(STATES, counts, strict=True):
-            tx.count(Placement(queue, task), state, jobs)
-    tx.write_counts(shard=0)
+    tx.count_again((yield _TAKE_SHARDS, {}))
     tx.defer(_EVICT_WORKERS, {})
     tx.defer(_FINISH, {"side": TARGET})
 

@@ -34,7 +34,7 @@ def plan_batches(tx: Transaction, table: Table, after: Sequence[Any]) -> Operati
 
 def _split(sizes: list[int]) -> Iterator[int]:
     while sizes:
-        yield (count := count_fitting(iter(sizes), _MOST_BYTES))
+        yield (count := count_fitting(sizes, _MOST_BYTES))
         sizes = sizes[count:]
 
 

@@ -1,78 +1,21 @@
 """What holds pending jobs back: a limiter, or the lack of a worker that could take them."""
 
-import json
 import math
-from collections import Counter
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
 
 from actors.model.limit import Costs, read_costs
 from actors.model.limiter import HoldReason, Limiter, Scope
 from actors.model.records import moment
 from actors.model.snapshot import Hold
-from actors.model.validation import MAX_COUNT
 from actors.store.claim.fairness import Fairness
 from actors.store.claim.groups import KeyGroup, Lane
 from actors.store.claim.lines import Lines
 from actors.store.claim.request import ONLOOKER
 from actors.store.claim.scan import JOB_COSTS, Scan
 from actors.store.limits.limiters import Limiters
-from actors.store.limits.running import FOLLOWS
 from actors.store.sql.operation import Operation
 from actors.store.transaction import Transaction
-from actors.store.workers import worker_of
-
-_WORKERS = "SELECT id, profile, report FROM actors_workers WHERE heartbeat_at + lease > :now"
-_RUNNING = f"""
-    SELECT token, task, count(*) FROM actors_jobs
-    WHERE state = 'running' AND coalesce(charged, '') <> '{FOLLOWS}' GROUP BY token, task"""
-
-
-class Worker(NamedTuple):
-    tasks: frozenset[str]
-    queues: list[str] | None
-    is_draining: bool
-    min_priority: int
-    pressure: dict[str, float]
-    concurrency: int
-    caps: list[tuple[list[str], int]]  # Its own, each over some tasks.
-    running: Counter[str]
-    aliases: dict[str, str]
-
-    def serves(self, queue: str, task: str) -> bool:
-        return task in self.tasks and (self.queues is None or queue in self.queues)
-
-    @property
-    def is_full(self) -> bool:
-        return self.running.total() >= self.concurrency
-
-    def is_at_own_cap(self, task: str) -> bool:
-        caps = [(tasks, most) for tasks, most in self.caps if task in tasks]
-        return any(sum(self.running[each] for each in tasks) >= most for tasks, most in caps)
-
-
-def read_workers(tx: Transaction) -> Operation[dict[int, Worker]]:
-    """The live ones, by id."""
-    rows, claims = yield [(_WORKERS, {"now": tx.now}), (_RUNNING, {})]
-    workers = {}
-    for worker_id, profile_text, report_text in rows:
-        profile, report = json.loads(profile_text), json.loads(report_text or "{}")
-        lowest = report.get("min_priority")
-        workers[worker_id] = Worker(
-            frozenset(profile["tasks"]),
-            profile["queues"],
-            report.get("draining", False),
-            -MAX_COUNT if lowest is None else lowest,
-            report.get("pressure", {}),
-            profile["concurrency"],
-            profile.get("caps", []),
-            Counter(),
-            profile.get("aliases", {}),
-        )
-    for token, task, jobs in claims:
-        if worker := workers.get(worker_of(token)):
-            worker.running[task] += jobs
-    return workers
+from actors.store.workers import LiveWorker, find_live_with_jobs
 
 
 class Inspector:
@@ -80,11 +23,11 @@ class Inspector:
 
     def __init__(self, tx: Transaction) -> None:
         self._tx = tx
-        self._workers: list[Worker] = []
+        self._workers: list[LiveWorker] = []
         self.limiters = Limiters(tx)
 
     def read(self) -> Operation[None]:
-        self._workers = list((yield from read_workers(self._tx)).values())
+        self._workers = list((yield from find_live_with_jobs(self._tx)).values())
         self.limiters.aliases = dict(pair for x in self._workers for pair in x.aliases.items())
         yield from self.limiters.read(with_running=True)
         self._scan = Scan(self.limiters, ONLOOKER, Fairness(), Lines(self.limiters, ONLOOKER, ()))

@@ -6,7 +6,7 @@ end. Either way `Transitions.conclude` then tells parents and dependents.
 """
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from operator import attrgetter
 
 from actors.model.errors import ConfigError, DuplicateJob
@@ -55,7 +55,7 @@ _lane = attrgetter("origin.queue", "origin.task")
 def finish(tx: Transaction, outcomes: Sequence[Outcome]) -> Operation[int]:
     """Record the outcomes, and return how many were still the job's to give."""
     transitions, limiters = Transitions(tx), Limiters(tx)
-    given, outcomes = len(outcomes), one_for_each_job(outcomes)
+    outcomes = one_for_each_job(outcomes)
     # Most outcomes have nothing but a result, so one pass sets the rest apart.
     unusual = [x for x in outcomes if x.progress or x[_REST] != _USUAL_REST or x.claim.origin.probe]
     if for_limiters := [x for x in unusual if x.failure or x.claim.origin.probe or x.costs]:
@@ -73,8 +73,9 @@ def finish(tx: Transaction, outcomes: Sequence[Outcome]) -> Operation[int]:
 
     # `_complete` expects its jobs to be running still, and after `complete_on` few are.
     returned = [x for x in outcomes if x.ending is Ending.COMPLETED and not x.may_be_locked]
-    complete = _complete_in_parts if len(outcomes) > given else _complete
-    completed = (yield from complete(transitions, returned)) if returned else []
+    completed: list[Outcome] = []
+    for some in _in_parts(returned):
+        completed += yield from _complete(transitions, some)
     if for_limiters:
         for each in (*completed, *used_complete_on):
             if each.claim.origin.probe and each.ending is Ending.COMPLETED:
@@ -122,16 +123,13 @@ def _complete(transitions: Transitions, outcomes: list[Outcome]) -> Operation[li
     return outcomes
 
 
-def _complete_in_parts(
-    transitions: Transitions, outcomes: list[Outcome]
-) -> Operation[list[Outcome]]:
-    """The results of a single batch may be more than one statement should carry."""
-    completed: list[Outcome] = []
+def _in_parts(outcomes: list[Outcome]) -> Iterator[list[Outcome]]:
+    """The results of one call of a batch task may be more than a statement should carry."""
+    sizes = [len(each.result or "") for each in outcomes]
     while outcomes:
-        count = count_fitting((len(each.result or "") for each in outcomes), BATCH_BYTES)
-        completed += yield from _complete(transitions, outcomes[:count])
-        outcomes = outcomes[count:]
-    return completed
+        count = count_fitting(sizes, BATCH_BYTES)
+        yield outcomes[:count]
+        outcomes, sizes = outcomes[count:], sizes[count:]
 
 
 def _finish_others(

@@ -21,7 +21,7 @@ _HIGHEST = """
 def reserve_ids(tx: Transaction, count: int) -> Operation[Sequence[int]]:
     ids: Sequence[int]
     if tx.dialect.concurrent:
-        table = f"{tx.dialect.quoted_schema()}.actors_jobs" if tx.dialect.schema else "actors_jobs"
+        table = tx.dialect.full_name("actors_jobs")
         [(version, first, scattered)] = yield _FROM_SEQUENCE, {"table": table, "count": count}
         ids = scattered or range(first, first + count)
     else:

@@ -187,9 +187,5 @@ def tidy_counts(tx: Transaction) -> Operation[None]:
     """Add up the rows that connections count in, and drop those that count nothing."""
     if tx.dialect.concurrent:
         tx.lock(["counts"])
-        for queue, task, *counts in (yield _GATHER_COUNTS, {}):
-            for state, jobs in zip(STATES, counts, strict=True):
-                tx.count(Placement(queue, task), state, jobs)
-        tx.write_counts(shard=0)
-        tx.wakeups.clear()  # No job has changed.
+        tx.count_again((yield _GATHER_COUNTS, {}))
     yield f"DELETE {_EMPTY_COUNTS} AND shard = 0", {}

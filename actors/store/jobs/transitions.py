@@ -130,12 +130,6 @@ _STILL_BLOCKED = """
 _TOO_LATE = Failure("Expired", "it expired before it started")
 
 
-def _joined(old: str, new: str | None) -> str:
-    """Like any full history, it keeps its first entry and its latest."""
-    first, *rest = old.split("\n") + (new.split("\n") if new else [])
-    return "\n".join([first, *rest[1 - history.MAX_ENTRIES :]])
-
-
 class Transitions:
     def __init__(self, tx: Transaction) -> None:
         self.tx = tx
@@ -333,7 +327,7 @@ class Transitions:
             histories = dict((yield _HISTORIES, {"ids": [job.id for job in some]}))
             extended = []
             for job in some:
-                errors = _joined(histories.pop(job.id), job.errors)
+                errors = history.join(histories.pop(job.id), job.errors)
                 if job.errors:
                     extended.append((job.id, errors))
                 if job.id in self._unexplained:

@@ -22,7 +22,6 @@ from actors.store.claim.by_id import read_unfinished
 from actors.store.claim.fairness import Fairness
 from actors.store.claim.groups import Lane
 from actors.store.claim.request import ClaimRequest, LocalCap
-from actors.store.explain.holds import Worker, read_workers
 from actors.store.limits.limiters import Limiters
 from actors.store.limits.running import HAS_SLOT
 from actors.store.preemption import reservations
@@ -30,7 +29,7 @@ from actors.store.preemption.dry_run import DryRun, Urgent
 from actors.store.preemption.reservations import Reservation
 from actors.store.sql.operation import Operation, reads_clock_itself, repeatable, together
 from actors.store.transaction import Transaction
-from actors.store.workers import worker_of
+from actors.store.workers import LiveWorker, find_live_with_jobs, worker_of
 
 _MOST_AT_ONCE = 500  # In one queue.
 
@@ -103,7 +102,7 @@ def choose_victims(tx: Transaction, request: ClaimRequest, offer: Offer) -> Oper
     stored, lanes, workers, _ = yield from together(
         reservations.read(tx),
         _find_urgent_lanes(request, offer),
-        read_workers(tx),
+        find_live_with_jobs(tx),
         limiters.read(with_running=True),
     )
     if tx.dialect.concurrent and reservations.LOCK not in tx.locks:
@@ -122,7 +121,7 @@ class _Matcher:
         limiters: Limiters,
         request: ClaimRequest,
         offer: Offer,
-        workers: Mapping[int, Worker],
+        workers: Mapping[int, LiveWorker],
         reserved: Sequence[Reservation],
     ) -> None:
         self._tx = limiters.tx
@@ -217,7 +216,7 @@ class _Matcher:
 
     def _find_lower_elsewhere(
         self, queue: str, candidates: list[Candidate], ageing: float | None
-    ) -> Operation[list[tuple[Worker, int]]]:
+    ) -> Operation[list[tuple[LiveWorker, int]]]:
         """Other workers, each with the level of its lowest candidate in the queue."""
         if not (self._others and self._offer.gives_way_in):
             return []

@@ -16,7 +16,7 @@ def find_ids(
 ) -> Operation[list[int]]:
     """The newest matching jobs below an id, among those in certain states."""
     states = [state for state in STATES if state in among and match.state in (None, state)]
-    if not (chosen := (yield from sources.choose(match, states, limit))):
+    if not (chosen := (yield from sources.choose(tx, match, states, limit))):
         return []
     condition, parameters = match.condition(states), match.parameters()
 

@@ -8,10 +8,13 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from actors.model.states import State
+from actors.model.validation import MAX_COUNT
+from actors.store.claim import ready_index
+from actors.store.claim.groups import Lane
 from actors.store.schema.indexes import AT_REST, KEYED, PARKED, READY, SUSPECT
 from actors.store.search.filter import Filter
 from actors.store.sql.operation import Operation
-from actors.store.transaction import STATE_SUMS, STATES
+from actors.store.transaction import STATE_SUMS, STATES, Transaction
 
 _FEW = 500  # So many jobs are read sooner than a better way to them is found.
 _MOST_GROUPS = 20
@@ -19,16 +22,6 @@ _MOST_GROUPS = 20
 _COUNTS = f"SELECT queue, {STATE_SUMS} FROM actors_counts WHERE %s GROUP BY queue"
 _ALL_JOBS = f"SELECT CAST(sum({' + '.join(STATES)}) AS bigint) FROM actors_counts"
 _IN_LANE = "queue = :queue AND task = :task"
-_READY_IDS = f"SELECT id FROM actors_jobs INDEXED BY actors_ready WHERE {READY} AND {_IN_LANE}"
-_GROUPS = f"""
-    WITH RECURSIVE walk(step, rank, key) AS (
-        SELECT 0, CAST(-2147483648 AS integer), CAST('' AS text) {{collate}}
-        UNION ALL
-        SELECT walk.step + 1, j.rank, j.key FROM walk JOIN actors_jobs j ON j.id = {{one}}coalesce(
-            ({_READY_IDS} AND rank = walk.rank AND key > walk.key ORDER BY key LIMIT 1),
-            ({_READY_IDS} AND rank > walk.rank ORDER BY rank, key LIMIT 1)
-        ){{end}} WHERE walk.step <= {_MOST_GROUPS}
-    ) SELECT rank, key FROM walk WHERE step > 0"""
 _TAGGED = """
     SELECT job_id FROM actors_tags INDEXED BY actors_by_tag
     WHERE tag = :tag AND (job_id + 0) < :before
@@ -61,7 +54,9 @@ _RUNNING = _sorted("actors_running", "state = 'running'")
 _SCHEDULED = _sorted("actors_scheduled", "state = 'scheduled'")
 
 
-def choose(match: Filter, states: Sequence[str], limit: int) -> Operation[list[Source]]:
+def choose(
+    tx: Transaction, match: Filter, states: Sequence[str], limit: int
+) -> Operation[list[Source]]:
     counts = yield from _count(match, states)
     matching = sum(counts.values())
     if not matching:
@@ -76,7 +71,7 @@ def choose(match: Filter, states: Sequence[str], limit: int) -> Operation[list[S
     if match.key and not counts_lead_to_few:
         return [_range("actors_by_key", f"{KEYED} AND key = :key")]
     if match.task:
-        return (yield from _of_task(match.task, counts, limit))
+        return (yield from _of_task(tx, match.task, counts, limit))
     return [of_state or _EVERY_JOB]
 
 
@@ -100,7 +95,9 @@ def _of_state(state: str | None, jobs: int, limit: int) -> Source | None:
     return None
 
 
-def _of_task(task: str, counts: dict[tuple[str, str], int], limit: int) -> Operation[list[Source]]:
+def _of_task(
+    tx: Transaction, task: str, counts: dict[tuple[str, str], int], limit: int
+) -> Operation[list[Source]]:
     sources = []
     for state in {state for _, state in counts} - {State.PENDING}:
         # The state is a parameter, so that PostgreSQL cannot use the index of that state.
@@ -109,7 +106,7 @@ def _of_task(task: str, counts: dict[tuple[str, str], int], limit: int) -> Opera
         sources.append(_RUNNING if is_running else _range("actors_by_task", at_rest, state=state))
     for (queue, state), jobs in counts.items():
         if state == State.PENDING:
-            ready = yield from _of_ready_jobs(queue, task, jobs, limit)
+            ready = yield from _of_ready_jobs(tx, queue, task, jobs, limit)
             if ready is None:
                 return [_EVERY_JOB]
             suspects = _sorted("actors_suspects", f"{SUSPECT} AND {_IN_LANE}", queue=queue)
@@ -117,18 +114,22 @@ def _of_task(task: str, counts: dict[tuple[str, str], int], limit: int) -> Opera
     return sources
 
 
-def _of_ready_jobs(queue: str, task: str, jobs: int, limit: int) -> Operation[list[Source] | None]:
+def _of_ready_jobs(
+    tx: Transaction, queue: str, task: str, jobs: int, limit: int
+) -> Operation[list[Source] | None]:
     """None if they are so common that a walk through all jobs should meet enough of them sooner."""
     whole_lane = _sorted("actors_ready", f"{READY} AND {_IN_LANE}", queue=queue)
     if jobs <= _FEW:
         return [whole_lane]
     # The index has them in the order of ids only within each priority and key.
-    groups, [(all_jobs,)] = yield [(_GROUPS, {"queue": queue, "task": task}), (_ALL_JOBS, {})]
+    whole = ready_index.FIRST, ready_index.Position(MAX_COUNT, None)
+    groups = yield from ready_index.walk(tx, Lane(queue, task), *whole, _MOST_GROUPS + 1)
     if len(groups) <= _MOST_GROUPS:
         in_group = f"{READY} AND {_IN_LANE} AND rank = :rank AND key = :group_key"
         return [
-            _range("actors_ready", in_group, queue=queue, rank=rank, group_key=key)
-            for rank, key in groups
+            _range("actors_ready", in_group, queue=queue, rank=group.rank, group_key=group.key)
+            for group in groups
         ]
+    [(all_jobs,)] = yield _ALL_JOBS, {}
     expected_walk = limit * all_jobs / jobs
     return [whole_lane] if jobs < expected_walk else None

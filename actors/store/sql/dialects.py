@@ -123,6 +123,10 @@ class Dialect:
         assert self.schema
         return '"' + self.schema.replace('"', '""') + '"'
 
+    def full_name(self, table: str) -> str:
+        """For a table that is named in a parameter. In a statement this is done for it."""
+        return f"{self.quoted_schema()}.{table}" if self.schema else table
+
     def _qualify(self, text: str) -> str:
         return text
 

@@ -13,7 +13,8 @@ to `Transaction.defer`, which sends it with the next one or with the commit.
 An operation may be run again after a rollback, so it changes nothing outside its transaction.
 """
 
-from collections.abc import Callable, Generator, Iterator, Sequence
+import itertools
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -24,7 +25,7 @@ Operation = Generator[Query | list[Query], Any, T]
 
 
 def reads_clock_itself(operation: F) -> F:
-    """Marks an operation that calls `tx.read_clock` before it uses `tx.now`, if it ever does.
+    """Marks an operation that uses `tx.now` only after its first reply, and `now_if_known` before.
 
     Any other is started only once the time is known, which on PostgreSQL takes a round trip.
     """
@@ -65,12 +66,9 @@ def chunks(items: Sequence[T], size: int = 5000) -> Iterator[Sequence[T]]:
         yield items[start : start + size]
 
 
-def count_fitting(sizes: Iterator[int], limit: int) -> int:
+def count_fitting(sizes: Iterable[int], limit: int) -> int:
     """How many of the first items fit in `limit` together. The very first always does."""
-    count = total = 0
-    for size in sizes:
-        total += size
-        if count and total > limit:
-            break
-        count += 1
-    return count
+    totals = itertools.accumulate(sizes)
+    if next(totals, None) is None:
+        return 0
+    return 1 + len(list(itertools.takewhile(limit.__ge__, totals)))
