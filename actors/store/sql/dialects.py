@@ -99,6 +99,8 @@ class Dialect:
             # Where rows differ only in their id, a list of ids is cheaper than a join.
             if names == ["id"] and not rows.counted and _BY_ID in text:
                 text, names = text.replace(_BY_ID, "IN :id"), []
+            if not (names or rows.counted) and text.lstrip().startswith("UPDATE"):
+                text = self._without_join(text)
             varying, source = self._unpack(names) if names else ([], "")
             relation = f"(SELECT {', '.join(columns + varying)} {source}) AS r"
             text = text.replace("{rows}", relation).replace("{names}", rows.names)
@@ -110,6 +112,11 @@ class Dialect:
         names = []
         text = re.sub(r"(?<![:\w]):(\w+)", lambda match: self._placeholder(match[1], names), text)
         return self._qualify(text), _picker(names) if names else None, lists
+
+    def _without_join(self, update: str) -> str:
+        """For rows whose values are all the same. A join with them would slow SQLite down."""
+        update, joins = re.subn(r"FROM \{rows\}\s+WHERE", "WHERE", update)
+        return re.sub(r"\br\.(\w+)", lambda x: self._constant(x[1]), update) if joins else update
 
     def _constant(self, column: str) -> str:
         return _cast(f":{column}", column)
