@@ -171,6 +171,11 @@ class Outcome(NamedTuple):
         return bool(of_limits or claim.root_id or self.may_be_locked or of_others)
 
 
+UNUSUAL = slice(Outcome._fields.index("failure"), None)
+"""The fields of an outcome that most leave at their defaults, which are these:"""
+NOTHING_UNUSUAL = tuple(Outcome._field_defaults[name] for name in Outcome._fields[UNUSUAL])
+
+
 def one_for_each_job(outcomes: Sequence[Outcome]) -> Sequence[Outcome]:
     """The outcomes, with those of batches taken apart."""
     if not any(map(_others, outcomes)):

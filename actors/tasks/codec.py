@@ -65,6 +65,8 @@ class Codec:
             raise _unfit(what, "cannot be read", kind, error) from None
 
     def write_result(self, value: Any, kind: Any, task: str) -> str:
+        if value is None and kind in (NoneType, Any):
+            return "null"
         return _write_plain(value, kind) or self.write(value, kind, f"task {task!r}: the result")[0]
 
     def write_and_copy(self, value: Any, kind: Any, what: str) -> tuple[str, Any]:

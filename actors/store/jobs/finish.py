@@ -17,6 +17,8 @@ from actors.model.states import CRASH_LIMIT, Phase, State
 from actors.model.steps import StepState
 from actors.model.work import (
     BATCH_BYTES,
+    NOTHING_UNUSUAL,
+    UNUSUAL,
     DuplicateId,
     Ending,
     NewJob,
@@ -45,8 +47,6 @@ _UNFINISHED_CHILDREN = """
 
 _REPLACED = Failure("Replaced", "a newer call took over its unique key")
 _BUDGET_SPENT = "the retry budget is spent, so this failure is not retried"
-_REST = slice(Outcome._fields.index("failure"), None)
-_USUAL_REST = tuple(Outcome._field_defaults[name] for name in Outcome._fields[_REST])
 _capped = attrgetter("claim.origin.capped")
 _lane = attrgetter("origin.queue", "origin.task")
 
@@ -57,7 +57,9 @@ def finish(tx: Transaction, outcomes: Sequence[Outcome]) -> Operation[int]:
     transitions, limiters = Transitions(tx), Limiters(tx)
     outcomes = one_for_each_job(outcomes)
     # Most outcomes have nothing but a result, so one pass sets the rest apart.
-    unusual = [x for x in outcomes if x.progress or x[_REST] != _USUAL_REST or x.claim.origin.probe]
+    unusual = [
+        x for x in outcomes if x.progress or x[UNUSUAL] != NOTHING_UNUSUAL or x.claim.origin.probe
+    ]
     if for_limiters := [x for x in unusual if x.failure or x.claim.origin.probe or x.costs]:
         pausing = {scope for each in for_limiters if each.pause for scope in each.pause.scopes}
         yield from limiters.lock_for_claims([each.claim for each in for_limiters], pausing)

@@ -21,7 +21,7 @@ from actors.model.limit import Costs
 from actors.model.records import Progress
 from actors.model.states import Phase
 from actors.model.tags import inherit
-from actors.model.work import Claim, Ending, NewJob, Outcome, Spawn
+from actors.model.work import NOTHING_UNUSUAL, Claim, Ending, NewJob, Outcome, Spawn
 from actors.store.store import Store
 from actors.store.wakeups import Wakeup
 from actors.tasks.call import Call, prepare, with_headers
@@ -214,14 +214,14 @@ class Attempt:
         claim, task = self.claim, self.task
         if self.workflow and (overruled := self.workflow.overrule(None)):
             return overruled
-        if claim.phase == Phase.ABORT:
+        if (phase := claim.phase) and phase == Phase.ABORT:
             return self.outcome(Ending.ABORTED)
-        kind = task.result_type if claim.phase else task.value_type
+        kind = task.result_type if phase else task.value_type
         try:
             result = self.context.codec.write_result(value, kind, task.name)
         except PayloadError as error:
             return self.raised(UnfitPayload(str(error)))
-        if not claim.phase and (self.spawned or task.policy.finalize):
+        if not phase and (self.spawned or task.policy.finalize):
             return self._spawned(result)
         return self.outcome(Ending.COMPLETED, result)
 
@@ -253,7 +253,8 @@ class Attempt:
 
     def outcome(self, ending: Ending, result: str | None = None) -> Outcome:
         duration = self.context.now() - self.started_at if self.started_at else 0.0
-        outcome = Outcome(self.claim, ending, result, self.progress, duration)
+        fields = self.claim, ending, result, self.progress, duration
+        outcome = tuple.__new__(Outcome, fields + NOTHING_UNUSUAL)  # Faster, and every job has one.
         if self.costs:
             outcome = outcome._replace(costs=self.costs)
         if self.logger:

@@ -5,6 +5,7 @@ task takes attempt after attempt in one scope. It steps each coroutine by hand, 
 has to wait does it wake other tasks for the attempts behind.
 """
 
+import contextlib
 import contextvars
 import inspect
 import math
@@ -29,6 +30,7 @@ T = TypeVar("T")
 
 # A task's innermost scope. trio has no public way to tell that a handler has left one open.
 _SCOPE = "_cancel_status"
+_ENDED = object()
 # How long handlers that never wait may keep the loop to themselves. It is shorter with a server,
 # which can work on one batch while the next runs. SQLite's thread could not: it needs the GIL.
 _SLICE_SECONDS, _SLICE_SECONDS_WITH_SERVER = 0.01, 0.001
@@ -102,20 +104,20 @@ class TrioRunner:
         """
         task, ready = trio.lowlevel.current_task(), self._ready
         innermost, yield_at = getattr(task, _SCOPE, None), self._now() + self._slice_seconds
+        timeout = None
         while ready and self._last_start < yield_at and getattr(task, _SCOPE, None) is innermost:
-            coroutine = self._run(ready.popleft(), scope)
+            attempt = ready.popleft()
+            if timeout and not attempt.claim.timeout:  # Otherwise it sets a deadline of its own.
+                scope.deadline = math.inf
+            run, timeout = self._run(attempt, scope), attempt.claim.timeout
             # trio enters a new context only at the task's next step, so enter it by hand for this.
             context = task.context = self._context.copy()
-            try:
-                trap = context.run(coroutine.send, None)
-            except StopIteration as stop:  # It ended without ever waiting.
-                self._outcomes.append(stop.value)
-            else:  # It waits, and `trap` tells trio for what. Nothing else must wait behind it.
+            if (trap := context.run(next, run, _ENDED)) is not _ENDED:
+                # It waits, and `trap` tells trio for what. Nothing else must wait behind it.
                 self._wake_tasks(len(ready))
                 self._report_outcomes()
-                outcome = await _resume(coroutine, trap)
-                self._outcomes.append(outcome)
-            if scope.cancel_called:
+                await _resume(run, trap)
+            if (timeout or attempt.stopped) and scope.cancel_called:  # That reads the clock.
                 return
 
     def _report_outcomes(self) -> None:
@@ -123,33 +125,35 @@ class TrioRunner:
             outcomes, self._outcomes = self._outcomes, []
             self._report(outcomes)
 
-    async def _run(self, attempt: Attempt, scope: trio.CancelScope) -> Outcome:
+    @types.coroutine
+    def _run(self, attempt: Attempt, scope: trio.CancelScope) -> Generator[Any, Any, None]:
+        """Run an attempt, and keep its outcome. A generator is cheaper to end than a coroutine."""
         if attempt.stopped:
             if attempt.coroutine:
                 attempt.coroutine.close()
-            return attempt.outcome(Ending.RELEASED)
+            self._outcomes.append(attempt.outcome(Ending.RELEASED))
+            return
         current_job_var.set(job := JobContext(attempt))
         attempt.scope = scope
         attempt.started_at = self._last_start = self._now()
-        if attempt.claim.timeout:
-            scope.deadline = attempt.deadline
+        if timeout := attempt.claim.timeout:
+            scope.deadline = attempt.started_at + timeout
         try:
             if self._middleware:
-                value = await _unprotected(
-                    middleware.call_through(self._middleware, job, attempt, _call_handler)
-                )
+                through = middleware.call_through(self._middleware, job, attempt, _call_handler)
+                value = yield from _unprotected(through)
             else:
-                value = await _call_handler(attempt)
-            return attempt.returned(value)
+                value = yield from _call_handler(attempt)
+            outcome = attempt.returned(value)
         except BaseException as error:
             if is_ctrl_c(error) and not attempt.abandoned:
                 self._report([], ctrl_c=True)
-                return attempt.outcome(Ending.RELEASED)
-            return attempt.raised(error, cancelled=scope.cancel_called)
+                outcome = attempt.outcome(Ending.RELEASED)
+            else:
+                outcome = attempt.raised(error, cancelled=scope.cancel_called)
         finally:
             attempt.scope = None
-            if attempt.claim.timeout:
-                scope.deadline = math.inf
+        self._outcomes.append(outcome)
 
 
 # Ctrl-C must be able to break into a handler, or a middleware, that never yields.
@@ -168,16 +172,13 @@ async def _unprotected(coroutine: Coroutine[Any, Any, T]) -> T:
 
 
 @types.coroutine
-def _resume(coroutine: Coroutine[Any, Any, T], trap: Any) -> Generator[Any, Any, T]:
-    """Await a coroutine that has been started by hand, and has yielded `trap` to trio."""
-    try:
+def _resume(run: Generator[Any, Any, None], trap: Any) -> Generator[Any, Any, None]:
+    """Await a run that has been started by hand, and has yielded `trap` to trio."""
+    with contextlib.suppress(StopIteration):
         while True:
             try:
                 reply = yield trap
             except BaseException as error:
-                trap = coroutine.throw(error)
+                trap = run.throw(error)
             else:
-                trap = coroutine.send(reply)
-    except StopIteration as stop:
-        result: T = stop.value
-        return result
+                trap = run.send(reply)
