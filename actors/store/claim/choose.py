@@ -225,19 +225,24 @@ class Chooser:
         served: list[str] = []
         wanted = most
         while wanted and keys:
-            count, _, key = heapq.heappop(keys)
+            count, _, key = keys[0]
             same_key = by_key[key]
-            first, turn = same_key[0], 1 if keys else wanted  # The last key may have the rest.
+            first, turn = (
+                same_key[0],
+                1 if len(keys) > 1 else wanted,
+            )  # The last key may have the rest.
             if turn == len(same_key) == 1 and first.locked and self._scan.admits(first):
                 admitted = first.take(1)
             else:
-                admitted = yield from self._admit_oldest(same_key, turn, wanted // (len(keys) + 1))
+                admitted = yield from self._admit_oldest(same_key, turn, wanted // len(keys))
             if admitted:
                 wanted -= admitted
                 running[queue, key] = count + admitted
                 served.append(key)
             if admitted == turn:
-                heapq.heappush(keys, (count + admitted, len(by_key) + len(served), key))
+                heapq.heapreplace(keys, (count + admitted, len(by_key) + len(served), key))
+            else:
+                heapq.heappop(keys)
         yield from self._pass_turns(queue, [group for key in served for group in by_key[key]])
         return most - wanted
 

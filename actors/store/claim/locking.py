@@ -89,7 +89,7 @@ class Locker:
             elif group.lane.queue in lifo:
                 group.cursor, group.lifo, group.is_in_order = MAX_ID, True, False
             if group.limiters and not group.is_single:
-                if any(limiter.probing for limiter in group.limiters):
+                if self._limiters.any_probing and any(each.probing for each in group.limiters):
                     group.is_in_order = False
                     probing.append(group)
                 elif self._detours:

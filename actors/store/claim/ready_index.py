@@ -51,20 +51,42 @@ _LANES = f"""
     ) AS lane LEFT JOIN actors_jobs head ON head.id = {{one}}(
         SELECT id FROM {_READY_JOBS} AND {_IN_LANE}
         ORDER BY rank, key, {{place}} LIMIT 1){{end}}"""
-_WALK = """
-    WITH RECURSIVE walk(step, rank, key, id) AS (
-        SELECT 0, CAST(:rank AS integer), CAST(:key AS text) {collate}, CAST(0 AS bigint)
-        UNION ALL
-        SELECT walk.step + 1, j.rank, j.key, j.id FROM walk JOIN %s
-        WHERE walk.step < :steps AND (walk.rank < :end_rank OR walk.rank = :end_rank
-            AND coalesce(walk.key < :end_key, true))
-    ) SELECT rank, key, id FROM walk WHERE step > 0"""
-_STEP = "queue = :queue AND task = :task", "walk"
+_GOES_ON = """walk.found < :steps AND (walk.rank < :end_rank OR walk.rank = :end_rank
+    AND coalesce(walk.key < :end_key, true))"""
+_START = "SELECT 0, CAST(:rank AS integer), CAST(:key AS text) {collate}"
+_THIS_LANE = "queue = :queue AND task = :task"
 # SQLite has no LATERAL, so it finds the id and then looks the row up.
-_WALK_BY_ID = _WALK % f"actors_jobs j ON j.id = coalesce({', '.join(_next_group('id', *_STEP))})"
-_WALK_LATERAL = _WALK % (
-    f"LATERAL ({' UNION ALL '.join(_next_group('rank, key, id', *_STEP))} LIMIT 1) j ON true"
+_WALK_BY_ID = f"""
+    WITH RECURSIVE walk(found, rank, key, id) AS (
+        {_START}, 0
+        UNION ALL
+        SELECT walk.found + 1, j.rank, j.key, j.id FROM walk JOIN actors_jobs j
+        ON j.id = coalesce({", ".join(_next_group("id", _THIS_LANE, "walk"))}) WHERE {_GOES_ON}
+    ) SELECT rank, key, id FROM walk WHERE found > 0"""
+# A seek makes PostgreSQL read the rest of an index page, so each step takes the groups close by.
+# Where groups are large that finds none, and is then tried only now and again.
+_CLOSE_BY = f"""
+    SELECT walk.rank, keys, ids FROM (
+        SELECT array_agg(key) AS keys, array_agg(id) AS ids FROM (
+            SELECT DISTINCT ON (key) key, id FROM (
+                SELECT key, {{place}} AS id FROM {_READY_JOBS} AND {_THIS_LANE}
+                    AND rank = walk.rank AND key > walk.key
+                ORDER BY key, {{place}} LIMIT :stride
+            ) AS jobs ORDER BY key, id
+        ) AS heads OFFSET 0
+    ) AS lists WHERE ids IS NOT NULL AND (cardinality(walk.ids) > 2 OR walk.found % 64 = 0)"""
+_STEP = " UNION ALL ".join(
+    [_CLOSE_BY, *_next_group("rank, ARRAY[key], ARRAY[id]", _THIS_LANE, "walk")]
 )
+_WALK_IN_STRIDES = f"""
+    WITH RECURSIVE walk(found, rank, key, keys, ids) AS (
+        {_START}, CAST(NULL AS text[]) {{collate}}, CAST(NULL AS bigint[])
+        UNION ALL
+        SELECT walk.found + cardinality(j.ids), j.rank, j.keys[cardinality(j.ids)], j.keys, j.ids
+        FROM walk, LATERAL ({_STEP} LIMIT 1) j(rank, keys, ids)
+        WHERE {_GOES_ON}
+    ) SELECT rank, unnest(keys), unnest(ids) FROM walk LIMIT :steps"""
+_LONGEST_STRIDE = 40
 _RANKS = f"""
     WITH RECURSIVE heads(rank, key, run_at) AS (
         SELECT CAST(:after AS integer), CAST('' AS text) {{collate}}, CAST(NULL AS double precision)
@@ -98,9 +120,13 @@ _PEEK = f"""
         ORDER BY {{place}} %s LIMIT :depth {{skip}}
     {{list_end}} FROM {{rows}}"""
 _PEEK_OLDEST, _PEEK_NEWEST = _PEEK % (">=", "ASC"), _PEEK % ("<=", "DESC")
+# A replacement may have moved a job to another queue. `IS TRUE` keeps it on the primary key.
 _HEADS = f"""
-    SELECT id, queue, state = 'pending' AND {_UNEXPIRED} FROM actors_jobs
-    WHERE id IN :ids {{skip}}"""
+    SELECT {{list_begin}}
+        SELECT id FROM actors_jobs
+        WHERE id IN :ids AND (state = 'pending' AND queue = :queue AND {_UNEXPIRED}) IS TRUE
+        {{skip}}
+    {{list_end}}"""
 _SUSPECTS = f"""
     SELECT rank, key, min({{place}}) FROM actors_jobs
     WHERE {SUSPECT} AND queue = :queue AND task = :task GROUP BY rank, key ORDER BY 1, 3"""
@@ -149,10 +175,11 @@ def walk(
 ) -> Operation[list[KeyGroup]]:
     """The lane's first `steps` groups between two positions."""
     bounds = {"rank": after.rank, "key": after.key, "end_rank": end.rank, "end_key": end.key}
-    statement = _WALK_LATERAL if tx.dialect.concurrent else _WALK_BY_ID
-    rows = yield statement, {"queue": lane.queue, "task": lane.task, "steps": steps, **bounds}
-    groups = [KeyGroup(lane, *row) for row in rows]
-    if groups and end.is_before(groups[-1].rank, groups[-1].key):
+    length = {"steps": steps, "stride": min(steps, _LONGEST_STRIDE)}
+    statement = _WALK_IN_STRIDES if tx.dialect.concurrent else _WALK_BY_ID
+    rows = yield statement, {"queue": lane.queue, "task": lane.task, **length, **bounds}
+    groups = [KeyGroup(lane, rank, key, head) for rank, key, head in rows]
+    while groups and end.is_before(groups[-1].rank, groups[-1].key):
         groups.pop()
     return groups
 
@@ -218,10 +245,14 @@ def _move_cursors(groups: Sequence[KeyGroup], statement: str) -> Operation[None]
 
 def lock_heads(tx: Transaction, groups: Sequence[KeyGroup]) -> Operation[None]:
     """Lock the job at each group's cursor, if it is still there to take."""
-    heads = {group.cursor: group for group in groups}
-    for job, queue, ready in (yield _HEADS, {"ids": heads, "now": tx.now}):
-        if ready and queue == heads[job].lane.queue:  # A replacement may have moved it.
-            heads[job].locked, heads[job].cursor = [job], job + 1
+    by_queue: dict[str, dict[int, KeyGroup]] = {}
+    for group in groups:
+        by_queue.setdefault(group.lane.queue, {})[group.cursor] = group
+    replies = yield [(_HEADS, {"ids": by_queue[x], "queue": x, "now": tx.now}) for x in by_queue]
+    for heads, [(locked,)] in zip(by_queue.values(), replies, strict=True):
+        for job in tx.dialect.read_list(locked):
+            group = heads[job]
+            group.locked, group.cursor = [job], job + 1
 
 
 def lock_next(

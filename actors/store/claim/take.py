@@ -64,20 +64,20 @@ def take_chosen(
 
     They are locked, so none can be lost.
     """
-    token = request.token
+    token, now = request.token, tx.now
     origins: dict[int, Origin] = {}
     followers: dict[int, list[int]] = {}  # By the leader of each batch.
     charges: list[tuple[int, str]] = []
     by_lane: Counter[tuple[str, str]] = Counter()
     for lane, of_lane in groupby(groups, attrgetter("lane")):
-        alias_of, jobs = request.aliases.get(lane.task, ""), 0
+        queue, task, jobs = lane.queue, lane.task, 0
+        alias_of = request.aliases.get(task, "")
         for group in of_lane:
             capped = probe = False
             for limiter in group.limiters:
                 capped, probe = capped or limiter.limits.cap > 0, probe or limiter.probing
-            origin = Origin(
-                lane.queue, lane.task, group.key, token, tx.now, group.rank, capped, probe, alias_of
-            )
+            fields = queue, task, group.key, token, now, group.rank, capped, probe, alias_of, (), 0
+            origin = _new_tuple(Origin, fields)
             for job in group.taken:
                 origins[job] = origin
             jobs += len(group.taken)
@@ -86,7 +86,7 @@ def take_chosen(
                 jobs += sum(len(followers[job]) for job in group.taken)
                 if costs := group.costs:
                     charges += [(job, json.dumps(costs[job])) for job in group.taken]
-        by_lane[lane[:2]] += jobs
+        by_lane[queue, task] += jobs
         tx.move(lane, "pending", "running", jobs)
     if not origins:
         return by_lane

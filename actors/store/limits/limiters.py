@@ -46,6 +46,8 @@ class Limiters:
         self.stored: dict[ScopeKey, Stored] = {}
         self.lined_up: list[Limiter] = []
         """Those whose lines are to be saved."""
+        self.any_probing = False
+        """Whether any limiter so far has a breaker that is not closed."""
         self._policies: dict[tuple[str, str], SharedPolicy] = {}
         self._running: dict[ScopeKey, int] = {}
         self._tasks_in_queue: dict[str, list[str]] = {}
@@ -252,6 +254,7 @@ class Limiters:
         limits, in_use = self._limits_of(scope), self._running.get(scope, 0)
         limiter = Limiter(scope, limits, usage, self.tx.now, row.paused, in_use)
         self._limiters[scope] = limiter
+        self.any_probing |= limiter.probing
         return limiter
 
     def save(self) -> None:

@@ -20,17 +20,17 @@ from actors.store.wakeups import Topic
 ScopeKey = tuple[str, str, str]  # Equal to a `Scope`, and cheaper to make for each of many keys.
 
 _TABLES = "actors_limits", "actors_limit_details"
-_BASICS = "SELECT queue, task, key, 0, paused, policy, usage, NULL FROM actors_limits"
-_DETAILS = """
-    SELECT queue, task, key, 1, has_key_overrides, policy, usage, override
-    FROM actors_limit_details"""
-UNKEYED: Query = f"{_BASICS} WHERE key = '' UNION ALL {_DETAILS} WHERE key = ''", {}
-OVERRIDDEN: Query = f"{_DETAILS} WHERE override IS NOT NULL", {}
+_BASICS = "SELECT queue, task, key, 0, paused, policy, usage, NULL FROM"
+_DETAILS = "SELECT queue, task, key, 1, has_key_overrides, policy, usage, override FROM"
+_ALL_BASICS, _ALL_DETAILS = f"{_BASICS} {_TABLES[0]}", f"{_DETAILS} {_TABLES[1]}"
+UNKEYED: Query = f"{_ALL_BASICS} WHERE key = '' UNION ALL {_ALL_DETAILS} WHERE key = ''", {}
+OVERRIDDEN: Query = f"{_ALL_DETAILS} WHERE override IS NOT NULL", {}
 # Caps keep no rows, and one look at the range shows that for any number of keys.
 _OF_KEYS = """
-    WHERE key IN :keys AND task IN :tasks
-    AND 1 = (SELECT 1 FROM %s WHERE key BETWEEN :low AND :high ORDER BY key LIMIT 1)"""
-_KEYED = f"{_BASICS} {_OF_KEYS % _TABLES[0]} UNION ALL {_DETAILS} {_OF_KEYS % _TABLES[1]}"
+    (SELECT 1 FROM {0} WHERE key BETWEEN :low AND :high ORDER BY key LIMIT 1) AS any_in_range
+    CROSS JOIN {0} WHERE key IN :keys AND task IN :tasks"""
+_KEYED = f"""
+    {_BASICS} {_OF_KEYS.format(_TABLES[0])} UNION ALL {_DETAILS} {_OF_KEYS.format(_TABLES[1])}"""
 _UPSERT = """
     INSERT INTO %s ({names}) SELECT {names} FROM {rows} WHERE true
     ON CONFLICT (key, task, queue) DO UPDATE SET %s"""
