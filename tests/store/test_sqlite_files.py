@@ -306,9 +306,17 @@ async def test_a_block_that_has_handled_the_loss_is_not_told_again(path, caplog)
     await stop_a_worker_by_deleting(path, caplog, enqueue)
 
 
-def test_a_commit_into_a_file_that_has_just_gone_is_not_acknowledged(path):
+def replace_log(path):
+    os.replace(shutil.copy(f"{path}-wal", f"{path}-copy"), f"{path}-wal")
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [os.remove, remove("-wal"), replace_log, lambda path: os.rename(f"{path}-wal", f"{path}-old")],
+)
+def test_a_commit_into_a_file_that_has_just_gone_is_not_acknowledged(path, damage):
     with guarded(path) as (guard, connection), pytest.raises(StoreLost) as caught:
-        guard.write(connection, insert(1, lambda: os.remove(path)))
+        guard.write(connection, insert(1, lambda: damage(path)))
     assert caught.value.in_doubt
 
 

@@ -76,11 +76,11 @@ class Guard:
         self.path = str(self._path)
         self.uri = f"{self._path.as_uri()}?mode=rw"
         """What to connect to. SQLite may not create the file: it would let everyone read it."""
-        self.log_path = f"{self._path}-wal"
+        self._log_path = f"{self._path}-wal"
         self._index_path = f"{self._path}-shm"
         self._set_aside_path = f"{self._path}-wal-set-aside"
         with self._explaining_os_errors():
-            self._locks = _locks_for(self._path, Path(self._index_path))
+            self._locks = _locks_for(self._path, Path(self._log_path), Path(self._index_path))
         self._opened: _Files | None = None
         self._loss: str | None = None
         self._checked_at = 0.0
@@ -128,11 +128,14 @@ class Guard:
     ) -> Committed:
         """Run `work` once, and return only if its commit is in the files at the path."""
         changes = connection.total_changes
-        with self._writing(connection):
+        self._begin_write(connection)
+        try:
             result = run_and_commit(connection, work, time.time, fetch)
+        finally:
+            self.abandon_write(connection)
         if connection.total_changes != changes:
             try:
-                self.check(connection)
+                self.check(connection, after_commit=True)
             except StoreError as error:
                 error.in_doubt = True
                 raise
@@ -141,9 +144,12 @@ class Guard:
     @contextlib.contextmanager
     def checkpointing(self, connection: sqlite3.Connection) -> Iterator[None]:
         """Hold the write lock on `connection`, while another connection checkpoints."""
-        with self._writing(connection):
+        self._begin_write(connection)
+        try:
             yield
             self._locks.wait_for_checkpoints()
+        finally:
+            self.abandon_write(connection)
         self.check(connection)  # As in `start`, since the checkpoint has changed the file.
 
     def close(self, connection: sqlite3.Connection) -> None:
@@ -157,8 +163,10 @@ class Guard:
             # SQLite deletes the log by name, which after a loss may be another database's.
             self._locks.close(connection, tidy=tidy)
 
-    @contextlib.contextmanager
-    def _writing(self, connection: sqlite3.Connection) -> Iterator[None]:
+    def log_size(self) -> int:
+        return self._locks.log_size()
+
+    def _begin_write(self, connection: sqlite3.Connection) -> None:
         if self._loss or time.monotonic() > self._checked_at + _FRESH_SECONDS:
             self.check(connection)
         try:
@@ -167,10 +175,6 @@ class Guard:
         except OSError as error:
             connection.commit()  # Nothing was written. `begin_write` says why not a rollback.
             raise StoreError(f"{self._location}: {error}") from None
-        try:
-            yield
-        finally:
-            self.abandon_write(connection)
 
     def abandon_write(self, connection: sqlite3.Connection) -> None:
         """Undo whatever is not committed, and give up the write lock."""
@@ -180,13 +184,15 @@ class Guard:
             self._locks.end_write()
 
     def _look(self) -> _Files:
-        return _Files(_identify(self._given), _identify(self.log_path), _identify(self._index_path))
+        return _Files(
+            _identify(self._given), _identify(self._log_path), _identify(self._index_path)
+        )
 
-    def check(self, connection: sqlite3.Connection) -> None:
+    def check(self, connection: sqlite3.Connection, *, after_commit: bool = False) -> None:
         if self._opened is None:
             return
         try:
-            if self._loss is None and self._is_in_place(self._opened):
+            if self._loss is None and self._is_in_place(self._opened, after_commit):
                 self._checked_at = time.monotonic()
                 return
         except OSError as error:
@@ -198,14 +204,15 @@ class Guard:
             f"{self._location}: {self._loss} while this client had it open; open a new client"
         )
 
-    def _is_in_place(self, opened: _Files) -> bool:
+    def _is_in_place(self, opened: _Files, after_commit: bool) -> bool:
+        has_its_name = after_commit and self._locks.log_has_its_name()
         try:
             database = os.stat(self._given)
         except _ABSENT:
             return False
         return (
             (database.st_dev, database.st_ino) == opened.database
-            and _identify(self.log_path) == opened.log
+            and (has_its_name or _identify(self._log_path) == opened.log)
             and _identify(self._index_path) == opened.log_index
             and not self._locks.was_overwritten(database.st_mtime_ns)
         )
@@ -228,7 +235,7 @@ class Guard:
             else:
                 # A checkpoint is safe only if nobody has written to a new log meanwhile.
                 same_index = now.log_index == opened.log_index
-                if now.log is None or (same_index and os.path.getsize(self.log_path) == 0):
+                if now.log is None or (same_index and os.path.getsize(self._log_path) == 0):
                     _empty_log(connection)
                 # Otherwise SQLite would hand the lost index to a new client in this process.
                 if same_index:
@@ -236,11 +243,11 @@ class Guard:
 
     def _clear_path(self, opened: _Files, *, keep_log: bool) -> None:
         """Left in place, our log would be applied to whichever database is there next."""
-        if _identify(self.log_path) == opened.log:
+        if _identify(self._log_path) == opened.log:
             if keep_log:
-                os.replace(self.log_path, self._set_aside_path)
+                os.replace(self._log_path, self._set_aside_path)
             else:
-                os.unlink(self.log_path)
+                os.unlink(self._log_path)
         if _identify(self._index_path) == opened.log_index:
             os.unlink(self._index_path)
         self._locks.drop_claim()
@@ -253,14 +260,14 @@ class Guard:
             raise StoreError(f"{self._location}: {error}") from None
 
 
-def _locks_for(database: Path, index: Path) -> Locks:
+def _locks_for(database: Path, log: Path, index: Path) -> Locks:
     if sys.platform == "linux":
         from actors.store.drivers.sqlite.file_locks import has_descriptor_locks
         from actors.store.drivers.sqlite.locks_linux import DescriptorLocks
 
         if has_descriptor_locks(database.parent):
-            return DescriptorLocks(database, index)
-    return Locks()
+            return DescriptorLocks(database, log, index)
+    return Locks(log)
 
 
 def _identify(path: str) -> _FileId | None:

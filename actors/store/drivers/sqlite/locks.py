@@ -2,6 +2,7 @@
 
 import sqlite3
 from collections.abc import Callable
+from pathlib import Path
 
 
 class Locks:
@@ -9,6 +10,9 @@ class Locks:
 
     On Windows they are enough, since there a lock belongs to the handle that took it.
     """
+
+    def __init__(self, log: Path) -> None:
+        self._log_path = log
 
     def claimed_by_others(self, claim: int) -> bool:
         """Whether a client uses the database or the index as part of another set of files."""
@@ -38,6 +42,13 @@ class Locks:
 
         `modified` is the file's modification time. True is certain, but False is not.
         """
+        return False
+
+    def log_size(self) -> int:
+        return self._log_path.stat().st_size
+
+    def log_has_its_name(self) -> bool:
+        """Whether the log is known to be in place, without a `stat` of its path."""
         return False
 
     def wait_for_checkpoints(self) -> None:

@@ -9,6 +9,7 @@ The offsets are part of SQLite's file format: https://www.sqlite.org/walformat.h
 """
 
 import contextlib
+import os
 import secrets
 import sqlite3
 import struct
@@ -55,11 +56,13 @@ class _Sample(NamedTuple):
 
 
 class DescriptorLocks(Locks):
-    def __init__(self, database: Path, index: Path) -> None:
+    def __init__(self, database: Path, log: Path, index: Path) -> None:
+        super().__init__(log)
         self._database_path = database
         self._index_path = index
         self._database: LockFile
         self._index: LockFile
+        self._log: LockFile
         self._held = False
         self._sample: _Sample | None = None
         # A process lock that only we know of. While it stands, no close has dropped SQLite's.
@@ -85,6 +88,8 @@ class DescriptorLocks(Locks):
             undo.callback(self._database.release)
             self._index = file_locks.open_lock_file(self._index_path)
             undo.callback(self._index.release)
+            self._log = file_locks.open_lock_file(self._log_path)
+            undo.callback(self._log.release)
             self._held = (
                 self._database.lock(READ, _DATABASE_OPEN)
                 and self._index.lock(READ, _INDEX_OPEN)
@@ -163,6 +168,18 @@ class DescriptorLocks(Locks):
         frames, salt, copied, begun = _LOG_STATE.unpack(data)
         return frames, _Checkpoints(salt, copied, begun)
 
+    # After a `stat` of the log, Linux gives its next write a new time, which the sync then has to
+    # store too. These two follow every commit, and so ask in other ways.
+
+    def log_size(self) -> int:
+        return os.lseek(self._log.descriptor, 0, os.SEEK_END)
+
+    def log_has_its_name(self) -> bool:
+        try:
+            return os.readlink(f"/proc/self/fd/{self._log.descriptor}") == str(self._log_path)
+        except OSError:
+            return False
+
     def wait_for_checkpoints(self) -> None:
         # If our checkpoint lost its lock, another program's may have begun beside it. The next
         # writer would restart the log while that one is still copying from it.
@@ -183,6 +200,7 @@ class DescriptorLocks(Locks):
                 connection.close()  # Our locks make SQLite think that it is not the last user.
             self._database.release()
             self._index.release()
+            self._log.release()
         connection.close()
         file_locks.close_released()
 

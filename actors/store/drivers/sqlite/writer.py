@@ -122,7 +122,7 @@ class Writer:
         Before 3.51.3, SQLite can lose commits when a checkpoint overlaps another connection's
         reset of the log. Its own checkpoints go ahead without the lock when they cannot get it.
         """
-        size = os.stat(self._guard.log_path).st_size
+        size = self._guard.log_size()
         if size <= _WAL_BYTES:
             self._checkpoint_at = _WAL_BYTES
         if size <= self._checkpoint_at:
