@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING
 
 from actors import backoff
 from actors.client import Client, Events, Job, enqueue_on, open_client
-from actors.client.copying import copy_database, undo_copy
 from actors.model.errors import (
     ActorsError,
     ConfigError,
@@ -60,7 +59,6 @@ from actors.worker.handlers.children import Child, Children
 from actors.worker.handlers.context import BatchedJob, JobContext, current_job
 from actors.worker.handlers.logs import JobLogFilter
 from actors.worker.settings import Middleware, WorkerOptions
-from actors.worker.worker import Worker, open_worker, serve_worker
 from actors.worker.workflows.suspension import Suspended
 
 __all__ = [
@@ -147,13 +145,17 @@ if TYPE_CHECKING:
 
     from actors import aio as aio
     from actors import blocking as blocking
+    from actors.client.copying import copy_database, undo_copy
     from actors.integrations.batcher import Batcher, open_batcher
 
     # Not in __all__, since it needs an extra.
     from actors.integrations.export import export_events as export_events
+    from actors.worker.worker import Worker, open_worker, serve_worker
 else:
-    # These are built on the names above, and not every program needs them.
+    # Not every program needs these. One that only enqueues starts sooner without them.
     _LAZY = {
+        **dict.fromkeys(["Worker", "open_worker", "serve_worker"], "actors.worker.worker"),
+        **dict.fromkeys(["copy_database", "undo_copy"], "actors.client.copying"),
         "Batcher": "actors.integrations.batcher",
         "open_batcher": "actors.integrations.batcher",
         "export_events": "actors.integrations.export",
