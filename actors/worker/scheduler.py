@@ -48,12 +48,15 @@ _MOST_AT_ONCE = 500
 _BULK = 32
 # A plan is used for this many times as long as it took to make, which keeps planning cheap.
 _PLAN_LIFE, _LONGEST_PLAN_LIFE = 10, 1.0
-# Jobs that end sooner than this gain nothing by `_let_jobs_start`.
+# Jobs that end sooner than this had better run while a server works on the next transaction.
 _BRIEF_SECONDS = 0.001
 
 
 async def _let_jobs_start() -> None:
-    """Let dispatched jobs begin now, or their slots stand empty through the next transaction."""
+    """Let dispatched jobs begin now, or their slots stand empty through the next transaction.
+
+    Those that end at once then join the next batch, and need no commit of their own.
+    """
     for _turn in ("the dispatcher's", "the runner's"):
         await trio.lowlevel.checkpoint()
 
@@ -240,7 +243,8 @@ class Scheduler:
                 await self._take_result(claimed, request, sent_at)
                 if claimed.locked_out:  # Only a claim with no outcomes may wait for the lock.
                     self._claim_at = -math.inf
-                if claimed.claims and outcomes[0].duration > _BRIEF_SECONDS:
+                has_server = self._store.driver.dialect.concurrent
+                if claimed.claims and not (has_server and outcomes[0].duration < _BRIEF_SECONDS):
                     await _let_jobs_start()
             elif not request.slots:  # Nothing has looked for jobs that the outcomes made ready.
                 self._claim_at = self._plan_expires_at = -math.inf

@@ -16,7 +16,7 @@ _ORDERED = "SELECT task, key, id FROM actors_jobs WHERE id IN :ids AND ordered I
 
 def can_be_refused(children: Sequence[NewJob]) -> bool:
     """Such children are enqueued apart from other parents'."""
-    return any(x.needs or x.placement.unique_key or x.placement.ordered for x in children)
+    return any(needs or each.unique_key or each.ordered for each, _, needs in children)
 
 
 def enqueue_children(
