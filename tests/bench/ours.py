@@ -11,6 +11,7 @@ import psutil
 import trio
 
 import actors
+import actors.worker.worker  # As the peers', it is loaded before anything is timed.
 from tests.bench import tasks
 from tests.bench.probe import (
     LABEL,
