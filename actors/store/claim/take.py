@@ -137,7 +137,8 @@ def take_next_of_plain_lane(
 
     def on_rows(rows: Sequence[Any]) -> None:
         origin = Origin(lane.queue, lane.task, "", request.token, tx.now, lane.rank)
-        claims = [_new_tuple(Claim, (origin, *row)) for row in sorted(rows, key=itemgetter(0))]
+        first = (origin,)
+        claims = [_new_tuple(Claim, first + row) for row in sorted(rows, key=itemgetter(0))]
         _receive(tx, result, claims)
         result.contended = not claims or claims[0].id != lane.head
         if claims:  # The next claim starts past the index entries that these leave behind.
@@ -180,6 +181,7 @@ def _start(
         (job, text, None, len(text), run_at, 0, 0, 0, None, None, None, 0, scheduled_for, None)
         for job, text, run_at, scheduled_for in usual
     ]
+    del usual  # Or so many new objects would set the garbage collector off.
     if len(rows) != most:
         rows += yield _READ_OTHERS, parameters
     on_rows(rows)

@@ -47,8 +47,7 @@ _UNFINISHED_CHILDREN = """
 
 _REPLACED = Failure("Replaced", "a newer call took over its unique key")
 _BUDGET_SPENT = "the retry budget is spent, so this failure is not retried"
-_capped = attrgetter("claim.origin.capped")
-_lane = attrgetter("origin.queue", "origin.task")
+_lane = attrgetter("queue", "task")
 
 
 @reads_clock_itself
@@ -90,7 +89,7 @@ def finish(tx: Transaction, outcomes: Sequence[Outcome]) -> Operation[int]:
 
     yield from transitions.conclude()
     limiters.save()
-    if for_limiters or any(map(_capped, outcomes)):
+    if for_limiters or any([each.claim.origin.capped for each in outcomes]):
         tx.wakeups.add(Topic.READY)  # Another worker may be waiting for the cap or the breaker.
     return applied
 
@@ -98,12 +97,9 @@ def finish(tx: Transaction, outcomes: Sequence[Outcome]) -> Operation[int]:
 def _complete(transitions: Transitions, outcomes: list[Outcome]) -> Operation[list[Outcome]]:
     """Returns those whose attempts still held their jobs, and had no child left running."""
     tx, claims = transitions.tx, [each.claim for each in outcomes]
-    rows = Rows(
-        len(claims),
-        id=[each.id for each in claims],
-        token=[each.origin.token for each in claims],
-        result=[each.result for each in outcomes],
-    )
+    ids, origins = [each.id for each in claims], [each.origin for each in claims]
+    tokens, results = [each.token for each in origins], [each.result for each in outcomes]
+    rows = Rows(len(ids), id=ids, token=tokens, result=results)
     parameters = {"rows": rows, "now": tx.now_if_known}
     if (fewer := (yield from tx.expect_to_change(_COMPLETE, parameters, len(claims)))) is not None:
         # One worker can hold two attempts at a job. Only the later can have been current.
@@ -111,13 +107,17 @@ def _complete(transitions: Transitions, outcomes: list[Outcome]) -> Operation[li
         by_age = sorted(outcomes, key=lambda each: each.claim.origin.token)
         outcomes = list({each.claim.id: each for each in by_age if each.claim.id in done}.values())
         claims = [each.claim for each in outcomes]
+        ids, origins = [each.id for each in claims], [each.origin for each in claims]
 
-    for (queue, task), jobs in Counter(map(_lane, claims)).items():
-        tx.move(Scope(queue, task), "running", "completed", jobs)
+    if origins and origins.count(origins[0]) == len(origins):  # They were claimed together.
+        tx.move(origins[0], "running", "completed", len(origins))
+    else:
+        for (queue, task), jobs in Counter(map(_lane, origins)).items():
+            tx.move(Scope(queue, task), "running", "completed", jobs)
     children = [
         EndedChild(c.id, "completed", c.parent_id, c.optional) for c in claims if c.parent_id
     ]
-    transitions.pass_on_end([each.id for each in claims], State.COMPLETED, children)
+    transitions.pass_on_end(ids, State.COMPLETED, children)
     tx.completed += outcomes
     if EventKind.COMPLETED in tx.wanted_events:
         for each in claims:

@@ -111,7 +111,7 @@ class Dialect:
         text = re.sub(r"\bIN :(\w+)", fragments["in_list"], text)
         names = []
         text = re.sub(r"(?<![:\w]):(\w+)", lambda match: self._placeholder(match[1], names), text)
-        return self._qualify(text), _picker(names) if names else None, lists
+        return self._finish(text), _picker(names) if names else None, lists
 
     def _without_join(self, update: str) -> str:
         """For rows whose values are all the same. A join with them would slow SQLite down."""
@@ -134,7 +134,8 @@ class Dialect:
         """For a table that is named in a parameter. In a statement this is done for it."""
         return f"{self.quoted_schema()}.{table}" if self.schema else table
 
-    def _qualify(self, text: str) -> str:
+    def _finish(self, text: str) -> str:
+        """The last changes to a statement."""
         return text
 
     def _unpack(self, names: list[str]) -> tuple[list[str], str]:
@@ -206,6 +207,14 @@ class Sqlite(Dialect):
         return ids
 
 
+class OwnSqlite(Sqlite):
+    """For our own connections, where any error rolls the whole transaction back."""
+
+    def _finish(self, text: str) -> str:
+        # Otherwise SQLite copies each page that a statement changes, to undo that one alone.
+        return text.replace("UPDATE actors_jobs", "UPDATE OR FAIL actors_jobs")
+
+
 class Postgres(Dialect):
     name = "postgres"
     concurrent = True
@@ -248,7 +257,7 @@ class Postgres(Dialect):
         # These are never NULL, so None can stand for the server's time.
         return f"coalesce({value}, {_BEGAN})" if column in ("created_at", "run_at") else value
 
-    def _qualify(self, text: str) -> str:
+    def _finish(self, text: str) -> str:
         if not self.schema:
             return text
         prefix = self.quoted_schema()

@@ -18,8 +18,8 @@ class _Psycopg(Postgres):
         names.append(name)
         return "%s"
 
-    def _qualify(self, text: str) -> str:
-        return super()._qualify(text.replace("%s", "\0")).replace("%", "%%").replace("\0", "%s")
+    def _finish(self, text: str) -> str:
+        return super()._finish(text.replace("%s", "\0")).replace("%", "%%").replace("\0", "%s")
 
 
 psycopg_dialect = functools.lru_cache(maxsize=64)(_Psycopg)

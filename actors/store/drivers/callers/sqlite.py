@@ -6,8 +6,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from actors.store.drivers.callers.adapter import SAVEPOINT, Adapter, Brackets
-from actors.store.drivers.sqlite.connection import DIALECT
+from actors.store.sql.dialects import Sqlite
 from actors.store.sql.operation import Query
+
+DIALECT = Sqlite()
 
 # It begins with a write, so that the lock is waited for before anything is read.
 _SAVEPOINT = SAVEPOINT._replace(

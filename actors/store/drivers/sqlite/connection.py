@@ -9,11 +9,11 @@ from actors.model.errors import Rejected, StoreAway, StoreError, StoreLost
 from actors.store.copying import marks
 from actors.store.drivers.driver import Committed, Work
 from actors.store.schema import migrate
-from actors.store.sql.dialects import Sqlite
+from actors.store.sql.dialects import OwnSqlite
 from actors.store.sql.operation import Query
 from actors.store.transaction import Transaction
 
-DIALECT = Sqlite()
+DIALECT = OwnSqlite()
 
 CALLERS_CONNECTION = "the caller's connection"
 LOCKED = "the database is locked by another connection"
