@@ -86,5 +86,5 @@ def _entry(line: str) -> ErrorInfo:
 
 
 def cause_of_end(history: str | None) -> ErrorInfo | None:
-    """The entry that ended the job. Failures of its abort step came after that."""
+    """The entry that ended the job. Failures of its abort function came after that."""
     return next((entry for entry in reversed(read(history)) if entry.phase != "abort"), None)

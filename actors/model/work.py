@@ -113,8 +113,8 @@ class Ending(Enum):
     """How an attempt ended."""
 
     COMPLETED = auto()
-    SPAWNED = auto()  # The first phase returned; children or a finalize step are to come.
-    ABORTED = auto()  # The abort step returned.
+    SPAWNED = auto()  # The first phase returned; children or a finalize function are to come.
+    ABORTED = auto()  # The abort function returned.
     FAILED = auto()
     SNOOZED = auto()
     SUSPENDED = auto()  # A workflow has nothing to do but wait.

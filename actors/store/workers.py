@@ -48,7 +48,7 @@ _EVICT = """
 _LOCK = "SELECT 1 FROM actors_workers WHERE id = :id {lock}"
 _RETIRE = "DELETE FROM actors_workers WHERE id = :id"
 _RUNNING = "SELECT id FROM actors_jobs WHERE state = 'running' AND token BETWEEN :low AND :high"
-# The abort step has a final state too, but it is the one thing that a cancel must not stop.
+# The abort function has a final state too, but it is the one thing that a cancel must not stop.
 _TO_STOP = f"SELECT id, token FROM actors_jobs WHERE {STOPPING} AND phase < 2"
 _PENDING = """
     SELECT queue, task, CAST(sum(pending) AS bigint) FROM actors_counts

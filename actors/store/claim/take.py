@@ -26,7 +26,7 @@ _START = """
     UPDATE actors_jobs SET state = 'running', token = :token, started_at = {now},
         expires_at = NULL, charged = :charged
 """
-# What the first phase returned, for the job's finalize or abort step.
+# What the first phase returned, for the job's finalize or abort function.
 _VALUE = "CASE WHEN phase > 0 THEN result END"
 # The fields of a `Claim`. A payload that is too large is left for `load_payloads`.
 _FIELDS = f"""

@@ -89,7 +89,7 @@ def finish(tx: Transaction, outcomes: Sequence[Outcome]) -> Operation[int]:
 
     yield from transitions.conclude()
     limiters.save()
-    if for_limiters or any([each.claim.origin.capped for each in outcomes]):
+    if for_limiters or any(each.claim.origin.capped for each in outcomes):
         tx.wakeups.add(Topic.READY)  # Another worker may be waiting for the cap or the breaker.
     return applied
 

@@ -33,7 +33,7 @@ _TREES = """
             AND (SELECT finished_at IS NULL FROM actors_jobs j WHERE j.id = e.job_id)
         ORDER BY e.met LIMIT 1
     ) FROM tree ORDER BY id DESC"""
-# A replay of a parent that died in its finalize step reads the same children again,
+# A replay of a parent that died in its finalize function reads the same children again,
 # and that of a workflow needs those that it called.
 _NEEDED_ABOVE = f"""
     SELECT id, (SELECT finished_at IS NULL FROM actors_jobs root WHERE root.id = j.root_id) OR (

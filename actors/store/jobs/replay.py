@@ -142,7 +142,7 @@ def _check_dependencies(transitions: Transitions, report: Report) -> Operation[s
 def _revive(
     transitions: Transitions, job: JobRow, how: Replay, *, rejoins: bool, blocked: bool
 ) -> None:
-    # A finalize step that failed by itself, and has all its children, picks up where it was.
+    # A finalize function that failed by itself, and has all its children, picks up where it was.
     gathered = job.phase == Phase.FINALIZE and job.children_failed == 0 and job.state == State.DEAD
     if rejoins:
         job.children_left = job.children_failed = 0

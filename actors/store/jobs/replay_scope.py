@@ -56,7 +56,7 @@ class ReplayScope:
             return []
         children = yield _CHILDREN, {"parent": job.id, "first": job.first_child}
         if job.phase == Phase.ABORT:
-            problem = "its abort step has undone their work"
+            problem = "its abort function has undone their work"
         elif len(children) < (job.children or 0):
             problem = "some of them have been purged"
         else:

@@ -4,7 +4,7 @@
 once. Cascades of any depth therefore take a few statements and no recursion.
 
 A job that is to end dead or cancelled is first given that as its final state. It reaches the state
-when its handler has unwound, its descendants have ended, and its abort step has run.
+when its handler has unwound, its descendants have ended, and its abort function has run.
 """
 
 import operator
@@ -237,7 +237,7 @@ class Transitions:
         self._parents_to_cancel.append(job)
 
     def carry_out_end(self, job: JobRow) -> None:
-        """Give its final state to a job of which nothing runs, after its abort step if any."""
+        """Give its final state to a job of which nothing runs, after its abort function if any."""
         assert job.final_state
         if job.has_abort and job.phase == Phase.FINALIZE:
             job.phase, job.failures, job.crashes = Phase.ABORT.value, 0, 0

@@ -14,7 +14,7 @@ from actors.store.sql.operation import Operation
 from actors.store.transaction import Transaction
 from actors.store.wakeups import Topic
 
-HAS_CHILDREN = "complete_on() is for a job with no children and no finalize step"
+HAS_CHILDREN = "complete_on() is for a job with no children and no finalize function"
 
 _ANY_CALL = "SELECT 1 FROM actors_steps WHERE job_id = :id AND last_child IS NOT NULL LIMIT 1"
 _COMPLETE = """

@@ -7,7 +7,6 @@ from actors.model.errors import ConfigError, StoreError
 from actors.store.drivers.callers import postgres, sqlite
 from actors.store.drivers.callers.adapter import Adapter, is_a
 from actors.store.drivers.callers.errors import FAILED_TRANSACTION
-from actors.store.drivers.sqlite.connection import DIALECT as SQLITE
 from actors.store.sql.dialects import Dialect
 from actors.store.sql.operation import Query
 
@@ -56,9 +55,9 @@ def adapt_sqlalchemy(connection: Any, schema: str | None) -> Adapter:
     pooled, driver = connection.connection, connection.dialect.driver
     dialect: Dialect
     if driver == "pysqlite":
-        dialect, brackets = SQLITE, sqlite.brackets(pooled.driver_connection)
+        dialect, brackets = sqlite.DIALECT, sqlite.brackets(pooled.driver_connection)
     elif driver == "aiosqlite":  # Only the sqlite3 connection inside it tells of `autocommit`.
-        dialect, brackets = SQLITE, sqlite.brackets(pooled.driver_connection._conn)
+        dialect, brackets = sqlite.DIALECT, sqlite.brackets(pooled.driver_connection._conn)
     elif driver in ("psycopg", "psycopg2"):
         dialect = postgres.psycopg_dialect(schema)
         brackets = postgres.psycopg_brackets(pooled.driver_connection)
