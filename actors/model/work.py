@@ -153,6 +153,10 @@ class Outcome(NamedTuple):
     logs: NewLines | None = None
     others: "tuple[Outcome, ...]" = ()  # For the first job of a batch, those of the rest.
 
+    def failed_with(self, failure: Failure, delay: float | None, pause: Pause | None) -> "Outcome":
+        """With a failure that counts against breakers. `_replace` would slow a storm of retries."""
+        return tuple.__new__(Outcome, (*self[:5], failure, delay, True, pause, *self[9:]))
+
     def size(self) -> int:
         """The bytes of payload that storing it sends."""
         size = len(self.result or "") + (self.logs.size() if self.logs else 0)

@@ -1,5 +1,6 @@
 """Who gets a free slot, who gets the next start of a limit, and ageing."""
 
+import random
 from collections import Counter
 
 import pytest
@@ -7,6 +8,7 @@ import trio
 
 import actors
 from actors import Limit, QueuePolicy
+from actors.store.claim.fairness import Fairness
 from tests.support.effort import metered_client
 from tests.support.stage import claim_rounds, hold_for
 from tests.support.waiting import idle, result, until
@@ -200,3 +202,16 @@ async def test_any_key_that_opens_is_found_among_many_held_ones(url, client, sta
         await operator.set_limit(task=work, key="9", rate="none")
         with trio.fail_after(5):
             await until(lambda: stage.started.count("down") == 401)
+
+
+def test_shares_are_those_of_giving_out_slots_one_by_one():
+    seeded = random.Random(1)
+    for _ in range(500):
+        weights = {
+            name: seeded.choice([1, 1, 2, 7, 100]) for name in "abcde"[: seeded.randint(2, 5)]
+        }
+        running = Counter({(name, ""): seeded.choice([0, 0, 3, 200]) for name in weights})
+        slots, expected = seeded.choice([1, 2, 5, 50, 300]), Counter()
+        for _ in range(slots):
+            expected[min(weights, key=lambda x: (running[x, ""] + expected[x]) / weights[x])] += 1
+        assert list(Fairness().share(slots, weights, running).items()) == list(expected.items())

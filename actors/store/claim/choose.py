@@ -100,10 +100,9 @@ class Chooser:
         result.plan = result.plan._replace(lanes=tuple(map(self._move_on, result.plan.lanes)))
 
     def _move_on(self, lane: Lane) -> Lane:
-        if not (taken := self._taken.get(lane[:2])):
+        if not (taken := self._taken.get(name := lane[:2])):
             return lane
-        head = self._next_heads.get(lane[:2], lane.head)
-        return lane._replace(head=head, pending=lane.pending - taken)
+        return lane.moved_on(self._next_heads.get(name, lane.head), taken)
 
     def _take_one_suspect(self, lanes: list[Lane]) -> Operation[None]:
         """Jobs that may have crashed a worker go one to a claim, and first: see `Slots.add`."""

@@ -104,13 +104,16 @@ class Fairness:
             (jobs[queue] / weight, self._finish_times.get(queue, -math.inf), queue)
             for queue, weight in weights.items()
         ]
+        # Every queue is sure to be filled up to this level, so only the rest go one by one.
+        level = min(queues)[0] + (slots - len(queues)) / sum(weights.values())
+        shares = {x: max(0, int(level * weights[x]) - jobs[x]) for _, _, x in sorted(queues)}
+        queues = [((jobs[x] + shares[x]) / weights[x], turn, x) for _, turn, x in queues]
         heapq.heapify(queues)
-        shares: Counter[str] = Counter()
-        for _ in range(slots):
+        for _ in range(slots - sum(shares.values())):
             _, turn, queue = queues[0]
             shares[queue] += 1
             heapq.heapreplace(queues, ((jobs[queue] + shares[queue]) / weights[queue], turn, queue))
-        return shares
+        return {queue: share for queue, share in shares.items() if share}
 
     def charge(self, served: Mapping[str, float], filled: Iterable[str]) -> None:
         """Count jobs by weight. A queue that was idle or held has no credit saved."""

@@ -23,6 +23,10 @@ class Lane(NamedTuple):
     newest: int = 0  # The highest id of any job, in whatever lane.
     pending: int = 0
 
+    def moved_on(self, head: int | None, taken: int = 0) -> "Lane":
+        """What is left once a claim has taken some jobs. `_replace` takes three times as long."""
+        return tuple.__new__(Lane, (*self[:4], head, *self[5:-1], self.pending - taken))
+
     def first_group(self) -> "KeyGroup":
         assert self.head
         return KeyGroup(self, self.rank, self.key, self.head)

@@ -112,13 +112,15 @@ class Scan:
 
     def _give_limiters(self, lane: Lane, groups: list[KeyGroup]) -> Operation[None]:
         limiters, policy = self._limiters, self._limiters.policy(task=lane.task)
-        reads = [limiters.read_keys(lane, [group.key for group in groups])]
+        keys = [group.key for group in groups]
+        reads = [limiters.read_keys(lane, keys)] if any(keys) else []
         if policy.ordered:
             names = limiters.names_of(lane.task)
             reads.append(ordered_keys.add_limiters(groups, names, policy.ordered, self._of_order))
         if policy.batching and (several := [group for group in groups if not group.is_single]):
             reads.append(batches.add_limiters(self._tx, several, policy.batching))
-        yield from together(*reads) if len(reads) > 1 else reads[0]
+        if reads:
+            yield from together(*reads)
 
         of_lane, has_costs = self.limiters_of(lane), limiters.named_limits_of(lane.task)
         for group in groups:

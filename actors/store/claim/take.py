@@ -142,7 +142,7 @@ def take_next_of_plain_lane(
         _receive(tx, result, claims)
         result.contended = not claims or claims[0].id != lane.head
         if claims:  # The next claim starts past the index entries that these leave behind.
-            result.plan = result.plan._replace(lanes=(lane._replace(head=claims[-1].id + 1),))
+            result.plan = result.plan._replace(lanes=(lane.moved_on(claims[-1].id + 1),))
 
     take = {
         "queue": lane.queue,

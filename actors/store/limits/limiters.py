@@ -204,14 +204,16 @@ class Limiters:
         return any(policy.per_key or policy.ordered for policy in policies)
 
     def is_paused(self, queue: str, task: str) -> bool:
-        return any(self.stored[scope].paused for scope in self._stored_scopes(queue, task))
+        scopes = self._stored_scopes(queue, task)
+        return bool(scopes) and any(self.stored[scope].paused for scope in scopes)
 
     def locks_of(self, lane: InLane) -> frozenset[Scope]:
         """Those of its wide scopes that have limits."""
-        scopes = self.wide_scopes(lane.queue, lane.task) if self._policies else ()
+        if not self._policies:
+            return frozenset()
         return frozenset(
             scope
-            for scope in scopes
+            for scope in self.wide_scopes(lane.queue, lane.task)
             if (policy := self.policy(scope.queue, scope.task)).limits or policy.limits_keys
         )
 

@@ -48,9 +48,7 @@ def judge(failed: Outcome, error: BaseException, retry: Retry) -> Outcome:
     if pauses := {each.pause for each in asking if each.pause}:
         pause = Pause(_scopes(pauses, claim.origin), delay if asked is None else retry.floor(asked))
     retries = all(map(retry.covers, others)) and claim.failures + 1 < retry.attempts
-    return failed._replace(
-        failure=failure, delay=delay if retries else None, unhealthy=True, pause=pause
-    )
+    return failed.failed_with(failure, delay if retries else None, pause)
 
 
 def _scopes(pauses: set[Literal["task", "key"] | Limit], origin: Origin) -> frozenset[Scope]:
