@@ -86,7 +86,9 @@ class Line:
 
     def _work_out(self, lane: Contender) -> Reserved:
         # Priority comes before turns: of one queue's lanes, only the most urgent count.
-        best_ranks = {lane.queue: lane.rank}
+        # The others go by the rank of its place, which a suspect may have made higher.
+        rank = min(lane.rank, own.rank) if (own := self.place_of(lane)) else lane.rank
+        best_ranks = {lane.queue: rank}
         for each in self._waiters.values():
             if (each.queue, each.task) != (lane.queue, lane.task):
                 best_ranks[each.queue] = min(best_ranks.get(each.queue, each.rank), each.rank)
@@ -95,7 +97,7 @@ class Line:
         has_passed_own_place = False
         for each in self._waiters.values():
             if (each.queue, each.task) == (lane.queue, lane.task):
-                has_passed_own_place = lane.rank == best_ranks[lane.queue]
+                has_passed_own_place = rank == best_ranks[lane.queue]
             elif each.rank > best_ranks[each.queue] or self._are_in_order_anyway(each, lane):
                 continue
             else:
