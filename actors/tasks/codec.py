@@ -32,6 +32,7 @@ def _refuse_object(value: Any) -> NoReturn:
     raise TypeError(f"{type(value).__name__} has no JSON form; give the client a converter for it")
 
 
+_parse = json.JSONDecoder().decode
 _dump = json.JSONEncoder(separators=(",", ":"), check_circular=False, default=_refuse_object).encode
 
 
@@ -101,7 +102,7 @@ def is_safe(text: str) -> bool:
 
 def load(text: str | bytes, what: str) -> Any:
     try:
-        return json.loads(text)
+        return _parse(text if isinstance(text, str) else text.decode())
     except (ValueError, RecursionError) as error:
         raise PayloadError(f"{what} is damaged in the store: {error}") from None
 

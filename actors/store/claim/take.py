@@ -109,7 +109,8 @@ def take_chosen(
         if not (jobs := followers.get(claim.id)):
             return claim
         origin = claim.origin._replace(leader=claim.id)
-        others = [_new_tuple(Claim, (origin, *by_id[job])) for job in jobs]
+        first = (origin,)
+        others = [_new_tuple(Claim, first + by_id[job]) for job in jobs]
         return batches.join(claim._replace(origin=origin), others)
 
     following = [job for jobs in followers.values() for job in jobs]

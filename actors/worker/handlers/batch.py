@@ -9,8 +9,7 @@ from typing import Any
 
 from actors.model.errors import PayloadError
 from actors.model.logs import NewLine, NewLines
-from actors.model.states import Phase
-from actors.model.work import Claim, Ending, Outcome
+from actors.model.work import NOTHING_UNUSUAL, Claim, Ending, Outcome
 from actors.tasks.batch_task import BatchTask
 from actors.tasks.task import AnyTask
 from actors.worker.handlers import failures
@@ -40,7 +39,7 @@ class BatchAttempt(Attempt):
         rows, readable = [], []
         for claim in self.claim.jobs():
             try:
-                if claim.phase != Phase.RUN:
+                if claim.phase:
                     raise self._missing_function(claim)
                 rows.append(read_row(claim.arguments or "", codec))
                 readable.append(claim)
@@ -60,9 +59,9 @@ class BatchAttempt(Attempt):
         else:
             return self.raised(self._misfit(value))
         call = super().outcome(Ending.COMPLETED)
-        progress, duration = call.progress, call.duration
+        ending, rest = Ending.COMPLETED, (call.progress, call.duration, *NOTHING_UNUSUAL)
         outcomes = {
-            claim: Outcome(claim, Ending.COMPLETED, result, progress, duration)
+            claim: tuple.__new__(Outcome, (claim, ending, result, *rest))  # As in `Attempt`.
             for claim, result in results.items()
         }
         # A service that has dealt with some of the rows is not down.
@@ -129,10 +128,11 @@ class BatchAttempt(Attempt):
             for error in self.errors.values():
                 failures.release_frames(error)
         # One call counts once against a breaker.
-        unhealthy = [each for each in map(outcomes.__getitem__, jobs) if each.unhealthy]
-        for each in unhealthy[may_be_unhealthy:]:
-            outcomes[each.claim] = each._replace(unhealthy=False)
-        leader, *others = map(outcomes.__getitem__, jobs)
+        in_order = [outcomes[each] for each in jobs]
+        unhealthy = [place for place, each in enumerate(in_order) if each.unhealthy]
+        for place in unhealthy[may_be_unhealthy:]:
+            in_order[place] = in_order[place]._replace(unhealthy=False)
+        leader, *others = in_order
         if self.logger:
             others = self._with_pointers_to_log(others)
         return leader._replace(costs=call.costs, logs=call.logs, others=tuple(others))
