@@ -48,8 +48,6 @@ _MOST_AT_ONCE = 500
 _BULK = 32
 # A plan is used for this many times as long as it took to make, which keeps planning cheap.
 _PLAN_LIFE, _LONGEST_PLAN_LIFE = 10, 1.0
-# Jobs that end sooner than this had better run while a server works on the next transaction.
-_BRIEF_SECONDS = 0.001
 
 
 async def _let_jobs_start() -> None:
@@ -243,8 +241,7 @@ class Scheduler:
                 await self._take_result(claimed, request, sent_at)
                 if claimed.locked_out:  # Only a claim with no outcomes may wait for the lock.
                     self._claim_at = -math.inf
-                has_server = self._store.driver.dialect.concurrent
-                if claimed.claims and not (has_server and outcomes[0].duration < _BRIEF_SECONDS):
+                if claimed.claims:
                     await _let_jobs_start()
             elif not request.slots:  # Nothing has looked for jobs that the outcomes made ready.
                 self._claim_at = self._plan_expires_at = -math.inf

@@ -33,7 +33,8 @@ _SCOPE = "_cancel_status"
 _ENDED = object()
 # How long handlers that never wait may keep the loop to themselves. It is shorter with a server,
 # which can work on one batch while the next runs. SQLite's thread could not: it needs the GIL.
-_SLICE_SECONDS, _SLICE_SECONDS_WITH_SERVER = 0.01, 0.001
+# Any shorter, and the batches that it splits would cost more in commits than that saves.
+_SLICE_SECONDS, _SLICE_SECONDS_WITH_SERVER = 0.01, 0.003
 
 
 class TrioRunner:
