@@ -6,21 +6,13 @@ import pytest
 import trio
 
 import actors
-from actors.testing import open_test_client
 from tests.support.stage import ONCE
-from tests.worker.test_thread_timeouts import TIMEOUT, Rig, really
+from tests.worker import test_thread_timeouts
+from tests.worker.test_thread_timeouts import TIMEOUT, really
 
 ASYNC_PLACES = ["trio", "asyncio"]
 
-
-@pytest.fixture
-async def rig(mock_clock):
-    async with open_test_client() as client:
-        made = Rig(client, mock_clock)
-        try:
-            yield made
-        finally:
-            made.over = True
+rig = test_thread_timeouts.rig
 
 
 def use_workflow(rig, place):

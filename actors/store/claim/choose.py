@@ -226,10 +226,8 @@ class Chooser:
         while wanted and keys:
             count, _, key = keys[0]
             same_key = by_key[key]
-            first, turn = (
-                same_key[0],
-                1 if len(keys) > 1 else wanted,
-            )  # The last key may have the rest.
+            first = same_key[0]
+            turn = 1 if len(keys) > 1 else wanted  # The last key may have the rest.
             if turn == len(same_key) == 1 and first.locked and self._scan.admits(first):
                 admitted = first.take(1)
             else:

@@ -277,16 +277,16 @@ def _spawn(transitions: Transitions, parents: list[tuple[JobRow, list[NewJob]]])
     unwanted = []
     if callers := [parent.id for parent, _ in parents if parent.children_left]:
         unwanted = [each for (each,) in (yield _UNFINISHED_CHILDREN, {"ids": callers})]
-    together = []
+    never_refused = []
     for parent, children in parents:
         if not can_be_refused(children):
-            together.append((parent, children))
+            never_refused.append((parent, children))
             continue
         try:
             yield from _store_children(transitions, [(parent, children)])
         except (ConfigError, DuplicateJob) as error:  # Raised before anything is written.
             transitions.fail(parent, State.DEAD, Failure(type(error).__name__, str(error)))
-    yield from _store_children(transitions, together)
+    yield from _store_children(transitions, never_refused)
     if unwanted:  # Only now, since some may be among these parents.
         yield from transitions.cancel_children(unwanted)
 

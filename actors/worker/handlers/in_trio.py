@@ -137,8 +137,8 @@ class TrioRunner:
         current_job_var.set(job := JobContext(attempt))
         attempt.scope = scope
         attempt.started_at = self._last_start = self._now()
-        if timeout := attempt.claim.timeout:
-            scope.deadline = attempt.started_at + timeout
+        if attempt.claim.timeout:
+            scope.deadline = attempt.deadline
         try:
             if self._middleware:
                 through = middleware.call_through(self._middleware, job, attempt, _call_handler)
