@@ -33,6 +33,7 @@ from actors.model.records import (
     SignalInfo,
     StepInfo,
 )
+from actors.model.recycle import Recycle
 from actors.model.schedules import ScheduleInfo
 from actors.model.snapshot import (
     ActiveJob,
@@ -105,6 +106,7 @@ __all__ = [
     "QueueFull",
     "QueuePolicy",
     "Rate",
+    "Recycle",
     "Retention",
     "Retry",
     "RetryAfter",

@@ -17,7 +17,7 @@ def import_target(target: str) -> tuple[ModuleType, str]:
     path, _, name = target.partition(":")
     if os.getcwd() not in sys.path:
         sys.path.insert(0, os.getcwd())
-    root, dotted = _locate(path)
+    root, dotted = locate(path)
     if not all(dotted.split(".")):
         raise Failure(f"{path!r} is not a module name; write app.tasks for ./app/tasks.py")
     if root not in sys.path:
@@ -32,7 +32,7 @@ def import_target(target: str) -> tuple[ModuleType, str]:
         raise Failure(f"cannot import {dotted}: {located(error)}") from None
 
 
-def _locate(path: str) -> tuple[str, str]:
+def locate(path: str) -> tuple[str, str]:
     """The directory to import from, and the module's name there."""
     root = Path.cwd()
     # A shell completes file names, so app/tasks.py is taken for app.tasks.

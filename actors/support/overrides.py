@@ -14,6 +14,7 @@ class Process(NamedTuple):
 
     on_drain: Callable[[], None] = lambda: None
     is_stopping: Callable[[], bool] = lambda: False
+    replace: Callable[[str, bool], bool] = lambda reason, waits_for_jobs: False
 
 
 @dataclass
@@ -24,11 +25,14 @@ class Overrides:
     schema_was_used: bool = False
     worker_options: dict[str, Any] = field(default_factory=dict)
     retention_bounds: dict[str, Any] = field(default_factory=dict)
+    recycle_bounds: dict[str, Any] = field(default_factory=dict)
+    """For the worker's own process, and for its children."""
     process: Process = field(default_factory=Process)
 
     def end_set_up(self) -> None:
         """Jobs inherit the context, and a worker that one of them opens is its own affair."""
-        self.worker_options, self.retention_bounds, self.process = {}, {}, Process()
+        self.worker_options, self.retention_bounds, self.recycle_bounds = {}, {}, {}
+        self.process = Process()
 
 
 current: ContextVar[Overrides | None] = ContextVar("actors.overrides", default=None)

@@ -57,7 +57,7 @@ class Dispatcher:
         from actors.worker.processes.pool import open_pool
         from actors.worker.processes.runner import ProcessRunner
 
-        async with open_pool(tasks, settings.pool_size, self._context.store.clock) as pool:
+        async with open_pool(tasks, settings, self._context.store.clock) as pool:
             self._runners["process"] = ProcessRunner(
                 pool, self._context, lambda attempts: self._in_trio.start(attempts)
             )

@@ -5,6 +5,7 @@ from contextlib import suppress
 
 import trio
 
+from actors.model.recycle import Recycle
 from actors.support import overrides
 
 logger = logging.getLogger("actors")
@@ -14,7 +15,10 @@ class Drain:
     def __init__(self) -> None:
         self.requested = trio.Event()
         """Set by `drain_worker`."""
-        self._process = (overrides.current.get() or overrides.Overrides()).process
+        flags = overrides.current.get() or overrides.Overrides()
+        self.bounds = Recycle(**flags.recycle_bounds) if flags.recycle_bounds else None
+        """Past these, the worker is to be replaced."""
+        self._process = flags.process
         self._token = trio.lowlevel.current_trio_token()
         self._has_begun = self._was_requested = False
 
@@ -25,6 +29,14 @@ class Drain:
 
     def begin(self) -> None:
         self._has_begun = True
+
+    def replace(self, reason: str, *, waits_for_jobs: bool = False) -> bool:
+        """Have `actors worker` drain this worker, and start a new process in its place.
+
+        Running jobs get the usual grace, or with `waits_for_jobs` all the time that they need.
+        Any thread may call this, and again. In a user's own program it only returns False.
+        """
+        return self._process.replace(reason, waits_for_jobs)
 
     def on_request(self) -> bool:
         """Any thread may call this. Returns whether the request is news."""

@@ -35,6 +35,7 @@ from actors.tasks.task import AnyTask
 from actors.worker import messages
 from actors.worker.lease import Lease
 from actors.worker.lending import Lending
+from actors.worker.lifespan import WorkerLifespan
 from actors.worker.messages import Allowance, Command, Finished, Holds, Notice
 from actors.worker.preemption import Preemption
 from actors.worker.settings import Settings, local_caps
@@ -61,9 +62,15 @@ async def _let_jobs_start() -> None:
 
 class Scheduler:
     def __init__(
-        self, lease: Lease, tasks: Mapping[str, AnyTask], settings: Settings, allowance: Allowance
+        self,
+        lease: Lease,
+        tasks: Mapping[str, AnyTask],
+        settings: Settings,
+        allowance: Allowance,
+        lifespan: WorkerLifespan | None = None,
     ) -> None:
         self._lease = lease
+        self._lifespan = lifespan
         self._store = lease.store
         self._clock = lease.store.clock
         self._tasks = frozenset(tasks)
@@ -253,9 +260,10 @@ class Scheduler:
     ) -> ClaimRequest:
         now, lowest = self._clock.now(), self._allowance.min_priority
         may_claim = self._claiming and not self._without_payload
+        most = min(self._most_at_once, self._lifespan.jobs_left() if self._lifespan else MAX_COUNT)
         return ClaimRequest(
             token=self._lease.next_token(),
-            slots=min(self.slots.free(finishing), self._most_at_once) if may_claim else 0,
+            slots=min(self.slots.free(finishing), most) if may_claim else 0,
             tasks=self._tasks,
             queues=self._queues,
             fairness=self._fairness,
@@ -302,6 +310,8 @@ class Scheduler:
             await self._undo_claim(request)
         elif claims := claimed.claims:
             self.slots.add(claims, sent_at)
+            if self._lifespan:
+                self._lifespan.count(claims)
             if self._preemption:
                 self._preemption.look_soon()
             # The next claim takes as many jobs as fit in a batch, if they are like these.

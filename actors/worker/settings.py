@@ -12,6 +12,7 @@ from actors.model.limit import check_limits
 from actors.model.limiter import Scope
 from actors.model.policy import QueuePolicy, Retention, SharedPolicy
 from actors.model.pressure import PressureSource
+from actors.model.recycle import Recycle
 from actors.model.validation import (
     Check,
     Checked,
@@ -50,6 +51,7 @@ class WorkerOptions(TypedDict, total=False):
     schedules: Iterable[Schedule]
     pressure: Iterable[PressureSource]
     retention: Retention
+    recycle: Recycle
 
 
 def _each(check: Check) -> Check:
@@ -120,6 +122,7 @@ class Settings(Checked):
     schedules: tuple[Schedule, ...] = option((), _schedules)
     pressure: tuple[PressureSource, ...] = option((), _each(_pressure_source))
     retention: Retention = option(Retention(), instance_of(Retention))
+    recycle: Recycle = option(Recycle(), instance_of(Recycle))
 
     @property
     def beat(self) -> float:
@@ -136,9 +139,11 @@ def read_settings(options: Mapping[str, Any]) -> Settings:
     """The options of `open_worker`, with any flags of `actors worker` on top."""
     flags = overrides.current.get() or overrides.Overrides()
     options = {**options, **flags.worker_options}
-    if flags.retention_bounds:
-        retention = instance_of(Retention)("retention", options.get("retention", Retention()))
-        options["retention"] = replace(retention, **flags.retention_bounds)
+    for name, kind, bounds in (
+        ("retention", Retention, flags.retention_bounds),
+        ("recycle", Recycle, flags.recycle_bounds),
+    ):
+        options[name] = replace(instance_of(kind)(name, options.get(name, kind())), **bounds)
     settings: Settings = validation.build(Settings, options)
     return settings
 

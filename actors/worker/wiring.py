@@ -50,6 +50,7 @@ from actors.worker.finalizer import Finalizer
 from actors.worker.handlers.attempt import WorkerContext
 from actors.worker.heartbeat import Heartbeat
 from actors.worker.lease import Lease
+from actors.worker.lifespan import WorkerLifespan
 from actors.worker.limit_watch import LimitWatch
 from actors.worker.maintenance import Maintenance
 from actors.worker.messages import Allowance, Command, Finished, Holds, Notice
@@ -88,7 +89,11 @@ class Runtime:
         )
         self._stats = Stats()
         self._rate_limiter = RateLimiter(settings.pressure, self._store.clock)
-        self.scheduler = Scheduler(self.lease, tasks, settings, self._rate_limiter.allowance)
+        replace = partial(self.drain.replace, waits_for_jobs=True)
+        bounds = self.drain.bounds
+        lifespan = WorkerLifespan(bounds, tasks, replace) if bounds else None
+        allowance = self._rate_limiter.allowance
+        self.scheduler = Scheduler(self.lease, tasks, settings, allowance, lifespan)
         self._dispatcher = Dispatcher(tasks, settings.middleware, self._context, self._on_ctrl_c)
         self._finalizer = Finalizer(
             self.lease, self._stats, settings.finalize_batch, settings.concurrency
@@ -157,11 +162,14 @@ class Runtime:
                 self._working.cancel()
             raise
 
-    async def wind_down(self) -> None:
-        """Stop claiming, and give the jobs in hand their grace."""
+    def stop_claiming(self) -> None:
         self.drain.begin()
         self._send_notice.send_nowait(messages.StopClaiming())
         self._stopped_claiming.set()
+
+    async def wind_down(self) -> None:
+        """Stop claiming, and give the jobs in hand their grace."""
+        self.stop_claiming()
         with trio.move_on_after(self.settings.grace):
             await self.drained.wait()
 

@@ -58,6 +58,10 @@ class Worker:
         """Whether it is in touch with the database, and not draining. Any thread may ask."""
         return self._runtime.is_ready
 
+    def stop_claiming(self) -> None:
+        """Take no more jobs. It stops once the running ones have ended, however long they take."""
+        self._runtime.stop_claiming()
+
     async def wait_stopped(self) -> None:
         """Wait until it has stopped, as after `drain_worker`, and has no job left."""
         await self._runtime.drained.wait()

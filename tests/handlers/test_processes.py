@@ -162,8 +162,12 @@ async def test_a_converter_applies_and_a_waiting_child_lends_its_place(sqlite_ur
         job = await client.enqueue(jobs.add_tax.bind(jobs.Money(5), again=True))
         assert await result(job) == jobs.Money(6)
         assert await result(await client.enqueue(jobs.await_on_own_client.bind(sqlite_url)))
-        children = psutil.Process().children()
-        assert len([x for x in children if "processes.child" in str(x.cmdline())]) == 1
+        await until(lambda: count_children() == 1)
+
+
+def count_children():
+    processes = [each.info for each in psutil.process_iter(["ppid", "cmdline"])]
+    return sum("processes.child" in str(x) for x in processes if x["ppid"] == os.getpid())
 
 
 async def test_finalize_and_abort_run_in_a_child_too(local, tmp_path):

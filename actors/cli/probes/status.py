@@ -20,6 +20,8 @@ class Status(NamedTuple):
     turned_at: float
     """When its event loop last made a turn. A machine's processes share `time.monotonic`."""
     sent_at: float
+    is_retiring: bool = False
+    """Whether it takes no more jobs, and wants another process to take its place."""
 
     def to_line(self) -> bytes:
         return json.dumps(self).encode() + b"\n"

@@ -1,6 +1,7 @@
 """`actors worker`."""
 
 import functools
+import importlib
 import io
 import os
 import sys
@@ -39,6 +40,8 @@ from actors.support.tracebacks import located, sole
 
 Opener = Callable[[], AbstractAsyncContextManager[actors.Worker]]
 
+_RECYCLE_FLAGS = {"jobs": "max_jobs", "memory": "max_memory"}
+
 _count = functools.partial(click.option, type=whole(1), metavar="N")
 _time = functools.partial(click.option, type=duration, metavar="DURATION")
 
@@ -48,6 +51,14 @@ def _one_queue(text: str) -> str:
     if "," in text:
         raise click.BadParameter("repeat the flag for several queues: --queue a --queue b")
     return name(text)
+
+
+def _size(text: str) -> str:
+    try:
+        actors.Recycle(memory=text)
+    except actors.ConfigError as error:
+        raise click.BadParameter(str(error)) from None
+    return text
 
 
 @click.command()
@@ -66,6 +77,11 @@ def _one_queue(text: str) -> str:
 )
 @_time("--grace", help="How long running jobs get to end after a signal.  [default: 30s]")
 @_time("--stop-timeout", help="Exit this long after a signal, regardless.  [default: grace+lease]")
+@_count("--max-jobs", help="Replace a process once it has run this many jobs.")
+@click.option(
+    "--max-memory", type=_size, metavar="SIZE", help="Replace a process that uses more, as 1GB."
+)
+@click.option("--reload", is_flag=True, help="For development: restart when the code changes.")
 @_count("--keep", type=whole(0), help="Finished jobs to keep.  [default: 10000]")
 @_time("--min-age", help="Keep every finished job for this long.  [default: 1d]")
 @_time("--dead-max-age", help="Delete dead jobs this long after they end.  [default: never]")
@@ -85,6 +101,7 @@ def worker(
     stop_timeout: float | None,
     log_level: str | None,
     listen: Address | None,
+    reload: bool,
     supervisor_fd: int | None,
     **flags: Any,
 ) -> None:
@@ -104,10 +121,18 @@ def worker(
         )
     flags = given(flags)
     worker_log = WorkerLog(log_level)
+    recycles = supervisor_fd is None and not flags.keys().isdisjoint(_RECYCLE_FLAGS.values())
+    if recycles or reload:
+        processes = processes or 1
     if processes or listen or adopts_orphans():
         worker_log.start()
         flags |= given({"stop_timeout": stop_timeout, "log_level": log_level})
-        sys.exit(_supervise(processes, listen, database, targets, flags))
+        supervisor = _supervisor(processes, database, targets, flags, recycles, reload)
+        if listen:
+            _optional("actors.cli.probes.server", "--listen").serve(
+                listen, database, supervisor.statuses
+            )
+        sys.exit(trio.run(supervisor.run))
 
     if isinstance(sys.stdout, io.TextIOWrapper):
         # Into a pipe, as in a container, Python would hold back what jobs print until it has 8 KB.
@@ -129,6 +154,7 @@ def worker(
             opener = functools.partial(_open_for_tasks, tasks, database, options)
         opener = functools.partial(_with_flags, opener, database, flags, stopper)
         label = " ".join(targets) or "the worker"
+        stopper.wait_to_begin()
         trio.run(_serve, opener, label, stopper, stop_timeout, worker_log)
 
 
@@ -136,13 +162,26 @@ def _flag(option: str) -> str:
     return "--" + option.replace("_", "-")
 
 
-def _supervise(
+def _optional(module: str, flag: str) -> ModuleType:
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise Failure(f"{flag} cannot be used: {error}") from None
+
+
+def _supervisor(
     processes: int | None,
-    listen: Address | None,
     database: Database,
     targets: tuple[str, ...],
     flags: dict[str, Any],
-) -> int:
+    recycles: bool,
+    reload: bool,
+) -> Supervisor:
+    if sys.platform == "win32":
+        raise Failure(
+            "--processes, --listen, --reload, --max-jobs and --max-memory need Linux, macOS or "
+            "another Unix"
+        )
     project = current_project()
     # Without -P, a file such as email.py in this directory would hide the standard library's.
     program = project.command if project else [sys.executable, "-P", "-m", "actors"]
@@ -152,14 +191,11 @@ def _supervise(
             command += [_flag(option), f"{each:f}" if isinstance(each, float) else str(each)]
     # In the environment, the password stays out of the list of processes.
     environment = os.environ | given({"ACTORS_DB": database.url, "ACTORS_SCHEMA": database.schema})
-    supervisor = Supervisor(command, environment, processes)
-    if listen:
-        try:
-            from actors.cli.probes import server
-        except ModuleNotFoundError as error:
-            raise Failure(f"--listen cannot be used: {error}") from None
-        server.serve(listen, database, supervisor.statuses)
-    return trio.run(supervisor.run)
+    if reload:  # A spare would have the old code.
+        reloading = _optional("actors.cli.worker.reloading", "--reload")
+        saves = reloading.watch(reloading.folders_of(targets))
+        return Supervisor(command, environment, processes, saves=saves)
+    return Supervisor(command, environment, processes, keeps_spare=recycles)
 
 
 def _tasks_of(modules: list[ModuleType], project: Project | None) -> list[AnyTask]:
@@ -182,12 +218,14 @@ async def _with_flags(
         for bound in ("keep", "min_age", "dead_max_age")
         if bound in options
     }
+    recycle = {x: options.pop(flag) for x, flag in _RECYCLE_FLAGS.items() if flag in options}
     wanted = overrides.Overrides(
         database.url,
         database.schema,
         worker_options=options,
         retention_bounds=bounds,
-        process=overrides.Process(stopper.on_drain, stopper.is_stopping),
+        recycle_bounds=recycle,
+        process=overrides.Process(stopper.on_drain, stopper.is_stopping, stopper.replace),
     )
     overrides.current.set(wanted)
     async with opener() as opened:

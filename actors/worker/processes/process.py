@@ -57,6 +57,10 @@ class ChildProcess:
         answers.setblocking(False)
 
     @property
+    def pid(self) -> int:
+        return self._process.pid
+
+    @property
     def is_alive(self) -> bool:
         return self._process.poll() is None
 

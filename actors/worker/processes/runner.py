@@ -67,8 +67,7 @@ class ProcessRunner:
                 job_name = f"job {attempt.claim.id} ({printable(attempt.task.name)})"
                 logger.warning("%s while it ran %s", child.fate, job_name)
                 raise ProcessDied(child.fate) from None
-            if not self._pool.put_back(child):
-                await self._pool.discard(child)
+            self._pool.put_back(child)
         return _read_ending(done, attempt)
 
     async def _get_ready(self, child: ChildProcess, attempt: Attempt) -> None:
