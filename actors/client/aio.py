@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import os
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
@@ -10,9 +11,10 @@ import cattrs
 
 from actors.client import client as trio_client
 from actors.client.links.aio import AsyncioLink, check_style
-from actors.client.links.background import HubThread
+from actors.client.links.background import HubThread, OpenDriver
 from actors.client.methods import Methods
 from actors.client.options import Headers, check_options
+from actors.store.drivers.urls import open_driver
 
 
 class Client(Methods):
@@ -35,11 +37,18 @@ async def open_client(
     headers: Headers | None = None,
 ) -> AsyncIterator[Client]:
     """Open a SQLite file or a PostgreSQL database, and create or migrate its tables."""
-    check_style()
     options = check_options(converter, max_pending, headers)
-    thread = HubThread(url, schema, create=create)
+    driver = functools.partial(open_driver, url, schema, create=create)
+    async with open_link(driver, create=create) as link:
+        yield Client(link, options)
+
+
+@asynccontextmanager
+async def open_link(driver: OpenDriver, *, create: bool) -> AsyncIterator[AsyncioLink]:
+    check_style()
+    thread = HubThread(driver, create=create)
     try:
-        yield Client(AsyncioLink(await asyncio.wrap_future(thread.opened)), options)
+        yield AsyncioLink(await asyncio.wrap_future(thread.opened))
     finally:
         thread.stop()
         await _wait_out(asyncio.wrap_future(thread.ended))

@@ -3,7 +3,7 @@
 import functools
 import os
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractAsyncContextManager, contextmanager
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
 
 import cattrs
@@ -49,6 +49,18 @@ def _blocking(
         return finish(method(self._async, *args, **kwargs))
 
     return twin
+
+
+@contextmanager
+def block(manager: AbstractAsyncContextManager[T]) -> Iterator[T]:
+    """`with`, for an `async with` that `finish` can run. It must swallow no error."""
+    value = finish(manager.__aenter__())
+    try:
+        yield value
+    except BaseException as error:
+        finish(manager.__aexit__(type(error), error, error.__traceback__))
+        raise
+    finish(manager.__aexit__(None, None, None))
 
 
 def _next(items: AsyncIterator[T]) -> T:
@@ -169,12 +181,8 @@ class Client:
     @contextmanager
     def events(self, buffer: int = 1000, *, kinds: Iterable[str] | None = None) -> Iterator[Events]:
         """Subscribe to what this client commits from now on."""
-        block = self._async.events(buffer, kinds=kinds)
-        subscription = finish(block.__aenter__())
-        try:
+        with block(self._async.events(buffer, kinds=kinds)) as subscription:
             yield Events(subscription)
-        finally:
-            finish(block.__aexit__(None, None, None))
 
     def run_schedule(self, name: str) -> Job[Any]:
         """Enqueue its call now, even if it is paused. Its ticks stay as they are."""

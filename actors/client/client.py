@@ -26,9 +26,9 @@ T = TypeVar("T")
 class Client(Methods):
     """Made by `open_client`. Any number of trio tasks may share one."""
 
-    def __init__(self, store: Store, options: Options) -> None:
+    def __init__(self, store: Store, options: Options, hub: Hub | None = None) -> None:
         self._store = store
-        self._hub = Hub(store)
+        self._hub = hub or Hub(store)
         super().__init__(_TrioLink(self._hub), options)
 
 

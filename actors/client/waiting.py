@@ -1,7 +1,7 @@
 """Waiting for jobs. A handler that waits does so in a slot of its worker, and lends that slot."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, suppress
 from contextvars import ContextVar
 from typing import Any, Generic, Protocol, TypeVar
 
@@ -54,7 +54,7 @@ class Wait(Generic[T]):
 def lending_slot(store: Store, job_id: int, wait: Wait[Any]) -> AbstractContextManager[None]:
     """A handler that waits lets the job that it waits for use its slot."""
     if (caller := calling_job(store.driver.identity)) is None:
-        return nullcontext()
+        return store.clock.waiting_for_jobs()
     token = trio.lowlevel.current_trio_token()  # The handler's client may have a loop of its own.
 
     def on_deadlock(cause: str) -> None:
@@ -74,7 +74,7 @@ async def wait_idle(store: Store) -> None:
             "wait_idle() would never end inside a handler, whose own job is unfinished; "
             "await the result() of each job that it needs"
         )
-    with store.wakeups.listen(Topic.ENDED) as wakeup:
+    with store.clock.waiting_for_jobs(), store.wakeups.listen(Topic.ENDED) as wakeup:
         while await store.read(find.count_unfinished):
             await store.clock.pace(0.02)
             await wakeup.wait(store.clock.poll_interval(0.5))

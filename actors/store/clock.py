@@ -1,8 +1,8 @@
 """How the users of a store wait. Tests replace this with `VirtualClock`."""
 
 import time
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import trio
 
@@ -32,6 +32,14 @@ class Clock:
     async def pace(self, seconds: float) -> None:
         """Let news from a busy cluster gather before acting on it again."""
         await trio.sleep(seconds)
+
+    def waiting_for_jobs(self) -> AbstractContextManager[None]:
+        """Round the wait of a caller that is not a handler. A test's time is skipped meanwhile."""
+        return nullcontext()
+
+    def running_worker(self, is_idle: Callable[[], bool]) -> AbstractContextManager[None]:
+        """Round a worker's life. A test's time is skipped only while `is_idle()`."""
+        return nullcontext()
 
     def note_busy_threads(self, change: int) -> None:
         """Handlers have begun, or ceased, to work outside the event loop."""

@@ -3,7 +3,6 @@
 import contextlib
 import importlib
 import math
-import time
 from collections.abc import (
     AsyncIterator,
     Awaitable,
@@ -40,10 +39,12 @@ from actors.store.transaction import Transaction
 from actors.support.concurrency import unwrapped_nursery
 from actors.tasks.call import Call, not_a_call
 from actors.tasks.task import AnyTask
+from actors.testing import skipping
 from actors.testing.matching import find_match
 from actors.worker.handlers.batch import BatchAttempt
 from actors.worker.handlers.context import JobContext
 from actors.worker.handlers.failures import related_errors
+from actors.worker.hosted import is_idle
 from actors.worker.settings import index_tasks
 from actors.worker.worker import Worker, open_worker
 
@@ -88,11 +89,11 @@ async def open_test_client(
     """A client on an empty store whose time starts at `now` and follows trio's clock."""
     if running_library() != "trio":
         raise ConfigError(
-            "the test client is for trio; in another kind of test, give "
-            "actors.aio.open_client or actors.blocking.open_client a temporary file"
+            "this test client is for trio; in another kind of test, use "
+            "actors.testing.aio.open_test_client or actors.testing.blocking.open_test_client"
         )
     options = check_options(converter, max_pending, headers)
-    start = time.time() if now is None else validation.instant("now", now)
+    start = skipping.start_of(now)
     with contextlib.closing(MemoryDriver(start, VirtualClock(start))) as driver:
         async with (
             open_store(driver) as store,
@@ -160,13 +161,10 @@ def _check_style(library: str | None) -> None:
 
 
 async def _skip_waits(client: Client, worker: Worker) -> None:
-    """Move the store's time on whenever nothing but that can bring the job nearer to its end."""
-    clock, slots = client._store.clock, worker._runtime.scheduler.slots
+    clock = client._store.clock
     assert isinstance(clock, VirtualClock)
-    while True:
-        await trio.testing.wait_all_tasks_blocked()
-        if not (slots.all_are_waiting and clock.skip_to_next_due()):
-            await trio.sleep(0.001)
+    with clock.running_worker(lambda: is_idle(worker)):
+        await skipping.skip_while(clock)
 
 
 async def _refuse_hopeless_waits(

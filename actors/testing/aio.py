@@ -1,33 +1,65 @@
 """Helpers for tests that run under asyncio.
 
-The worker runs as a guest on the test's own loop, and so do handlers with `runs_in="asyncio"`.
-They can therefore use the sessions and connections that the test's fixtures have opened.
+Handlers with `runs_in="asyncio"` run on the test's own loop, and so can use the sessions and
+connections that the test's fixtures have opened.
 """
 
 import asyncio
 import contextlib
+import functools
 import weakref
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
+from datetime import datetime
 from typing import Any, TypeVar
 
+import cattrs
 import outcome
 import trio
 
 from actors import testing
-from actors.client.aio import Client
+from actors.client.aio import Client, open_link
+from actors.client.options import Headers, check_options
+from actors.model import validation
 from actors.model.records import JobInfo
 from actors.tasks.call import Call
 from actors.tasks.task import AnyTask
+from actors.testing import skipping
 from actors.testing.matching import find_match
 from actors.worker.handlers.in_asyncio import host_loop
 
-__all__ = ["assert_enqueued", "run_job"]
+__all__ = ["VirtualClient", "assert_enqueued", "open_test_client", "run_job"]
 
 R = TypeVar("R")
 
 # A thread can have only one trio run at a time.
 _turns: weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, asyncio.Lock]
 _turns = weakref.WeakKeyDictionary()
+
+
+class VirtualClient(Client):
+    """Made by `open_test_client`."""
+
+    async def advance(self, duration: validation.Duration) -> None:
+        """Skip this much time, and wait until the workers have done all that fell due in it."""
+        seconds = validation.seconds("duration", duration)
+        await self._link.run(functools.partial(skipping.advance, seconds))
+
+
+@contextlib.asynccontextmanager
+async def open_test_client(
+    now: datetime | None = None,
+    *,
+    converter: cattrs.Converter | None = None,
+    max_pending: Mapping[str, int] | None = None,
+    headers: Headers | None = None,
+) -> AsyncIterator[VirtualClient]:
+    """A client on an empty store whose time starts at `now`.
+
+    While the test waits for a job and no handler is at work, time skips to whatever is due next.
+    """
+    options = check_options(converter, max_pending, headers)
+    async with open_link(skipping.skipping_driver(now), create=True) as link:
+        yield VirtualClient(link, options)
 
 
 async def run_job(call: Call[R], tasks: Iterable[AnyTask] = (), state: Iterable[object] = ()) -> R:

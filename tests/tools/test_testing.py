@@ -214,7 +214,7 @@ def test_assert_enqueued_in_the_other_styles(url):
 
 
 def test_the_test_client_says_that_it_is_for_trio():
-    with pytest.raises(actors.ConfigError, match="temporary file"):
+    with pytest.raises(actors.ConfigError, match=r"testing\.aio\.open_test_client"):
         asyncio.run(open_test_client().__aenter__())
 
 

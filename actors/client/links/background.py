@@ -2,10 +2,10 @@
 
 import contextlib
 import contextvars
-import os
 import threading
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
+from contextlib import AbstractAsyncContextManager
 from typing import Any, Generic, TypeVar
 
 import outcome
@@ -13,16 +13,18 @@ import trio
 
 from actors.client.links.hub import Hub
 from actors.model.errors import StoreLost
-from actors.store.drivers.urls import open_driver
+from actors.store.drivers.driver import Driver
 from actors.store.store import CLOSED, open_store
 
 T = TypeVar("T")
+
+OpenDriver = Callable[[], AbstractAsyncContextManager[Driver]]
 
 
 class HubThread:
     """Opens a database in a thread with a trio run of its own, and keeps it open until `stop`."""
 
-    def __init__(self, url: str | os.PathLike[str], schema: str | None, *, create: bool) -> None:
+    def __init__(self, open_driver: OpenDriver, *, create: bool) -> None:
         self.opened: Future[Hub] = _future()
         self.ended: Future[None] = _future()
         self._scope = trio.CancelScope()
@@ -30,7 +32,7 @@ class HubThread:
         self._stopping = False
         # As a daemon it never delays the process's exit, and nor do the threads that it starts.
         threading.Thread(
-            target=self._run, args=(url, schema, create), name="actors-client", daemon=True
+            target=self._run, args=(open_driver, create), name="actors-client", daemon=True
         ).start()
 
     def stop(self) -> None:
@@ -40,8 +42,8 @@ class HubThread:
             with contextlib.suppress(trio.RunFinishedError):
                 self._token.run_sync_soon(self._scope.cancel)
 
-    def _run(self, url: str | os.PathLike[str], schema: str | None, create: bool) -> None:
-        ending = outcome.capture(trio.run, self._serve, url, schema, create)
+    def _run(self, open_driver: OpenDriver, create: bool) -> None:
+        ending = outcome.capture(trio.run, self._serve, open_driver, create)
         error = ending.error if isinstance(ending, outcome.Error) else None
         if not self.opened.done():
             self.ended.set_result(None)  # First, so that whoever sees the error can try again.
@@ -51,13 +53,13 @@ class HubThread:
         else:
             self.ended.set_result(None)
 
-    async def _serve(self, url: str | os.PathLike[str], schema: str | None, create: bool) -> None:
+    async def _serve(self, open_driver: OpenDriver, create: bool) -> None:
         self._token = trio.lowlevel.current_trio_token()
         if self._stopping:  # Then `stop` may have come too early to find the token.
             return
         with self._scope:
             async with (
-                open_driver(url, schema, create=create) as driver,
+                open_driver() as driver,
                 open_store(driver, create=create) as store,
                 (hub := Hub(store)).serving(),
             ):

@@ -3,6 +3,7 @@
 import atexit
 import concurrent.futures
 import contextlib
+import functools
 import os
 import threading
 import weakref
@@ -22,7 +23,7 @@ from actors.store.batch import Batch, Call
 from actors.store.drivers import callers
 from actors.store.drivers.callers import unopened
 from actors.store.drivers.callers.request import Work
-from actors.store.drivers.urls import location_of, sqlite_path
+from actors.store.drivers.urls import location_of, open_driver, sqlite_path
 from actors.store.sql.operation import Operation
 from actors.store.store import CLOSED
 
@@ -82,7 +83,7 @@ class BlockingLink(Link):
 
 
 class BorrowingLink(BlockingLink):
-    """To the hub of a trio client, which someone else opens and closes."""
+    """To a hub that someone else opens and closes."""
 
     def __init__(self, hub: Hub) -> None:
         super().__init__(hub.store.driver.location)
@@ -113,8 +114,7 @@ class OwningLink(BlockingLink):
         path = sqlite_path(url)
         # The process may change its directory before it connects, as a daemon does.
         self._path = None if path is None else Path(path).expanduser().absolute()
-        self._url = self._path or url
-        self._schema = schema
+        self._open_driver = functools.partial(open_driver, self._path or url, schema, create=create)
         self._create = create
         self._lock = threading.Lock()
         self._thread: HubThread | None = None
@@ -188,8 +188,10 @@ class OwningLink(BlockingLink):
                 [results], effects = driver.write_for_caller(Batch([call], wanted_events))
             finally:
                 self._committer = None
-        if effects.events or effects.ended:
-            with contextlib.suppress(trio.RunFinishedError):
+        with contextlib.suppress(trio.RunFinishedError):
+            if hub.store.wakeups.wanted.is_set():  # As by a worker on this client.
+                hub.token.run_sync_soon(hub.store.wakeups.notify, effects.wakeups)
+            if effects.events or effects.ended:
                 hub.token.run_sync_soon(hub.store.on_commit, effects)
         return cast(list[Any], results)
 
@@ -203,7 +205,7 @@ class OwningLink(BlockingLink):
                 raise StoreLost(CLOSED)
             thread = self._thread
             if thread is None or thread.ended.done():
-                thread = self._thread = HubThread(self._url, self._schema, create=self._create)
+                thread = self._thread = HubThread(self._open_driver, create=self._create)
         hub = self._hub = thread.opened.result()
         return hub
 

@@ -7,6 +7,7 @@ import contextlib
 import math
 import sqlite3
 from collections.abc import Callable, Iterator
+from typing import TypeVar
 
 import trio
 import trio.testing
@@ -17,7 +18,18 @@ from actors.store.drivers.sqlite.connection import DIALECT, explain, transact
 from actors.store.sql.dialects import Dialect
 from actors.store.wakeups import Wakeups
 
+T = TypeVar("T")
+
 _REAL_SECONDS_BEFORE_JUMP = 1.0
+
+
+@contextlib.contextmanager
+def _among(members: set[T], member: T) -> Iterator[None]:
+    members.add(member)
+    try:
+        yield
+    finally:
+        members.remove(member)
 
 
 class VirtualClock(Clock):
@@ -28,6 +40,8 @@ class VirtualClock(Clock):
         self._skipped = 0.0
         self._offset = date - self.now()
         self._waits: set[trio.CancelScope] = set()
+        self.waiting_callers: set[object] = set()
+        self._idle_checks: set[Callable[[], bool]] = set()
         self._busy_threads = 0
         self._usual_threshold = math.inf
 
@@ -39,12 +53,20 @@ class VirtualClock(Clock):
 
     @contextlib.contextmanager
     def move_on_at(self, deadline: float) -> Iterator[None]:
-        with trio.move_on_at(deadline - self._skipped) as scope:
-            self._waits.add(scope)
-            try:
-                yield
-            finally:
-                self._waits.remove(scope)
+        with trio.move_on_at(deadline - self._skipped) as scope, _among(self._waits, scope):
+            yield
+
+    def waiting_for_jobs(self) -> contextlib.AbstractContextManager[None]:
+        return _among(self.waiting_callers, object())
+
+    def running_worker(
+        self, is_idle: Callable[[], bool]
+    ) -> contextlib.AbstractContextManager[None]:
+        return _among(self._idle_checks, is_idle)
+
+    @property
+    def workers_are_idle(self) -> bool:
+        return all(is_idle() for is_idle in self._idle_checks)
 
     def skip_to_next_due(self) -> bool:
         """Move the store's time, but not trio's, on to the end of the first wait, if any."""

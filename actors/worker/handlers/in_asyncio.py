@@ -1,14 +1,17 @@
-"""Running handlers on an asyncio loop, which itself runs on the worker's trio loop.
+"""Running handlers on an asyncio loop: the application's own, or else one that runs on trio.
 
 All of a worker's asyncio jobs share that loop, and so can share whatever belongs to a loop, such
 as an engine's pool of connections. Each handler is an asyncio task, and is stopped by its cancel.
+The application's loop is in another thread than the worker, so the two only post each other calls.
 """
 
 import asyncio
 import contextvars
 import logging
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections import deque
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
+from functools import partial
 from typing import Any
 
 import outcome
@@ -27,9 +30,10 @@ logger = logging.getLogger("actors")
 
 # asyncio delivers a cancel once. A handler that swallows it gets another after this long.
 _REPEAT_SECONDS = 5.0
+_CANCELLED_FROM_OUTSIDE = "something that the handler awaited was cancelled"
 
 host_loop: contextvars.ContextVar[asyncio.AbstractEventLoop] = contextvars.ContextVar("host_loop")
-"""Set where trio runs as a guest on an asyncio loop."""
+"""Set where an asyncio program has opened the worker."""
 
 
 @asynccontextmanager
@@ -37,7 +41,10 @@ async def open_asyncio_runner(
     context: WorkerContext, report: Report
 ) -> AsyncIterator["AsyncioRunner"]:
     # If the program has opened a loop, then the objects in the worker's `state` belong to that.
-    if loop := host_loop.get(None) or asyncio_loop.loop_of_caller():
+    if loop := host_loop.get(None):
+        yield AsyncioRunner(loop, context, report, is_apart=True)
+        return
+    if loop := asyncio_loop.loop_of_caller():
         yield AsyncioRunner(loop, context, report)
         return
     async with open_bridge() as bridge:
@@ -50,58 +57,117 @@ def _log_stray_error(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -
     logger.error("asyncio: %s", context["message"], exc_info=context.get("exception"))
 
 
+class _Mailbox:
+    """Makes calls in another thread, in order. Waking it costs more than a call, so they share."""
+
+    def __init__(self, wake: Callable[[Callable[[], None]], object]) -> None:
+        self._wake = wake
+        self._calls: deque[Callable[[], object]] = deque()
+        self._is_woken = False
+
+    def post(self, call: Callable[[], object]) -> None:
+        self._calls.append(call)
+        if not self._is_woken:
+            self._is_woken = True
+            with suppress(RuntimeError):  # That loop has ended, so nobody waits.
+                self._wake(self._deliver)
+
+    def _deliver(self) -> None:
+        self._is_woken = False
+        while self._calls:
+            self._calls.popleft()()
+
+
+def _call_now(call: Callable[[], object]) -> None:
+    call()
+
+
 class AsyncioRunner:
     def __init__(
-        self, loop: asyncio.AbstractEventLoop, context: WorkerContext, report: Report
+        self,
+        loop: asyncio.AbstractEventLoop,
+        context: WorkerContext,
+        report: Report,
+        *,
+        is_apart: bool = False,
     ) -> None:
         self._loop = loop
+        self._on_loop = _Mailbox(loop.call_soon_threadsafe).post if is_apart else _call_now
+        self._on_trio = _Mailbox(context.token.run_sync_soon).post if is_apart else _call_now
         self._now = context.now
         self._report = report
         self._context = contextvars.copy_context()
-        self._tasks: set[asyncio.Task[None]] = set()  # The loop holds them only weakly.
+        self._tasks: dict[asyncio.Task[None], Attempt] = {}  # The loop holds them only weakly.
         self._running: dict[Attempt, asyncio.Task[Any]] = {}  # Those that are in their handler.
         self._cancelled: set[Attempt] = set()
         self._outcomes: list[Outcome] = []
 
     def start(self, attempts: list[Attempt]) -> None:
-        for attempt in attempts:
-            coroutine = self._run_attempt(attempt)
-            self._tasks.add(asyncio.Task(coroutine, loop=self._loop, context=self._context.copy()))
+        self._on_loop(partial(self._start_tasks, attempts))
 
     @enable_ki_protection
     async def call(self, attempt: Attempt) -> Any:
         """If cancelled, this waits for the handler. One that then returns has still returned."""
         await trio.lowlevel.checkpoint_if_cancelled()
-        done = trio.Event()
-        task = self._loop.create_task(outcome.acapture(self._call_handler, attempt))
-        task.add_done_callback(lambda _: done.set())
+        done, context = trio.Event(), contextvars.copy_context()
+        ending: outcome.Maybe[Any] = outcome.Error(RuntimeError(_CANCELLED_FROM_OUTSIDE))
+
+        async def call_handler() -> None:
+            nonlocal ending
+            ending = await outcome.acapture(self._call_handler, attempt)
+
+        def start() -> None:
+            task = asyncio.Task(call_handler(), loop=self._loop, context=context)
+            self._tasks[task] = attempt
+            task.add_done_callback(self._tasks.pop)
+            task.add_done_callback(lambda _: self._on_trio(done.set))
+
+        self._on_loop(start)
         try:
             await done.wait()
         except trio.Cancelled as cancel:
-            self._loop.call_soon(self.stop, attempt)  # By then the task has begun.
+            # A turn later, when the task has begun.
+            self._on_loop(partial(self._loop.call_soon, self._cancel, attempt))
             with trio.CancelScope(shield=True):
                 await done.wait()
             try:
-                return task.result().unwrap()
+                return ending.unwrap()
             except asyncio.CancelledError as error:
                 raise cancel.with_traceback(error.__traceback__) from None
-        return task.result().unwrap()
+        return ending.unwrap()
 
     def stop(self, attempt: Attempt) -> None:
+        self._on_loop(partial(self._cancel, attempt))
+
+    def close(self) -> None:
+        self._on_loop(self._cancel_all)
+
+    # On the asyncio loop
+
+    def _start_tasks(self, attempts: list[Attempt]) -> None:
+        for attempt in attempts:
+            coroutine = self._run_attempt(attempt)
+            task = asyncio.Task(coroutine, loop=self._loop, context=self._context.copy())
+            self._tasks[task] = attempt
+            task.add_done_callback(self._release)
+
+    def _release(self, task: asyncio.Task[None]) -> None:
+        """For a task that never began, as when the application cancels all tasks on its way out."""
+        self._end(self._tasks.pop(task).outcome(Ending.RELEASED))
+
+    def _cancel(self, attempt: Attempt) -> None:
         if attempt in self._running and attempt not in self._cancelled:
             self._cancelled.add(attempt)
             self._keep_cancelling(attempt)
 
-    def close(self) -> None:
+    def _cancel_all(self) -> None:
         for attempt in self._running:
-            self.stop(attempt)
+            self._cancel(attempt)
 
     def _keep_cancelling(self, attempt: Attempt) -> None:
         if attempt in self._cancelled:
             self._running[attempt].cancel()
             self._loop.call_later(_REPEAT_SECONDS, self._keep_cancelling, attempt)
-
-    # In asyncio tasks
 
     async def _run_attempt(self, attempt: Attempt) -> None:
         if attempt.stopped:
@@ -113,7 +179,13 @@ class AsyncioRunner:
                 ending = attempt.returned(await self._call_handler(attempt))
             except BaseException as error:
                 ending = attempt.raised(error, cancelled=attempt.stopped)
-        self._tasks.discard(asyncio.current_task(self._loop))
+        task = asyncio.current_task(self._loop)
+        assert task
+        task.remove_done_callback(self._release)
+        del self._tasks[task]
+        self._end(ending)
+
+    def _end(self, ending: Outcome) -> None:
         if not self._outcomes:
             self._loop.call_soon(self._hand_back, context=self._context.copy())
         self._outcomes.append(ending)
@@ -128,11 +200,11 @@ class AsyncioRunner:
             if attempt in self._cancelled:
                 raise
             # As itself it is no `Exception`, and so would end the job without a retry.
-            raise RuntimeError("something that the handler awaited was cancelled") from error
+            raise RuntimeError(_CANCELLED_FROM_OUTSIDE) from error
         finally:
             del self._running[attempt]
             self._cancelled.discard(attempt)
 
     def _hand_back(self) -> None:
         outcomes, self._outcomes = self._outcomes, []
-        self._report(outcomes)
+        self._on_trio(partial(self._report, outcomes))

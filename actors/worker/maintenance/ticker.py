@@ -54,7 +54,7 @@ class Ticker:
                 retry_in = min(self._passed_over.values(), default=math.inf) - trio.current_time()
                 # Rounding can leave a wait too short to move the clock.
                 wait = max(min(due.wait, retry_in, clock.poll_interval(_POLL_SECONDS)), 1e-6)
-                with trio.move_on_after(wait):
+                with clock.move_on_at(clock.now() + wait):
                     await clock.pace(_PACE_SECONDS)
                     await wakeup.wait()
 
