@@ -1,7 +1,7 @@
 """The soak test: `python -m tests.soak [sqlite|postgres] [--jobs N] [--remote]`.
 
-Release 0.1.0 is busy on a database of its own making, which the new code then migrates. Once the
-old processes are gone, a million jobs of every kind go through 200 kills, and through restarts
+Release 0.2.0 is killed at work on a database of its own making, which the new code then migrates.
+A million jobs of every kind go through 200 kills, and through restarts
 of PostgreSQL.
 """
 
@@ -13,7 +13,7 @@ import sqlite3
 import tempfile
 import time
 from collections import Counter
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -22,23 +22,24 @@ import click
 import trio
 from rich.console import Console
 
+import actors
 from actors.cli.load import show_progress
 from actors.load import Report, parse_scenario, render_report
 from actors.load.record import History
 from actors.load.relay import open_relay
 from actors.load.run import run_on
 from actors.load.scratch import Scratch, hold_lock
+from actors.model.errors import UpgradeBlocked
 from tests.compat.old_fleet import open_old_fleet
-from tests.support.connections import is_postgres, sql
 from tests.support.postgres import Cluster
 
 JOBS_PER_KILL = 5000  # 200 kills for a million jobs.
 ARRIVALS = 3500  # Per second.
 JOBS_PER_ARRIVAL = 1.11  # A little under what the mix makes, with its chains and children.
-OLD_RELEASE_LEAVES, NEW_FEATURES_BEGIN = 2, 4  # Seconds after the new workers are serving.
+NEW_FEATURES_BEGIN = 4  # Seconds after the new workers are serving.
 SCHEMA = "soak"
 
-# All that release 0.1.0 sees. The new workers serve these tasks too, under the same limits.
+# All that release 0.2.0 sees. The new workers serve these tasks too, under the same limits.
 COMMON = """
 [tasks.quick]
 payload_bytes = 100
@@ -229,19 +230,8 @@ def make_scenario(jobs: int, seed: int, remote: bool):
 
 
 async def upgrade_and_run(scenario, checks, on_progress, db=None, outage=None) -> Report:
-    """Run the scenario on a store that release 0.1.0 is using, and add to `checks`."""
+    """Run the scenario on a store that release 0.2.0 has work in, and add to `checks`."""
     directory, history = Path(tempfile.mkdtemp(prefix="actors-soak-")), History()
-    serving = trio.Event()
-
-    def note_progress(status) -> None:
-        on_progress(status)
-        if status.stage == "producing":
-            serving.set()
-
-    async def retire_old_release() -> None:
-        await serving.wait()
-        await trio.sleep(OLD_RELEASE_LEAVES)
-        await trio.to_thread.run_sync(old.retire)
 
     with ExitStack() as stack:
         if db is None:
@@ -255,25 +245,20 @@ async def upgrade_and_run(scenario, checks, on_progress, db=None, outage=None) -
             )
             scratch = Scratch(directory, url, SCHEMA, "PostgreSQL", outage)
         old = stack.enter_context(open_old_fleet(OLD_SCENARIO, scratch, history))
-        checks["0.1.0 was at work on version 1"] = not is_migrated(scratch.url)
-        migration = time.monotonic()
-        async with trio.open_nursery() as nursery:
-            nursery.start_soon(retire_old_release)
-            report = await run_on(scratch, scenario, history, note_progress, keep=True)
+        await trio.to_thread.run_sync(old.retire)
+        await upgrade_once_its_lease_has_ended(scratch)
+        report = await run_on(scratch, scenario, history, on_progress, keep=True)
 
-    before = sum(start < migration for start in old.starts())
-    beside = sum(start > history.origin for start in old.starts())
-    checks |= {
-        f"it began {before:,} attempts before the migration": before > 0,
-        f"it began {beside:,} beside the new workers, and lasted": beside > 0 and old.lasted,
-        "it left before the new features began": old.gone_at < history.origin + NEW_FEATURES_BEGIN,
-    }
+    checks[f"0.2.0 began {len(old.starts()):,} attempts, and was killed at work"] = old.lasted
     return report
 
 
-def is_migrated(url: str) -> bool:
-    tables = "pg_tables WHERE tablename" if is_postgres(url) else "sqlite_master WHERE name"
-    return bool(sql(url, f"SELECT 1 FROM {tables} = 'actors_migrations'"))
+async def upgrade_once_its_lease_has_ended(scratch) -> None:
+    while True:
+        with suppress(UpgradeBlocked):
+            async with actors.open_client(scratch.url, schema=scratch.schema):
+                return
+        await trio.sleep(0.2)
 
 
 def soak(database: str, jobs: int, seed: int, remote: bool) -> bool:

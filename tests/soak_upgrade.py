@@ -20,6 +20,7 @@ from tests.support.postgres import Cluster
 from tests.support.waiting import result
 
 WRITER = Path(__file__).parent / "compat" / "writer.py"
+COLUMNS = "id, state, queue, task, key, run_at, failures, arguments, result, errors"
 
 
 @actors.task(name="double")
@@ -33,10 +34,10 @@ async def workflow() -> int:
 
 
 def fingerprint(url):
-    """The number of jobs, and a hash of all their columns."""
+    """The number of jobs, and a hash of what they hold."""
     count, digest = 0, hashlib.sha256()
     with connect(url) as connection:
-        page = "SELECT * FROM actors_jobs WHERE id > {} ORDER BY id LIMIT 50000"
+        page = f"SELECT {COLUMNS} FROM actors_jobs WHERE id > {{}} ORDER BY id LIMIT 50000"
         rows = [(0,)]
         while rows := connection.execute(page.format(rows[-1][0])).fetchall():
             count += len(rows)
@@ -67,7 +68,7 @@ async def upgrade(url, jobs):
 
 
 def soak(url, jobs, folder):
-    released("actors").extractall(folder)
+    released("0.1.0", "actors").extractall(folder)
     environment = os.environ | {"PYTHONPATH": folder}
     subprocess.run([sys.executable, WRITER, url, str(jobs)], env=environment, check=True)
     trio.run(upgrade, url, jobs)

@@ -62,18 +62,14 @@ async def drain(database: Database, ids: tuple[int, ...]) -> None:
 
 
 async def _drain_one(client: actors.Client, id: int, worker: actors.WorkerInfo | None) -> Exit:
-    """A worker that cannot be drained does not keep the others from their turn."""
     if worker is None:
         note(f"Error: no worker has the id {id}; `actors workers` lists them")
         return Exit.NOT_FOUND
-    try:
-        if await client.drain_worker(id):
-            running = plural(worker.running, "job")
-            click.echo(safe(f"Asked worker {id} ({worker.name}) to drain, with {running} running."))
-            return Exit.OK
-        note(f"Error: worker {id} is not alive; any jobs that it had go to the other workers")
-    except actors.ConfigError as error:
-        note(f"Error: {error}")
+    if await client.drain_worker(id):
+        running = plural(worker.running, "job")
+        click.echo(safe(f"Asked worker {id} ({worker.name}) to drain, with {running} running."))
+        return Exit.OK
+    note(f"Error: worker {id} is not alive; any jobs that it had go to the other workers")
     return Exit.REFUSED
 
 

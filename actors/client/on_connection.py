@@ -14,11 +14,14 @@ from actors.store.drivers import callers
 from actors.store.jobs import find
 from actors.store.schema import migrate
 from actors.store.schema.empty import empty
+from actors.store.upgrade import upgrade
 
 
 def migrate_on(connection: Any, schema: str | None) -> None:
-    if callers.read(connection, schema, migrate.read_version) < migrate.VERSION:
-        callers.run(connection, schema, migrate.migrate)
+    if (version := callers.read(connection, schema, migrate.read_version)) < migrate.VERSION:
+        if version:  # First without the upgrade's locks, which would hold those workers up.
+            callers.read(connection, schema, migrate.check_no_older_workers)
+        callers.run(connection, schema, upgrade)
 
 
 def empty_on(connection: Any, schema: str | None) -> None:

@@ -79,5 +79,9 @@ class Contended(StoreError):
     """Another transaction holds rows that this one needs. The same call may work later."""
 
 
+class UpgradeBlocked(StoreError):
+    """The tables need an upgrade, which has to wait until no worker of an older release is left."""
+
+
 class Rejected(StoreError):
     """The database refused the data itself, so the same call will not work later."""

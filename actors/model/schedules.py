@@ -24,10 +24,9 @@ class ScheduleInfo:
     """A cron expression, or an interval."""
     tz: str | None
     """The zone of a cron expression."""
-    task: str | None
-    """None, like `queue` and `arguments`, if only workers of 0.1.0 have had the schedule."""
-    queue: str | None
-    arguments: dict[str, Any] | None
+    task: str
+    queue: str
+    arguments: dict[str, Any]
     stored: bool
     """Whether it comes from `set_schedule`, which beats the code."""
     in_code: bool

@@ -11,9 +11,6 @@ MAX_STEPS_BYTES = 64 * 2**20
 CALLED = 2
 """In a child's `optional` column: a workflow called it, and decides what its failure means."""
 
-RESTARTS_HEADER = "actors-restarts"
-"""Counts replays from the start. A header comes with the claim, and costs other jobs nothing."""
-
 
 class StepKind(StrEnum):
     STEP = "step"

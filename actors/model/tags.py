@@ -1,7 +1,6 @@
 """Tags: strings that a job is found by, and that its children inherit.
 
-They are stored as a hidden header, which comes with a claim and costs other jobs nothing.
-`actors_tags` repeats them, a row each, for finding.
+A job's row has them as JSON. `actors_tags` repeats them, a row each, for finding.
 """
 
 import json
@@ -9,11 +8,9 @@ from collections.abc import Iterable, Mapping
 
 from actors.model import validation
 from actors.model.errors import ConfigError
-from actors.model.steps import RESTARTS_HEADER
 from actors.model.work import NewJob
 
 MAX_TAGS = 32
-TAGS_HEADER = "actors-tags"
 
 
 def write_tags(option: str, value: object) -> str | None:
@@ -26,27 +23,17 @@ def write_tags(option: str, value: object) -> str | None:
     return json.dumps(tags) if tags else None
 
 
-def add_to_headers(headers: str | None, tags: str | None) -> str | None:
-    return json.dumps(json.loads(headers or "{}") | {TAGS_HEADER: tags}) if tags else headers
-
-
-def tags_in(headers: str | None) -> list[str]:
-    tags: list[str] = json.loads(json.loads(headers).get(TAGS_HEADER, "[]")) if headers else []
+def read_tags(text: str | None) -> list[str]:
+    tags: list[str] = json.loads(text) if text else []
     return tags
 
 
-def visible_headers(headers: str | None) -> dict[str, str]:
-    """The stored headers, less those that are the runtime's own."""
-    stored = json.loads(headers) if headers else {}
-    return {name: x for name, x in stored.items() if name not in (RESTARTS_HEADER, TAGS_HEADER)}
-
-
-def inherit(children: list[NewJob], parents_headers: str | None) -> list[NewJob]:
+def inherit(children: list[NewJob], parents_tags: str | None) -> list[NewJob]:
     """The children, with their parent's tags ahead of their own."""
-    if not (inherited := tags_in(parents_headers)):
+    if not (inherited := read_tags(parents_tags)):
         return children
     merged = {
-        own: write_tags("tags", [*inherited, *json.loads(own or "[]")])
+        own: write_tags("tags", [*inherited, *read_tags(own)])
         for own in {child.placement.tags for child in children}
     }
     return [

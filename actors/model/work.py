@@ -99,6 +99,8 @@ class Claim(NamedTuple):
     optional: int
     scheduled_for: float
     headers: str | None
+    tags: str | None = None
+    resets: str | None = None
 
     # Claims are kept in sets, which must not hash their payloads.
     __hash__ = object.__hash__  # type: ignore[misc]

@@ -1,10 +1,10 @@
 """Schedules: those in workers' code, and stored ones, which any worker ticks.
 
-Each name has one cursor in `actors_schedules`: its next tick, and the `ticks` that this was worked
-out from. Whoever changes a schedule or ticks it locks that row, so each tick makes one job.
+Each name has one row, with its next tick and the `ticks` that this was worked out from. Whoever
+changes a schedule or ticks it locks that row, so each tick makes one job.
 
-`actors_schedule_details` has the rest: the pause, the last tick, the stored definition, and a copy
-of the one in code for clients to list and run. A stored definition beats the one in code.
+The row also has the stored definition, and a copy of the one in code for clients to list and run.
+A stored definition beats the one in code.
 """
 
 import json
@@ -28,20 +28,19 @@ from actors.support.spelling import suggest
 _MOST_AT_ONCE = 100
 _STAND_BY_SECONDS = 10.0
 
-_DETAIL = "(SELECT %s FROM actors_schedule_details d WHERE d.name = s.name)"
-_NEXT_STORED = f"""
-    SELECT name, next_at FROM actors_schedules s
-    WHERE {_DETAIL % "stored IS NOT NULL AND paused = 0"} AND NOT name IN :passed_over
+_NEXT_STORED = """
+    SELECT name, next_at FROM actors_schedules
+    WHERE stored IS NOT NULL AND paused = 0 AND NOT name IN :passed_over
     ORDER BY next_at LIMIT :limit"""
-_CURSORS = f"""
-    SELECT name, ticks, next_at, {_DETAIL % "stored IS NOT NULL OR paused = 1"}
-    FROM actors_schedules s WHERE name IN :names"""
+_CURSORS = """
+    SELECT name, ticks, next_at, stored IS NOT NULL OR paused = 1
+    FROM actors_schedules WHERE name IN :names"""
+# A row that an upgrade kept may have only its place, until a worker declares it again.
 _ROWS = """
-    SELECT s.name, ticks, next_at, paused, last_at, last_job_id, coded, stored
-    FROM actors_schedules s LEFT JOIN actors_schedule_details d ON d.name = s.name"""
-_ALL_ROWS = f"{_ROWS} ORDER BY s.name"
-_NAMED_ROWS = f"{_ROWS} WHERE s.name IN :names ORDER BY s.name"
-_NAMES = "SELECT name FROM actors_schedules"
+    SELECT name, ticks, next_at, paused, last_at, last_job_id, coded, stored
+    FROM actors_schedules WHERE coalesce(stored, coded) IS NOT NULL"""
+_ALL_ROWS = f"{_ROWS} ORDER BY name"
+_NAMED_ROWS = f"{_ROWS} AND name IN :names ORDER BY name"
 _LOCK = "SELECT name FROM actors_schedules WHERE name = :name {lock}"
 _LOCK_UNLOCKED = "SELECT name FROM actors_schedules WHERE name IN :names {skip}"
 # The update changes nothing, but takes the lock.
@@ -51,19 +50,21 @@ _ADD_OR_LOCK = """
 _RESTART_IF_CHANGED = """
     UPDATE actors_schedules SET ticks = :ticks, next_at = :next_at
     WHERE name = :name AND ticks <> :ticks"""
-_ADVANCE = "UPDATE actors_schedules SET next_at = :next_at WHERE name = :name"
-_DELETE = [f"DELETE FROM actors_{x} WHERE name = :name" for x in ("schedules", "schedule_details")]
+_DELETE = "DELETE FROM actors_schedules WHERE name = :name"
 
 
 class _Row(NamedTuple):
     name: str
     ticks: str
     next_at: float
-    paused: int | None
+    paused: int
     last_at: float | None
     last_job_id: int | None
     coded: str | None
     stored: str | None
+
+    def job(self) -> NewJob:
+        return _load_job(self.stored or self.coded or "")
 
 
 class Due(NamedTuple):
@@ -81,7 +82,7 @@ def declare(tx: Transaction, in_code: Mapping[str, Definition]) -> Operation[Non
         return
     for name, definition in sorted(in_code.items()):
         tx.defer(_ADD_OR_LOCK, _fresh_cursor(tx, name, definition.ticks))
-        _set_details(tx, name, coded=_write(definition))
+        _set(tx, name, coded=_write(definition))
     for row in (yield from _read(in_code)):
         if not row.stored:
             tx.defer(_RESTART_IF_CHANGED, _fresh_cursor(tx, row.name, in_code[row.name].ticks))
@@ -152,13 +153,13 @@ def _enqueue_ticks(tx: Transaction, due: list[tuple[_Row, Definition]]) -> Opera
     for row, (ticks, job) in due:
         latest, following = ticks.advance(row.next_at, tx.now)
         jobs.append(NewJob(job.placement._replace(run_at=latest), job.arguments))
-        tx.defer(_ADVANCE, {"name": row.name, "next_at": _finite(following)})
+        _set(tx, row.name, next_at=_finite(following))
     ids = yield from enqueue(tx, jobs)
     for (row, definition), job, job_id in zip(due, jobs, ids, strict=True):
-        _set_details(tx, row.name, last_at=job.placement.run_at, last_job_id=int(job_id))
+        _set(tx, row.name, last_at=job.placement.run_at, last_job_id=int(job_id))
         # The worker that declared it last may have had other arguments, and have gone.
         if not row.stored and row.coded != (coded := _write(definition)):
-            _set_details(tx, row.name, coded=coded)
+            _set(tx, row.name, coded=coded)
 
 
 # For clients
@@ -171,20 +172,14 @@ def find_all(tx: Transaction) -> Operation[list[ScheduleInfo]]:
 
 def find_job(tx: Transaction, name: str) -> Operation[NewJob]:
     """What a tick would enqueue."""
-    row = yield from _read_one(name)
-    if not (definition := row.stored or row.coded):
-        raise ConfigError(
-            f"only workers of 0.1.0 have had the schedule {name!r}, and they do not store its "
-            "call; start a newer worker with it"
-        )
-    return _load_job(definition)
+    return (yield from _read_one(name)).job()
 
 
 def store(tx: Transaction, name: str, definition: Definition) -> Operation[None]:
     """The schedule keeps its place unless its ticks change, so setting it again does no harm."""
     cursor = _fresh_cursor(tx, name, definition.ticks)
     yield [(_ADD_OR_LOCK, cursor), (_RESTART_IF_CHANGED, cursor)]
-    _set_details(tx, name, stored=_write(definition))
+    _set(tx, name, stored=_write(definition))
     tx.wakeups.add(Topic.SCHEDULE)
 
 
@@ -194,10 +189,10 @@ def set_paused(tx: Transaction, name: str, paused: bool) -> Operation[bool]:
     row = yield from _read_one(name)
     if bool(row.paused) == paused:
         return False
-    _set_details(tx, name, paused=int(paused))
+    _set(tx, name, paused=int(paused))
     if not paused and row.next_at <= tx.now:
         _, following = read_ticks(row.ticks).advance(row.next_at, tx.now)
-        tx.defer(_ADVANCE, {"name": name, "next_at": _finite(following)})
+        _set(tx, name, next_at=_finite(following))
     tx.wakeups.add(Topic.SCHEDULE)
     return True
 
@@ -206,9 +201,9 @@ def delete(tx: Transaction, name: str) -> Operation[None]:
     tx.defer(_LOCK, {"name": name})
     row = yield from _read_one(name)
     if name not in (yield from _names_in_code(tx)):
-        yield [(statement, {"name": name}) for statement in _DELETE]
+        tx.defer(_DELETE, {"name": name})
     elif row.stored:
-        _set_details(tx, name, stored=None)
+        _set(tx, name, stored=None)
         if row.coded:
             tx.defer(_RESTART_IF_CHANGED, _fresh_cursor(tx, name, _load(row.coded).ticks))
     else:
@@ -224,15 +219,14 @@ def _names_in_code(tx: Transaction) -> Operation[set[str]]:
 
 
 def _describe(row: _Row, in_code: bool) -> ScheduleInfo:
-    definition = row.stored or row.coded
-    job = _load_job(definition) if definition else None
+    job = row.job()
     will_tick = (row.stored or in_code) and not row.paused and row.next_at < MAX_ID
     return ScheduleInfo(
         row.name,
         *read_when(row.ticks),
-        task=job.placement.task if job else None,
-        queue=job.placement.queue if job else None,
-        arguments=json.loads(job.arguments) if job else None,
+        task=job.placement.task,
+        queue=job.placement.queue,
+        arguments=json.loads(job.arguments),
         stored=bool(row.stored),
         in_code=in_code,
         paused=bool(row.paused),
@@ -251,7 +245,7 @@ def _read(names: Collection[str]) -> Operation[list[_Row]]:
 
 def _read_one(name: str) -> Operation[_Row]:
     if not (rows := (yield from _read([name]))):
-        _refuse_unknown(name, [each for (each,) in (yield _NAMES, {})])
+        _refuse_unknown(name, [each for each, *_ in (yield _ALL_ROWS, {})])
     return rows[0]
 
 
@@ -260,11 +254,9 @@ def _refuse_unknown(name: str, known: list[str]) -> NoReturn:
     raise ConfigError(f"unknown schedule {brief(name)}{advice}")
 
 
-def _set_details(tx: Transaction, name: str, **columns: Any) -> None:
-    statement = f"""
-        INSERT INTO actors_schedule_details (name, {", ".join(columns)})
-        VALUES (:name, {", ".join(f":{each}" for each in columns)})
-        ON CONFLICT (name) DO UPDATE SET {", ".join(f"{x} = excluded.{x}" for x in columns)}"""
+def _set(tx: Transaction, name: str, **columns: Any) -> None:
+    assignments = ", ".join(f"{column} = :{column}" for column in columns)
+    statement = f"UPDATE actors_schedules SET {assignments} WHERE name = :name"
     tx.defer(statement, {"name": name, **columns})
 
 
@@ -278,7 +270,7 @@ def _finite(tick: float) -> float:
 
 
 def _write(definition: Definition) -> str:
-    """Options that are not in use are left out, so a release that lacks them can read this."""
+    """Options that are not in use are left out."""
     ticks, (placement, arguments, _) = definition
     unset = Placement("", "")._asdict()
     options = {x: value for x, value in placement._asdict().items() if value != unset[x]}

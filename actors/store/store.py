@@ -13,7 +13,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 import trio
 from trio.lowlevel import enable_ki_protection
 
-from actors.model.errors import Contended, StoreAway, StoreError, StoreLost
+from actors.model.errors import Contended, StoreAway, StoreError, StoreLost, UpgradeBlocked
 from actors.model.records import EventKind
 from actors.store.batch import Batch, Call, TryAlone
 from actors.store.commit_queue import CommitQueue, Request
@@ -23,6 +23,7 @@ from actors.store.retry import CALLERS_PATIENCE, Patience
 from actors.store.schema import job_indexes, migrate
 from actors.store.sql.operation import Operation
 from actors.store.transaction import Effects, Surprise, Transaction
+from actors.store.upgrade import upgrade
 from actors.store.wakeups import Wakeup, Wakeups
 from actors.support.concurrency import despite_cancel, unwrapped_nursery
 
@@ -290,7 +291,11 @@ async def open_store(
 
 async def _migrate(store: Store, version: int) -> None:
     try:
-        await store.write(migrate.migrate)
+        if version:  # First without the upgrade's locks, which would hold those workers up.
+            await store.read(migrate.check_no_older_workers)
+        await store.write(upgrade)
+    except UpgradeBlocked as error:
+        raise UpgradeBlocked(f"{store.driver.location}: {error}") from None
     except StoreError as error:
         if version == 0:
             raise

@@ -25,14 +25,14 @@ STATE_SUMS = ", ".join(f"CAST(sum({state}) AS bigint)" for state in STATES)
 _PLACES = {state: place for place, state in enumerate(STATES)}
 _COUNT_COLUMNS = " ".join(("queue", "task", *STATES))
 
-_ADD_TO_ROW = f"""ON CONFLICT (queue, task, shard) DO UPDATE SET
+_ADD_TO_ROW = f"""ON CONFLICT (queue, task, writer) DO UPDATE SET
     {", ".join(f"{state} = c.{state} + excluded.{state}" for state in STATES)}"""
 _ADD_COUNTS = f"""
-    INSERT INTO actors_counts AS c (shard, {{names}})
+    INSERT INTO actors_counts AS c (writer, {{names}})
     SELECT coalesce(:shard, {{shard}}), {{names}} FROM {{rows}} WHERE true {_ADD_TO_ROW}"""
 _CLAIMED = [{"pending": "-jobs", "running": "jobs"}.get(state, "0") for state in STATES]
 _COUNT_CLAIMED = f"""
-    INSERT INTO actors_counts AS c (shard, queue, task, {", ".join(STATES)})
+    INSERT INTO actors_counts AS c (writer, queue, task, {", ".join(STATES)})
     SELECT {{shard}}, :queue, :task, {", ".join(_CLAIMED)} FROM (
         SELECT count(*) AS jobs FROM actors_jobs WHERE state = 'running' AND token = :token
     ) AS claimed WHERE jobs > 0 {_ADD_TO_ROW}"""

@@ -9,7 +9,6 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from actors.model.errors import ConfigError
 from actors.model.limiter import Scope
 from actors.model.policy import SharedPolicy
 from actors.model.validation import MAX_COUNT
@@ -18,7 +17,7 @@ from actors.store.jobs.transitions import JobRow, Transitions
 from actors.store.limits import declarations
 from actors.store.limits.running import HAS_SLOT
 from actors.store.schema.indexes import STOPPING
-from actors.store.schema.migrate import check_version
+from actors.store.schema.migrate import VERSION, check_version
 from actors.store.sql.operation import Operation, reads_clock_itself, repeatable, together
 from actors.store.transaction import Transaction
 from actors.store.wakeups import Topic
@@ -26,7 +25,7 @@ from actors.store.wakeups import Topic
 _SERIAL_BITS = 36
 
 _REGISTER = """
-    INSERT INTO actors_workers (started_at, heartbeat_at, lease, profile)
+    INSERT INTO actors_workers (joined_at, heartbeat_at, lease, profile)
     VALUES (:now, :now, :lease, :profile) RETURNING id"""
 _RENEW = """
     UPDATE actors_workers SET heartbeat_at = {now}, report = :report
@@ -115,7 +114,7 @@ class Renewal:
 
     has_lease = True
     is_to_drain = False
-    schema_version = 0
+    schema_version = VERSION
 
     def check_schema(self) -> None:
         check_version(self.schema_version)
@@ -165,10 +164,6 @@ def ask_to_drain(tx: Transaction, worker_id: int) -> Operation[bool]:
     if not (rows := (yield _LOCK_LIVE, {"id": worker_id, "now": tx.now})):
         return False
     profile = json.loads(rows[0][0])
-    if "drain" not in profile:
-        raise ConfigError(
-            f"worker {worker_id} runs 0.1.0, which cannot be drained; send it SIGTERM"
-        )
     tx.defer(_SET_PROFILE, {"id": worker_id, "profile": json.dumps(profile | {"drain": True})})
     tx.wakeups.add(Topic.DRAIN)
     return True

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 
 from actors.model import validation
 from actors.model.limit import write_costs
-from actors.model.steps import RESTARTS_HEADER
-from actors.model.tags import TAGS_HEADER, write_tags
+from actors.model.tags import write_tags
 from actors.model.validation import Check, option, optional, positive_seconds
 from actors.model.work import Placement
 
@@ -27,10 +26,6 @@ def write_headers(name: str, value: object) -> str | None:
         isinstance(part, str) for pair in value.items() for part in pair
     ):
         validation.refuse(name, value, "give a mapping of strings to strings")
-    if TAGS_HEADER in value:
-        validation.refuse(name, value, f"the name {TAGS_HEADER!r} is reserved; use tags=")
-    if RESTARTS_HEADER in value:
-        validation.refuse(name, value, f"the name {RESTARTS_HEADER!r} is reserved")
     text = json.dumps(dict(value))
     if len(text) > _MAX_HEADERS_BYTES:
         validation.refuse(name, value, f"they must take at most {_MAX_HEADERS_BYTES} bytes as JSON")

@@ -58,7 +58,7 @@ def field_adapter(kind: type) -> Any:
 def write_model(model: Any) -> Any:
     """The first form that gives this model back. Failing that, one whose fault can be named."""
     notes = _notes_on(model)
-    if not _has_aliases(model.__class__) and not (notes and _minds_extra_keys(model)):
+    if not _has_aliases(model.__class__):
         return _with_notes(_dump(model), notes)
     readable = []
     for exact in (True, False):
@@ -84,17 +84,7 @@ def _has_aliases(kind: Any) -> bool:
     return "_alias'" in repr(kind.__pydantic_core_schema__)
 
 
-def _minds_extra_keys(model: Any) -> bool:
-    return bool(model.__pydantic_root_model__) or model.model_config.get("extra") in (
-        "forbid",
-        "allow",
-    )
-
-
 def _forms(model: Any, notes: dict[str, Any]) -> Iterator[Any]:
-    if notes and _minds_extra_keys(model):
-        # A reader that knows nothing of notes would take them for part of this model.
-        yield _dump(model, exclude_unset=True)
     yield _with_notes(_dump(model), notes)
     # A field may be written under one alias and read under another. Its name serves for both.
     yield _with_notes(_dump(model, by_name=True), notes | {"by_name": True})

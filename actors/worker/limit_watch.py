@@ -43,7 +43,7 @@ class LimitWatch:
         old, new, self._last = self._last.rows, survey.rows, survey
         for scope in sorted(old.keys() | new.keys()):
             was, now = old.get(scope, NOTHING), new.get(scope, NOTHING)
-            if was.declared != now.declared:
+            if was.policy != now.policy:
                 _log_declared(Scope(*scope), was, now)
             if was.override != now.override:
                 _log_override(Scope(*scope), was, now)

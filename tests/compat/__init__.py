@@ -1,5 +1,5 @@
-"""What releases share, so that old and new processes can run side by side on one database.
+"""What earlier releases have stored, and what later ones will have to read.
 
-The expected values are literals, taken from release 0.1.0. When one of these tests fails, change
-the code and not the literal. They use only the public interface and plain SQL.
+The expected values are literals. When one of these tests fails, change the code and not the
+literal, or else add a version of the tables.
 """

@@ -1,4 +1,4 @@
-"""A worker and a producer of release 0.1.0, which are busy on a store as a load test begins."""
+"""A worker and a producer of release 0.2.0, which are busy on a store as a load test begins."""
 
 import os
 import subprocess
@@ -46,9 +46,9 @@ class OldFleet:
 
 @contextmanager
 def open_old_fleet(scenario_text, scratch, history):
-    """The two make the store's tables, at version 1, and add to the record in its directory."""
+    """The two make the store's tables, at version 2, and add to the record in its directory."""
     directory = scratch.directory
-    released("actors").extractall(directory / "release")
+    released("0.2.0", "actors").extractall(directory / "release")
     environment = os.environ | {"PYTHONPATH": str(directory / "release")}
     with ExitStack() as stack:
 

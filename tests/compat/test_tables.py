@@ -1,9 +1,10 @@
-"""The tables of each version, as each database reports them. A later one may only add to them."""
-
-from pathlib import Path
+"""The tables, as each database reports them."""
 
 import pytest
 
+import actors
+from actors.store.schema.tables import all_tables
+from tests.compat.test_formats import load
 from tests.support.connections import is_postgres, sql
 
 SQLITE = [
@@ -34,14 +35,23 @@ def describe(url):
     return [" ".join(line.split()) for line in lines]
 
 
+@pytest.fixture
+def new_url(url, tmp_path, request):
+    """An empty database of the same kind as `url`."""
+    if is_postgres(url):
+        return request.getfixturevalue("cluster").create_database()
+    return str(tmp_path / "new.db")
+
+
 @pytest.mark.parametrize("version", [1, 2])
-async def test_a_new_database_has_all_that_each_version_added(client, url, version):
-    database = "postgres" if is_postgres(url) else "sqlite"
-    pinned = Path(__file__).with_name(f"{database}-{version}.txt")
-    found = describe(url)
-    assert [line for line in pinned.read_text().splitlines() if line not in found] == []
+def test_an_upgraded_database_has_the_tables_of_a_new_one(url, new_url, version):
+    load(url, version)
+    for each in (url, new_url):
+        with actors.blocking.open_client(each) as client:
+            client.snapshot()
+        assert sql(each, "SELECT version FROM actors_meta") == [(3,)]
+    assert describe(url) == describe(new_url)
 
 
-async def test_the_version_stays_one_that_the_first_release_accepts(client, url):
-    assert sql(url, "SELECT version, last_id FROM actors_meta") == [(1, 0)]
-    assert sql(url, "SELECT version FROM actors_migrations") == [(2,)]
+def test_every_table_has_a_primary_key():
+    assert [table.name for table in all_tables() if not table.key] == []

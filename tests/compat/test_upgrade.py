@@ -1,7 +1,9 @@
-"""Bringing the tables of version 1 up to date, in the ways that deployments meet it."""
+"""Bringing the tables of earlier versions up to date, in the ways that deployments meet it."""
 
+import json
 import os
 import signal
+import uuid
 from urllib.parse import urlsplit
 
 import psycopg
@@ -17,8 +19,8 @@ from tests.support.processes import Processes, Record, exit_code
 from tests.support.waiting import result, until
 
 JOBS = "SELECT id, state, task, arguments, result, errors, run_at FROM actors_jobs ORDER BY id"
-VERSIONS = "SELECT version FROM actors_migrations"
-KILL_POINTS = range(1, len(migrate.MIGRATIONS[2].STATEMENTS) + 1)  # Statements done by then.
+VERSIONS = "SELECT version FROM actors_meta"
+KILL_POINTS = range(1, len(migrate.MIGRATIONS[3]) + 1)  # Statements done by then.
 
 
 @actors.task(queue="new")
@@ -70,15 +72,15 @@ async def test_many_processes_upgrade_at_once(url, tmp_path):
     with Processes() as processes:
         openers = [processes.run(open_together, url, record) for _ in range(6)]
         assert [await exit_code(opener) for opener in openers] == [0] * 6
-    assert (sql(url, VERSIONS), sql(url, JOBS)) == ([(2,)], before)
+    assert (sql(url, VERSIONS), sql(url, JOBS)) == ([(3,)], before)
 
 
 async def die_while_upgrading(url, after):
-    def statements(all_of_them=migrate.MIGRATIONS[2].STATEMENTS):
+    def statements(all_of_them=migrate.MIGRATIONS[3]):
         yield from all_of_them[:after]
         os.kill(os.getpid(), signal.SIGKILL)
 
-    migrate.MIGRATIONS[2].STATEMENTS = statements()
+    migrate.MIGRATIONS[3] = statements()
     async with actors.open_client(url):
         pass
 
@@ -89,14 +91,15 @@ async def kill_an_upgrade(url, statements):
         assert await exit_code(upgrader) == -signal.SIGKILL
 
 
-async def test_an_upgrade_that_was_killed_is_done_again(url):
-    load(url, 1)
+@pytest.mark.parametrize("version", [1, 2])
+async def test_an_upgrade_that_was_killed_is_done_again(url, version):
+    load(url, version)
     before = describe(url), sql(url, JOBS)
     for statements in (KILL_POINTS[0], KILL_POINTS[-1]):
         await kill_an_upgrade(url, statements)
         assert (describe(url), sql(url, JOBS)) == before
     assert await works(url)
-    assert sql(url, VERSIONS) == [(2,)]
+    assert sql(url, VERSIONS) == [(3,)]
 
 
 @pytest.mark.parametrize("schema", [None, "public"])
@@ -160,12 +163,48 @@ async def test_an_upgrade_gives_way_to_an_open_transaction(postgres_url):
             assert sql(postgres_url, JOBS)
             worker.execute("UPDATE actors_jobs SET progress = NULL")
             worker.commit()
-    assert sql(postgres_url, VERSIONS) == [(2,)]
+    assert sql(postgres_url, VERSIONS) == [(3,)]
 
 
-def test_a_producer_without_a_client_finds_duplicates_before_the_upgrade(url):
-    load(url, 1)
-    with connect(url) as connection:
-        call = ping.bind().options(unique_key="once")
-        first, second = (actors.enqueue_on(connection, [call]) for _ in range(2))
-    assert first == second
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_producer_without_a_client_is_told_to_upgrade(url, version):
+    load(url, version)
+    with connect(url) as connection, pytest.raises(actors.StoreError, match="`actors migrate`"):
+        actors.enqueue_on(connection, [ping.bind()])
+
+
+@pytest.mark.parametrize("version", [0, 1, 2])
+async def test_published_tables_are_made_and_upgraded(postgres_url, version):
+    if version:
+        load(postgres_url, version)
+    sql(postgres_url, "CREATE PUBLICATION everything FOR ALL TABLES")
+    assert await works(postgres_url)
+
+
+async def test_a_database_that_was_moved_is_upgraded_and_stays_closed(url):
+    load(url, 2)
+    sql(url, "INSERT INTO actors_copies (side, id, other) VALUES ('source', 'a', 'elsewhere')")
+    async with actors.open_client(url) as client:
+        assert await client.find(tag="acme")
+        with pytest.raises(actors.StoreError, match="moved to elsewhere"):
+            await client.enqueue(ping.bind())
+
+
+async def test_hidden_headers_become_columns_and_no_idempotency_key_changes(url):
+    @actors.task(name="keyed", queue="new")
+    async def keyed() -> list:
+        job = actors.current_job()
+        return [job.headers, job.tags, job.idempotency_key("charge")]
+
+    load(url, 2)
+    headers = json.dumps({"a": "b", "actors-tags": '["x"]', "actors-restarts": "2"})
+    sql(
+        url,
+        f"""INSERT INTO actors_jobs (id, run_at, rank, state, queue, task, key, created_at,
+            optional, fail_fast, arguments, headers)
+        VALUES (900, 1, 0, 'pending', 'new', 'keyed', '', 1, 0, 1, '{{}}', '{headers}')""",
+    )
+    sql(url, "INSERT INTO actors_counts VALUES ('new', 'keyed', 0, 0, 0, 1, 0, 0, 0, 0, 0)")
+    key = str(uuid.uuid5(uuid.NAMESPACE_URL, "actors 900 1.000000 2 0 charge"))
+    async with actors.open_client(url) as client, actors.open_worker(client, [keyed]):
+        assert await result(client.job(900)) == [{"a": "b"}, ["x"], key]

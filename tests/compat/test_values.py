@@ -57,7 +57,6 @@ async def test_a_job(client, url):
 
 
 async def test_policies(client, url, stage):
-    """0.1.0 fails on a key that it does not know, so these must match exactly."""
     stage.task(
         rate_limit=actors.Rate("100/m", burst=3),
         rate_limit_per_key="2/s",
@@ -91,7 +90,6 @@ async def test_policies(client, url, stage):
 
 
 async def test_the_usage_of_limits(client, url, stage):
-    """A list, of exactly the length that 0.1.0 expects."""
     work = stage.task(rate_limit="1/h", retry_budget="2/d", breaker=actors.Breaker(failures=2))
     stage.fail("job", error=actors.RetryAfter(1800, pause="task"))
     async with stage.worker(client):
@@ -121,7 +119,7 @@ async def test_the_usage_of_an_open_breaker(client, url, stage):
 
 async def test_a_pause(client, url):
     await client.pause(queue="mail", key="acme")
-    assert sql(url, "SELECT queue, task, key, paused FROM actors_limits") == [
+    assert sql(url, "SELECT queue, task, key, is_paused FROM actors_limits") == [
         ("mail", "", "acme", 1)
     ]
 

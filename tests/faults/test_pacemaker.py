@@ -38,7 +38,7 @@ async def serve_without_heartbeat(url):
 
 
 def has_outlived_its_lease(url):
-    return sql(url, "SELECT 1 FROM actors_workers WHERE heartbeat_at > started_at + 2 * lease")
+    return sql(url, "SELECT 1 FROM actors_workers WHERE heartbeat_at > joined_at + 2 * lease")
 
 
 @pytest.fixture

@@ -146,7 +146,7 @@ async def test_two_clients_tick_once_and_a_broken_schedule_stops_no_other(
     url, client, stage, work, caplog
 ):
     await client.set_schedule(Schedule("broken", "* * * * * *", work.bind("broken"), "Asia/Tokyo"))
-    sql(url, "UPDATE actors_schedule_details SET stored = replace(stored, 'Asia', 'Mars')")
+    sql(url, "UPDATE actors_schedules SET stored = replace(stored, 'Asia', 'Mars')")
     sql(url, "UPDATE actors_schedules SET next_at = 0")
     coded = [Schedule("coded", "@yearly", work.bind("coded"))]
     async with (
@@ -166,12 +166,12 @@ async def test_two_clients_tick_once_and_a_broken_schedule_stops_no_other(
     assert caplog.text.count("schedule broken cannot tick") == 2  # Once by each worker.
 
 
-async def test_a_schedule_of_the_last_release_is_listed_but_cannot_be_run(url, client):
-    sql(url, "INSERT INTO actors_schedules VALUES ('old', 'every 90.0 s', 0)")
-    [info] = await client.schedules()
-    assert (info.when, info.tz, info.task) == (timedelta(seconds=90), None, None)
-    with pytest.raises(actors.ConfigError, match=r"0\.1\.0"):
-        await client.run_schedule("old")
+async def test_a_schedule_of_which_only_the_place_is_stored_keeps_it(url, client, work):
+    sql(url, "INSERT INTO actors_schedules (name, ticks, next_at) VALUES ('s', 'every 9.0 s', 4e9)")
+    assert await client.schedules() == []
+    async with actors.open_worker(client, [work], schedules=[Schedule("s", 9, work.bind("x"))]):
+        [info] = await until(client.schedules)
+    assert info.next_at.timestamp() == 4e9
 
 
 def test_the_blocking_client_runs_one_and_gives_its_own_kind_of_job(sqlite_url, work):

@@ -94,8 +94,6 @@ def test_a_tagged_enqueue_is_one_round_trip(postgres_url):
         ({"tags": ["a\0"]}, "no NUL"),
         ({"tags": ["é" * 128]}, "255 bytes"),
         ({"tags": map(str, range(33))}, "at most 32"),
-        ({"headers": {"actors-tags": "x"}}, "reserved"),
-        ({"headers": {"actors-restarts": "x"}}, "reserved"),
     ],
 )
 def test_bad_tags_are_refused(options, message):

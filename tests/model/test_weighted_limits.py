@@ -7,7 +7,7 @@ from actors.model.limiter import Limiter, Scope, Usage
 from actors.model.line import Line, Waiter
 from actors.model.policy import Limits
 from actors.model.rates import Rate
-from actors.store.schema.stored_json import read_usage, write_more_usage, write_usage
+from actors.store.schema.stored_json import read_usage, write_usage
 
 EPOCH = 1.9e9
 SCOPE, LANE = Scope.of_limit("tokens"), Waiter(0, "queue", "task", 0, "", 1)
@@ -28,7 +28,7 @@ claims = st.lists(
 
 
 def stored_and_read(usage):
-    return read_usage(write_usage(usage), write_more_usage(usage))
+    return read_usage(write_usage(usage))
 
 
 @seeded

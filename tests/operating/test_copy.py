@@ -2,8 +2,6 @@
 
 import itertools
 import os
-import re
-import sys
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -18,7 +16,6 @@ from actors import cli
 from actors.store.copying import marks, rows
 from actors.store.copying.tables import LEFT_OUT, copied_tables
 from actors.store.store import Store
-from tests.compat.release import released
 from tests.operating.population import double, fingerprints, finish, flow, populate
 from tests.support.connections import connect, is_postgres, sql
 
@@ -69,7 +66,7 @@ async def test_jobs_in_every_state_go_round_both_databases_and_finish(
         )
         assert fingerprints(target, new) == expected
         assert (await opens(target, schema=new)).counts == counts
-    assert sql(target, "SELECT DISTINCT shard FROM actors_counts") == [(0,)]
+    assert sql(target, "SELECT DISTINCT writer FROM actors_counts") == [(0,)]
     assert await actors.undo_copy(postgres_url, source_schema="two")
     async with trio.open_nursery() as nursery:
         for url, schema in stops[2::2]:
@@ -154,35 +151,6 @@ async def test_a_moved_source_is_read_only_for_everyone_until_it_is_undone(clien
         for write in writes:
             await write()
     assert (await opens(target)).counts["pending"] == 1, "a finished target is left alone"
-
-
-@pytest.mark.skipif(sys.version_info >= (3, 14), reason="0.1.0 cannot run on 3.14")
-async def test_the_last_release_is_refused_too(url, target, tmp_path):
-    await fill(url)
-    await actors.copy_database(url, target)
-    released("actors").extractall(tmp_path)
-    (tmp_path / "old.py").write_text(OLD_PROGRAM)
-    done = await trio.run_process([sys.executable, tmp_path / "old.py", url], capture_stdout=True)
-    assert len(re.findall(MOVED, done.stdout.decode())) == 2
-
-
-OLD_PROGRAM = """
-import sys, trio, actors
-assert not hasattr(actors, "copy_database")
-
-@actors.task(name="nothing")
-async def nothing() -> None: ...
-
-async def main():
-    async with actors.open_client(sys.argv[1]) as client:
-        for write in (client.enqueue(nothing.bind()), actors.serve_worker(client, [nothing])):
-            try:
-                await write
-            except actors.StoreError as error:
-                print(error)
-
-trio.run(main)
-"""
 
 
 async def test_a_transaction_that_is_open_as_the_copy_begins_is_waited_for(client, url, target):

@@ -7,8 +7,8 @@ import pytest
 import trio
 
 import actors
-from actors.store.schema import migrate
 from actors.store.sql.dialects import channel_of
+from actors.store.upgrade import upgrade
 from tests.client.test_transactions import open_async, open_sync, ship
 from tests.support.connections import connect, sql
 from tests.support.waiting import PATIENCE, idle, until
@@ -58,7 +58,7 @@ async def test_a_client_waits_for_the_lock_of_the_schema_it_finds(postgres_url, 
             )
             async with trio.open_nursery() as nursery:
                 if lock == "migration":
-                    nursery.start_soon(client._store.write, migrate.migrate)
+                    nursery.start_soon(client._store.write, upgrade)
                 else:
                     nursery.start_soon(client.enqueue, ship.bind(1))
                 await until(lambda: sql(postgres_url, ADVISORY_WAITS))

@@ -469,12 +469,6 @@ async def test_a_model_s_unset_fields_stay_unset_and_keep_their_values(client, v
         assert each.model_dump() == value.model_dump()
 
 
-@pytest.mark.parametrize("value", [Patch(title="new"), Closed(title="new")])
-async def test_pydantic_alone_can_read_a_stored_model(memory, value):
-    info = await (await memory.enqueue(echo(type(value)).bind(value))).info()
-    assert value.model_validate(info.arguments["value"]).model_dump() == value.model_dump()
-
-
 @pytest.mark.parametrize("kind", [Login, pydantic.SecretStr, pydantic.SecretStr | None, Any])
 async def test_a_secret_is_refused_with_the_reason(memory, kind):
     value = Login(token="teapot") if kind is Login else pydantic.SecretStr("teapot")

@@ -41,7 +41,7 @@ def _cells(schedule: actors.ScheduleInfo, now: datetime) -> list[Line]:
     return [
         ink(schedule.name, "bold"),
         ink(timing(schedule)),
-        ink(schedule.task or ""),
+        ink(schedule.task),
         ink(relative(schedule.last_at, now) if schedule.last_at else "never", "dim"),
         next_tick,
         ink(

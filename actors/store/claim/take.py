@@ -33,11 +33,11 @@ _FIELDS = f"""
     id, CASE WHEN {{payload_size}} <= :inline THEN {{arguments}} END,
         CASE WHEN {{payload_size}} <= :inline THEN {_VALUE} END, {{payload_size}},
         run_at, failures, crashes, phase, timeout, parent_id, root_id, optional,
-        coalesce(scheduled_for, created_at), headers"""
+        coalesce(scheduled_for, created_at), headers, tags, resets"""
 # Most jobs have only the usual values in most fields.
 _IS_USUAL = """(
     failures = 0 AND crashes = 0 AND phase = 0 AND timeout IS NULL AND parent_id IS NULL
-    AND headers IS NULL AND length(arguments) <= :inline)"""
+    AND headers IS NULL AND tags IS NULL AND resets IS NULL AND length(arguments) <= :inline)"""
 _STARTED = "FROM actors_jobs INDEXED BY actors_running WHERE state = 'running' AND token = :token"
 _READ_USUAL = f"""
     SELECT id, {{arguments}}, run_at, coalesce(scheduled_for, created_at)
@@ -49,8 +49,6 @@ _TAKE_NEXT = f"""
     {_START} WHERE id {{in_begin}} {NEXT_IN_GROUP} {{in_end}}
     AND 1 = ({_HOLD_LEASE}) AND NOT EXISTS (
         SELECT 1 FROM actors_limits WHERE key = '' AND task IN ('', :task) AND queue IN ('', :queue)
-        UNION ALL SELECT 1 FROM actors_limit_details
-        WHERE key = '' AND task IN ('', :task) AND queue IN ('', :queue)
     )"""
 _PAYLOADS = f"SELECT id, {{arguments}}, {_VALUE} FROM actors_jobs WHERE id IN :ids"
 
@@ -179,8 +177,8 @@ def _start(
     # On SQLite each column of each row has its cost, and RETURNING adds to it.
     _, usual = yield [query, (_READ_USUAL, parameters)]
     rows = [
-        (job, text, None, len(text), run_at, 0, 0, 0, None, None, None, 0, scheduled_for, None)
-        for job, text, run_at, scheduled_for in usual
+        (job, text, None, len(text), run_at, 0, 0, 0, None, None, None, 0, due, None, None, None)
+        for job, text, run_at, due in usual
     ]
     del usual  # Or so many new objects would set the garbage collector off.
     if len(rows) != most:

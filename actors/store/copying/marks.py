@@ -26,7 +26,7 @@ _ANY_JOB = "SELECT id FROM actors_jobs ORDER BY id LIMIT 1"
 _EVICT_WORKERS = "UPDATE actors_workers SET lease = 0"
 # These rows were for connections to the source.
 _TAKE_SHARDS = (
-    f"DELETE FROM actors_counts WHERE shard <> 0 RETURNING queue, task, {', '.join(STATES)}"
+    f"DELETE FROM actors_counts WHERE writer <> 0 RETURNING queue, task, {', '.join(STATES)}"
 )
 
 
@@ -83,6 +83,19 @@ def check_usable(tx: Transaction, location: str) -> Operation[None]:
     mark = yield from read(tx, TARGET)
     if mark and not mark.finished:
         raise StoreLost(f"{location}: {_unfinished_from(mark.other)}")
+
+
+def despite_marks(tx: Transaction, upgrade: Operation[None]) -> Operation[None]:
+    """Upgrade a database that a copy may have closed to writes, and close its new tables too."""
+    source, target = (yield from read(tx, SOURCE)), (yield from read(tx, TARGET))
+    refusal = source and _moved_to(source.other)
+    if target and not target.finished:
+        refusal = _unfinished_from(target.other)
+    if refusal:
+        yield from triggers.allow_writes(tx)
+    yield from upgrade
+    if refusal:
+        yield from triggers.refuse_writes(tx, refusal)
 
 
 def _check_no_workers(tx: Transaction, location: str) -> Operation[None]:

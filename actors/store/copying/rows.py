@@ -5,7 +5,7 @@ from typing import Any
 
 from actors.store.copying import marks, triggers
 from actors.store.copying.marks import Mark, Place
-from actors.store.copying.tables import Table
+from actors.store.schema.tables import Table
 from actors.store.sql.operation import Operation, Query, count_fitting, reads_clock_itself
 from actors.store.transaction import STATES, Transaction
 

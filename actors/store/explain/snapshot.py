@@ -37,7 +37,7 @@ _MOST_OVERDUE = 1000
 
 _COUNTS = f"SELECT queue, task, {STATE_SUMS} FROM actors_counts GROUP BY queue, task ORDER BY 1, 2"
 _WORKERS = """
-    SELECT id, started_at, heartbeat_at, lease, profile, report FROM actors_workers ORDER BY id"""
+    SELECT id, joined_at, heartbeat_at, lease, profile, report FROM actors_workers ORDER BY id"""
 _ACTIVE = """
     SELECT id, task, queue, key, state, parent_id, token, failures, started_at, progress,
         children, children_left FROM actors_jobs"""
@@ -54,7 +54,8 @@ _OVERDUE = f"""
         WHERE state = 'scheduled' AND run_at <= :now ORDER BY run_at LIMIT {_MOST_OVERDUE}
     ) AS due GROUP BY queue, task ORDER BY 1, 2"""
 _PAUSED = f"""
-    SELECT queue, task, key FROM actors_limits WHERE paused = 1 ORDER BY key LIMIT {_MOST_ROWS}"""
+    SELECT queue, task, key FROM actors_limits WHERE is_paused = 1
+    ORDER BY key LIMIT {_MOST_ROWS}"""
 
 
 def take(tx: Transaction) -> Operation[Snapshot]:

@@ -15,7 +15,7 @@ from actors.model.work import BATCH_BYTES, DuplicateId, NewJob, Placement
 from actors.store.jobs import dependencies, insert, tags, unique_keys
 from actors.store.jobs.entries import Entries, Family
 from actors.store.jobs.ids import reserve_ids
-from actors.store.schema.migrate import TOO_NEW, check_version
+from actors.store.schema.migrate import OTHER_VERSION, check_version
 from actors.store.sql.operation import Operation, reads_clock_itself
 from actors.store.transaction import Transaction
 
@@ -75,7 +75,7 @@ def _enqueue_in_one_trip(tx: Transaction, entries: Entries) -> Operation[list[in
         ids.extend(sorted(each for (each,) in rows))
         _record_events(tx, ids, entries.placements)
 
-    for (version,) in (yield from tx.expect(TOO_NEW, {}, 0)) or ():
+    for (version,) in (yield from tx.expect(OTHER_VERSION, {}, 0)) or ():
         check_version(version)
     insert.insert_without_ids(tx, entries, on_ids)
     return ids

@@ -1,11 +1,9 @@
 """The entries of one enqueue, and what has been decided about each so far."""
 
-import functools
 from collections.abc import Callable, Sequence
 from operator import attrgetter
 from typing import Any, NamedTuple
 
-from actors.model.tags import add_to_headers
 from actors.model.work import Entry, NewJob, Placement
 from actors.store.transaction import Transaction
 from actors.store.wakeups import Topic
@@ -45,10 +43,6 @@ class Start(NamedTuple):
     expires_at: float | None
 
 
-def _with_tags_in_headers(placement: Placement) -> Placement:
-    return placement._replace(headers=add_to_headers(placement.headers, placement.tags))
-
-
 class Entries:
     """Kept by column, with one place in each for every entry."""
 
@@ -67,8 +61,6 @@ class Entries:
         self.start_at_once = set(map(_times, distinct)) == _NO_TIMES
         self.has_needs = any(self.needs)
         self.has_tags = any(map(_tags, distinct))
-        if self.has_tags:
-            self.placements = list(map(functools.cache(_with_tags_in_headers), self.placements))
 
         self.ids: Sequence[int] = ()
         self.new: Sequence[int] = range(count)

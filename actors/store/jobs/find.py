@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from actors.model import history
 from actors.model.records import ErrorInfo, JobInfo, SignalInfo, StepInfo, moment
 from actors.model.states import FINISHED, Phase, State
-from actors.model.tags import tags_in, visible_headers
+from actors.model.tags import read_tags
 from actors.model.work import BATCH_BYTES
 from actors.store.schema.stored_json import read_progress
 from actors.store.search.filter import Filter
@@ -24,7 +24,8 @@ _INTERRUPTIONS = ("Cancelled", "ChildFailed", "WorkerLost")
 _INFO = """
     SELECT id, task, queue, key, unique_key, rank, {arguments}, state, phase, failures, crashes,
         parent_id, progress, CASE WHEN state = 'completed' THEN result END, errors,
-        created_at, run_at, started_at, finished_at, verdict, headers, timeout, expires_at, token
+        created_at, run_at, started_at, finished_at, verdict, headers, tags, timeout, expires_at,
+        token
     FROM actors_jobs WHERE id IN :ids ORDER BY id DESC"""
 # The other edges are those by which a job waits for the last holder of its unique key.
 _DEPENDENCIES = """
@@ -69,6 +70,7 @@ class _Row(NamedTuple):
     finished_at: float | None
     final_state: str | None
     headers: str | None
+    tags: str | None
     timeout: float | None
     expires_at: float | None
     token: int | None
@@ -153,8 +155,8 @@ def _info(
         steps=its_steps,
         unread_signals=signals,
         depends_on=needs,
-        headers=visible_headers(job.headers),
-        tags=tags_in(job.headers),
+        headers=_json(job.headers or "{}", {}),
+        tags=read_tags(job.tags),
         timeout=job.timeout,
         expires_at=moment(job.expires_at),
         worker_id=None if job.token is None else worker_of(job.token),

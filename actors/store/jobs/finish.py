@@ -230,7 +230,7 @@ def _record_other_ending(
         spawn = outcome.spawn or Spawn([], has_finalize=False, has_abort=False)
         job.result = outcome.result
         job.phase, job.failures, job.crashes = Phase.FINALIZE.value, 0, 0
-        job.has_finalize, job.has_abort = int(spawn.has_finalize), int(spawn.has_abort)
+        job.has_finalize, job.has_abort_function = int(spawn.has_finalize), int(spawn.has_abort)
         if job.final_state or outcome.failure:
             transitions.fail(job, State.DEAD, outcome.failure)
         else:

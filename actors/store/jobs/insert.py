@@ -39,9 +39,8 @@ _AS_GIVEN = (
     "optional",
     "costs",
     "ordered",
+    "tags",
 )
-# Left out while unused, since a caller's own connection may reach tables not yet migrated.
-_ADDED_SINCE_VERSION_1 = "costs", "ordered"
 _pick_as_given = itemgetter(*map(Placement._fields.index, _AS_GIVEN))
 _lane, _key = attrgetter("queue", "task"), attrgetter("key")
 _key_group = attrgetter("task", "key", "rank")
@@ -117,11 +116,7 @@ def _rows(tx: Transaction, entries: Entries, positions: Sequence[int]) -> Rows:
         else:
             for lane, jobs in Counter(map(_lane, placements)).items():
                 tx.count(Placement(*lane), "pending", jobs)
-    rows = Rows(len(positions), constant, **columns)
-    for name in _ADDED_SINCE_VERSION_1:
-        if rows.constant.get(name, "") is None:
-            del rows.constant[name]
-    return rows
+    return Rows(len(positions), constant, **columns)
 
 
 def _pick(column: Sequence[Any], positions: Sequence[int]) -> Sequence[Any]:

@@ -56,12 +56,12 @@ _DELETE_BELONGINGS = [
 _KEEP_LAST_ID = "UPDATE actors_meta SET last_id = :id WHERE last_id < :id"
 _GATHER_COUNTS = f"""
     WITH taken AS (
-        DELETE FROM actors_counts WHERE (queue, task, shard) IN (
-            SELECT queue, task, shard FROM actors_counts WHERE shard <> 0 {{skip}}
+        DELETE FROM actors_counts WHERE (queue, task, writer) IN (
+            SELECT queue, task, writer FROM actors_counts WHERE writer <> 0 {{skip}}
         ) RETURNING *
     ) SELECT queue, task, {STATE_SUMS} FROM taken GROUP BY queue, task"""
 _EMPTY_COUNTS = f"FROM actors_counts WHERE {' AND '.join(f'{state} = 0' for state in STATES)}"
-_ANY_UNTIDY = f"SELECT 1 {_EMPTY_COUNTS} OR shard <> 0 LIMIT 1"
+_ANY_UNTIDY = f"SELECT 1 {_EMPTY_COUNTS} OR writer <> 0 LIMIT 1"
 
 
 class Doomed(NamedTuple):
@@ -188,4 +188,4 @@ def tidy_counts(tx: Transaction) -> Operation[None]:
     if tx.dialect.concurrent:
         tx.lock(["counts"])
         tx.count_again((yield _GATHER_COUNTS, {}))
-    yield f"DELETE {_EMPTY_COUNTS} AND shard = 0", {}
+    yield f"DELETE {_EMPTY_COUNTS} AND writer = 0", {}

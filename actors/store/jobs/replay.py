@@ -1,11 +1,11 @@
 """Running dead and cancelled jobs again."""
 
-import json
 from collections.abc import Collection, Sequence
 
 from actors.model.errors import ActorsError, ConfigError, DuplicateJob
+from actors.model.resets import Resets
 from actors.model.states import FAILED, FINISHED, Phase, State
-from actors.model.steps import CALLED, RESTARTS_HEADER
+from actors.model.steps import CALLED
 from actors.store.jobs import dependencies
 from actors.store.jobs.cancel import Report
 from actors.store.jobs.replay_scope import Replay, ReplayScope
@@ -24,8 +24,8 @@ _DROP_STEPS = "DELETE FROM actors_steps WHERE job_id IN :ids AND phase >= :phase
 _REOPEN_CALLS = """
     UPDATE actors_steps SET state = 'open', ended_at = NULL, value = NULL
     WHERE job_id IN :ids AND state = 'fatal'"""
-_HEADERS = "SELECT id, headers FROM actors_jobs WHERE id IN :ids"
-_SET_HEADERS = "UPDATE actors_jobs SET headers = :headers WHERE id = :id"
+_RESETS = "SELECT id, resets FROM actors_jobs WHERE id IN :ids"
+_SET_RESETS = "UPDATE actors_jobs SET resets = :resets WHERE id = :id"
 
 
 def find_ties(
@@ -173,7 +173,6 @@ def _update_steps(tx: Transaction, revived: list[JobRow], how: Replay) -> Operat
     tx.defer(_REOPEN_CALLS, {"ids": restarting})
     yield from steps.count_children(tx, _parents_of_called(revived), +1)
     if how is Replay.FROM_START:
-        for job_id, text in (yield _HEADERS, {"ids": restarting}):
-            headers = json.loads(text or "{}")
-            headers[RESTARTS_HEADER] = str(int(headers.get(RESTARTS_HEADER, 0)) + 1)
-            tx.defer(_SET_HEADERS, {"id": job_id, "headers": json.dumps(headers)})
+        for job_id, text in (yield _RESETS, {"ids": restarting}):
+            resets = Resets(restarts=Resets.read(text).restarts + 1)
+            tx.defer(_SET_RESETS, {"id": job_id, "resets": resets.write()})

@@ -18,13 +18,13 @@ _DELETE = "DELETE FROM actors_tags WHERE job_id IN :ids"
 INSERT_FOR_GIVEN_IDS = """
     INSERT INTO actors_tags (job_id, tag) SELECT ids[position + 1], tag
     FROM (SELECT array_agg(id ORDER BY id) AS ids FROM given) AS stored,
-        unnest(CAST(:tagged AS integer[]), CAST(:tags AS text[])) AS pair(position, tag)"""
+        unnest(CAST(:tagged AS integer[]), CAST(:tag_names AS text[])) AS pair(position, tag)"""
 """For PostgreSQL, in the statement whose `given` has the ids of the new jobs."""
 
 
 def parameters_for_given_ids(entries: Entries) -> dict[str, Any]:
     pairs = _pairs(entries, enumerate(entries.new))
-    return {"tagged": [position for position, _ in pairs], "tags": [tag for _, tag in pairs]}
+    return {"tagged": [position for position, _ in pairs], "tag_names": [tag for _, tag in pairs]}
 
 
 def write(tx: Transaction, entries: Entries) -> Operation[None]:

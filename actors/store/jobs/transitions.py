@@ -56,7 +56,7 @@ class JobRow:
     errors: str | None  # Only the new entries, if the stored ones were left unread.
     superseded: int
     has_finalize: int | None
-    has_abort: int | None
+    has_abort_function: int | None
     first_child: int | None  # Children with lower ids are from before a replay.
     children: int | None
     children_left: int | None
@@ -82,7 +82,7 @@ class EndedChild(NamedTuple):
 _READ_ONLY = "queue task key unique_key parent_id root_id optional fail_fast rank ordered"
 _CHANGEABLE = """
     state phase verdict token failures crashes run_at expires_at finished_at errors superseded
-    has_finalize has_abort first_child children children_left children_failed"""
+    has_finalize has_abort_function first_child children children_left children_failed"""
 _LOADED = f"{_READ_ONLY} id {_CHANGEABLE}".split()
 _WRITTEN = f"id {_CHANGEABLE} result"
 _written = operator.attrgetter(*_WRITTEN.replace("verdict", "final_state").split())
@@ -239,7 +239,7 @@ class Transitions:
     def carry_out_end(self, job: JobRow) -> None:
         """Give its final state to a job of which nothing runs, after its abort function if any."""
         assert job.final_state
-        if job.has_abort and job.phase == Phase.FINALIZE:
+        if job.has_abort_function and job.phase == Phase.FINALIZE:
             job.phase, job.failures, job.crashes = Phase.ABORT.value, 0, 0
             if job.state == State.PENDING:
                 self.touch(job)

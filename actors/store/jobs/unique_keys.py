@@ -35,22 +35,19 @@ _HELD = f"""
     ) AS held WHERE id IS NOT NULL"""
 _HOLDERS = f"""
     SELECT {HOLDS_KEY}, task, key, unique_key, id, queue, state, phase, parent_id, verdict,
-        created_at, expires_at, %s
+        created_at, expires_at, coalesce({HAS_STEPS}, false)
     FROM actors_jobs WHERE id IN :ids ORDER BY id"""
-# Steps matter only to a replacement, and a caller's own connection may find no table of them yet.
-_READ_HOLDERS = _HOLDERS % "false"
-_LOCK_HOLDERS = _HOLDERS % f"coalesce({HAS_STEPS}, false)" + " {lock}"
 _SUPERSEDE = "UPDATE actors_jobs SET superseded = 1 WHERE id IN :ids"
 _REPLACE = """
     UPDATE actors_jobs SET state = r.state, arguments = r.arguments, headers = r.headers,
         queue = r.queue, rank = r.rank, timeout = r.timeout, fail_fast = r.fail_fast,
-        costs = r.costs,
+        costs = r.costs, tags = r.tags,
         run_at = r.run_at, scheduled_for = r.run_at, expires_at = r.expires_at, failures = 0
     FROM {rows} WHERE actors_jobs.id = {one}r.id{end}"""
 _REPLACED_COLUMNS = (
-    "id arguments headers queue rank timeout fail_fast costs state run_at expires_at"
+    "id arguments headers queue rank timeout fail_fast costs tags state run_at expires_at"
 )
-_replaced_options = attrgetter("headers", "queue", "rank", "timeout", "fail_fast", "costs")
+_replaced_options = attrgetter("headers", "queue", "rank", "timeout", "fail_fast", "costs", "tags")
 
 
 @dataclass(slots=True)
@@ -149,7 +146,7 @@ def find_holders(
     held = (yield _HELD, {"rows": Rows.of("task key unique_key", list(keys))}) if keys else ()
     if not held:
         return {}
-    rows = yield _LOCK_HOLDERS if lock else _READ_HOLDERS, {"ids": [each for (each,) in held]}
+    rows = yield _HOLDERS + (" {lock}" if lock else ""), {"ids": [each for (each,) in held]}
     holders = [Holder(*row) for still_holds, *row in rows if still_holds]
     return {full_key(each): each for each in holders}
 

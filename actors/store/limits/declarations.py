@@ -12,7 +12,7 @@ from actors.model.limiter import Scope
 from actors.model.policy import SharedPolicy
 from actors.store.limits import stored
 from actors.store.limits.stored import NOTHING, ScopeKey, Stored, lock_name
-from actors.store.schema.stored_json import PolicyTexts, write_policy_texts
+from actors.store.schema.stored_json import write_policy
 from actors.store.sql.operation import Operation, repeatable
 from actors.store.transaction import Transaction
 
@@ -29,23 +29,23 @@ _ANY_UNFINISHED = """
 
 class Declaration(NamedTuple):
     first_id: int  # A worker that loses its lease gets a new id, but is no newer for that.
-    policies: Mapping[Scope, PolicyTexts] | None  # None if its release does not say.
+    policies: Mapping[Scope, str | None]
 
 
 class Survey(NamedTuple):
     declarations: Mapping[int, Declaration]  # By worker.
     rows: Mapping[ScopeKey, Stored]  # Of the wide scopes, and of the keys with overrides.
 
-    def out_of_line(self) -> dict[Scope, PolicyTexts]:
+    def out_of_line(self) -> dict[Scope, str | None]:
         """The policies that are declared, but not stored."""
-        wanted: dict[Scope, PolicyTexts] = {}
+        wanted: dict[Scope, str | None] = {}
         for each in sorted(self.declarations.values(), key=lambda each: each.first_id):
-            wanted = {} if each.policies is None else {**wanted, **each.policies}
-        return {x: new for x, new in wanted.items() if new != self.rows.get(x, NOTHING).declared}
+            wanted |= each.policies
+        return {x: new for x, new in wanted.items() if new != self.rows.get(x, NOTHING).policy}
 
 
 def as_profile(policies: Mapping[Scope, SharedPolicy]) -> dict[str, Any]:
-    return {"limits": [[*x[:2], *write_policy_texts(policy)] for x, policy in policies.items()]}
+    return {"limits": [[*x[:2], write_policy(policy)] for x, policy in policies.items()]}
 
 
 def survey(tx: Transaction, known: Mapping[int, Declaration] = {}) -> Operation[Survey]:
@@ -59,9 +59,7 @@ def survey(tx: Transaction, known: Mapping[int, Declaration] = {}) -> Operation[
 
 
 def _read_declaration(worker_id: int, profile: Mapping[str, Any]) -> Declaration:
-    policies = None
-    if "limits" in profile:
-        policies = {Scope(*each[:2]): PolicyTexts(*each[2:4]) for each in profile["limits"]}
+    policies = {Scope(queue, task): text for queue, task, text in profile["limits"]}
     return Declaration(profile.get("first_id") or worker_id, policies)
 
 
@@ -72,11 +70,11 @@ def bring_in_line(tx: Transaction) -> Operation[Survey]:
     if not (changed := before.out_of_line()):
         return before
     tx.lock(map(lock_name, changed))
-    stored.save_declared(tx, changed, before.rows)
+    stored.save_declared(tx, changed)
     rows = dict(before.rows)
-    for scope, texts in changed.items():
+    for scope, text in changed.items():
         old = rows.get(scope, NOTHING)
-        new = rows[scope] = old._replace(policy=texts.basics, more_policy=texts.more)
+        new = rows[scope] = old._replace(policy=text)
         stored.announce(tx, scope)
         if new.policy_in_force(scope).ordered and not old.policy_in_force(scope).ordered:
             [(unfinished,)] = yield _ANY_UNFINISHED, {"task": scope.task}

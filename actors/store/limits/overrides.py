@@ -11,7 +11,7 @@ from actors.store.transaction import Transaction
 from actors.support.spelling import suggest
 
 _ANY_FOR_KEYS = """
-    SELECT 1 FROM actors_limit_details INDEXED BY actors_limit_overrides
+    SELECT 1 FROM actors_limits INDEXED BY actors_limit_overrides
     WHERE override IS NOT NULL AND queue = :queue AND task = :task AND key <> '' LIMIT 1"""
 
 

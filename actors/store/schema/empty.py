@@ -1,12 +1,10 @@
 """Deleting all that is stored, as a framework does between tests."""
 
-import re
-
-from actors.store.schema.migrate import MIGRATIONS, read_version
+from actors.store.schema.migrate import VERSION, read_version
+from actors.store.schema.tables import all_tables
 from actors.store.sql.operation import Operation
 from actors.store.transaction import Transaction
 
-_ABOUT_THE_TABLES = ("actors_meta", "actors_migrations")
 # So that SQLite gives out no id twice.
 _REMEMBER_LAST_ID = """
     UPDATE actors_meta SET last_id = (SELECT max(id) FROM actors_jobs)
@@ -14,10 +12,6 @@ _REMEMBER_LAST_ID = """
 
 
 def empty(tx: Transaction) -> Operation[None]:
-    version = yield from read_version(tx)
-    if version:
+    if (yield from read_version(tx)) == VERSION:
         yield _REMEMBER_LAST_ID, {}
-    for number in range(1, version + 1):
-        for table in re.findall(r"CREATE TABLE (\w+)", " ".join(MIGRATIONS[number].STATEMENTS)):
-            if table not in _ABOUT_THE_TABLES:
-                yield f"DELETE FROM {table}", {}
+        yield [(f"DELETE FROM {x.name}", {}) for x in all_tables() if x.name != "actors_meta"]

@@ -6,19 +6,30 @@ the table. `drivers/postgres/indexing.py` builds them while the workers go on.
 
 import re
 
-from actors.store.schema import version_1, version_2
+from actors.store.schema import version_2, version_3
+from actors.store.schema.changes import filled_in
 from actors.store.sql.dialects import TABLES_SCHEMA
 from actors.store.sql.operation import Operation, reads_clock_itself
 from actors.store.transaction import Transaction
 
 _MOST_BYTES_AT_ONCE = 16 * 2**20
 
-# A unique index is not among them, since it does more than speed queries up.
-STATEMENTS = {
-    found[1]: statement.format_map(version_1.FRAGMENTS["postgres"])
-    for statement in version_2.STATEMENTS
-    if (found := re.match(r"CREATE INDEX (\w+)\s+ON actors_jobs\b", statement))
-}
+
+def _added_by_upgrades() -> dict[str, str]:
+    """A unique index is not among them, since it does more than speed queries up."""
+    statements = {}
+    for change in (*version_2.STATEMENTS, *version_3.STATEMENTS):
+        if not isinstance(change, str):
+            continue
+        if made := re.match(r"CREATE INDEX (\w+)\s+ON actors_jobs\b", change):
+            statements[made[1]] = filled_in(change, "postgres")
+        # One that was left for later may never have been built.
+        elif dropped := re.match(r"DROP INDEX IF EXISTS (\w+)", change):
+            statements.pop(dropped[1], None)
+    return statements
+
+
+STATEMENTS = _added_by_upgrades()
 
 _JOBS = f"to_regclass(quote_ident({TABLES_SCHEMA}) || '.actors_jobs')"
 BUILT = f"""

@@ -1,23 +1,29 @@
-"""Finding the version of the tables, and bringing them up to date.
+"""Finding the version of the tables, and bringing them up to date."""
 
-There are two numbers. `actors_meta.version` is the oldest version whose code can still use the
-tables, and any release refuses one that is newer than its own. `actors_migrations` lists the
-later versions, which only add to that one.
-"""
+import re
+from collections.abc import Sequence
 
-from actors.model.errors import StoreLost
-from actors.store.schema import job_indexes, version_1, version_2
+from actors.model.errors import StoreError, StoreLost, UpgradeBlocked
+from actors.store.schema import job_indexes, version_1, version_2, version_3
+from actors.store.schema.changes import Change, filled_in
 from actors.store.sql.dialects import TABLES_SCHEMA
-from actors.store.sql.operation import Operation, reads_clock_itself, repeatable
+from actors.store.sql.operation import Operation, reads_clock_itself
 from actors.store.transaction import Transaction
 
-MIGRATIONS = {1: version_1, 2: version_2}
+MIGRATIONS: dict[int, Sequence[Change]] = {
+    1: version_1.STATEMENTS,
+    2: version_2.STATEMENTS,
+    3: version_3.STATEMENTS,
+}
 VERSION = max(MIGRATIONS)
-_OLDEST_COMPATIBLE = 1
 
 NO_TABLES = "it has no actors tables; run `actors migrate` or open a client on it once"
-TOO_NEW = f"SELECT version FROM actors_meta WHERE version > {VERSION}"
+OTHER_VERSION = f"SELECT version FROM actors_meta WHERE version <> {VERSION}"
 
+_OLDER_WORKERS = f"""
+    SELECT id FROM actors_workers
+    WHERE heartbeat_at + lease > :now AND (SELECT version FROM actors_meta) < {VERSION}
+    ORDER BY id"""
 USE_TABLES_SCHEMA = f"SELECT set_config('search_path', quote_ident({TABLES_SCHEMA}), true)"
 # Taken whole and first, since a weaker lock that is raised later can deadlock with a worker.
 # All others queue behind the wait for it, so each wait is short and is followed by a rest. The
@@ -29,7 +35,7 @@ _LOCK_JOBS = """
         PERFORM set_config('lock_timeout', '200ms', true);
         FOR try IN 1..6 LOOP
             BEGIN
-                LOCK TABLE actors_jobs IN ACCESS EXCLUSIVE MODE;
+                LOCK TABLE actors_jobs, actors_workers IN ACCESS EXCLUSIVE MODE;
                 PERFORM set_config('lock_timeout', usual, true);
                 RETURN;
             EXCEPTION WHEN lock_not_available THEN PERFORM pg_sleep(0.8);
@@ -54,17 +60,21 @@ _GRANT_AS_FOR_JOBS = """
     END $$"""
 
 
+class TablesOutdated(StoreError):
+    """Met only on a caller's own connection, since a client upgrades the tables as it opens."""
+
+
 def check_version(version: int) -> None:
     if version > VERSION:
         raise StoreLost(
             f"its schema is version {version}, newer than the version {VERSION} "
             "that this release knows; upgrade trio-actors"
         )
-
-
-def is_migrated(tx: Transaction) -> Operation[bool]:
-    """Whether the tables are past version 1."""
-    return len((yield "{tables}", {"schema": tx.dialect.schema})) > 1
+    if version < VERSION:
+        raise TablesOutdated(
+            "its tables are those of an older release; stop that release's workers, "
+            "and run `actors migrate`"
+        )
 
 
 @reads_clock_itself
@@ -73,39 +83,68 @@ def read_version(tx: Transaction) -> Operation[int]:
     tables = {name for (name,) in (yield "{tables}", {"schema": tx.dialect.schema})}
     if "actors_meta" not in tables:
         return 0
-    queries = ["SELECT version FROM actors_meta"]
-    if "actors_migrations" in tables:
-        queries.append("SELECT max(version) FROM actors_migrations")
-    versions: list[int] = [rows[0][0] for rows in (yield [(query, {}) for query in queries])]
-    check_version(versions[0])
-    return max(versions)
+    version: int = (yield "SELECT version FROM actors_meta", {})[0][0]
+    if version > VERSION:
+        check_version(version)
+    # Version 2 left the number at 1, and added this table.
+    return 2 if version == 1 and "actors_migrations" in tables else version
 
 
-@repeatable
+def check_no_older_workers(tx: Transaction) -> Operation[None]:
+    """They would misread what an upgrade changes."""
+    if live := [str(worker) for (worker,) in (yield _OLDER_WORKERS, {"now": tx.now})]:
+        raise UpgradeBlocked(
+            "the tables need an upgrade, which cannot begin while workers of an older release "
+            f"are alive (ids: {', '.join(live)}); stop them, and try again. "
+            "One that was killed counts until its lease ends"
+        )
+
+
 def migrate(tx: Transaction) -> Operation[None]:
-    """All in one transaction, so it is safe to kill, and to run from many processes."""
-    tx.lock(["migration"])
     version = yield from read_version(tx)
-    # IF NOT EXISTS would need the right to create schemas, even when this one is there.
+    if version == VERSION:
+        return
+    if not tx.dialect.concurrent:
+        yield from _apply_later_versions(tx, version)
+        return
+
     schema = {"schema": tx.dialect.schema}
+    # IF NOT EXISTS would need the right to create schemas, even when this one is there.
     if tx.dialect.schema and not (
         yield "SELECT 1 FROM pg_namespace WHERE nspname = :schema", schema
     ):
         yield "CREATE SCHEMA", {}
+    [(search_path,)] = yield "SELECT current_setting('search_path')", {}
+    yield USE_TABLES_SCHEMA, schema  # New tables go beside the old, whatever the search path.
     left_for_later: list[str] = []
-    if 0 < version < VERSION and tx.dialect.concurrent:
-        yield USE_TABLES_SCHEMA, schema  # New tables go beside the old, whatever the search path.
+    if version:
         left_for_later = yield from job_indexes.left_for_later(tx)
         yield _LOCK_JOBS, {}
+    yield from _apply_later_versions(tx, version, left_for_later)
+    if version:
+        yield _GRANT_AS_FOR_JOBS % ", ".join(_tables_added_since(version)), {}
+    # The transaction may be a caller's, and go on.
+    yield "SELECT set_config('search_path', :path, true)", {"path": search_path}
+
+
+def _apply_later_versions(
+    tx: Transaction, version: int, left_for_later: Sequence[str] = ()
+) -> Operation[None]:
+    if version:
+        yield from check_no_older_workers(tx)
     for number in range(version + 1, VERSION + 1):
-        migration = MIGRATIONS[number]
-        for template in migration.STATEMENTS:
-            statement = template.format_map(version_1.FRAGMENTS[tx.dialect.name])
-            if statement not in left_for_later:
+        for change in MIGRATIONS[number]:
+            if not isinstance(change, str):
+                yield from change(tx)
+            elif (statement := filled_in(change, tx.dialect.name)) not in left_for_later:
                 yield statement, {}
-        if number <= _OLDEST_COMPATIBLE:
-            yield "UPDATE actors_meta SET version = :version", {"version": number}
-            continue
-        yield "INSERT INTO actors_migrations VALUES (:version)", {"version": number}
-        if version and tx.dialect.concurrent:
-            yield _GRANT_AS_FOR_JOBS % ", ".join(migration.TABLES), {}
+    yield "UPDATE actors_meta SET version = :version", {"version": VERSION}
+
+
+def _tables_added_since(version: int) -> list[str]:
+    added: list[str] = []
+    for change in (each for n in range(version + 1, VERSION + 1) for each in MIGRATIONS[n]):
+        if isinstance(change, str) and (found := re.match(r"(CREATE|DROP) TABLE (\w+)", change)):
+            verb, table = found.groups()
+            added = [*added, table] if verb == "CREATE" else [x for x in added if x != table]
+    return added

@@ -1,13 +1,12 @@
 """The JSON that is stored beside jobs, spelt out so that no rename can change it.
 
-Readers ignore what they do not know. But 0.1.0 reads policies and usage strictly, so nothing may
-be added to those two. What is newer goes in a second text beside each.
+Readers ignore what they do not know.
 """
 
 import json
 from dataclasses import replace
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 from actors.model.limiter import Usage
 from actors.model.line import Waiter
@@ -18,38 +17,11 @@ from actors.model.records import Progress
 _BREAKER_KEYS = "failures", "window", "cooldown", "probes", "per_key"
 
 
-class PolicyTexts(NamedTuple):
-    basics: str | None
-    more: str | None
-
-
-def write_policy_texts(policy: SharedPolicy) -> PolicyTexts:
-    more = {
-        "limits": policy.named,
-        "aliases": policy.aliases,
-        "ordered": policy.ordered,
-        "batching": policy.batching and [policy.batching.size, policy.batching.max_wait],
-        "ageing": policy.ageing,
-    }
-    given = {key: value for key, value in more.items() if value}
-    return PolicyTexts(write_policy(policy), json.dumps(given) if given else None)
-
-
 @lru_cache(maxsize=4096)
 def read_policy_in_force(
-    texts: PolicyTexts, override: str | None, has_key_overrides: bool, is_named: bool
+    text: str | None, override: str | None, has_key_overrides: bool, is_named: bool
 ) -> SharedPolicy:
-    policy = read_policy(texts.basics) if texts.basics else SharedPolicy()
-    more = json.loads(texts.more or "{}")
-    policy = replace(
-        policy,
-        named=tuple(more.get("limits", ())),
-        aliases=tuple(more.get("aliases", ())),
-        ordered=more.get("ordered"),
-        batching=Batching(*more["batching"][:2]) if "batching" in more else None,
-        ageing=more.get("ageing"),
-        has_key_overrides=has_key_overrides,
-    )
+    policy = replace(_read_policy(text), has_key_overrides=has_key_overrides)
     if is_named and policy.per_key:
         return replace(policy, per_key=read_override(override).apply_to(policy.per_key))
     return replace(policy, limits=read_override(override).apply_to(policy.limits))
@@ -68,12 +40,18 @@ def read_override(text: str | None) -> Override:
 
 
 def write_policy(policy: SharedPolicy) -> str | None:
-    if SharedPolicy(policy.limits, policy.per_key, policy.lifo, policy.weight) == SharedPolicy():
+    if policy == SharedPolicy():
         return None
     limits, per_key = _write_limits(policy.limits), _write_limits(policy.per_key)
-    return json.dumps(
-        {"limits": limits, "per_key": per_key, "lifo": policy.lifo, "weight": policy.weight}
-    )
+    always = {"limits": limits, "per_key": per_key, "lifo": policy.lifo, "weight": policy.weight}
+    if_given = {
+        "named": policy.named,
+        "aliases": policy.aliases,
+        "ordered": policy.ordered,
+        "batching": policy.batching and [policy.batching.size, policy.batching.max_wait],
+        "ageing": policy.ageing,
+    }
+    return json.dumps(always | {key: value for key, value in if_given.items() if value})
 
 
 def _write_limits(limits: Limits) -> dict[str, Any]:
@@ -92,11 +70,21 @@ def _write_rate(rate: Rate | None) -> dict[str, Any] | None:
     return {"text": rate.text, "burst": rate.burst, "count": rate.count, "period": rate.period}
 
 
-@lru_cache(maxsize=4096)
-def read_policy(text: str) -> SharedPolicy:
+def _read_policy(text: str | None) -> SharedPolicy:
+    if not text:
+        return SharedPolicy()
     data = json.loads(text)
-    limits, per_key = _read_limits(data["limits"]), _read_limits(data["per_key"])
-    return SharedPolicy(limits, per_key, data["lifo"], data["weight"])
+    return SharedPolicy(
+        limits=_read_limits(data["limits"]),
+        per_key=_read_limits(data["per_key"]),
+        lifo=data["lifo"],
+        weight=data["weight"],
+        named=tuple(data.get("named", ())),
+        aliases=tuple(data.get("aliases", ())),
+        ordered=data.get("ordered"),
+        batching=Batching(*data["batching"]) if "batching" in data else None,
+        ageing=data.get("ageing"),
+    )
 
 
 def _read_limits(data: dict[str, Any]) -> Limits:
@@ -109,32 +97,26 @@ def _read_rate(data: dict[str, Any] | None) -> Rate | None:
 
 
 def write_usage(usage: Usage) -> str:
+    """A list, whose last three items are there only if it has a window or a line."""
     times = [usage.held_until, usage.rate_full_at, usage.last_start, usage.budget_full_at]
-    return json.dumps([*times, usage.failures, usage.open_until, usage.probes])
-
-
-def write_more_usage(usage: Usage) -> str | None:
-    if not (usage.window or usage.line):
-        return None
+    items = [*times, usage.failures, usage.open_until, usage.probes]
     line = [
         [x.since, x.queue, x.task, x.rank, x.key, x.cost, x.reserves_until, x.gives_up_at, x.served]
         for x in usage.line
     ]
-    return json.dumps({"window": usage.window, "interval": usage.interval, "line": line})
+    if usage.window or line:
+        items += [usage.window, usage.interval, line]
+    return json.dumps(items)
 
 
-def read_usage(text: str | None, more_text: str | None = None) -> Usage:
-    usage = Usage()
-    if text:
-        held_until, rate_full_at, last_start, budget_full_at, failures, open_until, probes, *_ = (
-            json.loads(text)
-        )
-        times = held_until, rate_full_at, last_start, budget_full_at
-        usage = Usage(*times, failures, open_until, probes)
-    if more_text:
-        more = json.loads(more_text)
-        usage.window, usage.interval = more["window"], more["interval"]
-        usage.line = tuple(Waiter(*each[:9]) for each in more["line"])
+def read_usage(text: str | None) -> Usage:
+    if not text:
+        return Usage()
+    items = json.loads(text)
+    usage = Usage(*items[:7])
+    if items[7:]:
+        usage.window, usage.interval, line = items[7:]
+        usage.line = tuple(Waiter(*each) for each in line)
     return usage
 
 

@@ -285,4 +285,4 @@ class Attempt:
             if each.optional:
                 own = [job._replace(placement=job.placement._replace(optional=1)) for job in own]
             children += own
-        return inherit(children, self.claim.headers)
+        return inherit(children, self.claim.tags)

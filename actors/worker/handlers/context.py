@@ -16,9 +16,9 @@ from actors.model import validation
 from actors.model.errors import ActorsError, ConfigError
 from actors.model.limit import MAX_COST, Limit, limit_name, refuse_unlisted
 from actors.model.records import Progress, moment
+from actors.model.resets import Resets
 from actors.model.states import Phase
-from actors.model.steps import RESTARTS_HEADER
-from actors.model.tags import tags_in, visible_headers
+from actors.model.tags import read_tags
 from actors.model.work import Claim
 from actors.store.workflows.completion import HAS_CHILDREN
 from actors.tasks.call import Call, list_calls
@@ -77,17 +77,18 @@ class _Facts:
 
     @property
     def headers(self) -> dict[str, str]:
-        return visible_headers(self._claim.headers)
+        headers: dict[str, str] = loads(self._claim.headers or "{}")
+        return headers
 
     @property
     def tags(self) -> list[str]:
         """Those that it inherited come first."""
-        return tags_in(self._claim.headers)
+        return read_tags(self._claim.tags)
 
     def idempotency_key(self, name: str) -> str:
         """A UUID for this job and name, the same on every run until a replay from the start."""
         claim, name = self._claim, validation.name("name", name)
-        restarts = loads(claim.headers or "{}").get(RESTARTS_HEADER, "0")
+        restarts = Resets.read(claim.resets).restarts
         # Another database has a job of this id too, but not one that fell due at the same time.
         job = f"{claim.id} {claim.scheduled_for:.6f} {restarts} {claim.phase:d}"
         return str(uuid.uuid5(uuid.NAMESPACE_URL, f"actors {job} {name}"))

@@ -270,7 +270,7 @@ class Run:
 
     def _children(self, calls: list[Call[Any]]) -> list[NewJob]:
         jobs = prepare(calls, self._codec, self._attempt.context.headers) if calls else []
-        jobs = inherit(jobs, self._claim.headers)
+        jobs = inherit(jobs, self._claim.tags)
         return [job._replace(placement=job.placement._replace(optional=CALLED)) for job in jobs]
 
     async def prepare_completion(self, result: Any, progress: Progress | None) -> Completion:

@@ -9,7 +9,6 @@ from actors.model.errors import Contended
 from actors.store.drivers.callers.adapter import Adapter, AsyncAdapter, Brackets
 from actors.store.drivers.callers.errors import explained
 from actors.store.drivers.callers.home import POSTGRES_PLACE, Home
-from actors.store.schema.migrate import is_migrated
 from actors.store.sql.dialects import TABLES_SCHEMA, channel_of
 from actors.store.sql.operation import Operation
 from actors.store.transaction import Transaction
@@ -83,8 +82,6 @@ class Request(Generic[T]):
         else:
             tx.now = time.time()  # Now that the write lock is ours.
         result = yield from self._work(tx)
-        if tx.key_news and not (yield from is_migrated(tx)):
-            tx.key_news.clear()  # No worker that would read it has run yet.
         tx.write_counts()
         if on_postgres and tx.wakeups:
             yield f"NOTIFY {channel_of(schema)}, 'caller {' '.join(sorted(tx.wakeups))}'", {}

@@ -1,7 +1,7 @@
 """A blocking client's first use, when that is inside the caller's own SQLite transaction.
 
 The client cannot set a new file up then: it would wait for the lock that its caller holds. So the
-caller's connection does everything, and makes the tables too if they are missing.
+caller's connection does everything, and makes or upgrades the tables too.
 """
 
 import contextlib
@@ -16,6 +16,7 @@ from actors.store.drivers.callers.adapter import SAVEPOINT
 from actors.store.drivers.callers.errors import explained
 from actors.store.drivers.callers.request import Request, Work
 from actors.store.schema import migrate
+from actors.store.upgrade import upgrade
 
 T = TypeVar("T")
 
@@ -32,13 +33,15 @@ def is_in_transaction_on(connection: Any, path: Path) -> bool:
 def run(connection: Any, work: Work[T], *, create: bool) -> T:
     try:
         return entry.run(connection, None, work)
+    except migrate.TablesOutdated:
+        pass
     except StoreError as error:
         if not (create and migrate.NO_TABLES in str(error)):
             raise
     try:
         # The usual brackets need our tables.
         adapter = dataclasses.replace(libraries.adapt(connection, None), brackets=SAVEPOINT)
-        Request(None, migrate.migrate).run(adapter)
+        Request(None, upgrade).run(adapter)
     except Exception as error:
         raise explained(error) from None
     return entry.run(connection, None, work)

@@ -1,0 +1,12 @@
+"""Version 3, with a module for each topic. No process of an older release runs beside it."""
+
+from actors.store.schema.changes import Change
+from actors.store.schema.version_3 import fence, limits, primary_keys, schedules, tags
+
+STATEMENTS: list[Change] = [
+    *primary_keys.CHANGES,
+    *fence.CHANGES,
+    *limits.CHANGES,
+    *schedules.CHANGES,
+    *tags.CHANGES,
+]
