@@ -6,6 +6,7 @@ from functools import lru_cache
 from json.encoder import encode_basestring_ascii as quote
 from typing import NamedTuple
 
+from actors.model.causes import raising_line
 from actors.model.records import ErrorInfo, moment
 from actors.model.states import Phase
 from actors.model.validation import storable
@@ -22,6 +23,7 @@ class Failure(NamedTuple):
     type: str
     message: str
     traceback: str = ""
+    line: str = ""  # The user's code that raised it: see causes.py.
 
     def __str__(self) -> str:
         return f"{self.type}: {self.message}" if self.message else self.type
@@ -37,9 +39,9 @@ def describe(error: BaseException, cause: BaseException | None = None) -> Failur
         message = "<the error's __str__ failed>"
     try:
         trace = storable(_traceback(error, f"{kind}: {message}"), MAX_TRACEBACK)
+        return Failure(kind, message, trace, raising_line(error, cause))
     except BaseException:
-        trace = "<the traceback could not be formatted>"
-    return Failure(kind, message, trace)
+        return Failure(kind, message, "<the traceback could not be formatted>")
 
 
 def _traceback(error: BaseException, summary: str) -> str:
@@ -65,9 +67,9 @@ def _stack(*frames: tuple[str, int, str]) -> str:
 
 def append(history: str | None, failure: Failure, attempt: int, phase: int, now: float) -> str:
     """The history with one more entry."""
-    kind, message, trace = map(quote, failure)
-    line = f"[{kind},{message},{trace},{attempt},{phase:d},{now:.3f}]"
-    return join(history, line) if history else line
+    kind, message, trace, line = map(quote, failure)
+    entry = f"[{kind},{message},{trace},{attempt},{phase:d},{now:.3f},{line}]"
+    return join(history, entry) if history else entry
 
 
 def join(older: str, newer: str | None) -> str:
@@ -77,14 +79,22 @@ def join(older: str, newer: str | None) -> str:
 
 
 def read(history: str | None) -> list[ErrorInfo]:
-    return [_entry(line) for line in history.split("\n")] if history else []
+    return [_entry(text) for text in history.split("\n")] if history else []
 
 
-def _entry(line: str) -> ErrorInfo:
-    kind, message, trace, attempt, phase, at, *_ = json.loads(line)
-    return ErrorInfo(kind, message, trace, attempt, Phase(phase).name.lower(), moment(at))
+def latest(history: str | None) -> ErrorInfo | None:
+    return _entry(history.rpartition("\n")[2]) if history else None
+
+
+def _entry(text: str) -> ErrorInfo:
+    # Entries from before version 3 have no line.
+    kind, message, trace, attempt, phase, at, *line = json.loads(text)
+    return ErrorInfo(
+        kind, message, trace, attempt, Phase(phase).name.lower(), moment(at), *line[:1]
+    )
 
 
 def cause_of_end(history: str | None) -> ErrorInfo | None:
     """The entry that ended the job. Failures of its abort function came after that."""
-    return next((entry for entry in reversed(read(history)) if entry.phase != "abort"), None)
+    entries = map(_entry, reversed(history.split("\n"))) if history else ()
+    return next((entry for entry in entries if entry.phase != "abort"), None)

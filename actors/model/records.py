@@ -27,6 +27,8 @@ class ErrorInfo:
     attempt: int
     phase: str
     at: datetime
+    line: str = ""
+    """The text of the line that raised it, in the innermost frame of the user's code."""
 
     def __str__(self) -> str:
         return f"{self.type}: {self.message}" if self.message else self.type

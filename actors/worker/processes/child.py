@@ -15,6 +15,7 @@ from typing import Any
 
 from actors.client.waiting import current_job_var
 from actors.model import history
+from actors.model.causes import raising_line
 from actors.model.work import Claim, Origin
 from actors.support.forking import plain_children
 from actors.tasks.task import AnyTask
@@ -71,7 +72,7 @@ def _run_job(
     attempt = parent.attempt = Attempt(claim, tasks[name], None, context)
     attempt.started_at, attempt.batch = context.now(), batch
     current_job_var.set(JobContext(attempt))
-    trace = ""
+    trace = None
     try:
         ending = _call_handler(attempt, arguments)
     except BaseException as error:
@@ -94,11 +95,13 @@ def _call_handler(attempt: Attempt, arguments: bytes) -> bytes:
         ) from None
 
 
-def _traceback_of(error: BaseException) -> str:
+def _traceback_of(error: BaseException) -> tuple[str, str]:
+    """Its text, and the line that raised it."""
     entry = error.__traceback__
     while entry and entry.tb_frame.f_globals.get("__name__", "").startswith("actors.worker."):
         entry = entry.tb_next
-    return "".join(traceback.format_exception(type(error), error, entry))
+    text = "".join(traceback.format_exception(type(error), error, entry))
+    return text, raising_line(error, failures.leaves(error)[0])
 
 
 class _LogInWorker(logging.Handler):

@@ -11,6 +11,7 @@ import outcome
 import trio
 from trio.lowlevel import enable_ki_protection
 
+from actors.model.causes import InChildProcess
 from actors.model.errors import ActorsError, ConfigError
 from actors.model.validation import printable
 from actors.support.concurrency import unwrapped_nursery
@@ -22,10 +23,6 @@ from actors.worker.processes.process import ChildProcess
 from actors.worker.processes.wire import Kind, Message, frame
 
 logger = logging.getLogger("actors")
-
-
-class InChildProcess(Exception):
-    """The cause of an error from a child, which has its traceback as text."""
 
 
 class ProcessRunner:
@@ -104,7 +101,7 @@ def _read_ending(done: Message, attempt: Attempt) -> Any:
             raise UnfitPayload(f"the result cannot be read from its process: {error}") from None
         value = ActorsError(f"the handler's exception cannot be read from its process: {error}")
     if traceback:
-        raise value from InChildProcess(f"\n{traceback}")
+        raise value from InChildProcess(*traceback)
     if spawned:
         headers = attempt.context.headers() if attempt.context.headers else {}
         attempt.spawned = [*attempt.spawned, *(each._replace(headers=headers) for each in spawned)]
