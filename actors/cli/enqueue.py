@@ -136,7 +136,8 @@ async def _print_results(client: actors.Client, jobs: list[actors.Job[Any]]) -> 
     code = Exit.OK
     for job in jobs:
         try:
-            result = await client.job(job.id).result()
+            await client.job(job.id).result()
+            result = (await job.info()).result  # As it is stored, which is JSON.
         except (actors.JobFailed, actors.JobCancelled) as error:
             note(f"Error: {error}")
             result, code = None, Exit.REFUSED  # A null keeps results in step with lines.

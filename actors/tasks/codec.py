@@ -1,12 +1,13 @@
 """Values to JSON text and back, with proof that nothing changed on the way."""
 
+import contextlib
 import functools
 import json
 import math
 from collections.abc import Callable
 from json.encoder import encode_basestring_ascii
 from types import NoneType
-from typing import Any, NoReturn
+from typing import Any
 
 import cattrs
 
@@ -14,6 +15,8 @@ from actors.model.errors import PayloadError
 from actors.model.validation import MAX_NESTING, MAX_PAYLOAD_BYTES, brief, refuse
 from actors.tasks.comparison import MISSING, Change, find_change
 from actors.tasks.converter import strict_converter
+from actors.tasks.frameworks import advice_on_rows, is_lazy_text
+from actors.tasks.hooks.untyped import has_marks, without_marks
 from actors.tasks.models import SECRETS_REFUSED, is_secret
 
 # Values of exactly these types need no converter and no proof.
@@ -26,19 +29,34 @@ PLAIN_WRITERS: dict[type, Callable[[Any], str]] = {
 }
 
 
-def _refuse_object(value: Any) -> NoReturn:
+def _write_object(value: Any) -> str:
+    """For what the converter has left as it was."""
+    if is_lazy_text(value):
+        return str(value)
     if is_secret(value):
         raise TypeError(SECRETS_REFUSED)
-    raise TypeError(f"{type(value).__name__} has no JSON form; give the client a converter for it")
+    advice = advice_on_rows(value) or (
+        "has no JSON form; convert it, or else name its class in the annotation and "
+        "register hooks for that on the client's converter"
+    )
+    raise TypeError(f"{value.__class__.__name__} {advice}")
 
 
 _parse = json.JSONDecoder().decode
-_dump = json.JSONEncoder(separators=(",", ":"), check_circular=False, default=_refuse_object).encode
+_dump = json.JSONEncoder(separators=(",", ":"), check_circular=False, default=_write_object).encode
 
 
 class Codec:
-    def __init__(self, converter: cattrs.Converter | None = None) -> None:
-        self._converter = strict_converter(converter)
+    def __init__(
+        self, converter: cattrs.Converter | None = None, *, whole_floats: bool = False
+    ) -> None:
+        self._base = converter
+        self._converter = strict_converter(converter, whole_floats=whole_floats)
+
+    @functools.cached_property
+    def for_foreign_json(self) -> "Codec":
+        """It also reads 20.0 as an int, since pandas and many languages write one so."""
+        return Codec(self._base, whole_floats=True)
 
     def write(self, value: Any, kind: Any, what: str) -> tuple[str, Any]:
         """The JSON text of `value`, and the equal copy that reading it gives."""
@@ -63,6 +81,9 @@ class Codec:
         try:
             return self._converter.structure(data, kind)
         except Exception as error:
+            if has_marks(data):  # It was written with no type, as a signal is, and now has one.
+                with contextlib.suppress(Exception):
+                    return self._converter.structure(without_marks(data), kind)
             raise _unfit(what, "cannot be read", kind, error) from None
 
     def write_result(self, value: Any, kind: Any, task: str) -> str:
@@ -117,7 +138,7 @@ def check_size(text: str, what: str) -> None:
 
 def _label(kind: Any) -> str:
     if kind is Any:
-        return "plain JSON data"
+        return "a value with no annotation"
     return kind.__name__ if isinstance(kind, type) else str(kind)
 
 

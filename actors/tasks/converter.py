@@ -6,7 +6,7 @@ import functools
 import operator
 from collections.abc import Callable
 from types import NoneType
-from typing import Any, TypeVar, get_type_hints
+from typing import Any, NewType, get_type_hints
 
 import attrs
 import cattrs
@@ -20,14 +20,17 @@ from actors.tasks.hooks import (
     pydantic_fields,
     texts,
     unions,
+    untyped,
 )
 
 
-def strict_converter(base: cattrs.Converter | None) -> cattrs.Converter:
+def strict_converter(base: cattrs.Converter | None, *, whole_floats: bool) -> cattrs.Converter:
     """A copy of the user's converter, or a new one, with strict hooks for the common types."""
     converter = cattrs.Converter(forbid_extra_keys=True) if base is None else base.copy()
     for kind in (bool, int, str, NoneType):
         converter.register_structure_hook(kind, primitives.read_primitive)
+    if whole_floats:
+        converter.register_structure_hook(int, primitives.read_whole_number)
     # Never matches. It is only the one place through which every nested type passes.
     converter.register_structure_hook_func(_resolve_fields, primitives.read_primitive)
     converter.register_unstructure_hook_func(_resolve_fields, repr)
@@ -40,6 +43,7 @@ def strict_converter(base: cattrs.Converter | None) -> cattrs.Converter:
         return lambda kind: matches(kind) and (base is None or not _has_own_hook(base, kind))
 
     for matches, make_writer, make_reader in (
+        (untyped.is_untyped, untyped.untyped_writer, untyped.untyped_reader),
         (containers.is_collection, containers.collection_writer, containers.collection_reader),
         (containers.is_mapping, containers.mapping_writer, containers.mapping_reader),
         (unless_hooked(aliases.is_alias), aliases.alias_writer, aliases.alias_reader),
@@ -52,6 +56,11 @@ def strict_converter(base: cattrs.Converter | None) -> cattrs.Converter:
     ):
         converter.register_unstructure_hook_factory(matches, make_writer)
         converter.register_structure_hook_factory(matches, make_reader)
+    # cattrs would write it by its value's class, which says nothing of a list's items.
+    converter.register_unstructure_hook_factory(
+        unless_hooked(lambda kind: isinstance(kind, NewType)),
+        lambda kind: converter.get_unstructure_hook(kind.__supertype__),
+    )
     # Converter.copy leaves these out.
     own_unions = getattr(base, "_union_struct_registry", {})
 
@@ -62,14 +71,9 @@ def strict_converter(base: cattrs.Converter | None) -> cattrs.Converter:
     converter.register_structure_hook_factory(is_our_union, unions.union_reader)
     converter.register_unstructure_hook_func(models.is_model_class, models.write_model)
     converter.register_structure_hook_func(models.is_model_class, models.read_model)
-    converter.register_structure_hook_func(_is_anything, lambda data, _: data)
     for union, hook in own_unions.items():
         converter.register_structure_hook_func(functools.partial(operator.eq, union), hook)
     return converter
-
-
-def _is_anything(kind: Any) -> bool:
-    return kind is object or isinstance(kind, TypeVar)
 
 
 def _resolve_fields(kind: Any) -> bool:

@@ -89,7 +89,7 @@ class Task(Generic[P, T_co, R_co]):
 
         If the client has a `converter`, give the same.
         """
-        codec = codec_for(converter, cached=True)
+        codec = codec_for(converter, cached=True).for_foreign_json
         args, kwargs = self.parameters.convert(arguments, codec)
         return self.bind(*args, **kwargs)
 

@@ -9,6 +9,8 @@ from typing import Any, get_args, get_origin
 
 import cattrs
 
+from actors.tasks.frameworks import is_lazy_text
+from actors.tasks.hooks import untyped
 from actors.tasks.hooks.data import TAG, Hook, expect, is_tagged
 
 _COLLECTIONS: dict[Any, Any] = {
@@ -103,13 +105,22 @@ def mapping_writer(kind: Any, converter: cattrs.Converter) -> Hook:
     def write(mapping: Any) -> Any:
         write_key, write_value = map(converter.get_unstructure_hook, (key_type, value_type))
         keys = map(write_key, expect(mapping, abc.Mapping))
-        texts = (key if isinstance(key, str) else json.dumps(key) for key in keys)
-        data = dict(zip(texts, map(write_value, mapping.values()), strict=True))
+        values = map(write_value, mapping.values())
+        if untyped.is_untyped(key_type):
+            data = untyped.mapping_of(keys, values)
+        else:
+            data = dict(zip(map(_key_text, keys), values, strict=True))
         if type(mapping) is not dict and (name := _mapping_name(mapping)) in _NAMED_MAPPINGS:
             return [name, data]
         return data
 
     return write
+
+
+def _key_text(key: Any) -> str:
+    if isinstance(key, str):
+        return key
+    return str(key) if is_lazy_text(key) else json.dumps(key)
 
 
 def _mapping_name(mapping: Any) -> str:
@@ -132,6 +143,9 @@ def mapping_reader(kind: Any, converter: cattrs.Converter) -> Hook:
         if type(data) is list and len(data) == 2 and str(data[0]) in _NAMED_MAPPINGS:
             return _NAMED_MAPPINGS[data[0]](read(data[1], kind))
         hook = converter.get_structure_hook(value_type)
-        return {read_key(key): hook(each, value_type) for key, each in expect(data, dict).items()}
+        pairs = expect(data, dict).items()
+        if untyped.name_in(data) == "dict" and key_type is not str:
+            pairs = data["value"]
+        return {read_key(key): hook(each, value_type) for key, each in pairs}
 
     return read

@@ -6,6 +6,7 @@ from typing import Any
 import cattrs
 
 from actors.tasks.hooks.data import PRIMITIVES, Hook, as_json, expect
+from actors.tasks.hooks.untyped import without_marks
 
 
 def is_enum_of_objects(kind: Any) -> bool:
@@ -16,13 +17,13 @@ def is_enum_of_objects(kind: Any) -> bool:
 
 
 def enum_writer(kind: Any, converter: cattrs.Converter) -> Hook:
-    return lambda member: converter.unstructure(expect(member, kind).value)
+    return lambda member: without_marks(converter.unstructure(expect(member, kind).value))
 
 
 def enum_reader(kind: Any, converter: cattrs.Converter) -> Hook:
     def read(data: Any, _: Any) -> Any:
         for member in kind:
-            if as_json(converter.unstructure(member.value)) == data:
+            if as_json(without_marks(converter.unstructure(member.value))) == data:
                 return member
         return kind(data)
 

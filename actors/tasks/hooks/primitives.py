@@ -14,6 +14,12 @@ def read_primitive(value: Any, kind: Any) -> Any:
     return kind(expect(value, base))
 
 
+def read_whole_number(value: Any, kind: Any) -> Any:
+    # From 2**53 on, a float may have lost digits.
+    is_whole = type(value) is float and value.is_integer() and abs(value) < 2**53
+    return read_primitive(int(value) if is_whole else value, kind)
+
+
 def read_float(value: Any, kind: Any) -> Any:
     number = kind(expect(value, int | float, "float"))
     # An int passes for a float, and stays an int as it would in a direct call.

@@ -11,6 +11,7 @@ from cattrs.disambiguators import create_default_dis_func
 from actors.model.validation import brief
 from actors.tasks.comparison import find_change
 from actors.tasks.hooks.data import PRIMITIVES, TAG, Hook, as_json, is_tagged
+from actors.tasks.hooks.untyped import without_marks
 
 
 def is_mixed_union(kind: Any, converter: cattrs.Converter) -> bool:
@@ -37,7 +38,7 @@ def union_writer(kind: Any, converter: cattrs.Converter) -> Hook:
     def forms(value: Any) -> abc.Iterator[Any]:
         """The ways to store a value, plainest first."""
         with contextlib.suppress(Exception):
-            data = converter.unstructure(value)
+            data = without_marks(converter.unstructure(value))
             yield {TAG: None, "value": data} if is_tagged(data) else data
         # Name the member only where it would be taken for another, as a Path for a str.
         for member in sorted(members, key=lambda each: each is not type(value)):
