@@ -14,6 +14,7 @@ from actors.client.links.aio import AsyncioLink, check_style
 from actors.client.links.background import HubThread, OpenDriver
 from actors.client.methods import Methods
 from actors.client.options import Headers, check_options
+from actors.store.drivers.address import Password, with_password
 from actors.store.drivers.urls import open_driver
 
 
@@ -35,9 +36,11 @@ async def open_client(
     schema: str | None = None,
     create: bool = True,
     headers: Headers | None = None,
+    password: Password | None = None,
 ) -> AsyncIterator[Client]:
     """Open a SQLite file or a PostgreSQL database, and create or migrate its tables."""
     options = check_options(converter, max_pending, headers)
+    url = with_password(url, password)
     driver = functools.partial(open_driver, url, schema, create=create)
     async with open_link(driver, create=create) as link:
         yield Client(link, options)

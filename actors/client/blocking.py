@@ -17,6 +17,7 @@ from actors.client.methods import Methods
 from actors.client.options import Headers, Options, check_options
 from actors.model.records import Event, JobInfo
 from actors.model.validation import Duration
+from actors.store.drivers.address import Password, with_password
 from actors.tasks.call import Call
 from actors.tasks.task import AnyTask, Task
 
@@ -221,10 +222,12 @@ def open_client(
     schema: str | None = None,
     create: bool = True,
     headers: Headers | None = None,
+    password: Password | None = None,
 ) -> Client:
     """A client for a SQLite file or a PostgreSQL database. It connects at its first use.
 
     Use it in a `with` block, `close()` it, or keep it at module level for good.
     """
     options = check_options(converter, max_pending, headers)
+    url = with_password(url, password)
     return Client(OwningLink(url, schema, create=create), options)

@@ -14,6 +14,7 @@ from actors.client.links.link import Link, running_library, wrong_style
 from actors.client.methods import Methods
 from actors.client.options import Headers, Options, check_options
 from actors.store.drivers import callers
+from actors.store.drivers.address import Password, with_password
 from actors.store.drivers.callers.request import Work
 from actors.store.drivers.urls import open_driver
 from actors.store.sql.operation import Operation
@@ -90,10 +91,12 @@ async def open_client(
     schema: str | None = None,
     create: bool = True,
     headers: Headers | None = None,
+    password: Password | None = None,
 ) -> AsyncIterator[Client]:
     """Open a SQLite file or a PostgreSQL database, and create or migrate its tables."""
     _check_style()
     options = check_options(converter, max_pending, headers)
+    url = with_password(url, password)
     async with (
         open_driver(url, schema, create=create) as driver,
         open_store(driver, create=create) as store,

@@ -80,6 +80,9 @@ class Wakeups:
         finally:
             del self._listeners[topic][wakeup]
 
+    def has_listeners(self, topic: Topic) -> bool:
+        return bool(self._listeners[topic])
+
     def notify(self, topics: Iterable[Topic] = Topic) -> None:
         """Pass on news from another client."""
         for topic in topics:

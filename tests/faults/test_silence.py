@@ -209,7 +209,7 @@ async def test_a_host_is_reached_behind_one_that_outlasts_each_try(postgres_url,
         async with actors.open_client(postgres_url) as client:
             pool = client._store.driver.pool
             pool.close_idle()
-            pool._conninfo, pool._connect_seconds = url, 2
+            pool.connector._conninfo, pool.connector._seconds = url, 2
 
             async def take():
                 with contextlib.suppress(actors.StoreError):

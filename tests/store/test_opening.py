@@ -233,7 +233,7 @@ async def test_connect_timeout_is_ours_and_other_options_are_the_server_s(
     async with actors.open_client(f"{postgres_url}?connect_timeout=30&application_name=a%20b"):
         assert sql(postgres_url, "SELECT 1 FROM pg_stat_activity WHERE application_name = 'a b'")
     await refusal(f"{postgres_url}?connect_timeout=soon", actors.ConfigError)
-    monkeypatch.setattr("actors.store.drivers.postgres.pool._CONNECT_SECONDS", 3600)
+    monkeypatch.setattr("actors.store.drivers.postgres.connector._CONNECT_SECONDS", 3600)
     with socket.create_server((HOST, 0)) as mute:
         url = with_port(postgres_url, mute.getsockname()[1])
         assert "did not answer" in await refusal(f"{url}?connect_timeout=1")
@@ -241,7 +241,12 @@ async def test_connect_timeout_is_ours_and_other_options_are_the_server_s(
 
 async def open_without_psycopg(url):
     sys.modules["psycopg"] = None
-    for name in ("driver", "pool", "pipeline"):  # The parent process has imported them.
+    for name in (
+        "driver",
+        "pool",
+        "connector",
+        "pipeline",
+    ):  # The parent process has imported them.
         sys.modules.pop(f"actors.store.drivers.postgres.{name}", None)
     assert "[postgres]" in await refusal(url, actors.ActorsError)
 

@@ -9,6 +9,7 @@ from urllib.parse import quote
 
 from actors.model import validation
 from actors.model.errors import ConfigError
+from actors.store.drivers.address import Address
 from actors.store.drivers.bridge import open_bridge
 from actors.store.drivers.driver import Driver
 from actors.support import overrides
@@ -125,7 +126,8 @@ def sqlite_path(url: str | os.PathLike[str]) -> str | None:
 
 def location_of(url: str | os.PathLike[str], schema: str | None) -> str:
     """Where the database is, with no password. This checks the URL, and connects to nothing."""
-    path, schema = sqlite_path(url), check_schema(schema)
+    path = sqlite_path(url)
+    schema = check_schema(schema) or Address.of(os.fspath(url)).schema
     if path is not None:
         return path
     try:
@@ -143,13 +145,13 @@ async def open_driver(
     url: str | os.PathLike[str], schema: str | None, *, create: bool
 ) -> AsyncIterator[Driver]:
     path = sqlite_path(url)
-    schema = overrides.schema_for(os.fspath(url), schema)
+    address = Address.of(os.fspath(url))
+    schema = check_schema(overrides.schema_for(address, schema)) or address.schema
     location = location_of(url, schema)
     if path is None:
         from actors.store.drivers.postgres.driver import open_postgres
 
-        text = for_libpq(os.fspath(url))
-        async with open_postgres(text, location, schema) as server:
+        async with open_postgres(for_libpq(address), address.keywords, location, schema) as server:
             yield server
     else:
         from actors.store.drivers.sqlite.driver import open_sqlite

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import trio
 from trio.lowlevel import enable_ki_protection
 
-from actors.store.drivers.postgres import receipts
+from actors.store.drivers.postgres import committed, receipts
 from actors.store.jobs import prune
 from actors.store.limits import key_news, stored
 from actors.store.sql.operation import Operation
@@ -15,6 +15,7 @@ _PACE_SECONDS = 0.05
 _TIDY_SECONDS = 5.0
 _PRUNE_SECONDS = 60.0
 _RECEIPTS_SECONDS = 3600.0
+_WAKEUPS_SECONDS = 60.0
 _LONGEST_SEARCH = 0.05  # Of one page of jobs to prune. Any more was a stall or an outage.
 
 
@@ -41,7 +42,7 @@ async def prune_jobs(
 
 @enable_ki_protection
 async def tidy(chores: Chores) -> None:
-    receipts_due_at = trio.current_time()
+    receipts_due_at = wakeups_due_at = trio.current_time()
     while True:
         await trio.sleep(chores.rest(_TIDY_SECONDS))
         while await chores.read(stored.any_idle) and await chores.write(stored.forget_idle, 2000):
@@ -51,6 +52,10 @@ async def tidy(chores: Chores) -> None:
         if trio.current_time() >= receipts_due_at:
             receipts_due_at = trio.current_time() + _RECEIPTS_SECONDS
             await chores.write(receipts.delete_expired)
+        if trio.current_time() >= wakeups_due_at and chores.store.driver.dialect.concurrent:
+            wakeups_due_at = trio.current_time() + _WAKEUPS_SECONDS
+            while await chores.write(committed.delete_old):
+                pass
 
 
 @enable_ki_protection

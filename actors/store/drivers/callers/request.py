@@ -9,7 +9,7 @@ from actors.model.errors import Contended
 from actors.store.drivers.callers.adapter import Adapter, AsyncAdapter, Brackets
 from actors.store.drivers.callers.errors import explained
 from actors.store.drivers.callers.home import POSTGRES_PLACE, Home
-from actors.store.sql.dialects import TABLES_SCHEMA, channel_of
+from actors.store.drivers.postgres import committed
 from actors.store.sql.operation import Operation
 from actors.store.transaction import Transaction
 
@@ -18,7 +18,7 @@ T = TypeVar("T")
 Work = Callable[[Transaction], Operation[T]]
 
 _MOST_TRIES = 20
-_NOW_AND_SCHEMA = f"SELECT {{clock}}, {TABLES_SCHEMA}"
+_NOW = "SELECT {clock}"
 _NOW_AND_PLACE = f"SELECT {{clock}}, {POSTGRES_PLACE}"
 
 
@@ -75,17 +75,16 @@ class Request(Generic[T]):
 
         self.can_be_undone = not self.is_in_thread
         if on_postgres:
-            query = _NOW_AND_PLACE if self._home else _NOW_AND_SCHEMA
-            [(tx.now, schema, *database)] = yield query, {"schema": self.schema}
+            query = _NOW_AND_PLACE if self._home else _NOW
+            [(tx.now, *place)] = yield query, {"schema": self.schema}
             if self._home:
-                self._home.check_postgres((schema, *database))
+                self._home.check_postgres(tuple(place))
         else:
             tx.now = time.time()  # Now that the write lock is ours.
         result = yield from self._work(tx)
         tx.write_counts()
-        if on_postgres and tx.wakeups:
-            yield f"NOTIFY {channel_of(schema)}, 'caller {' '.join(sorted(tx.wakeups))}'", {}
-        elif on_postgres:
+        if on_postgres:
+            committed.leave_wakeups(tx)
             yield []  # Sends what was deferred, which may wait for locks.
         self.can_be_undone = False
 

@@ -1,4 +1,4 @@
-"""Wakeups between the clients of one PostgreSQL database, by `NOTIFY` and `LISTEN`."""
+"""Telling the other clients of a PostgreSQL database what was committed, by `NOTIFY`."""
 
 import contextlib
 import math
@@ -9,12 +9,11 @@ import trio
 from trio.lowlevel import enable_ki_protection
 
 from actors.model.errors import StoreError
-from actors.store.drivers.postgres.pipeline import Pipeline, Statement
-from actors.store.drivers.postgres.pool import ERRORS, Pool
-from actors.store.retry import Patience
-from actors.store.wakeups import Topic, Wakeup, Wakeups
+from actors.store.drivers.postgres.pipeline import ERRORS, Statement
+from actors.store.drivers.postgres.pool import Pool
+from actors.store.wakeups import Topic, Wakeup
 
-_PING_SECONDS = 3.0
+_FLUSH_SECONDS = 3.0
 _FAREWELL_SECONDS = 1.0
 _SECONDS_BETWEEN = 0.04
 
@@ -24,7 +23,7 @@ class Announcer:
 
     def __init__(self, pool: Pool) -> None:
         self._pool = pool
-        self._name = uuid.uuid4().hex
+        self.name = uuid.uuid4().hex
         self._next_at = -math.inf
         self._unannounced: set[Topic] = set()
         self._following: Collection[Topic] | None = None
@@ -53,13 +52,16 @@ class Announcer:
             while True:
                 await self._work.wait()
                 await trio.sleep_until(self._next_at)
-                await self._flush(_PING_SECONDS)
+                await self._flush(_FLUSH_SECONDS)
         with trio.CancelScope(shield=True):
             await self._flush(_FAREWELL_SECONDS)
 
     def _notify(self, topics: Collection[Topic]) -> Statement:
         self._next_at = trio.current_time() + _SECONDS_BETWEEN
-        return "SELECT pg_notify($1, $2)", (self._pool.channel, " ".join([self._name, *topics]))
+        return "SELECT pg_notify($1, $2)", (
+            self._pool.connector.channel,
+            " ".join([self.name, *topics]),
+        )
 
     async def _flush(self, timeout: float) -> None:
         topics, self._unannounced = self._unannounced, set()
@@ -75,33 +77,3 @@ class Announcer:
         with contextlib.suppress(*ERRORS):
             pipeline.send([self._notify(topics)])  # Nobody needs to wait for the reply.
         self._pool.give_back(pipeline)
-
-    async def listen(self, wakeups: Wakeups) -> None:
-        await Patience(longest_wait=2.0).retry(lambda: self._listen_once(wakeups))
-
-    async def _listen_once(self, wakeups: Wakeups) -> None:
-        pipeline = await self._pool.connect(math.inf)
-        try:
-            if not pipeline.pooled:  # A pooler would give the subscription to whoever is next.
-                await self._relay(pipeline, wakeups)
-        except ERRORS as error:
-            raise StoreError(str(error)) from None
-        finally:
-            pipeline.close()
-
-    async def _relay(self, pipeline: Pipeline, wakeups: Wakeups) -> None:
-        pipeline.send([(f"LISTEN {self._pool.channel}", ())])
-        await pipeline.receive(_PING_SECONDS)
-        wakeups.notify()  # Of anything that happened while nobody listened.
-        ping_at = trio.current_time() + _PING_SECONDS
-        while True:
-            for payload in pipeline.take_notifications():
-                sender, *topics = payload.split(" ")
-                if sender != self._name:
-                    wakeups.notify(topic for topic in Topic if topic in topics)
-            if (wait := ping_at - trio.current_time()) > 0:
-                await pipeline.wait_for_notifications(wait)
-            else:  # A connection can go silent without closing. Only asking it shows that.
-                pipeline.send([("SELECT 1", ())])
-                await pipeline.receive(_PING_SECONDS)
-                ping_at = trio.current_time() + _PING_SECONDS

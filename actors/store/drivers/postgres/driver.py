@@ -14,12 +14,15 @@ import trio
 from actors.model.errors import StoreAway, StoreError
 from actors.store.batch import Batch, Call
 from actors.store.clock import Clock
+from actors.store.drivers.address import Keywords
 from actors.store.drivers.driver import Committed, InDoubt, LockWaits, Transact, Work
 from actors.store.drivers.postgres import indexing, receipts
 from actors.store.drivers.postgres.announcer import Announcer
+from actors.store.drivers.postgres.connector import Connector
 from actors.store.drivers.postgres.errors import explain, is_refusal
-from actors.store.drivers.postgres.pipeline import Pipeline, StatementFailed
-from actors.store.drivers.postgres.pool import ERRORS, Pool
+from actors.store.drivers.postgres.listener import Listener
+from actors.store.drivers.postgres.pipeline import ERRORS, Pipeline, StatementFailed
+from actors.store.drivers.postgres.pool import Pool
 from actors.store.drivers.postgres.trips import ROLLBACK, Trips
 from actors.store.drivers.threads import repeat_in_thread
 from actors.store.sql.dialects import Dialect, Postgres
@@ -33,17 +36,21 @@ _COMMIT_GRACE, _SHORTEST_GRACE = 2.0, 0.3
 
 
 class PostgresDriver:
-    def __init__(self, conninfo: str, location: str, schema: str | None) -> None:
-        self._dialect = Postgres(schema)
+    def __init__(self, connector: Connector) -> None:
+        self._connector = connector
+        self._dialect = connector.dialect
         self.dialect: Dialect = self._dialect
         self.clock = Clock()
         self.lock_waits = LockWaits()
-        self.location = location
-        self.identity = location.rpartition("@")[2].removeprefix("postgresql://")
+        self.location = connector.location
+        self.identity = self.location.rpartition("@")[2].removeprefix("postgresql://")
         self.commits = 0
-        self.pool = Pool(conninfo, location, self._dialect)
+        self.pool = Pool(connector)
         self.announcer = Announcer(self.pool)
-        self.connect_elsewhere = functools.partial(_connect_blocking, conninfo, location, schema)
+
+    @property
+    def connect_elsewhere(self) -> Callable[[], Transact]:
+        return functools.partial(_connect_blocking, self._connector.for_another_process())
 
     async def transact(self, work: Work, *, write: bool, timeout: float) -> Committed:
         pipeline = await self.pool.take(timeout)
@@ -53,6 +60,8 @@ class PostgresDriver:
         finally:
             self.pool.give_back(pipeline)
         self.commits += write
+        if trips.tx.wakeups:
+            self.pool.note_busy()
         return trips.committed()
 
     async def _run(self, pipeline: Pipeline, trips: Trips, timeout: float) -> None:
@@ -123,7 +132,7 @@ class PostgresDriver:
             pipeline.close()
 
     async def repeat_apart(self, step: Callable[[Transact], float]) -> None:
-        connection = _BlockingConnection(self.pool, self._dialect, self.location)
+        connection = _BlockingConnection(self._connector)
         try:
             await repeat_in_thread(
                 "actors-heartbeat", lambda: step(connection.transact), connection.interrupt
@@ -135,7 +144,7 @@ class PostgresDriver:
         await indexing.build_missing(self.pool, self.dialect, self.location)
 
     async def relay_wakeups(self, wakeups: Wakeups) -> None:
-        await self.announcer.listen(wakeups)
+        await Listener(self.pool, self.announcer.name, wakeups).run()
 
 
 async def _receive_commit(pipeline: Pipeline, timeout: float) -> list[Sequence[Any]]:
@@ -153,17 +162,16 @@ async def _receive_commit(pipeline: Pipeline, timeout: float) -> list[Sequence[A
 class _BlockingConnection:
     """Runs repeatable writes from one thread, and connects again after a failure."""
 
-    def __init__(self, pool: Pool, dialect: Postgres, location: str) -> None:
-        self._pool = pool
-        self._dialect = dialect
-        self._location = location
+    def __init__(self, connector: Connector) -> None:
+        self._connector = connector
+        self._location = connector.location
         self._pipeline: Pipeline | None = None
         self._interrupted = False
         self._lock = threading.Lock()  # The event loop's thread interrupts, and closes.
 
     def transact(self, work: Work, timeout: float) -> Committed:
         pipeline = self._pipeline or self._connect()
-        trips = Trips(pipeline, self._dialect, work, write=True)
+        trips = Trips(pipeline, self._connector.dialect, work, write=True)
         try:
             while not trips.is_last:
                 pipeline.send(trips.next_group())
@@ -176,7 +184,7 @@ class _BlockingConnection:
         return trips.committed()
 
     def _connect(self) -> Pipeline:
-        pipeline = self._pool.connect_blocking()
+        pipeline = self._connector.connect()
         with self._lock:
             if not self._interrupted:
                 self._pipeline = pipeline
@@ -202,23 +210,25 @@ class _BlockingConnection:
                 pipeline.close()
 
 
-def _connect_blocking(conninfo: str, location: str, schema: str | None) -> Transact:
-    dialect = Postgres(schema)
-    return _BlockingConnection(Pool(conninfo, location, dialect), dialect, location).transact
+def _connect_blocking(make_connector: Callable[[], Connector]) -> Transact:
+    return _BlockingConnection(make_connector()).transact
 
 
 @asynccontextmanager
 async def open_postgres(
-    conninfo: str, location: str, schema: str | None
+    conninfo: str, keywords: Keywords, location: str, schema: str | None
 ) -> AsyncIterator[PostgresDriver]:
-    driver = PostgresDriver(conninfo, location, schema)
+    driver = PostgresDriver(Connector(conninfo, keywords, location, Postgres(schema)))
+    trimming = trio.CancelScope()
     try:
-        driver.pool.give_back(await driver.pool.connect(math.inf))
+        driver.pool.give_back(await driver.pool.take(math.inf))
         async with unwrapped_nursery() as nursery:
             try:
                 nursery.start_soon(driver.announcer.serve)
+                nursery.start_soon(driver.pool.close_unneeded, trimming)
                 yield driver
             finally:
                 driver.announcer.close()
+                trimming.cancel()
     finally:
         driver.pool.close()

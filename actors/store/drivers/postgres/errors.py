@@ -5,6 +5,9 @@ from actors.store.copying import marks
 from actors.store.schema import migrate
 
 _READ_ONLY = "25006"  # As during a failover.
+# The database takes no connections for now. If the session goes on, it means something else that
+# no retry cures, such as a published table with no key.
+_WRONG_STATE = "55000"
 _RAISED = "P0001"  # By a trigger.
 
 # By SQLSTATE, or by its class: the first two characters.
@@ -18,7 +21,6 @@ _KINDS: dict[str, type[StoreError]] = {
     "40": Contended,  # Deadlock.
     "53300": StoreAway,  # Too many connections.
     "54": Rejected,
-    "55000": StoreAway,  # The database takes no connections for now.
     "55P03": Contended,  # Lock timeout.
     "57": StoreAway,  # Shutting down or starting.
     "P0": Rejected,  # Raised by a trigger.
@@ -37,5 +39,7 @@ def explain(error: Exception, location: str) -> StoreError:
     kind = (_KINDS.get(code) or _KINDS.get(code[:2], StoreError)) if code else StoreAway
     if code == _RAISED and marks.is_refusal(error):
         kind = StoreLost
+    if code == _WRONG_STATE and getattr(error, "is_fatal", False):
+        kind = StoreAway
     cause = " ".join(str(error).partition("\n")[0].split()) or "the server did not answer in time"
     return kind(f"{location}: {cause}")

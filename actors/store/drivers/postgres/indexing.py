@@ -10,8 +10,8 @@ from typing import Any
 
 from actors.model.errors import StoreError
 from actors.store.drivers.postgres.errors import explain
-from actors.store.drivers.postgres.pipeline import Pipeline
-from actors.store.drivers.postgres.pool import ERRORS, Pool
+from actors.store.drivers.postgres.pipeline import ERRORS, Pipeline
+from actors.store.drivers.postgres.pool import Pool
 from actors.store.retry import CALLERS_PATIENCE
 from actors.store.schema import job_indexes
 from actors.store.sql.dialects import TABLES_SCHEMA, Dialect

@@ -45,8 +45,14 @@ class StatementFailed(Exception):
         message = field(pq.DiagnosticField.MESSAGE_PRIMARY)
         super().__init__(message or str(result.error_message, "utf-8", "replace"))
         self.sqlstate = field(pq.DiagnosticField.SQLSTATE) or None
+        self.is_fatal = field(pq.DiagnosticField.SEVERITY_NONLOCALIZED) != "ERROR"
+        """Whether it ends the session."""
         self.replies = replies
         """The rows of the statements before it."""
+
+
+ERRORS = (StatementFailed, psycopg.Error, OSError)
+"""What a pipeline raises."""
 
 
 class Pipeline:
@@ -129,7 +135,13 @@ class Pipeline:
 
     async def wait_for_notifications(self, timeout: float) -> None:
         if await self._wait(timeout):
-            self._server.consume_input()
+            self._read_while_idle()
+
+    def wait_for_notifications_blocking(self, timeout: float) -> bool:
+        """`wait_for_notifications`, in a thread. False if nothing at all came."""
+        if has_input := self._wait_blocking(timeout):
+            self._read_while_idle()
+        return has_input
 
     def take_notifications(self) -> Iterator[str]:
         while notification := self._server.notifies():
@@ -157,6 +169,12 @@ class Pipeline:
             events = selectors.EVENT_READ | (selectors.EVENT_WRITE if self._unsent else 0)
             selector.register(self._server.socket, events)
             return bool(selector.select(timeout))
+
+    def _read_while_idle(self) -> None:
+        if not self._groups:
+            self._server.consume_input()
+        elif self._advance():  # libpq gives no notification that follows an unread reply.
+            self._replies, self._failure = [], None
 
     def _advance(self) -> bool:
         """Send and read what the socket allows. True once every group is answered."""

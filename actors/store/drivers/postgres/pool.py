@@ -1,105 +1,91 @@
-"""Connecting to PostgreSQL, and keeping idle connections for the next transaction."""
+"""A client's connections to PostgreSQL: a main one, and spares for as long as it is busy.
 
-import os
+A server has few connections, and a fleet has many idle workers. So the main connection listens for
+wakeups, and also runs the transactions of a client that is only looking for work, one at a time.
+"""
+
+import math
 import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 
-import psycopg
 import trio
-from psycopg.conninfo import conninfo_to_dict
+from trio.lowlevel import enable_ki_protection
 
-from actors.model.errors import ConfigError, StoreError
+from actors.model.errors import StoreAway, StoreError
+from actors.store.drivers.postgres.connector import Connector
 from actors.store.drivers.postgres.errors import explain
-from actors.store.drivers.postgres.pipeline import Pipeline, Statement, StatementFailed
-from actors.store.sql.dialects import TABLES_SCHEMA, Postgres, channel_of
-from actors.support.forking import keep_from_children
+from actors.store.drivers.postgres.pipeline import Pipeline
+from actors.store.wakeups import Wakeup
 
-ERRORS = (StatementFailed, psycopg.Error, OSError)
-
-_CONNECT_SECONDS = 10
-_MOST_IDLE = 10
+_MOST_SPARES = 10
 _FRESH_SECONDS = 0.05  # A connection that was used this lately is not checked first.
-
-_SETTINGS = {
-    # A queue's statistics are always stale, and every statement here is written for one index.
-    "enable_seqscan": "off",
-    "enable_bitmapscan": "off",
-    "enable_hashjoin": "off",
-    "enable_mergejoin": "off",
-    "enable_material": "off",
-    "jit": "off",
-    "max_parallel_workers_per_gather": "0",
-    "plan_cache_mode": "force_generic_plan",
-    # Under the server's deadlock_timeout, so this is also how a deadlock ends.
-    "lock_timeout": "400",
-    # Never reached by sending rows to a slow link: statements are bounded in bytes.
-    "statement_timeout": "60000",
-    # A worker that is frozen inside a transaction must not keep its locks.
-    "idle_in_transaction_session_timeout": "10000",
-}
-# No timeout of the server's covers the wait for the rest of a pipeline. Without these, a machine
-# that vanished in the middle of sending one would keep its locks for over two hours.
-_KEEPALIVES = {
-    "tcp_keepalives_idle": "10",
-    "tcp_keepalives_interval": "3",
-    "tcp_keepalives_count": "4",
-}
-
-
-def _set_all(settings: dict[str, str], only_for_transaction: str) -> str:
-    return ", ".join(
-        f"set_config('{name}', '{value}', {only_for_transaction})"
-        for name, value in settings.items()
-    )
-
-
-SETTINGS_FOR_TRANSACTION: Statement = f"SELECT {_set_all(_SETTINGS, 'true')}", ()
-# A pooler makes up the process id that it reports. Its sessions are others' too, so set nothing.
-_POOLED = "pg_backend_pid() <> :pid"
-_GREET = f"""
-    SELECT {_POOLED}, CAST({TABLES_SCHEMA} AS text), {_set_all(_SETTINGS | _KEEPALIVES, _POOLED)}"""
+# A client is busy for a while after it has changed jobs, or found one connection too few.
+_BUSY_SECONDS = 2.0
+_LONGEST_LINE, _LONGEST_WAIT = 3, 0.25
 
 
 class Pool:
-    def __init__(self, conninfo: str, location: str, dialect: Postgres) -> None:
-        try:
-            given = conninfo_to_dict(conninfo).get("connect_timeout")
-            seconds = int(float(given or os.environ.get("PGCONNECT_TIMEOUT") or 0))
-        except (ValueError, OverflowError):
-            raise ConfigError(f"{location}: connect_timeout must be a number of seconds") from None
-        self.channel = ""
-        """Where wakeups are announced. Known once any connection has been made."""
-        self._conninfo = conninfo
-        self._connect_seconds = seconds if seconds > 0 else _CONNECT_SECONDS
-        self._location = location
-        self._dialect = dialect
-        self._idle: list[Pipeline] = []
+    def __init__(self, connector: Connector) -> None:
+        self.connector = connector
+        self._main: Pipeline | None = None
+        self._turn = trio.Semaphore(1)  # At the main connection.
+        self._listening: trio.CancelScope | None = None  # While whoever has the turn only waits.
+        self._spares: list[Pipeline] = []
+        self._has_spares = Wakeup()
+        self._users = 0  # Transactions that have a connection, or wait for one.
+        self._busy_until = -math.inf
         self._closed = False
         # Handlers may be using all of trio's default threads.
         self._threads = trio.CapacityLimiter(100)
 
-    def connect_blocking(self) -> Pipeline:
+    async def take(self, timeout: float) -> Pipeline:
+        self._users += 1
+        if self._users > _LONGEST_LINE:
+            self.note_busy()
         try:
-            connection = psycopg.connect(
-                self._conninfo,
-                autocommit=True,
-                client_encoding="utf8",
-                connect_timeout=max(2, round(self._connect_seconds)),
-            )
-        except psycopg.errors.ConnectionTimeout:
-            raise explain(TimeoutError(), self._location) from None
-        except (psycopg.Error, OSError, UnicodeError) as error:
-            raise explain(error, self._location) from None
-        keep_from_children(connection)
-        pipeline = Pipeline(connection)
-        greeting = _GREET, {"pid": pipeline.backend_pid, "schema": self._dialect.schema}
+            if spare := self._take_spare():
+                return spare
+            if await self._wait_for_turn():
+                return await self._open_main(timeout)
+            self.note_busy()
+            return await self._connect_spare(timeout)
+        except BaseException:
+            self._users -= 1
+            raise
+
+    def give_back(self, pipeline: Pipeline) -> None:
+        self._users -= 1
+        if pipeline is self._main:
+            self._turn.release()
+            if self._closed:
+                pipeline.close()
+        else:
+            self._keep_spare(pipeline)
+
+    def note_busy(self) -> None:
+        self._busy_until = trio.current_time() + _BUSY_SECONDS
+
+    @asynccontextmanager
+    @enable_ki_protection
+    async def main(self) -> AsyncIterator[Pipeline]:
+        """For the listener, which waits its turn however long that takes."""
+        await self._turn.acquire()
+        pipeline = await self._open_main(math.inf)
         try:
-            pipeline.send([self._dialect.translate(greeting)])
-            [[(pipeline.pooled, schema, *_)]] = pipeline.receive_blocking(self._connect_seconds)
-        except ERRORS as error:
-            pipeline.close()
-            raise explain(error, self._location) from None
-        self.channel = channel_of(schema)
-        return pipeline
+            yield pipeline
+        finally:
+            self._turn.release()
+
+    async def listen_until_wanted(self, pipeline: Pipeline, seconds: float) -> None:
+        """In `main`: wait for notifications, but give way to any transaction."""
+        if self._turn.statistics().tasks_waiting:
+            return
+        try:
+            with trio.CancelScope() as self._listening:
+                await pipeline.wait_for_notifications(seconds)
+        finally:
+            self._listening = None
 
     async def connect(self, timeout: float) -> Pipeline:
         """In a thread, since libpq blocks while it looks a host up."""
@@ -107,13 +93,13 @@ class Pool:
 
         def connect() -> Pipeline | StoreError:
             try:
-                pipeline = self.connect_blocking()
+                pipeline = self.connector.connect()
             except StoreError as error:
                 return error
             if not wanted:
                 # Getting past a silent host to the next can take longer than any one caller waits.
                 try:
-                    token.run_sync_soon(self.give_back, pipeline)
+                    token.run_sync_soon(self._keep_latecomer, pipeline)
                 except trio.RunFinishedError:
                     pipeline.close()
             return pipeline
@@ -128,26 +114,81 @@ class Pool:
                 return made
         finally:
             wanted = False
-        raise explain(TimeoutError(), self._location)
+        raise explain(TimeoutError(), self.connector.location)
 
-    async def take(self, timeout: float) -> Pipeline:
-        while self._idle:
-            pipeline = self._idle.pop()
-            if time.monotonic() - pipeline.used_at < _FRESH_SECONDS or pipeline.is_alive():
-                return pipeline
-            pipeline.close()
-        return await self.connect(timeout)
-
-    def give_back(self, pipeline: Pipeline) -> None:
-        if pipeline.is_reusable and len(self._idle) < _MOST_IDLE and not self._closed:
-            self._idle.append(pipeline)
-        else:
-            pipeline.close()
+    @enable_ki_protection
+    async def close_unneeded(self, scope: trio.CancelScope) -> None:
+        with scope:
+            while await self._has_spares.wait():
+                while trio.current_time() < self._busy_until:
+                    await trio.sleep_until(self._busy_until)
+                self._close_spares()
 
     def close_idle(self) -> None:
-        while self._idle:
-            self._idle.pop().close()
+        self._close_spares()
+        if self._main and self._turn.value:
+            self._main.close()
 
     def close(self) -> None:
         self._closed = True
         self.close_idle()
+
+    async def _wait_for_turn(self) -> bool:
+        if self._turn.value:
+            self._turn.acquire_nowait()
+            return True
+        if self._listening:
+            self._listening.cancel()
+            self._listening = None
+        elif trio.current_time() < self._busy_until:
+            return False
+        with trio.move_on_after(_LONGEST_WAIT):
+            await self._turn.acquire()
+            return True
+        return False
+
+    async def _open_main(self, timeout: float) -> Pipeline:
+        """With the turn, which this gives up if it fails."""
+        try:
+            if not (self._main and _is_usable(self._main)):
+                self._main = self._take_spare() or await self.connect(timeout)
+        except BaseException:
+            self._turn.release()
+            raise
+        return self._main
+
+    async def _connect_spare(self, timeout: float) -> Pipeline:
+        try:
+            return await self.connect(timeout)
+        except StoreError as error:  # Whatever it is, the next try may get the main connection.
+            raise StoreAway(str(error)) from None
+
+    def _take_spare(self) -> Pipeline | None:
+        while self._spares:
+            if _is_usable(pipeline := self._spares.pop()):
+                return pipeline
+        return None
+
+    def _keep_spare(self, pipeline: Pipeline) -> None:
+        if pipeline.is_reusable and len(self._spares) < _MOST_SPARES and not self._closed:
+            self._spares.append(pipeline)
+            self._has_spares.notify()
+        else:
+            pipeline.close()
+
+    def _keep_latecomer(self, pipeline: Pipeline) -> None:
+        self.note_busy()
+        self._keep_spare(pipeline)
+
+    def _close_spares(self) -> None:
+        while self._spares:
+            self._spares.pop().close()
+
+
+def _is_usable(pipeline: Pipeline) -> bool:
+    """If not, it is closed."""
+    is_fresh = time.monotonic() - pipeline.used_at < _FRESH_SECONDS
+    if pipeline.is_reusable and (is_fresh or pipeline.is_alive()):
+        return True
+    pipeline.close()
+    return False

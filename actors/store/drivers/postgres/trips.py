@@ -14,8 +14,8 @@ from typing import Any
 from actors.store.drivers.driver import Committed, Work
 from actors.store.drivers.postgres import receipts
 from actors.store.drivers.postgres.pipeline import Pipeline, Statement, StatementFailed
-from actors.store.drivers.postgres.pool import SETTINGS_FOR_TRANSACTION
 from actors.store.drivers.postgres.receipts import Receipt
+from actors.store.drivers.postgres.sessions import SETTINGS_FOR_TRANSACTION
 from actors.store.sql.dialects import Postgres
 from actors.store.sql.operation import Query
 from actors.store.transaction import UNEXPECTED, Deferred, Transaction

@@ -1,7 +1,7 @@
 """Version 3, with a module for each topic. No process of an older release runs beside it."""
 
 from actors.store.schema.changes import Change
-from actors.store.schema.version_3 import fence, limits, primary_keys, schedules, tags
+from actors.store.schema.version_3 import fence, limits, primary_keys, schedules, tags, wakeups
 
 STATEMENTS: list[Change] = [
     *primary_keys.CHANGES,
@@ -9,4 +9,5 @@ STATEMENTS: list[Change] = [
     *limits.CHANGES,
     *schedules.CHANGES,
     *tags.CHANGES,
+    *wakeups.CHANGES,
 ]
