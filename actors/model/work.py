@@ -121,8 +121,17 @@ class Ending(Enum):
     SNOOZED = auto()
     SUSPENDED = auto()  # A workflow has nothing to do but wait.
     RELEASED = auto()  # Stopped by a shutdown or a cancel, through no fault of its own.
+    UNSTARTED = auto()  # The same, before its handler was called.
     CRASHED = auto()  # The child process that ran it died.
-    ABANDONED = auto()  # Its thread runs on, so nothing is written and its lease must run out.
+    ABANDONED = auto()  # Its thread runs on, so it stays `running` until its worker is gone.
+
+
+class TimedOutJob(NamedTuple):
+    """A job whose attempt has failed, as soon as its stuck thread ends or its worker does."""
+
+    id: int
+    message: str
+    retry_in: float | None
 
 
 class Spawn(NamedTuple):

@@ -1,7 +1,7 @@
 """Workers' leases. A worker has one, which covers all its jobs, and ends only when it is evicted.
 
-A claim token is the worker's id and a serial number in one integer, so it never repeats and a
-range of tokens is one worker's jobs.
+A claim token is the worker's id and a serial number in one integer, so a range of tokens is one
+worker's jobs. `rescue.py` takes jobs back from a worker.
 """
 
 import json
@@ -12,8 +12,6 @@ from typing import Any, NamedTuple
 from actors.model.limiter import Scope
 from actors.model.policy import SharedPolicy
 from actors.model.validation import MAX_COUNT
-from actors.store.jobs.finish import put_back, record_crash
-from actors.store.jobs.transitions import JobRow, Transitions
 from actors.store.limits import declarations
 from actors.store.limits.running import HAS_SLOT
 from actors.store.schema.indexes import STOPPING
@@ -23,35 +21,41 @@ from actors.store.transaction import Transaction
 from actors.store.wakeups import Topic
 
 _SERIAL_BITS = 36
+_SERIALS_PER_SECOND = 2**16  # More than any worker uses.
+_IDS_TO_SKIP = 1000
 
 _REGISTER = """
-    INSERT INTO actors_workers (joined_at, heartbeat_at, lease, profile)
-    VALUES (:now, :now, :lease, :profile) RETURNING id"""
-_RENEW = """
-    UPDATE actors_workers SET heartbeat_at = {now}, report = :report
-    WHERE id = :id AND lease > 0 RETURNING (SELECT version FROM actors_meta), profile"""
-_LOCK_LIVE = (
-    "SELECT profile FROM actors_workers WHERE id = :id AND heartbeat_at + lease > :now {lock}"
+    INSERT INTO actors_workers (joined_at, heartbeat_at, lease, profile, instance)
+    VALUES (:now, :now, :lease, :profile, :instance) RETURNING id"""
+# Setting a sequence takes a privilege that a worker may lack.
+_USE_UP_IDS = """
+    WITH RECURSIVE ids(n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM ids WHERE n < :count)
+    INSERT INTO actors_workers (joined_at, heartbeat_at, lease, profile, instance)
+    SELECT 0, 0, 0, '', :instance FROM ids"""
+_UNREGISTER = "DELETE FROM actors_workers WHERE instance = :instance"
+_ITS_ROW = "id = :id AND instance = :instance AND lease > 0"
+_RENEW = f"UPDATE actors_workers SET heartbeat_at = {{now}}, report = :report WHERE {_ITS_ROW}"
+_RENEW_WITH_NEWS = f"{_RENEW} AND coalesce(report, '') <> :report"
+_STANDING = (
+    f"SELECT (SELECT version FROM actors_meta), profile FROM actors_workers WHERE {_ITS_ROW}"
 )
+_LOCK_LIVE = "SELECT profile FROM actors_workers WHERE id = :id AND {is_alive} {lock}"
 _SET_PROFILE = "UPDATE actors_workers SET profile = :profile WHERE id = :id"
-_LIVE = "SELECT id, profile, report FROM actors_workers WHERE heartbeat_at + lease > :now"
+_LIVE = "SELECT id, profile, report FROM actors_workers WHERE {is_alive}"
 _IN_SLOTS = f"""
     SELECT token, task, count(*) FROM actors_jobs
     WHERE state = 'running' AND {HAS_SLOT} GROUP BY token, task"""
-_SILENT = "SELECT id, lease FROM actors_workers WHERE heartbeat_at + lease < :now"
-_EVICT = """
-    UPDATE actors_workers SET lease = 0 WHERE id IN (
-        SELECT id FROM actors_workers
-        WHERE id = :id AND heartbeat_at + lease < :now AND lease <= :healthy_for {skip}
-    ) RETURNING profile"""
-_LOCK = "SELECT 1 FROM actors_workers WHERE id = :id {lock}"
-_RETIRE = "DELETE FROM actors_workers WHERE id = :id"
-_RUNNING = "SELECT id FROM actors_jobs WHERE state = 'running' AND token BETWEEN :low AND :high"
 # The abort function has a final state too, but it is the one thing that a cancel must not stop.
 _TO_STOP = f"SELECT id, token FROM actors_jobs WHERE {STOPPING} AND phase < 2"
 _PENDING = """
     SELECT queue, task, CAST(sum(pending) AS bigint) FROM actors_counts
     GROUP BY queue, task HAVING sum(pending) > 0"""
+
+
+class Identity(NamedTuple):
+    id: int
+    instance: str = ""
+    """A random name. If the database goes back in time, the id alone could be another worker's."""
 
 
 class AttemptId(NamedTuple):
@@ -104,11 +108,6 @@ class Unserved(NamedTuple):
     jobs: int
 
 
-class Rescued(NamedTuple):
-    worker_name: str
-    jobs: int
-
-
 class Renewal:
     """What a heartbeat learns from the reply to its commit."""
 
@@ -124,6 +123,11 @@ def first_token(worker_id: int) -> int:
     return worker_id << _SERIAL_BITS
 
 
+def starting_token(worker_id: int, date: float) -> int:
+    """Serial numbers start from the clock, so that no token repeats even if an id does."""
+    return first_token(worker_id) + int(date * _SERIALS_PER_SECOND) % 2 ** (_SERIAL_BITS - 1)
+
+
 def worker_of(token: int) -> int:
     return token >> _SERIAL_BITS
 
@@ -133,17 +137,30 @@ def register(
     lease: float,
     profile: Mapping[str, Any],
     policies: Mapping[Scope, SharedPolicy],
+    instance: str = "",
+    former_id: int = 0,
 ) -> Operation[int]:
+    """The worker's id, which is higher than the one that it has lost, if any."""
     text = json.dumps({**profile, **declarations.as_profile(policies)})
-    worker_id: int = (yield _REGISTER, {"now": tx.now, "lease": lease, "profile": text})[0][0]
+    row = {"now": tx.now, "lease": lease, "profile": text, "instance": instance}
+    [(worker_id,)] = yield _REGISTER, row
+    if worker_id <= former_id:  # The database went back in time, and lost other workers too.
+        skipped = {"count": former_id - worker_id + _IDS_TO_SKIP, "instance": instance}
+        yield [(_USE_UP_IDS, skipped), (_UNREGISTER, row)]
+        [(worker_id,)] = yield _REGISTER, row
     yield from declarations.bring_in_line(tx)
-    return worker_id
+    return int(worker_id)
 
 
 @repeatable
 @reads_clock_itself
-def renew(tx: Transaction, worker_id: int, report: Mapping[str, Any]) -> Operation[Renewal]:
-    """In one round trip, so that a thread that seldom gets to run holds no lock meanwhile."""
+def renew(
+    tx: Transaction, worker: Identity, report: Mapping[str, Any], only_with_news: bool = False
+) -> Operation[Renewal]:
+    """In one round trip, so that a thread that seldom gets to run holds no lock meanwhile.
+
+    With `only_with_news`, nothing is written unless the report has changed.
+    """
     renewal = Renewal()
 
     def on_rows(rows: Sequence[Any]) -> None:
@@ -152,9 +169,9 @@ def renew(tx: Transaction, worker_id: int, report: Mapping[str, Any]) -> Operati
             renewal.schema_version = version
             renewal.is_to_drain = json.loads(profile).get("drain", False)
 
-    tx.defer(
-        _RENEW, {"id": worker_id, "now": tx.now_if_known, "report": json.dumps(report)}, on_rows
-    )
+    parameters = worker._asdict() | {"now": tx.now_if_known, "report": json.dumps(report)}
+    tx.defer(_RENEW_WITH_NEWS if only_with_news else _RENEW, parameters)
+    tx.defer(_STANDING, parameters, on_rows)
     yield from ()
     return renewal
 
@@ -213,67 +230,7 @@ def find_unserved(tx: Transaction) -> Operation[list[Unserved]]:
     return [lane for lane in lanes if not any(each.serves(lane.queue, lane.task) for each in live)]
 
 
-def find_silent(tx: Transaction) -> Operation[dict[int, float]]:
-    """The lease of each worker that has been silent for all of it."""
-    return dict((yield _SILENT, {"now": tx.now}))
-
-
-def rescue(tx: Transaction, worker_id: int, healthy_for: float) -> Operation[Rescued | None]:
-    """Take back the jobs of a worker that was silent while the store was there to hear it.
-
-    None if it was not silent after all, or if all of its jobs are locked.
-    """
-    evicted = yield _EVICT, {"id": worker_id, "now": tx.now, "healthy_for": healthy_for}
-    if not evicted:
-        return None
-    transitions, tokens = Transitions(tx), _tokens(worker_id)
-    jobs = yield from _load_running(transitions, tokens, wait=False)
-    for job in jobs:
-        record_crash(transitions, job)
-    yield from transitions.conclude()
-    # A caller's open transaction may have locked some. The row stays, so that we come back.
-    if not (yield _RUNNING, {"low": tokens[0], "high": tokens[-1]}):
-        tx.defer(_RETIRE, {"id": worker_id})
-    elif not jobs:
-        return None
-    return Rescued(json.loads(evicted[0][0])["name"], len(jobs))
-
-
-def undo_claim(tx: Transaction, token: int) -> Operation[None]:
-    """Hand back whatever a claim took, if it took anything, after its reply was lost."""
-    # The lock waits for that transaction, should the server not have ended it yet.
-    tx.defer(_LOCK, {"id": worker_of(token)})
-    yield from _hand_back(tx, range(token, token + 1), ())
-
-
-def retire(tx: Transaction, worker_id: int, unfinished: Collection[int]) -> Operation[None]:
-    """Hand back all but the `unfinished` jobs. If there are any, the lease is left to run out."""
-    tx.defer(_LOCK if unfinished else _RETIRE, {"id": worker_id})
-    yield from _hand_back(tx, _tokens(worker_id), unfinished)
-    tx.wakeups.add(Topic.READY)
-
-
 @reads_clock_itself
 def find_cancelled(tx: Transaction) -> Operation[frozenset[AttemptId]]:
     """Every attempt that is to stop."""
     return frozenset(map(AttemptId._make, (yield _TO_STOP, {})))
-
-
-def _tokens(worker_id: int) -> range:
-    return range(first_token(worker_id), first_token(worker_id + 1))
-
-
-def _load_running(
-    transitions: Transitions, tokens: range, *, but: Collection[int] = (), wait: bool = True
-) -> Operation[list[JobRow]]:
-    rows = yield _RUNNING, {"low": tokens[0], "high": tokens[-1]}
-    jobs = yield from transitions.load([each for (each,) in rows if each not in but], wait=wait)
-    # One may have been finished between the two reads.
-    return [job for job in jobs if (job.token or 0) in tokens]
-
-
-def _hand_back(tx: Transaction, tokens: range, but: Collection[int]) -> Operation[None]:
-    transitions = Transitions(tx)
-    for job in (yield from _load_running(transitions, tokens, but=but)):
-        put_back(transitions, job)
-    yield from transitions.conclude()

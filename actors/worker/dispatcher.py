@@ -46,6 +46,10 @@ class Dispatcher:
         self.batch = 0
         """How many jobs the last command started."""
 
+    def needs_its_row(self, claim: Claim) -> bool:
+        attempt = self._attempts.get(claim)
+        return bool(attempt and not (attempt.stopped or attempt.uses_complete_on))
+
     @asynccontextmanager
     async def open_children(self, settings: Settings) -> AsyncIterator[None]:
         """Start child processes before `run`, so that a task they cannot import fails early."""
@@ -77,7 +81,9 @@ class Dispatcher:
                 self._in_trio = TrioRunner(
                     self._nursery, self._middleware, self._context, self._report
                 )
-                threads = ThreadRunner(self._context, self._report, self._in_trio.start)
+                threads = ThreadRunner(
+                    self._nursery, self._context, self._report, self._in_trio.start
+                )
                 self._runners["thread"] = threads
                 self._context.call_step_in_thread = threads.call_step
                 try:

@@ -4,30 +4,30 @@ It beats in a thread of its own, with one transaction that waits for nothing but
 that it takes from the event loop is the latest report, which also shows that the loop still turns.
 A beat's reply says whether the worker is to drain, so even one whose loop is blocked hears that.
 
-A crowd of handlers' threads can starve even that thread. So as one gathers, and before it can begin
-to compute, the heartbeat starts a `Pacemaker`, which steps in whenever a beat is late.
+On SQLite a beat first touches the worker's file, which renews the lease by itself. So an idle
+worker commits nothing, and one that others keep from the write lock loses nothing. On PostgreSQL
+the thread has a connection of its own. While it cannot get one, the event loop beats in its place.
 """
 
 import logging
 import math
-import sys
-from collections.abc import AsyncIterator, Callable, Mapping
-from contextlib import asynccontextmanager, nullcontext, suppress
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import trio
 from trio.lowlevel import enable_ki_protection
 
-from actors.model.errors import StoreAway, StoreError, StoreLost
+from actors.model.errors import StoreError, StoreLost
 from actors.model.outages import OutageTracker
 from actors.store import workers
 from actors.store.batch import Batch, Call
 from actors.store.drivers.driver import Transact
-from actors.store.pacemaker import Pacemaker, Reachable
 from actors.store.wakeups import Topic, Wakeup
+from actors.store.workers import Identity, Renewal
+from actors.support.concurrency import unwrapped_nursery
 from actors.worker.drain import Drain
-from actors.worker.handlers import thread_pool
 from actors.worker.lease import Lease
+from actors.worker.pulses import Pulses
 from actors.worker.settings import Settings
 
 logger = logging.getLogger("actors")
@@ -37,9 +37,6 @@ LONGEST_STALL = 600.0
 _SHORTEST_STALL = 0.5  # That is worth a warning.
 # Long enough for any reply under load; a lease that is shorter cannot be kept anyway.
 _SHORTEST_TIMEOUT = 2.0
-# A beat may need this many turns at the GIL, and each may come after one of every other thread's.
-_TURNS_PER_BEAT = 60
-_SMALLEST_CROWD = 8
 # Beats that fail for less long have only met a lock, or a connection that was dropped.
 _SHORTEST_OUTAGE = 2.0
 
@@ -66,9 +63,9 @@ class Heartbeat:
         self._token = trio.lowlevel.current_trio_token()
         self._report = _Report(make_report(), self._clock.now())
         self._timeout = max(settings.lease / 3, _SHORTEST_TIMEOUT)
-        self._beaten_at = self._clock.now()
+        self._beaten_at = self._beaten_apart_at = self._clock.now()
         self._failures = 0
-        self._lost_worker_id = 0
+        self._lost: Identity | None = None
         self._lease_lost = Wakeup()
 
     @property
@@ -79,22 +76,31 @@ class Heartbeat:
 
     @enable_ki_protection
     async def keep_beating(self) -> None:
-        driver = self._lease.store.driver
-        async with (
-            self._pacemaker_at_hand(driver) if isinstance(driver, Reachable) else nullcontext()
-        ):
-            try:
-                await driver.repeat_apart(self._beat)
-            finally:
-                driver.lock_waits.forget(self._lease.worker_id)
+        pulses = Pulses(self._lease, self._settings, self._timeout, self._needs_pulses)
+        async with unwrapped_nursery() as nursery:
+            nursery.start_soon(pulses.stand_by)
+            nursery.start_soon(self._beat_in_its_place)
+            await self._lease.store.driver.repeat_apart(self._beat)
 
-    async def beat_now(self) -> None:
-        """An extra beat, from the event loop. If it fails, the next usual one makes up for it."""
-        self._report = _Report(self._make_report(), self._clock.now())
-        with suppress(StoreError):
-            renewal = await self._lease.call(workers.renew, self._lease.worker_id, self._figures())
-            if renewal.is_to_drain:
-                self._drain.on_request()
+    async def beat_now(self) -> bool:
+        """An extra beat, from the event loop. Returns whether it got through."""
+        self._report = _Report(self._make_report(), began := self._clock.now())
+        worker = self._lease.identity
+        self._lease.touch()
+        try:
+            renewal = await self._lease.call(workers.renew, worker, self._figures())
+        except StoreError:
+            return False
+        self._take_renewal(renewal, worker, began)
+        return True
+
+    @enable_ki_protection
+    async def _beat_in_its_place(self) -> None:
+        while True:
+            await trio.sleep(self._clock.poll_interval(self._settings.beat))
+            is_needed = self._is_late() and not self._lease.touch()
+            if is_needed and not await self.beat_now() and self._is_late():
+                self._lease.is_kept = False
 
     @enable_ki_protection
     async def hear_drains_in_test_mode(self) -> None:
@@ -105,7 +111,7 @@ class Heartbeat:
                     await self.beat_now()
 
     async def wait_until_lease_is_lost(self) -> None:
-        while self._lost_worker_id != self._lease.worker_id:
+        while self._lost != self._lease.identity:
             await self._lease_lost.wait()
 
     @enable_ki_protection
@@ -124,32 +130,11 @@ class Heartbeat:
                     stall,
                 )
 
-    @asynccontextmanager
-    @enable_ki_protection
-    async def _pacemaker_at_hand(self, driver: Reachable) -> AsyncIterator[None]:
-        pacemaker = Pacemaker(driver, self._settings.beat, self._timeout, self._worker_if_late)
-        starving = self._settings.lease / (_TURNS_PER_BEAT * sys.getswitchinterval())
+    def _is_late(self) -> bool:
+        return self._clock.now() - self._beaten_apart_at > 1.5 * self._settings.beat
 
-        def start_if_crowded() -> None:
-            if thread_pool.count_threads() >= max(starving, _SMALLEST_CROWD):
-                pacemaker.start()
-
-        thread_pool.growth_listeners.add(start_if_crowded)
-        try:
-            start_if_crowded()
-            yield
-        finally:
-            thread_pool.growth_listeners.remove(start_if_crowded)
-            if pacemaker.was_started:
-                with trio.CancelScope(shield=True):
-                    await trio.to_thread.run_sync(pacemaker.stop, limiter=trio.CapacityLimiter(1))
-            else:
-                pacemaker.stop()
-
-    def _worker_if_late(self) -> int | None:
-        """Runs in the pacemaker's threads."""
-        is_late = self._clock.now() - self._beaten_at > 1.5 * self._settings.beat
-        return self._lease.worker_id if is_late and self._loop_turns() else None
+    def _needs_pulses(self) -> bool:
+        return self._is_late() and self._loop_turns()
 
     def _loop_turns(self) -> bool:
         return self._clock.now() - self._report.made_at <= LONGEST_STALL
@@ -159,35 +144,40 @@ class Heartbeat:
 
     def _beat(self, transact: Transact) -> float:
         """Runs in the heartbeat's thread. Returns the seconds until the next."""
-        figures, worker_id = self._figures(), self._lease.worker_id
+        figures, worker = self._figures(), self._lease.identity
         rest = self._clock.poll_interval(self._settings.beat)
         began = self._clock.now()
         if not self._loop_turns():
             return rest
-        lock_waits = self._lease.store.driver.lock_waits
-        renew = Batch([Call(workers.renew, (worker_id, figures))])
+        # Readers from outside see only the row, and judge a worker's running jobs by it.
+        only_with_news = self._lease.touch() and not figures.get("running")
+        renew = Batch([Call(workers.renew, (worker, figures, only_with_news))])
         try:
             [renewal] = transact(renew, self._timeout).result
         except StoreLost:
             raise
         except StoreError as error:
             self._failures += 1
-            if isinstance(error, StoreAway):
-                lock_waits.note(worker_id)
             self._token.run_sync_soon(self._lease.patience.complain, error, self._failures)
             return self._lease.patience.delay(self._failures)
-        if self._failures:
-            lock_waits.forget(worker_id)
-        # The renewal may be far older than the news of it.
-        self._failures, self._beaten_at = 0, began
-        renewal.check_schema()
-        self._token.run_sync_soon(self._note_beat, self._clock.now(), worker_id, renewal.has_lease)
-        if renewal.is_to_drain and self._drain.on_request():
-            return 0  # To report it at once.
-        return rest
+        self._failures, self._beaten_apart_at = 0, began
+        is_to_report_drain = self._take_renewal(renewal, worker, began)
+        return 0 if is_to_report_drain else rest
 
-    def _note_beat(self, at: float, worker_id: int, has_lease: bool) -> None:
+    def _take_renewal(self, renewal: Renewal, worker: Identity, began: float) -> bool:
+        """For any thread. Returns whether it brought a new request to drain."""
+        self._beaten_at = began  # The renewal may be far older than the news of it.
+        renewal.check_schema()
+        self._token.run_sync_soon(self._note_beat, self._clock.now(), worker, renewal.has_lease)
+        return renewal.is_to_drain and self._drain.on_request()
+
+    def _note_beat(self, at: float, worker: Identity, has_lease: bool) -> None:
         self.outages.beat(at)
+        if worker != self._lease.identity:
+            return
+        was_kept, self._lease.is_kept = self._lease.is_kept, has_lease
         if not has_lease:
-            self._lost_worker_id = worker_id
+            self._lost = worker
             self._lease_lost.notify()
+        elif not was_kept:
+            self._lease.store.wakeups.notify([Topic.READY])

@@ -1,6 +1,7 @@
 """This worker's lease, and its way of calling the store under it."""
 
 import math
+import os
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
@@ -28,13 +29,38 @@ class Lease:
         self._seconds = seconds
         self.begin(0)
 
-    def begin(self, worker_id: int) -> None:
-        self.worker_id = worker_id
-        self._token = workers.first_token(worker_id)
+    def begin(self, worker_id: int, instance: str = "") -> None:
+        self.identity = workers.Identity(worker_id, instance)
+        self.is_kept = True
+        """False while it cannot be renewed. The worker then claims nothing."""
+        self.last_token = workers.starting_token(worker_id, self.store.clock.date())
+
+    @property
+    def worker_id(self) -> int:
+        return self.identity.id
+
+    async def take_out(self, register: Callable[[str], Awaitable[int]]) -> None:
+        """Begin a new lease. `register` stores it under the name given, and returns its id."""
+        presence, unused = self.store.driver.presence, os.urandom(6).hex()
+        presence.begin(instance := unused)
+        try:
+            worker_id, unused = await register(instance), self.identity.instance
+            self.begin(worker_id, instance)
+        finally:
+            presence.end(unused)
+
+    def touch(self) -> bool:
+        """Renew it with no transaction, where the database allows that. For any thread."""
+        return self.store.driver.presence.touch(self.identity.instance)
+
+    def let_go(self) -> None:
+        """Call this unless threads run on. Their jobs are then rescued when the process ends."""
+        self.store.driver.presence.end(self.identity.instance)
 
     def next_token(self) -> int:
-        self._token += 1
-        return self._token
+        """Call this only once every earlier claim is in the worker's slots, or is given up."""
+        self.last_token += 1
+        return self.last_token
 
     def give_up_soon(self) -> None:
         """A worker that is leaving tries the store for one more lease, and no longer."""

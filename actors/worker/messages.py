@@ -72,10 +72,16 @@ class Cancelled(NamedTuple):
     attempts: frozenset[AttemptId]
 
 
-class LeaseLost(NamedTuple):
-    """Other workers have taken the jobs that were claimed under this id."""
+class Superseded(NamedTuple):
+    """The store no longer has these jobs under their tokens, so their attempts are to stop."""
 
-    worker_id: int
+    claims: Sequence[Claim]
+
+
+class LeftBehind(NamedTuple):
+    """The job's thread is stuck past its timeout. It needs no slot, but still counts for caps."""
+
+    claim: Claim
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,4 +97,4 @@ class DoneAwaiting(NamedTuple):
     wait: Awaiting
 
 
-Notice = StopClaiming | Interrupt | Cancelled | LeaseLost | Awaiting | DoneAwaiting
+Notice = StopClaiming | Interrupt | Cancelled | Superseded | LeftBehind | Awaiting | DoneAwaiting

@@ -20,7 +20,7 @@ from trio.lowlevel import enable_ki_protection
 from actors.model.errors import Contended, StoreAway, StoreError, StoreLost
 from actors.model.validation import MAX_COUNT
 from actors.model.work import BATCH_BYTES, Claim, Ending, Outcome
-from actors.store import workers
+from actors.store import rescue
 from actors.store.claim.claim import finish_and_claim
 from actors.store.claim.fairness import Fairness
 from actors.store.claim.request import Claimed, ClaimRequest, Plan
@@ -102,9 +102,8 @@ class Scheduler:
         self._most_at_once = _MOST_AT_ONCE
         self._without_payload: deque[Claim] = deque()  # Claimed, but too large to come along.
 
-        # Jobs to stop may still be on their way from the store, so these are kept for them too.
+        # Jobs to stop may still be on their way from the store, so this is kept for them too.
         self._cancelled: frozenset[AttemptId] = frozenset()
-        self._lost_worker_id = 0  # Our latest id whose lease ran out. Each new id is higher.
 
     @enable_ki_protection
     async def run(
@@ -156,7 +155,7 @@ class Scheduler:
             return batches.receive_nowait()
         except trio.WouldBlock:
             pass
-        can_claim = self._claiming and self.slots.free(()) > 0
+        can_claim = self._may_claim and self.slots.free(()) > 0
         due = min(
             self._claim_at if can_claim else math.inf,
             math.inf if self._interrupted else self._lending.try_at,
@@ -200,8 +199,12 @@ class Scheduler:
             if self._preemption:
                 self._preemption.look_soon()
 
+    @property
+    def _may_claim(self) -> bool:
+        return self._claiming and self._lease.is_kept
+
     def _is_time_to_claim(self) -> bool:
-        is_due = self._claiming and self._clock.now() >= self._claim_at
+        is_due = self._may_claim and self._clock.now() >= self._claim_at
         return is_due and not self._without_payload and self.slots.free(()) > 0
 
     async def _back_off(self, error: StoreError) -> None:
@@ -259,7 +262,7 @@ class Scheduler:
         self, outcomes: Sequence[Outcome], finishing: Sequence[Claim] = ()
     ) -> ClaimRequest:
         now, lowest = self._clock.now(), self._allowance.min_priority
-        may_claim = self._claiming and not self._without_payload
+        may_claim = self._may_claim and not self._without_payload
         most = min(self._most_at_once, self._lifespan.jobs_left() if self._lifespan else MAX_COUNT)
         return ClaimRequest(
             token=self._lease.next_token(),
@@ -330,7 +333,7 @@ class Scheduler:
         """Hand back whatever a claim took, when there is no telling which jobs those are."""
         if request.slots:
             with contextlib.suppress(StoreAway, Contended):  # A worker that is leaving gives up.
-                await self._lease.retry(workers.undo_claim, request.token)
+                await self._lease.retry(rescue.undo_claim, request.token)
 
     async def _load_some_payloads(self) -> None:
         """Large payloads come a batch at a time, and outcomes are stored in between."""
@@ -345,7 +348,7 @@ class Scheduler:
         await self._dispatch(loaded)
 
     async def _dispatch(self, claims: list[Claim]) -> None:
-        any_to_stop = self._cancelled or self._lost_worker_id or self._interrupted
+        any_to_stop = self._cancelled or self._interrupted
         stopped = list(filter(self._is_to_stop, claims)) if any_to_stop else []
         if stopped:
             claims = [claim for claim in claims if not self._is_to_stop(claim)]
@@ -357,8 +360,7 @@ class Scheduler:
 
     def _is_to_stop(self, claim: Claim) -> bool:
         token = claim.origin.token
-        has_lost_lease = workers.worker_of(token) <= self._lost_worker_id
-        if self._interrupted or has_lost_lease:
+        if self._interrupted:
             return True
         # A batch goes on for as long as any of its jobs is wanted.
         return (claim.id, token) in self._cancelled and all(
@@ -378,7 +380,7 @@ class Scheduler:
     # Making room: by preempting a job, or by lending the slot of one that waits
 
     def _preempt_at(self) -> float:
-        if self._preemption and self._claiming and not self._without_payload:
+        if self._preemption and self._may_claim and not self._without_payload:
             return self._preemption.look_at
         return math.inf
 
@@ -414,9 +416,10 @@ class Scheduler:
                 case messages.Cancelled(attempts):
                     self._cancelled = attempts
                     await self._stop_attempts()
-                case messages.LeaseLost(worker_id):
-                    self._lost_worker_id = worker_id
-                    await self._stop_attempts()
+                case messages.Superseded(claims):
+                    await self._commands.send(messages.Stop(claims))
+                case messages.LeftBehind(claim):
+                    self.slots.leave_behind(claim)
                 case messages.Awaiting():
                     self.slots.begin_wait(notice)
                     self._lending.try_now()

@@ -127,12 +127,16 @@ class Settings(Checked):
     @property
     def beat(self) -> float:
         """The time between heartbeats, and the longest wait before the store is tried again."""
-        return min(1.0, self.lease / 5)
+        return beat_for(self.lease)
 
     @cached_property
     def pool_size(self) -> int:
         """How many child processes the worker has, if any task runs in one."""
         return min(self.processes or cgroups.usable_cores(), self.concurrency)
+
+
+def beat_for(lease: float) -> float:
+    return min(1.0, lease / 5)
 
 
 def read_settings(options: Mapping[str, Any]) -> Settings:

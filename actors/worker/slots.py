@@ -39,10 +39,11 @@ class Slots:
         self._lender_of: dict[Claim, Claim] = {}  # By borrower.
         self._last_borrower: dict[Claim, int] = {}  # By lender.
         self._former_lender_of: dict[Claim, Claim] = {}  # By a borrower that outlasts its loan.
+        self._left_behind: set[Claim] = set()  # They have given up their slots.
 
     @property
     def in_use(self) -> int:
-        return len(self.claims) - len(self._lender_of)
+        return len(self.claims) - len(self._lender_of) - len(self._left_behind)
 
     @property
     def all_are_waiting(self) -> bool:
@@ -54,6 +55,8 @@ class Slots:
         if self._lender_of:  # The slot of a loan stays with the other party.
             lent = {*self._lender_of, *self._lender_of.values()}
             freed -= sum(claim in lent for claim in finishing)
+        if self._left_behind:
+            freed -= len(self._left_behind.intersection(finishing))
         free = self._concurrency - self.in_use + freed
         for cap in self._caps_on_all:
             free = min(free, cap.most - len(self.claims) + len(finishing))
@@ -63,7 +66,7 @@ class Slots:
         """The jobs whose end would leave a slot free."""
         if self.in_use > self._concurrency:
             return set()
-        return self.claims.difference(self._lender_of, self._lender_of.values())
+        return self.claims.difference(self._lender_of, self._lender_of.values(), self._left_behind)
 
     def local_capacity(self, finishing: Iterable[Claim]) -> dict[LocalCap, int]:
         """How many more jobs each of this worker's own caps allows, once these have ended."""
@@ -105,12 +108,21 @@ class Slots:
 
     def remove(self, claims: Collection[Claim]) -> None:
         self.claims.difference_update(claims)
+        if self._left_behind:
+            self._left_behind.difference_update(claims)
         if self._caps:
             self._in_flight.subtract(self._count_by_cap(claims))
         for claim in claims if self._waits or self._former_lender_of else ():
             self._lender_of.pop(claim, None)
             self._former_lender_of.pop(claim, None)
             self._end_loans_of(claim)
+
+    def leave_behind(self, claim: Claim) -> None:
+        """Free the slot of a job that has yet to end."""
+        if claim in self.claims:
+            self._lender_of.pop(claim, None)
+            self._end_loans_of(claim)
+            self._left_behind.add(claim)
 
     def substitute(self, old: Claim, new: Claim) -> None:
         """Put a claim that has been given its payload in the place of the one without."""

@@ -19,7 +19,7 @@ import logging
 import math
 import os
 import socket
-from collections.abc import Mapping
+from collections.abc import Awaitable, Mapping
 from contextlib import AbstractAsyncContextManager
 from functools import partial
 from typing import Any
@@ -34,7 +34,7 @@ from actors.model.policy import SharedPolicy
 from actors.model.schedules import Definition
 from actors.model.validation import MAX_SECONDS
 from actors.model.work import Outcome
-from actors.store import schedules, workers
+from actors.store import rescue, schedules, workers
 from actors.store.limits import declarations
 from actors.store.limits.declarations import Survey
 from actors.store.retry import Patience
@@ -48,11 +48,13 @@ from actors.worker.dispatcher import Dispatcher
 from actors.worker.drain import Drain
 from actors.worker.finalizer import Finalizer
 from actors.worker.handlers.attempt import WorkerContext
+from actors.worker.handlers.stuck import StuckThreads
 from actors.worker.heartbeat import Heartbeat
 from actors.worker.lease import Lease
 from actors.worker.lifespan import WorkerLifespan
 from actors.worker.limit_watch import LimitWatch
 from actors.worker.maintenance import Maintenance
+from actors.worker.maintenance.reconcile import JobsInHand
 from actors.worker.messages import Allowance, Command, Finished, Holds, Notice
 from actors.worker.rate_limiter import RateLimiter
 from actors.worker.scheduler import Scheduler
@@ -86,6 +88,7 @@ class Runtime:
             trio.lowlevel.current_trio_token(),
             trio.lowlevel.current_clock().current_time,
             self._tell_scheduler,
+            StuckThreads(settings.concurrency, self.drain.replace),
         )
         self._stats = Stats()
         self._rate_limiter = RateLimiter(settings.pressure, self._store.clock)
@@ -115,10 +118,13 @@ class Runtime:
         return self._dispatcher.open_children(self.settings)
 
     async def register(self) -> None:
-        identity = self._lease_seconds(), self._profile(), self._policies
-        worker_id, before, after = await self._store.write(_register, *identity, self._schedules)
-        self.lease.begin(worker_id)
-        self._limit_watch.begin(before, after)
+        async def register(instance: str) -> int:
+            row = self._lease_seconds(), self._profile(), self._policies, instance
+            worker_id, before, after = await self._store.write(_register, *row, self._schedules)
+            self._limit_watch.begin(before, after)
+            return worker_id
+
+        await self.lease.take_out(register)
         self._warn_of_mistyped_queues()
 
     def _warn_of_mistyped_queues(self) -> None:
@@ -146,6 +152,8 @@ class Runtime:
                 raise _cause_of_collapse(group) from None
         finally:
             self._watching_for_silence.cancel()
+            if not self.scheduler.unfinished:
+                self.lease.let_go()
         self.drained.set()
         if self._saw_ctrl_c:
             raise KeyboardInterrupt
@@ -228,9 +236,12 @@ class Runtime:
         nursery.start_soon(self._replace_lost_leases, heartbeat)
         nursery.start_soon(self._drain_on_request)
         nursery.start_soon(self._report_draining, heartbeat)
-        slots = self.scheduler.slots
+        nursery.start_soon(self._report_stuck_threads, heartbeat)
+        in_hand = JobsInHand(
+            self.scheduler.slots.claims, self.scheduler.unfinished, self._dispatcher.needs_its_row
+        )
         maintenance = Maintenance(
-            self.lease, self.settings, self._context, heartbeat.outages, lambda: bool(slots.claims)
+            self.lease, self.settings, self._context, heartbeat.outages, in_hand
         )
         maintenance.start(nursery, self._schedules, self._limit_watch)
 
@@ -238,14 +249,17 @@ class Runtime:
     async def _replace_lost_leases(self, heartbeat: Heartbeat) -> None:
         patience = Patience(longest_wait=self.settings.beat)
         profile = self._profile() | {"first_id": self.lease.worker_id}
-        identity = self._lease_seconds(), profile, self._policies
-        register = partial(self.lease.call, workers.register, *identity)
+
+        def register(instance: str) -> Awaitable[int]:
+            row = self._lease_seconds(), profile, self._policies, instance
+            return self.lease.call(workers.register, *row, self.lease.worker_id)
+
         while True:
             await heartbeat.wait_until_lease_is_lost()
-            jobs = len(self.scheduler.slots.claims)
-            logger.warning("the lease ran out, and other workers took %d jobs", jobs)
-            self._send_notice.send_nowait(messages.LeaseLost(self.lease.worker_id))
-            self.lease.begin(await patience.retry(register))
+            claims = list(self.scheduler.slots.claims)
+            logger.warning("the lease ran out, and other workers took %d jobs", len(claims))
+            self._send_notice.send_nowait(messages.Superseded(claims))
+            await patience.retry(partial(self.lease.take_out, register))
             self._store.wakeups.notify([Topic.READY])
 
     @enable_ki_protection
@@ -260,6 +274,11 @@ class Runtime:
         if self.scheduler.slots.claims:  # Or it is about to be gone.
             await heartbeat.beat_now()
 
+    @enable_ki_protection
+    async def _report_stuck_threads(self, heartbeat: Heartbeat) -> None:
+        while await self._context.stuck_threads.holds_a_new_place.wait():
+            await heartbeat.beat_now()
+
     def _tell_scheduler(self, notice: Notice) -> None:
         """Safe from any thread, since handlers run in many."""
         with contextlib.suppress(trio.RunFinishedError):
@@ -272,11 +291,11 @@ class Runtime:
     async def _retire(self) -> None:
         """Give up the lease, and hand back our jobs, but for the unfinished ones."""
         if unfinished := self.scheduler.unfinished:
-            logger.warning("%d unfinished jobs are left until the lease runs out", len(unfinished))
+            logger.warning("%d unfinished jobs come back once this worker is gone", len(unfinished))
         # Failing this, the lease runs out, to the same effect.
         self.lease.patience.deadline = trio.current_time() + 2 * self.settings.beat
         with contextlib.suppress(StoreError):
-            await self.lease.retry(workers.retire, self.lease.worker_id, unfinished)
+            await self.lease.retry(rescue.retire, self.lease.identity, unfinished, self._report())
             self._limit_watch.note(await self.lease.call(declarations.bring_in_line))
 
     def _lease_seconds(self) -> float:
@@ -307,6 +326,7 @@ class Runtime:
                 name: (channel.statistics().current_buffer_used, capacity, actor.batch)
                 for name, (actor, channel) in self._inputs.items()
             },
+            "timed_out": self._context.stuck_threads.timed_out_jobs(),
             **slots.waits().as_report(),
         }
 
@@ -316,11 +336,12 @@ def _register(
     lease: float,
     profile: Mapping[str, Any],
     policies: Mapping[Scope, SharedPolicy],
+    instance: str,
     in_code: Mapping[str, Definition],
 ) -> Operation[tuple[int, Survey, Survey]]:
     """The worker's id, and the limits before and after."""
     before = yield from declarations.survey(tx)
-    worker_id = yield from workers.register(tx, lease, profile, policies)
+    worker_id = yield from workers.register(tx, lease, profile, policies, instance)
     yield from schedules.declare(tx, in_code)
     return worker_id, before, (yield from declarations.survey(tx, before.declarations))
 

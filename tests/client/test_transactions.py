@@ -244,7 +244,9 @@ async def test_a_job_that_a_caller_has_locked_holds_up_no_rescue(postgres_url, s
             async with stage.worker(client, lease=2):
                 assert await result(free) == "free"
                 assert await states(held) == ["running"]
-                assert not (await client._store.write(workers.renew, gone, {})).has_lease
+                assert not (
+                    await client._store.write(workers.renew, workers.Identity(gone), {})
+                ).has_lease
                 caller.rollback()
                 assert (await reaches(held, "completed")).crashes >= 1
         assert not (await client.snapshot()).workers

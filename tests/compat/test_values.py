@@ -173,7 +173,7 @@ async def test_a_claim_token_is_the_worker_id_above_a_serial_of_36_bits(client, 
             await stage.starts(label)
         [(first,), (second,)] = sql(url, "SELECT token FROM actors_jobs ORDER BY id")
         assert sql(url, "SELECT id FROM actors_workers") == [(worker.id,)] == [(2,)]
-    assert 2 << 36 < first < second < (2 << 36) + 10_000
+    assert 2 << 36 < first < second < 3 << 36
 
 
 async def test_the_profile_of_a_worker_and_its_schedules(client, url, stage):

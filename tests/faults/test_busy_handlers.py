@@ -5,6 +5,7 @@ import os
 import signal
 import threading
 import time
+from pathlib import Path
 
 import psutil
 import pytest
@@ -59,6 +60,8 @@ def processes():
 
 
 def last_heartbeat(url):
+    if not url.startswith("postgres"):
+        return max(each.stat().st_mtime for each in Path(url).parent.glob("*-worker-*"))
     return sql(url, "SELECT max(heartbeat_at) FROM actors_workers")[0][0]
 
 

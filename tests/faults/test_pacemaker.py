@@ -6,11 +6,11 @@ import threading
 
 import psutil
 import pytest
+import trio
 
 import actors
 from actors.worker import heartbeat
 from actors.worker.heartbeat import Heartbeat
-from tests.support.connections import sql
 from tests.support.processes import Processes
 from tests.support.waiting import idle, result, until
 
@@ -33,12 +33,14 @@ def skip_beat(self, transact):
 
 async def serve_without_heartbeat(url):
     Heartbeat._beat = skip_beat
+    Heartbeat._beat_in_its_place = lambda self: trio.sleep_forever()
     async with actors.open_client(url) as client:
         await actors.serve_worker(client, [wait_for_ever], lease=LEASE)
 
 
-def has_outlived_its_lease(url):
-    return sql(url, "SELECT 1 FROM actors_workers WHERE heartbeat_at > joined_at + 2 * lease")
+async def has_outlived_its_lease(client):
+    workers = (await client.snapshot()).workers
+    return any((x.heartbeat_at - x.started_at).total_seconds() > 2 * LEASE for x in workers)
 
 
 @pytest.fixture
@@ -53,9 +55,10 @@ async def test_it_keeps_its_lease_until_it_is_frozen_or_dead(client, url, fate):
     job, *_ = await client.enqueue_many([wait_for_ever.bind()] * CROWD)
     with Processes() as processes:
         worker = psutil.Process(processes.run(serve_without_heartbeat, url).pid)
-        await until(lambda: has_outlived_its_lease(url))
-        [pacemaker] = worker.children()
-        assert url not in " ".join(pacemaker.cmdline())
+        await until(lambda: has_outlived_its_lease(client))
+        pacemakers = worker.children()
+        assert len(pacemakers) == url.startswith("postgres")
+        assert not any(url in " ".join(each.cmdline()) for each in pacemakers)
         worker.send_signal(getattr(signal, fate))
 
         async def is_rescued():
@@ -63,7 +66,7 @@ async def test_it_keeps_its_lease_until_it_is_frozen_or_dead(client, url, fate):
 
         async with actors.open_worker(client, [plain], lease=LEASE):
             await until(is_rescued)
-    await until(lambda: has_ended(pacemaker))
+    await until(lambda: all(map(has_ended, pacemakers)))
 
 
 def has_ended(process):
@@ -83,7 +86,7 @@ async def test_the_pacemaker_starts_for_a_crowd_and_ends_with_its_worker(client,
     async with actors.open_worker(client, [plain, gather], lease=LEASE):
         await client.enqueue_many([gather.bind()] * CROWD)
         await idle(client)
-        assert len(new_children()) == 1
+        assert len(new_children()) == url.startswith("postgres")
     assert not new_children()
     assert "actors-pulse" not in [thread.name for thread in threading.enumerate()]
 
@@ -100,6 +103,6 @@ async def test_a_loop_that_is_taken_for_dead_gets_no_pulse(client, monkeypatch):
         beat = Heartbeat(
             worker._runtime.lease, worker._runtime.settings, dict, worker._runtime.drain
         )
-        assert await until(beat._worker_if_late) == worker.id
+        assert await until(beat._needs_pulses)
         monkeypatch.setattr(heartbeat, "LONGEST_STALL", 0)
-        assert beat._worker_if_late() is None
+        assert not beat._needs_pulses()

@@ -11,7 +11,7 @@ import actors
 from actors.model.errors import StoreAway
 from actors.model.history import Failure
 from actors.model.work import Ending, Outcome
-from actors.store import workers
+from actors.store import rescue, workers
 from actors.store.jobs.finish import finish
 from actors.store.limits.corrections import correct_costs
 from tests.support.claims import claim
@@ -39,7 +39,7 @@ async def claim_and_go_silent(client, url):
     worker_id = await store.write(workers.register, 60, {"name": "silent"}, {})
     [claimed] = (await store.write(claim, workers.first_token(worker_id), 1, [double.name])).claims
     sql(url, "UPDATE actors_workers SET heartbeat_at = heartbeat_at - 61")
-    assert await store.read(workers.find_silent) == {worker_id: 60}
+    assert [each.id for each in await store.read(rescue.find_silent)] == [worker_id]
     return worker_id, claimed
 
 
@@ -48,7 +48,7 @@ async def test_a_job_completes_between_a_rescuer_s_read_and_its_write(client, ur
     worker_id, claimed = await claim_and_go_silent(client, url)
     await client._store.write(finish, [Outcome(claimed, Ending.COMPLETED, "2")])
     before = await job.info()
-    await client._store.write(workers.rescue, worker_id, 60)
+    await client._store.write(rescue.rescue, worker_id, 60)
     assert await job.info() == before
     assert (before.state, before.crashes) == ("completed", 0)
 
@@ -59,14 +59,14 @@ async def test_a_job_completes_inside_a_rescuer_s_transaction(postgres_url):
             await other._store.write(finish, [Outcome(claimed, Ending.COMPLETED, "2")])
 
     def raced_rescue(tx):
-        rescue, rows = workers.rescue(tx, worker_id, 60), None
-        while rows != [(job.id,)]:
-            rows = [tuple(row) for row in (yield rescue.send(rows))]
+        rescuing, rows = rescue.rescue(tx, worker_id, 60), None
+        while rows != [(job.id, claimed.origin.token)]:
+            rows = [tuple(row) for row in (yield rescuing.send(rows))]
         with ThreadPoolExecutor() as pool:  # It has just seen the job running.
             pool.submit(trio.run, complete).result()
         try:
             while True:
-                rows = yield rescue.send(rows)
+                rows = yield rescuing.send(rows)
         except StopIteration as stop:
             return stop.value
 
@@ -81,15 +81,15 @@ async def test_a_job_completes_inside_a_rescuer_s_transaction(postgres_url):
 async def test_a_heartbeat_between_a_rescuer_s_read_and_its_write_keeps_the_job(client, url):
     job = await client.enqueue(double.bind(1))
     worker_id, _ = await claim_and_go_silent(client, url)
-    assert (await client._store.write(workers.renew, worker_id, {})).has_lease
-    assert await client._store.write(workers.rescue, worker_id, 60) is None
+    assert (await client._store.write(workers.renew, workers.Identity(worker_id), {})).has_lease
+    assert await client._store.write(rescue.rescue, worker_id, 60) is None
     assert (await job.info()).state == "running"
 
 
 async def test_no_ending_of_a_superseded_attempt_is_written(client, url):
     job = await client.enqueue(double.bind(1))
     worker_id, stale = await claim_and_go_silent(client, url)
-    await client._store.write(workers.rescue, worker_id, 60)
+    await client._store.write(rescue.rescue, worker_id, 60)
     _, current = await claim_and_go_silent(client, url)
     endings = [
         Outcome(stale, Ending.COMPLETED, "0"),
@@ -225,15 +225,3 @@ async def test_a_worker_that_keeps_losing_the_write_lock_keeps_its_jobs(sqlite_u
             stage.release()
             await result(job)
         assert (stage.started, (await job.info()).crashes) == (["a"], 0)
-    assert not await trio.Path(sqlite_url).parent.joinpath("jobs.db-waiting-1").exists()
-
-
-async def test_a_worker_that_died_waiting_for_the_write_lock_is_rescued(sqlite_url):
-    async with actors.open_client(sqlite_url) as client:
-        job = await client.enqueue(double.bind(1))
-        worker_id, _ = await claim_and_go_silent(client, sqlite_url)
-        sql(sqlite_url, "UPDATE actors_workers SET lease = 0.3")
-        await (mark := trio.Path(f"{sqlite_url}-waiting-{worker_id}")).touch()
-        async with actors.open_worker(client, [double], lease=0.5):
-            assert await result(job) == 2
-        assert not await mark.exists()

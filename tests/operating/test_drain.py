@@ -90,7 +90,7 @@ def test_the_command_drains_even_a_blocked_worker_and_explains_each_refusal(shel
     worker.expect("handler began")
     profile = json.dumps({"name": "old:1", "concurrency": 1, "tasks": [], "queues": None})
     for row in ("7, 0, 0, 15", "8, 0, 0, 1e12"):
-        sql(shell.url, f"INSERT INTO actors_workers VALUES ({row}, '{profile}', NULL)")
+        sql(shell.url, f"INSERT INTO actors_workers VALUES ({row}, '{profile}', NULL, '')")
     done = shell.run("drain", 7, 9, 1, code=4)
     assert "Asked worker 1 " in done.stdout
     for complaint in ("worker 7 is not alive", "no worker has the id 9"):

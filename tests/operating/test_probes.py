@@ -93,7 +93,7 @@ def test_health_counts_no_worker_of_another_machine(sqlite_url):
     with actors.blocking.open_client(sqlite_url) as client:
         client.snapshot()
     profile = '{"name": "elsewhere:1", "concurrency": 1, "tasks": [], "queues": null}'
-    sql(sqlite_url, f"INSERT INTO actors_workers VALUES (1, 0, 0, 1e12, '{profile}', NULL)")
+    sql(sqlite_url, f"INSERT INTO actors_workers VALUES (1, 0, 0, 1e12, '{profile}', NULL, '')")
     assert (health(sqlite_url), health(sqlite_url, "--live")) == (1, 1)
 
 

@@ -5,7 +5,7 @@ import trio.testing
 
 from actors.model.errors import StoreAway
 from actors.store.clock import Clock
-from actors.store.drivers.driver import InDoubt, LockWaits
+from actors.store.drivers.driver import InDoubt, Presence
 from actors.store.drivers.sqlite.connection import DIALECT, executor
 from actors.store.transaction import Transaction
 
@@ -18,7 +18,7 @@ class Link:
     def __init__(self, world):
         self.world = world
         self.clock = Clock()
-        self.lock_waits = LockWaits()
+        self.presence = Presence()
         self.away_until = 0.0
 
     async def transact(self, work, *, write, timeout):

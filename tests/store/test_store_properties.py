@@ -15,7 +15,7 @@ from actors.model.policy import Limits, SharedPolicy
 from actors.model.states import FINISHED, Phase
 from actors.model.steps import CALLED, Step, receive_name
 from actors.model.work import Ending, Entry, NewJob, Outcome, Placement, Spawn
-from actors.store import workers
+from actors.store import rescue, workers
 from actors.store.claim.fairness import Fairness
 from actors.store.claim.request import Plan
 from actors.store.jobs import cancel, prune, replay, timers
@@ -163,8 +163,8 @@ class Actor:
         await self.store.write(silence, self.id)
         rescued = 0
         # A job that another transaction has locked is left for the next round.
-        while self.id in await self.store.read(workers.find_silent):
-            rescued += (await self.store.write(workers.rescue, self.id, 1000.0) or ("", 0))[1]
+        while self.id in [each.id for each in await self.store.read(rescue.find_silent)]:
+            rescued += (await self.store.write(rescue.rescue, self.id, 1000.0) or ("", 0))[1]
         assert rescued == len(self.held)
         self.stale, self.held = self.stale + self.held, []
         await self.register()

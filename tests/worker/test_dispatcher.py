@@ -75,7 +75,7 @@ async def test_it_stops_only_the_attempts_that_are_named(autojump_clock, rig):
     claims = list(map(claim, range(4)))
     # The last is another claim of job 1, which has long ended.
     await rig.send(Start(claims), Stop([claims[0], claims[2], claim(1)]))
-    assert await rig.endings(2) == dict.fromkeys([0, 2], Ending.RELEASED)
+    assert await rig.endings(2) == dict.fromkeys([0, 2], Ending.UNSTARTED)
     rig.release.set()
     assert await rig.endings(2) == dict.fromkeys([1, 3], Ending.COMPLETED)
 
@@ -84,7 +84,7 @@ async def test_an_interrupt_releases_what_runs_and_what_comes_later(autojump_clo
     rig.start(rig.wait)
     await rig.send(Start([claim(0)]))
     await rig.send(Interrupt(), Start([claim(1)]))
-    assert await rig.endings(2) == dict.fromkeys([0, 1], Ending.RELEASED)
+    assert await rig.endings(2) == {0: Ending.RELEASED, 1: Ending.UNSTARTED}
     assert rig.started == [0]
 
 
@@ -92,7 +92,7 @@ async def test_an_interrupt_releases_what_runs_and_what_comes_later(autojump_clo
 async def test_a_claim_that_comes_stopped_never_runs(autojump_clock, rig, in_thread):
     rig.start((lambda: rig.started.append(0)) if in_thread else rig.wait)
     await rig.send(Start([claim(0)], stopped=True))
-    assert await rig.endings(1) == {0: Ending.RELEASED}
+    assert await rig.endings(1) == {0: Ending.UNSTARTED}
     assert not rig.started
 
 

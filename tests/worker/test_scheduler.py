@@ -161,13 +161,28 @@ async def test_a_suspect_in_a_lent_slot_keeps_other_suspects_out(autojump_clock,
     assert not rig.scheduler.slots.takes_suspect((), rig.client._store.clock.now())
 
 
-async def test_a_lost_lease_stops_its_jobs_and_those_still_on_their_way(autojump_clock, rig):
-    await rig.start(1, concurrency=2)
-    await rig.send("notices", messages.LeaseLost(rig.lease.worker_id))
+async def test_it_stops_jobs_that_are_superseded(autojump_clock, rig):
+    first, _ = await rig.start(2, concurrency=2)
+    await rig.send("notices", messages.Superseded([first]))
+    assert await rig.sent("commands") == [messages.Stop([first])]
+
+
+async def test_it_claims_nothing_while_its_lease_is_not_kept(autojump_clock, rig):
+    claims = await rig.start(3, concurrency=1)
+    rig.lease.is_kept = False
+    await rig.finish(claims)
+    assert await rig.started() == []
+    rig.lease.is_kept = True
     await rig.client.enqueue(rig.task.bind())
-    stop, start = await rig.sent("commands")
-    assert (type(stop), ids(stop.claims)) == (messages.Stop, [1])
-    assert (ids(start.claims), start.stopped) == ([2], True)
+    assert ids(await rig.started()) == [2]
+
+
+async def test_a_job_that_is_left_behind_frees_its_slot_once(autojump_clock, rig):
+    [first] = await rig.start(3, concurrency=1)
+    await rig.send("notices", messages.LeftBehind(first))
+    assert ids(await rig.started()) == [2]
+    await rig.finish([first])
+    assert await rig.started() == []
 
 
 @pytest.mark.parametrize("notice", [messages.StopClaiming(), messages.Interrupt()], ids=str)

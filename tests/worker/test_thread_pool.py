@@ -98,6 +98,14 @@ async def test_at_the_system_s_limit_jobs_wait_for_a_free_thread(monkeypatch, ca
     assert caplog.text.count("lower the worker's concurrency") == 1
 
 
+async def test_a_thread_that_could_not_start_is_tried_again(monkeypatch):
+    with contextlib.closing(Pool()) as pool:
+        refuse_threads(monkeypatch)
+        pool.submit([int])
+        monkeypatch.undo()
+        assert await pool.gives(1) == [0]
+
+
 async def test_closing_returns_the_jobs_that_no_thread_took(monkeypatch):
     refuse_threads(monkeypatch)
     pool = Pool()

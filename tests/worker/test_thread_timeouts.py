@@ -9,8 +9,9 @@ from trio.testing import wait_all_tasks_blocked
 
 import actors
 from actors.testing import open_test_client
+from actors.worker.drain import Drain
 from actors.worker.handlers import thread_control
-from tests.support.stage import ONCE
+from tests.support.stage import ONCE, canary, states
 
 TIMEOUT = 10
 
@@ -28,7 +29,9 @@ class Rig:
 
     def __init__(self, client, clock):
         self.client, self.clock = client, clock
-        self.threads, self.over = [], False
+        self.threads, self.over, self.went_on = [], False, False
+        self.gate = threading.Lock()
+        self.gate.acquire()
         self.task = actors.task(self.handle, name="task", timeout=TIMEOUT, retry=ONCE)
 
     def handle(self) -> str:
@@ -40,6 +43,12 @@ class Rig:
         self.busy = True
         while not self.over:
             time.sleep(0.001)
+
+    def block(self):
+        self.busy = True
+        self.gate.acquire(timeout=10)
+        for _ in range(10):
+            self.went_on = True
 
     def worker(self, **options):
         return actors.open_worker(self.client, [self.task], concurrency=1, grace=0, **options)
@@ -217,19 +226,80 @@ async def test_our_own_code_is_never_interrupted(mock_clock, rig):
         assert (await job.info()).progress.message == "text"
 
 
-async def test_one_that_is_stuck_in_c_keeps_its_job_and_is_logged(mock_clock, rig, caplog):
-    def block():
-        rig.busy = True
-        lock.acquire(timeout=10)
+@pytest.mark.parametrize("middleware", [[], [through]], ids=["bare", "middleware"])
+async def test_one_that_is_stuck_in_c_fails_on_time_and_is_interrupted_later(
+    mock_clock, rig, middleware, caplog
+):
+    async with rig.worker(middleware=middleware):
+        job = await rig.start(rig.block)
+        await rig.advance(TIMEOUT, 1, 0.5)
+        assert "in block" in (await rig.assert_times_out(job)).traceback
+        rig.over = True
+        assert (await rig.end_of(await rig.start(rig.spin))).result == "returned"
+        rig.gate.release()
+        await trio.to_thread.run_sync(rig.threads[0].join, 10)
+    assert not (rig.threads[0].is_alive() or rig.went_on)
+    assert caplog.text.count("its thread is left behind") == 1
 
-    lock = threading.Lock()
-    async with rig.worker() as worker:
-        with lock:
-            job = await rig.start(block)
-            await rig.advance(TIMEOUT, 1, 1, 5, 60)
-            assert ((await job.info()).state, worker.running) == ("running", 1)
-        await rig.assert_times_out(job)
-    assert caplog.text.count("its thread has not stopped") == 1
+
+@pytest.mark.parametrize(
+    "policy",
+    [
+        {"max_concurrent": 1},
+        {"max_concurrent_per_key": 1},
+        {"max_in_flight": 1},
+        {"limits": [actors.Limit("seats", max_concurrent=1)]},
+        {"ordered": "strict"},
+    ],
+    ids=lambda policy: next(iter(policy)),
+)
+async def test_one_that_is_stuck_keeps_its_place_but_not_its_slot(mock_clock, rig, policy):
+    retry = actors.Retry(attempts=2, base=0)
+    rig.task = actors.task(rig.handle, name="task", timeout=TIMEOUT, retry=retry, **policy)
+    async with actors.open_worker(rig.client, [rig.task, canary], concurrency=2, grace=0) as worker:
+        job = await rig.start(rig.block, key="k")
+        rig.act = lambda: None
+        behind = await rig.client.enqueue(rig.task.bind().options(key="k"))
+        await rig.advance(TIMEOUT, 1, 0.5, 5)
+        assert (await rig.end_of(await rig.client.enqueue(canary.bind()))).state == "completed"
+        assert (await states(job, behind), worker.running) == (["running", "pending"], 0)
+        assert "keeps its place" in await job.why()
+        rig.gate.release()
+        assert [error.type for error in (await rig.end_of(job)).errors] == ["TimeoutError"]
+        assert (await rig.end_of(behind)).state == "completed"
+
+
+@pytest.fixture
+def reasons(monkeypatch):
+    """Why the worker has asked to be replaced."""
+    monkeypatch.setattr(Drain, "replace", lambda self, reason: given.append(reason))
+    return (given := [])
+
+
+async def test_too_many_stuck_threads_have_the_worker_replaced(mock_clock, rig, reasons):
+    async with rig.worker():
+        for _ in range(10):
+            assert not reasons
+            job = await rig.start(rig.block)
+            await rig.advance(TIMEOUT, 1, 0.5)
+            await rig.assert_times_out(job)
+    assert reasons == ["10 threads are stuck past their timeouts"]
+
+
+async def test_one_that_holds_a_place_for_long_has_the_worker_replaced(mock_clock, rig, reasons):
+    rig.task = actors.task(rig.handle, name="task", timeout=TIMEOUT, max_concurrent=1)
+    async with rig.worker():
+        job = await rig.start(rig.block)
+        await rig.advance(TIMEOUT, 1, 0.5, 59)
+        assert not reasons
+        await rig.advance(1)
+        assert reasons == [f"the stuck thread of job {job.id} holds up other jobs"]
+        rig.gate.release()
+        await really(lambda: has_errors(job))
+
+
+async def has_errors(job):
+    return (await job.info()).errors
 
 
 @pytest.mark.parametrize("timeout", [None, 3600])

@@ -20,11 +20,10 @@ from actors.store.transaction import Transaction
 from actors.store.workers import worker_of
 
 # The lock keeps a rescuer from evicting the worker and missing these jobs.
-_HOLD_LEASE = """
-    SELECT 1 FROM actors_workers WHERE id = :worker AND heartbeat_at + lease > {now} {share}"""
+_HOLD_LEASE = "SELECT 1 FROM actors_workers WHERE id = :worker AND {has_lease} {share}"
 _START = """
     UPDATE actors_jobs SET state = 'running', token = :token, started_at = {now},
-        expires_at = NULL, charged = :charged
+        start_by = expires_at, expires_at = NULL, charged = :charged
 """
 # What the first phase returned, for the job's finalize or abort function.
 _VALUE = "CASE WHEN phase > 0 THEN result END"

@@ -1,6 +1,6 @@
 """What the store asks of a database."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Collection
 from typing import Any, NamedTuple, Protocol
 
 from actors.model.errors import StoreAway
@@ -38,23 +38,27 @@ Transact = Callable[[Work, float], Committed]
 """Commits work with a timeout, and blocks until then."""
 
 
-class LockWaits:
-    """Which workers are being kept from writing. In most databases, none can be."""
+class Presence:
+    """Shows that a worker is alive, with no transaction. Most databases have no way to."""
 
-    def note(self, worker_id: int) -> None:
-        """Its heartbeat has just failed to get through."""
+    def begin(self, instance: str) -> None:
+        """Before the worker registers under this name."""
 
-    def forget(self, worker_id: int) -> None:
-        """It has got through, or is gone."""
-
-    def has_waited_within(self, worker_id: int, seconds: float) -> bool:
+    def touch(self, instance: str) -> bool:
+        """Whether it has been shown, as of now. Any thread may call this."""
         return False
+
+    def end(self, instance: str) -> None:
+        """No job runs under this name any more."""
+
+    def sweep(self, registered: Collection[str]) -> None:
+        """Clear away what dead workers have left, but for these."""
 
 
 class Driver(Protocol):
     dialect: Dialect
     clock: Clock
-    lock_waits: LockWaits
+    presence: Presence
     location: str
     """Where the database is, with no password."""
     identity: str

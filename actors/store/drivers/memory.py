@@ -13,8 +13,9 @@ import trio
 import trio.testing
 
 from actors.store.clock import Clock
-from actors.store.drivers.driver import Committed, LockWaits, Transact, Work
+from actors.store.drivers.driver import Committed, Presence, Transact, Work
 from actors.store.drivers.sqlite.connection import DIALECT, explain, transact
+from actors.store.drivers.sqlite.worker_files import add_sql_functions
 from actors.store.sql.dialects import Dialect
 from actors.store.wakeups import Wakeups
 
@@ -103,10 +104,11 @@ class MemoryDriver:
     def __init__(self, now: float, clock: Clock) -> None:
         """`now` is the date at which it starts, in seconds since 1970."""
         self.clock = clock
-        self.lock_waits = LockWaits()
+        self.presence = Presence()
         self.identity = f"memory {id(self)}"
         self.commits = 0
         self.connection = sqlite3.connect(":memory:", isolation_level=None, cached_statements=512)
+        add_sql_functions(self.connection, None)
         self._offset = now - clock.now()
 
     def now(self) -> float:

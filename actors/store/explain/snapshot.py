@@ -37,7 +37,8 @@ _MOST_OVERDUE = 1000
 
 _COUNTS = f"SELECT queue, task, {STATE_SUMS} FROM actors_counts GROUP BY queue, task ORDER BY 1, 2"
 _WORKERS = """
-    SELECT id, joined_at, heartbeat_at, lease, profile, report FROM actors_workers ORDER BY id"""
+    SELECT id, joined_at, {heard_at}, lease, {is_alive}, profile, report
+    FROM actors_workers ORDER BY id"""
 _ACTIVE = """
     SELECT id, task, queue, key, state, parent_id, token, failures, started_at, progress,
         children, children_left FROM actors_jobs"""
@@ -61,10 +62,11 @@ _PAUSED = f"""
 def take(tx: Transaction) -> Operation[Snapshot]:
     rows = [row for row in (yield _COUNTS, {}) if any(row[2:])]
     reports = [
-        (*row[:4], *(json.loads(text or "{}") for text in row[4:])) for row in (yield _WORKERS, {})
+        (*row, json.loads(profile), json.loads(report or "{}"))
+        for *row, profile, report in (yield _WORKERS, {"now": tx.now})
     ]
-    workers = tuple(_worker(tx.now, *row) for row in reports)
-    alive = [row[5] for row, worker in zip(reports, workers, strict=True) if worker.alive]
+    workers = tuple(_worker(*row) for row in reports)
+    alive = [row[-1] for row, worker in zip(reports, workers, strict=True) if worker.alive]
 
     lanes = yield from ready_index.ready_lanes()
     found: list[KeyGroup] = []
@@ -129,7 +131,13 @@ def _percentiles(samples: Iterable[Sequence[float]]) -> Percentiles | None:
 
 
 def _worker(
-    now: float, worker_id: int, started: float, beat: float, lease: float, profile: Any, report: Any
+    worker_id: int,
+    started: float,
+    beat: float,
+    lease: float,
+    alive: bool,
+    profile: Any,
+    report: Any,
 ) -> WorkerInfo:
     return WorkerInfo(
         id=worker_id,
@@ -137,7 +145,7 @@ def _worker(
         started_at=moment(started),
         heartbeat_at=moment(beat),
         lease=lease,
-        alive=beat + lease > now,
+        alive=bool(alive),
         concurrency=profile["concurrency"],
         running=report.get("running", 0),
         tasks=tuple(profile["tasks"]),

@@ -1,5 +1,6 @@
 """One sentence on what a job waits for."""
 
+import json
 from collections.abc import Sequence
 from datetime import datetime
 from typing import NamedTuple
@@ -22,7 +23,7 @@ _JOB = """
     SELECT id, state, queue, task, rank, key, phase, verdict, token, failures, run_at, started_at,
         finished_at, children_left, CASE WHEN state IN ('dead', 'cancelled') THEN errors END
     FROM actors_jobs WHERE id = :id"""
-_IS_LIVE = "SELECT 1 FROM actors_workers WHERE id = :id AND heartbeat_at + lease > :now"
+_REPORT_IF_LIVE = "SELECT report FROM actors_workers WHERE id = :id AND {is_alive}"
 _DEPENDENCIES = """
     SELECT needs, (SELECT state FROM actors_jobs WHERE id = needs)
     FROM actors_edges INDEXED BY actors_edges_open WHERE job_id = :id AND met = 0 ORDER BY needs"""
@@ -104,8 +105,13 @@ def _blocked(tx: Transaction, job: _Job) -> Operation[str]:
 
 def _running(tx: Transaction, job: _Job) -> Operation[str]:
     worker = worker_of(job.token or 0)
-    if not (yield _IS_LIVE, {"id": worker, "now": tx.now}):
+    if not (live := (yield _REPORT_IF_LIVE, {"id": worker, "now": tx.now})):
         return f"It waits for a live worker to rescue it from worker {worker}, which is silent"
+    if any(each[0] == job.id for each in json.loads(live[0][0] or "{}").get("timed_out", ())):
+        return (
+            f"It has timed out, but its thread on worker {worker} is stuck in a call that cannot "
+            "be interrupted, and it keeps its place under its cap or ordered key until that ends"
+        )
     running = f"It is running on worker {worker}, since {_when(tx, job.started_at or tx.now)}"
     is_stopping = job.final_state and job.phase != Phase.ABORT
     return f"{running}, and has been told to stop" if is_stopping else running

@@ -6,7 +6,7 @@ end. Either way `Transitions.conclude` then tells parents and dependents.
 """
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from operator import attrgetter
 
 from actors.model.errors import ConfigError, DuplicateJob
@@ -19,6 +19,7 @@ from actors.model.work import (
     BATCH_BYTES,
     NOTHING_UNUSUAL,
     UNUSUAL,
+    Claim,
     DuplicateId,
     Ending,
     NewJob,
@@ -44,6 +45,9 @@ _COMPLETE = """
 _UNFINISHED_CHILDREN = """
     SELECT id FROM actors_jobs INDEXED BY actors_children
     WHERE parent_id IN :ids AND finished_at IS NULL"""
+_RESTORE_EXPIRIES = """
+    UPDATE actors_jobs SET expires_at = start_by, started_at = NULL
+    WHERE id IN :ids AND state = 'pending' AND start_by IS NOT NULL"""
 
 _REPLACED = Failure("Replaced", "a newer call took over its unique key")
 _BUDGET_SPENT = "the retry budget is spent, so this failure is not retried"
@@ -81,17 +85,18 @@ def finish(tx: Transaction, outcomes: Sequence[Outcome]) -> Operation[int]:
         for each in (*completed, *used_complete_on):
             if each.claim.origin.probe and each.ending is Ending.COMPLETED:
                 _tell_breakers(limiters, each, healthy=True)
-    applied = len(completed)
+    others: list[Outcome] = []
     if len(completed) < len(outcomes):
         done = {each.claim for each in completed}
         others = [each for each in outcomes if each.claim not in done]
-        applied += yield from _finish_others(transitions, limiters, others)
+        others = yield from _finish_others(transitions, limiters, others)
 
     yield from transitions.conclude()
+    restore_expiries(tx, [each.claim for each in others if each.ending is Ending.UNSTARTED])
     limiters.save()
     if for_limiters or any(each.claim.origin.capped for each in outcomes):
         tx.wakeups.add(Topic.READY)  # Another worker may be waiting for the cap or the breaker.
-    return applied
+    return len(completed) + len(others)
 
 
 def _complete(transitions: Transitions, outcomes: list[Outcome]) -> Operation[list[Outcome]]:
@@ -136,7 +141,8 @@ def _in_parts(outcomes: list[Outcome]) -> Iterator[list[Outcome]]:
 
 def _finish_others(
     transitions: Transitions, limiters: Limiters, outcomes: list[Outcome]
-) -> Operation[int]:
+) -> Operation[list[Outcome]]:
+    """Returns those whose attempts still held their jobs."""
     loaded = yield from transitions.load([each.claim.id for each in outcomes], roots_locked=True)
     jobs = {job.id: job for job in loaded}
     current = [
@@ -163,7 +169,7 @@ def _finish_others(
         yield from waits.suspend(transitions, suspending)
     # Last, since it may cancel other jobs of this batch, whose own outcomes must be in place.
     yield from _spawn(transitions, parents)
-    return len(current)
+    return [outcome for _, outcome in current]
 
 
 def _tell_breakers(limiters: Limiters, outcome: Outcome, *, healthy: bool | None) -> list[Limiter]:
@@ -235,9 +241,8 @@ def _record_other_ending(
             transitions.fail(job, State.DEAD, outcome.failure)
         else:
             transitions.move(job, State.WAITING)
-    elif outcome.ending is Ending.RELEASED:
-        if _may_run_again(transitions, job):
-            transitions.release(job)  # With its old `run_at`, so it keeps what ageing gave it.
+    elif outcome.ending in (Ending.RELEASED, Ending.UNSTARTED):
+        hand_back(transitions, job)
     elif put_back(transitions, job, outcome.delay):  # It has snoozed.
         transitions.tx.record(EventKind.SNOOZED, job.id, job)
 
@@ -250,6 +255,20 @@ def _may_run_again(transitions: Transitions, job: JobRow) -> bool:
         transitions.fail(job, State.CANCELLED, _REPLACED)
         return False
     return True
+
+
+def hand_back(transitions: Transitions, job: JobRow) -> None:
+    """Return a running job to its queue with no attempt spent, and with what ageing gave it."""
+    if _may_run_again(transitions, job):
+        job.run_at = min(job.run_at, transitions.tx.now)  # The clock may have stepped back.
+        transitions.release(job)
+
+
+def restore_expiries(tx: Transaction, jobs: Iterable[JobRow | Claim]) -> None:
+    """For jobs that were handed back unrun. Call this after `Transitions.conclude`."""
+    if ids := [job.id for job in jobs]:
+        tx.defer(_RESTORE_EXPIRIES, {"ids": ids})
+        tx.wakeups.add(Topic.TIMER)
 
 
 def put_back(transitions: Transitions, job: JobRow, delay: float | None = None) -> bool:

@@ -7,6 +7,8 @@ the parameter `now`, or if that is None, the time at which the server began the 
 Statistics mislead both planners about a queue, so three forms leave them no choice:
 `INDEXED BY index`, `id = {one}value{end}` for a row by its key, and
 `SEEK table alias BY index ON column = value` for a join.
+
+For a row of `actors_workers` there are `{heard_at}`, `{has_lease}`, `{is_dead}` and `{is_alive}`.
 """
 
 import json
@@ -33,6 +35,7 @@ TABLES_SCHEMA = """coalesce(
     '')"""
 
 _BEGAN = "date_part('epoch', now())"
+_NOW = f"coalesce(CAST(:now AS double precision), {_BEGAN})"
 _MOST_STATEMENTS = 2000
 _BY_ID = "= {one}r.id{end}"
 _SEEK = r"SEEK (\w+) (\w+) BY (\w+) ON (\w+) = ([\w.]+)"
@@ -51,6 +54,20 @@ _TYPES = {
 
 def _cast(expression: str, column: str, suffix: str = "") -> str:
     return f"CAST({expression} AS {_TYPES.get(column, 'bigint')}{suffix})"
+
+
+def _liveness(now: str, touched_at: str | None = None, is_dead: str = "false") -> dict[str, str]:
+    """A heartbeat from the future is as old as one from the past: the clock has stepped back."""
+    heard_at, has_lease = "heartbeat_at", f"abs(heartbeat_at - {now}) < lease"
+    if touched_at:
+        heard_at = f"coalesce({touched_at}, heartbeat_at)"
+        has_lease += f" OR abs({heard_at} - {now}) < lease"
+    return {
+        "heard_at": heard_at,
+        "has_lease": f"({has_lease})",
+        "is_dead": is_dead,
+        "is_alive": f"(({has_lease}) AND NOT {is_dead})",
+    }
 
 
 def _picker(names: list[str]) -> _Picker:
@@ -180,6 +197,7 @@ class Sqlite(Dialect):
         "arguments": "CAST(arguments AS BLOB)",
         "collate": "",
         "now": ":now",
+        **_liveness(":now"),
         "in_begin": "IN (",
         "in_end": ")",
         "payload_size": "(length(arguments) + coalesce(length(result), 0))",
@@ -209,6 +227,11 @@ class Sqlite(Dialect):
 
 class OwnSqlite(Sqlite):
     """For our own connections, where any error rolls the whole transaction back."""
+
+    # These functions read the workers' files: see drivers/sqlite/worker_files.py.
+    fragments: ClassVar = Sqlite.fragments | _liveness(
+        ":now", "actors_touched_at(instance)", "actors_is_dead(instance)"
+    )
 
     def _finish(self, text: str) -> str:
         # Otherwise SQLite copies each page that a statement changes, to undo that one alone.
@@ -241,7 +264,8 @@ class Postgres(Dialect):
         "arguments": "arguments",
         # Python and both databases must agree on the order of keys.
         "collate": 'COLLATE "C"',
-        "now": f"coalesce(CAST(:now AS double precision), {_BEGAN})",
+        "now": _NOW,
+        **_liveness(_NOW),
         "clock": "date_part('epoch', clock_timestamp())",
         "in_begin": "= ANY(ARRAY(",
         "in_end": "))",

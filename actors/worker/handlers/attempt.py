@@ -32,6 +32,7 @@ from actors.worker.handlers.children import BlockingChildren, Children
 from actors.worker.handlers.failures import UnfitPayload
 from actors.worker.handlers.logs import JobLogger, LogBuffer
 from actors.worker.handlers.runner import Runner
+from actors.worker.handlers.stuck import StuckThreads
 from actors.worker.messages import Notice
 from actors.worker.workflows.run import Run
 from actors.worker.workflows.suspension import Suspended
@@ -56,10 +57,9 @@ class WorkerContext:
     """trio's clock, for any thread."""
     tell_scheduler: Callable[[Notice], None]
     """For any thread."""
-    call_step_in_thread: Callable[["Attempt", Callable[[], Any]], Awaitable[Any]] = field(
-        init=False, repr=False
-    )
-    """Set by the dispatcher, which has the threads."""
+    stuck_threads: StuckThreads = field(default_factory=StuckThreads)
+    call_step_in_thread: Callable[..., Awaitable[Any]] = field(init=False, repr=False)
+    """`ThreadRunner.call_step`. It is set by the dispatcher, which has the threads."""
     with_new_progress: set["Attempt"] = field(default_factory=set)
     progress_reported: Wakeup = field(default_factory=Wakeup)
     with_new_lines: set[LogBuffer] = field(default_factory=set)

@@ -153,7 +153,7 @@ class AsyncioRunner:
 
     def _release(self, task: asyncio.Task[None]) -> None:
         """For a task that never began, as when the application cancels all tasks on its way out."""
-        self._end(self._tasks.pop(task).outcome(Ending.RELEASED))
+        self._end(self._tasks.pop(task).outcome(Ending.UNSTARTED))
 
     def _cancel(self, attempt: Attempt) -> None:
         if attempt in self._running and attempt not in self._cancelled:
@@ -171,7 +171,7 @@ class AsyncioRunner:
 
     async def _run_attempt(self, attempt: Attempt) -> None:
         if attempt.stopped:
-            ending = attempt.outcome(Ending.RELEASED)
+            ending = attempt.outcome(Ending.UNSTARTED)
         else:
             current_job_var.set(JobContext(attempt))
             attempt.started_at = self._now()

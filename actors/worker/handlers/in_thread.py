@@ -4,27 +4,26 @@ import contextlib
 import contextvars
 import functools
 import inspect
-import logging
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import sniffio
 import trio
+from trio.lowlevel import enable_ki_protection
 
 from actors.client.waiting import current_job_var
-from actors.model.validation import printable
 from actors.model.work import Claim, Ending, Outcome
-from actors.worker.handlers import django_connections, thread_control
+from actors.worker.handlers import django_connections, stuck, thread_control
 from actors.worker.handlers.attempt import Attempt, WorkerContext
 from actors.worker.handlers.context import JobContext
 from actors.worker.handlers.failures import is_ctrl_c
 from actors.worker.handlers.runner import Report
 from actors.worker.handlers.thread_pool import ThreadPool
+from actors.worker.messages import LeftBehind
 
-logger = logging.getLogger("actors")
-
-_SECONDS_PAST_TIMEOUT = 1.0
+# From a timeout until its thread is interrupted, and from then until that is taken to be stuck.
+_SECONDS_PAST_TIMEOUT, _SECONDS_TO_UNWIND = 1.0, 0.5
 # A thread that is in our own code is tried again soon. One that swallows the error, much later.
 _RETRY_SECONDS, _REPEAT_SECONDS = 0.002, 5.0
 
@@ -32,13 +31,15 @@ _RETRY_SECONDS, _REPEAT_SECONDS = 0.002, 5.0
 class _Call:
     """One call of a handler or of a workflow's step, for a trio task that waits for it."""
 
-    def __init__(self, attempt: Attempt, function: Callable[[], Any]) -> None:
+    def __init__(self, attempt: Attempt, function: Callable[[], Any], deadline: float) -> None:
         self.attempt = attempt
         self.function = function
+        self.deadline = min(deadline, attempt.deadline)
         self.context = contextvars.copy_context()
         self.stopped = False
         self.thread = thread_control.Interruptible()
         self.done = trio.Event()
+        self.is_left_behind = False
         self.value: Any = None
         self.error: BaseException | None = None
 
@@ -48,10 +49,21 @@ _Job = Attempt | _Call
 _Result = Outcome | _Call | Attempt
 
 
+async def _is_done_within(call: _Call, seconds: float) -> bool:
+    with trio.move_on_after(seconds):
+        await call.done.wait()
+    return call.done.is_set()
+
+
 class ThreadRunner:
     def __init__(
-        self, context: WorkerContext, report: Report, await_in_trio: Callable[[list[Attempt]], None]
+        self,
+        nursery: trio.Nursery,
+        context: WorkerContext,
+        report: Report,
+        await_in_trio: Callable[[list[Attempt]], None],
     ) -> None:
+        self._nursery = nursery
         self._worker = context
         self._clock = context.store.clock
         self._report = report
@@ -71,11 +83,17 @@ class ThreadRunner:
         self._pool.submit(attempts)
 
     async def call(self, attempt: Attempt) -> Any:
-        return await self._call(_Call(attempt, attempt.call_handler), attempt.timeout_error)
+        call = _Call(attempt, attempt.call_handler, attempt.deadline)
+        return await self._call(call, attempt.timeout_error)
 
-    async def call_step(self, attempt: Attempt, function: Callable[[], Any]) -> Any:
-        """Run a plain function that an async handler takes as a step."""
-        call = _Call(attempt, functools.partial(thread_control.call_step, function))
+    async def call_step(
+        self, attempt: Attempt, function: Callable[[], Any], deadline: float = math.inf
+    ) -> Any:
+        """Run a plain function that an async handler takes as a step.
+
+        `deadline` is that of the caller's cancel scope, if the step has a timeout of its own.
+        """
+        call = _Call(attempt, functools.partial(thread_control.call_step, function), deadline)
         # An interrupt finds the thread's calls into trio by this object. With the handler's own,
         # it would find those of the handler's other branches too.
         call.context.run(current_job_var.set, JobContext(attempt))
@@ -83,7 +101,10 @@ class ThreadRunner:
         return await self._call(call, thread_control.cancelled)
 
     async def _call(self, call: _Call, error_if_interrupted: Callable[[], BaseException]) -> Any:
-        """If cancelled, this waits for the thread. One that then returns has still returned."""
+        """If cancelled, this waits for the thread, unless that is stuck past a timeout.
+
+        One that returns meanwhile has still returned.
+        """
         await trio.lowlevel.checkpoint_if_cancelled()
         self._clock.note_busy_threads(1)
         self._pool.submit([call])
@@ -93,6 +114,8 @@ class ThreadRunner:
             call.stopped = True
             await self._wait_out(call)
             if not call.done.is_set():
+                if call.is_left_behind:
+                    raise error_if_interrupted().with_traceback(call.thread.traceback()) from None
                 call.attempt.abandoned = True
                 raise
         finally:
@@ -122,7 +145,7 @@ class ThreadRunner:
             self._clock.note_busy_threads(-len(attempts))
             self._report(
                 [
-                    x.outcome(Ending.RELEASED if x in never_started else Ending.ABANDONED)
+                    x.outcome(Ending.UNSTARTED if x in never_started else Ending.ABANDONED)
                     for x in attempts
                 ]
             )
@@ -133,30 +156,39 @@ class ThreadRunner:
                 return
             self._waits.add(wait)
             try:
-                await self._interrupt_past_timeout(call)
+                self._nursery.start_soon(self._enforce_timeout, call, wait)
+                await call.done.wait()
             finally:
                 self._waits.remove(wait)
 
-    async def _interrupt_past_timeout(self, call: _Call) -> None:
-        """Wait for the call to be done, and see to it that a timeout brings that about."""
-        attempt, now = call.attempt, self._worker.now
-        interrupt_at = attempt.deadline + _SECONDS_PAST_TIMEOUT
-        complain_at = interrupt_at + _SECONDS_PAST_TIMEOUT
-        while True:
-            with trio.move_on_at(min(interrupt_at, complain_at)):
-                await call.done.wait()
+    @enable_ki_protection
+    async def _enforce_timeout(self, call: _Call, wait: trio.CancelScope) -> None:
+        """Runs until the call is done. It ends `wait` if the attempt may go on without that."""
+        with trio.move_on_at(call.deadline + _SECONDS_PAST_TIMEOUT):
+            await call.done.wait()
+            return
+        attempt, stuck_threads = call.attempt, self._worker.stuck_threads
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(self._keep_interrupting, call)
+            if await _is_done_within(call, _SECONDS_TO_UNWIND):
                 return
-            if now() >= complain_at:
-                complain_at = math.inf
-                logger.warning(
-                    "job %d (%s) is past its timeout, but its thread has not stopped: it may be "
-                    "stuck in a call that Python cannot interrupt, and keeps its slot until then",
-                    attempt.claim.id,
-                    printable(attempt.task.name),
-                )
-            if now() >= interrupt_at:
-                interrupted = call.thread.interrupt(call.context.get(current_job_var))
-                interrupt_at = now() + (_REPEAT_SECONDS if interrupted else _RETRY_SECONDS)
+            with stuck_threads.counting(attempt):
+                if stuck.keeps_its_place(attempt):
+                    if call.deadline == attempt.deadline:  # After a step's, the handler goes on.
+                        self._worker.tell_scheduler(LeftBehind(attempt.claim))
+                    if not await _is_done_within(call, stuck.LONGEST_HOLD):
+                        reason = f"the stuck thread of job {attempt.claim.id} holds up other jobs"
+                        stuck_threads.replace_worker(reason)
+                else:
+                    call.is_left_behind = True
+                    wait.cancel()
+                await call.done.wait()
+
+    @enable_ki_protection
+    async def _keep_interrupting(self, call: _Call) -> None:
+        while not call.done.is_set():
+            interrupted = call.thread.interrupt(call.context.get(current_job_var))
+            await _is_done_within(call, _REPEAT_SECONDS if interrupted else _RETRY_SECONDS)
 
     def _take_results(self, results: list[_Result]) -> None:
         outcomes, to_await, count = [], [], len(self._attempts)
@@ -200,7 +232,7 @@ class ThreadRunner:
 
     def _run_attempt(self, attempt: Attempt) -> Outcome | Attempt:
         if attempt.stopped:
-            return attempt.outcome(Ending.RELEASED)
+            return attempt.outcome(Ending.UNSTARTED)
         current_job_var.set(JobContext(attempt))
         attempt.started_at = self._worker.now()
         try:

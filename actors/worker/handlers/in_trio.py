@@ -132,7 +132,8 @@ class TrioRunner:
         if attempt.stopped:
             if attempt.coroutine:
                 attempt.coroutine.close()
-            self._outcomes.append(attempt.outcome(Ending.RELEASED))
+            ending = Ending.RELEASED if attempt.coroutine else Ending.UNSTARTED
+            self._outcomes.append(attempt.outcome(ending))
             return
         current_job_var.set(job := JobContext(attempt))
         attempt.scope = scope

@@ -7,7 +7,7 @@ import ctypes
 import sys
 import threading
 from collections.abc import Callable
-from types import FrameType
+from types import FrameType, TracebackType
 from typing import Any, NoReturn, Protocol
 
 import trio
@@ -84,6 +84,14 @@ class Interruptible:
             return False
         self._is_held_up = not _cancel_calls_into_trio(job)
         return not self._is_held_up
+
+    def traceback(self) -> TracebackType | None:
+        """Where the call is now."""
+        frame, entry = sys._current_frames().get(self._thread_id or 0), None
+        while frame and frame.f_code is not Interruptible.run.__code__:
+            entry = TracebackType(entry, frame, frame.f_lasti, frame.f_lineno)
+            frame = frame.f_back
+        return entry
 
     def _raise_in_thread(self) -> bool:
         with self._lock:

@@ -22,6 +22,7 @@ Result = TypeVar("Result")
 logger = logging.getLogger("actors")
 
 _IDLE_SECONDS = 10.0
+_RETRY_SECONDS = 0.1
 
 # All the pools of a process compete for one GIL, so these two are not any one pool's.
 growth_listeners: set[Callable[[], None]] = set()
@@ -93,11 +94,18 @@ class ThreadPool(Generic[Job, Result]):
     def _start_thread(self) -> None:
         try:
             threading.Thread(target=self._serve, name="actors-handler", daemon=True).start()
-        except RuntimeError as error:  # The system's limit. The jobs wait for a thread to be free.
-            self._helper_on_its_way = False
+        except RuntimeError as error:  # The system's limit, which other programs may have reached.
+            with contextlib.suppress(trio.RunFinishedError):
+                self._token.run_sync_soon(trio.lowlevel.spawn_system_task, self._call_helper_later)
             if not self._has_complained:
                 self._has_complained = True
                 logger.error("a handler has to wait: %s; lower the worker's concurrency", error)
+
+    async def _call_helper_later(self) -> None:
+        await trio.sleep(_RETRY_SECONDS)
+        self._helper_on_its_way = False
+        if self._jobs or self._results:
+            self._call_helper()
 
     def _serve(self) -> None:
         idle = threading.Lock()

@@ -1,6 +1,6 @@
 """Small loops that every worker runs. Each is safe beside its twins, so there is no leader."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 import trio
 
@@ -12,6 +12,7 @@ from actors.worker.lease import Lease
 from actors.worker.limit_watch import LimitWatch
 from actors.worker.maintenance import cleanup, jobs, reports
 from actors.worker.maintenance.chores import Chores
+from actors.worker.maintenance.reconcile import JobsInHand, reconcile
 from actors.worker.maintenance.ticker import Ticker
 from actors.worker.settings import Settings
 
@@ -23,20 +24,23 @@ class Maintenance:
         settings: Settings,
         context: WorkerContext,
         outages: OutageTracker,
-        has_jobs: Callable[[], bool],
+        in_hand: JobsInHand,
     ) -> None:
         self._chores = Chores(lease, settings)
         self._settings = settings
         self._context = context
         self._outages = outages
-        self._has_jobs = has_jobs
+        self._in_hand = in_hand
 
     def start(
         self, nursery: trio.Nursery, schedules: Mapping[str, Definition], limit_watch: LimitWatch
     ) -> None:
         chores, context = self._chores, self._context
         nursery.start_soon(jobs.rescue_jobs, chores, self._settings, self._outages)
-        nursery.start_soon(jobs.find_cancels, chores, context, self._has_jobs)
+        nursery.start_soon(
+            reconcile, chores, self._settings.beat, self._in_hand, context.tell_scheduler
+        )
+        nursery.start_soon(jobs.find_cancels, chores, context, lambda: bool(self._in_hand.claims))
         nursery.start_soon(jobs.fire_timers, chores)
         nursery.start_soon(jobs.warn_of_unserved_jobs, chores)
         nursery.start_soon(Ticker(chores.store, chores.call, chores.patience, schedules).run)

@@ -8,14 +8,14 @@ from trio.lowlevel import enable_ki_protection
 
 from actors.model.outages import OutageTracker
 from actors.model.validation import printable
-from actors.store import workers
+from actors.store import rescue, workers
 from actors.store.jobs import timers
 from actors.store.sql.operation import Operation
 from actors.store.wakeups import Topic
 from actors.worker.handlers.attempt import WorkerContext
 from actors.worker.maintenance.chores import Chores
 from actors.worker.messages import Cancelled
-from actors.worker.settings import Settings
+from actors.worker.settings import Settings, beat_for
 
 logger = logging.getLogger("actors")
 
@@ -27,22 +27,26 @@ _UNSERVED_SECONDS = 5.0
 
 @enable_ki_protection
 async def rescue_jobs(chores: Chores, settings: Settings, outages: OutageTracker) -> None:
-    lock_waits = chores.store.driver.lock_waits
-
-    async def rescue(worker_id: int, lease: float) -> workers.Rescued | None:
-        if lock_waits.has_waited_within(worker_id, lease):
-            return None
+    async def take_jobs_of(worker: rescue.Silent) -> rescue.Rescued | None:
         # Asked afresh at each try, since the store may go away in between.
-        healthy_for = outages.unbroken_for(lease, chores.clock.now())
-        return await chores.lease.call(workers.rescue, worker_id, healthy_for)
+        healthy_for = outages.unbroken_for(worker.lease, chores.clock.now())
+        return await chores.lease.call(rescue.rescue, worker.id, healthy_for)
 
+    found_at: dict[rescue.Silent, float] = {}
+    is_to_sweep = True
     while True:
-        await trio.sleep(chores.clock.poll_interval(settings.beat))
-        for worker_id, lease in (await chores.read(workers.find_silent)).items():
-            if rescued := await chores.unless_locked(rescue, worker_id, lease):
-                lock_waits.forget(worker_id)
-                name = printable(rescued.worker_name)
+        silent, now = await chores.read(rescue.find_silent), trio.current_time()
+        found_at = {worker: found_at.get(worker, now) for worker in silent}
+        for worker, since in found_at.items():
+            # When the clock steps, every worker looks silent until its next beat.
+            is_sure = worker.is_dead or now - since >= 2 * beat_for(worker.lease)
+            if is_sure and (rescued := await chores.unless_locked(take_jobs_of, worker)):
+                is_to_sweep, name = True, printable(rescued.worker_name)
                 logger.warning("worker %s went silent; rescued %d jobs", name, rescued.jobs)
+        if is_to_sweep:
+            chores.store.driver.presence.sweep(await chores.read(rescue.find_instances))
+            is_to_sweep = False
+        await trio.sleep(chores.clock.poll_interval(settings.beat))
 
 
 @enable_ki_protection

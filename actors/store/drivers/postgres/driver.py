@@ -15,7 +15,7 @@ from actors.model.errors import StoreAway, StoreError
 from actors.store.batch import Batch, Call
 from actors.store.clock import Clock
 from actors.store.drivers.address import Keywords
-from actors.store.drivers.driver import Committed, InDoubt, LockWaits, Transact, Work
+from actors.store.drivers.driver import Committed, InDoubt, Presence, Transact, Work
 from actors.store.drivers.postgres import indexing, receipts
 from actors.store.drivers.postgres.announcer import Announcer
 from actors.store.drivers.postgres.connector import Connector
@@ -41,7 +41,7 @@ class PostgresDriver:
         self._dialect = connector.dialect
         self.dialect: Dialect = self._dialect
         self.clock = Clock()
-        self.lock_waits = LockWaits()
+        self.presence = Presence()
         self.location = connector.location
         self.identity = self.location.rpartition("@")[2].removeprefix("postgresql://")
         self.commits = 0

@@ -1,7 +1,6 @@
 """The driver for one SQLite file that many processes may share."""
 
 import contextlib
-import functools
 import sqlite3
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
@@ -12,12 +11,12 @@ from actors.model.errors import StoreAway
 from actors.store.batch import Batch, Call
 from actors.store.clock import Clock
 from actors.store.drivers.bridge import Bridge
-from actors.store.drivers.driver import Committed, LockWaits, Transact, Work
+from actors.store.drivers.driver import Committed, Presence, Transact, Work
 from actors.store.drivers.sqlite.connection import DIALECT
 from actors.store.drivers.sqlite.guard import Guard
-from actors.store.drivers.sqlite.lock_waits import LockWaitFiles
 from actors.store.drivers.sqlite.thread import ConnectionThread, open_thread
-from actors.store.drivers.sqlite.writer import Writer, connect_blocking, make_durable
+from actors.store.drivers.sqlite.worker_files import WorkerFiles, add_sql_functions
+from actors.store.drivers.sqlite.writer import Writer, make_durable
 from actors.store.drivers.threads import repeat_in_thread
 from actors.store.retry import CALLERS_PATIENCE, Patience
 from actors.store.schema import migrate
@@ -34,10 +33,9 @@ class SqliteDriver:
         self, guard: Guard, location: str, writing: ConnectionThread, reading: ConnectionThread
     ) -> None:
         self.clock = Clock()
-        self.lock_waits: LockWaits = LockWaitFiles(guard.path)
+        self.presence: Presence = WorkerFiles(guard.path)
         self.location = location
         self.identity = guard.path
-        self.connect_elsewhere = functools.partial(connect_blocking, guard.path)
         self._guard = guard
         self._writing = writing
         self._reading = reading
@@ -49,6 +47,7 @@ class SqliteDriver:
 
     async def prepare(self, *, create: bool) -> None:
         self._guard.check_unclaimed()
+        await self._reading.call(lambda connection: add_sql_functions(connection, self.identity))
         # Look first: even the switch to WAL would change a file that is not ours.
         look = Batch([Call(migrate.read_version, ())])
         [version] = (await self.transact(look, write=False, timeout=0)).result

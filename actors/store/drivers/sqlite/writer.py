@@ -9,11 +9,12 @@ import time
 import traceback
 
 from actors.model.errors import ActorsError, StoreAway, StoreError
-from actors.store.drivers.driver import Committed, Transact, Work
+from actors.store.drivers.driver import Committed, Work
 from actors.store.drivers.sqlite.connection import Fetch, explain
 from actors.store.drivers.sqlite.forks import Connection
 from actors.store.drivers.sqlite.guard import Guard
 from actors.store.drivers.sqlite.stand_in import StandIn, StarvationWatch, Starved
+from actors.store.drivers.sqlite.worker_files import add_sql_functions
 
 # A wait for the lock cannot be interrupted, so each is short and the store tries again.
 BUSY_SECONDS = 0.1
@@ -42,6 +43,7 @@ class Writer:
         ):
             connection.execute(f"PRAGMA {setting}").fetchall()
         guard.start(connection)
+        add_sql_functions(connection, guard.path)
         self.commits = 0
         """Those that changed anything."""
         self._guard = guard
@@ -141,21 +143,6 @@ class Writer:
             self._checkpoint_at = size + _WAL_BYTES
 
 
-def _open_in_child(path: str) -> Writer:
-    guard = Guard(path, create=False)
-    # Its writes come seldom, so each waits longer for the lock.
-    connection = Connection(guard.uri, uri=True, isolation_level=None, timeout=1.0)
-    return Writer(guard, path, connection)
-
-
-def connect_blocking(path: str) -> Transact:
-    try:
-        writer = _open_in_child(path)
-    except sqlite3.Error as error:
-        raise explain(error, path) from None
-    return lambda work, timeout: writer.write(work)
-
-
 def serve_as_stand_in(path: str) -> None:
     """The other end of `StandIn`. It commits each request, until its parent is gone."""
 
@@ -163,7 +150,10 @@ def serve_as_stand_in(path: str) -> None:
         sys.stdout.buffer.write(pickle.dumps((message, time.monotonic())))
         sys.stdout.buffer.flush()
 
-    writer = _open_in_child(path)
+    guard = Guard(path, create=False)
+    # Its writes come seldom, so each waits longer for the lock.
+    connection = Connection(guard.uri, uri=True, isolation_level=None, timeout=1.0)
+    writer = Writer(guard, path, connection)
     with contextlib.suppress(EOFError, BrokenPipeError, pickle.UnpicklingError):
         reply("ready")
         while True:
