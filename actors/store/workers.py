@@ -125,7 +125,7 @@ def first_token(worker_id: int) -> int:
 
 def starting_token(worker_id: int, date: float) -> int:
     """Serial numbers start from the clock, so that no token repeats even if an id does."""
-    return first_token(worker_id) + int(date * _SERIALS_PER_SECOND) % 2 ** (_SERIAL_BITS - 1)
+    return first_token(worker_id) + int(date * _SERIALS_PER_SECOND) % (1 << _SERIAL_BITS - 1)
 
 
 def worker_of(token: int) -> int:
