@@ -17,6 +17,7 @@ from actors.model.errors import (
     PayloadError,
     QueueFull,
     StoreError,
+    UpgradeBlocked,
 )
 from actors.model.limit import Limit
 from actors.model.limiter import HoldReason
@@ -122,6 +123,7 @@ __all__ = [
     "Suspended",
     "Task",
     "TaskPolicy",
+    "UpgradeBlocked",
     "Worker",
     "WorkerInfo",
     "WorkerOptions",

@@ -25,6 +25,16 @@ _FROM_TEXT = {
     "expires_in": duration,
     "run_at": datetime.fromisoformat,
 }
+_NEVER_NULL = {
+    "queue",
+    "priority",
+    "fail_fast",
+    "on_duplicate",
+    "depends_on",
+    "tags",
+    "headers",
+    "cost",
+}
 
 
 class CallReader:
@@ -83,12 +93,14 @@ class CallReader:
 
     def _bind(self, task: AnyTask, arguments: Any, own: dict[str, Any]) -> actors.Call[Any]:
         options = dict(self._defaults)
+        # A table's empty cells are written as null. Only some options have a meaning for that.
+        own = {x: value for x, value in own.items() if value is not None or x not in _NEVER_NULL}
         if "delay" in own or "run_at" in own:  # A line's start time replaces either flag.
             options |= {"delay": None, "run_at": None}
         for option, value in own.items():
             textual = isinstance(value, str) and option in _FROM_TEXT
             try:
-                options[option] = _FROM_TEXT[option](value) if textual else value
+                options[option] = _FROM_TEXT[option](value) if textual else _whole(value)
             except (click.BadParameter, ValueError) as error:
                 raise ValueError(f"{option}: {error}") from None
         # The client checks these as well, but cannot name the line.
@@ -102,6 +114,19 @@ class CallReader:
             )
         call = task.bind_json(arguments, self._converter)
         return call.options(**options) if options else call
+
+
+def _whole(option: Any) -> Any:
+    """pandas writes 5 as 5.0, in a column that has gaps."""
+    if isinstance(option, list):
+        return list(map(_whole_number, option))
+    if isinstance(option, dict):
+        return {name: _whole_number(each) for name, each in option.items()}
+    return _whole_number(option)
+
+
+def _whole_number(value: Any) -> Any:
+    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -93,6 +93,8 @@ async def health(database: Database, live: bool, timeout: float) -> None:
     """
     try:
         snapshot = await _read_in_time(database, timeout)
+    except actors.UpgradeBlocked:  # A rolling deploy stops the old workers once this passes.
+        return click.echo("Waiting to upgrade the tables, until the older workers have left.")
     except actors.StoreError as error:
         if not live or _is_wrong_address(database, error):
             raise  # A mistyped address must not make a probe that always passes.

@@ -216,6 +216,20 @@ def test_lines_as_editors_save_them(run, encoding, newline):
     ]
 
 
+def test_lines_as_pandas_writes_them_from_a_table_with_gaps(run):
+    for line in (
+        b'{"task":"add","arguments":{"a":20.0},"priority":5.0,"queue":null,"depends_on":null}',
+        b'{"task":"add","arguments":{"a":1},"priority":null,"queue":"b","depends_on":[1.0]}',
+    ):
+        run("enqueue", "shop", "--priority", 7, "-f", "-", stdin=line)
+    assert [
+        (repr(x["arguments"]), x["priority"], x["queue"], x["depends_on"]) for x in listed(run)
+    ] == [
+        ("{'a': 1}", 7, "b", [1]),
+        ("{'a': 20}", 5, "default", []),
+    ]
+
+
 def test_every_bad_line_is_named_and_nothing_is_stored(run):
     run("migrate")
     good = '{"task": "add", "arguments": {"a": 1}}'

@@ -40,6 +40,7 @@ from actors.support.tracebacks import located, sole
 
 Opener = Callable[[], AbstractAsyncContextManager[actors.Worker]]
 
+_UPGRADE_SECONDS = 1.0
 _RECYCLE_FLAGS = {"jobs": "max_jobs", "memory": "max_memory"}
 
 _count = functools.partial(click.option, type=whole(1), metavar="N")
@@ -152,6 +153,7 @@ def worker(
             worker_log.finish_set_up()
             options = project.worker_options() if project else {}
             opener = functools.partial(_open_for_tasks, tasks, database, options)
+        opener = functools.partial(_once_upgraded, opener, database, stopper)
         opener = functools.partial(_with_flags, opener, database, flags, stopper)
         label = " ".join(targets) or "the worker"
         stopper.wait_to_begin()
@@ -233,6 +235,35 @@ async def _with_flags(
         if wanted.schema and not wanted.schema_was_used:
             raise Failure("the schema is for the URL that the set-up function is given; open that")
         yield opened
+
+
+@asynccontextmanager
+async def _once_upgraded(
+    opener: Opener, database: Database, stopper: Stopper
+) -> AsyncIterator[actors.Worker]:
+    """While older workers are alive, wait as if ready, or a rolling deploy would never end."""
+    async with AsyncExitStack() as stack:
+        while True:
+            try:
+                opened = await stack.enter_async_context(opener())
+                break
+            except Exception as error:
+                if not isinstance(sole(error), actors.UpgradeBlocked):
+                    raise
+            log.warning("waiting to upgrade the tables until the older release's workers have left")
+            stopper.pass_probes()
+            await trio.sleep(_UPGRADE_SECONDS)
+            while await _is_upgrade_blocked(database):  # A set-up function may be costly to rerun.
+                await trio.sleep(_UPGRADE_SECONDS)
+        yield opened
+
+
+async def _is_upgrade_blocked(database: Database) -> bool:
+    try:
+        async with database.open():
+            return False
+    except actors.StoreError as error:
+        return isinstance(error, actors.UpgradeBlocked)
 
 
 @asynccontextmanager

@@ -54,6 +54,7 @@ class Stopper:
         self._scope = trio.CancelScope()
         self._token: trio.lowlevel.TrioToken | None = None
         self._supervisor: socket.socket | None = None
+        self._reporter = threading.Thread(target=self._keep_sending_status, daemon=True)
         for number in SIGNALS:
             signal.signal(number, self._on_signal)
         atexit.register(self._at_exit)  # The application's own come later, and so run first.
@@ -82,16 +83,21 @@ class Stopper:
 
     async def serve(self, worker: actors.Worker) -> None:
         """Wait for the first request."""
-        self._worker, self._turned_at = worker, time.monotonic()
-        if self._supervisor:
-            self._send_status()
-            threading.Thread(target=self._keep_sending_status, daemon=True).start()
+        self._worker = worker
+        self.pass_probes()
         if self._was_drained:
             self._reach(1)
         async with actors.unwrapped_nursery() as nursery:
             nursery.start_soon(self._stop_once_retired, worker)
             await self._stop.wait()
             nursery.cancel_scope.cancel()
+
+    def pass_probes(self) -> None:
+        """Report to the supervisor from now on. Until there is a worker, that is as ready."""
+        self._turned_at = time.monotonic()
+        self._send_status()
+        if self._supervisor and not self._reporter.is_alive():
+            self._reporter.start()
 
     def is_stopping(self) -> bool:
         return self._level > 0
@@ -154,10 +160,17 @@ class Stopper:
         self._turned_at = time.monotonic()
 
     def _send_status(self) -> None:
-        if (worker := self._worker) and self._supervisor:
-            times = self._turned_at, time.monotonic()
-            states = worker.ready, self._was_drained
-            status = Status(self.timeout, worker.lease, *states, *times, self._is_retiring)
+        if self._supervisor:
+            worker = self._worker
+            status = Status(
+                stop_timeout=self.timeout,
+                lease=worker.lease if worker else self.timeout,
+                is_ready=worker.ready if worker else True,
+                was_drained=self._was_drained,
+                turned_at=self._turned_at,
+                sent_at=time.monotonic(),
+                is_retiring=self._is_retiring,
+            )
             with contextlib.suppress(OSError):  # A supervisor that is frozen must hold up nothing.
                 self._supervisor.send(status.to_line(), socket.MSG_DONTWAIT)
 

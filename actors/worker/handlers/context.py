@@ -4,10 +4,13 @@ import logging
 import math
 import uuid
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import datetime
+from functools import partial
 from json import loads
 from typing import TYPE_CHECKING, Any, TypeVar, cast
+
+import trio
 
 from actors.client import Client, blocking
 from actors.client.links.link import Link
@@ -22,6 +25,8 @@ from actors.model.tags import read_tags
 from actors.model.work import Claim
 from actors.store.workflows.completion import HAS_CHILDREN
 from actors.tasks.call import Call, list_calls
+from actors.tasks.codec import load
+from actors.worker.handlers import thread_control
 from actors.worker.handlers.attempt import Attempt, SpawnedCalls
 from actors.worker.handlers.logs import JobLogger, LogBuffer
 from actors.worker.messages import Awaiting, DoneAwaiting
@@ -35,6 +40,8 @@ T = TypeVar("T")
 
 class _Facts:
     """What a claim says of its job."""
+
+    _attempt: Attempt
 
     @property
     def _claim(self) -> Claim:
@@ -76,6 +83,15 @@ class _Facts:
         return moment(self._claim.scheduled_for)
 
     @property
+    def arguments(self) -> dict[str, Any]:
+        """By name, as the plain JSON data that `JobInfo` shows. Changing them changes nothing."""
+        if (stored := self._claim.arguments) is None:  # A child process is sent only their values.
+            worker = self._attempt.context.blocking_client._link
+            stored = blocking.finish(worker.run(partial(_arguments_in_worker, self.id)))
+        arguments: dict[str, Any] = load(stored, f"task {self.task!r}: the call")
+        return arguments
+
+    @property
     def headers(self) -> dict[str, str]:
         headers: dict[str, str] = loads(self._claim.headers or "{}")
         return headers
@@ -94,10 +110,15 @@ class _Facts:
         return str(uuid.uuid5(uuid.NAMESPACE_URL, f"actors {job} {name}"))
 
 
+async def _arguments_in_worker(job_id: int, hub: object) -> str | bytes:
+    return next(x.arguments or "" for x in current_job()._claim.jobs() if x.id == job_id)
+
+
 class BatchedJob(_Facts):
     """The job behind one row of a batch task's call."""
 
-    def __init__(self, claim: Claim) -> None:
+    def __init__(self, attempt: Attempt, claim: Claim) -> None:
+        self._attempt = attempt
         self._own_claim = claim
 
     def __repr__(self) -> str:
@@ -124,7 +145,7 @@ class BaseContext(_Facts):
     @property
     def batch(self) -> list[BatchedJob]:
         """In a batch task, the job of each row, in order. In any other task it is empty."""
-        return list(map(BatchedJob, self._attempt.batch))
+        return [BatchedJob(self._attempt, claim) for claim in self._attempt.batch]
 
     @property
     def logger(self) -> logging.Logger:
@@ -141,6 +162,14 @@ class BaseContext(_Facts):
             "have one idempotency key", "each job in current_job().batch has its own"
         )
         return super().idempotency_key(name)
+
+    def check_cancelled(self) -> None:
+        """Raise if the job is to stop, or is past its timeout. Let that exception pass."""
+        attempt = self._attempt
+        if attempt.stopped or attempt.context.now() >= attempt.deadline:
+            thread_control.raise_cancelled()
+        with suppress(RuntimeError):  # Only a thread that we gave a step knows of its own cancel.
+            trio.from_thread.check_cancelled()
 
     def state(self, kind: type[T]) -> T:
         """The one object in the worker's `state` that is an instance of `kind`."""
