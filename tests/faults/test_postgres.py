@@ -151,14 +151,14 @@ async def test_work_resumes_after_a_restart_while_idle_and_while_busy(postgres_i
 
 async def test_a_silent_listener_is_covered_by_polling_and_replaced(client, url, proxied, proxy):
     def listeners():
-        mine = "datname = current_database()"
-        return set(sql(url, f"SELECT pid FROM pg_stat_activity WHERE query ~ '^LISTEN' AND {mine}"))
+        looks, mine = "query ~ '^SELECT CAST.txid_current_snapshot'", "datname = current_database()"
+        return set(sql(url, f"SELECT pid FROM pg_stat_activity WHERE {looks} AND {mine}"))
 
-    async with actors.open_worker(proxied, [echo]):
+    async with actors.open_worker(proxied, [echo], lease=3):
         silenced = await until(listeners)
         proxy.silence(b"LISTEN")
         job = await client.enqueue(echo.bind("polled"))
-        assert await result(proxied.job(job.id)) == "polled"
+        assert await result(job) == "polled"
         await until(lambda: listeners() - silenced)
 
 
