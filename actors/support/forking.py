@@ -7,6 +7,8 @@ the child would ignore `Process.terminate()`, and whoever joins it would wait fo
 It would also keep the worker's connections open, and so the locks of a worker that was killed.
 
 A child that starts a new program, as with `subprocess`, needs none of this: `exec` resets it.
+
+uWSGI forks from C, where Python's hooks do not run. Such a child finds out by its process id.
 """
 
 import functools
@@ -16,7 +18,7 @@ import signal
 import sys
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Protocol
 
@@ -36,6 +38,9 @@ _private_files: weakref.WeakSet[_File] = weakref.WeakSet()
 _open_blocks: set[object] = set()
 # For each thread that is in the middle of a fork, the signals that it had blocked before.
 _masks: dict[int, set[int | signal.Signals]] = {}
+_late_hooks: list[Callable[[], object]] = []
+_noticing = threading.Lock()
+_pid = os.getpid()
 
 
 @contextmanager
@@ -54,6 +59,26 @@ def keep_from_children(file: _File) -> None:
     """No forked child holds this socket or pipe open, so its other end sees this process die."""
     _register_hooks()
     _private_files.add(file)
+
+
+def after_fork_from_c(hook: Callable[[], object]) -> None:
+    """Have `notice_fork` call this. Nothing was prepared for that fork, and it may be long ago."""
+    _register_hooks()
+    _late_hooks.append(hook)
+
+
+def notice_fork() -> None:
+    """Call this before using anything that a parent may have opened."""
+    global _pid
+    if _pid != os.getpid():
+        with _noticing:
+            if _pid != os.getpid():
+                _drop_private_files()
+                # trio would hand work to its parent's idle threads.
+                importlib.import_module("trio._core._thread_cache").THREAD_CACHE.__init__()
+                for hook in _late_hooks:
+                    hook()
+                _pid = os.getpid()
 
 
 @functools.cache  # Python cannot remove such hooks, so they are added once.
@@ -92,6 +117,8 @@ def _drop_private_files() -> None:
 
 
 def _reset_child() -> None:
+    global _pid
+    _pid = os.getpid()
     if _private_files:
         _drop_private_files()
     if _open_blocks:

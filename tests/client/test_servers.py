@@ -6,10 +6,12 @@ import os
 import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import pytest
 
+import actors
 from tests.support import postgres
 from tests.support.connections import is_postgres, sql
 from tests.support.examples import EXAMPLES
@@ -86,6 +88,47 @@ def test_flask_under_gunicorn_with_preload(database, tmp_path):
                 stored += 1
             between()
     assert sql(url, "SELECT count(*) FROM actors_jobs") == [(stored,)]
+
+
+def test_flask_under_uwsgi_which_forks_without_pythons_hooks(url, tmp_path):
+    (tmp_path / "app.py").write_text(FLASK_APP)
+    (tmp_path / "serve.py").write_text("import pyuwsgi, sys; pyuwsgi.run(*sys.argv[1:])")
+    options = "--master --processes 2 --threads 3 --die-on-term --http-socket fd://{fd}"
+    with (
+        serving(f"serve {options} --module app:app", cwd=tmp_path, url=url) as http,
+        ThreadPoolExecutor(6) as browsers,
+    ):
+        pids, stored = set(), 1
+        while len(pids) < 2:
+            for reply in browsers.map(http.post, ["/"] * 6):
+                pids.add(reply.raise_for_status().json()["pid"])
+                stored += 1
+    assert sql(url, "SELECT count(*) FROM actors_jobs") == [(stored,)]
+
+
+UNDER_GEVENT = """
+from gevent import monkey
+monkey.patch_all()
+import sys, actors
+from tests.support.connections import connect
+
+@actors.task(name="note")
+def note() -> None: ...
+
+with connect(sys.argv[1]) as connection:
+    actors.enqueue_on(connection, [note.bind()])
+    connection.commit()
+actors.blocking.open_client(sys.argv[1]).find()
+"""
+
+
+def test_under_gevent_a_client_says_what_to_use_and_that_works(url):
+    with actors.blocking.open_client(url) as client:
+        assert client.find() == []
+        command = [sys.executable, "-c", UNDER_GEVENT, url]
+        said = subprocess.run(command, capture_output=True, text=True, timeout=60).stderr
+        assert "ConfigError: a client cannot run where gevent" in said
+        assert [job.task for job in client.find()] == ["note"]
 
 
 @long_on("postgres", "database")

@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import sys
 import threading
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
@@ -12,7 +13,7 @@ import outcome
 import trio
 
 from actors.client.links.hub import Hub
-from actors.model.errors import StoreLost
+from actors.model.errors import ConfigError, StoreLost
 from actors.store.drivers.driver import Driver
 from actors.store.store import CLOSED, open_store
 
@@ -25,6 +26,7 @@ class HubThread:
     """Opens a database in a thread with a trio run of its own, and keeps it open until `stop`."""
 
     def __init__(self, open_driver: OpenDriver, *, create: bool) -> None:
+        _refuse_green_threads()
         self.opened: Future[Hub] = _future()
         self.ended: Future[None] = _future()
         self._scope = trio.CancelScope()
@@ -65,6 +67,22 @@ class HubThread:
             ):
                 self.opened.set_result(hub)
                 await trio.sleep_forever()
+
+
+def _refuse_green_threads() -> None:
+    """trio needs real threads and the system's own way to wait for sockets."""
+    gevent, eventlet = sys.modules.get("gevent.monkey"), sys.modules.get("eventlet.patcher")
+    if gevent and any(map(gevent.is_module_patched, ("threading", "select"))):
+        library = "gevent"
+    elif eventlet and any(map(eventlet.is_monkey_patched, ("thread", "select"))):
+        library = "eventlet"
+    else:
+        return
+    raise ConfigError(
+        f"a client cannot run where {library} has patched the standard library; enqueue with "
+        "actors.enqueue_on(connection, calls) or the functions of actors.integrations.django, "
+        "which need no client, or serve with threads, as `gunicorn -k gthread` does"
+    )
 
 
 def _future() -> Future[Any]:

@@ -26,6 +26,7 @@ from actors.store.drivers.callers.request import Work
 from actors.store.drivers.urls import location_of, open_driver, sqlite_path
 from actors.store.sql.operation import Operation
 from actors.store.store import CLOSED
+from actors.support.forking import after_fork_from_c, notice_fork
 
 if TYPE_CHECKING:
     from actors.store.drivers.sqlite.driver import SqliteDriver
@@ -130,9 +131,11 @@ class OwningLink(BlockingLink):
 
     @property
     def commits(self) -> int:
+        notice_fork()
         return self._hub.store.driver.commits if self._hub else 0
 
     def hub(self) -> Hub:
+        notice_fork()
         if self._closed:
             raise StoreLost(CLOSED)
         if self._is_interrupting_a_commit():
@@ -143,6 +146,7 @@ class OwningLink(BlockingLink):
         return self._hub or self._connect()
 
     def close(self) -> None:
+        notice_fork()
         with self._lock:
             self._closed = True
         if thread := self._thread:
@@ -151,6 +155,7 @@ class OwningLink(BlockingLink):
                 thread.ended.result()
 
     async def run_on(self, connection: Any, work: Work[T]) -> T:
+        notice_fork()
         is_unopened = self._hub is None and not self._closed
         if is_unopened and self._path and unopened.is_in_transaction_on(connection, self._path):
             return unopened.run(connection, work, create=self._create)
@@ -230,6 +235,7 @@ def _start_afresh_in_child() -> None:
 @atexit.register
 def _close_idle_links() -> None:
     """Tidy SQLite's log away, and send the last wakeups. No job depends on either."""
+    notice_fork()
     idle = [link for link in _links if not (link._calls or link._committer)]
     threads = [thread for link in idle if (thread := link._let_go())]
     for thread in threads:
@@ -237,5 +243,6 @@ def _close_idle_links() -> None:
     concurrent.futures.wait([thread.ended for thread in threads], _SECONDS_TO_CLOSE_AT_EXIT)
 
 
+after_fork_from_c(_start_afresh_in_child)
 if hasattr(os, "register_at_fork"):  # Windows has no fork.
     os.register_at_fork(after_in_child=_start_afresh_in_child)

@@ -13,6 +13,7 @@ from actors.store.drivers.address import Address
 from actors.store.drivers.bridge import open_bridge
 from actors.store.drivers.driver import Driver
 from actors.support import overrides
+from actors.support.forking import notice_fork
 from actors.support.libpq import POSTGRES_URL, for_libpq
 
 _FORMS = "give a path, sqlite:///path or postgresql://user@host/database"
@@ -144,6 +145,7 @@ def location_of(url: str | os.PathLike[str], schema: str | None) -> str:
 async def open_driver(
     url: str | os.PathLike[str], schema: str | None, *, create: bool
 ) -> AsyncIterator[Driver]:
+    notice_fork()  # Later, that would take this driver's connections for the parent's.
     path = sqlite_path(url)
     address = Address.of(os.fspath(url))
     schema = check_schema(overrides.schema_for(address, schema)) or address.schema

@@ -13,6 +13,8 @@ import threading
 from pathlib import Path
 from typing import NamedTuple
 
+from actors.support.forking import after_fork_from_c
+
 READ, WRITE, UNLOCK = fcntl.F_RDLCK, fcntl.F_WRLCK, fcntl.F_UNLCK
 
 # A Python that was built against old headers lacks these names.
@@ -116,6 +118,19 @@ def _close_in_child() -> None:
     _mutex.release()
 
 
+def _forget_late() -> None:
+    """By now the child may have locks of its own on these files, which a close would drop."""
+    global _mutex
+    _mutex = threading.Lock()
+    for file in _in_use | _released:
+        file.descriptor = -1
+    _in_use.clear()
+    _released.clear()
+
+
+after_fork_from_c(_forget_late)
 os.register_at_fork(
-    before=_mutex.acquire, after_in_parent=_mutex.release, after_in_child=_close_in_child
+    before=lambda: _mutex.acquire(),
+    after_in_parent=lambda: _mutex.release(),
+    after_in_child=_close_in_child,
 )

@@ -15,6 +15,8 @@ import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from actors.support.forking import after_fork_from_c
+
 T = TypeVar("T")
 
 _opening = threading.RLock()
@@ -66,6 +68,12 @@ def _close_in_child() -> None:
                 connection.close()
 
 
+def _close_late() -> None:
+    _paused.extend(each for each in _connections if each.lock.acquire(blocking=False))
+    _close_in_child()
+
+
+after_fork_from_c(_close_late)
 if sys.platform == "linux":
     # A transaction may need that module's lock, so its hook has to run after ours: add it first.
     import actors.store.drivers.sqlite.file_locks  # noqa: F401
