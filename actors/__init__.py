@@ -17,6 +17,7 @@ from actors.model.errors import (
     PayloadError,
     QueueFull,
     StoreError,
+    StreamTruncated,
     UpgradeBlocked,
 )
 from actors.model.limit import Limit
@@ -49,6 +50,7 @@ from actors.model.snapshot import (
 )
 from actors.model.states import State
 from actors.model.steps import StepKind
+from actors.model.streams import StreamItem
 from actors.model.validation import MAX_PAYLOAD_BYTES, printable
 from actors.store.drivers.urls import sqlite_path
 from actors.support.concurrency import unwrapped_nursery
@@ -120,6 +122,8 @@ __all__ = [
     "StepInfo",
     "StepKind",
     "StoreError",
+    "StreamItem",
+    "StreamTruncated",
     "Suspended",
     "Task",
     "TaskPolicy",

@@ -21,6 +21,7 @@ _MOST_ERRORS_SHOWN = 20
 _FROM_TEXT = {
     "delay": duration,
     "max_delay": duration,
+    "unique_for": duration,
     "timeout": duration,
     "expires_in": duration,
     "run_at": datetime.fromisoformat,
@@ -108,6 +109,8 @@ class CallReader:
             raise ValueError(f'task {task.name!r} has limits per key; give --key, or a "key"')
         if options.get("on_duplicate") == "replace" and options.get("unique_key") is None:
             raise ValueError("replacing a duplicate needs a unique key")
+        if options.get("unique_for") is not None and options.get("unique_key") is None:
+            raise ValueError("staying unique for a time needs a unique key")
         if options.get("max_delay") is not None and options.get("on_duplicate") != "replace":
             raise ValueError(
                 "a max delay is for replacing a duplicate; give --on-duplicate replace"

@@ -51,6 +51,7 @@ def import_converter(target: str) -> cattrs.Converter:
 @click.option("--key", type=name, help="The value for per-key limits.")
 @cost
 @click.option("--unique-key", type=name, help="Resolve to the unfinished job that holds this.")
+@click.option("--unique-for", type=duration, help="Also to one that completed this recently.")
 @click.option("--on-duplicate", type=click.Choice(["keep", "replace"]), help="[default: keep]")
 @click.option("--max-delay", type=duration, help="Replacing puts it off for at most this long.")
 @click.option("--tag", "tags", type=name, multiple=True, help="To find it by. May be repeated.")

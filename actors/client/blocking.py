@@ -16,6 +16,7 @@ from actors.client.links.link import running_library, wrong_style
 from actors.client.methods import Methods
 from actors.client.options import Headers, Options, check_options
 from actors.model.records import Event, JobInfo
+from actors.model.streams import StreamItem
 from actors.model.validation import Duration
 from actors.store.drivers.address import Password, with_password
 from actors.tasks.call import Call
@@ -105,6 +106,16 @@ class Job(Generic[R_co]):
         watch = self._async.watch()
         yield from iter(lambda: _next(watch), None)
 
+    @overload
+    def stream(self, after: int = 0, *, type: type[T]) -> Iterator[StreamItem[T]]: ...
+    @overload
+    def stream(self, after: int = 0, *, type: Any = Any) -> Iterator[StreamItem[Any]]: ...
+    def stream(self, after: int = 0, *, type: Any = Any) -> Iterator[StreamItem[Any]]:
+        """Iterate over what the job emits, past the number `after`, until the job has ended."""
+        stream = self._async.stream(after, type=type)
+        return iter(lambda: _next(stream), None)
+
+    emitted = _blocking(async_job.Job.emitted)
     info = _blocking(async_job.Job.info)
     why = _blocking(async_job.Job.why)
     logs = _blocking(async_job.Job.logs)

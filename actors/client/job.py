@@ -3,15 +3,17 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar, overload
 
 from actors.client import bulk
 from actors.client.results import not_found, result_of
+from actors.client.streams import Stream, read_item
 from actors.client.watches import Watch
 from actors.model import validation
 from actors.model.errors import ActorsError, ConfigError
 from actors.model.logs import LogLine
 from actors.model.records import JobInfo
+from actors.model.streams import StreamItem
 from actors.model.validation import Duration
 from actors.store.explain.why import why
 from actors.store.jobs import cancel, find, logs, replay
@@ -19,6 +21,7 @@ from actors.store.jobs.cancel import Report
 from actors.store.jobs.replay_scope import Replay
 from actors.store.jobs.run_now import run_now
 from actors.store.sql.operation import Operation
+from actors.store.streams.read import PAGE_ITEMS, Position, read_pages
 from actors.store.workflows import signals
 from actors.tasks.task import AnyTask
 
@@ -26,6 +29,7 @@ if TYPE_CHECKING:
     from actors.client.methods import Methods
 
 R_co = TypeVar("R_co", covariant=True)
+T = TypeVar("T")
 
 
 class Job(Generic[R_co]):
@@ -56,6 +60,25 @@ class Job(Generic[R_co]):
         Changes that come close together may be merged. The last item is the job at its end.
         """
         return Watch(self._client._link, self.id)
+
+    @overload
+    def stream(self, after: int = 0, *, type: type[T]) -> Stream[T]: ...
+    @overload
+    def stream(self, after: int = 0, *, type: Any = Any) -> Stream[Any]: ...
+    def stream(self, after: int = 0, *, type: Any = Any) -> Stream[Any]:
+        """Iterate over what the job emits, past the number `after`, until the job has ended."""
+        return Stream(self._client._link, self._client._codec, self._position(after), type)
+
+    async def emitted(self, after: int = 0, limit: int = PAGE_ITEMS) -> list[StreamItem[Any]]:
+        """A page of the items that its stream has now, past the number `after`. It never waits."""
+        position, limit = self._position(after), validation.at_least_one("limit", limit)
+        pages = await self._client._link.read(read_pages, [position], limit)
+        if position not in pages:
+            raise not_found(self.id)
+        return [read_item(row, self._client._codec) for row in pages[position].items]
+
+    def _position(self, after: int) -> Position:
+        return Position(self.id, validation.integer("after", after, most=validation.MAX_ID))
 
     async def info(self) -> JobInfo:
         for info in await self._client._link.read(find.describe, [self.id]):

@@ -23,6 +23,22 @@ class JobLost(ActorsError):
     """The job is no longer this attempt's: it has been handed to another, or has ended."""
 
 
+class StreamTruncated(ActorsError):
+    """Items that a reader asked for have been dropped. The stream now begins at `first`."""
+
+    def __init__(self, job_id: int, missed: int, first: int) -> None:
+        super().__init__(job_id, missed, first)
+        self.job_id = job_id
+        self.missed = missed
+        self.first = first
+
+    def __str__(self) -> str:
+        return (
+            f"items {self.missed} to {self.first - 1} of job {self.job_id} are gone, since a "
+            f"stream keeps only its end; read on with stream(after={self.first - 1})"
+        )
+
+
 class DuplicateJob(ActorsError):
     """The job's unique key is held by another job."""
 

@@ -35,11 +35,7 @@ class NewLine(NamedTuple):
 class NewLines(NamedTuple):
     """The latest lines of one attempt. The store may have the first of them already."""
 
-    job_id: int
-    token: int
-    attempt: int
     lines: Sequence[NewLine]
-    may_have_completed: bool = False  # The handler has used `complete_on`.
     taken: int = 0  # The serial up to which the store is known to have dealt with them.
 
     def size(self) -> int:

@@ -13,6 +13,7 @@ from actors.model.limiter import Scope
 from actors.model.logs import NewLines
 from actors.model.records import Progress
 from actors.model.steps import StepKey
+from actors.model.streams import StreamChange, StreamChanges
 
 BATCH_BYTES = 16 * 2**20
 """The most payload that one statement should carry, to or from the database."""
@@ -42,6 +43,7 @@ class Placement(NamedTuple):
     ordered: int | None = None
     tags: str | None = None  # As JSON.
     max_delay: float | None = None
+    unique_for: float | None = None
 
 
 class Entry(NamedTuple):
@@ -147,11 +149,26 @@ class Pause(NamedTuple):
     seconds: float
 
 
+class Report(NamedTuple):
+    """What an attempt has said of itself, and the store may not have yet."""
+
+    claim: Claim
+    progress: Progress | None = None  # Of every job of a batch.
+    costs: Mapping[str, int] | None = None
+    lines: NewLines | None = None
+    stream: StreamChanges | None = None
+    may_have_completed: bool = False  # The handler has used `complete_on`.
+
+    def size(self) -> int:
+        changes = self.stream.changes if self.stream else ()
+        return sum(map(StreamChange.size, changes)) + (self.lines.size() if self.lines else 0)
+
+
 class Outcome(NamedTuple):
     claim: Claim
     ending: Ending
     result: str | None = None
-    progress: Progress | None = None
+    report: Report | None = None
     duration: float = 0.0
     failure: Failure | None = None
     delay: float | None = None  # Until the next attempt. None after a failure means none.
@@ -160,8 +177,6 @@ class Outcome(NamedTuple):
     spawn: Spawn | None = None
     steps: tuple[StepKey, ...] = ()  # The waits of a suspension, or the calls behind a failure.
     may_be_locked: bool = False  # The handler has used `complete_on`.
-    costs: Mapping[str, int] | None = None  # As the handler has reported them.
-    logs: NewLines | None = None
     others: "tuple[Outcome, ...]" = ()  # For the first job of a batch, those of the rest.
 
     def failed_with(self, failure: Failure, delay: float | None, pause: Pause | None) -> "Outcome":
@@ -170,12 +185,16 @@ class Outcome(NamedTuple):
 
     def size(self) -> int:
         """The bytes of payload that storing it sends."""
-        size = len(self.result or "") + (self.logs.size() if self.logs else 0)
+        size = len(self.result or "") + (self.report.size() if self.report else 0)
         if self.others:
             size += sum([each.size() + _BYTES_PER_FOLLOWER for each in self.others])
         if self.spawn is None:
             return size
         return size + sum(len(child.arguments) for child in self.spawn.children)
+
+    @property
+    def costs(self) -> Mapping[str, int] | None:
+        return self.report.costs if self.report else None
 
     @property
     def needs_locks(self) -> bool:

@@ -13,6 +13,7 @@ class Topic(StrEnum):
     TIMER = "timer"  # A job has a new start or expiry time, or dependencies to check.
     CANCEL = "cancel"  # A running job is to stop.
     ENDED = "ended"
+    STREAM = "stream"  # A job has emitted.
     DRAIN = "drain"  # A worker is to stop.
     SCHEDULE = "schedule"  # A schedule was set, paused, resumed or deleted.
 

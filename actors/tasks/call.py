@@ -34,6 +34,7 @@ class CallOptions(TypedDict, total=False):
     expires_in: Duration | None
     key: str | None
     unique_key: str | None
+    unique_for: Duration | None
     on_duplicate: Literal["keep", "replace"]
     max_delay: Duration | None
     depends_on: "Iterable[HasId | int | Call[Any]]"
@@ -134,6 +135,8 @@ def prepare(
                 validation.blame(f"task {placement.task!r}", error)
         if placement.replace and placement.unique_key is None:
             raise ConfigError(f'task {placement.task!r}: on_duplicate="replace" needs a unique_key')
+        if placement.unique_for and placement.unique_key is None:
+            raise ConfigError(f"task {placement.task!r}: unique_for needs a unique_key")
         if placement.max_delay is not None and not placement.replace:
             raise ConfigError(f'task {placement.task!r}: max_delay needs on_duplicate="replace"')
         needs: tuple[int | Entry, ...] = ()

@@ -45,6 +45,7 @@ class _Options:
     expires_in: float | None = option(None, optional(positive_seconds))
     key: str | None = option(None, lambda name, value: _key(name, value) or "")
     unique_key: str | None = option(None, _key)
+    unique_for: float | None = option(None, optional(positive_seconds))
     on_duplicate: bool | None = option(None, _replaces)
     max_delay: float | None = option(None, optional(validation.seconds))
     headers: str | None = option(None, write_headers)

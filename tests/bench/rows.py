@@ -327,6 +327,19 @@ def workflows(database):
     yield at_most("5,000 steps", long("", steps=5000), long("500 steps", steps=500), 12)
 
 
+def agents(database):
+    on, name = partial(case, database=database), f"agents {database}"
+    ours = on("", "agents.latency", samples=15)
+    start = on("enqueue to start", "ours.latency", samples=15, remote=True)
+    yield Row(f"{name}, emit to reader", ours, [start], 3, 1, unit=" ms", sense="at most")
+    ours = on("", "agents.streams", streams=200, jobs=40_000)
+    dbos = on("DBOS", "peers.dbos.streams", streams=200, jobs=4000)
+    yield Row(f"{name}, 200 streams", ours, [dbos], 5, 20)
+    ours = on("", "agents.drain_on_callers_loop", jobs=20_000)
+    against = on("on our loop", "handlers.drain_on_asyncio", jobs=20_000)
+    yield Row(f"{name}, handlers on the caller's loop", ours, [against], 0.5, 0.8)
+
+
 def wide():
     """The rate at 10N over the rate at N: 1 is linear, and 0.1 is quadratic."""
     for database in SLOTS:
@@ -360,6 +373,8 @@ ROWS = [
     *calling_styles("postgres"),
     *workflows("sqlite"),
     *workflows("postgres"),
+    *agents("sqlite"),
+    *agents("postgres"),
     *finding("sqlite"),
     *finding("postgres"),
     *fleets(),

@@ -10,10 +10,10 @@ import trio
 import actors
 from actors.model.errors import StoreAway
 from actors.model.history import Failure
-from actors.model.work import Ending, Outcome
+from actors.model.work import Ending, Outcome, Report
 from actors.store import rescue, workers
 from actors.store.jobs.finish import finish
-from actors.store.limits.corrections import correct_costs
+from actors.store.jobs.reports import store_unless_locked
 from tests.support.claims import claim
 from tests.support.connections import connect, is_postgres, sql
 from tests.support.processes import Processes, Record
@@ -203,7 +203,7 @@ async def test_a_stale_cost_report_meets_a_job_that_now_follows_in_a_batch(clien
     await client.enqueue(double.bind(1))
     _, stale = await claim_and_go_silent(client, url)
     sql(url, "UPDATE actors_jobs SET token = token + 1, charged = 'follows'")
-    await client._store.write(correct_costs, [(stale, {"tokens": 5})])
+    await client._store.write(store_unless_locked, [Report(stale, costs={"tokens": 5})])
     assert sql(url, "SELECT charged FROM actors_jobs") == [("follows",)]
 
 

@@ -11,10 +11,12 @@ import trio
 
 import actors
 from actors.model.logs import NewLine, NewLines
-from actors.store.jobs import logs
+from actors.model.work import Report
+from actors.store.jobs import reports
 from tests.support.connections import sql
 from tests.support.stage import AT_ONCE, ONCE, START
 from tests.support.waiting import result, until
+from tests.worker.claims import claim
 
 elsewhere = logging.getLogger("shop.library")
 
@@ -116,7 +118,7 @@ async def test_lines_can_be_read_while_it_runs_and_only_the_latest_are_kept(url,
         logger = actors.current_job().logger
         for number in range(1, 2501):
             logger.info("line %d", number)
-        held.append(len(logger.buffer.unstored().lines))
+        held.append(len(logger.attempt.outbox.report().lines.lines))
         await go_on.wait()
         logger.info("x" * 1_000_000)
 
@@ -147,7 +149,8 @@ async def test_lines_sent_twice_are_stored_once_and_those_of_another_attempt_nev
 
         def send(job_id, token, count):
             lines = [NewLine(n, 0.0, "INFO", str(n)) for n in range(1, count + 1)]
-            return client._store.write(logs.store, [NewLines(job_id, token, 1, lines)])
+            sender = claim(job_id)._replace(origin=claim(job_id).origin._replace(token=token))
+            return client._store.write(reports.store, [Report(sender, lines=NewLines(lines))])
 
         for sent in (job.id, token, 2), (job.id, token - 1, 9), (99, token, 1), (job.id, token, 3):
             await send(*sent)
@@ -241,7 +244,7 @@ async def test_a_resumed_workflow_stores_what_differs_and_a_retry_stores_all(cli
         runs.append(job.attempt)
         job.logger.info("begin")
         # Until the line is dealt with, so that it reaches the store apart from the later ones.
-        while job.logger.buffer.unstored():
+        while job.logger.attempt.outbox.report():
             await trio.sleep(0.01)
         job.logger.info("run %d", len(runs))
         await job.sleep("rest", 0.05)

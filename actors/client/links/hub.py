@@ -9,6 +9,7 @@ from trio.lowlevel import enable_ki_protection
 from actors.client import events as event_log
 from actors.client.events import Events
 from actors.client.results import Results
+from actors.client.streams import Streams
 from actors.client.watches import Watches
 from actors.model.records import EventKind
 from actors.store.store import Store
@@ -22,6 +23,7 @@ class Hub:
         self.token = trio.lowlevel.current_trio_token()
         self.results = Results(store)
         self.watches = Watches(store)
+        self.streams = Streams(store)
         self.subscribers: set[Events] = set()
         self._closed = False
         store.wanted_events = self._wanted_events
@@ -34,7 +36,7 @@ class Hub:
         scopes = []
         async with unwrapped_nursery() as nursery:
             try:
-                for serve in (self.results.run, self.watches.run):
+                for serve in (self.results.run, self.watches.run, self.streams.run):
                     scopes.append(scope := trio.CancelScope(shield=True))
                     nursery.start_soon(serve, scope)
                 yield

@@ -51,6 +51,8 @@ def enqueue(
         yield from _check_room(tx, max_pending, entries.arrivals())
     unique_keys.write_replacements(tx, entries)
     yield from insert.insert_new(tx, entries)
+    if entries.has_unique_keys:
+        yield from unique_keys.check_none_completed(tx, entries)
     if entries.has_tags or entries.replaced:
         yield from tags.write(tx, entries)
 

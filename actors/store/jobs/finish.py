@@ -27,10 +27,9 @@ from actors.model.work import (
     Spawn,
     one_for_each_job,
 )
-from actors.store.jobs import logs, progress
+from actors.store.jobs import reports
 from actors.store.jobs.children import can_be_refused, enqueue_children
 from actors.store.jobs.transitions import EndedChild, JobRow, Transitions
-from actors.store.limits import corrections
 from actors.store.limits.limiters import Limiters
 from actors.store.sql.operation import Operation, count_fitting, reads_clock_itself
 from actors.store.sql.rows import Rows
@@ -61,7 +60,7 @@ def finish(tx: Transaction, outcomes: Sequence[Outcome]) -> Operation[int]:
     outcomes = one_for_each_job(outcomes)
     # Most outcomes have nothing but a result, so one pass sets the rest apart.
     unusual = [
-        x for x in outcomes if x.progress or x[UNUSUAL] != NOTHING_UNUSUAL or x.claim.origin.probe
+        x for x in outcomes if x.report or x[UNUSUAL] != NOTHING_UNUSUAL or x.claim.origin.probe
     ]
     if for_limiters := [x for x in unusual if x.failure or x.claim.origin.probe or x.costs]:
         pausing = {scope for each in for_limiters if each.pause for scope in each.pause.scopes}
@@ -69,12 +68,8 @@ def finish(tx: Transaction, outcomes: Sequence[Outcome]) -> Operation[int]:
     transitions.lock_roots({root for each in outcomes if (root := each.claim.root_id)})
     if used_complete_on := [each for each in unusual if each.may_be_locked]:
         yield from completion.refuse_to_wait_for(tx, [each.claim.id for each in used_complete_on])
-    if costs := [(each.claim, each.costs) for each in for_limiters if each.costs]:
-        yield from corrections.correct(limiters, costs)
-    if reports := [(each.claim, each.progress) for each in unusual if each.progress]:
-        yield from progress.store(tx, reports)
-    if lines := [each.logs for each in unusual if each.logs]:
-        yield from logs.store(tx, lines)
+    if reported := [each.report for each in unusual if each.report]:
+        yield from reports.store(tx, reported, limiters)
 
     # `_complete` expects its jobs to be running still, and after `complete_on` few are.
     returned = [x for x in outcomes if x.ending is Ending.COMPLETED and not x.may_be_locked]

@@ -35,6 +35,7 @@ _AS_GIVEN = (
     "timeout",
     "fail_fast",
     "unique_key",
+    "unique_for",
     "headers",
     "optional",
     "costs",

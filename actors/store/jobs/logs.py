@@ -1,23 +1,23 @@
 """The lines that jobs log.
 
-A line can be sent twice: by the loop that stores lines while a job runs, and again with the
-outcome. So each row says which attempt's line it is, and the job's last row shows what is new.
+A line can be sent twice. So each row says which attempt's line it is, and the job's last row shows
+what is new.
 
 A workflow runs again from its first line after each wait. What it logs on the way back to where it
 was is left out, if an earlier run of the same attempt stored the very same line.
 """
 
 import json
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from actors.model.logs import MOST_LINES, LogLine, NewLine, NewLines
 from actors.model.records import moment
-from actors.store.sql.operation import Operation, chunks, reads_clock_itself, repeatable, together
+from actors.model.work import Claim
+from actors.store.sql.operation import Operation, chunks, reads_clock_itself, together
 from actors.store.sql.rows import Rows
 from actors.store.transaction import Transaction
 
-_LOCK = "SELECT id, token, state FROM actors_jobs WHERE id IN :ids ORDER BY id "
 _OF_LAST_ROW = "(SELECT %s FROM actors_logs l WHERE l.job_id = j.id ORDER BY l.line DESC LIMIT 1)"
 _LAST_ROWS = f"""
     SELECT id, {_OF_LAST_ROW % "l.line"}, {_OF_LAST_ROW % "l.token"}, {_OF_LAST_ROW % "l.serial"},
@@ -42,50 +42,28 @@ class _LastRow(NamedTuple):
     job_has_steps: int | None = None
 
 
-class Stored(NamedTuple):
-    tokens: dict[int, int]
-    """For each job whose lines were taken, the attempt that they came from."""
-    locked: set[int]
+def read_last_rows(ids: Collection[int]) -> Operation[dict[int, _LastRow]]:
+    rows = (yield _LAST_ROWS, {"ids": ids}) if ids else ()
+    return {job: _LastRow(*row) for job, *row in rows if row[0]}
 
 
-@repeatable
-@reads_clock_itself
-def store_unless_locked(tx: Transaction, logs: Sequence[NewLines]) -> Operation[Stored]:
-    """Waiting for one job would keep the others' rows locked."""
-    return _store(tx, logs, _LOCK + "{skip}")
-
-
-def store(tx: Transaction, logs: Sequence[NewLines]) -> Operation[None]:
-    """Add the lines of those attempts that still have their jobs."""
-    yield from _store(tx, logs, _LOCK + "{lock}")
-
-
-def _store(tx: Transaction, logs: Sequence[NewLines], lock: str) -> Operation[Stored]:
-    ids = {"ids": [each.job_id for each in logs]}
-    # Two statements, so that the second sees the lines of whoever the first has waited for.
-    locked, existing = yield [(lock, ids), (_LAST_ROWS, ids)]
-    tokens = {job: token for job, token, _ in locked}
-    completed = {job for job, _, state in locked if state == "completed"}
-    last_rows = {job: _LastRow(*row) for job, *row in existing if row[0]}
-    accepted = {
-        each.job_id: each
-        for each in logs
-        if tokens.get(each.job_id) == each.token
-        or (each.may_have_completed and each.job_id in completed)
-    }
-    rows: list[tuple[Any, ...]] = []
-    workflows = [job for job in accepted if last_rows.get(job, _LastRow()).job_has_steps]
-    found = yield from together(*[_find_repeats(accepted[job]) for job in workflows])
+def add(
+    tx: Transaction, logs: Sequence[tuple[Claim, NewLines]], last_rows: Mapping[int, _LastRow]
+) -> Operation[None]:
+    """The caller has the jobs' rows locked."""
+    by_job = {claim.id: (claim, lines) for claim, lines in logs}
+    workflows = [job for job in by_job if last_rows.get(job, _LastRow()).job_has_steps]
+    found = yield from together(*[_find_repeats(*by_job[job]) for job in workflows])
     repeats = dict(zip(workflows, found, strict=True))
-    for job, each in accepted.items():
-        if new := list(_new_rows(each, last_rows.get(job, _LastRow()), repeats.get(job, ()))):
+    rows: list[tuple[Any, ...]] = []
+    for job, (claim, lines) in by_job.items():
+        last = last_rows.get(job, _LastRow())
+        if new := list(_new_rows(claim, lines, last, repeats.get(job, ()))):
             rows += new
             if (last_to_go := new[-1][1] - MOST_LINES) > 0:
                 tx.defer(_TRIM, {"id": job, "line": last_to_go})
     for some in chunks(rows):
         tx.defer(_INSERT, {"rows": Rows.of(_COLUMNS, some)})
-    passed_over = {job for job, *_ in existing if job not in tokens}
-    return Stored({job: each.token for job, each in accepted.items()}, passed_over)
 
 
 def _texts(line: NewLine) -> tuple[str, str]:
@@ -93,19 +71,22 @@ def _texts(line: NewLine) -> tuple[str, str]:
     return json.dumps(line.level), json.dumps(line.text)
 
 
-def _find_repeats(log: NewLines) -> Operation[set[int]]:
+def _find_repeats(claim: Claim, log: NewLines) -> Operation[set[int]]:
     """The serials of the lines that an earlier run has stored."""
     if not (texts := {line.serial: _texts(line) for line in log.lines if line.may_repeat}):
         return set()
-    run = {"id": log.job_id, "attempt": log.attempt, "token": log.token}
+    run = {"id": claim.id, "attempt": claim.failures + 1, "token": claim.origin.token}
     messages = list({message for _, message in texts.values()})
     stored = set(map(tuple, (yield _OF_EARLIER_RUNS, run | {"messages": messages})))
     return {serial for serial, each in texts.items() if each in stored}
 
 
-def _new_rows(log: NewLines, last: _LastRow, repeats: Collection[int]) -> Iterator[tuple[Any, ...]]:
+def _new_rows(
+    claim: Claim, log: NewLines, last: _LastRow, repeats: Collection[int]
+) -> Iterator[tuple[Any, ...]]:
     """Lines that a flood pushed out leave a gap in the numbers. Repeats leave none."""
-    dealt_with = max(log.taken, last.serial if last.token == log.token else 0)
+    token, attempt = claim.origin.token, claim.failures + 1
+    dealt_with = max(log.taken, last.serial if last.token == token else 0)
     offset = last.line - dealt_with
     for line in log.lines:
         if line.serial <= dealt_with:
@@ -114,7 +95,7 @@ def _new_rows(log: NewLines, last: _LastRow, repeats: Collection[int]) -> Iterat
             offset -= 1
         else:
             number = offset + line.serial
-            yield log.job_id, number, log.token, line.serial, log.attempt, line.at, *_texts(line)
+            yield claim.id, number, token, line.serial, attempt, line.at, *_texts(line)
 
 
 @reads_clock_itself

@@ -1,5 +1,6 @@
 """Deleting finished jobs, by retention or on request."""
 
+import math
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
@@ -23,16 +24,17 @@ _SCAN_DEAD = f"""
     WHERE {PARKED} AND state = 'dead' AND {{place}} > :after ORDER BY {{place}} LIMIT :limit"""
 _ENDED_BY = "SELECT id, state FROM actors_jobs WHERE id IN :ids AND finished_at <= :cutoff"
 _TREES = """
-    WITH RECURSIVE tree(id, parent_id, state, finished_at) AS (
-        SELECT id, parent_id, state, finished_at FROM actors_jobs WHERE id IN :ids
+    WITH RECURSIVE tree(id, parent_id, state, finished_at, unique_for) AS (
+        SELECT id, parent_id, state, finished_at, unique_for FROM actors_jobs WHERE id IN :ids
         UNION
-        SELECT j.id, j.parent_id, j.state, j.finished_at
+        SELECT j.id, j.parent_id, j.state, j.finished_at, j.unique_for
         FROM tree SEEK actors_jobs j BY actors_children ON parent_id = tree.id
-    ) SELECT id, parent_id, state, finished_at, (
+    ) SELECT id, parent_id, state, finished_at,
+    state = 'completed' AND finished_at + unique_for > :now OR (
         SELECT 1 FROM actors_edges e INDEXED BY actors_edges_needs WHERE e.needs = tree.id
             AND (SELECT finished_at IS NULL FROM actors_jobs j WHERE j.id = e.job_id)
         ORDER BY e.met LIMIT 1
-    ) FROM tree ORDER BY id DESC"""
+    ) IS NOT NULL FROM tree ORDER BY id DESC"""
 # A replay of a parent that died in its finalize function reads the same children again,
 # and that of a workflow needs those that it called.
 _NEEDED_ABOVE = f"""
@@ -51,7 +53,15 @@ _DELETE = """
     RETURNING queue, task, state, CASE WHEN ordered = 1 AND state = 'dead' THEN key END"""
 _DELETE_BELONGINGS = [
     f"DELETE FROM {table} WHERE job_id IN :ids"
-    for table in ("actors_edges", "actors_steps", "actors_signals", "actors_logs", "actors_tags")
+    for table in (
+        "actors_edges",
+        "actors_steps",
+        "actors_signals",
+        "actors_logs",
+        "actors_tags",
+        "actors_streams",
+        "actors_stream_items",
+    )
 ]
 _KEEP_LAST_ID = "UPDATE actors_meta SET last_id = :id WHERE last_id < :id"
 _GATHER_COUNTS = f"""
@@ -88,7 +98,7 @@ def find_prunable(tx: Transaction, sweep: Sweep, keep: int, min_age: float) -> O
     rows = [row for row in (yield _SCAN, window) if row[1] <= cutoff]
     prunable = {State.COMPLETED, State.CANCELLED}
     roots = [job for job, _, state, parent in rows if state in prunable and not parent]
-    trees = yield from _free_trees(roots, prunable, cutoff)
+    trees = yield from _free_trees(roots, prunable, cutoff, tx.now)
     jobs: list[tuple[int, float]] = []
     going: set[int] = set()
     staying = 0
@@ -119,8 +129,8 @@ def find_long_dead(
     roots = yield _ENDED_BY, {"ids": {root for _, _, root in rows}, "cutoff": cutoff}
     dead = [root for root, state in roots if state == State.DEAD]
     others = [root for root, state in roots if state != State.DEAD]
-    trees = yield from _free_trees(dead, FINISHED, cutoff)
-    trees |= yield from _free_trees(others, FINISHED, min(cutoff, tx.now - min_age))
+    trees = yield from _free_trees(dead, FINISHED, cutoff, tx.now)
+    trees |= yield from _free_trees(others, FINISHED, min(cutoff, tx.now - min_age), tx.now)
     jobs = [job for tree in trees.values() for job in tree]
     return Doomed(jobs, Sweep(rows[-1][0]) if len(rows) == _WINDOW else None)
 
@@ -128,15 +138,18 @@ def find_long_dead(
 def find_purgeable(tx: Transaction, ids: Sequence[int]) -> Operation[Doomed]:
     """These jobs with their descendants, less those that another job may yet need."""
     free = [job for job, needed in (yield _NEEDED_ABOVE, {"ids": ids}) if not needed]
-    trees = yield from _free_trees(free, FINISHED, float("inf"))
+    trees = yield from _free_trees(free, FINISHED, math.inf, math.inf)
     return Doomed(sorted((job for tree in trees.values() for job in tree), reverse=True))
 
 
 def _free_trees(
-    tops: list[int], states: Collection[State], cutoff: float
+    tops: list[int], states: Collection[State], cutoff: float, now: float
 ) -> Operation[dict[int, list[tuple[int, float]]]]:
-    """The trees that can go whole, each under the highest of `tops` in it, children first."""
-    rows = (yield _TREES, {"ids": tops}) if tops else ()
+    """The trees that can go whole, each under the highest of `tops` in it, children first.
+
+    A job that at `now` still keeps its unique key, by `unique_for`, counts as needed.
+    """
+    rows = (yield _TREES, {"ids": tops, "now": now}) if tops else ()
     staying: set[int] = set()
     for job, parent, state, finished_at, needed in rows:  # A child is newer than its parent.
         if needed or job in staying or state not in states or finished_at > cutoff:

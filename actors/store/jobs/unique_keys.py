@@ -5,14 +5,16 @@ An entry whose key is free becomes its holder. If a job holds it already, the en
 - replaces its arguments and options, with `on_duplicate="replace"`; or
 - succeeds it, if that job has started or is on its way to failing: the new job takes the key at
   once, and starts when the old one has ended.
+
+An entry with `unique_for` whose key is free still resolves to a job that completed that recently.
 """
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Any
 
-from actors.model.errors import DuplicateJob
+from actors.model.errors import Contended, DuplicateJob
 from actors.model.states import Phase, State
 from actors.model.steps import CALLED
 from actors.model.work import Placement
@@ -37,17 +39,29 @@ _HOLDERS = f"""
     SELECT {HOLDS_KEY}, task, key, unique_key, id, queue, state, phase, parent_id, verdict,
         created_at, expires_at, coalesce({HAS_STEPS}, false)
     FROM actors_jobs WHERE id IN :ids ORDER BY id"""
+_LAST_COMPLETED = """
+    SELECT task, key, unique_key, id, finished_at FROM actors_jobs WHERE id {in_begin}
+        SELECT (
+            SELECT id FROM actors_jobs INDEXED BY actors_unique_for
+            WHERE unique_key = r.unique_key AND task = r.task AND key = r.key
+                AND unique_for IS NOT NULL AND state || '' = 'completed'
+            ORDER BY {place} DESC LIMIT 1
+        ) FROM {rows}
+    {in_end}"""
 _SUPERSEDE = "UPDATE actors_jobs SET superseded = 1 WHERE id IN :ids"
 _REPLACE = """
     UPDATE actors_jobs SET state = r.state, arguments = r.arguments, headers = r.headers,
         queue = r.queue, rank = r.rank, timeout = r.timeout, fail_fast = r.fail_fast,
-        costs = r.costs, tags = r.tags,
+        costs = r.costs, tags = r.tags, unique_for = r.unique_for,
         run_at = r.run_at, scheduled_for = r.run_at, expires_at = r.expires_at, failures = 0
     FROM {rows} WHERE actors_jobs.id = {one}r.id{end}"""
 _REPLACED_COLUMNS = (
-    "id arguments headers queue rank timeout fail_fast costs tags state run_at expires_at"
+    "id arguments headers queue rank timeout fail_fast costs tags unique_for state run_at "
+    "expires_at"
 )
-_replaced_options = attrgetter("headers", "queue", "rank", "timeout", "fail_fast", "costs", "tags")
+_replaced_options = attrgetter(
+    "headers", "queue", "rank", "timeout", "fail_fast", "costs", "tags", "unique_for"
+)
 
 
 @dataclass(slots=True)
@@ -64,7 +78,9 @@ def resolve(tx: Transaction, entries: Entries) -> Operation[None]:
     """Decide which entries become rows, and what becomes of the others."""
     keys = dict.fromkeys(map(full_key, entries.placements))
     holders = yield from find_holders(keys)
-    if not holders and len(keys) == len(entries.placements):
+    # Only now, or a holder that completed in between would be in neither.
+    completed = yield from _find_completed(tx, entries.placements)
+    if not (holders or completed) and len(keys) == len(entries.placements):
         return
     ids = entries.ids = list(entries.ids)
     placements = entries.placements = list(entries.placements)
@@ -77,7 +93,11 @@ def resolve(tx: Transaction, entries: Entries) -> Operation[None]:
     for key, claimants in by_key.items():
         winner = claimants.first if claimants.last_replacing is None else claimants.last_replacing
         holder = holders.get(key)
-        if holder and _stays_holder(entries, holder, claimants):
+        if holder is None and (done := completed.get(key)):
+            _refuse_required_child(entries, claimants, key, done)
+            ids[claimants.first] = done
+            entries.duplicates.append(claimants.first)
+        elif holder and _stays_holder(entries, holder, claimants):
             ids[claimants.first] = holder.id
             entries.duplicates.append(claimants.first)
         else:
@@ -105,13 +125,39 @@ def _group(placements: list[Placement]) -> dict[UniqueKey, _Claimants]:
     return by_key
 
 
+def _find_completed(
+    tx: Transaction, placements: Iterable[Placement]
+) -> Operation[dict[UniqueKey, int]]:
+    """For each key, the job that completed within its entry's `unique_for`."""
+    seconds = {full_key(each): each.unique_for for each in placements if each.unique_for}
+    if not seconds:
+        return {}
+    rows = yield _LAST_COMPLETED, {"rows": Rows.of("task key unique_key", list(seconds))}
+    return {
+        (task, key, unique_key): job
+        for task, key, unique_key, job, finished_at in rows
+        if tx.now < finished_at + seconds[task, key, unique_key]
+    }
+
+
+def check_none_completed(tx: Transaction, entries: Entries) -> Operation[None]:
+    """After the insert: another transaction's job may have come and gone since `resolve` looked."""
+    new = (entries.placements[n] for n in entries.new if entries.ids[n] not in entries.successions)
+    if tx.dialect.concurrent and (yield from _find_completed(tx, new)):
+        raise Contended("another transaction took a unique key first")
+
+
+def _refuse_required_child(
+    entries: Entries, claimants: _Claimants, key: UniqueKey, holder_id: int
+) -> None:
+    if entries.family and claimants.any_required:
+        raise DuplicateJob(f"a child's unique key {key[2]!r} is held by job {holder_id}")
+
+
 def _stays_holder(entries: Entries, holder: Holder, claimants: _Claimants) -> bool:
     """Notes a replacement or a succession, if there is to be one. False for a succession."""
     if entries.family:
-        if claimants.any_required:
-            raise DuplicateJob(
-                f"a child's unique key {holder.unique_key!r} is held by job {holder.id}"
-            )
+        _refuse_required_child(entries, claimants, full_key(holder), holder.id)
         return True
     if claimants.last_replacing is None and not holder.final_state:
         return True

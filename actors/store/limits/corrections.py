@@ -9,27 +9,15 @@ from actors.model.work import Claim
 from actors.store.limits import stored
 from actors.store.limits.limiters import Limiters
 from actors.store.limits.running import set_charges
-from actors.store.sql.operation import Operation, repeatable
-from actors.store.transaction import Transaction
+from actors.store.sql.operation import Operation
 from actors.store.wakeups import Topic
 
-# A handler's own transaction may have its job locked, and then the outcome brings the report.
 _CHARGES = """
     SELECT id, token, coalesce(charged, costs) FROM actors_jobs
-    WHERE id IN :ids AND state = 'running' {skip}"""
-
-Report = tuple[Claim, Costs]
+    WHERE id IN :ids AND state = 'running'"""
 
 
-@repeatable
-def correct_costs(tx: Transaction, reports: Sequence[Report]) -> Operation[None]:
-    limiters = Limiters(tx)
-    yield from limiters.lock_for_claims([claim for claim, _ in reports])
-    yield from correct(limiters, reports)
-    limiters.save()
-
-
-def correct(limiters: Limiters, reports: Sequence[Report]) -> Operation[None]:
+def correct(limiters: Limiters, reports: Sequence[tuple[Claim, Costs]]) -> Operation[None]:
     """Charge or refund the difference. The job keeps its estimate, for any later attempt."""
     tx = limiters.tx
     rows = yield _CHARGES, {"ids": [claim.id for claim, _ in reports]}

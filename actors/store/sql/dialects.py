@@ -47,8 +47,12 @@ _TEXTS = "queue task key unique_key state verdict arguments result errors progre
 _TIMES = "created_at run_at started_at finished_at scheduled_for expires_at timeout idle_at"
 _TYPES = {
     **dict.fromkeys(["costs", "charged", "override", "level", "message", "tags", "resets"], "text"),
-    **dict.fromkeys(f"{_TEXTS} policy usage name kind signal child_ids value".split(), "text"),
-    **dict.fromkeys(f"{_TIMES} began_at due_at ended_at logged_at".split(), "double precision"),
+    **dict.fromkeys(
+        f"{_TEXTS} policy usage name kind signal child_ids value step head".split(), "text"
+    ),
+    **dict.fromkeys(
+        f"{_TIMES} began_at due_at ended_at logged_at unique_for".split(), "double precision"
+    ),
 }
 
 

@@ -4,12 +4,9 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from actors.model.errors import ConfigError, Contended, JobLost
-from actors.model.logs import NewLines
-from actors.model.records import Progress
-from actors.model.work import Origin
-from actors.store.jobs import followups, logs
+from actors.model.work import Origin, Report
+from actors.store.jobs import followups, reports
 from actors.store.jobs.followups import Followup
-from actors.store.schema.stored_json import write_progress
 from actors.store.sql.operation import Operation
 from actors.store.transaction import Transaction
 from actors.store.wakeups import Topic
@@ -18,8 +15,7 @@ HAS_CHILDREN = "complete_on() is for a job with no children and no finalize func
 
 _ANY_CALL = "SELECT 1 FROM actors_steps WHERE job_id = :id AND last_child IS NOT NULL LIMIT 1"
 _COMPLETE = """
-    UPDATE actors_jobs SET state = 'completed', token = NULL, finished_at = :now, result = :result,
-        progress = coalesce(:progress, progress)
+    UPDATE actors_jobs SET state = 'completed', token = NULL, finished_at = :now, result = :result
     WHERE id = :id AND token = :token RETURNING queue, task"""
 _EXISTING = "SELECT id FROM actors_jobs WHERE id IN :ids"
 
@@ -28,19 +24,18 @@ class Completion(NamedTuple):
     job_id: int
     origin: Origin
     result: str
-    progress: Progress | None
-    logs: NewLines | None
+    report: Report | None
 
 
 def complete(tx: Transaction, completion: Completion) -> Operation[None]:
     """This locks the job's row alone. A worker tells its parent and dependents after the commit."""
-    job_id, origin, result, progress, lines = completion
+    job_id, origin, result, report = completion
     if (yield _ANY_CALL, {"id": job_id}):
         raise ConfigError(HAS_CHILDREN)
-    if lines:  # They can be read as soon as the result can.
-        yield from logs.store(tx, [lines])
+    if report:  # It can be read as soon as the result can.
+        yield from reports.store(tx, [report])
     row = {"id": job_id, "token": origin.token, "now": tx.now, "result": result}
-    done = yield _COMPLETE, row | {"progress": write_progress(progress) if progress else None}
+    done = yield _COMPLETE, row
     if not done:
         raise JobLost(f"job {job_id} no longer belongs to this attempt; roll the transaction back")
     [(queue, task)] = done

@@ -17,20 +17,18 @@ import trio
 from actors.client import blocking
 from actors.model import history
 from actors.model.errors import ActorsError, ConfigError, PayloadError
-from actors.model.limit import Costs
-from actors.model.records import Progress
 from actors.model.states import Phase
 from actors.model.tags import inherit
 from actors.model.work import NOTHING_UNUSUAL, Claim, Ending, NewJob, Outcome, Spawn
 from actors.store.store import Store
-from actors.store.wakeups import Wakeup
 from actors.tasks.call import Call, prepare, with_headers
 from actors.tasks.codec import Codec
 from actors.tasks.task import AnyTask
 from actors.worker.handlers import failures
 from actors.worker.handlers.children import BlockingChildren, Children
 from actors.worker.handlers.failures import UnfitPayload
-from actors.worker.handlers.logs import JobLogger, LogBuffer
+from actors.worker.handlers.logs import JobLogger
+from actors.worker.handlers.outbox import Outbox, Outboxes
 from actors.worker.handlers.runner import Runner
 from actors.worker.handlers.stuck import StuckThreads
 from actors.worker.messages import Notice
@@ -41,6 +39,8 @@ if TYPE_CHECKING:
     from actors.client import Client, aio
 
 T = TypeVar("T")
+
+_SUCCESSES = (Ending.COMPLETED, Ending.SPAWNED, Ending.ABORTED)
 
 
 @dataclass
@@ -60,12 +60,10 @@ class WorkerContext:
     stuck_threads: StuckThreads = field(default_factory=StuckThreads)
     call_step_in_thread: Callable[..., Awaitable[Any]] = field(init=False, repr=False)
     """`ThreadRunner.call_step`. It is set by the dispatcher, which has the threads."""
-    with_new_progress: set["Attempt"] = field(default_factory=set)
-    progress_reported: Wakeup = field(default_factory=Wakeup)
-    with_new_lines: set[LogBuffer] = field(default_factory=set)
-    lines_logged: Wakeup = field(default_factory=Wakeup)
-    with_new_costs: set["Attempt"] = field(default_factory=set)
-    costs_reported: Wakeup = field(default_factory=Wakeup)
+
+    @cached_property
+    def outboxes(self) -> Outboxes:
+        return Outboxes(self.token)
 
     @cached_property
     def blocking_client(self) -> blocking.Client:
@@ -90,27 +88,12 @@ class WorkerContext:
         """For any thread but trio's, where it is awaited."""
         return blocking.finish(_awaited(self.blocking_client._link.run(lambda _: awaitable)))
 
-    def note_progress(self, attempt: "Attempt") -> None:
-        """For any thread."""
-        if attempt not in self.with_new_progress:
-            self.with_new_progress.add(attempt)
-            self.token.run_sync_soon(self.progress_reported.notify, idempotent=True)
-
-    def note_cost(self, attempt: "Attempt", limit: str, cost: int) -> None:
-        """For any thread."""
-        attempt.costs = {**(attempt.costs or {}), limit: cost}
-        self.with_new_costs.add(attempt)
-        self.token.run_sync_soon(self.costs_reported.notify, idempotent=True)
+    def new_outbox(self, attempt: "Attempt") -> Outbox:
+        return Outbox(attempt, self.outboxes)
 
     def take_record(self, logger: JobLogger, record: logging.LogRecord) -> None:
         """For any thread."""
         logger.keep_and_pass_on(record)
-
-    def note_lines(self, buffer: LogBuffer) -> None:
-        """For any thread."""
-        if buffer not in self.with_new_lines:
-            self.with_new_lines.add(buffer)
-            self.token.run_sync_soon(self.lines_logged.notify, idempotent=True)
 
 
 async def _awaited(awaitable: Awaitable[T]) -> T:
@@ -130,9 +113,8 @@ class Attempt:
     abandoned = False
     has_returned = False
     started_at = 0.0
-    progress: Progress | None = None
-    costs: Costs | None = None
-    """Those that the handler has reported."""
+    outbox: Outbox | None = None
+    """Once the handler has reported anything."""
     spawned: Sequence[SpawnedCalls] = ()
     scope: trio.CancelScope | None = None
     """While a trio task runs it."""
@@ -159,6 +141,13 @@ class Attempt:
     @property
     def deadline(self) -> float:
         return self.started_at + (self.claim.timeout or math.inf)
+
+    def open_outbox(self) -> Outbox:
+        """For any thread."""
+        outbox: Outbox = self.outbox or vars(self).setdefault(
+            "outbox", self.context.new_outbox(self)
+        )
+        return outbox
 
     def refuse_in_batch(self, what: str, advice: str) -> None:
         if self.task.batching:
@@ -253,14 +242,9 @@ class Attempt:
 
     def outcome(self, ending: Ending, result: str | None = None) -> Outcome:
         duration = self.context.now() - self.started_at if self.started_at else 0.0
-        fields = self.claim, ending, result, self.progress, duration
+        report = self.outbox.close(has_succeeded=ending in _SUCCESSES) if self.outbox else None
+        fields = self.claim, ending, result, report, duration
         outcome = tuple.__new__(Outcome, fields + NOTHING_UNUSUAL)  # Faster, and every job has one.
-        if self.costs:
-            outcome = outcome._replace(costs=self.costs)
-        if self.logger:
-            self.logger.buffer.close()
-            lines = self.logger.buffer.unstored(may_have_completed=self.uses_complete_on)
-            outcome = outcome._replace(logs=lines)
         return outcome._replace(may_be_locked=True) if self.uses_complete_on else outcome
 
     def timeout_error(self) -> TimeoutError:

@@ -9,7 +9,7 @@ from typing import Any
 
 from actors.model.errors import PayloadError
 from actors.model.logs import NewLine, NewLines
-from actors.model.work import NOTHING_UNUSUAL, Claim, Ending, Outcome
+from actors.model.work import NOTHING_UNUSUAL, Claim, Ending, Outcome, Report
 from actors.tasks.batch_task import BatchTask
 from actors.tasks.task import AnyTask
 from actors.worker.handlers import failures
@@ -59,7 +59,7 @@ class BatchAttempt(Attempt):
         else:
             return self.raised(self._misfit(value))
         call = super().outcome(Ending.COMPLETED)
-        ending, rest = Ending.COMPLETED, (call.progress, call.duration, *NOTHING_UNUSUAL)
+        ending, rest = Ending.COMPLETED, (None, call.duration, *NOTHING_UNUSUAL)
         outcomes = {
             claim: tuple.__new__(Outcome, (claim, ending, result, *rest))  # As in `Attempt`.
             for claim, result in results.items()
@@ -75,7 +75,7 @@ class BatchAttempt(Attempt):
     def outcome(self, ending: Ending, result: str | None = None) -> Outcome:
         """The same ending for all."""
         call = super().outcome(ending)
-        outcomes = {x: Outcome(x, ending, None, call.progress, call.duration) for x in self.batch}
+        outcomes = {x: Outcome(x, ending, None, None, call.duration) for x in self.batch}
         return self._join(call, outcomes, may_be_unhealthy=False)
 
     def _write_results(self, items: Sequence[Any]) -> dict[Claim, str]:
@@ -109,7 +109,7 @@ class BatchAttempt(Attempt):
         outcomes = {}
         for claim, error in failing:
             if (case := (id(error), claim.failures)) not in verdicts:
-                failed = Outcome(claim, Ending.FAILED, None, call.progress, call.duration)
+                failed = Outcome(claim, Ending.FAILED, None, None, call.duration)
                 try:
                     verdicts[case] = failures.judge(failed, error, retry)
                 except Exception as trouble:  # The error is the handler's, and may break any rule.
@@ -120,7 +120,7 @@ class BatchAttempt(Attempt):
     def _join(
         self, call: Outcome, outcomes: dict[Claim, Outcome], *, may_be_unhealthy: bool
     ) -> Outcome:
-        """The leader's outcome, with those of the others, and what the call logged and cost."""
+        """The leader's outcome, with those of the others, and what the call reported."""
         jobs = self.claim.jobs()
         if len(outcomes) < len(jobs):
             failing = [(each, self.errors[each.id]) for each in jobs if each not in outcomes]
@@ -135,14 +135,10 @@ class BatchAttempt(Attempt):
         leader, *others = in_order
         if self.logger:
             others = self._with_pointers_to_log(others)
-        return leader._replace(costs=call.costs, logs=call.logs, others=tuple(others))
+        return leader._replace(report=call.report, others=tuple(others))
 
     def _with_pointers_to_log(self, others: list[Outcome]) -> list[Outcome]:
         """A copy of the whole log for each job could be a million lines."""
         text = f"ran in a batch of {len(others) + 1}, whose log is with job {self.claim.id}"
-        lines = [NewLine(1, self.context.store.clock.date(), "INFO", text)]
-        token = self.claim.origin.token
-        return [
-            each._replace(logs=NewLines(each.claim.id, token, each.claim.failures + 1, lines))
-            for each in others
-        ]
+        lines = NewLines([NewLine(1, self.context.store.clock.date(), "INFO", text)])
+        return [each._replace(report=Report(each.claim, lines=lines)) for each in others]

@@ -21,6 +21,7 @@ from actors.model.limit import MAX_COST, Limit, limit_name, refuse_unlisted
 from actors.model.records import Progress, moment
 from actors.model.resets import Resets
 from actors.model.states import Phase
+from actors.model.streams import OUTSIDE
 from actors.model.tags import read_tags
 from actors.model.work import Claim
 from actors.store.workflows.completion import HAS_CHILDREN
@@ -28,7 +29,7 @@ from actors.tasks.call import Call, list_calls
 from actors.tasks.codec import load
 from actors.worker.handlers import thread_control
 from actors.worker.handlers.attempt import Attempt, SpawnedCalls
-from actors.worker.handlers.logs import JobLogger, LogBuffer
+from actors.worker.handlers.logs import JobLogger
 from actors.worker.messages import Awaiting, DoneAwaiting
 from actors.worker.workflows.members import AsyncMembers, BlockingMembers
 
@@ -152,7 +153,7 @@ class BaseContext(_Facts):
         """Its latest 1,000 lines are stored with the job, from the level INFO up by default."""
         attempt = self._attempt
         if attempt.logger is None:
-            new = JobLogger(LogBuffer(attempt))
+            new = JobLogger(attempt)
             vars(attempt).setdefault("logger", new)  # In one step, for threads.
         return cast(JobLogger, attempt.logger)
 
@@ -180,15 +181,21 @@ class BaseContext(_Facts):
         for name, number in (("done", done), ("total", 0 if total is None else total)):
             if not isinstance(number, int | float) or not math.isfinite(number):
                 validation.refuse(name, number, "it must be a finite number")
+        progress = Progress(done, total, validation.storable(str(message), 500))
+        self._attempt.open_outbox().set_progress(progress)
+
+    def emit(self, value: Any) -> None:
+        """Add a value to the job's stream, which `Job.stream()` reads. This never waits."""
         attempt = self._attempt
-        attempt.progress = Progress(done, total, validation.storable(str(message), 500))
-        attempt.context.note_progress(attempt)
+        attempt.refuse_in_batch("emit", "do that in an ordinary task")
+        text = attempt.context.codec.write_untyped(value, "the emitted value")
+        attempt.open_outbox().emit(OUTSIDE, text)
 
     def report_cost(self, limit: Limit | str, cost: int) -> None:
         """Say what this attempt really costs under a limit, in place of its call's estimate."""
         attempt, name = self._attempt, limit_name("limit", limit)
         refuse_unlisted([name], attempt.task.policy.limits)
-        attempt.context.note_cost(attempt, name, validation.integer("cost", cost, 0, MAX_COST))
+        attempt.open_outbox().set_cost(name, validation.integer("cost", cost, 0, MAX_COST))
 
     def spawn_child(self, call: Call[Any], optional: bool = False) -> None:
         self.spawn_children([call], optional)

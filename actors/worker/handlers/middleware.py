@@ -74,6 +74,8 @@ def _call_next(
         else:
             spawned, used = before
             attempt.spawned = list(attempt.spawned[:spawned])
+            if attempt.outbox:
+                attempt.outbox.note_begun_again()
             if attempt.workflow:
                 attempt.workflow.go_back_to(used or Used())
         if rest:

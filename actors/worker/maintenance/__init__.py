@@ -46,9 +46,7 @@ class Maintenance:
         nursery.start_soon(Ticker(chores.store, chores.call, chores.patience, schedules).run)
         nursery.start_soon(limit_watch.run, chores.read, chores.write)
 
-        nursery.start_soon(reports.store_progress, chores, context)
-        nursery.start_soon(reports.store_logs, chores, context)
-        nursery.start_soon(reports.store_costs, chores, context)
+        nursery.start_soon(reports.store_reports, chores, context.outboxes)
 
         nursery.start_soon(cleanup.tidy, chores)
         nursery.start_soon(cleanup.forget_key_news, chores)

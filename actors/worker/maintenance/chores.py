@@ -36,6 +36,10 @@ class Chores:
     async def write(self, operation: Callable[..., Operation[T]], *args: Any) -> T:
         return await self.patience.retry(lambda: self.call(operation, *args, write=True))
 
+    async def write_at_once(self, operation: Callable[..., Operation[T]], *args: Any) -> T:
+        """Without waiting for a turn."""
+        return await self.patience.retry(lambda: self.lease.call(operation, *args))
+
     async def unless_locked(self, call: Callable[..., Awaitable[T]], *args: Any) -> T | None:
         """Leave work for the next round if another transaction has its rows, and go on."""
 

@@ -1,84 +1,62 @@
-"""Loops that store what running handlers report: progress, true costs and log lines."""
+"""The loop that stores what is in the outboxes of running attempts."""
+
+import math
 
 import trio
 from trio.lowlevel import enable_ki_protection
 
-from actors.model.logs import NewLines
-from actors.store.jobs import logs, progress
-from actors.store.limits import corrections
-from actors.worker.handlers.attempt import WorkerContext
-from actors.worker.handlers.logs import LogBuffer
+from actors.model.work import Report
+from actors.store.jobs import reports
+from actors.worker.handlers.outbox import Outbox, Outboxes
 from actors.worker.maintenance.chores import Chores
 
-_PACE_SECONDS = 0.05
-_PROGRESS_SECONDS = 0.2
-_LOGS_SECONDS = 0.2
-_LOGS_BYTES = 4 * 2**20  # In one transaction.
-_LONGEST_LOGS_SECONDS = 5.0
+_BYTES_AT_ONCE = 4 * 2**20
+# The rests after urgent reports and after routine ones: the shortest, and the longest.
+_URGENT_REST, _ROUTINE_REST = (0.002, 0.05), (0.2, 5.0)
 
 
 @enable_ki_protection
-async def store_progress(chores: Chores, context: WorkerContext) -> None:
+async def store_reports(chores: Chores, outboxes: Outboxes) -> None:
+    """A report that comes alone is stored at once, and those of a busy worker share commits.
+
+    Streams get about half of the store's time at most, and jobs that flood their logs a fifth.
+    """
+    routine_at = -math.inf
     while True:
-        await context.progress_reported.wait()
-        await _store_latest_progress(chores, context)
-        await trio.sleep(_PROGRESS_SECONDS)
+        await outboxes.news.wait(routine_at - trio.current_time() if outboxes.routine else math.inf)
+        began = trio.current_time()
+        routine = _take_all(outboxes.routine) if began >= routine_at else set()
+        await _store(chores, _take_all(outboxes.urgent) | routine, routine)
+        took = trio.current_time() - began
+        if routine:
+            routine_at = trio.current_time() + _within(_ROUTINE_REST, 4 * took)
+        await chores.clock.pace(_within(_URGENT_REST, took))
 
 
-async def _store_latest_progress(chores: Chores, context: WorkerContext) -> None:
-    reporting = context.with_new_progress
-    attempts = [reporting.pop() for _ in range(len(reporting))]
-    # The outcome of an attempt that has returned carries its last report.
-    if reports := [
-        (job, x.progress)
-        for x in attempts
-        if x.progress and not x.has_returned
-        for job in x.claim.jobs()
-    ]:
-        written = await chores.write(progress.store_unless_locked, reports)
-        for attempt in attempts:
-            if attempt.claim.id not in written and not attempt.has_returned:
-                context.note_progress(attempt)
+def _take_all(outboxes: set[Outbox]) -> set[Outbox]:
+    """Other threads may be adding to them."""
+    taken = outboxes.copy()
+    outboxes -= taken
+    return taken
 
 
-@enable_ki_protection
-async def store_costs(chores: Chores, context: WorkerContext) -> None:
-    while True:
-        await context.costs_reported.wait()
-        await trio.sleep(_PACE_SECONDS)  # Most jobs end at once, and their outcomes say it.
-        reporting = context.with_new_costs
-        attempts = [reporting.pop() for _ in range(len(reporting))]
-        if reports := [(x.claim, x.costs) for x in attempts if not x.has_returned]:
-            await chores.write(corrections.correct_costs, reports)
+def _within(bounds: tuple[float, float], seconds: float) -> float:
+    return min(max(seconds, bounds[0]), bounds[1])
 
 
-@enable_ki_protection
-async def store_logs(chores: Chores, context: WorkerContext) -> None:
-    took = 0.0
-    while True:
-        await context.lines_logged.wait()
-        # A job that ends meanwhile sends its lines with its outcome. And jobs that flood their
-        # logs get about a fifth of the store's time, unless there was an outage.
-        await trio.sleep(min(max(_LOGS_SECONDS, 4 * took), _LONGEST_LOGS_SECONDS))
-        started = trio.current_time()
-        await _store_new_lines(chores, context)
-        took = trio.current_time() - started
-
-
-async def _store_new_lines(chores: Chores, context: WorkerContext) -> None:
-    waiting = context.with_new_lines.copy()
+async def _store(chores: Chores, waiting: set[Outbox], routine: set[Outbox]) -> None:
     while waiting:
-        batch: dict[LogBuffer, NewLines] = {}
+        batch: dict[Outbox, Report] = {}
         size = 0
-        while waiting and size < _LOGS_BYTES:
-            context.with_new_lines.discard(buffer := waiting.pop())
-            if lines := buffer.unstored():
-                batch[buffer] = lines
-                size += lines.size()
+        while waiting and size < _BYTES_AT_ONCE:
+            outbox = waiting.pop()
+            if report := outbox.report(urgent_only=outbox not in routine, most=_BYTES_AT_ONCE):
+                batch[outbox] = report
+                size += report.size()
         if batch:
-            stored = await chores.write(logs.store_unless_locked, list(batch.values()))
-            for buffer, lines in batch.items():
-                if stored.tokens.get(lines.job_id) == lines.token:
-                    buffer.forget(lines)
-                elif lines.job_id in stored.locked:
-                    context.note_lines(buffer)
+            locked = await chores.write_at_once(reports.store_unless_locked, list(batch.values()))
+            for outbox, report in batch.items():
+                if report.claim.id in locked:
+                    outbox.try_again_later()
+                else:
+                    outbox.forget(report)

@@ -79,7 +79,7 @@ def _run_job(
         trace, ending = _traceback_of(error), pickling.dumps((error, ()), attempt)
         failures.release_frames(error)
     attempt.has_returned = True
-    parent.end_job(pickle.dumps((attempt.progress, trace, ending)))
+    parent.end_job(pickle.dumps((trace, ending)))
 
 
 def _call_handler(attempt: Attempt, arguments: bytes) -> bytes:

@@ -3,10 +3,12 @@
 import contextlib
 import itertools
 import os
+import pickle
 import signal
 import socket
 import threading
 import time
+from collections import deque
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from typing import Any, TypeVar
@@ -19,14 +21,15 @@ from actors.worker.processes.wire import Connection, Kind, frame
 
 T = TypeVar("T")
 
-_SECONDS_BETWEEN_PROGRESS = 0.05
+_SECONDS_BETWEEN_REPORTS = 0.005
 
 
 class Parent:
     def __init__(self, jobs: socket.socket, answers: socket.socket) -> None:
         self.attempt: Attempt | None = None
         """The one that is running. The worker listens only while there is one."""
-        self.has_new_progress = threading.Event()
+        self._reports: deque[tuple[Attempt, str, tuple[Any, ...]]] = deque()
+        self._has_reports = threading.Event()
         self._jobs, self._answers = Connection(jobs), Connection(answers)
         self._sending = threading.RLock()
         self._request_ids = itertools.count(1)
@@ -34,7 +37,7 @@ class Parent:
         for end in (jobs, answers):
             end.set_inheritable(False)
         os.register_at_fork(after_in_child=self._let_go)
-        for target in (self._hear_answers, self._report_progress):
+        for target in (self._hear_answers, self._keep_reporting):
             threading.Thread(target=target, name="actors-parent", daemon=True).start()
 
     def receive(self) -> bytes:
@@ -44,8 +47,23 @@ class Parent:
         with self._sending, contextlib.suppress(ConnectionError):  # Then this process is ending.
             self._jobs.socket.sendall(frame(kind, body, request_id))
 
+    def report(self, attempt: Attempt, method: str, *args: Any) -> None:
+        """Have the worker call a method of the attempt's outbox, soon. This never waits."""
+        self._reports.append((attempt, method, args))
+        if not self._has_reports.is_set():
+            self._has_reports.set()
+
+    def send_reports(self) -> None:
+        with self._sending:
+            reports = [self._reports.popleft() for _ in range(len(self._reports))]
+            calls = [(method, args) for attempt, method, args in reports if attempt is self.attempt]
+            progress = [each for each in calls if each[0] == "set_progress"]
+            if calls := [each for each in calls if each[0] != "set_progress"] + progress[-1:]:
+                self.send(Kind.REPORTS, pickle.dumps(calls))
+
     def end_job(self, body: bytes) -> None:
         with self._sending:
+            self.send_reports()
             self.attempt = None
             self.send(Kind.DONE, body)
 
@@ -79,6 +97,7 @@ class Parent:
                 raise ConfigError(f"this cannot be sent from a child process: {error}") from None
             request_id = next(self._request_ids)
             answer = self._requests[request_id] = Future()
+            self.send_reports()  # What a step has emitted must come before its result.
             self.send(Kind.REQUEST, body, request_id)
         return request_id, answer
 
@@ -93,13 +112,11 @@ class Parent:
         finally:  # The worker is gone.
             os.killpg(0, signal.SIGKILL)
 
-    def _report_progress(self) -> None:
-        while self.has_new_progress.wait():
-            self.has_new_progress.clear()
-            with self._sending:
-                if self.attempt and self.attempt.progress:
-                    self.send(Kind.PROGRESS, pickling.dumps(self.attempt.progress))
-            time.sleep(_SECONDS_BETWEEN_PROGRESS)
+    def _keep_reporting(self) -> None:
+        while self._has_reports.wait():
+            self._has_reports.clear()
+            self.send_reports()
+            time.sleep(_SECONDS_BETWEEN_REPORTS)
 
     def _let_go(self) -> None:
         """A handler's fork that kept the sockets open would hide this process's death."""

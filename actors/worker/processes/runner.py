@@ -92,8 +92,7 @@ def _write_job(attempt: Attempt) -> bytes:
 
 def _read_ending(done: Message, attempt: Attempt) -> Any:
     """Return what the handler returned, or raise what it raised."""
-    progress, traceback, rest = pickle.loads(done.body)
-    attempt.progress = progress or attempt.progress
+    traceback, rest = pickle.loads(done.body)
     try:
         value, spawned = pickling.loads(rest, attempt)
     except Exception as error:
@@ -133,9 +132,9 @@ class _Conversation:
         return message
 
     async def _receive(self) -> Message:
-        while (message := await self._child.receive()).kind == Kind.PROGRESS:
-            self._attempt.progress = pickling.loads(message.body)
-            self._attempt.context.note_progress(self._attempt)
+        while (message := await self._child.receive()).kind == Kind.REPORTS:
+            for method, args in pickle.loads(message.body):
+                getattr(self._attempt.open_outbox(), method)(*args)
         return message
 
     async def _answer(self, request: Message, sending: trio.StrictFIFOLock) -> None:

@@ -24,10 +24,11 @@ from actors.model.errors import ConfigError
 from actors.store.drivers import callers
 from actors.store.drivers.callers.request import Work
 from actors.store.store import Store
-from actors.tasks.codec import DEFAULT_CODEC, Codec
+from actors.tasks.codec import DEFAULT_CODEC, PLAIN_WRITERS, Codec
 from actors.worker.handlers.attempt import Attempt, WorkerContext
 from actors.worker.handlers.context import current_job
 from actors.worker.handlers.logs import FOR_JOB, JobLogger
+from actors.worker.handlers.outbox import Outbox
 from actors.worker.messages import Awaiting, DoneAwaiting, Notice
 from actors.worker.processes import pickling
 from actors.worker.processes.parent import Parent
@@ -62,6 +63,10 @@ class ContextInChild(WorkerContext):
         return self.blocking_client._async
 
     @cached_property
+    def codec(self) -> Codec:  # type: ignore[override]
+        return self.blocking_client._async._codec
+
+    @cached_property
     def asyncio_client(self) -> Any:
         return self.client
 
@@ -81,16 +86,12 @@ class ContextInChild(WorkerContext):
 
         return trio.run(wait)
 
-    def note_progress(self, attempt: Attempt) -> None:
-        if not self._parent.has_new_progress.is_set():
-            self._parent.has_new_progress.set()
-
-    def note_cost(self, attempt: Attempt, limit: str, cost: int) -> None:
-        self._parent.call(functools.partial(_report_cost, limit, cost))
+    def new_outbox(self, attempt: Attempt) -> Outbox:
+        return cast(Outbox, _OutboxInWorker(self._parent, attempt))
 
     def take_record(self, logger: JobLogger, record: logging.LogRecord) -> None:
         """The root logger's handler sends it to the worker, which has the job's log."""
-        vars(record)[FOR_JOB] = logger.buffer.claim.id
+        vars(record)[FOR_JOB] = logger.attempt.claim.id
         logging.root.callHandlers(record)
 
     def _pass_on_wait(self, notice: Notice) -> None:
@@ -106,6 +107,18 @@ class ContextInChild(WorkerContext):
             answer.add_done_callback(on_answer)
         elif isinstance(notice, DoneAwaiting):
             self._parent.withdraw(self._waits.pop(notice.wait))
+
+
+class _OutboxInWorker:
+    def __init__(self, parent: Parent, attempt: Attempt) -> None:
+        self._parent = parent
+        self._report = functools.partial(parent.report, attempt)
+        self.set_progress = functools.partial(self._report, "set_progress")
+        self.emit = functools.partial(self._report, "emit")
+
+    def set_cost(self, limit: str, cost: int) -> None:
+        self._report("set_cost", limit, cost)
+        self._parent.send_reports()  # It counts even if this process dies now.
 
 
 class _LinkToWorker(BlockingLink):
@@ -154,6 +167,8 @@ class _CodecInWorker(Codec):
         return self._parent.call(functools.partial(_write_value, value, kind, what))
 
     def write_untyped(self, value: Any, what: str) -> str:
+        if type(value) in PLAIN_WRITERS:  # No converter has a say, so a token needs no trip.
+            return DEFAULT_CODEC.write_untyped(value, what)
         return self._parent.call(functools.partial(_write_untyped, value, what))
 
     def read(self, data: Any, kind: Any, what: str) -> Any:
@@ -204,10 +219,6 @@ async def _write_untyped(value: Any, what: str, hub: Hub) -> str:
 
 async def _read_value(data: Any, kind: Any, what: str, hub: Hub) -> Any:
     return _worker().codec.read(data, kind, what)
-
-
-async def _report_cost(limit: str, cost: int, hub: Hub) -> None:
-    current_job().report_cost(limit, cost)
 
 
 async def _find_state(kind: type[T], hub: Hub) -> T:

@@ -25,7 +25,7 @@ class Kind(IntEnum):
     DONE = 4  # With the set-up, or with a job.
     REQUEST = 5
     WITHDRAW = 6  # A request.
-    PROGRESS = 7
+    REPORTS = 7  # Calls to make on the attempt's outbox.
     LOG = 8
 
 

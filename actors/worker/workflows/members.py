@@ -154,7 +154,7 @@ class AsyncMembers:
         attempt = self._attempt
         if attempt.spawned or attempt.task.policy.finalize or attempt.claim.phase:
             raise ConfigError(HAS_CHILDREN)
-        completion = await self._in_worker(Run.prepare_completion, result, attempt.progress)
+        completion = await self._in_worker(Run.prepare_completion, result)
         attempt.uses_complete_on = True  # A child process has an attempt of its own.
         work = functools.partial(complete, completion=completion)
         if self._library and callers.is_blocking(connection):

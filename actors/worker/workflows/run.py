@@ -19,7 +19,6 @@ from actors.model.errors import (
     JobLost,
     PayloadError,
 )
-from actors.model.records import Progress
 from actors.model.states import Phase
 from actors.model.steps import (
     CALLED,
@@ -30,6 +29,7 @@ from actors.model.steps import (
     receive_name,
     shown_name,
 )
+from actors.model.streams import OUTSIDE
 from actors.model.tags import inherit
 from actors.model.work import Ending, NewJob, Outcome
 from actors.store.jobs.find import End
@@ -273,13 +273,13 @@ class Run:
         jobs = inherit(jobs, self._claim.tags)
         return [job._replace(placement=job.placement._replace(optional=CALLED)) for job in jobs]
 
-    async def prepare_completion(self, result: Any, progress: Progress | None) -> Completion:
+    async def prepare_completion(self, result: Any) -> Completion:
         self._raise_if_over()
         attempt, task = self._attempt, self._attempt.task
         text = self._codec.write_result(result, task.result_type, task.name)
         attempt.uses_complete_on = True
-        lines = attempt.logger.buffer.unstored() if attempt.logger else None
-        return Completion(self._claim.id, self._claim.origin, text, progress, lines)
+        report = attempt.outbox.report(succeeded=OUTSIDE) if attempt.outbox else None
+        return Completion(self._claim.id, self._claim.origin, text, report)
 
     # Rules
 

@@ -3,11 +3,12 @@
 import contextlib
 import sqlite3
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import sqlalchemy
 from dbos import DBOS, DBOSClient
 
-from tests.bench.probe import STEPS, Stopwatch, Tally, check, wait_until
+from tests.bench.probe import LABEL, STEPS, Stopwatch, Tally, check, wait_until
 
 
 def workflows(url, jobs, slots):
@@ -43,6 +44,33 @@ def workflows(url, jobs, slots):
         wait_until(lambda: count("workflow_status WHERE status = 'SUCCESS'") == jobs)
     check("steps run", steps_run.count, jobs * STEPS)
     check("steps stored", count("operation_outputs"), jobs * STEPS)
+    DBOS.destroy()
+    return watch.rate(jobs)
+
+
+def streams(url, streams, jobs):
+    """A step writes each stream, which stores less than a workflow's own writes would."""
+    items = jobs // streams
+
+    @DBOS.step()
+    def speak():
+        for _ in range(items):
+            DBOS.write_stream("tokens", LABEL)
+
+    @DBOS.workflow(name="talk")
+    def talk():
+        speak()
+        DBOS.close_stream("tokens")
+
+    def start_and_read(_):
+        workflow_id = DBOS.start_workflow(talk).workflow_id
+        return len(list(DBOS.read_stream(workflow_id, "tokens")))
+
+    url = url if "://" in url else _in_wal_mode(url)
+    DBOS(config={"system_database_url": url, "name": "bench", "log_level": "ERROR"})
+    DBOS.launch()
+    with ThreadPoolExecutor(streams) as readers, Stopwatch() as watch:
+        check("items", sum(readers.map(start_and_read, range(streams))), jobs)
     DBOS.destroy()
     return watch.rate(jobs)
 

@@ -6,8 +6,10 @@ from actors.store.schema.version_3 import (
     limits,
     primary_keys,
     schedules,
+    streams,
     survival,
     tags,
+    unique_for,
     wakeups,
 )
 
@@ -19,4 +21,6 @@ STATEMENTS: list[Change] = [
     *tags.CHANGES,
     *survival.CHANGES,
     *wakeups.CHANGES,
+    *streams.CHANGES,
+    *unique_for.CHANGES,
 ]

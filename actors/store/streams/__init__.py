@@ -1,0 +1,1 @@
+"""Jobs' streams: their rules, and the operations that write and read them."""

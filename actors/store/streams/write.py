@@ -1,0 +1,69 @@
+"""Adding to streams. Whoever calls these has the jobs' rows locked."""
+
+from collections.abc import Collection, Mapping, Sequence
+
+from actors.model.streams import MOST_BYTES, StreamChanges
+from actors.model.work import Claim
+from actors.store.sql.operation import Operation, chunks, together
+from actors.store.sql.rows import Rows
+from actors.store.streams.head import Head, Item
+from actors.store.transaction import Transaction
+from actors.store.wakeups import Topic
+
+_TRIM_EVERY_BYTES = 2**20  # Trimming passes over the whole stream.
+_COLUMNS = " ".join(("job_id", *Item._fields))
+
+_HEADS = "SELECT job_id, head FROM actors_streams WHERE job_id IN :ids"
+_OF_TURNS = f"""
+    SELECT {", ".join(Item._fields)} FROM actors_stream_items
+    WHERE job_id = :id AND number >= :since AND turn BETWEEN :first AND :last ORDER BY number"""
+_INSERT = "INSERT INTO actors_stream_items ({names}) SELECT {names} FROM {rows}"
+_SET_HEADS = """
+    INSERT INTO actors_streams ({names}) SELECT {names} FROM {rows} WHERE true
+    ON CONFLICT (job_id) DO UPDATE SET head = excluded.head"""
+_TRIM = "DELETE FROM actors_stream_items WHERE job_id = :id AND bytes_so_far <= :bytes"
+
+
+def read_heads(ids: Collection[int]) -> Operation[dict[int, Head]]:
+    rows = (yield _HEADS, {"ids": ids}) if ids else ()
+    return {job: Head.read(text) for job, text in rows}
+
+
+def add(
+    tx: Transaction, changes: Sequence[tuple[Claim, StreamChanges]], heads: dict[int, Head]
+) -> Operation[None]:
+    """A job may come twice, as with two steps that end together."""
+    heads = {claim.id: heads.get(claim.id) or Head() for claim, _ in changes}
+    by_turn: dict[int, dict[int, Item]] = {job: {} for job in heads}
+    yield from together(
+        *[
+            _read_turns(claim.id, heads[claim.id], turns, by_turn[claim.id])
+            for claim, new in changes
+            if (turns := heads[claim.id].turns_in_doubt(new))
+        ]
+    )
+    items: dict[int, list[Item]] = {job: [] for job in heads}
+    sizes = {job: head.bytes_so_far for job, head in heads.items()}
+    for claim, new in changes:
+        head, token = heads[claim.id], claim.origin.token
+        items[claim.id] += head.apply(token, claim.phase, new, by_turn[claim.id])
+    _save(tx, heads, items)
+    for job, head in heads.items():
+        has_grown = head.bytes_so_far // _TRIM_EVERY_BYTES > sizes[job] // _TRIM_EVERY_BYTES
+        if has_grown and head.bytes_so_far > MOST_BYTES:
+            tx.defer(_TRIM, {"id": job, "bytes": head.bytes_so_far - MOST_BYTES})
+
+
+def _read_turns(job: int, head: Head, turns: list[int], into: dict[int, Item]) -> Operation[None]:
+    bounds = {"id": job, "since": head.history_from, "first": min(turns), "last": max(turns)}
+    for row in (yield _OF_TURNS, bounds):
+        item = Item(*row)
+        into[item.turn or 0] = item  # The latest of each turn is the one that stands.
+
+
+def _save(tx: Transaction, heads: Mapping[int, Head], items: Mapping[int, list[Item]]) -> None:
+    for some in chunks([(job, *item) for job in items for item in items[job]]):
+        tx.defer(_INSERT, {"rows": Rows.of(_COLUMNS, some)})
+    if rows := [(job, head.write()) for job, head in heads.items()]:
+        tx.defer(_SET_HEADS, {"rows": Rows.of("job_id head", rows)})
+        tx.wakeups.add(Topic.STREAM)
