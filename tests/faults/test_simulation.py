@@ -1,13 +1,45 @@
 import pytest
 
+from actors.store import rescue
+from actors.store.jobs import finish
+from actors.worker.handlers import stuck
 from tests.simulation import simulate
-from tests.support.long import long
+from tests.simulation.setbacks import Setbacks
+from tests.support.long import long, seeds
 
 
 @pytest.mark.parametrize("first", [0, 6, *map(long, range(12, 42, 6))])
 def test_everything_drains_after_a_storm_of_faults(first):
     attempts = [len(simulate(seed)) for seed in range(first, first + 6)]
     assert sum(attempts) > 60
+
+
+@pytest.mark.parametrize("seed", seeds(20, quick=2))
+def test_stops_and_lost_commits_strand_nothing_and_kill_nothing(seed):
+    assert simulate(5 * seed, Setbacks)
+
+
+def strand_jobs(tx, attempts):
+    yield from ()
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("module", "guard", "without", "complaint"),
+    [
+        (rescue, "hand_back_stranded", strand_jobs, "never drained"),
+        (rescue, "hand_back", finish.record_crash, "a crash"),
+        (stuck, "keeps_its_place", lambda attempt: False, "passed their cap"),
+    ],
+)
+def test_a_check_of_setbacks_fails_without_its_guard(
+    monkeypatch, module, guard, without, complaint
+):
+    monkeypatch.setattr(module, guard, without)
+    with pytest.raises((AssertionError, ExceptionGroup)) as caught:
+        for seed in range(60):
+            simulate(seed, Setbacks)
+    assert ExceptionGroup("", [caught.value]).subgroup(lambda error: complaint in str(error))
 
 
 def test_a_seed_replays_exactly():

@@ -9,6 +9,7 @@
     order.py       ordered keys, in the same seeds as the limits
     batches.py     batch tasks, in half of those seeds
     preemption.py  preemptible jobs on workers with few slots, in the other half
+    setbacks.py    a world of its own: SIGTERM beside threads, and lost commits; one seed in five
 """
 
 import contextlib
@@ -19,14 +20,15 @@ from unittest import mock
 import trio
 import trio.testing
 
+from tests.simulation.setbacks import Setbacks
 from tests.simulation.world import World
 
 
-def simulate(seed):
+def simulate(seed, kind=World):
     """Run one seed, and return when each attempt started."""
 
     async def main():
-        world = World(seed)
+        world = kind(seed)
         with contextlib.closing(world.database), world.watching_messages():
             return await world.run()
 
@@ -43,10 +45,15 @@ def simulate(seed):
             raise
 
 
+def simulate_all(seed):
+    """In every world that the seed is for. Returns the number of attempts."""
+    return sum(len(simulate(seed, kind)) for kind in ([World] if seed % 5 else [World, Setbacks]))
+
+
 def try_seed(seed):
     """The number of attempts, and the fault if there was one."""
     try:
-        return len(simulate(seed)), None
+        return simulate_all(seed), None
     except Exception as error:
         while isinstance(error, ExceptionGroup):
             error = error.exceptions[0]

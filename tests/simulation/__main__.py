@@ -4,7 +4,7 @@ from concurrent.futures import ProcessPoolExecutor
 
 import click
 
-from tests.simulation import simulate, try_seed
+from tests.simulation import simulate_all, try_seed
 
 
 @click.command(help=__doc__)
@@ -15,7 +15,7 @@ from tests.simulation import simulate, try_seed
 def main(first: int, last: int, every: int, processes: int | None) -> None:
     seeds, attempts, failed = range(first, last + 1, every), 0, []
     if len(seeds) == 1:  # In this process, for a whole traceback and for a debugger.
-        click.echo(f"{len(simulate(first))} attempts, no fault")
+        click.echo(f"{simulate_all(first)} attempts, no fault")
         return
     with ProcessPoolExecutor(processes) as pool:
         for seed, (count, fault) in zip(seeds, pool.map(try_seed, seeds), strict=True):

@@ -174,6 +174,29 @@ class Cluster:
             raise RuntimeError(f"{program} failed:\n{done.stderr}{_log_tail(self._home)}")
 
 
+class Standby(Cluster):
+    """A copy that follows a running cluster, by asynchronous replication."""
+
+    def __init__(self, primary: Cluster) -> None:
+        super().__init__()
+        self.password, self._primary_port = primary.password, primary.port
+        self.url = self._url_of("postgres")
+
+    def fall_behind(self) -> None:
+        """Receive nothing more."""
+        self._execute("ALTER SYSTEM SET primary_conninfo = ''")
+        self._execute("SELECT pg_reload_conf()")
+
+    def promote(self) -> None:
+        self._run("pg_ctl", "promote", "--wait", "-D", self._data)
+
+    def _initialize(self) -> None:
+        source = f"host={HOST} port={self._primary_port} user={USER}"
+        self._run("pg_basebackup", "-d", source, "-D", self._data, "-R", "--no-sync", "-c", "fast")
+        with (self._data / "postgresql.conf").open("a") as config:
+            config.write(f"port = {self.port}\nunix_socket_directories = '{self._home}'\n")
+
+
 class Bouncer:
     """PgBouncer in transaction mode, serving every database of a cluster."""
 
