@@ -27,12 +27,15 @@ class Database:
     url: str
     schema: str | None = None
     converter: cattrs.Converter | None = None
+    headers: Callable[[], Mapping[str, str]] | None = None
 
     def open(
         self, *, create: bool = False, converter: cattrs.Converter | None = None
     ) -> AbstractAsyncContextManager[actors.Client]:
         converter = converter or self.converter
-        return actors.open_client(self.url, schema=self.schema, create=create, converter=converter)
+        return actors.open_client(
+            self.url, schema=self.schema, create=create, converter=converter, headers=self.headers
+        )
 
 
 class Project(Protocol):
@@ -48,6 +51,10 @@ class Project(Protocol):
         """Those of these modules, or with no modules, all that the project has."""
 
     def worker_options(self) -> dict[str, Any]: ...
+
+    def schedules(self) -> list[actors.Schedule]: ...
+
+    def time_zone(self) -> str: ...
 
 
 def current_project() -> Project | None:

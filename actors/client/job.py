@@ -23,6 +23,7 @@ from actors.store.jobs.run_now import run_now
 from actors.store.sql.operation import Operation
 from actors.store.streams.read import PAGE_ITEMS, Position, read_pages
 from actors.store.workflows import signals
+from actors.tasks.codec import Codec
 from actors.tasks.task import AnyTask
 
 if TYPE_CHECKING:
@@ -30,6 +31,16 @@ if TYPE_CHECKING:
 
 R_co = TypeVar("R_co", covariant=True)
 T = TypeVar("T")
+
+
+def make_signal(
+    codec: Codec, job_id: int, name: str, value: Any, unique_key: str | None
+) -> signals.Signal:
+    name = validation.name("name", name)
+    if unique_key is not None:
+        unique_key = validation.name("unique_key", unique_key, validation.MAX_KEY_BYTES)
+    text = codec.write_untyped(value, f"the value of signal {name!r}")
+    return signals.Signal(job_id, name, unique_key, text)
 
 
 class Job(Generic[R_co]):
@@ -127,13 +138,10 @@ class Job(Generic[R_co]):
 
         False if the job has ended, or has been sent this `unique_key` before.
         """
-        name = validation.name("name", name)
-        if unique_key is not None:
-            unique_key = validation.name("unique_key", unique_key, validation.MAX_KEY_BYTES)
-        text = self._client._codec.write_untyped(value, f"the value of signal {name!r}")
-        link, one = self._client._link, [signals.Signal(self.id, name, unique_key, text)]
+        signal = make_signal(self._client._codec, self.id, name, value, unique_key)
+        link, one = self._client._link, [signal]
         if connection is None:
-            [sent] = await link.write_joined(signals.send, one, len(text))
+            [sent] = await link.write_joined(signals.send, one, len(signal.value))
         else:
             [sent] = await link.run_on(connection, functools.partial(signals.send, signals=one))
         if sent is None:

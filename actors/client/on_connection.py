@@ -3,18 +3,32 @@
 That connection sees the open transaction, and may be the only way to a test database in memory.
 """
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
+from contextvars import ContextVar
 from typing import Any
 
+import cattrs
+
 from actors.client.filters import job_id, read_before, read_filter
+from actors.client.job import make_signal
 from actors.client.results import not_found
 from actors.model import validation
+from actors.model.errors import ActorsError
 from actors.model.records import JobInfo
 from actors.store.drivers import callers
+from actors.store.drivers.address import Address as Address
 from actors.store.jobs import find
+from actors.store.jobs.cancel import cancel
 from actors.store.schema import migrate
 from actors.store.schema.empty import empty
 from actors.store.upgrade import upgrade
+from actors.store.workflows import signals
+from actors.tasks.call import list_calls as list_calls
+from actors.tasks.codec import codec_for
+
+stored_elsewhere: ContextVar[dict[Callable[..., None], set[str]]] = ContextVar("stored_elsewhere")
+"""Under `run_job`: tasks that handlers have enqueued through a framework, by what runs them."""
 
 
 def migrate_on(connection: Any, schema: str | None) -> None:
@@ -26,6 +40,29 @@ def migrate_on(connection: Any, schema: str | None) -> None:
 
 def empty_on(connection: Any, schema: str | None) -> None:
     callers.run(connection, schema, empty)
+
+
+def cancel_on(connection: Any, schema: str | None, id: int) -> bool:
+    report = callers.run(connection, schema, functools.partial(cancel, ids=[job_id("id", id)]))
+    if isinstance(changed := report.get(id, not_found(id)), ActorsError):
+        raise changed
+    return changed
+
+
+def signal_on(
+    connection: Any,
+    schema: str | None,
+    converter: cattrs.Converter | None,
+    id: int,
+    name: str,
+    value: Any,
+    unique_key: str | None,
+) -> bool:
+    one = make_signal(codec_for(converter, cached=True), job_id("id", id), name, value, unique_key)
+    [sent] = callers.run(connection, schema, functools.partial(signals.send, signals=[one]))
+    if sent is None:
+        raise not_found(id)
+    return sent
 
 
 def info_on(connection: Any, schema: str | None, id: int) -> JobInfo:

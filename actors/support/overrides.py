@@ -3,7 +3,7 @@
 The function is the user's and takes only a URL, so the flags travel in a context variable.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -23,6 +23,9 @@ class Overrides:
     schema: str | None = None
     """For clients of `url`."""
     schema_was_used: bool = False
+    project_options: dict[str, Any] = field(default_factory=dict)
+    project_schedules: Sequence[Any] = ()
+    """These two are from a framework's settings. The function's own options win over them."""
     worker_options: dict[str, Any] = field(default_factory=dict)
     retention_bounds: dict[str, Any] = field(default_factory=dict)
     recycle_bounds: dict[str, Any] = field(default_factory=dict)
@@ -32,7 +35,7 @@ class Overrides:
     def end_set_up(self) -> None:
         """Jobs inherit the context, and a worker that one of them opens is its own affair."""
         self.worker_options, self.retention_bounds, self.recycle_bounds = {}, {}, {}
-        self.process = Process()
+        self.project_options, self.project_schedules, self.process = {}, (), Process()
 
 
 current: ContextVar[Overrides | None] = ContextVar("actors.overrides", default=None)

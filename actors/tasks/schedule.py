@@ -1,6 +1,6 @@
 """Schedules: a call that is enqueued again and again."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError, available_timezones
 
@@ -13,6 +13,10 @@ from actors.tasks.call import Call, prepare
 from actors.tasks.codec import Codec
 
 
+class _Unnamed(str):
+    """The zone of a schedule that names none."""
+
+
 @dataclass(frozen=True)
 class Schedule:
     """Enqueues `call` at each tick of `when`: a cron expression read in `tz`, or an interval."""
@@ -20,7 +24,7 @@ class Schedule:
     name: str
     when: str | Duration
     call: Call[Any]
-    tz: str | ZoneInfo = "UTC"
+    tz: str | ZoneInfo = _Unnamed("UTC")
     ticks: Cron | Interval = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
@@ -40,6 +44,9 @@ class Schedule:
         except ConfigError as error:
             blame(f"schedule {validation.brief(self.name)}", error)
         object.__setattr__(self, "ticks", ticks)
+
+    def _defaulting_to(self, tz: str) -> "Schedule":
+        return replace(self, tz=tz) if isinstance(self.tz, _Unnamed) else self
 
     def _define(self, codec: Codec) -> Definition:
         """As the store takes it."""

@@ -3,9 +3,9 @@
 import contextlib
 import importlib
 import math
+import warnings
 from collections.abc import (
     AsyncIterator,
-    Awaitable,
     Callable,
     Collection,
     Iterable,
@@ -13,7 +13,6 @@ from collections.abc import (
     Sequence,
 )
 from datetime import datetime
-from types import TracebackType
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import cattrs
@@ -22,6 +21,7 @@ import trio.testing
 
 from actors.client.client import Client, run_client
 from actors.client.links.link import running_library
+from actors.client.on_connection import stored_elsewhere
 from actors.client.options import Headers, check_options
 from actors.model import validation
 from actors.model.errors import ConfigError, JobFailed
@@ -40,6 +40,7 @@ from actors.support.concurrency import unwrapped_nursery
 from actors.tasks.call import Call, not_a_call
 from actors.tasks.task import AnyTask
 from actors.testing import skipping
+from actors.testing.handler_errors import HandlerErrors
 from actors.testing.matching import find_match
 from actors.worker.handlers.batch import BatchAttempt
 from actors.worker.handlers.context import JobContext
@@ -48,7 +49,14 @@ from actors.worker.hosted import is_idle
 from actors.worker.settings import index_tasks
 from actors.worker.worker import Worker, open_worker
 
-__all__ = ["assert_enqueued", "open_test_client", "run_job"]
+__all__ = [
+    "BatchAttempt",
+    "JobContext",
+    "assert_enqueued",
+    "open_test_client",
+    "related_errors",
+    "run_job",
+]
 
 if TYPE_CHECKING:
     from actors.testing import aio as aio
@@ -111,9 +119,10 @@ async def run_job(call: Call[R], tasks: Iterable[AnyTask] = (), state: Iterable[
     _check_style("trio")
     if not isinstance(call, Call):
         raise not_a_call("the first argument", call)
-    known, errors = index_tasks([call.task, *tasks]), _HandlerErrors()
+    known, errors = index_tasks([call.task, *tasks]), HandlerErrors()
     strict = {name for name, task in known.items() if task.policy.ordered == "strict"}
     async with (
+        _running_jobs_of_frameworks(known, state := tuple(state)),
         open_test_client() as client,
         open_worker(
             client, known.values(), state=state, grace=0, processes=1, middleware=[errors.keep]
@@ -152,6 +161,29 @@ async def run_job(call: Call[R], tasks: Iterable[AnyTask] = (), state: Iterable[
             raise failure from errors.explain(failure, dead)
         nursery.cancel_scope.cancel()
     return result
+
+
+@contextlib.asynccontextmanager
+async def _running_jobs_of_frameworks(
+    known: Mapping[str, AnyTask], state: Iterable[object]
+) -> AsyncIterator[None]:
+    """Django's `enqueue` stores in the project's database, and so those jobs are run there."""
+    stored: dict[Callable[..., None], set[str]] = {}
+    token = stored_elsewhere.set(stored)
+    try:
+        yield
+    finally:
+        stored_elsewhere.reset(token)
+    for run, names in stored.items():
+        if left := names - known.keys():
+            warnings.warn(
+                f"run_job has not run the jobs of {', '.join(sorted(left))} that were stored in "
+                "the project's database; add the task to tasks, or use "
+                "actors.integrations.django.testing.run_enqueued()",
+                stacklevel=1,
+            )
+        if names & known.keys():
+            await trio.to_thread.run_sync(run, known.values(), state)
 
 
 def _check_style(library: str | None) -> None:
@@ -242,44 +274,6 @@ def _find_hopeless_receives(
 
 def _find_needed(tx: Transaction, awaited: set[int]) -> Operation[dict[int, list[Unfinished]]]:
     return find_needed(awaited, {})
-
-
-class _HandlerErrors:
-    """The latest exception of each job, with the tracebacks that a worker would drop."""
-
-    def __init__(self) -> None:
-        self._by_job: dict[int, list[tuple[BaseException, TracebackType | None]]] = {}
-        self._batch_of: dict[int, BatchAttempt] = {}
-
-    async def keep(self, job: JobContext, call_next: Callable[[], Awaitable[None]]) -> None:
-        if job.phase == "abort":  # Its errors come after the one that ended the job.
-            return await call_next()
-        attempt = job._attempt
-        ids = [each.id for each in attempt.claim.jobs()]
-        for job_id in ids:
-            self._by_job.pop(job_id, None)
-            if isinstance(attempt, BatchAttempt):
-                self._batch_of[job_id] = attempt
-        try:
-            await call_next()
-        except BaseException as error:
-            if not isinstance(error, trio.Cancelled):
-                kept = [(x, x.__traceback__) for x in related_errors(error)]
-                self._by_job |= dict.fromkeys(ids, kept)
-            raise
-
-    def explain(self, failure: JobFailed, dead: list[int]) -> BaseException | None:
-        """The exception of the job that failed, or of the descendant that it failed by."""
-        for job_id in (failure.job_id, *dead):
-            if (batch := self._batch_of.get(job_id)) and job_id in batch.errors:
-                return batch.errors[job_id]
-            if kept := self._by_job.get(job_id):
-                for error, traceback in kept:
-                    error.with_traceback(traceback)
-                return kept[0][0]
-        if failure.error and failure.error.traceback:  # A timeout, say.
-            failure.add_note(failure.error.traceback)
-        return None
 
 
 async def assert_enqueued(client: Client, call: Call[Any]) -> JobInfo:

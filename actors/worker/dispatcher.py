@@ -17,6 +17,7 @@ from actors.model.work import Claim, Outcome
 from actors.tasks.places import Place
 from actors.tasks.task import AnyTask
 from actors.worker import messages
+from actors.worker.handlers import django_connections
 from actors.worker.handlers.attempt import Attempt, WorkerContext
 from actors.worker.handlers.batch import BatchAttempt
 from actors.worker.handlers.in_thread import ThreadRunner
@@ -122,6 +123,7 @@ class Dispatcher:
 
     def _start(self, claims: Sequence[Claim], stopped: bool) -> None:
         self.batch = len(claims)
+        django_connections.check_those_of_other_threads()
         in_trio: list[Attempt] = []
         elsewhere: dict[Runner, list[Attempt]] = {}
         for claim in claims:

@@ -28,6 +28,7 @@ from actors.store.claim.request import LocalCap
 from actors.support import cgroups, overrides
 from actors.tasks.schedule import Schedule
 from actors.tasks.task import AnyTask, Task
+from actors.worker.handlers import django_connections
 
 if TYPE_CHECKING:
     from actors.worker.handlers.context import JobContext
@@ -142,7 +143,12 @@ def beat_for(lease: float) -> float:
 def read_settings(options: Mapping[str, Any]) -> Settings:
     """The options of `open_worker`, with any flags of `actors worker` on top."""
     flags = overrides.current.get() or overrides.Overrides()
-    options = {**options, **flags.worker_options}
+    options = {**flags.project_options, **options, **flags.worker_options}
+    if django_connections.is_in_use():
+        options.setdefault("concurrency", django_connections.DEFAULT_CONCURRENCY)
+    if flags.project_schedules:
+        own = _schedules("schedules", options.get("schedules", ()))
+        options["schedules"] = {x.name: x for x in (*flags.project_schedules, *own)}.values()
     for name, kind, bounds in (
         ("retention", Retention, flags.retention_bounds),
         ("recycle", Recycle, flags.recycle_bounds),

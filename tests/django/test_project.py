@@ -55,7 +55,7 @@ class Project:
 
     def pytest(self, *paths):
         only_django = ["--disable-plugin-autoload", "-p", "pytest_django.plugin"]
-        self.python("-m", "pytest", "-q", *only_django, *paths)
+        self.python("-m", "pytest", "-q", "--tb=short", *only_django, *paths)
 
     @contextlib.contextmanager
     def started(self, *arguments):
@@ -72,7 +72,8 @@ class Project:
 def test_the_example_and_the_app_under_pytest_django(tmp_path, url):
     project = Project(tmp_path, url)
     shutil.copy(INNER / "checks_app.py", project.directory)
-    project.pytest("shop/tests.py", "checks_app.py")
+    shutil.copy(INNER / "checks_helpers.py", project.directory)
+    project.pytest("shop/tests.py", "checks_app.py", "checks_helpers.py")
 
 
 @pytest.mark.skipif(django.VERSION < (6, 0), reason="django.tasks came with Django 6")

@@ -67,7 +67,10 @@ def _size(text: str) -> str:
 @with_database
 @_count("--processes", help="Run this many workers, and restart any that dies.")
 @_count("--job-processes", help='Children for runs_in="process".  [default: one per core]')
-@_count("--concurrency", help="The most jobs that each worker runs at once.  [default: 100]")
+@_count(
+    "--concurrency",
+    help="The most jobs that each worker runs at once.  [default: 100; with Django, 20]",
+)
 @click.option(
     "--queue", multiple=True, type=_one_queue, metavar="NAME", help="Serve only this; repeatable."
 )
@@ -151,10 +154,9 @@ def worker(
             tasks = _tasks_of([module for module, _ in imported], project)
             worker_log.start()
             worker_log.finish_set_up()
-            options = project.worker_options() if project else {}
-            opener = functools.partial(_open_for_tasks, tasks, database, options)
+            opener = functools.partial(_open_for_tasks, tasks, database)
         opener = functools.partial(_once_upgraded, opener, database, stopper)
-        opener = functools.partial(_with_flags, opener, database, flags, stopper)
+        opener = functools.partial(_with_flags, opener, database, project, flags, stopper)
         label = " ".join(targets) or "the worker"
         stopper.wait_to_begin()
         trio.run(_serve, opener, label, stopper, stop_timeout, worker_log)
@@ -208,7 +210,11 @@ def _tasks_of(modules: list[ModuleType], project: Project | None) -> list[AnyTas
 
 @asynccontextmanager
 async def _with_flags(
-    opener: Opener, database: Database, flags: dict[str, Any], stopper: Stopper
+    opener: Opener,
+    database: Database,
+    project: Project | None,
+    flags: dict[str, Any],
+    stopper: Stopper,
 ) -> AsyncIterator[actors.Worker]:
     options = dict(flags)
     if queues := options.pop("queue", None):
@@ -224,6 +230,8 @@ async def _with_flags(
     wanted = overrides.Overrides(
         database.url,
         database.schema,
+        project_options=project.worker_options() if project else {},
+        project_schedules=project.schedules() if project else (),
         worker_options=options,
         retention_bounds=bounds,
         recycle_bounds=recycle,
@@ -267,12 +275,10 @@ async def _is_upgrade_blocked(database: Database) -> bool:
 
 
 @asynccontextmanager
-async def _open_for_tasks(
-    tasks: list[AnyTask], database: Database, options: dict[str, Any]
-) -> AsyncIterator[actors.Worker]:
+async def _open_for_tasks(tasks: list[AnyTask], database: Database) -> AsyncIterator[actors.Worker]:
     async with (
         database.open(create=True) as client,
-        actors.open_worker(client, tasks, **options) as opened,
+        actors.open_worker(client, tasks) as opened,
     ):
         log.info("serving %s from %s", ", ".join(task.name for task in tasks), client.location)
         yield opened

@@ -9,9 +9,27 @@ with needs_extra("django"):
 
 from actors.integrations.django.config import database_url
 from actors.integrations.django.discovery import project_tasks
-from actors.integrations.django.jobs import enqueue, enqueue_many, find_jobs, job_info
+from actors.integrations.django.jobs import (
+    cancel,
+    client,
+    enqueue,
+    enqueue_many,
+    find_jobs,
+    job_info,
+    signal,
+)
 
-__all__ = ["database_url", "enqueue", "enqueue_many", "find_jobs", "job_info", "project_tasks"]
+__all__ = [
+    "cancel",
+    "client",
+    "database_url",
+    "enqueue",
+    "enqueue_many",
+    "find_jobs",
+    "job_info",
+    "project_tasks",
+    "signal",
+]
 
 if TYPE_CHECKING:
     from actors.integrations.django.backend import Backend as Backend

@@ -29,7 +29,8 @@ def _migrate(using: str, **_: Any) -> None:
 
 def _check_settings(**_: Any) -> list[checks.CheckMessage]:
     try:
-        connection = read_config().connection
+        config = read_config()
+        connection, *_named = config.connection, config.converter, config.headers, config.schedules
     except actors.ConfigError as error:
         return [checks.Error(str(error), id="actors.E001")]
     mode = connection.settings_dict["OPTIONS"].get("transaction_mode") or "DEFERRED"

@@ -12,9 +12,8 @@ from collections.abc import Sequence
 from types import ModuleType
 from typing import Any
 
-from asgiref.sync import ThreadSensitiveContext, sync_to_async
+from asgiref.sync import sync_to_async
 from django.core.signals import setting_changed
-from django.db import connections
 from django.dispatch import receiver
 from django.tasks import Task, TaskContext, TaskResultStatus
 from django.tasks.base import TaskError
@@ -82,27 +81,24 @@ def _run(args: list[Any], kwargs: dict[str, Any], origin: Origin) -> Any:
     attempt = _Attempt(args, kwargs, origin)
     try:
         value = as_json(attempt.call())
-    except Exception as error:
-        attempt.fail(error)
+    except BaseException as error:
+        if failure := attempt.failure_behind(error):
+            attempt.fail(failure)
         raise
     attempt.succeed(value)
     return value
 
 
 async def _run_async(args: list[Any], kwargs: dict[str, Any], origin: Origin) -> Any:
-    # Like a request under ASGI, each job has a thread for the ORM, and connections of its own.
-    async with ThreadSensitiveContext():
-        try:
-            attempt = await sync_to_async(_Attempt)(args, kwargs, origin)
-            try:
-                value = as_json(await attempt.call())
-            except Exception as error:
-                await sync_to_async(attempt.fail)(error)
-                raise
-            await sync_to_async(attempt.succeed)(value)
-            return value
-        finally:
-            await sync_to_async(connections.close_all)()
+    attempt = await sync_to_async(_Attempt)(args, kwargs, origin)
+    try:
+        value = as_json(await attempt.call())
+    except BaseException as error:
+        if failure := attempt.failure_behind(error):
+            await sync_to_async(attempt.fail)(failure)
+        raise
+    await sync_to_async(attempt.succeed)(value)
+    return value
 
 
 class _Attempt:
@@ -133,14 +129,21 @@ class _Attempt:
     def succeed(self, value: Any) -> None:
         self._finish(TaskResultStatus.SUCCESSFUL, _return_value=value)
 
-    def fail(self, error: Exception) -> None:
+    def failure_behind(self, error: BaseException) -> BaseException | None:
+        """None if the worker is only stopping or suspending the task."""
+        if self._job.timed_out:
+            return TimeoutError("the attempt timed out")
+        is_ours = type(error).__module__.partition(".")[0] in ("actors", "asyncio", "trio")
+        return error if isinstance(error, Exception) or not is_ours else None
+
+    def fail(self, error: BaseException) -> None:
         path = results.note_class(error)
         if not self._runs_again_after(error):
-            text = "".join(traceback.format_exception(error))
+            text = results.without_notes("".join(traceback.format_exception(error)))
             errors = [*self._result.errors, TaskError(exception_class_path=path, traceback=text)]
             self._finish(TaskResultStatus.FAILED, errors=errors)
 
-    def _runs_again_after(self, error: Exception) -> bool:
+    def _runs_again_after(self, error: BaseException) -> bool:
         if isinstance(error, actors.Snooze | actors.GiveUp):
             return isinstance(error, actors.Snooze)
         is_covered = isinstance(error, actors.RetryAfter) or self._retry.covers(error)

@@ -114,13 +114,20 @@ def note_class(error: BaseException) -> str:
     return path
 
 
+def without_notes(traceback: str) -> str:
+    """Django's end with the error itself."""
+    return re.sub(rf"(?m)^[ |]*{_CLASS_NOTE}\S+\n", "", traceback)
+
+
 def task_error(error: actors.ErrorInfo) -> TaskError:
     noted = re.findall(rf"{_CLASS_NOTE}(\S+)", error.traceback)
     path = next((each for each in reversed(noted) if each.endswith(f".{error.type}")), None)
     if path is None:  # Not the task's own error, but a timeout, a crash or a cancel.
         is_builtin = isinstance(getattr(builtins, error.type, None), type)
         path = f"builtins.{error.type}" if is_builtin else "actors.ActorsError"
-    return TaskError(exception_class_path=path, traceback=error.traceback or str(error))
+    return TaskError(
+        exception_class_path=path, traceback=without_notes(error.traceback) or str(error)
+    )
 
 
 def _as_configured(instant: datetime | None) -> datetime | None:

@@ -6,6 +6,7 @@ With no thread to wait for, an autojumping clock cannot mistake a query for idle
 import contextlib
 import math
 import sqlite3
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
@@ -97,18 +98,18 @@ class VirtualClock(Clock):
         clock.autojump_threshold = max(self._usual_threshold, least)
 
 
-class MemoryDriver:
-    dialect: Dialect = DIALECT
-    location = "memory"
+class InlineDriver(ABC):
+    """Runs each transaction in trio's own thread, on a database that no other process uses."""
+
+    dialect: Dialect
+    location: str
 
     def __init__(self, now: float, clock: Clock) -> None:
         """`now` is the date at which it starts, in seconds since 1970."""
         self.clock = clock
         self.presence = Presence()
-        self.identity = f"memory {id(self)}"
+        self.identity = f"{self.location} {id(self)}"
         self.commits = 0
-        self.connection = sqlite3.connect(":memory:", isolation_level=None, cached_statements=512)
-        add_sql_functions(self.connection, None)
         self._offset = now - clock.now()
 
     def now(self) -> float:
@@ -118,6 +119,29 @@ class MemoryDriver:
         await trio.lowlevel.cancel_shielded_checkpoint()
         return self.transact_now(work, write=write)
 
+    @abstractmethod
+    def transact_now(self, work: Work, *, write: bool = True) -> Committed: ...
+
+    async def repeat_apart(self, step: Callable[[Transact], float]) -> None:
+        while True:
+            await trio.sleep(step(lambda work, timeout: self.transact_now(work)))
+
+    async def build_indexes(self) -> None:  # noqa: B027
+        """An upgrade leaves none where there are no other writers."""
+
+    async def relay_wakeups(self, wakeups: Wakeups) -> None:  # noqa: B027
+        """There are no other clients."""
+
+
+class MemoryDriver(InlineDriver):
+    dialect: Dialect = DIALECT
+    location = "memory"
+
+    def __init__(self, now: float, clock: Clock) -> None:
+        super().__init__(now, clock)
+        self.connection = sqlite3.connect(":memory:", isolation_level=None, cached_statements=512)
+        add_sql_functions(self.connection, None)
+
     def transact_now(self, work: Work, *, write: bool = True) -> Committed:
         changes = self.connection.total_changes
         try:
@@ -126,16 +150,6 @@ class MemoryDriver:
             raise explain(error, self.location) from None
         self.commits += self.connection.total_changes != changes
         return committed
-
-    async def repeat_apart(self, step: Callable[[Transact], float]) -> None:
-        while True:
-            await trio.sleep(step(lambda work, timeout: self.transact_now(work)))
-
-    async def build_indexes(self) -> None:
-        """An upgrade leaves none: SQLite cannot build one beside a writer."""
-
-    async def relay_wakeups(self, wakeups: Wakeups) -> None:
-        """No other process can reach this database."""
 
     def close(self) -> None:
         self.connection.close()

@@ -149,6 +149,12 @@ class BaseContext(_Facts):
         return [BatchedJob(self._attempt, claim) for claim in self._attempt.batch]
 
     @property
+    def timed_out(self) -> bool:
+        """Whether the attempt's timeout has passed, and so is the cause of a cancel."""
+        attempt = self._attempt
+        return not attempt.stopped and attempt.context.now() >= attempt.deadline
+
+    @property
     def logger(self) -> logging.Logger:
         """Its latest 1,000 lines are stored with the job, from the level INFO up by default."""
         attempt = self._attempt

@@ -22,6 +22,7 @@ from actors.client.waiting import current_job_var
 from actors.model.work import Ending, Outcome
 from actors.store.drivers import asyncio_loop
 from actors.store.drivers.bridge import open_bridge
+from actors.worker.handlers import django_connections
 from actors.worker.handlers.attempt import Attempt, WorkerContext
 from actors.worker.handlers.context import JobContext
 from actors.worker.handlers.runner import Report
@@ -96,6 +97,7 @@ class AsyncioRunner:
         self._on_trio = _Mailbox(context.token.run_sync_soon).post if is_apart else _call_now
         self._now = context.now
         self._report = report
+        self._has_django = django_connections.is_in_use()
         self._context = contextvars.copy_context()
         self._tasks: dict[asyncio.Task[None], Attempt] = {}  # The loop holds them only weakly.
         self._running: dict[Attempt, asyncio.Task[Any]] = {}  # Those that are in their handler.
@@ -195,6 +197,8 @@ class AsyncioRunner:
         assert task
         self._running[attempt] = task
         try:
+            if self._has_django:
+                return await django_connections.with_own_thread(attempt.call_handler)
             return await attempt.call_handler()
         except asyncio.CancelledError as error:
             if attempt in self._cancelled:

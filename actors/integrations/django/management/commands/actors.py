@@ -11,10 +11,10 @@ from typing import Any
 from django.core.management.base import BaseCommand, CommandParser
 from django.db import connections
 
-from actors import cli
+from actors import Schedule, cli
 from actors.cli.exits import Failure
 from actors.cli.options import Database
-from actors.integrations.django.config import database_url, read_config
+from actors.integrations.django.config import database_url, read_config, time_zone
 from actors.integrations.django.discovery import project_tasks
 from actors.support.discovery import AnyTask
 
@@ -26,7 +26,7 @@ class _Project:
 
     def database(self) -> Database:
         config = read_config()
-        return Database(database_url(), config.schema, config.converter)
+        return Database(database_url(), config.schema, config.converter, config.headers)
 
     def tasks(self, modules: Sequence[ModuleType]) -> list[AnyTask]:
         self.run_checks()
@@ -38,6 +38,12 @@ class _Project:
 
     def worker_options(self) -> dict[str, Any]:
         return dict(read_config().worker_options)
+
+    def schedules(self) -> list[Schedule]:
+        return read_config().schedules
+
+    def time_zone(self) -> str:
+        return time_zone()
 
 
 class Command(BaseCommand):

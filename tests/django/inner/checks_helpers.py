@@ -1,0 +1,167 @@
+"""run_enqueued, and the functions that need no client, in a plain TestCase."""
+
+import warnings
+
+import pytest
+import trio
+from django.core.management import call_command
+from django.db import IntegrityError, connection, transaction
+from django.test import TestCase
+from shop.models import Order
+
+import actors
+import actors.testing
+from actors.integrations.django import (
+    cancel,
+    client,
+    database_url,
+    enqueue,
+    find_jobs,
+    job_info,
+    signal,
+)
+from actors.integrations.django.testing import run_enqueued
+
+pytestmark = pytest.mark.django_db
+
+
+def emails():
+    return list(Order.objects.order_by("id").values_list("email", flat=True))
+
+
+@actors.task(rate_limit="1/h", max_concurrent=1)
+def save(email: str) -> int:
+    Order.objects.create(email=email)
+    return Order.objects.count()
+
+
+@actors.task(runs_in="process")
+def count_in_process() -> int:
+    return Order.objects.count()
+
+
+@actors.task(runs_in="asyncio")
+async def count_in_asyncio() -> int:
+    return await Order.objects.acount()
+
+
+@actors.task
+async def count_in_trio() -> int:
+    return await trio.to_thread.run_sync(Order.objects.count)
+
+
+@actors.task
+def fan_out() -> None:
+    enqueue(save.bind("direct"))
+    actors.blocking.current_job().client.enqueue(save.bind("by client").options(delay=86400))
+    with transaction.atomic(durable=True):
+        transaction.on_commit(lambda: enqueue(save.bind("on commit")))
+    with transaction.atomic():
+        enqueue(save.bind("rolled back"))
+        transaction.set_rollback(True)
+
+
+@actors.task(retry=actors.Retry(attempts=3, base=600))
+def break_a_constraint() -> None:
+    Order.objects.create(email=None)
+
+
+@actors.task
+def approve() -> int:
+    job = actors.blocking.current_job()
+    job.step("save", save, "asked")
+    job.logger.info("waiting")
+    return job.call("save it", save.bind(job.receive("answer", str)))
+
+
+@actors.task
+def for_ever() -> None:
+    enqueue(for_ever.bind().options(delay=60))
+
+
+@actors.task
+def save_later(email: str) -> None:
+    enqueue(save.bind(email))
+
+
+class InAPlainTestCase(TestCase):
+    def test_every_place_sees_the_tests_rows(self):
+        Order.objects.create(email="ada@example.com")
+        counting = [count_in_process, count_in_asyncio, count_in_trio]
+        ids = [enqueue(task.bind()) for task in counting]
+        assert [(job.id, job.result) for job in run_enqueued(counting)] == [(x, 1) for x in ids]
+        assert run_enqueued() == []
+
+    def test_what_jobs_enqueue_runs_too(self):
+        enqueue(fan_out.bind())
+        run_enqueued([fan_out, save])
+        assert emails() == ["direct", "on commit", "by client"]
+
+    def test_a_dead_job_raises_and_the_test_goes_on(self):
+        dead = enqueue(break_a_constraint.bind())
+        enqueue(save.bind("beside it"))
+        with self.assertRaises(actors.JobFailed) as raised:
+            run_enqueued([break_a_constraint, save])
+        assert isinstance(raised.exception.__cause__, IntegrityError)
+        assert (job_info(dead).attempts, emails()) == (3, ["beside it"])
+
+
+def test_a_workflow_waits_for_a_signal_that_joins_the_transaction():
+    approve_id = enqueue(approve.bind())
+    assert run_enqueued([approve, save]) == []
+    with transaction.atomic():
+        assert signal(approve_id, "answer", "no")
+        transaction.set_rollback(True)
+    assert signal(approve_id, "answer", "yes", unique_key="once")
+    assert not signal(approve_id, "answer", "again", unique_key="once")
+    assert run_enqueued([approve, save])[-1].result == 2
+    assert emails() == ["asked", "yes"]
+
+
+def test_a_cancel_joins_the_transaction():
+    kept, dropped = enqueue(save.bind("kept")), enqueue(save.bind("dropped"))
+    with transaction.atomic():
+        assert cancel(kept)
+        transaction.set_rollback(True)
+    assert (cancel(dropped), cancel(dropped)) == (True, False)
+    for call in (lambda: cancel(10**9), lambda: signal(10**9, "go")):
+        with pytest.raises(actors.JobNotFound):
+            call()
+    run_enqueued([save])
+    assert emails() == ["kept"]
+
+
+def test_what_would_never_end_or_never_run_is_named(monkeypatch):
+    monkeypatch.setattr("actors.testing.on_connection._MOST_TRANSACTIONS", 300)
+    enqueue(for_ever.bind())
+    with pytest.raises(actors.ConfigError, match=r"not among the project's.*for_ever"):
+        run_enqueued()
+    assert len(run_enqueued([for_ever], skip_waits=False)) == 1
+    with pytest.raises(actors.ConfigError, match="skip_waits=False"):
+        run_enqueued([for_ever])
+
+
+@pytest.mark.django_db(transaction=True)
+def test_run_job_runs_what_djangos_enqueue_stores_or_says_that_it_has_not():
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        actors.testing.blocking.run_job(save_later.bind("run"), [save])
+    with pytest.warns(UserWarning, match=r"has not run the jobs of .*save"):
+        actors.testing.blocking.run_job(save_later.bind("left"))
+    assert (emails(), len(find_jobs(state="pending"))) == (["run"], 1)
+
+
+def tenant():
+    return {"tenant": "acme"}
+
+
+@pytest.mark.django_db(transaction=True)
+def test_a_client_and_enqueue_follow_the_settings(settings):
+    settings.ACTORS = {"SCHEMA": 'our "jobs"', "HEADERS": f"{__name__}.tenant"}
+    call_command("migrate")
+    job_id = enqueue(save.bind("a"))
+    assert job_info(job_id).headers == {"tenant": "acme"}
+    if connection.vendor == "postgresql":
+        with client() as opened, actors.blocking.open_client(str(database_url())) as by_text:
+            assert opened.enqueue(save.bind("b")).info().headers == {"tenant": "acme"}
+            assert by_text.job(job_id).cancel()
+    call_command("flush", interactive=False)
