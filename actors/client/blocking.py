@@ -18,6 +18,7 @@ from actors.client.options import Headers, Options, check_options
 from actors.model.records import Event, JobInfo
 from actors.model.streams import StreamItem
 from actors.model.validation import Duration
+from actors.model.work import JobRef
 from actors.store.drivers.address import Password, with_password
 from actors.tasks.call import Call
 from actors.tasks.task import AnyTask, Task
@@ -89,6 +90,10 @@ class Job(Generic[R_co]):
     @property
     def id(self) -> int:
         return self._async.id
+
+    @property
+    def _ref(self) -> JobRef:
+        return self._async._ref
 
     @property
     def duplicate(self) -> bool:

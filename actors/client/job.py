@@ -15,11 +15,13 @@ from actors.model.logs import LogLine
 from actors.model.records import JobInfo
 from actors.model.streams import StreamItem
 from actors.model.validation import Duration
+from actors.model.work import JobRef
 from actors.store.explain.why import why
 from actors.store.jobs import cancel, find, logs, replay
 from actors.store.jobs.cancel import Report
 from actors.store.jobs.replay_scope import Replay
 from actors.store.jobs.run_now import run_now
+from actors.store.jobs.same_job import each_unless_lost, unless_lost
 from actors.store.sql.operation import Operation
 from actors.store.streams.read import PAGE_ITEMS, Position, read_pages
 from actors.store.workflows import signals
@@ -46,13 +48,25 @@ def make_signal(
 class Job(Generic[R_co]):
     """A stored call. Every method raises `JobNotFound` once the job has been deleted."""
 
-    __slots__ = ("_client", "_task", "duplicate", "id")
+    __slots__ = ("_client", "_created_by", "_task", "duplicate", "id")
 
-    def __init__(self, client: "Methods", id: int, task: AnyTask | None, duplicate: bool) -> None:
+    def __init__(
+        self,
+        client: "Methods",
+        id: int,
+        task: AnyTask | None,
+        duplicate: bool,
+        created_by: float = math.inf,
+    ) -> None:
         self._client = client
         self._task = task
         self.id = id
         self.duplicate = duplicate
+        self._created_by = created_by
+
+    @property
+    def _ref(self) -> JobRef:
+        return JobRef(self.id, self._created_by)
 
     def __repr__(self) -> str:
         return f"<Job {self.id}{f' {self._task.name}' if self._task else ''}>"
@@ -60,7 +74,7 @@ class Job(Generic[R_co]):
     async def result(self, timeout: Duration | None = None) -> R_co:
         """Wait for the job to end. A cancel, or a `TimeoutError`, leaves the job alone."""
         seconds = math.inf if timeout is None else validation.patience("timeout", timeout)
-        end = await self._client._link.run(lambda hub: hub.results.wait(self.id, seconds))
+        end = await self._client._link.run(lambda hub: hub.results.wait(self._ref, seconds))
         kind = self._task.result_type if self._task else Any
         result: R_co = result_of(end, self._client._codec, kind)
         return result
@@ -70,7 +84,7 @@ class Job(Generic[R_co]):
 
         Changes that come close together may be merged. The last item is the job at its end.
         """
-        return Watch(self._client._link, self.id)
+        return Watch(self._client._link, self._ref)
 
     @overload
     def stream(self, after: int = 0, *, type: type[T]) -> Stream[T]: ...
@@ -89,25 +103,22 @@ class Job(Generic[R_co]):
         return [read_item(row, self._client._codec) for row in pages[position].items]
 
     def _position(self, after: int) -> Position:
-        return Position(self.id, validation.integer("after", after, most=validation.MAX_ID))
+        after = validation.integer("after", after, most=validation.MAX_ID)
+        return Position(self.id, after, self._created_by)
 
     async def info(self) -> JobInfo:
-        for info in await self._client._link.read(find.describe, [self.id]):
+        for info in await self._read(find.describe, [self.id]):
             return info
         raise not_found(self.id)
 
     async def why(self) -> str:
         """One sentence on what the job waits for, and until when if that is known."""
-        if (sentence := await self._client._link.read(why, self.id)) is None:
-            raise not_found(self.id)
-        return sentence
+        return await self._read(why, self.id)
 
     async def logs(self, after: int = 0) -> list[LogLine]:
         """The latest 1,000 lines of its logger, oldest first, or those past the number `after`."""
         after = validation.integer("after", after, most=validation.MAX_ID)
-        if (lines := await self._client._link.read(logs.read, self.id, after)) is None:
-            raise not_found(self.id)
-        return lines
+        return await self._read(logs.read, self.id, after)
 
     async def cancel(self) -> bool:
         """Cancel the job and its descendants. False if its end was already decided."""
@@ -139,11 +150,12 @@ class Job(Generic[R_co]):
         False if the job has ended, or has been sent this `unique_key` before.
         """
         signal = make_signal(self._client._codec, self.id, name, value, unique_key)
-        link, one = self._client._link, [signal]
+        link, one = self._client._link, [(self._ref, signal)]
         if connection is None:
-            [sent] = await link.write_joined(signals.send, one, len(signal.value))
+            [sent] = await link.write_joined(each_unless_lost, one, len(signal.value), signals.send)
         else:
-            [sent] = await link.run_on(connection, functools.partial(signals.send, signals=one))
+            send = functools.partial(each_unless_lost, items=one, operation=signals.send)
+            [sent] = await link.run_on(connection, send)
         if sent is None:
             raise not_found(self.id)
         return sent
@@ -153,9 +165,19 @@ class Job(Generic[R_co]):
         await self.info()
         return await bulk.purge_ids(self._client._link, [self.id]) > 0
 
+    async def _read(self, operation: Callable[..., Operation[T | None]], *args: Any) -> T:
+        """For an operation that gives None if there is no such job."""
+        found: T | None = await self._client._link.read(unless_lost, self._ref, operation, *args)
+        if found is None:
+            raise not_found(self.id)
+        return found
+
     async def _steer(self, operation: Callable[..., Operation[Report]], *args: Any) -> bool:
-        report = await self._client._link.write(operation, [self.id], *args)
-        changed = report.get(self.id, not_found(self.id))
+        link = self._client._link
+        report: Report | None = await link.write(
+            unless_lost, self._ref, operation, [self.id], *args
+        )
+        changed = (report or {}).get(self.id, not_found(self.id))
         if isinstance(changed, ActorsError):
             raise changed
         return changed

@@ -73,8 +73,8 @@ class Methods:
 
     async def enqueue(self, call: Call[R], *, connection: Any = None) -> Job[R]:
         """Store a call. If this is cancelled, nothing was stored."""
-        [n] = await self._store_calls([call], connection)
-        return Job(self, int(n), call.task, type(n) is DuplicateId)
+        [n] = ids = await self._store_calls([call], connection)
+        return Job(self, int(n), call.task, type(n) is DuplicateId, ids.created_by)
 
     async def enqueue_many(
         self, calls: Iterable[Call[R]], *, connection: Any = None
@@ -86,11 +86,11 @@ class Methods:
             return []
         ids = await self._store_calls(listed, connection)
         return [
-            Job(self, int(n), call.task, type(n) is DuplicateId)
+            Job(self, int(n), call.task, type(n) is DuplicateId, ids.created_by)
             for n, call in zip(ids, listed, strict=True)
         ]
 
-    def _store_calls(self, calls: list[Call[Any]], connection: Any) -> Awaitable[list[int]]:
+    def _store_calls(self, calls: list[Call[Any]], connection: Any) -> Awaitable[Any]:
         jobs = prepare(calls, self._codec, self._headers)
         if connection is not None:
             work = functools.partial(enqueue, jobs=jobs, max_pending=self._max_pending)
@@ -232,8 +232,8 @@ class Methods:
         """Enqueue its call now, even if it is paused. Its ticks stay as they are."""
         job = await self._link.read(schedules.find_job, validation.name("name", name))
         jobs = with_headers([job], self._headers() if self._headers else {})
-        [n] = await self._link.write(enqueue, jobs, self._max_pending)
-        return Job(self, int(n), None, type(n) is DuplicateId)
+        [n] = ids = await self._link.write(enqueue, jobs, self._max_pending)
+        return Job(self, int(n), None, type(n) is DuplicateId, ids.created_by)
 
     async def delete_schedule(self, name: str) -> None:
         """Delete a stored schedule, or forget one that no live worker has in its code."""

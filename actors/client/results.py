@@ -19,6 +19,7 @@ from actors.model.errors import (
     StoreError,
 )
 from actors.model.states import FINISHED, State
+from actors.model.work import JobRef
 from actors.store.jobs import find
 from actors.store.store import CLOSED, Store
 from actors.store.transaction import Effects
@@ -31,7 +32,10 @@ _MOST_AT_ONCE = 5000
 
 
 def not_found(job_id: int) -> JobNotFound:
-    return JobNotFound(f"there is no job {job_id}: it never existed, or it was pruned or purged")
+    return JobNotFound(
+        f"there is no job {job_id}: it never existed, or it was pruned or purged, or was lost in a "
+        "rollback or a failover"
+    )
 
 
 def result_of(end: find.End, codec: Codec, kind: Any) -> Any:
@@ -46,39 +50,39 @@ def result_of(end: find.End, codec: Codec, kind: Any) -> Any:
 class Results:
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._waits: dict[int, set[Wait[find.End]]] = {}
+        self._waits: dict[int, dict[Wait[find.End], JobRef]] = {}
         self._to_read: set[int] = set()
         self._work = Wakeup()
         self._wanted = trio.Event()
         self._closed = False
 
-    async def wait(self, job_id: int, timeout: float = math.inf) -> find.End:
+    async def wait(self, job: JobRef, timeout: float = math.inf) -> find.End:
         if timeout == math.inf:
-            return await self._wait(job_id)
+            return await self._wait(job)
         with trio.move_on_after(timeout):
-            return await self._wait(job_id)
+            return await self._wait(job)
         # A timeout that is shorter than one read must not hide a result that is already there.
         with trio.move_on_after(_LAST_LOOK_SECONDS), contextlib.suppress(StoreAway):
-            page = await self._store.read(find.ends, [job_id])
-            if not page.ends:
-                raise not_found(job_id)
+            page = await self._store.read(find.ends, [job.id])
+            if not page.ends or page.ends[0].created_at > job.created_by:
+                raise not_found(job.id)
             if page.ends[0].state in FINISHED:
                 return page.ends[0]
-        raise TimeoutError(f"job {job_id} did not end within {timeout:g} s, and is left as it is")
+        raise TimeoutError(f"job {job.id} did not end within {timeout:g} s, and is left as it is")
 
-    async def _wait(self, job_id: int) -> find.End:
+    async def _wait(self, job: JobRef) -> find.End:
         if self._closed:
             raise StoreError(CLOSED)
-        wait, waits = Wait[find.End](), self._waits.setdefault(job_id, set())
-        waits.add(wait)
-        self._look_at([job_id])
+        wait, waits = Wait[find.End](), self._waits.setdefault(job.id, {})
+        waits[wait] = job
+        self._look_at([job.id])
         try:
-            with lending_slot(self._store, job_id, wait):
+            with lending_slot(self._store, job.id, wait):
                 return await wait.take()
         finally:
-            waits.remove(wait)
+            del waits[wait]
             if not waits:
-                del self._waits[job_id]
+                del self._waits[job.id]
 
     def take_note_of(self, effects: Effects) -> None:
         """Answer those who wait for jobs that this client has just ended."""
@@ -86,9 +90,12 @@ class Results:
             return
         completed = {each.claim.id: each for each in effects.completed}
         for job_id in self._waits.keys() & completed.keys():
-            task, result = completed[job_id].claim.origin.task, completed[job_id].result
-            for wait in self._waits[job_id]:
-                wait.give(find.End(job_id, State.COMPLETED, task, result, None))
+            claim, result = completed[job_id].claim, completed[job_id].result
+            for wait, job in self._waits[job_id].items():
+                if claim.scheduled_for <= job.created_by:
+                    wait.give(find.End(job_id, State.COMPLETED, claim.origin.task, result, None))
+                else:  # It was delayed, or is a later job with the same id.
+                    self._look_at([job_id])
         self._look_at(each for each in effects.ended if each not in completed)
 
     def _look_at(self, ids: Iterable[int]) -> None:
@@ -115,7 +122,7 @@ class Results:
     async def _read(self, ids: Sequence[int]) -> int:
         """Look at the first of these jobs, and return how many."""
         # A wait that begins during the read may be for a replay, and gets a read of its own.
-        waits = {job_id: list(self._waits.get(job_id, ())) for job_id in ids}
+        waits = {job_id: dict(self._waits.get(job_id, {})) for job_id in ids}
         try:
             page = await self._store.read(find.ends, ids)
         except StoreAway:
@@ -128,11 +135,13 @@ class Results:
         ends = {end.id: end for end in page.ends}
         for job_id in ids[: page.covered]:
             end = ends.get(job_id)
-            if end and end.state not in FINISHED:
-                self._wanted.set()
-            else:
-                for wait in waits[job_id]:
-                    wait.give(end or not_found(job_id))
+            for wait, job in waits[job_id].items():
+                if not end or end.created_at > job.created_by:
+                    wait.give(not_found(job_id))
+                elif end.state in FINISHED:
+                    wait.give(end)
+                else:
+                    self._wanted.set()
         return page.covered
 
     @enable_ki_protection

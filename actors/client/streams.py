@@ -46,7 +46,7 @@ class Stream(Generic[T]):
     def __init__(self, link: Link, codec: Codec, position: Position, kind: Any) -> None:
         self._link = link
         self._codec = codec
-        self._job_id, self._after = position
+        self._job_id, self._after, self._created_by = position
         self._kind = kind
         self._rows: deque[Sequence[Any]] = deque()
         self._has_last_page = False
@@ -57,7 +57,8 @@ class Stream(Generic[T]):
     async def __anext__(self) -> StreamItem[T]:
         await self._link.checkpoint_if_cancelled()
         if not (self._rows or self._has_last_page):
-            wait = functools.partial(_wait_for_page, Position(self._job_id, self._after))
+            position = Position(self._job_id, self._after, self._created_by)
+            wait = functools.partial(_wait_for_page, position)
             rows, self._has_last_page = await self._link.run(wait)
             self._rows += rows
         if not self._rows:

@@ -3,10 +3,11 @@
 All are immutable. They are tuples because one of each is made for every job.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 from enum import Enum, auto
 from operator import attrgetter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from actors.model.history import Failure
 from actors.model.limiter import Scope
@@ -60,6 +61,34 @@ class NewJob(NamedTuple):
 
 class DuplicateId(int):
     """The id that an enqueue gives for a call that resolved to another job."""
+
+
+class NewIds(list[int]):
+    """What an enqueue gives."""
+
+    created_by = math.inf
+    """A time on the store's clock by which all of these jobs existed."""
+
+    def __getitem__(self, index: Any) -> Any:
+        """A shared commit gives each caller a slice."""
+        part = super().__getitem__(index)
+        if isinstance(index, slice):
+            part = NewIds(part)
+            part.created_by = self.created_by
+        return part
+
+
+class JobRef(NamedTuple):
+    """A job's id, and what tells it from a later job with that id: see `jobs/same_job.py`."""
+
+    id: int
+    created_by: float = math.inf
+
+
+class NeededId(int):
+    """The id of a dependency that was given as a handle."""
+
+    ref: JobRef
 
 
 class Origin(NamedTuple):
@@ -124,6 +153,7 @@ class Ending(Enum):
     SUSPENDED = auto()  # A workflow has nothing to do but wait.
     RELEASED = auto()  # Stopped by a shutdown or a cancel, through no fault of its own.
     UNSTARTED = auto()  # The same, before its handler was called.
+    TOO_NEW = auto()  # Its arguments name something that this worker's code does not know.
     CRASHED = auto()  # The child process that ran it died.
     ABANDONED = auto()  # Its thread runs on, so it stays `running` until its worker is gone.
 

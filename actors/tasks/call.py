@@ -9,7 +9,7 @@ from actors.model import validation
 from actors.model.errors import ConfigError
 from actors.model.limit import Limit, check_costs
 from actors.model.validation import Duration
-from actors.model.work import Entry, NewJob, Placement
+from actors.model.work import Entry, JobRef, NeededId, NewJob, Placement
 from actors.tasks.call_options import INDEX_AND_CHECK, write_headers
 from actors.tasks.codec import DEFAULT_CODEC, Codec
 
@@ -89,12 +89,16 @@ class Call(Generic[R_co]):
 def _dependencies(given: object) -> tuple[int | Call[Any], ...]:
     if not isinstance(given, Iterable):
         validation.refuse("depends_on", given, "give a list of jobs, ids or calls")
-    return tuple(
-        each
-        if isinstance(each, Call)
-        else validation.integer("depends_on", getattr(each, "id", each), 1, validation.MAX_ID)
-        for each in given
-    )
+    return tuple(each if isinstance(each, Call) else _needed_id(each) for each in given)
+
+
+def _needed_id(job: object) -> int:
+    job_id = validation.integer("depends_on", getattr(job, "id", job), 1, validation.MAX_ID)
+    if not isinstance(ref := getattr(job, "_ref", None), JobRef):
+        return job_id
+    needed = NeededId(job_id)
+    needed.ref = ref
+    return needed
 
 
 def not_a_call(what: str, given: object) -> ConfigError:

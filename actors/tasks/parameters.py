@@ -23,6 +23,7 @@ from actors.model.errors import PayloadError
 from actors.model.validation import brief
 from actors.tasks.annotations import annotations_of, signature_of
 from actors.tasks.codec import DEFAULT_CODEC, PLAIN_WRITERS, Codec, check_size, is_safe, load
+from actors.tasks.unknown import UnknownName
 
 _MOST_SHAPES = 256
 _scan = json.scanner.make_scanner(json.JSONDecoder())  # type: ignore[arg-type]
@@ -214,7 +215,8 @@ class Parameters:
         parameters = self._signature.parameters
         for name in data:
             if name not in parameters:
-                raise PayloadError(f"{self._owner} takes no argument {brief(name)}")
+                message = f"{self._owner} takes no argument {brief(name)}"
+                raise PayloadError(message) from UnknownName(name)
         for name in self._required:
             if name not in data:
                 raise PayloadError(f"{self._argument(name)} is missing{self._wrapper_advice}")

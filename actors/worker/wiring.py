@@ -88,6 +88,7 @@ class Runtime:
             trio.lowlevel.current_trio_token(),
             trio.lowlevel.current_clock().current_time,
             self._tell_scheduler,
+            lambda: self.drain.has_begun,
             StuckThreads(settings.concurrency, self.drain.replace),
         )
         self._stats = Stats()

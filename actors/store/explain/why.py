@@ -13,15 +13,17 @@ from actors.model.states import Phase, State
 from actors.model.steps import StepKind, signals_of
 from actors.store.claim.groups import KeyGroup, Lane
 from actors.store.explain.holds import Inspector
+from actors.store.jobs import newer_code
 from actors.store.sql.operation import Operation
 from actors.store.transaction import Transaction
 from actors.store.workers import worker_of
 
 _MOST_NAMED = 3
 
-_JOB = """
+_JOB = f"""
     SELECT id, state, queue, task, rank, key, phase, verdict, token, failures, run_at, started_at,
-        finished_at, children_left, CASE WHEN state IN ('dead', 'cancelled') THEN errors END
+        finished_at, children_left, CASE WHEN state IN ('dead', 'cancelled') THEN errors END,
+        CASE WHEN {newer_code.WAITS} THEN unfit_because END
     FROM actors_jobs WHERE id = :id"""
 _REPORT_IF_LIVE = "SELECT report FROM actors_workers WHERE id = :id AND {is_alive}"
 _DEPENDENCIES = """
@@ -51,6 +53,7 @@ class _Job(NamedTuple):
     finished_at: float | None
     children_left: int | None
     errors: str | None
+    unfit_because: str | None
 
 
 def why(tx: Transaction, job_id: int) -> Operation[str | None]:
@@ -92,6 +95,9 @@ def _list_jobs(jobs: Sequence[tuple[int, str | None]], count: int) -> str:
 def _scheduled(tx: Transaction, job: _Job) -> Operation[str]:
     if job.run_at <= tx.now:
         return (yield from _pending(tx, job))
+    if job.unfit_because:
+        when = _when(tx, job.run_at)
+        return f"It waits for a newer worker, since {job.unfit_because}; the next try is at {when}"
     if job.failures:
         return f"It is in backoff, and its retry is due at {_when(tx, job.run_at)}"
     return f"It is {'snoozing' if job.started_at else 'delayed'} until {_when(tx, job.run_at)}"

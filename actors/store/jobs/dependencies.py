@@ -5,7 +5,8 @@ from collections.abc import Collection, Sequence
 
 from actors.model.errors import ConfigError
 from actors.model.states import FAILED, FINISHED
-from actors.model.work import Entry
+from actors.model.work import Entry, NeededId
+from actors.store.jobs import same_job
 from actors.store.jobs.entries import Entries
 from actors.store.sql.operation import Operation, chunks
 from actors.store.sql.rows import Rows
@@ -71,6 +72,11 @@ def link(tx: Transaction, batch: Entries) -> Operation[set[int]]:
     def refuse(entry: int, problem: str) -> ConfigError:
         return ConfigError(f"entry {entry} ({batch.placements[entry].task}) {problem}")
 
+    handles = [(entry, x.ref) for (_, x), entry in entries.items() if isinstance(x, NeededId)]
+    lost = yield from same_job.find_lost([ref for _, ref in handles])
+    for entry, ref in handles:
+        if ref in lost:
+            raise refuse(entry, f"depends on job {ref.id}, which was lost")
     for (job, need), entry in entries.items():
         if batch.successions.get(job) == need:
             raise refuse(entry, f"depends on job {need}, whose unique key it would take over")

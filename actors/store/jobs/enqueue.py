@@ -11,7 +11,7 @@ from typing import Any
 
 from actors.model.errors import QueueFull
 from actors.model.records import EventKind
-from actors.model.work import BATCH_BYTES, DuplicateId, NewJob, Placement
+from actors.model.work import BATCH_BYTES, DuplicateId, NewIds, NewJob, Placement
 from actors.store.jobs import dependencies, insert, tags, unique_keys
 from actors.store.jobs.entries import Entries, Family
 from actors.store.jobs.ids import reserve_ids
@@ -22,6 +22,7 @@ from actors.store.transaction import Transaction
 # Past this, a second round trip is cheaper than having every id sent back and kept.
 _MOST_IN_ONE_TRIP = 200
 
+_CLOCK = "SELECT {clock}"
 _BACKLOG = """
     SELECT queue, sum(scheduled + blocked + pending) FROM actors_counts
     WHERE queue IN :queues GROUP BY queue"""
@@ -33,7 +34,7 @@ def enqueue(
     jobs: Sequence[NewJob],
     max_pending: Mapping[str, int] | None = None,
     family: Family | None = None,
-) -> Operation[list[int]]:
+) -> Operation[NewIds]:
     """Store the jobs and return their ids in order, a `DuplicateId` for each that made no row.
 
     Without a `family`, the list may be filled in only by the reply to the commit.
@@ -56,7 +57,11 @@ def enqueue(
     if entries.has_tags or entries.replaced:
         yield from tags.write(tx, entries)
 
-    ids = list(entries.ids)
+    ids = NewIds(entries.ids)
+    if entries.duplicates and tx.dialect.concurrent:  # Their transactions may have begun later.
+        tx.defer(_CLOCK, {}, lambda rows: setattr(ids, "created_by", rows[0][0]))
+    else:
+        ids.created_by = tx.now
     for position in entries.duplicates:
         ids[position] = DuplicateId(ids[position])
     _record_events(tx, ids, entries.placements)
@@ -69,12 +74,13 @@ def _needs_nothing_read(entries: Entries) -> bool:
     return len(entries.new) <= _MOST_IN_ONE_TRIP and sum(map(len, entries.arguments)) <= BATCH_BYTES
 
 
-def _enqueue_in_one_trip(tx: Transaction, entries: Entries) -> Operation[list[int]]:
+def _enqueue_in_one_trip(tx: Transaction, entries: Entries) -> Operation[NewIds]:
     """The server gives the ids and the time, so nothing has to be asked first."""
-    ids: list[int] = []
+    ids = NewIds()
 
     def on_ids(rows: Sequence[Any]) -> None:
         ids.extend(sorted(each for (each,) in rows))
+        ids.created_by = tx.now
         _record_events(tx, ids, entries.placements)
 
     for (version,) in (yield from tx.expect(OTHER_VERSION, {}, 0)) or ():

@@ -33,7 +33,7 @@ _DEPENDENCIES = """
     ORDER BY job_id, needs"""
 _ENDS = """
     SELECT id, state, task, CASE WHEN state = 'completed' THEN result END,
-        CASE WHEN state = 'dead' OR state = 'cancelled' THEN errors END
+        CASE WHEN state = 'dead' OR state = 'cancelled' THEN errors END, created_at
     FROM actors_jobs WHERE id IN :ids ORDER BY id"""
 _END_SIZE = "CASE WHEN finished_at IS NULL THEN 0 ELSE {end_size} END"
 _END_SIZES = f"SELECT id, {_END_SIZE} FROM actors_jobs WHERE id IN :ids"
@@ -84,6 +84,7 @@ class End(NamedTuple):
     task: str
     result: str | None
     errors: str | None
+    created_at: float = 0.0
 
 
 @reads_clock_itself

@@ -27,7 +27,7 @@ from actors.model.work import (
     Spawn,
     one_for_each_job,
 )
-from actors.store.jobs import reports
+from actors.store.jobs import newer_code, reports
 from actors.store.jobs.children import can_be_refused, enqueue_children
 from actors.store.jobs.transitions import EndedChild, JobRow, Transitions
 from actors.store.limits.limiters import Limiters
@@ -151,6 +151,12 @@ def _finish_others(
             _record_failure(transitions, limiters, job, outcome, paid_for)
         else:
             _record_other_ending(transitions, limiters, job, outcome)
+    if refused := [
+        (job, outcome)
+        for job, outcome in current
+        if outcome.ending is Ending.TOO_NEW and job.state == State.RUNNING
+    ]:
+        yield from newer_code.wait_or_give_up(transitions, refused)
     parents = [
         (job, outcome.spawn.children if outcome.spawn else [])
         for job, outcome in current
@@ -236,6 +242,8 @@ def _record_other_ending(
             transitions.fail(job, State.DEAD, outcome.failure)
         else:
             transitions.move(job, State.WAITING)
+    elif outcome.ending is Ending.TOO_NEW:  # Those that go on waiting are seen to together, later.
+        _may_run_again(transitions, job)
     elif outcome.ending in (Ending.RELEASED, Ending.UNSTARTED):
         hand_back(transitions, job)
     elif put_back(transitions, job, outcome.delay):  # It has snoozed.

@@ -1,5 +1,6 @@
 """Reading streams, for many readers at once."""
 
+import math
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ _PAGE_BYTES = 2**20
 
 # One statement, so that a head and its job are of the same moment.
 _HEADS = """
-    SELECT id, token, finished_at IS NOT NULL,
+    SELECT id, created_at, token, finished_at IS NOT NULL,
         (SELECT head FROM actors_streams s WHERE s.job_id = j.id)
     FROM actors_jobs j WHERE id IN :ids"""
 _OF_FIRST = """(
@@ -29,6 +30,7 @@ _PAGE = f"""
 class Position(NamedTuple):
     job_id: int
     after: int
+    created_by: float = math.inf  # As in a `JobRef`.
 
 
 class Page(NamedTuple):
@@ -43,13 +45,15 @@ def read_pages(
     tx: Transaction, positions: Collection[Position], limit: int = PAGE_ITEMS
 ) -> Operation[dict[Position, Page]]:
     """The items that follow each position. Jobs that do not exist are left out."""
-    jobs = {}
-    for job, token, has_ended, text in (yield _HEADS, {"ids": {x.job_id for x in positions}}):
+    jobs, created_at = {}, {}
+    heads = yield _HEADS, {"ids": {each.job_id for each in positions}}
+    for job, created, token, has_ended, text in heads:
+        created_at[job] = created
         head = Head.read(text)
         last_stored = head.last
         marks = head.close_tries() if token != head.token else []
         jobs[job] = last_stored, marks, head.last, bool(has_ended)
-    known = [each for each in positions if each.job_id in jobs]
+    known = [x for x in positions if x.job_id in jobs and created_at[x.job_id] <= x.created_by]
     queries = {
         each: (_PAGE, {"id": each.job_id, "after": each.after, "last": last, "limit": limit})
         for each in known

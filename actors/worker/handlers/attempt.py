@@ -57,6 +57,7 @@ class WorkerContext:
     """trio's clock, for any thread."""
     tell_scheduler: Callable[[Notice], None]
     """For any thread."""
+    is_draining: Callable[[], bool] = lambda: False
     stuck_threads: StuckThreads = field(default_factory=StuckThreads)
     call_step_in_thread: Callable[..., Awaitable[Any]] = field(init=False, repr=False)
     """`ThreadRunner.call_step`. It is set by the dispatcher, which has the threads."""
@@ -168,7 +169,7 @@ class Attempt:
                 return self._later_phase()
             args, kwargs = self.task.parameters.read(claim.arguments or "", self.context.codec)
         except PayloadError as error:
-            raise UnfitPayload(str(error)) from None
+            raise failures.unfit_arguments(error) from None
         return self.task.function, args, kwargs
 
     def _later_phase(self) -> tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]:

@@ -44,7 +44,7 @@ class BatchAttempt(Attempt):
                 rows.append(read_row(claim.arguments or "", codec))
                 readable.append(claim)
             except PayloadError as error:
-                self.errors[claim.id] = UnfitPayload(str(error))
+                self.errors[claim.id] = failures.unfit_arguments(error)
         self.batch = readable
         if not rows:
             raise UnfitPayload(str(self.errors[self.claim.id]))

@@ -12,14 +12,27 @@ from actors.model.policy import Retry
 from actors.model.records import moment
 from actors.model.work import Ending, Origin, Outcome, Pause
 from actors.tasks.steering import GiveUp, RetryAfter, Snooze
+from actors.tasks.unknown import names_something_unknown
 
 
 class UnfitPayload(PayloadError):
     """An error about the job's own payload, which another attempt would only repeat."""
 
 
+class TooNew(UnfitPayload):
+    """The arguments may be for newer code than this worker's."""
+
+
 class ProcessDied(ActorsError):
-    """The child process that ran the handler. That is a crash, and spends no attempt."""
+    """The child process that was to run the handler. That spends no attempt."""
+
+    def __init__(self, fate: str, ending: Ending = Ending.CRASHED) -> None:
+        super().__init__(fate)
+        self.ending = ending
+
+
+def unfit_arguments(error: PayloadError) -> UnfitPayload:
+    return (TooNew if names_something_unknown(error) else UnfitPayload)(str(error))
 
 
 def judge(failed: Outcome, error: BaseException, retry: Retry) -> Outcome:
@@ -27,9 +40,10 @@ def judge(failed: Outcome, error: BaseException, retry: Retry) -> Outcome:
     errors = leaves(error)
     for each in errors:
         if isinstance(each, UnfitPayload):
-            return failed._replace(failure=history.describe(PayloadError(each)))
+            ending = Ending.TOO_NEW if isinstance(each, TooNew) else Ending.FAILED
+            return failed._replace(ending=ending, failure=history.describe(PayloadError(each)))
         if isinstance(each, ProcessDied):
-            return failed._replace(ending=Ending.CRASHED)
+            return failed._replace(ending=each.ending)
     snoozes = [validation.seconds("Snooze", x.seconds) for x in errors if isinstance(x, Snooze)]
     if not (causes := [each for each in errors if not isinstance(each, Snooze)]):
         return failed._replace(ending=Ending.SNOOZED, delay=max(snoozes))

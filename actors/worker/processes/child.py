@@ -16,13 +16,15 @@ from typing import Any
 from actors.client.waiting import current_job_var
 from actors.model import history
 from actors.model.causes import raising_line
+from actors.model.errors import PayloadError
+from actors.model.validation import storable
 from actors.model.work import Claim, Origin
 from actors.support.forking import plain_children
 from actors.tasks.task import AnyTask
 from actors.worker.handlers import django_connections, failures, thread_control
 from actors.worker.handlers.attempt import Attempt
 from actors.worker.handlers.context import JobContext
-from actors.worker.processes import pickling
+from actors.worker.processes import oversize, pickling
 from actors.worker.processes.parent import Parent
 from actors.worker.processes.stand_ins import ContextInChild
 from actors.worker.processes.wire import Kind
@@ -76,7 +78,8 @@ def _run_job(
     try:
         ending = _call_handler(attempt, arguments)
     except BaseException as error:
-        trace, ending = _traceback_of(error), pickling.dumps((error, ()), attempt)
+        trace = _traceback_of(error)
+        ending = pickling.dumps((oversize.sendable_error(error), ()), attempt)
         failures.release_frames(error)
     attempt.has_returned = True
     parent.end_job(pickle.dumps((trace, ending)))
@@ -87,6 +90,11 @@ def _call_handler(attempt: Attempt, arguments: bytes) -> bytes:
     assert function
     args, kwargs = pickling.loads(arguments, attempt)
     value = django_connections.recycle_round(functools.partial(function, *args, **kwargs))
+    try:
+        value = oversize.checked_result(value, attempt)
+        oversize.check_spawned(attempt)
+    except PayloadError as error:
+        raise failures.UnfitPayload(str(error)) from None
     try:
         return pickling.dumps((value, attempt.spawned), attempt)
     except Exception as error:
@@ -101,7 +109,7 @@ def _traceback_of(error: BaseException) -> tuple[str, str]:
     while entry and entry.tb_frame.f_globals.get("__name__", "").startswith("actors.worker."):
         entry = entry.tb_next
     text = "".join(traceback.format_exception(type(error), error, entry))
-    return text, raising_line(error, failures.leaves(error)[0])
+    return storable(text, oversize.MOST_TEXT), raising_line(error, failures.leaves(error)[0])
 
 
 class _LogInWorker(logging.Handler):
@@ -125,5 +133,7 @@ class _LogInWorker(logging.Handler):
 
 
 def _plain(value: Any) -> Any:
+    if oversize.is_larger(value, oversize.MOST_TEXT):
+        return storable(str(value), oversize.MOST_TEXT)
     is_plain = type(value) in (str, int, float, type(None)) or pickling.has_pickle(value)
     return value if is_plain else repr(value)

@@ -15,6 +15,7 @@ import io
 import marshal
 import pickle
 import sys
+from collections.abc import Callable
 from types import CellType, FunctionType
 from typing import Any
 
@@ -134,15 +135,26 @@ def _find_task(module: str, path: str) -> Any:
 def _reduce_error(error: BaseException) -> Any:
     if isinstance(error, BaseExceptionGroup):  # Its members come this way one by one.
         return BaseExceptionGroup, (error.message, error.exceptions)
-    described = history.describe(error)
     with contextlib.suppress(Exception):
         copy = pickle.loads(pickle.dumps(error))
         if type(copy) is type(error) and str(copy) == str(error):
             return NotImplemented
     # Most often its __init__ does not take its own `args`, or it holds a lock or a socket.
+    return _make_error, _parts_of(error, lambda _: True)
+
+
+def copy_of_error(error: BaseException, keeps: Callable[[object], bool]) -> BaseException:
+    """With a message of a bounded length, and only some attributes."""
+    return _make_error(*_parts_of(error, keeps))
+
+
+def _parts_of(
+    error: BaseException, keeps: Callable[[object], bool]
+) -> tuple[type[BaseException], str, str, dict[str, Any]]:
+    described = history.describe(error)
     kind = next(filter(has_pickle, type(error).__mro__))
-    attributes = {name: value for name, value in vars(error).items() if has_pickle(value)}
-    return _make_error, (kind, described.type, described.message, attributes)
+    attributes = {name: x for name, x in vars(error).items() if keeps(x) and has_pickle(x)}
+    return kind, described.type, described.message, attributes
 
 
 def _make_error(

@@ -10,6 +10,7 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -55,6 +56,9 @@ class ChildProcess:
             jobs.sendall(frame(Kind.SET_UP, set_up))
         jobs.setblocking(False)
         answers.setblocking(False)
+        if hasattr(os, "waitid"):
+            with contextlib.suppress(RuntimeError):  # The system's limit on threads.
+                threading.Thread(target=self._hang_up_at_its_end, daemon=True).start()
 
     @property
     def pid(self) -> int:
@@ -112,6 +116,14 @@ class ChildProcess:
     def close_sockets(self) -> None:
         for end in (self.jobs.socket, self.answers.socket, self._lifeline):
             end.close()
+
+    def _hang_up_at_its_end(self) -> None:
+        """A process that it has forked from C would keep the sockets open, and hide its death."""
+        with contextlib.suppress(ChildProcessError):  # It has been collected already.
+            os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOWAIT)
+        for end in (self.jobs.socket, self.answers.socket):
+            with contextlib.suppress(OSError):
+                end.shutdown(socket.SHUT_RDWR)
 
     def _has_exited(self) -> bool:
         with contextlib.suppress(subprocess.TimeoutExpired):

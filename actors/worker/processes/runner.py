@@ -14,6 +14,7 @@ from trio.lowlevel import enable_ki_protection
 from actors.model.causes import InChildProcess
 from actors.model.errors import ActorsError, ConfigError
 from actors.model.validation import printable
+from actors.model.work import Ending
 from actors.support.concurrency import unwrapped_nursery
 from actors.worker.handlers.attempt import Attempt, WorkerContext
 from actors.worker.handlers.failures import ProcessDied, UnfitPayload
@@ -23,6 +24,8 @@ from actors.worker.processes.process import ChildProcess
 from actors.worker.processes.wire import Kind, Message, frame
 
 logger = logging.getLogger("actors")
+
+_SECONDS_BETWEEN_STARTS = 1.0
 
 
 class ProcessRunner:
@@ -47,25 +50,39 @@ class ProcessRunner:
         """If cancelled, this kills the child, and waits until it is gone."""
         job = _write_job(attempt)
         with self._worker.store.clock.working_outside():
-            child = await self._pool.take()
+            child = await self._take_child(attempt)
             try:
-                if not child.is_ready:
-                    await self._get_ready(child, attempt)
                 await child.jobs.send(frame(Kind.RUN, job))
                 # A short job may be done already. Its outcome then shares a commit with the next.
                 child.jobs.read()
                 done = await _Conversation(child, attempt).until_done()
             except BaseException as error:
-                await self._pool.discard(child)
-                with suppress(OSError):  # The next job will try again, and report it.
-                    self._pool.fill()
+                await self._replace(child)
                 if not isinstance(error, EOFError):
                     raise
                 job_name = f"job {attempt.claim.id} ({printable(attempt.task.name)})"
                 logger.warning("%s while it ran %s", child.fate, job_name)
-                raise ProcessDied(child.fate) from None
+                ending = Ending.RELEASED if self._worker.is_draining() else Ending.CRASHED
+                raise ProcessDied(child.fate, ending) from None
             self._pool.put_back(child)
         return _read_ending(done, attempt)
+
+    async def _take_child(self, attempt: Attempt) -> ChildProcess:
+        """One that cannot start is no fault of the job's, which goes back to its queue."""
+        try:
+            if not (child := await self._pool.take()).is_ready:
+                await self._get_ready(child, attempt)
+        except (ConfigError, OSError) as error:
+            logger.error("job %d has no process to run in: %s", attempt.claim.id, error)
+            with trio.CancelScope(shield=True):  # From the job's timeout.
+                await trio.sleep(_SECONDS_BETWEEN_STARTS)
+            raise ProcessDied(str(error), Ending.UNSTARTED) from None
+        return child
+
+    async def _replace(self, child: ChildProcess) -> None:
+        await self._pool.discard(child)
+        with suppress(OSError):  # The next job will try again, and report it.
+            self._pool.fill()
 
     async def _get_ready(self, child: ChildProcess, attempt: Attempt) -> None:
         """The time that a new child takes over its imports is no part of the job's timeout."""
@@ -73,6 +90,9 @@ class ProcessRunner:
         attempt.scope.deadline, began = math.inf, self._worker.now()
         try:
             await child.get_ready()
+        except BaseException:
+            await self._replace(child)
+            raise
         finally:
             attempt.started_at += self._worker.now() - began
             attempt.scope.deadline = attempt.deadline

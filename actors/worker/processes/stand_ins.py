@@ -30,7 +30,7 @@ from actors.worker.handlers.context import current_job
 from actors.worker.handlers.logs import FOR_JOB, JobLogger
 from actors.worker.handlers.outbox import Outbox
 from actors.worker.messages import Awaiting, DoneAwaiting, Notice
-from actors.worker.processes import pickling
+from actors.worker.processes import oversize, pickling
 from actors.worker.processes.parent import Parent
 
 T = TypeVar("T")
@@ -164,11 +164,13 @@ class _CodecInWorker(Codec):
         self._parent = parent
 
     def write(self, value: Any, kind: Any, what: str) -> tuple[str, Any]:
+        oversize.check_for_converter(value, what)
         return self._parent.call(functools.partial(_write_value, value, kind, what))
 
     def write_untyped(self, value: Any, what: str) -> str:
         if type(value) in PLAIN_WRITERS:  # No converter has a say, so a token needs no trip.
             return DEFAULT_CODEC.write_untyped(value, what)
+        oversize.check_for_converter(value, what)
         return self._parent.call(functools.partial(_write_untyped, value, what))
 
     def read(self, data: Any, kind: Any, what: str) -> Any:

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import math
 import threading
-import time
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 from typing import Any
@@ -121,7 +120,7 @@ class PostgresDriver:
         [rows] = (await self.transact(inquiry, write=True, timeout=timeout)).result
         if rows is None:
             return None
-        trips.take_receipt(rows, time.time())
+        trips.take_receipt(rows)
         self.announcer.announce_the_rest(trips.tx.wakeups)
         return trips.committed()
 

@@ -23,7 +23,7 @@ _ISSUE_PLAIN = _ISSUE % "''"
 _ALL_IDS = "(SELECT string_agg(CAST(id AS text), ' ') FROM given)"
 _ISSUE_WITH_IDS = f"%s {_ISSUE % _ALL_IDS} RETURNING ids"
 _SPEND = _UPSERT % "NULL" + "serial = excluded.serial WHERE r.serial < excluded.serial"
-_READ = "SELECT ids FROM actors_receipts WHERE writer = :writer AND serial = :serial"
+_READ = "SELECT ids, at FROM actors_receipts WHERE writer = :writer AND serial = :serial"
 _DELETE_OLDER = "DELETE FROM actors_receipts WHERE at < :cutoff"
 
 

@@ -90,9 +90,9 @@ class Trips:
         if not self.is_last:
             self._reply = replies[step_from:] if isinstance(self._step, list) else replies[-1]
 
-    def take_receipt(self, rows: Sequence[Any], now: float) -> None:
+    def take_receipt(self, rows: Sequence[Any]) -> None:
         """In place of the last replies, which were lost although the commit happened."""
-        self.tx.now = self.tx.now_if_known or now
+        self.tx.now = self.tx.now_if_known or rows[0][1]
         if self._deferred[-1].on_rows:
             self._deferred[-1].on_rows(rows)
 

@@ -7,7 +7,8 @@ CHANGES: list[Change] = [
     "ALTER TABLE actors_workers ADD COLUMN instance text NOT NULL DEFAULT ''",
     # The expiry that the latest claim took off the job, for a worker that hands it back unrun.
     "ALTER TABLE actors_jobs ADD COLUMN start_by double precision",
-    # Since when, and why, the job waits for a worker with newer code: see jobs/newer_code.py.
+    # The wait of a job for a worker with newer code: see jobs/newer_code.py.
     "ALTER TABLE actors_jobs ADD COLUMN unfit_since double precision",
+    "ALTER TABLE actors_jobs ADD COLUMN unfit_until double precision",
     "ALTER TABLE actors_jobs ADD COLUMN unfit_because text",
 ]
