@@ -118,7 +118,7 @@ class Sighting(NamedTuple):
 
 @dataclass(slots=True)
 class Trace:
-    """All that is known of one job. Only `state`, `error` and `payments` come from the store."""
+    """All that is known of one job. Its state, error, crashes and payments are the store's."""
 
     lane: Lane = Lane("", "", None)
     due: float | None = None  # Set if a producer had it acknowledged.
@@ -131,6 +131,7 @@ class Trace:
     ended_at: float = math.inf
     state: State | None = None
     error: str | None = None
+    crashes: int = 0
     sightings: tuple[Sighting, ...] = ()
     signalled: bool = False
     payments: int = 0

@@ -166,7 +166,7 @@ async def _watch(
 async def _read_states(client: actors.Client, history: History) -> None:
     def note(info: actors.JobInfo) -> None:
         job = history.jobs[info.id]
-        job.state = info.state
+        job.state, job.crashes = info.state, info.crashes
         if info.state is actors.State.DEAD and info.errors:
             job.error = info.errors[-1].type
         if not job.lane.task:  # A child that never started left no entry of its own.

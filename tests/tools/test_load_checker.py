@@ -23,7 +23,7 @@ from actors.load.record import (
     open_recorder,
 )
 from actors.load.report import make_report
-from actors.load.scenario import Expect
+from actors.load.scenario import Expect, Fault
 from actors.load.workload import Workload
 
 SCENARIO = parse_scenario("""
@@ -322,7 +322,7 @@ def test_a_waiting_workflow_is_asleep_only_if_it_has_its_signals(signalled):
 
 def test_every_invariant_has_a_plant():
     planted = {invariant for invariant, *_ in PLANTS.values()}
-    assert planted | {Invariant.WAITERS} == set(Invariant)
+    assert planted | {Invariant.WAITERS, Invariant.STOPS} == set(Invariant)
 
 
 @pytest.mark.parametrize(
@@ -420,3 +420,12 @@ def test_the_user_s_own_task_may_have_lent_its_slot():
     assert not Checker(scenario, policies, story).violations()[Invariant.CAPS]
     story.job("plain", 1, 2)
     assert Checker(scenario, policies, story).violations()[Invariant.CAPS]
+
+
+@pytest.mark.parametrize(("kinds", "is_excused"), [(["term"], False), (["term", "kill"], True)])
+def test_a_sigterm_excuses_no_crash(kinds, is_excused):
+    scenario, story = replace(SCENARIO, faults=(Fault("term", at=(1,)),)), Story()
+    story.job("plain", 1, crashes=1)
+    story.strikes += [Strike(kind, 5, process=2) for kind in kinds]
+    policies = {task.name: task.policy for task in WORKLOAD.served}
+    assert bool(Checker(scenario, policies, story).violations()[Invariant.STOPS]) != is_excused

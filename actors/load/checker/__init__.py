@@ -23,6 +23,7 @@ class Invariant(StrEnum):
     DEPENDENCIES = "No job started before its dependencies"
     FINALIZE = "Each finalize followed all its children"
     CANCEL = "Nothing of a cancelled tree started afterwards"
+    STOPS = "No SIGTERM counted as a crash"
     COSTS = "No named limit was passed"
     ORDER = "Each ordered key ran its jobs in turn"
     STEPS = "No stored step ran again"
@@ -50,6 +51,8 @@ class Checker:
             Invariant.FINALIZE: list(jobs.finalizes(run)),
             Invariant.CANCEL: list(jobs.cancels(run)),
         }
+        if any(fault.kind == "term" for fault in run.scenario.faults):
+            found[Invariant.STOPS] = list(jobs.crashes(run))
         if any(policy.limits for policy in run.policies.values()):
             found[Invariant.COSTS] = list(limits.named_limits(run))
         if any(policy.ordered for policy in run.policies.values()):

@@ -66,6 +66,16 @@ def _was_unfinished(run: Evidence, job: Trace, old: Attempt, new: Attempt) -> bo
     return old.outcome in (Kind.FAILED, Kind.SUSPENDED)
 
 
+def crashes(run: Evidence) -> Iterator[str]:
+    """A job may be claimed and never start, so any other fault excuses one crash of each."""
+    excuses = sum(strike.kind != "term" for strike in run.history.strikes)
+    excuses += sum(end - start > run.options[x].lease / 2 for x, start, end in run.history.stalls)
+    for job_id, job in run.jobs.items():
+        spec = run.scenario.tasks.get(job.lane.task)
+        if job.crashes > excuses and spec and not spec.use:  # A user's task may kill its child.
+            yield f"{run.name(job_id)} has {job.crashes} crashes, after {excuses} other faults"
+
+
 def early(run: Evidence) -> Iterator[str]:
     for job_id, job in run.jobs.items():
         if job.attempts and (early := job.not_before - job.attempts[0].start) > DRIFT:
