@@ -98,7 +98,7 @@ class Codec:
 
     def write_untyped(self, value: Any, what: str) -> str:
         """For a value whose type only its reader knows, so that nothing can be proved yet."""
-        return self._write(value, Any, what)[0]
+        return _write_plain(value, Any) or self._write(value, Any, what)[0]
 
     def read_result(self, text: str, kind: Any, what: str) -> Any:
         return self.read(load(text, what), kind, what)
