@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from actors import backoff
 from actors.client import Client, Events, Job, enqueue_on, open_client
+from actors.model.causes import ErrorGroup
 from actors.model.errors import (
     ActorsError,
     ConfigError,
@@ -23,6 +24,7 @@ from actors.model.errors import (
 from actors.model.limit import Limit
 from actors.model.limiter import HoldReason
 from actors.model.logs import LogLine
+from actors.model.periods import Period
 from actors.model.policy import Breaker, QueuePolicy, Retention, Retry, TaskPolicy
 from actors.model.pressure import PressureSource
 from actors.model.rates import Rate
@@ -81,6 +83,7 @@ __all__ = [
     "ConfigError",
     "CopyRefused",
     "DuplicateJob",
+    "ErrorGroup",
     "ErrorInfo",
     "Event",
     "EventKind",
@@ -104,6 +107,7 @@ __all__ = [
     "Middleware",
     "PayloadError",
     "Percentiles",
+    "Period",
     "PressureSource",
     "Progress",
     "QueueFull",

@@ -20,6 +20,8 @@ _COMMANDS = {
     "enqueue": "actors.cli.enqueue:enqueue",
     "dashboard": "actors.cli.look:dashboard",
     "stats": "actors.cli.look:stats",
+    "history": "actors.cli.history:history",
+    "errors": "actors.cli.history:errors",
     "jobs": "actors.cli.look:jobs",
     "show": "actors.cli.look:show",
     "logs": "actors.cli.job_logs:logs",

@@ -5,15 +5,14 @@ import json
 from collections.abc import Mapping
 from datetime import datetime
 from types import ModuleType
-from typing import Any, NoReturn
+from typing import Any
 
 import cattrs
-import click
 
 import actors
 from actors.cli.exits import Failure, note
 from actors.cli.modules import AnyTask, tasks_in
-from actors.cli.options import duration
+from actors.ops.parsing import duration, parse_json
 from actors.support.spelling import suggest
 
 _MOST_ERRORS_SHOWN = 20
@@ -102,7 +101,7 @@ class CallReader:
             textual = isinstance(value, str) and option in _FROM_TEXT
             try:
                 options[option] = _FROM_TEXT[option](value) if textual else _whole(value)
-            except (click.BadParameter, ValueError) as error:
+            except ValueError as error:
                 raise ValueError(f"{option}: {error}") from None
         # The client checks these as well, but cannot name the line.
         if task.needs_key and not options.get("key"):
@@ -130,28 +129,3 @@ def _whole(option: Any) -> Any:
 
 def _whole_number(value: Any) -> Any:
     return int(value) if isinstance(value, float) and value.is_integer() else value
-
-
-def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    found: dict[str, Any] = {}
-    for name, value in pairs:
-        if name in found:
-            raise ValueError(f"the name {name[:80]!r} appears twice in one object")
-        found[name] = value
-    return found
-
-
-def _no_constant(text: str) -> NoReturn:
-    raise ValueError(f"not valid JSON: {text} is not a JSON number")
-
-
-_decoder = json.JSONDecoder(object_pairs_hook=_object, parse_constant=_no_constant)
-
-
-def parse_json(text: str) -> Any:
-    try:
-        return _decoder.decode(text)
-    except json.JSONDecodeError as error:
-        raise ValueError(f"not valid JSON at column {error.colno}: {error.msg}") from None
-    except RecursionError:
-        raise ValueError("the JSON is nested too deeply") from None

@@ -10,6 +10,7 @@ import actors
 from actors.cli.exits import note
 from actors.cli.options import ROW_ID, Database, in_trio, with_database
 from actors.cli.output import plain
+from actors.ops.output import log_line
 
 _POLL_SECONDS = 0.25
 
@@ -34,7 +35,7 @@ async def logs(database: Database, job_id: int, follow: bool, as_json: bool) -> 
             for line in await job.logs(after=printed):
                 if skipped := line.number - printed - 1:
                     note(f"({skipped:,} lines were dropped here: a job keeps only its latest.)")
-                click.echo(json.dumps(plain(line)) if as_json else _format(line))
+                click.echo(json.dumps(plain(line)) if as_json else log_line(line))
                 printed = line.number
             if is_last_read:
                 break
@@ -48,10 +49,3 @@ async def _wait_for_end(job: actors.Job[Any], over: trio.Event) -> None:
     async for _ in job.watch():
         pass
     over.set()
-
-
-def _format(line: actors.LogLine) -> str:
-    at = line.at.astimezone().isoformat(" ", "milliseconds")
-    # Later lines are indented, so that a job's text cannot pass for another record.
-    text = "\n    ".join(map(actors.printable, line.text.split("\n")))
-    return f"{at} {actors.printable(line.level):7} [attempt {line.attempt}] {text}"

@@ -11,7 +11,7 @@ from actors.cli import options
 from actors.cli.exits import note, safe
 from actors.cli.options import Command, Database, ListByDefault, in_trio, with_database
 from actors.cli.output import note_unknown_names, print_json, print_table
-from actors.support.limit_report import LimitRef, bounds, in_force
+from actors.ops.limits import LimitRef, bounds, in_force
 
 
 @click.group(cls=ListByDefault)

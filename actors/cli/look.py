@@ -19,9 +19,9 @@ from actors.cli.output import (
     printing_json_list,
 )
 from actors.cli.workers import print_workers
-from actors.support.paging import visit_jobs
+from actors.ops.jobs import visit_jobs
+from actors.ops.steps import latest_and_open
 from actors.support.spelling import plural
-from actors.support.step_report import latest_and_open
 
 _CHILDREN_SHOWN = 20
 _STEPS_SHOWN = 50

@@ -3,11 +3,10 @@
 import functools
 import re
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager, suppress
+from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
-from datetime import UTC, datetime, timedelta
 from types import ModuleType
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import cattrs
 import click
@@ -15,11 +14,11 @@ import trio
 
 import actors
 from actors.cli import passwords
+from actors.ops import parsing
 from actors.support.spelling import nearest
 
 Command = Callable[..., Any]
-
-_UNITS = {"": 1.0, "ms": 0.001, "s": 1.0, "m": 60.0, "h": 3600.0, "d": 86400.0}
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -104,32 +103,27 @@ ROW_ID = whole(1, 2**63 - 1)
 """The id of a job or a worker."""
 
 
-def duration(text: str) -> float:
-    match = re.fullmatch(r"(\d{1,10}(?:\.\d*)?|\.\d+) ?(ms|s|m|h|d|)", str(text).strip())
-    if not match:
-        raise click.BadParameter(f"{text!r} is not a duration; write it as 90, 1.5s, 10m, 2h or 7d")
-    return float(match[1]) * _UNITS[match[2]]
+def _as_type(parse: Callable[[str], T]) -> Callable[[str], T]:
+    """Click would drop the message of a `ValueError`."""
+
+    @functools.wraps(parse)
+    def convert(text: str) -> T:
+        try:
+            return parse(text)
+        except ValueError as error:
+            raise click.BadParameter(str(error)) from None
+
+    return convert
+
+
+duration = _as_type(parsing.duration)
+time_or_age = _as_type(parsing.time_or_age)
 
 
 def positive_duration(text: str) -> float:
     if not (seconds := duration(text)):
         raise click.BadParameter("it must be more than zero")
     return seconds
-
-
-def time_or_age(text: str) -> datetime:
-    """A time with no zone is local, as are those that the commands print."""
-    try:
-        return datetime.fromisoformat(text).astimezone()
-    except (ValueError, OverflowError):
-        pass
-    # A bare number could be meant as a year, or as an hour.
-    if text.endswith(("s", "m", "h", "d")):
-        with suppress(click.BadParameter, OverflowError):
-            return datetime.now(UTC) - timedelta(seconds=duration(text))
-    raise click.BadParameter(
-        f"{text!r} is neither an age, such as 30m, 2h or 7d, nor a time, such as 2030-01-31T09:00"
-    )
 
 
 def name(text: str) -> str:
@@ -249,6 +243,12 @@ def job_filters(*states: str) -> Callable[[Command], Command]:
             type=name,
             metavar="TEXT",
             help="Only jobs that had an error with this in its type or message.",
+        ),
+        filter_option(
+            "--error-group",
+            type=name,
+            metavar="ID",
+            help="Only the dead jobs of this group, which `actors errors` lists.",
         ),
         filter_option(
             "--since",

@@ -13,7 +13,7 @@ from actors.cli.exits import Failure, note, safe
 from actors.cli.modules import import_target
 from actors.cli.options import Database, ListByDefault, duration, given, in_trio, with_database
 from actors.cli.output import note_new_queue, print_json, print_table
-from actors.support.schedule_report import source, timing
+from actors.ops.schedules import source, timing
 
 _name = click.argument("name", type=options.name)
 

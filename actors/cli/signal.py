@@ -4,9 +4,9 @@ import click
 
 import actors
 from actors.cli import options
-from actors.cli.calls import parse_json
 from actors.cli.exits import Exit, Failure, note, safe
 from actors.cli.options import ROW_ID, Database, in_trio, with_database
+from actors.ops.parsing import parse_json
 
 
 @click.command()

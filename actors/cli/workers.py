@@ -14,6 +14,7 @@ from actors.cli.exits import Exit, Failure, note, safe
 from actors.cli.options import Database, in_trio, with_database
 from actors.cli.output import print_json, print_table
 from actors.cli.probes.status import LONGEST_STALL
+from actors.ops.workers import status
 from actors.support.spelling import plural
 
 
@@ -32,18 +33,10 @@ async def workers(database: Database, as_json: bool) -> None:
 
 
 def print_workers(found: Iterable[actors.WorkerInfo]) -> None:
-    if rows := [
-        (w.id, w.name, _status(w), w.running, w.concurrency, w.heartbeat_at) for w in found
-    ]:
+    if rows := [(w.id, w.name, status(w), w.running, w.concurrency, w.heartbeat_at) for w in found]:
         print_table([("WORKER", "NAME", "STATUS", "RUNNING", "SLOTS", "HEARTBEAT"), *rows])
     else:
         click.echo("No worker is running.")
-
-
-def _status(worker: actors.WorkerInfo) -> str:
-    if not worker.alive:
-        return "silent"
-    return "draining" if worker.draining else "alive"
 
 
 @click.command()
@@ -107,7 +100,7 @@ async def health(database: Database, live: bool, timeout: float) -> None:
         is_well = max(silences) <= LONGEST_STALL
     else:
         is_well = any(worker.alive and not worker.draining for worker in ours)
-    summary = ", ".join(f"worker {worker.id} is {_status(worker)}" for worker in ours)
+    summary = ", ".join(f"worker {worker.id} is {status(worker)}" for worker in ours)
     if not is_well:
         raise Failure(summary, Exit.REFUSED)
     click.echo(f"{'Live' if live else 'Ready'}: {summary}.")

@@ -223,6 +223,8 @@ class Client:
     drain_worker = _blocking(Methods.drain_worker)
     wait_idle = _blocking(Methods.wait_idle)
     snapshot = _blocking(Methods.snapshot)
+    history = _blocking(Methods.history)
+    error_groups = _blocking(Methods.error_groups)
 
 
 def wrap(client: trio_client.Client) -> Client:

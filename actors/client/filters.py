@@ -5,6 +5,7 @@ from datetime import datetime
 from typing import Any, TypedDict
 
 from actors.model import validation
+from actors.model.causes import GROUP_ID, ErrorGroup
 from actors.model.errors import ConfigError
 from actors.model.history import MAX_MESSAGE
 from actors.model.limiter import Scope
@@ -25,6 +26,7 @@ class Filters(TypedDict, total=False):
     tag: str | None
     unique_key: str | None
     error: str | None
+    error_group: ErrorGroup | str | None
     since: datetime | None
     until: datetime | None
 
@@ -45,6 +47,7 @@ class BulkFilters(ScopeFilters, total=False):
     tag: str
     unique_key: str
     error: str
+    error_group: ErrorGroup | str
     since: datetime
     until: datetime
 
@@ -78,6 +81,13 @@ def _error(option: str, value: object) -> str:
     return validation.storable(value, 2 * MAX_MESSAGE)  # As errors are stored.
 
 
+def _error_group(option: str, value: object) -> str:
+    group = value.id if isinstance(value, ErrorGroup) else value
+    if not isinstance(group, str) or not GROUP_ID.fullmatch(group):
+        validation.refuse(option, value, "give an ErrorGroup or its id, which is 16 hex digits")
+    return group
+
+
 _CHECKS: dict[str, validation.Check] = {
     "state": _state,
     "task": _task,
@@ -87,6 +97,7 @@ _CHECKS: dict[str, validation.Check] = {
     "tag": validation.name,
     "unique_key": _key,
     "error": _error,
+    "error_group": _error_group,
     "since": validation.instant,
     "until": validation.instant,
 }

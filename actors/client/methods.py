@@ -9,6 +9,7 @@ import logging
 import operator
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import asynccontextmanager
+from datetime import datetime, timedelta
 from typing import Any, TypeVar, Unpack, overload
 
 from actors.client import bulk, waiting
@@ -24,20 +25,26 @@ from actors.client.filters import (
     read_strict_filter,
     scope_of,
 )
+from actors.client.history import read_range
 from actors.client.job import Job
 from actors.client.links.link import Link
 from actors.client.options import Options
 from actors.client.overrides import read_override, read_target
 from actors.model import validation
+from actors.model.causes import ErrorGroup
 from actors.model.limit import Limit
+from actors.model.periods import Period
 from actors.model.rates import Rate
 from actors.model.records import JobInfo
 from actors.model.schedules import ScheduleInfo
 from actors.model.snapshot import LimitInfo, Snapshot
+from actors.model.validation import Duration
 from actors.model.work import DuplicateId
 from actors.store import schedules, workers
 from actors.store.explain import snapshot
 from actors.store.explain.limits import list_limits
+from actors.store.history import periods
+from actors.store.history.error_groups import find_groups
 from actors.store.jobs import find
 from actors.store.jobs.enqueue import enqueue
 from actors.store.limits import overrides
@@ -250,6 +257,27 @@ class Methods:
 
     async def snapshot(self) -> Snapshot:
         return await self._link.read(snapshot.take)
+
+    async def history(
+        self,
+        since: datetime | timedelta,
+        until: datetime | timedelta | None = None,
+        step: Duration | None = None,
+        task: AnyTask | str | None = None,
+        queue: str | None = None,
+    ) -> list[Period]:
+        """The attempts of all workers in each step of time. A timedelta means that long ago."""
+        match = read_filter({"task": task, "queue": queue})
+        wanted = read_range(since, until, step)
+        await self._link.run(lambda hub: hub.recorder.flush(hub.store.write))
+        return await self._link.read(periods.read, wanted, match.queue or "", match.task or "")
+
+    async def error_groups(
+        self, task: AnyTask | str | None = None, queue: str | None = None
+    ) -> list[ErrorGroup]:
+        """The dead jobs by cause, the largest group first."""
+        match = read_filter({"task": task, "queue": queue})
+        return await self._link.read(find_groups, match.queue, match.task)
 
     @asynccontextmanager
     async def events(

@@ -46,8 +46,6 @@ async def _print_once(client: actors.Client, console: Console) -> None:
     feed, overview = Feed(client), Overview()
     await feed.read()
     await overview.read(feed)
-    while await feed.read_dead():
-        pass
     feed.read_at = trio.current_time()
     width = console.width if console.file.isatty() else _REPORT_WIDTH
     for line in terminal.render(console, layout.report(overview, feed, width)).split("\n"):

@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from datetime import datetime
 
 from rich.segment import Segment
 from rich.style import Style
 
 import actors
 from actors import State
+from actors.ops.figures import number
 
 Line = list[Segment]
 
@@ -54,34 +54,8 @@ def join(parts: Iterable[Line], gap: str = " ") -> Line:
     return [piece for part in parts for piece in (Segment(gap), *part)][1:]
 
 
-def number(value: float) -> str:
-    """At most five characters."""
-    if value < 9999.5:
-        return f"{value:,.0f}"
-    for unit in "kMGT":
-        value /= 1000
-        if value < 999.5:
-            return f"{value:.1f}{unit}" if value < 99.95 else f"{value:.0f}{unit}"
-    return "huge"
-
-
 def count(value: int, style: str) -> Line:
     return ink(number(value), style) if value else ink("·", FAINT)
-
-
-def span(seconds: float) -> str:
-    """At most five characters."""
-    seconds = max(seconds, 0.0)
-    if seconds < 0.9995:
-        return f"{seconds * 1000:.1f}ms" if seconds < 0.00995 else f"{seconds * 1000:.0f}ms"
-    for unit, size, limit in (("s", 1, 100), ("m", 60, 100), ("h", 3600, 48), ("d", 86400, 999)):
-        if (value := seconds / size) < limit:
-            return f"{value:.1f}{unit}" if value < 9.95 else f"{value:.0f}{unit}"
-    return "years"
-
-
-def age(then: datetime | None, now: datetime) -> str:
-    return span((now - then).total_seconds()) if then else ""
 
 
 def bar(done: float, total: float, width: int, style: str) -> Line:

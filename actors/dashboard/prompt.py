@@ -1,7 +1,6 @@
 """A line that the user types at the foot of the screen."""
 
-import shlex
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
@@ -9,7 +8,6 @@ from rich.cells import cell_len
 
 from actors.dashboard.grid import wrapped
 from actors.dashboard.ink import ACCENT, Line, ink
-from actors.support.spelling import nearest
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -49,17 +47,3 @@ class Prompt(Generic[T_co]):
             shown = shown[1:]
         typed = ink(label, f"bold {ACCENT}") + ink(shown) + ink(" ", "reverse")
         return [*(ink(" ") + line for line in advice), typed]
-
-
-def read_settings(text: str, names: Sequence[str]) -> dict[str, str]:
-    """Words of the form name=value, quoted as in a shell."""
-    settings = {}
-    for word in shlex.split(text):
-        name, _, value = word.partition("=")
-        if name not in names:
-            near = [meant] if (meant := nearest(name, names)) else names
-            raise ValueError(f"{word!r} is not understood; use {', '.join(f'{x}=' for x in near)}")
-        if not value or name in settings:
-            raise ValueError(f"Give {name}= one value.")
-        settings[name] = value
-    return settings

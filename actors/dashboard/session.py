@@ -4,17 +4,18 @@ import trio
 
 import actors
 from actors.dashboard import grid, keys, layout, terminal
-from actors.dashboard.actions import Action
 from actors.dashboard.feed import Feed
 from actors.dashboard.ink import Line, ink
 from actors.dashboard.prompt import Prompt
 from actors.dashboard.views import Help, Limits, Overview, Schedules, View, search, view_of
+from actors.ops.actions import Action
 
 REFRESH = 1.0
 _NOTICE_LASTS = 6.0
 _NOTICE_LINES = 3
 # After reading for a view, wait this many times as long before the next such read.
 _REST = 30
+_LONGEST_REST = 10.0
 _STEPS = {"up": -1, "k": -1, "down": 1, "j": 1, "pgup": -10, "pgdn": 10}
 _STEPS |= {"home": -(2**31), "end": 2**31}
 _TURNS = {"tab": 1, "right": 1, "left": -1}
@@ -44,10 +45,9 @@ class Dashboard:
                 await self.feed.read()
                 began = trio.current_time()
                 if wanted or began >= rested_at:
-                    view = self.views[-1]
-                    await self._read(view)
+                    await self._read(self.views[-1])
                     took = trio.current_time() - began
-                    rested_at = began + min(_REST * took, view.longest_rest)
+                    rested_at = began + min(_REST * took, _LONGEST_REST)
             except actors.StoreError as error:
                 self.feed.problem = str(error)
             self.changed.set()
@@ -133,7 +133,7 @@ class Dashboard:
                 self._wanted.set()
             case Prompt():
                 self._prompt = outcome
-            case Action(question=""):
+            case Action(is_harmless=True):
                 self._nursery.start_soon(self._perform, outcome)
             case Action():
                 self._asking = outcome
@@ -146,7 +146,6 @@ class Dashboard:
             self._tell(await action.run(), "green")
         except actors.ActorsError as error:
             self._tell(str(error), "red")
-        self.feed.forget_dead()
         self._wanted.set()
 
     def _tell(self, text: str, style: str, lasts: float = _NOTICE_LASTS) -> None:

@@ -8,19 +8,8 @@ import actors
 from actors import State
 from actors.dashboard.feed import Feed
 from actors.dashboard.grid import box
-from actors.dashboard.ink import (
-    ACCENT,
-    STATE_STYLES,
-    Line,
-    age,
-    fit,
-    ink,
-    join,
-    number,
-    span,
-    sparkline,
-    spread,
-)
+from actors.dashboard.ink import ACCENT, STATE_STYLES, Line, fit, ink, join, sparkline, spread
+from actors.ops.figures import age, number, span
 from actors.support.spelling import plural
 
 _STALE_AFTER = 4.0
@@ -51,9 +40,9 @@ def compact(feed: Feed, snapshot: actors.Snapshot, width: int) -> list[Line]:
         _series(feed), (wait + ink("  oldest ", "dim") + oldest, run), totals, strict=True
     ):
         room = max(4, width - 60)
-        if values:
+        if any(values) or not total:
             chart = sparkline(values, room, 1, style)[0] + fit(_rate(values, style), 8, right=True)
-        else:  # A rate takes two snapshots.
+        else:  # They ended before the time that the chart covers.
             chart = fit(ink(plural(total, "attempt"), style), room + 8)
         lines.append(fit(ink(f" {name:7}", "dim") + chart + ink("  ") + times, width))
     return lines

@@ -1,14 +1,17 @@
-"""The cluster's snapshot and limits as Prometheus metrics."""
+"""The cluster's snapshot, limits and history as Prometheus metrics."""
 
+import math
 from collections import Counter
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import asynccontextmanager
 from datetime import timedelta
 
 import trio
 
 import actors
+from actors.client.methods import Methods
 from actors.integrations import needs_extra, seconds
+from actors.ops.history import Tally, read_totals
 
 with needs_extra("prometheus"):
     from prometheus_client.core import (
@@ -16,6 +19,7 @@ with needs_extra("prometheus"):
         CollectorRegistry,
         CounterMetricFamily,
         GaugeMetricFamily,
+        HistogramMetricFamily,
         Metric,
     )
     from prometheus_client.registry import Collector
@@ -24,6 +28,26 @@ __all__ = ["SnapshotCollector", "open_collector"]
 
 # A read that takes longer counts as failed until it ends. The client itself retries for far longer.
 _SECONDS_TO_ANSWER = 5.0
+# Each is also a bound of the stored histograms, so the counts are exact.
+_BUCKETS = (
+    0.001,
+    0.005,
+    0.025,
+    0.1,
+    0.25,
+    0.5,
+    1.0,
+    2.5,
+    5.0,
+    10.0,
+    30.0,
+    60.0,
+    300.0,
+    1800.0,
+    9000.0,
+)
+
+Totals = Mapping[tuple[str, str], Tally]
 
 _LIMIT_METRICS: dict[str, tuple[str, Callable[[actors.LimitInfo], float | None]]] = {
     "in_use": ("What the running jobs cost together.", lambda x: x.in_use),
@@ -39,19 +63,41 @@ _LIMIT_METRICS: dict[str, tuple[str, Callable[[actors.LimitInfo], float | None]]
 class SnapshotCollector(Collector):
     """Serves the latest snapshot, so a scrape never waits and may come from any thread."""
 
-    def __init__(self, snapshot: actors.Snapshot, limits: Sequence[actors.LimitInfo] = ()) -> None:
+    def __init__(
+        self,
+        snapshot: actors.Snapshot,
+        limits: Sequence[actors.LimitInfo] = (),
+        totals: Totals | None = None,
+    ) -> None:
         self.snapshot = snapshot
         self.limits = limits
+        self.totals = totals or {}
         self.up = True
 
     def collect(self) -> Iterator[Metric]:
         snapshot = self.snapshot
-        yield _family("up", "Whether the last read of the store worked.", [], [(self.up,)])
+        yield _up(self.up)
         taken = [(snapshot.at.timestamp(),)]
         yield _family("snapshot_timestamp_seconds", "When these values were read.", [], taken)
         yield from _jobs(snapshot)
         yield from _limits(self.limits, snapshot.holds)
         yield from _workers(snapshot)
+        yield from _tasks(self.totals)
+
+
+class Unreachable(Collector):
+    """What is served in place of a snapshot that could not be read."""
+
+    def collect(self) -> Iterator[Metric]:
+        yield _up(False)
+
+
+async def _read(client: Methods) -> tuple[actors.Snapshot, list[actors.LimitInfo], Totals]:
+    return await client.snapshot(), await client.limits(), await read_totals(client)
+
+
+async def read_collector(client: Methods) -> SnapshotCollector:
+    return SnapshotCollector(*await _read(client))
 
 
 @asynccontextmanager
@@ -63,7 +109,7 @@ async def open_collector(
 ) -> AsyncIterator[SnapshotCollector]:
     """Register a collector for the length of the block, and refresh it every `interval`."""
     period = seconds("interval", interval, positive=True)
-    collector = SnapshotCollector(await client.snapshot(), await client.limits())
+    collector = await read_collector(client)
 
     async def mark_overdue() -> None:
         await trio.sleep(_SECONDS_TO_ANSWER)
@@ -75,8 +121,7 @@ async def open_collector(
             async with actors.unwrapped_nursery() as reading:
                 reading.start_soon(mark_overdue)
                 try:
-                    latest = await client.snapshot(), await client.limits()
-                    collector.snapshot, collector.limits = latest
+                    collector.snapshot, collector.limits, collector.totals = await _read(client)
                     collector.up = True
                 except actors.StoreError:
                     collector.up = False
@@ -104,6 +149,31 @@ def _family(
     for sample in samples:
         family.add_metric([str(label) for label in sample[:-1]], float(sample[-1]))
     return family
+
+
+def _up(is_up: bool) -> Metric:
+    return _family("up", "Whether the last read of the store worked.", [], [(is_up,)])
+
+
+def _tasks(totals: Totals) -> Iterator[Metric]:
+    lane = ["queue", "task"]
+    ended = [(*names, "succeeded", tally.succeeded) for names, tally in totals.items()]
+    ended += [(*names, "failed", tally.failed) for names, tally in totals.items()]
+    yield _family(
+        "task_attempts", "Attempts ended.", [*lane, "outcome"], ended, CounterMetricFamily
+    )
+    died = ((*names, tally.dead) for names, tally in totals.items())
+    yield _family("task_deaths", "Jobs that became dead.", lane, died, CounterMetricFamily)
+    waits = HistogramMetricFamily("actors_task_wait_seconds", "From due to started.", labels=lane)
+    runs = HistogramMetricFamily("actors_task_run_seconds", "How long attempts ran.", labels=lane)
+    for names, tally in totals.items():
+        for family, times in (waits, tally.waits), (runs, tally.runs):
+            buckets = [
+                ("+Inf" if x == math.inf else str(x), times.count_up_to(x))
+                for x in (*_BUCKETS, math.inf)
+            ]
+            family.add_metric(names, buckets, times.total)
+    yield from (waits, runs)
 
 
 def _jobs(snapshot: actors.Snapshot) -> Iterator[Metric]:

@@ -19,7 +19,7 @@ from actors.load.report import Report, Verdict, make_report
 from actors.load.scenario import Scenario
 from actors.load.scratch import Outage, Scratch, open_scratch
 from actors.load.workload import Workload
-from actors.support.paging import visit_jobs
+from actors.ops.jobs import visit_jobs
 
 
 @dataclass(frozen=True)

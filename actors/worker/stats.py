@@ -5,19 +5,22 @@ from collections.abc import Sequence
 from typing import Any
 
 from actors.model.work import Ending, Outcome, one_for_each_job
+from actors.store.history.recorder import Recorder
 
 _RECENT = 1000
 _SAMPLED_PER_BATCH = 50
 
 
 class Stats:
-    def __init__(self) -> None:
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
         self._succeeded = self._failed = 0
         self._waits: deque[float] = deque(maxlen=_RECENT)
         self._runs: deque[float] = deque(maxlen=_RECENT)
 
     def add(self, outcomes: Sequence[Outcome]) -> None:
         outcomes = one_for_each_job(outcomes)
+        self._recorder.add(outcomes)
         endings = [each.ending for each in outcomes]
         self._failed += endings.count(Ending.FAILED)
         self._succeeded += endings.count(Ending.COMPLETED) + endings.count(Ending.SPAWNED)

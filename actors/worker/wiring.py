@@ -91,7 +91,8 @@ class Runtime:
             lambda: self.drain.has_begun,
             StuckThreads(settings.concurrency, self.drain.replace),
         )
-        self._stats = Stats()
+        self._recorder = client._hub.recorder
+        self._stats = Stats(self._recorder)
         self._rate_limiter = RateLimiter(settings.pressure, self._store.clock)
         replace = partial(self.drain.replace, waits_for_jobs=True)
         bounds = self.drain.bounds
@@ -244,7 +245,7 @@ class Runtime:
         maintenance = Maintenance(
             self.lease, self.settings, self._context, heartbeat.outages, in_hand
         )
-        maintenance.start(nursery, self._schedules, self._limit_watch)
+        maintenance.start(nursery, self._schedules, self._limit_watch, self._recorder)
 
     @enable_ki_protection
     async def _replace_lost_leases(self, heartbeat: Heartbeat) -> None:
@@ -298,6 +299,7 @@ class Runtime:
         with contextlib.suppress(StoreError):
             await self.lease.retry(rescue.retire, self.lease.identity, unfinished, self._report())
             self._limit_watch.note(await self.lease.call(declarations.bring_in_line))
+            await self._recorder.flush(self.lease.call)
 
     def _lease_seconds(self) -> float:
         return min(self._store.clock.poll_interval(self.settings.lease), MAX_SECONDS)

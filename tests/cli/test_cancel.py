@@ -7,7 +7,7 @@ from click.testing import CliRunner
 import actors
 from actors.cli import main
 from actors.dashboard import actions
-from actors.support import cancel_report
+from actors.ops import cancels
 
 
 @pytest.fixture
@@ -29,7 +29,7 @@ async def running(client, monkeypatch):
 
     async def start(nursery, reaction):
         # Only a job that lingers runs the wait out.
-        monkeypatch.setattr(cancel_report, "WAIT_SECONDS", 1 if reaction == "lingers" else 60)
+        monkeypatch.setattr(cancels, "WAIT_SECONDS", 1 if reaction == "lingers" else 60)
         job = await client.enqueue(work.bind(reaction))
         await client.enqueue(work.bind(reaction).options(delay=3600))
         await nursery.start(actors.serve_worker, client, [work])

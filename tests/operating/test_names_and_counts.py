@@ -103,7 +103,7 @@ async def test_failures_are_counted_and_only_their_backoff_is_ended(client, run)
     assert by_key.stdout.split() == ["JOBS", "KEY", "3", r"[/x]\x1b[2J"]
     assert by_key.stderr.startswith("4 jobs in all, in 2 groups")
     assert json.loads((await run("jobs", "--count-by", "error", "--json")).stdout) == [
-        {"error": "ConnectionError: [/x]\x1b[#J port #", "jobs": 3},
+        {"error": f"ConnectionError: {ODD} port 2", "jobs": 3},
         {"error": None, "jobs": 1},
     ]
     await run("run-now", code=2)

@@ -15,7 +15,9 @@ import trio
 import actors
 from actors.dashboard import layout, run_dashboard, views
 from actors.dashboard.feed import Feed
-from actors.dashboard.ink import length, number, span
+from actors.dashboard.ink import length
+from actors.ops.figures import number, span
+from actors.ops.targets import DeadGroup
 from tests.support.proxy import Proxy
 from tests.support.waiting import until
 
@@ -153,9 +155,9 @@ async def test_one_screen_shows_the_cluster_at_both_sizes(client, url):
             r"fail +■ no worker",
             r"● .* 2/8 .*s( +\d+/\w+ x\d+){4}",
             r"whole .*\n.*├ part .*━━━─+ +25%.*\n.*└ part",
-            r"fail +2 .*ValueError: order # is lost",
+            r"fail +3 .*ValueError: no file \[/x\]",
         ]
-        await terminal.see(*everything, r"done +▁", r"ValueError: no file \[/x\]")
+        await terminal.see(*everything, r"done +▁")
         terminal.resize(200, 50)
         await terminal.see(*everything[1:], "Throughput", r"╮\n.*\n.*\n╰─{198}╯", r"q quit $")
         await terminal.type("5z", re.escape(SHOWN))
@@ -288,49 +290,12 @@ async def test_piped_output_is_one_whole_plain_snapshot(client, capsys, monkeypa
     assert "\x1b" not in text
 
 
-async def test_dead_jobs_are_read_at_once_when_their_count_changes(client):
-    feed = Feed(client)
-
-    async def reads():
-        await feed.read()
-        return await feed.read_dead()
-
-    assert not await reads()
-    await bury(client, "a")
-    assert [await reads(), await reads()] == [True, False]
-    await bury(client, *[f"host {n:x}0 is down" for n in range(101)])
-    assert [await reads(), await reads()] == [True, False]
-    assert [(len(group.ids), group.partial) for group in feed.dead] == [(100, True)]
-    await client.purge(state="dead")
-    await reads()
-    assert feed.dead == []
-
-
-async def test_dead_jobs_are_read_again_in_time_though_their_count_is_unchanged(
-    autojump_clock, virtual
-):
+async def test_the_charts_start_from_the_history(autojump_clock, virtual):
+    await bury(virtual, *"abcdef")
+    await trio.sleep(120)
     feed = Feed(virtual)
-
-    async def errors():
-        await feed.read()
-        await feed.read_dead()
-        return [group.error for group in feed.dead]
-
-    await bury(virtual, "old")
-    assert await errors() == ["ValueError: old"]
-    await virtual.purge(state="dead")
-    await bury(virtual, "new")
-    assert await errors() == ["ValueError: old"]
-    await trio.sleep(11)
-    assert await errors() == ["ValueError: new"]
-
-
-async def test_a_group_shows_its_pattern_only_where_its_errors_differ(client):
-    await bury(client, "HTTP 503", "HTTP 404", "port 25", "port 25")
-    feed = Feed(client)
     await feed.read()
-    await feed.read_dead()
-    assert [group.error for group in feed.dead] == ["ValueError: HTTP #", "ValueError: port 25"]
+    assert list(feed.failed)[-121:] == [6 / 60] * 60 + [0] * 61
 
 
 async def test_throughput_adds_up_to_the_attempts_made(client):
@@ -354,11 +319,11 @@ async def test_every_frame_fills_its_terminal_exactly(client):
     await client.enqueue(metered.bind().options(queue="队列" * 30))
     feed = Feed(client)
     await feed.read()
-    await feed.read_dead()
+    [group] = await client.error_groups()
     await client.set_limit(task=metered, key="键" * 50, max_concurrent=1)
     await client.set_schedule(actors.Schedule("表" * 50, 60, metered.bind()))
     screens = [views.Overview(), views.Help(), views.Limits(), views.Schedules()]
-    for view in [*screens, *map(views.view_of, feed.dead)]:
+    for view in [*screens, views.view_of(DeadGroup(group.id, group))]:
         await view.read(feed)
         for width in (1, 7, 40, 80, 100, 170, 201):
             for height in (1, 2, 9, 16, 24, 30, 36, 44):

@@ -139,6 +139,17 @@ async def test_dead_jobs_show_their_number_and_size(autojump_clock, client, oper
     await operator.see(r"5 Dead .* 3 jobs, about 3\d\d kB")
 
 
+async def test_replaying_an_error_takes_all_that_were_counted_and_no_more(
+    autojump_clock, client, operator
+):
+    await bury(client, *[f"user{n}@example.com" for n in range(300)])
+    await operator.type("5", "fail +300 ")
+    await operator.type("r", "Replay 300 dead jobs of task fail")
+    [late] = await bury(client, "died after the question")
+    await operator.type("y", "Replayed 300 of 300 jobs")
+    assert [job.id for job in await client.find(state="dead")] == [late.id]
+
+
 async def test_searching(autojump_clock, client, operator):
     await bury(client, "quota is spent", "other")
     await client.enqueue_many(

@@ -1,9 +1,12 @@
 """The value of `--listen`."""
 
 import re
+import socket
 from typing import NamedTuple
 
 import click
+
+from actors.cli.exits import Failure
 
 
 class Address(NamedTuple):
@@ -22,3 +25,11 @@ def address(text: str) -> Address:
             "or 0.0.0.0:9100 for others too"
         )
     return Address(match[1] or match[2], int(match[3]))
+
+
+def listen_on(address: Address) -> socket.socket:
+    try:
+        family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
+        return socket.create_server((address.host, address.port), family=family)
+    except (OSError, TypeError) as error:  # The second is for a name that no host could have.
+        raise Failure(f"cannot listen on {address}: {error}") from None

@@ -5,28 +5,24 @@ It runs in a thread of the supervisor, where no handler can keep it from answeri
 
 import asyncio
 import math
-import socket
 import threading
 import time
-from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Collection, Mapping
 from typing import Any
 
 import actors
 import actors.aio
-from actors.cli.exits import Failure
 from actors.cli.options import Database
 from actors.cli.probes import status
-from actors.cli.probes.address import Address
+from actors.cli.probes.address import Address, listen_on
 from actors.cli.worker.logs import log
 from actors.integrations import needs_extra
 
 with needs_extra("listen"):
     import uvicorn
     from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
-    from prometheus_client.core import CollectorRegistry, GaugeMetricFamily, Metric
-    from prometheus_client.registry import Collector
 
-    from actors.integrations.prometheus import SnapshotCollector
+    from actors.integrations.prometheus import SnapshotCollector, Unreachable, read_collector
 
 Statuses = Callable[[], Collection[status.Status]]
 Send = Callable[[Mapping[str, Any]], Awaitable[None]]
@@ -39,11 +35,7 @@ _PLAIN_TEXT = "text/plain; charset=utf-8"
 
 def serve(address: Address, database: Database, statuses: Statuses) -> None:
     """Answer requests from now until the process ends."""
-    try:
-        family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
-        listener = socket.create_server((address.host, address.port), family=family)
-    except (OSError, TypeError) as error:  # The second is for a name that no host could have.
-        raise Failure(f"cannot listen on {address}: {error}") from None
+    listener = listen_on(address)
     config = uvicorn.Config(
         _Endpoints(statuses, _Metrics(database)),
         interface="asgi3",
@@ -59,7 +51,7 @@ def serve(address: Address, database: Database, statuses: Statuses) -> None:
     log.info("listening on %s", Address(*listener.getsockname()[:2]))
 
 
-class _Metrics(Collector):
+class _Metrics:
     """Reads the database when it is scraped, so that it keeps no connection and costs no more."""
 
     def __init__(self, database: Database) -> None:
@@ -67,20 +59,12 @@ class _Metrics(Collector):
         self._latest: SnapshotCollector | None = None
         self._read_at = -math.inf
         self._reading = asyncio.Lock()
-        self._registry = CollectorRegistry()
-        self._registry.register(self)
-
-    def collect(self) -> Iterator[Metric]:
-        if self._latest:
-            yield from self._latest.collect()
-        else:
-            yield GaugeMetricFamily("actors_up", "Whether the last read of the store worked.", 0)
 
     async def render(self) -> bytes:
         async with self._reading:
             if time.monotonic() - self._read_at > _FRESH_SECONDS:
                 self._latest, self._read_at = await self._read(), time.monotonic()
-        return generate_latest(self._registry)
+        return generate_latest(self._latest or Unreachable())
 
     async def _read(self) -> SnapshotCollector | None:
         url, schema = self._database.url, self._database.schema
@@ -89,7 +73,7 @@ class _Metrics(Collector):
                 asyncio.timeout(_SECONDS_TO_ANSWER),
                 actors.aio.open_client(url, schema=schema, create=False) as client,
             ):
-                return SnapshotCollector(await client.snapshot(), await client.limits())
+                return await read_collector(client)
         except (actors.ActorsError, TimeoutError) as error:
             log.debug("no metrics could be read: %r", error)
             return None

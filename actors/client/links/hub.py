@@ -12,6 +12,7 @@ from actors.client.results import Results
 from actors.client.streams import Streams
 from actors.client.watches import Watches
 from actors.model.records import EventKind
+from actors.store.history.recorder import Recorder
 from actors.store.store import Store
 from actors.store.transaction import Effects
 from actors.support.concurrency import unwrapped_nursery
@@ -24,6 +25,7 @@ class Hub:
         self.results = Results(store)
         self.watches = Watches(store)
         self.streams = Streams(store)
+        self.recorder = Recorder()
         self.subscribers: set[Events] = set()
         self._closed = False
         store.wanted_events = self._wanted_events

@@ -1,15 +1,14 @@
 """The screens that a user moves between. Only the one in front reads from the database."""
 
-from actors.dashboard.feed import DeadGroup
-from actors.dashboard.targets import JobRef, LimitTarget, ScheduleRef, Scope, WorkerRef
 from actors.dashboard.views.base import View
 from actors.dashboard.views.help import Help
 from actors.dashboard.views.job import JobPage
-from actors.dashboard.views.job_lists import DeadList, JobList, Matches
+from actors.dashboard.views.job_lists import JobList, Matches
 from actors.dashboard.views.limits import Limits
 from actors.dashboard.views.overview import Overview
 from actors.dashboard.views.schedules import Schedules
 from actors.dashboard.views.worker import WorkerPage
+from actors.ops.targets import DeadGroup, JobRef, LimitTarget, ScheduleRef, Scope, WorkerRef
 
 __all__ = ["Help", "Limits", "Overview", "Schedules", "View", "view_of"]
 
@@ -25,10 +24,8 @@ def view_of(target: object) -> View | None:
             return Matches(searches, f"No job is pending under {target.ref}.")
         case LimitTarget():
             return JobList(target.ref.arguments | {"state": "pending"})
-        case DeadGroup(ids=(only,)):
-            return JobPage(JobRef(only, target.task))
         case DeadGroup():
-            return DeadList(target)
+            return JobList({"state": "dead", "error_group": target.id})
         case JobRef():
             return JobPage(target)
         case ScheduleRef(last_job=JobRef() as job):

@@ -7,7 +7,8 @@ from datetime import datetime
 import actors
 from actors.dashboard.feed import Feed
 from actors.dashboard.grid import Cursor, Pane, Row, wrapped
-from actors.dashboard.ink import Line, age, ink
+from actors.dashboard.ink import Line, ink
+from actors.ops.figures import relative
 
 _LABEL_WIDTH = 11
 
@@ -17,8 +18,6 @@ class View:
     """Its own keys. Those for the selected row come before them."""
     subject: Hashable = None
     """What keys act on when no row is selected."""
-    longest_rest = 10.0
-    """In seconds, between two calls of a slow `read`."""
 
     def __init__(self) -> None:
         self.focus = 0
@@ -50,10 +49,6 @@ def field(name: str, value: Line, width: int = _LABEL_WIDTH) -> Line:
 def long_field(name: str, text: str, width: int, style: str = "none") -> list[Line]:
     lines = wrapped(text, width - _LABEL_WIDTH - 4, style)
     return [field("" if place else name, line) for place, line in enumerate(lines)]
-
-
-def relative(then: datetime, now: datetime) -> str:
-    return f"in {age(now, then)}" if then > now else f"{age(then, now)} ago"
 
 
 def when(then: datetime, now: datetime) -> Line:

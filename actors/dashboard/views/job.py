@@ -1,32 +1,23 @@
 """One job's page: why it waits, its facts, steps, log, failed attempts and children."""
 
-import json
 from dataclasses import replace
 from datetime import datetime
 
 import actors
 from actors import State
-from actors.dashboard.feed import Feed, ListedJob, list_jobs
+from actors.dashboard.feed import Feed
 from actors.dashboard.grid import Column, Pane, Row, wrapped
-from actors.dashboard.ink import STATE_STYLES, Line, age, ink, progress_bar
-from actors.dashboard.targets import JobRef
-from actors.dashboard.views.base import (
-    View,
-    error_line,
-    field,
-    long_field,
-    relative,
-    text_pane,
-    when,
-)
+from actors.dashboard.ink import STATE_STYLES, Line, ink, progress_bar
+from actors.dashboard.views.base import View, error_line, field, long_field, text_pane, when
 from actors.dashboard.views.job_lists import PAGE, jobs_pane
 from actors.dashboard.views.job_log import JobLog
-from actors.support.step_report import latest_and_open
+from actors.ops.figures import age, json_text, relative
+from actors.ops.jobs import Listing, is_of_attempt, list_jobs
+from actors.ops.steps import latest_and_open
+from actors.ops.targets import JobRef
 
 _MOST_TEXT = 20_000
 _MOST_STEPS = 200
-# The runtime's own reasons have no traceback. Only these two tell how an attempt went.
-_OF_ATTEMPTS = ("WorkerLost", "RetryBudgetSpent")
 
 
 class JobPage(View):
@@ -38,7 +29,7 @@ class JobPage(View):
         self.info: actors.JobInfo | None = None
         self.why = ""
         self.log = JobLog(job.id)
-        self.children: list[ListedJob] = []
+        self.children: Listing | None = None
         self.values: dict[str, str] = {}
         self.absence = "Loading…"
 
@@ -51,11 +42,11 @@ class JobPage(View):
         except actors.JobNotFound:
             self.info, self.absence = None, "This job has been pruned or purged."
             return
-        self.children = await list_jobs(feed.client, parent=info.id, limit=PAGE)
+        self.children = await list_jobs(feed.client, PAGE, parent=info.id)
         self.values = {"tags": ", ".join(info.tags)} if info.tags else {}
-        self.values["arguments"] = _json(info.arguments)
+        self.values["arguments"] = json_text(info.arguments, _MOST_TEXT)
         if info.state is State.COMPLETED:
-            self.values["result"] = _json(info.result)
+            self.values["result"] = json_text(info.result, _MOST_TEXT)
         self.info, self.why, self.subject = info, why, JobRef(info.id, info.task, info.state)
 
     def panes(self, feed: Feed, snapshot: actors.Snapshot, width: int) -> list[Pane]:
@@ -69,14 +60,14 @@ class JobPage(View):
             panes.append(_signals(info.unread_signals, now))
         if self.log.lines:
             panes.append(self.log.pane(width - 4))
-        if failures := list(filter(_is_of_attempt, info.errors)):
+        if failures := list(filter(is_of_attempt, info.errors)):
             attempts = _attempts(failures, now)
             self.cursors[attempts.title].find(attempts)
             error = failures[-1 - self.cursors[attempts.title].index]
             trace = text_pane("Traceback", _traceback(error.traceback or str(error), width - 4), 3)
             # The last lines of a traceback say the most.
             panes += [attempts, replace(trace, side=1, follows_end=True)]
-        if self.children:
+        if self.children and self.children.jobs:
             panes.append(jobs_pane("Children", self.children, now))
         return panes
 
@@ -84,7 +75,7 @@ class JobPage(View):
         lines = _identity(info)
         if self.why:
             lines += long_field("why", self.why, width, STATE_STYLES[info.state])
-        if reasons := [error for error in info.errors if not _is_of_attempt(error)]:
+        if reasons := [error for error in info.errors if not is_of_attempt(error)]:
             last = reasons[-1]
             is_of_this_end = info.state in (State.DEAD, State.CANCELLED) and all(
                 error.phase == "abort" for error in info.errors[info.errors.index(last) + 1 :]
@@ -98,17 +89,6 @@ class JobPage(View):
         for name, text in self.values.items():
             lines += long_field(name, text, width)
         return lines
-
-
-def _is_of_attempt(error: actors.ErrorInfo) -> bool:
-    return bool(error.traceback) or error.type in _OF_ATTEMPTS
-
-
-def _json(value: object) -> str:
-    text = json.dumps(value, ensure_ascii=False)
-    if len(text) > _MOST_TEXT:
-        return f"{text[:_MOST_TEXT]}\n… {len(text) - _MOST_TEXT:,} more characters"
-    return text if len(text) <= 60 else json.dumps(value, ensure_ascii=False, indent=2)
 
 
 def _identity(info: actors.JobInfo) -> list[Line]:

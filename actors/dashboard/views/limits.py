@@ -5,11 +5,12 @@ from functools import partial
 import actors
 from actors.dashboard.feed import Feed
 from actors.dashboard.grid import Column, Pane, Row
-from actors.dashboard.ink import ACCENT, Line, bar, count, ink, number
-from actors.dashboard.targets import LimitTarget
-from actors.dashboard.views.base import View, field, long_field, relative, text_pane
+from actors.dashboard.ink import ACCENT, Line, bar, count, ink
+from actors.dashboard.views.base import View, field, long_field, text_pane
 from actors.dashboard.views.holds import badge
-from actors.support.limit_report import bounds
+from actors.ops.figures import number, relative
+from actors.ops.limits import bounds, fullest_use
+from actors.ops.targets import LimitTarget
 
 _ROOMY_FROM = 120
 
@@ -51,12 +52,9 @@ def _brief(values: actors.LimitInfo | actors.LimitValues) -> str:
 
 
 def _use(info: actors.LimitInfo, gauge: int) -> Line:
-    """The fuller of its cap and its rate. A bound for each key says nothing of their total."""
-    pairs = [(info.in_use, info.max_concurrent), (info.rate_used, info.rate_count)]
-    shares = [(used, most) for used, most in pairs if used is not None and most]
-    if info.per_key or not shares:
+    if not (use := fullest_use(info)):
         return ink(f"{number(info.in_use)} running", "dim")
-    used, most = max(shares, key=lambda pair: pair[0] / pair[1])
+    used, most = use
     style = "yellow" if info.hold or used >= 0.9 * most else ACCENT
     return bar(used, most, gauge, style) + ink(f" {number(used)}/{number(most)}")
 

@@ -7,11 +7,13 @@ import actors
 from actors import State, StepKind
 from actors.dashboard.feed import Feed
 from actors.dashboard.grid import Column, Pane, Row
-from actors.dashboard.ink import STATE_STYLES, age, ink
-from actors.dashboard.targets import JobRef
+from actors.dashboard.ink import STATE_STYLES, ink
 from actors.dashboard.views import holds, overview_panes
-from actors.dashboard.views.base import View, relative
-from actors.support.paging import visit_jobs
+from actors.dashboard.views.base import View
+from actors.ops.figures import age, relative
+from actors.ops.holds import Sharers, read_sharers
+from actors.ops.jobs import visit_jobs
+from actors.ops.targets import JobRef
 
 _MOST_WAITING = 20
 _WAITS = {StepKind.RECEIVE: "signal", StepKind.SLEEP: "sleep"}
@@ -28,15 +30,15 @@ class Overview(View):
     def __init__(self) -> None:
         super().__init__()
         self.by_task = False
-        self.sharers: holds.Sharers = {}
+        self.sharers: Sharers = {}
+        self.dead: list[actors.ErrorGroup] = []
         self.waiting: list[_Waiting] = []
 
     async def read(self, feed: Feed) -> None:
         """Each of these is read only when the snapshot shows that there is something to find."""
         assert feed.snapshot
-        await feed.read_dead()
-        if any(hold.limit for hold in feed.snapshot.holds):
-            self.sharers = {x.limit: x.tasks for x in await feed.client.limits() if x.limit}
+        self.dead = await feed.client.error_groups() if feed.snapshot.counts[State.DEAD] else []
+        self.sharers = await read_sharers(feed.client, feed.snapshot.holds)
         is_any_unseen = feed.snapshot.counts[State.WAITING] > len(feed.snapshot.waiting)
         self.waiting = await _find_waiting(feed.client) if is_any_unseen else []
 
@@ -51,7 +53,7 @@ class Overview(View):
             holds.held(snapshot, self.sharers),
             overview_panes.workers(snapshot, width),
             overview_panes.running(snapshot),
-            overview_panes.dead(feed.dead, snapshot),
+            overview_panes.dead(self.dead, snapshot),
             *([_waiting_pane(self.waiting, snapshot.at)] if self.waiting else []),
         ]
 

@@ -8,23 +8,22 @@ from rich.filesize import decimal
 
 import actors
 from actors import State
-from actors.dashboard.feed import DEAD_PER_LANE, DeadGroup
 from actors.dashboard.grid import Column, Pane, Row
 from actors.dashboard.ink import (
     ACCENT,
     FAINT,
     STATE_STYLES,
     Line,
-    age,
     bar,
     count,
     ink,
     join,
-    number,
     progress_bar,
 )
-from actors.dashboard.targets import JobRef, Scope, WorkerRef
 from actors.dashboard.views.base import error_line
+from actors.ops.figures import age, number
+from actors.ops.jobs import group_error
+from actors.ops.targets import DeadGroup, JobRef, Scope, WorkerRef
 from actors.support.spelling import plural
 
 _STATE_TITLES = dict(
@@ -174,26 +173,23 @@ def _active(job: actors.ActiveJob, branch: str, now: datetime) -> Row:
     return Row(cells, JobRef(job.id, job.task, job.state))
 
 
-def dead(groups: Sequence[DeadGroup], snapshot: actors.Snapshot) -> Pane:
+def dead(groups: Sequence[actors.ErrorGroup], snapshot: actors.Snapshot) -> Pane:
     rows = []
     for group in groups:
-        total = ink(f"{len(group.ids)}{'+' if group.partial else ''}", "bold red")
         cells = [
             ink(group.task),
-            total,
-            ink(age(group.latest, snapshot.at)),
-            ink(" ") + error_line(group.error),
+            ink(number(group.count), "bold red"),
+            ink(age(group.last_at, snapshot.at)),
+            ink(" ") + error_line(group_error(group)),
         ]
-        rows.append(Row(cells, group))
+        rows.append(Row(cells, DeadGroup(group.id, group)))
     columns = [
         Column("", 18, grow=1),
-        Column("jobs", 4, right=True),
+        Column("jobs", 5, right=True),
         Column("last", 5, right=True),
         Column(" error", 20, grow=6),
     ]
     note = ""
     if jobs := snapshot.counts[State.DEAD]:
         note = f"{plural(jobs, 'job')}, about {decimal(snapshot.dead_bytes, precision=0)}"
-    if any(group.partial for group in groups):
-        note += f" · grouped from the newest {DEAD_PER_LANE} of each task"
     return Pane("Dead", columns, rows, "No dead jobs.", note, side=1)

@@ -7,9 +7,10 @@ import actors
 from actors.dashboard.feed import Feed
 from actors.dashboard.grid import Column, Pane, Row
 from actors.dashboard.ink import Line, ink
-from actors.dashboard.targets import ScheduleRef
-from actors.dashboard.views.base import View, relative
-from actors.support.schedule_report import source, timing
+from actors.dashboard.views.base import View
+from actors.ops.figures import relative
+from actors.ops.schedules import source, timing
+from actors.ops.targets import ScheduleRef
 
 
 class Schedules(View):

@@ -4,9 +4,9 @@ import actors
 from actors.dashboard.feed import Feed
 from actors.dashboard.grid import Pane
 from actors.dashboard.ink import bar, ink
-from actors.dashboard.targets import WorkerRef
 from actors.dashboard.views.base import View, field, text_pane, when
 from actors.dashboard.views.overview_panes import channel
+from actors.ops.targets import WorkerRef
 
 
 class WorkerPage(View):

@@ -8,6 +8,7 @@ from actors.model.limiter import Scope
 from actors.model.states import FINISHED, Phase, State
 from actors.model.steps import CALLED
 from actors.model.work import Placement
+from actors.store.history import deaths
 from actors.store.limits import stored
 from actors.store.schema.indexes import PARKED
 from actors.store.sql.operation import Operation, chunks
@@ -50,7 +51,7 @@ _DISOWN = "UPDATE actors_jobs SET children_failed = NULL WHERE id IN :ids AND st
 _UNFINISHED = "SELECT id FROM actors_jobs WHERE id IN :ids AND finished_at IS NULL"
 _DELETE = """
     DELETE FROM actors_jobs WHERE id IN :ids
-    RETURNING queue, task, state, CASE WHEN ordered = 1 AND state = 'dead' THEN key END"""
+    RETURNING id, queue, task, state, CASE WHEN ordered = 1 AND state = 'dead' THEN key END"""
 _DELETE_BELONGINGS = [
     f"DELETE FROM {table} WHERE job_id IN :ids"
     for table in (
@@ -178,7 +179,9 @@ def delete(tx: Transaction, jobs: Sequence[tuple[int, float]]) -> Operation[int]
     ids = [job for job, parent in parent_of.items() if parent not in replayed]
     if not ids:
         return 0
-    for queue, task, state, held_key in (yield _DELETE, {"ids": ids}):
+    deleted = yield _DELETE, {"ids": ids}
+    yield from deaths.forget(tx, [job for job, _, _, state, _ in deleted if state == State.DEAD])
+    for _, queue, task, state, held_key in deleted:
         tx.count(Placement(queue, task), state, -1)
         if held_key:
             stored.announce(tx, Scope(key=held_key))

@@ -19,6 +19,7 @@ from actors.model.records import EventKind
 from actors.model.states import FINISHED, Phase, State
 from actors.model.steps import CALLED
 from actors.model.work import BATCH_BYTES
+from actors.store.history import deaths
 from actors.store.jobs import dependencies, followups
 from actors.store.jobs.followups import Followup
 from actors.store.limits import stored
@@ -137,8 +138,10 @@ class Transitions:
         self._roots: set[int] = set()
         self._changed: dict[int, JobRow] = {}
         self._parents_to_cancel: list[JobRow] = []  # Their descendants are yet to be cancelled.
-        self._unexplained: set[int] = set()  # Jobs whose event waits for their unread history.
+        self._unexplained: set[int] = set()  # Ended jobs whose history is yet to be read.
         self._no_longer_waiting: list[int] = []  # Workflows, whose waits are to resume nothing.
+        self._deaths: list[deaths.Death] = []
+        self._no_longer_dead: list[int] = []
         self._successors: list[int] = []  # Jobs that ended while they may have followed another.
         self._ended: list[EndedChild] = []  # Jobs whose parents are yet to hear.
         self._resolved: dict[int, str] = {}  # Jobs whose dependents are yet to hear.
@@ -171,6 +174,8 @@ class Transitions:
 
     def move(self, job: JobRow, state: State) -> None:
         self.tx.move(job, job.state, state)
+        if job.state == State.DEAD:
+            self._no_longer_dead.append(job.id)
         if job.state == State.WAITING and job.phase == Phase.RUN:
             self._no_longer_waiting.append(job.id)
         if job.key and state == State.PENDING:
@@ -272,7 +277,7 @@ class Transitions:
 
     def announce_end(self, job: JobRow) -> None:
         state = State(job.state)
-        if state.value in self.tx.wanted_events:
+        if state == State.DEAD or state.value in self.tx.wanted_events:
             if job.unread_bytes and state != State.COMPLETED:
                 self._unexplained.add(job.id)
             else:
@@ -282,6 +287,8 @@ class Transitions:
 
     def _record_end(self, job: JobRow, errors: str | None) -> None:
         cause = None if job.state == State.COMPLETED else history.cause_of_end(errors)
+        if job.state == State.DEAD:
+            self._deaths.append(deaths.Death(job.id, job.queue, job.task, cause))
         self.tx.record(EventKind(job.state), job.id, job, error=cause and str(cause))
 
     def pass_on_end(self, ids: Collection[int], state: State, children: list[EndedChild]) -> None:
@@ -309,6 +316,8 @@ class Transitions:
         steps.stop_awaiting(self.tx, self._no_longer_waiting)
         if self._changed:
             yield from self._extend_unread_histories()
+            yield from deaths.forget(self.tx, self._no_longer_dead)
+            deaths.record(self.tx, self._deaths)
         for chunk in chunks(list(self._changed.values()), 1000):
             self.tx.defer(_WRITE, {"rows": Rows.of(_WRITTEN, list(map(_written, chunk)))})
         if self._successors and (followed := (yield _FOLLOWED, {"ids": self._successors})):

@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
+from actors.model.validation import MAX_ID
 from actors.store.search import errors
 from actors.store.transaction import STATES
 
@@ -18,8 +19,10 @@ _CONDITIONS = {
     "tag": "(SELECT 1 FROM actors_tags WHERE job_id = actors_jobs.id AND tag || '' = :tag) = 1",
     "unique_key": "unique_key || '' = :unique_key",
     "error": errors.MAY_MATCH,
+    "error_group": "(SELECT cause FROM actors_deaths WHERE job_id = actors_jobs.id) = :error_group",
     "since": "created_at >= :since",
     "until": "created_at < :until",
+    "as_of": "coalesce(finished_at, created_at) <= :as_of",
 }
 
 
@@ -32,9 +35,17 @@ class Filter(NamedTuple):
     tag: str | None = None
     unique_key: str | None = None
     error: str | None = None
+    error_group: str | None = None
     since: float | None = None
     until: float | None = None
     undecided: bool = False  # Whether to leave out jobs whose end is decided.
+    # These three keep an action to the jobs that a screen has counted.
+    as_of: float | None = None  # Leaves out jobs that were enqueued, or have ended, since then.
+    floor: int = 0  # The lowest id.
+    ceiling: int = MAX_ID  # All ids are below it.
+
+    def states(self, among: Collection[str]) -> list[str]:
+        return [state for state in STATES if state in among and self.state in (None, state)]
 
     def condition(self, states: Collection[str]) -> str:
         """It lets through some jobs whose errors do not match: see `errors.py`."""
@@ -51,4 +62,6 @@ class Filter(NamedTuple):
         for bound in ("since", "until"):
             if values[bound] is not None:
                 values[bound] -= _ROUNDING
+        if self.as_of is not None:
+            values["as_of"] += _ROUNDING
         return values | {"error": self.error and errors.stored_part(self.error)}

@@ -13,24 +13,31 @@ from actors.store.claim import ready_index
 from actors.store.claim.groups import Lane
 from actors.store.schema.indexes import AT_REST, KEYED, PARKED, READY, SUSPECT
 from actors.store.search.filter import Filter
-from actors.store.sql.operation import Operation
+from actors.store.sql.operation import Operation, together
 from actors.store.transaction import STATE_SUMS, STATES, Transaction
 
 _FEW = 500  # So many jobs are read sooner than a better way to them is found.
 _MOST_GROUPS = 20
+_MOST_TASKS = 200
 
 _COUNTS = f"SELECT queue, {STATE_SUMS} FROM actors_counts WHERE %s GROUP BY queue"
+_TASKS = f"SELECT task, {STATE_SUMS} FROM actors_counts WHERE %s GROUP BY task"
 _ALL_JOBS = f"SELECT CAST(sum({' + '.join(STATES)}) AS bigint) FROM actors_counts"
 _IN_LANE = "queue = :queue AND task = :task"
 _TAGGED = """
-    SELECT job_id FROM actors_tags INDEXED BY actors_by_tag
-    WHERE tag = :tag AND (job_id + 0) < :before
+    SELECT job_id AS id FROM actors_tags INDEXED BY actors_by_tag
+    WHERE tag = :tag AND (job_id + 0) < :before AND (job_id + 0) >= :floor
         AND (SELECT %s FROM actors_jobs WHERE id = actors_tags.job_id)
+    ORDER BY (job_id + 0) DESC LIMIT :limit"""
+_OF_CAUSE = """
+    SELECT job_id AS id FROM actors_deaths d INDEXED BY actors_deaths_by_cause
+    WHERE cause = :error_group AND (job_id + 0) < :before AND (job_id + 0) >= :floor
+        AND (SELECT %s FROM actors_jobs WHERE id = d.job_id)
     ORDER BY (job_id + 0) DESC LIMIT :limit"""
 
 
 class Source(NamedTuple):
-    """A query for the newest `:limit` ids below `:before`, with a gap for one more condition."""
+    """A query for the newest `:limit` ids from `:floor` to `:before`, with a gap for a test."""
 
     statement: str
     parameters: dict[str, Any]
@@ -38,7 +45,7 @@ class Source(NamedTuple):
 
 def _range(index: str, condition: str, order: str = "{place}", **parameters: Any) -> Source:
     table = f"actors_jobs INDEXED BY {index}" if index else "actors_jobs"
-    where = f"{condition} AND {order} < :before AND %s"
+    where = f"{condition} AND {order} < :before AND {order} >= :floor AND %s"
     return Source(
         f"SELECT id FROM {table} WHERE {where} ORDER BY {order} DESC LIMIT :limit", parameters
     )
@@ -57,10 +64,12 @@ _SCHEDULED = _sorted("actors_scheduled", "state = 'scheduled'")
 def choose(
     tx: Transaction, match: Filter, states: Sequence[str], limit: int
 ) -> Operation[list[Source]]:
-    counts = yield from _count(match, states)
+    counts = yield from count_by_queue(match, states)
     matching = sum(counts.values())
     if not matching:
         return []
+    if match.error_group:
+        return [Source(_OF_CAUSE, {})] if State.DEAD in states else []
     if match.parent_id is not None:
         return [_range("actors_children", "parent_id = :parent_id")]
     of_state = _of_state(match.state, matching, limit)
@@ -75,7 +84,25 @@ def choose(
     return [of_state or _EVERY_JOB]
 
 
-def _count(match: Filter, states: Sequence[str]) -> Operation[dict[tuple[str, str], int]]:
+def choose_by_task(
+    tx: Transaction, match: Filter, states: Sequence[str], limit: int
+) -> Operation[list[Source] | None]:
+    """For jobs of a state or a queue that the newer jobs hide. None if it is no better way."""
+    if match.task or match.key or match.tag or match.parent_id or match.error_group:
+        return None
+    counts = yield _TASKS % ("queue = :queue" if match.queue else "true"), match._asdict()
+    tasks = [task for task, *jobs in counts if any(jobs[STATES.index(x)] for x in states)]
+    if len(tasks) > _MOST_TASKS or not (match.state or match.queue):
+        return None
+
+    def of_task(task: str) -> Operation[list[Source]]:
+        chosen = yield from choose(tx, match._replace(task=task), states, limit)
+        return [Source(text, own | {"task": task}) for text, own in chosen]
+
+    return [each for chosen in (yield from together(*map(of_task, tasks))) for each in chosen]
+
+
+def count_by_queue(match: Filter, states: Sequence[str]) -> Operation[dict[tuple[str, str], int]]:
     """How many jobs of the filter's queue and task there are, by queue and state."""
     lane = [f"{name} = :{name}" for name in ("queue", "task") if getattr(match, name)]
     rows = yield _COUNTS % " AND ".join(["true", *lane]), match._asdict()

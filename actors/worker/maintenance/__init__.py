@@ -6,11 +6,12 @@ import trio
 
 from actors.model.outages import OutageTracker
 from actors.model.schedules import Definition
+from actors.store.history.recorder import Recorder
 from actors.store.jobs.prune import find_long_dead, find_prunable
 from actors.worker.handlers.attempt import WorkerContext
 from actors.worker.lease import Lease
 from actors.worker.limit_watch import LimitWatch
-from actors.worker.maintenance import cleanup, jobs, reports
+from actors.worker.maintenance import cleanup, history, jobs, reports
 from actors.worker.maintenance.chores import Chores
 from actors.worker.maintenance.reconcile import JobsInHand, reconcile
 from actors.worker.maintenance.ticker import Ticker
@@ -33,7 +34,11 @@ class Maintenance:
         self._in_hand = in_hand
 
     def start(
-        self, nursery: trio.Nursery, schedules: Mapping[str, Definition], limit_watch: LimitWatch
+        self,
+        nursery: trio.Nursery,
+        schedules: Mapping[str, Definition],
+        limit_watch: LimitWatch,
+        recorder: Recorder,
     ) -> None:
         chores, context = self._chores, self._context
         nursery.start_soon(jobs.rescue_jobs, chores, self._settings, self._outages)
@@ -48,6 +53,8 @@ class Maintenance:
 
         nursery.start_soon(reports.store_reports, chores, context.outboxes)
 
+        nursery.start_soon(history.store_history, chores, recorder)
+        nursery.start_soon(history.fold_history, chores)
         nursery.start_soon(cleanup.tidy, chores)
         nursery.start_soon(cleanup.forget_key_news, chores)
         retention = self._settings.retention

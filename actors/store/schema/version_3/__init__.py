@@ -3,6 +3,7 @@
 from actors.store.schema.changes import Change
 from actors.store.schema.version_3 import (
     fence,
+    history,
     limits,
     primary_keys,
     schedules,
@@ -23,4 +24,5 @@ STATEMENTS: list[Change] = [
     *wakeups.CHANGES,
     *streams.CHANGES,
     *unique_for.CHANGES,
+    *history.CHANGES,
 ]

@@ -1,4 +1,4 @@
-"""What came of a cancel, for the command line and the dashboard to tell the user.
+"""What came of a cancel, to tell the user.
 
 Cancelling a running job only asks its handler to stop. The job is cancelled once the handler has
 unwound, and has completed if the handler returns first. So the report waits a little to see which.

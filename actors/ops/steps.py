@@ -1,4 +1,4 @@
-"""Which of a workflow's steps the command line and the dashboard show, of up to 10,000."""
+"""Which of a workflow's steps to show, of up to 10,000."""
 
 from collections.abc import Sequence
 

@@ -1,11 +1,11 @@
-"""What a row stands for: the thing that keys act on, and that the cursor follows."""
+"""The things that actions are done to. Two are equal if they stand for the same thing."""
 
 from dataclasses import dataclass, field
 from typing import Any
 
 import actors
 from actors import HoldReason, State
-from actors.support.limit_report import LimitRef
+from actors.ops.limits import LimitRef
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,11 @@ class Scope:
         named = zip(("queue", "task", "key"), self.parts, strict=True)
         return {name: part for name, part in named if part is not None}
 
+    @property
+    def own_limit(self) -> LimitRef:
+        """A limit is on a task or on a queue, and never on both."""
+        return LimitRef(None, None if self.task else self.queue, self.task, self.key)
+
     def covers(self, other: "Scope") -> bool:
         return all(a in (None, b) for a, b in zip(self.parts, other.parts, strict=True))
 
@@ -46,6 +51,12 @@ class JobRef:
 
     def __str__(self) -> str:
         return f"job {self.id} ({self.task})"
+
+
+@dataclass(frozen=True)
+class DeadGroup:
+    id: str
+    group: actors.ErrorGroup = field(compare=False)
 
 
 @dataclass(frozen=True)
@@ -72,7 +83,7 @@ class LimitTarget:
 @dataclass(frozen=True)
 class ScheduleRef:
     name: str
-    last_job: JobRef | None = field(compare=False)
+    last_job: JobRef | None = field(default=None, compare=False)
 
     @classmethod
     def of(cls, info: actors.ScheduleInfo) -> "ScheduleRef":

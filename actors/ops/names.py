@@ -1,4 +1,4 @@
-"""Remarks on names that may be mistyped, for the command line and the dashboard."""
+"""Remarks on names that may be mistyped."""
 
 from collections.abc import Mapping
 from typing import Any

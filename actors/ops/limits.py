@@ -1,4 +1,4 @@
-"""Limits in words, for the command line and the dashboard."""
+"""Limits in words."""
 
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -49,3 +49,10 @@ def in_force(target: LimitRef, limits: Iterable[actors.LimitInfo]) -> str:
         if bounds(info)
     ]
     return f"Now in force for {target}: {'; '.join(parts) or 'no rate or cap of its own'}."
+
+
+def fullest_use(info: actors.LimitInfo) -> tuple[int, float] | None:
+    """What is used, and the most, of its cap or its rate. A bound for each key says nothing."""
+    pairs = [(info.in_use, info.max_concurrent), (info.rate_used, info.rate_count)]
+    shares = [(used, most) for used, most in pairs if used is not None and most]
+    return None if info.per_key else max(shares, key=lambda x: x[0] / x[1], default=None)

@@ -1,4 +1,4 @@
-"""Schedules in words, for the command line and the dashboard."""
+"""Schedules in words."""
 
 from datetime import timedelta
 

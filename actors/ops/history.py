@@ -1,0 +1,27 @@
+"""The history, beyond what `Client.history` gives."""
+
+from collections import defaultdict
+from datetime import datetime
+
+import actors
+from actors.client.methods import Methods
+from actors.model.periods import Histogram as Histogram
+from actors.model.periods import Tally as Tally
+from actors.store.history import periods
+
+
+async def read_last_hour(
+    client: actors.Client, now: datetime
+) -> dict[tuple[str, str], list[Tally]]:
+    """By queue and task, the counts of each of 60 minutes, the latest last."""
+    first = (int(now.timestamp() // periods.MINUTE) - 59) * periods.MINUTE
+    lanes: dict[tuple[str, str], list[Tally]] = defaultdict(lambda: [Tally()] * 60)
+    for place, tally in (await client._store.read(periods.read_counts, first, 60)).items():
+        lanes[place.queue, place.task][(place.start - first) // periods.MINUTE] = tally
+    return dict(lanes)
+
+
+async def read_totals(client: Methods) -> dict[tuple[str, str], Tally]:
+    """By queue and task, since the history began. They only rise."""
+    await client._link.run(lambda hub: hub.recorder.flush(hub.store.write))
+    return await client._link.read(periods.read_totals)
