@@ -151,6 +151,7 @@ class Job(Generic[R_co]):
         """
         signal = make_signal(self._client._codec, self.id, name, value, unique_key)
         link, one = self._client._link, [(self._ref, signal)]
+        sent: bool | None
         if connection is None:
             [sent] = await link.write_joined(each_unless_lost, one, len(signal.value), signals.send)
         else:

@@ -28,6 +28,7 @@ _NICKNAMES = {
 @dataclass(frozen=True)
 class Interval:
     seconds: float
+    repeats = True
 
     def __str__(self) -> str:
         return f"every {self.seconds!r} s"
@@ -62,10 +63,14 @@ class Cron:
     def __str__(self) -> str:
         return f"{self.expression} in {self.zone}"
 
-    def first_after(self, now: float) -> float:
+    @property
+    def repeats(self) -> bool:
+        """Whether it ticks again in an hour that the clock goes through twice."""
         minute, hour = self.expression.split()[-5:-3]
-        repeats = minute.startswith("*") or hour.startswith("*")
-        ticks = self._repeating_ticks(now) if repeats else self._fixed_ticks(now)
+        return minute.startswith("*") or hour.startswith("*")
+
+    def first_after(self, now: float) -> float:
+        ticks = self._repeating_ticks(now) if self.repeats else self._fixed_ticks(now)
         return next((tick for tick in ticks if tick > now), math.inf)
 
     def _repeating_ticks(self, now: float) -> Iterator[float]:

@@ -41,6 +41,7 @@ class Start(NamedTuple):
     state: str
     run_at: float
     expires_at: float | None
+    is_delayed: int
 
 
 class Entries:
@@ -92,4 +93,5 @@ class Entries:
         state = "blocked" if blocked else "scheduled" if run_at > tx.now else "pending"
         if state != "pending" or each.expires_in:
             tx.wakeups.add(Topic.TIMER)
-        return Start(state, run_at, tx.now + each.expires_in if each.expires_in else None)
+        expires_at = tx.now + each.expires_in if each.expires_in else None
+        return Start(state, run_at, expires_at, int(each.run_at is None))

@@ -106,7 +106,7 @@ def _rows(tx: Transaction, entries: Entries, positions: Sequence[int]) -> Rows:
     if entries.blocked or not entries.start_at_once:
         blocked, ids = entries.blocked, entries.ids
         starts = [entries.start_of(tx, n, blocked=ids[n] in blocked) for n in positions]
-        states, run_ats, expiries = zip(*starts, strict=True)
+        states, run_ats, expiries, columns["is_delayed"] = zip(*starts, strict=True)
         columns.update(state=states, run_at=run_ats, scheduled_for=run_ats, expires_at=expiries)
         for position, state in zip(positions, states, strict=True):
             tx.count(entries.placements[position], state)

@@ -52,12 +52,12 @@ _SUPERSEDE = "UPDATE actors_jobs SET superseded = 1 WHERE id IN :ids"
 _REPLACE = """
     UPDATE actors_jobs SET state = r.state, arguments = r.arguments, headers = r.headers,
         queue = r.queue, rank = r.rank, timeout = r.timeout, fail_fast = r.fail_fast,
-        costs = r.costs, tags = r.tags, unique_for = r.unique_for,
+        costs = r.costs, tags = r.tags, unique_for = r.unique_for, is_delayed = r.is_delayed,
         run_at = r.run_at, scheduled_for = r.run_at, expires_at = r.expires_at, failures = 0
     FROM {rows} WHERE actors_jobs.id = {one}r.id{end}"""
 _REPLACED_COLUMNS = (
     "id arguments headers queue rank timeout fail_fast costs tags unique_for state run_at "
-    "expires_at"
+    "expires_at is_delayed"
 )
 _replaced_options = attrgetter(
     "headers", "queue", "rank", "timeout", "fail_fast", "costs", "tags", "unique_for"

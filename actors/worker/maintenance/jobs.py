@@ -8,10 +8,11 @@ from trio.lowlevel import enable_ki_protection
 
 from actors.model.outages import OutageTracker
 from actors.model.validation import printable
-from actors.store import rescue, workers
+from actors.store import rescue, rewind, workers
 from actors.store.jobs import timers
 from actors.store.sql.operation import Operation
 from actors.store.wakeups import Topic
+from actors.support.concurrency import unwrapped_nursery
 from actors.worker.handlers.attempt import WorkerContext
 from actors.worker.maintenance.chores import Chores
 from actors.worker.messages import Cancelled
@@ -23,6 +24,7 @@ _POLL_SECONDS = 1.0
 _PACE_SECONDS = 0.05
 _CANCEL_SECONDS = 0.005
 _UNSERVED_SECONDS = 5.0
+_SMALLEST_STEP = 1.0
 
 
 @enable_ki_protection
@@ -67,6 +69,12 @@ async def find_cancels(
 
 @enable_ki_protection
 async def fire_timers(chores: Chores) -> None:
+    async with unwrapped_nursery() as nursery:
+        nursery.start_soon(_follow_the_clock, chores)
+        await _fire_due_timers(chores)
+
+
+async def _fire_due_timers(chores: Chores) -> None:
     def do(chore: Callable[..., Operation[bool]]) -> Awaitable[bool]:
         return chores.call(chore, write=True)
 
@@ -83,6 +91,20 @@ async def fire_timers(chores: Chores) -> None:
             await chores.clock.pace(min(max(wait, 0.002), _PACE_SECONDS))
             with chores.clock.move_on_at(look_at):
                 await wakeup.wait()
+
+
+@enable_ki_protection
+async def _follow_the_clock(chores: Chores) -> None:
+    """Notice when it steps back, or has done so while no worker ran."""
+    clock = chores.clock
+    offset = clock.date() - clock.now()
+    has_stepped = await chores.read(rewind.has_job_from_the_future)
+    while True:
+        if has_stepped:
+            await chores.write(rewind.rewind)
+        await trio.sleep(clock.poll_interval(_POLL_SECONDS / 2))
+        before, offset = offset, clock.date() - clock.now()
+        has_stepped = offset < before - _SMALLEST_STEP
 
 
 @enable_ki_protection

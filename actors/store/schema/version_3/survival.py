@@ -11,4 +11,6 @@ CHANGES: list[Change] = [
     "ALTER TABLE actors_jobs ADD COLUMN unfit_since double precision",
     "ALTER TABLE actors_jobs ADD COLUMN unfit_until double precision",
     "ALTER TABLE actors_jobs ADD COLUMN unfit_because text",
+    # Whether it was enqueued with a `delay`, and not a `run_at`: see rewind.py.
+    "ALTER TABLE actors_jobs ADD COLUMN is_delayed smallint",
 ]
