@@ -57,7 +57,7 @@ def _next_tick(schedule: actors.ScheduleInfo) -> object:
 @click.argument("target", metavar="MODULE:TASK")
 @click.argument("arguments", default="{}")
 @with_database
-@click.option("--tz", default="UTC", show_default=True, help="The zone in which cron is read.")
+@click.option("--tz", help="The zone in which cron is read.  [default: UTC, or Django's TIME_ZONE]")
 @click.option("--converter", "converter_name", metavar="MODULE:NAME", help="For your own types.")
 @click.option("--queue", type=options.name, help="Instead of the task's queue.")
 @click.option("--priority", type=int, help="Higher runs first.")
@@ -73,7 +73,7 @@ def set_one(
     when: str,
     target: str,
     arguments: str,
-    tz: str,
+    tz: str | None,
     converter_name: str | None,
     **call_options: Any,
 ) -> None:
@@ -92,6 +92,8 @@ def set_one(
         cron_or_seconds = when if is_cron else duration(when)
     except click.BadParameter as error:
         raise Failure(f"{error.message}, or give cron as in '0 2 * * *'") from None
+    project = options.current_project()
+    tz = tz or (project.time_zone() if project else "UTC")
     converter = database.converter if converter_name is None else import_converter(converter_name)
     reader = CallReader(*import_target(target), given(call_options), converter)
     try:

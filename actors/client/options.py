@@ -1,10 +1,12 @@
 """Checks for what a client, or `enqueue_on`, is given."""
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import cattrs
 
+from actors.client import sentry
 from actors.model import validation
 from actors.tasks.codec import DEFAULT_CODEC, Codec, codec_for
 
@@ -17,10 +19,11 @@ class Options(NamedTuple):
     headers: Headers | None = None
 
 
-def check_headers(headers: Headers | None) -> Headers | None:
+def check_headers(headers: Headers | None) -> Headers:
+    """What gives each new job's headers."""
     if headers is not None and not callable(headers):
         validation.refuse("headers", headers, "give a function that returns a mapping")
-    return headers
+    return functools.partial(sentry.with_trace, headers) if headers else sentry.with_trace
 
 
 def check_options(

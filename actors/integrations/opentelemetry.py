@@ -1,6 +1,7 @@
 """Carries the trace from an enqueue to each attempt of its job."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any
 
 import actors
 from actors.integrations import needs_extra
@@ -32,25 +33,38 @@ def trace_middleware(
             "messaging.operation.name": job.phase,
             "messaging.operation.type": "process",
             "messaging.destination.name": job.queue,
-            "messaging.message.id": str(job.id),
             "actors.task": job.task,
             "actors.phase": job.phase,
             "actors.attempt": job.attempt,
         }
         # From an empty context: a job without a trace must not join the one its worker began in.
-        token = context.attach(propagate.extract(job.headers, context.Context()))
+        sources: Sequence[Any] = job.batch or [job]
+        parents = [propagate.extract(each.headers, context.Context()) for each in sources]
+        spans = [trace.get_current_span(each).get_span_context() for each in parents]
+        links = [
+            trace.Link(each, {"messaging.message.id": str(source.id)})
+            for each, source in zip(spans, sources, strict=True)
+            if each.is_valid
+        ]
+        if job.batch:  # It has no one parent.
+            attributes["messaging.batch.message_count"] = len(job.batch)
+        else:
+            attributes["messaging.message.id"] = str(job.id)
+        token = context.attach(context.Context() if job.batch else parents[0])
         try:
             with tracer.start_as_current_span(
                 f"{job.phase} {job.task}",
                 kind=trace.SpanKind.CONSUMER,
                 attributes=attributes,
+                links=links,
                 record_exception=False,
                 set_status_on_exception=False,
             ) as span:
                 try:
                     await call_next()
                 except BaseException as error:
-                    _record(span, error)
+                    is_late = job.timed_out and not isinstance(error, Exception)
+                    _record(span, TimeoutError("the attempt timed out") if is_late else error)
                     raise
         finally:
             context.detach(token)
@@ -61,7 +75,7 @@ def trace_middleware(
 def _record(span: trace.Span, error: BaseException) -> None:
     if isinstance(error, actors.Snooze):
         span.set_attribute("actors.snoozed", True)
-    elif isinstance(error, Exception):
+    elif isinstance(error, Exception | SystemExit):
         span.record_exception(error)
         span.set_attribute("error.type", type(error).__qualname__)
         span.set_status(trace.StatusCode.ERROR, type(error).__qualname__)

@@ -127,3 +127,5 @@ class Event:
     error: str | None = None
     progress: Progress | None = None
     duplicate: bool = False
+    cause: ErrorInfo | None = None
+    """What ended a dead or cancelled job."""

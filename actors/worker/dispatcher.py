@@ -12,6 +12,7 @@ from contextlib import asynccontextmanager
 import trio
 from trio.lowlevel import enable_ki_protection
 
+from actors.client import sentry
 from actors.model.errors import ConfigError
 from actors.model.work import Claim, Outcome
 from actors.tasks.places import Place
@@ -23,6 +24,7 @@ from actors.worker.handlers.batch import BatchAttempt
 from actors.worker.handlers.in_thread import ThreadRunner
 from actors.worker.handlers.in_trio import TrioRunner
 from actors.worker.handlers.runner import Runner
+from actors.worker.handlers.sentry_scopes import in_own_scopes
 from actors.worker.settings import Middleware, Settings
 
 # How long an interrupted worker waits for handlers that cannot be cancelled.
@@ -38,7 +40,7 @@ class Dispatcher:
         on_ctrl_c: Callable[[], None],
     ) -> None:
         self._tasks = tasks
-        self._middleware = middleware
+        self._middleware = [in_own_scopes, *middleware] if sentry.active_sdk() else middleware
         self._context = context
         self._on_ctrl_c = on_ctrl_c
         self._attempts: dict[Claim, Attempt] = {}

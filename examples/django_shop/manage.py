@@ -6,7 +6,7 @@
     curl -d email=ada@example.com localhost:8000/orders
     curl localhost:8000/receipts/1
 
-Its tests run with `pytest`, and need pytest-django.
+Its tests run with `python manage.py test`. Set SENTRY_DSN to have dead jobs reported to Sentry.
 """
 
 import os

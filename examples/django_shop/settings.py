@@ -8,9 +8,14 @@ SECRET_KEY = "only for this example"
 ROOT_URLCONF = "shop.views"
 DEFAULT_AUTO_FIELD = "django.db.models.BigAutoField"
 INSTALLED_APPS = ["actors.integrations.django", "shop"]
+TIME_ZONE = "Europe/Helsinki"
 
-# Each running job may hold a connection to the database.
-ACTORS = {"WORKER": {"concurrency": 10}}
+ACTORS = {"SCHEDULES": "shop.schedules.SCHEDULES", "WORKER": {"concurrency": 10}}
+
+if "SENTRY_DSN" in os.environ:
+    import sentry_sdk
+
+    sentry_sdk.init()  # A dead job is now an event, in the trace of its request.
 
 if "PGDATABASE" in os.environ:
     database = {"ENGINE": "django.db.backends.postgresql", "NAME": os.environ["PGDATABASE"]}

@@ -1,5 +1,6 @@
 """However and whenever the application sets up logging, each record is written once."""
 
+import re
 import subprocess
 import sys
 from contextlib import closing
@@ -97,7 +98,9 @@ def test_each_record_is_written_once(shell, when, statement):
 
 def test_basic_config_works_in_a_set_up_function(shell):
     log = log_of(shell, "in the function", "logging.basicConfig(format='mine: %(message)s')")
-    assert all(line.startswith("mine: ") for line in log.splitlines()), log
+    before, stack, after = re.split(r"(?s)(Traceback.*?\nValueError: no such invoice\n)", log)
+    assert all(line.startswith("mine: ") for line in (before + after).splitlines()), log
+    assert "in fail" in stack
 
 
 @pytest.mark.parametrize("flags", [[], ["--log-level", "info"]])

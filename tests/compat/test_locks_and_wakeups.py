@@ -7,7 +7,7 @@ import pytest
 
 import actors
 from tests.support.connections import connect, sql
-from tests.support.waiting import PATIENCE, result, until
+from tests.support.waiting import result, until
 
 # A lock has two numbers: hashtext('actors ' || schema), and half the CRC-32 of its name.
 SPACES = {None: 1819627581, "public": 1819627581, "jobs": 1238685084}
@@ -118,11 +118,11 @@ async def test_a_client_sends_its_name_and_the_topics(postgres_url, schema, list
 
 
 @each_schema
-async def test_a_caller_sends_the_topics_when_it_commits(postgres_url, schema, listener, stage):
+async def test_a_caller_leaves_the_topics_in_a_row(postgres_url, schema, stage):
     call = stage.task().bind("job")
     async with actors.open_client(postgres_url, schema=schema):
         with connect(postgres_url) as caller:
             actors.enqueue_on(caller, [call, call.options(delay=3600)], schema=schema)
             caller.commit()
-    [notification] = listener.notifies(timeout=PATIENCE, stop_after=1)
-    assert notification.payload == "caller ready timer"
+    table = f'"{schema}".actors_wakeups' if schema else "actors_wakeups"
+    assert sql(postgres_url, f"SELECT topics FROM {table}") == [("ready timer",)]

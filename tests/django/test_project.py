@@ -106,11 +106,62 @@ def test_manage_py_migrates_and_runs_workers_and_commands(tmp_path, sqlite_url):
         workers.expect("with concurrency 10", 2)
         workers.expect("receipt for order 1 sent to ada@example.com")
         assert workers.stop() == 0
+    project.manage(
+        "actors", "schedules", "set", "stored", "0 8 * * *", "shop.tasks:count_unsent_receipts"
+    )
+    listed = json.loads(project.manage("actors", "schedules", "--json").stdout)
+    assert ("stored", "Europe/Helsinki") in [(each["name"], each["tz"]) for each in listed]
     [job] = json.loads(project.manage("actors", "jobs", "--json").stdout)
     assert (job["task"], job["state"]) == ("shop.tasks.send_receipt", "completed")
     assert "settings" in project.manage("actors", "stats", "--db", "other.db", code=2).stderr
     assert "has ended" in project.manage("actors", "signal", str(job["id"]), "go", code=1).stderr
     assert "dashboard" in project.manage("actors", "--help").stdout
+
+
+SET_UP = """
+import contextlib, actors
+from actors.integrations.django import project_tasks
+
+@contextlib.asynccontextmanager
+async def serve(url):
+    async with (
+        actors.open_client(url) as client,
+        actors.open_worker(client, project_tasks(), grace=7) as worker,
+    ):
+        [schedule] = await client.schedules()
+        print("opened", worker.concurrency, worker.lease, worker.grace, schedule.tz)
+        yield worker
+"""
+
+
+def test_a_set_up_function_starts_from_the_settings(tmp_path, sqlite_url):
+    project = Project(tmp_path, sqlite_url)
+    project.configure("ACTORS['WORKER'] = {'lease': 20, 'grace': 5}")
+    (project.directory / "set_up.py").write_text(SET_UP)
+    with project.started("actors", "worker", "set_up:serve") as worker:
+        worker.expect("opened 20 20.0 7.0 Europe/Helsinki")
+        assert worker.stop() == 0
+
+
+BACKEND_WITH_TOKENS = """
+import pathlib
+from django.db.backends.postgresql import base
+
+class DatabaseWrapper(base.DatabaseWrapper):
+    def get_connection_params(self):
+        return super().get_connection_params() | {"password": pathlib.Path("token").read_text()}
+"""
+
+
+def test_jobs_in_every_place_outlive_a_new_password_and_dropped_connections(tmp_path, postgres_url):
+    project, role = Project(tmp_path, postgres_url), f"tokens_{os.getpid()}"
+    sql(postgres_url, f"CREATE ROLE {role} LOGIN SUPERUSER PASSWORD 'first'")
+    (project.directory / "tokens").mkdir()
+    (project.directory / "tokens" / "base.py").write_text(BACKEND_WITH_TOKENS)
+    (project.directory / "token").write_text("first")
+    project.configure(f"database.update(ENGINE='tokens', USER='{role}')")
+    shutil.copy(INNER / "checks_connections.py", project.directory)
+    project.pytest("checks_connections.py")
 
 
 ORDERS_ROUND_A_RESTART = f"""

@@ -356,6 +356,27 @@ async def test_a_trace_runs_from_enqueue_through_attempts_to_children(url):
     assert alone.parent is None
 
 
+async def test_a_batch_links_to_its_jobs_and_a_timeout_is_an_error(sqlite_url):
+    provider, exporter = TracerProvider(), InMemorySpanExporter()
+    provider.add_span_processor(SimpleSpanProcessor(exporter))
+
+    @actors.batch_task(name="index", size=3, timeout=0.01, retry=actors.Retry(attempts=1))
+    async def index(rows: list[int]) -> None:
+        await trio.sleep_forever()
+
+    async with actors.open_client(sqlite_url, headers=trace_headers) as client:
+        for row in range(3):
+            with provider.get_tracer("test").start_as_current_span("request"):
+                await client.enqueue(index.bind(row))
+        async with actors.open_worker(client, [index], middleware=[trace_middleware(provider)]):
+            await client.wait_idle()
+    *requests, batch = exporter.get_finished_spans()
+    assert [x.context.span_id for x in batch.links] == [x.context.span_id for x in requests]
+    assert (batch.parent, batch.attributes["messaging.batch.message_count"]) == (None, 3)
+    assert batch.attributes["error.type"] == "TimeoutError"
+    assert batch.status.status_code is StatusCode.ERROR
+
+
 @pytest.mark.parametrize("branches", [0, 2])
 async def test_a_workflow_that_waits_is_traced_as_suspended(client, branches):
     provider, exporter = TracerProvider(), InMemorySpanExporter()

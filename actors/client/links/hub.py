@@ -7,6 +7,7 @@ import trio
 from trio.lowlevel import enable_ki_protection
 
 from actors.client import events as event_log
+from actors.client.deaths import LastErrors
 from actors.client.events import Events
 from actors.client.results import Results
 from actors.client.streams import Streams
@@ -26,6 +27,7 @@ class Hub:
         self.watches = Watches(store)
         self.streams = Streams(store)
         self.recorder = Recorder()
+        self.last_errors = LastErrors()
         self.subscribers: set[Events] = set()
         self._closed = False
         store.wanted_events = self._wanted_events
@@ -66,6 +68,6 @@ class Hub:
         self.results.take_note_of(effects)
         self.watches.take_note_of_commit()
         if effects.events:
-            event_log.log(effects.events)
+            event_log.log(effects.events, self.last_errors)
             for subscription in self.subscribers:
                 subscription._deliver(effects.events)

@@ -289,7 +289,7 @@ class Transitions:
         cause = None if job.state == State.COMPLETED else history.cause_of_end(errors)
         if job.state == State.DEAD:
             self._deaths.append(deaths.Death(job.id, job.queue, job.task, cause))
-        self.tx.record(EventKind(job.state), job.id, job, error=cause and str(cause))
+        self.tx.record(EventKind(job.state), job.id, job, error=cause and str(cause), cause=cause)
 
     def pass_on_end(self, ids: Collection[int], state: State, children: list[EndedChild]) -> None:
         """Pass on the end of these jobs. `children` are those of them that have a parent."""

@@ -15,8 +15,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 import trio
 
 from actors.client import blocking
+from actors.client.deaths import LastError
+from actors.client.sentry import Scopes
 from actors.model import history
 from actors.model.errors import ActorsError, ConfigError, PayloadError
+from actors.model.stacks import stack_of
 from actors.model.states import Phase
 from actors.model.tags import inherit
 from actors.model.work import NOTHING_UNUSUAL, Claim, Ending, NewJob, Outcome, Spawn
@@ -124,6 +127,7 @@ class Attempt:
     """What a plain function returned, if that is yet to be awaited."""
     workflow: Run | None = None
     """Once the handler has used a step, a wait or `complete_on`."""
+    sentry_scopes: Scopes | None = None
     uses_complete_on = False
     logger: JobLogger | None = None
     """Once the handler has asked for it."""
@@ -225,7 +229,7 @@ class Attempt:
                 # What a handler raises as it is torn down is not a failure of the job.
                 return self.outcome(Ending.RELEASED)
             if self.workflow and (overruled := self.workflow.overrule(error)):
-                return overruled
+                return self.keep_if_last(overruled, error)
             cause = failures.without(error, trio.Cancelled) if cancelled else error
             if cause is None:
                 cause = self.timeout_error().with_traceback(error.__traceback__)
@@ -239,7 +243,16 @@ class Attempt:
         if self.workflow:
             cause = failures.without(cause, Suspended, trio.Cancelled) or cause
         failed = failures.judge(self.outcome(Ending.FAILED), cause, self.task.policy.retry)
-        return self.workflow.blame_calls(failed, cause) if self.workflow else failed
+        failed = self.workflow.blame_calls(failed, cause) if self.workflow else failed
+        return self.keep_if_last(failed, cause)
+
+    def keep_if_last(self, outcome: Outcome, error: BaseException) -> Outcome:
+        """The error that is to end a job is logged when the job is dead."""
+        if outcome.failure and outcome.delay is None and outcome.claim.phase != Phase.ABORT:
+            stacks = [(each, stack_of(each)) for each in failures.related_errors(error)]
+            last = LastError(stacks, outcome.claim, self.sentry_scopes)
+            self.context.client._hub.last_errors.keep(outcome.claim.id, last)
+        return outcome
 
     def outcome(self, ending: Ending, result: str | None = None) -> Outcome:
         duration = self.context.now() - self.started_at if self.started_at else 0.0

@@ -114,7 +114,7 @@ class BatchAttempt(Attempt):
                     verdicts[case] = failures.judge(failed, error, retry)
                 except Exception as trouble:  # The error is the handler's, and may break any rule.
                     verdicts[case] = failures.judge(failed, trouble, retry)
-            outcomes[claim] = verdicts[case]._replace(claim=claim)
+            outcomes[claim] = self.keep_if_last(verdicts[case]._replace(claim=claim), error)
         return outcomes
 
     def _join(

@@ -13,10 +13,12 @@ import sys
 import traceback
 from typing import Any
 
+from actors.client import sentry
 from actors.client.waiting import current_job_var
 from actors.model import history
 from actors.model.causes import raising_line
 from actors.model.errors import PayloadError
+from actors.model.stacks import as_traceback, stack_of
 from actors.model.validation import storable
 from actors.model.work import Claim, Origin
 from actors.support.forking import plain_children
@@ -27,7 +29,7 @@ from actors.worker.handlers.context import JobContext
 from actors.worker.processes import oversize, pickling
 from actors.worker.processes.parent import Parent
 from actors.worker.processes.stand_ins import ContextInChild
-from actors.worker.processes.wire import Kind
+from actors.worker.processes.wire import Kind, RaisedInChild
 
 
 def main(jobs_fd: int, answers_fd: int) -> None:
@@ -74,15 +76,17 @@ def _run_job(
     attempt = parent.attempt = Attempt(claim, tasks[name], None, context)
     attempt.started_at, attempt.batch = context.now(), batch
     current_job_var.set(JobContext(attempt))
-    trace = None
-    try:
-        ending = _call_handler(attempt, arguments)
-    except BaseException as error:
-        trace = _traceback_of(error)
-        ending = pickling.dumps((oversize.sendable_error(error), ()), attempt)
-        failures.release_frames(error)
+    with contextlib.ExitStack() as stack:
+        # Until it is initialized here too, it sends nothing, but still keeps what handlers set.
+        sdk, failure = sys.modules.get("sentry_sdk"), None
+        scopes = stack.enter_context(sentry.own_scopes(sdk, claim)) if sdk else None
+        try:
+            ending = _call_handler(attempt, arguments)
+        except BaseException as error:
+            failure, ending = _describe(error, scopes), pickling.dumps((error, ()), attempt)
+            failures.release_frames(error)
     attempt.has_returned = True
-    parent.end_job(pickle.dumps((trace, ending)))
+    parent.end_job(pickle.dumps((failure, ending)))
 
 
 def _call_handler(attempt: Attempt, arguments: bytes) -> bytes:
@@ -103,13 +107,14 @@ def _call_handler(attempt: Attempt, arguments: bytes) -> bytes:
         ) from None
 
 
-def _traceback_of(error: BaseException) -> tuple[str, str]:
-    """Its text, and the line that raised it."""
-    entry = error.__traceback__
-    while entry and entry.tb_frame.f_globals.get("__name__", "").startswith("actors.worker."):
-        entry = entry.tb_next
-    text = "".join(traceback.format_exception(type(error), error, entry))
-    return storable(text, oversize.MOST_TEXT), raising_line(error, failures.leaves(error)[0])
+def _describe(error: BaseException, scopes: sentry.Scopes | None) -> RaisedInChild:
+    chain = exported = None
+    if error.__cause__ or error.__context__ or isinstance(error, BaseExceptionGroup):
+        text = traceback.format_exception(type(error), error, as_traceback(stack_of(error)))
+        chain = "".join(text), raising_line(error, failures.leaves(error)[0])
+    with contextlib.suppress(Exception):  # A handler may have set anything.
+        exported = scopes and sentry.export_scopes(scopes)
+    return RaisedInChild(stack_of(error), chain, exported)
 
 
 class _LogInWorker(logging.Handler):

@@ -11,8 +11,10 @@ import outcome
 import trio
 from trio.lowlevel import enable_ki_protection
 
+from actors.client import sentry
 from actors.model.causes import InChildProcess
 from actors.model.errors import ActorsError, ConfigError
+from actors.model.stacks import as_traceback
 from actors.model.validation import printable
 from actors.model.work import Ending
 from actors.support.concurrency import unwrapped_nursery
@@ -112,15 +114,18 @@ def _write_job(attempt: Attempt) -> bytes:
 
 def _read_ending(done: Message, attempt: Attempt) -> Any:
     """Return what the handler returned, or raise what it raised."""
-    traceback, rest = pickle.loads(done.body)
+    raised, rest = pickle.loads(done.body)
     try:
         value, spawned = pickling.loads(rest, attempt)
     except Exception as error:
-        if not traceback:
+        if not raised:
             raise UnfitPayload(f"the result cannot be read from its process: {error}") from None
         value = ActorsError(f"the handler's exception cannot be read from its process: {error}")
-    if traceback:
-        raise value from InChildProcess(*traceback)
+    if raised:
+        if raised.sentry_scopes and (sdk := sentry.active_sdk()):
+            sentry.adopt_scopes(sdk, raised.sentry_scopes)
+        error_with_stack = BaseException.with_traceback(value, as_traceback(raised.stack))
+        raise error_with_stack from (InChildProcess(*raised.chain) if raised.chain else None)
     if spawned:
         headers = attempt.context.headers() if attempt.context.headers else {}
         attempt.spawned = [*attempt.spawned, *(each._replace(headers=headers) for each in spawned)]

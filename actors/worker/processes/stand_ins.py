@@ -15,7 +15,7 @@ from typing import Any, NoReturn, TypeVar, cast
 
 import trio
 
-from actors.client import blocking
+from actors.client import blocking, sentry
 from actors.client.links.blocking import BlockingLink
 from actors.client.links.hub import Hub
 from actors.client.options import Options
@@ -190,7 +190,8 @@ def _worker() -> WorkerContext:
 
 async def _describe_client(hub: Hub) -> tuple[bool, Mapping[str, int] | None, bool]:
     codec, max_pending, headers = _worker().client._options
-    return codec is not DEFAULT_CODEC, max_pending, headers is not None
+    has_headers = headers is not sentry.with_trace or bool(sentry.active_sdk())
+    return codec is not DEFAULT_CODEC, max_pending, has_headers
 
 
 async def _describe_driver(hub: Hub) -> SimpleNamespace:

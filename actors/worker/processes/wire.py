@@ -12,6 +12,8 @@ from typing import NamedTuple
 
 import trio
 
+from actors.model.stacks import Frame
+
 _HEADER = struct.Struct("!BQQ")
 _READ_BYTES = 2**16
 
@@ -27,6 +29,15 @@ class Kind(IntEnum):
     WITHDRAW = 6  # A request.
     REPORTS = 7  # Calls to make on the attempt's outbox.
     LOG = 8
+
+
+class RaisedInChild(NamedTuple):
+    """What a handler's exception loses in its pickle."""
+
+    stack: list[Frame]
+    chain: tuple[str, str] | None
+    """If it has causes or members: its whole traceback as text, and the line that raised it."""
+    sentry_scopes: str | None
 
 
 class Message(NamedTuple):

@@ -9,3 +9,10 @@ def send_receipt(order_id: int) -> str:
         print(f"receipt for order {order.id} sent to {order.email}")
         Order.objects.filter(id=order_id).update(receipt_sent=True)
     return f"sent to {order.email}"
+
+
+@actors.task
+def count_unsent_receipts() -> int:
+    unsent = Order.objects.filter(receipt_sent=False).count()
+    print(f"{unsent} orders have no receipt yet")
+    return unsent

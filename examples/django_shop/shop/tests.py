@@ -1,27 +1,37 @@
-import pytest
+from django.test import TestCase
 
-from actors.integrations.django import find_jobs
+import actors
+from actors.integrations.django import enqueue, find_jobs
+from actors.integrations.django.testing import run_enqueued
 from shop.models import Order
+from shop.schedules import SCHEDULES
 from shop.tasks import send_receipt
 
-pytestmark = pytest.mark.django_db
 
+class OrderTests(TestCase):
+    def test_an_order_gets_its_receipt(self):
+        reply = self.client.post("/orders", {"email": "ada@example.com"}).json()
+        self.assertEqual(self.client.get(reply["receipt"]).json()["state"], "pending")
+        run_enqueued()
+        self.assertTrue(Order.objects.get(id=reply["order"]).receipt_sent)
+        self.assertEqual(
+            self.client.get(reply["receipt"]).json()["result"], "sent to ada@example.com"
+        )
 
-def test_an_order_gets_a_job_for_its_receipt(client):
-    reply = client.post("/orders", {"email": "ada@example.com"}).json()
-    [job] = find_jobs(task=send_receipt)
-    assert job.arguments == {"order_id": reply["order"]}
-    assert client.get(reply["receipt"]).json() == {"state": "pending", "result": None}
+    def test_a_declined_card_leaves_no_order_and_no_job(self):
+        reply = self.client.post("/orders", {"email": "declined@example.com"})
+        self.assertEqual(reply.status_code, 400)
+        self.assertFalse(Order.objects.exists())
+        self.assertEqual(find_jobs(), [])
 
+    def test_a_receipt_for_no_order_fails(self):
+        enqueue(send_receipt.bind(404))
+        with self.assertLogs("actors", "ERROR"), self.assertRaises(actors.JobFailed) as raised:
+            run_enqueued()  # All five attempts, with no wait between them.
+        self.assertIsInstance(raised.exception.__cause__, Order.DoesNotExist)
 
-def test_a_declined_card_leaves_no_order_and_no_job(client):
-    assert client.post("/orders", {"email": "declined@example.com"}).status_code == 400
-    assert not Order.objects.exists()
-    assert find_jobs() == []
-
-
-def test_a_receipt_is_sent_once(capsys):
-    order = Order.objects.create(email="ada@example.com")
-    send_receipt(order.id)  # Calling a task runs it here, in the test's transaction.
-    send_receipt(order.id)
-    assert capsys.readouterr().out.count("sent to ada@example.com") == 1
+    def test_the_mornings_count(self):
+        Order.objects.create(email="ada@example.com")
+        enqueue(SCHEDULES[0].call)
+        [job] = run_enqueued()
+        self.assertEqual(job.result, 1)

@@ -20,6 +20,16 @@ def decline():
     raise Declined("no funds")
 
 
+@task
+def leave():
+    raise SystemExit("it failed")
+
+
+@task
+async def leave_async():
+    raise SystemExit("it failed")
+
+
 @task(takes_context=True)
 def second_time_lucky(context):
     if context.attempt == 1:
