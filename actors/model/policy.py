@@ -164,6 +164,35 @@ class SharedPolicy:
         return bool(self.per_key or self.has_key_overrides or self.ordered or self.batching)
 
 
+def _age(name: str, value: object) -> timedelta:
+    return timedelta(seconds=validation.seconds(name, value))
+
+
+@dataclass(frozen=True)
+class Retention(Checked):
+    """A completed or cancelled job goes once it is outside the newest `keep` and `min_age` old.
+
+    A dead job, and any tree with one in it, stays unless `dead_max_age` is set.
+    """
+
+    keep: int = option(
+        10_000, lambda name, value: validation.integer(name, value, 0, validation.MAX_ID)
+    )
+    min_age: Duration = option(timedelta(days=1), _age)
+    dead_max_age: Duration | None = option(None, optional(_age))
+
+    @property
+    def min_age_seconds(self) -> float:
+        assert isinstance(self.min_age, timedelta)
+        return self.min_age.total_seconds()
+
+    @property
+    def dead_max_age_seconds(self) -> float | None:
+        return (
+            self.dead_max_age.total_seconds() if isinstance(self.dead_max_age, timedelta) else None
+        )
+
+
 def _aliases(name: str, value: object) -> tuple[str, ...]:
     if isinstance(value, str) or not isinstance(value, Iterable):
         validation.refuse(name, value, 'give a list of names, as in aliases=["app.old_name"]')
@@ -206,6 +235,7 @@ class TaskPolicy(Checked):
     limits: tuple[Limit, ...] = option((), check_limits)
     ordered: Ordered | None = option(None, optional(_ordered))
     preemptible: bool = option(False, validation.flag)
+    retention: Retention | None = option(None, optional(instance_of(Retention)))
     finalize: Callable[..., Any] | None = option(None, optional(validation.function))
     abort: Callable[..., Any] | None = option(None, optional(validation.function))
     fail_fast: bool = option(True, validation.flag)
@@ -250,33 +280,4 @@ class QueuePolicy:
             lifo=checked["order"] == "lifo",
             weight=checked["weight"],
             ageing=checked["ageing"],
-        )
-
-
-def _age(name: str, value: object) -> timedelta:
-    return timedelta(seconds=validation.seconds(name, value))
-
-
-@dataclass(frozen=True)
-class Retention(Checked):
-    """A completed or cancelled job goes once it is outside the newest `keep` and `min_age` old.
-
-    A dead job, and any tree with one in it, stays unless `dead_max_age` is set.
-    """
-
-    keep: int = option(
-        10_000, lambda name, value: validation.integer(name, value, 0, validation.MAX_ID)
-    )
-    min_age: Duration = option(timedelta(days=1), _age)
-    dead_max_age: Duration | None = option(None, optional(_age))
-
-    @property
-    def min_age_seconds(self) -> float:
-        assert isinstance(self.min_age, timedelta)
-        return self.min_age.total_seconds()
-
-    @property
-    def dead_max_age_seconds(self) -> float | None:
-        return (
-            self.dead_max_age.total_seconds() if isinstance(self.dead_max_age, timedelta) else None
         )

@@ -45,6 +45,7 @@ TRANSITIONS: dict[tuple[State, State], str] = {
     (State.PENDING, State.SCHEDULED): "replaced",
     (State.PENDING, State.BLOCKED): "replaced",
     (State.PENDING, State.WAITING): "cancel, with children to end",
+    (State.PENDING, State.DEAD): "bad row in the inbox",
     (State.PENDING, State.CANCELLED): "cancel, expiry",
     (State.RUNNING, State.COMPLETED): "returned",
     (State.RUNNING, State.WAITING): "first phase returned, suspended",

@@ -1,14 +1,13 @@
 """What operators type. Each function raises `ValueError` with a message for them."""
 
-import json
 import re
 import shlex
 from collections.abc import Sequence
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
-from typing import Any, NoReturn
 
 from actors.support.spelling import nearest
+from actors.support.strict_json import parse_json as parse_json
 
 _UNITS = {"": 1.0, "ms": 0.001, "s": 1.0, "m": 60.0, "h": 3600.0, "d": 86400.0}
 
@@ -45,29 +44,3 @@ def settings(text: str, names: Sequence[str]) -> dict[str, str]:
             raise ValueError(f"Give {name}= one value.")
         found[name] = value
     return found
-
-
-def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    found: dict[str, Any] = {}
-    for name, value in pairs:
-        if name in found:
-            raise ValueError(f"the name {name[:80]!r} appears twice in one object")
-        found[name] = value
-    return found
-
-
-def _no_constant(text: str) -> NoReturn:
-    raise ValueError(f"not valid JSON: {text} is not a JSON number")
-
-
-_decoder = json.JSONDecoder(object_pairs_hook=_object, parse_constant=_no_constant)
-
-
-def parse_json(text: str) -> Any:
-    try:
-        return _decoder.decode(text)
-    except json.JSONDecodeError as error:
-        line = f"line {error.lineno}, " if error.lineno > 1 else ""
-        raise ValueError(f"not valid JSON at {line}column {error.colno}: {error.msg}") from None
-    except RecursionError:
-        raise ValueError("the JSON is nested too deeply") from None

@@ -14,6 +14,7 @@ class Topic(StrEnum):
     CANCEL = "cancel"  # A running job is to stop.
     ENDED = "ended"
     STREAM = "stream"  # A job has emitted.
+    INBOX = "inbox"  # Another program has put rows in `actors_inbox`.
     DRAIN = "drain"  # A worker is to stop.
     SCHEDULE = "schedule"  # A schedule was set, paused, resumed or deleted.
 

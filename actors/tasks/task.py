@@ -23,7 +23,7 @@ import cattrs
 from actors.model import validation
 from actors.model.errors import ConfigError
 from actors.model.limit import Limit
-from actors.model.policy import Batching, Breaker, Ordered, Retry, RunsIn, TaskPolicy
+from actors.model.policy import Batching, Breaker, Ordered, Retention, Retry, RunsIn, TaskPolicy
 from actors.model.rates import Rate
 from actors.model.states import Phase
 from actors.model.validation import Duration, blame, build
@@ -47,6 +47,8 @@ class Task(Generic[P, T_co, R_co]):
     """A function with a policy. `T_co` is what calling it gives, `R_co` what its jobs give."""
 
     batching: Batching | None = None
+    bind_foreign: "Callable[[Any], Call[Any]] | None" = None
+    """Binds an inbox row's arguments, for an integration whose jobs store more than those."""
 
     def __init__(
         self, function: Callable[P, T_co], policy: TaskPolicy, implicit_alias: str | None = None
@@ -143,6 +145,7 @@ class CommonOptions(TypedDict, total=False):
     retry_budget_per_key: Rate | str | None
     limits: Iterable[Limit]
     preemptible: bool
+    retention: Retention | None
     runs_in: RunsIn | None
 
 

@@ -34,7 +34,7 @@ from actors.model.policy import SharedPolicy
 from actors.model.schedules import Definition
 from actors.model.validation import MAX_SECONDS
 from actors.model.work import Outcome
-from actors.store import rescue, schedules, workers
+from actors.store import declared_tasks, rescue, schedules, workers
 from actors.store.limits import declarations
 from actors.store.limits.declarations import Survey
 from actors.store.retry import Patience
@@ -120,9 +120,13 @@ class Runtime:
         return self._dispatcher.open_children(self.settings)
 
     async def register(self) -> None:
+        tasks = [declared_tasks.declaration(name, x.policy) for name, x in self._tasks.items()]
+
         async def register(instance: str) -> int:
             row = self._lease_seconds(), self._profile(), self._policies, instance
-            worker_id, before, after = await self._store.write(_register, *row, self._schedules)
+            worker_id, before, after = await self._store.write(
+                _register, *row, self._schedules, tasks
+            )
             self._limit_watch.begin(before, after)
             return worker_id
 
@@ -245,7 +249,7 @@ class Runtime:
         maintenance = Maintenance(
             self.lease, self.settings, self._context, heartbeat.outages, in_hand
         )
-        maintenance.start(nursery, self._schedules, self._limit_watch, self._recorder)
+        maintenance.start(nursery, self._tasks, self._schedules, self._limit_watch, self._recorder)
 
     @enable_ki_protection
     async def _replace_lost_leases(self, heartbeat: Heartbeat) -> None:
@@ -341,11 +345,13 @@ def _register(
     policies: Mapping[Scope, SharedPolicy],
     instance: str,
     in_code: Mapping[str, Definition],
+    tasks: list[declared_tasks.Declaration],
 ) -> Operation[tuple[int, Survey, Survey]]:
     """The worker's id, and the limits before and after."""
     before = yield from declarations.survey(tx)
     worker_id = yield from workers.register(tx, lease, profile, policies, instance)
     yield from schedules.declare(tx, in_code)
+    yield from declared_tasks.declare(tx, tasks, profile["queues"], in_code)
     return worker_id, before, (yield from declarations.survey(tx, before.declarations))
 
 

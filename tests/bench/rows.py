@@ -340,6 +340,11 @@ def agents(database):
     yield Row(f"{name}, handlers on the caller's loop", ours, [against], 0.5, 0.8)
 
 
+def inbox(database):
+    ours = case("", "inbox.drain", database, jobs=JOBS, slots=SLOTS[database])
+    return Row(f"{database} inbox rows", ours, [plain(database)], 0.4, 0.7)
+
+
 def wide():
     """The rate at 10N over the rate at N: 1 is linear, and 0.1 is quadratic."""
     for database in SLOTS:
@@ -377,6 +382,7 @@ ROWS = [
     *agents("postgres"),
     *finding("sqlite"),
     *finding("postgres"),
+    *map(inbox, SLOTS),
     *fleets(),
     *map(long_run, SLOTS),
     *wide(),

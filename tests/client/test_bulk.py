@@ -99,7 +99,7 @@ async def test_a_replay_in_the_middle_of_a_purge_sees_all_children(client, stage
     doomed = await client._store.read(prune.find_purgeable, [job.id])
     if replayed_first:
         await job.replay()
-    assert await client._store.write(prune.delete, doomed.jobs[:2]) == 2 * (not replayed_first)
+    assert await client._store.write(prune.delete, doomed[:2]) == 2 * (not replayed_first)
     await job.replay()
     async with stage.worker(client):
         assert await result(job) == list("abc")

@@ -10,7 +10,7 @@ import trio
 
 import actors
 from actors import Retention
-from actors.store.jobs import prune
+from actors.store.jobs import retention
 from tests.support.effort import stored_rows
 from tests.support.long import long_on
 from tests.support.stage import ONCE, states
@@ -191,15 +191,15 @@ async def test_old_jobs_that_must_stay_do_not_push_out_the_newest(autojump_clock
 
 
 async def test_a_stall_does_not_put_pruning_off(autojump_clock, virtual, stage, monkeypatch):
-    stalls, find_prunable = iter([600]), prune.find_prunable
+    stalls, find_prunable = iter([600]), retention.find_prunable
 
     def stalled(tx, sweep, *bounds):
         if seconds := next(stalls, 0):
             autojump_clock.jump(seconds)
-            return prune.Doomed([], sweep)
+            return retention.Found([], sweep)
         return (yield from find_prunable(tx, sweep, *bounds))
 
-    monkeypatch.setattr(prune, "find_prunable", stalled)
+    monkeypatch.setattr(retention, "find_prunable", stalled)
     work = stage.task()
     async with stage.worker(virtual, retention=NOTHING):
         await trio.sleep(601)
@@ -208,7 +208,7 @@ async def test_a_stall_does_not_put_pruning_off(autojump_clock, virtual, stage, 
 
 
 async def test_dead_max_age_deletes_dead_jobs_and_their_trees(client, stage, monkeypatch):
-    monkeypatch.setattr(prune, "_WINDOW", 2)
+    monkeypatch.setattr(retention, "_WINDOW", 2)
     work = stage.task(retry=ONCE)
     stage.fail("dead", "needed")
     stage.spawn("failed", work.bind("child"), work.bind("dead"))

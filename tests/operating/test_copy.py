@@ -80,7 +80,7 @@ async def test_every_table_and_column_is_copied_or_left_out_on_purpose(url, targ
         WHERE t.type = 'table' AND t.name NOT GLOB 'sqlite_*'"""
     on_postgres = """
         SELECT table_name, column_name FROM information_schema.columns
-        WHERE table_schema = 'public'"""
+        WHERE table_schema = 'public' AND table_name IN (SELECT tablename FROM pg_tables)"""
     columns = sql(url, on_postgres if is_postgres(url) else on_sqlite)
     copied = {(table.name, column) for table in copied_tables() for column in table.types}
     assert {each for each in columns if each[0] not in LEFT_OUT} == copied

@@ -181,8 +181,8 @@ class Actor:
 
     async def purge(self):
         doomed = await self.store.read(prune.find_purgeable, self.some_ids(2))
-        self.world.purged.update(job for job, _ in doomed.jobs)
-        await self.store.write(prune.delete, doomed.jobs)
+        self.world.purged.update(job for job, _ in doomed)
+        await self.store.write(prune.delete, doomed)
 
     async def run(self, steps):
         moves = [self.enqueue, self.claim, self.finish] * 3

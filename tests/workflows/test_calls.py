@@ -6,7 +6,7 @@ import pytest
 import trio
 
 import actors
-from actors.store.jobs import prune
+from actors.store.jobs import prune, retention
 from actors.testing import run_job
 from tests.support.connections import sql
 from tests.support.waiting import reaches, result, until
@@ -284,6 +284,7 @@ async def test_steps_and_signals_are_pruned_with_their_job(client, url):
         await job.signal("go")
         await result(job)
     assert rows_left(url) == [2, 1]
-    doomed = await client._store.read(prune.find_prunable, prune.Sweep(), 0, 0)
-    assert await client._store.write(prune.delete, doomed.jobs) == 2
+    nothing = actors.Retention(keep=0, min_age=0)
+    doomed, _ = await client._store.read(retention.find_prunable, retention.Sweep(), nothing)
+    assert await client._store.write(prune.delete, doomed) == 2
     assert rows_left(url) == [0, 0]

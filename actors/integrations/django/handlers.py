@@ -5,6 +5,7 @@ A job is named after that path where workers are sure to know it, which gives it
 of its own. A task in any other module shares a name that every worker serves.
 """
 
+import functools
 import inspect
 import json
 import traceback
@@ -74,7 +75,24 @@ def _handler(name: str, is_async: bool) -> AnyTask:
         if is_async:
             options["runs_in"] = "asyncio"
         _handlers[name] = actors.task(_run_async if is_async else _run, name=name, **options)
+        _handlers[name].bind_foreign = functools.partial(_bind_foreign, name)
     return _handlers[name]
+
+
+def _bind_foreign(name: str, arguments: Any) -> actors.Call[Any]:
+    """A job's origin names code to import, so it comes from the worker and never from a row."""
+    if name in _SHARED_NAMES.values():
+        raise actors.ConfigError(
+            'give the task\'s own path; one outside a tasks.py must be in ACTORS["TASK_OPTIONS"]'
+        )
+    task = results.import_task(name)
+    try:
+        context = [None] if task.takes_context else []
+        inspect.signature(task.func).bind(*context, **arguments)
+    except TypeError as error:
+        raise actors.PayloadError(f"task {name!r}: {error}") from None
+    call = _handlers[name].bind([], arguments, results.origin_of(task, task.backend))
+    return call.options(queue=task.queue_name, priority=int(task.priority))
 
 
 def _run(args: list[Any], kwargs: dict[str, Any], origin: Origin) -> Any:

@@ -24,7 +24,7 @@ from actors.store.claim import ready_index
 from actors.store.claim.groups import KeyGroup, Lane
 from actors.store.claim.ready_index import Position
 from actors.store.explain.holds import Inspector
-from actors.store.jobs import dependencies
+from actors.store.jobs import dependencies, inbox
 from actors.store.limits.running import FOLLOWS, HAS_SLOT
 from actors.store.schema.stored_json import read_progress
 from actors.store.search.dead import estimate_bytes
@@ -187,6 +187,9 @@ def _holds(
     by_scope: dict[object, Hold] = {}
     for hold in (*pauses, *sorted(of_limiters, key=lambda hold: hold.key is not None)):
         by_scope.setdefault((hold.queue, hold.task, hold.key, hold.limit, hold.reason), hold)
+    detail = "no worker knows this task, so its rows wait in actors_inbox"
+    for task in (yield from inbox.find_unknown_tasks(tx)):
+        of_workers["", task] = Hold(None, task, None, HoldReason.NO_WORKER, None, detail)
     return (*filter(None, of_workers.values()), *list(by_scope.values())[:_MOST_ROWS])
 
 

@@ -45,6 +45,7 @@ _CHILDREN = f"""
     ORDER BY {{place}} LIMIT :limit"""
 _UNFINISHED = f"""
     SELECT coalesce(sum({" + ".join(state for state in STATES if state not in FINISHED)}), 0)
+        + CASE WHEN (SELECT min(id) FROM actors_inbox) IS NULL THEN 0 ELSE 1 END
     FROM actors_counts"""
 
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from actors.model.errors import StoreError, StoreLost, UpgradeBlocked
 from actors.store.schema import job_indexes, version_1, version_2, version_3
 from actors.store.schema.changes import Change, filled_in
+from actors.store.schema.version_3 import views
 from actors.store.sql.dialects import TABLES_SCHEMA
 from actors.store.sql.operation import Operation, reads_clock_itself
 from actors.store.transaction import Transaction
@@ -122,7 +123,7 @@ def migrate(tx: Transaction) -> Operation[None]:
         yield _LOCK_JOBS, {}
     yield from _apply_later_versions(tx, version, left_for_later)
     if version:
-        yield _GRANT_AS_FOR_JOBS % ", ".join(_tables_added_since(version)), {}
+        yield _GRANT_AS_FOR_JOBS % ", ".join([*_tables_added_since(version), *views.NAMES]), {}
     # The transaction may be a caller's, and go on.
     yield "SELECT set_config('search_path', :path, true)", {"path": search_path}
 

@@ -47,7 +47,9 @@ _TEXTS = "queue task key unique_key state verdict arguments result errors progre
 _TIMES = "created_at run_at started_at finished_at scheduled_for expires_at timeout idle_at"
 _TYPES = {
     **dict.fromkeys(["cause", "code", "times"], "text"),
-    **dict.fromkeys(["costs", "charged", "override", "level", "message", "tags", "resets"], "text"),
+    **dict.fromkeys(
+        ["costs", "charged", "override", "level", "message", "tags", "resets", "retention"], "text"
+    ),
     **dict.fromkeys(
         f"{_TEXTS} policy usage name kind signal child_ids value step head".split(), "text"
     ),

@@ -7,12 +7,14 @@ import trio
 from actors.model.outages import OutageTracker
 from actors.model.schedules import Definition
 from actors.store.history.recorder import Recorder
-from actors.store.jobs.prune import find_long_dead, find_prunable
+from actors.tasks.task import AnyTask
 from actors.worker.handlers.attempt import WorkerContext
 from actors.worker.lease import Lease
 from actors.worker.limit_watch import LimitWatch
 from actors.worker.maintenance import cleanup, history, jobs, reports
 from actors.worker.maintenance.chores import Chores
+from actors.worker.maintenance.inbox import Inbox
+from actors.worker.maintenance.inbox_rows import RowReader
 from actors.worker.maintenance.reconcile import JobsInHand, reconcile
 from actors.worker.maintenance.ticker import Ticker
 from actors.worker.settings import Settings
@@ -36,6 +38,7 @@ class Maintenance:
     def start(
         self,
         nursery: trio.Nursery,
+        tasks: Mapping[str, AnyTask],
         schedules: Mapping[str, Definition],
         limit_watch: LimitWatch,
         recorder: Recorder,
@@ -49,6 +52,7 @@ class Maintenance:
         nursery.start_soon(jobs.fire_timers, chores)
         nursery.start_soon(jobs.warn_of_unserved_jobs, chores)
         nursery.start_soon(Ticker(chores.store, chores.call, chores.patience, schedules).run)
+        nursery.start_soon(Inbox(chores, RowReader(tasks, context.codec)).run)
         nursery.start_soon(limit_watch.run, chores.read, chores.write)
 
         nursery.start_soon(reports.store_reports, chores, context.outboxes)
@@ -57,8 +61,4 @@ class Maintenance:
         nursery.start_soon(history.fold_history, chores)
         nursery.start_soon(cleanup.tidy, chores)
         nursery.start_soon(cleanup.forget_key_news, chores)
-        retention = self._settings.retention
-        age, dead_age = retention.min_age_seconds, retention.dead_max_age_seconds
-        nursery.start_soon(cleanup.prune_jobs, chores, age, find_prunable, retention.keep, age)
-        if dead_age is not None:
-            nursery.start_soon(cleanup.prune_jobs, chores, dead_age, find_long_dead, dead_age, age)
+        nursery.start_soon(cleanup.prune_jobs, chores, self._settings.retention)

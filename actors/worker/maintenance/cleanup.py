@@ -1,15 +1,20 @@
 """Loops that delete what is no longer needed: old jobs, spent usage, news and receipts."""
 
+import math
 from collections.abc import Callable
 
 import trio
 from trio.lowlevel import enable_ki_protection
 
+from actors.model.policy import Retention
+from actors.store import declared_tasks
 from actors.store.drivers.postgres import committed, receipts
-from actors.store.jobs import prune
+from actors.store.jobs import prune, retention
 from actors.store.limits import key_news, stored
 from actors.store.sql.operation import Operation
 from actors.worker.maintenance.chores import Chores
+
+_Find = Callable[..., Operation[retention.Found]]
 
 _PACE_SECONDS = 0.05
 _TIDY_SECONDS = 5.0
@@ -20,24 +25,38 @@ _LONGEST_SEARCH = 0.05  # Of one page of jobs to prune. Any more was a stall or 
 
 
 @enable_ki_protection
-async def prune_jobs(
-    chores: Chores, age: float, find: Callable[..., Operation[prune.Doomed]], *bounds: float
-) -> None:
-    """Sweep again and again, often enough that jobs outstay `age` by little."""
+async def prune_jobs(chores: Chores, usual: Retention) -> None:
+    """Sweep again and again, often enough that jobs outstay their age by little."""
+    due_at: dict[tuple[_Find, str | None], float] = {}
     while True:
-        sweep: prune.Sweep | None = prune.Sweep()
-        searching = 0.0
-        while sweep:
-            started = trio.current_time()
-            doomed = await chores.read(find, sweep, *bounds)
-            if doomed.resume and not doomed.jobs:
-                searching += min(trio.current_time() - started, _LONGEST_SEARCH)
-            for batch in prune.batches(doomed):
-                await chores.write(prune.delete, batch)
-            sweep = doomed.resume
-        rest = min(max(age / 10, 0.5), chores.rest(_PRUNE_SECONDS))
-        # Passing over many old jobs that must stay takes a small share of the time at most.
-        await trio.sleep(max(rest, 50 * searching))
+        own = await chores.read(declared_tasks.read_retentions)
+        ages: dict[tuple[_Find, str | None], float] = {
+            (retention.find_prunable, task): each.min_age_seconds
+            for task, each in [(None, usual), *own.items()]
+        }
+        if (dead_age := retention.shortest_dead_age(usual, own)) < math.inf:
+            ages[retention.find_long_dead, None] = dead_age
+        for (find, task), age in ages.items():
+            if due_at.get((find, task), -math.inf) <= trio.current_time():
+                searching = await _sweep(chores, find, task, usual)
+                rest = min(max(age / 10, 0.5), chores.rest(_PRUNE_SECONDS))
+                # Passing over many old jobs that must stay takes a small share of the time at most.
+                due_at[find, task] = trio.current_time() + max(rest, 50 * searching)
+        await trio.sleep_until(min(due_at[each] for each in ages))
+
+
+async def _sweep(chores: Chores, find: _Find, task: str | None, usual: Retention) -> float:
+    """Returns the seconds that it spent on pages with nothing to delete."""
+    sweep: retention.Sweep | None = retention.Sweep(task)
+    searching = 0.0
+    while sweep:
+        started = trio.current_time()
+        doomed, sweep = await chores.read(find, sweep, usual)
+        if sweep and not doomed:
+            searching += min(trio.current_time() - started, _LONGEST_SEARCH)
+        for batch in prune.batches(doomed):
+            await chores.write(prune.delete, batch)
+    return searching
 
 
 @enable_ki_protection

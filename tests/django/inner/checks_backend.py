@@ -1,11 +1,13 @@
 """The backend for django.tasks, under pytest-django, with a worker in the test's process."""
 
 import asyncio
+import json
+import sys
 from datetime import datetime, timedelta
 
 import pytest
 import trio
-from django.db import transaction
+from django.db import connection, transaction
 from django.tasks import TaskResultStatus, default_task_backend, signals, task
 from django.tasks.exceptions import InvalidTask, TaskResultDoesNotExist, TaskResultMismatch
 from django.utils import timezone
@@ -107,6 +109,22 @@ def test_options_give_retries_and_timeouts(settings, heard):
     assert ("second_time_lucky", TaskResultStatus.FAILED) not in heard
     hung.refresh()
     assert (hung.status, hung.errors[0].exception_class) == ("FAILED", TimeoutError)
+
+
+def test_a_row_of_the_inbox_runs_a_task_by_its_path_and_chooses_no_other_code():
+    origin = {"path": "this.s", "backend": "default", "queue_name": "default", "priority": 0}
+    origin |= {"run_after": None, "enqueued_at": "2030-01-01T00:00:00+00:00"}
+    stored_form = json.dumps({"args": [], "kwargs": {}, "origin": origin})
+    rows = [(tasks.add.module_path, '{"a": 2}')]
+    rows += [(name, stored_form) for name in (tasks.add.module_path, "django.tasks")]
+    with connection.cursor() as cursor:
+        cursor.executemany("INSERT INTO actors_inbox (task, arguments) VALUES (%s, %s)", rows)
+    run_jobs()
+    *refused, good = find_jobs()
+    assert tasks.add.get_result(str(good.id)).return_value == [3]
+    assert [(job.state, job.attempts) for job in refused] == [("dead", 0)] * 2
+    assert not any("origin" in job.arguments for job in refused)
+    assert "this" not in sys.modules
 
 
 def undecorated():

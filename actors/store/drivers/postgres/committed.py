@@ -8,8 +8,9 @@ passes over no older row.
 
 from actors.store.sql.operation import Operation, Query, repeatable
 from actors.store.transaction import Transaction
+from actors.store.wakeups import Topic
 
-SOURCES = {"actors_wakeups": "topics"}
+SOURCES = {"actors_wakeups": "topics", "actors_inbox": f"'{Topic.INBOX}'"}
 """Tables with an index on `stamp`, the writer's transaction; and SQL for the topics of a row."""
 
 _LEAVE = """

@@ -4,6 +4,7 @@ from actors.store.schema.changes import Change
 from actors.store.schema.version_3 import (
     fence,
     history,
+    inbox,
     limits,
     primary_keys,
     schedules,
@@ -11,6 +12,7 @@ from actors.store.schema.version_3 import (
     survival,
     tags,
     unique_for,
+    views,
     wakeups,
 )
 
@@ -25,4 +27,6 @@ STATEMENTS: list[Change] = [
     *streams.CHANGES,
     *unique_for.CHANGES,
     *history.CHANGES,
+    *inbox.CHANGES,
+    *views.CHANGES,  # These stay last.
 ]
