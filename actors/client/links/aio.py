@@ -78,7 +78,8 @@ class AsyncioLink(Link):
             answer = group.leave()
             if isinstance(answer, outcome.Value):
                 caller.settle_cancel(too_late=True)
-                return [answer.value[place]]
+                own: list[T] = answer.value[place : place + 1]  # A slice keeps the list's type.
+                return own
             if answer and getattr(answer.error, "in_doubt", False):
                 caller.settle_cancel(too_late=True)
                 raise copy.copy(answer.error)
