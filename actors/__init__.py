@@ -174,7 +174,7 @@ else:
     }
 
     def __getattr__(name):
-        if name in ("aio", "blocking", "dashboard", "load", "testing"):
+        if name in ("aio", "blocking", "dashboard", "load", "testing", "web"):
             return importlib.import_module(f"actors.{name}")
         if name == "trio_asyncio":
             from actors.store.drivers.asyncio_loop import import_trio_asyncio

@@ -19,6 +19,7 @@ _COMMANDS = {
     "migrate": "actors.cli.steer:migrate",
     "enqueue": "actors.cli.enqueue:enqueue",
     "dashboard": "actors.cli.look:dashboard",
+    "web": "actors.cli.web:web",
     "stats": "actors.cli.look:stats",
     "history": "actors.cli.history:history",
     "errors": "actors.cli.history:errors",

@@ -40,8 +40,8 @@ class Feed:
 
     async def _start_charts(self, now: datetime) -> None:
         """Each second before the dashboard opened gets the mean of its minute."""
-        for period in await self.client.history(now - timedelta(seconds=_HISTORY), now):
-            seconds = min(60, 1 + int((now - period.start).total_seconds()))
+        for period in await self.client.history(timedelta(seconds=_HISTORY)):
+            seconds = min(60, 1 + max(0, int((now - period.start).total_seconds())))
             self.succeeded += [period.succeeded / seconds] * seconds
             self.failed += [period.failed / seconds] * seconds
 

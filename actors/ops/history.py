@@ -1,6 +1,7 @@
 """The history, beyond what `Client.history` gives."""
 
 from collections import defaultdict
+from collections.abc import Mapping
 from datetime import datetime
 
 import actors
@@ -19,6 +20,12 @@ async def read_last_hour(
     for place, tally in (await client._store.read(periods.read_counts, first, 60)).items():
         lanes[place.queue, place.task][(place.start - first) // periods.MINUTE] = tally
     return dict(lanes)
+
+
+async def add_past(client: actors.Client, tallies: Mapping[tuple[int, str, str], Tally]) -> None:
+    """For the demo and benchmarks. They are by the start of a minute, the queue and the task."""
+    await client._store.write(periods.store, {periods.Place(*x): tallies[x] for x in tallies})
+    await client._store.write(periods.fold)
 
 
 async def read_totals(client: Methods) -> dict[tuple[str, str], Tally]:

@@ -173,7 +173,7 @@ async def test_opening_a_job_and_replaying_it(client, url):
     first, second = await bury(client, HOSTILE, HOSTILE)
     async with open_terminal(url) as terminal:
         await terminal.see("ValueError")
-        await terminal.type("5\r", "Dead jobs", f"{first.id} fail")
+        await terminal.type("5\r", "Dead jobs of error_group", f"{first.id} fail")
         page = f"Job {first.id}", r'"text": "no file \[/x\]', "run 1", r"raise ValueError\(text\)"
         await terminal.type("\x1b[B\r", *page)
         assert terminal.screen.title == ""
@@ -181,7 +181,7 @@ async def test_opening_a_job_and_replaying_it(client, url):
         await terminal.type("y", "Replayed job", "state +pending")
         await terminal.type("\x7f\x7f", r"fail +1 .*ValueError")
         assert (await second.info()).state == "dead"
-        await terminal.type("r", "Replay 1 dead job of fail")
+        await terminal.type("r", "Replay 1 dead job of task fail")
         await terminal.type("y", "Replayed 1 of 1 job", "No dead jobs")
         await terminal.type("?", "Keys")
         await terminal.type("\x1b", "Queues")

@@ -11,8 +11,10 @@ import click
 import trio
 
 import actors
-from actors.cli.demo import workload
+from actors.cli.demo import past, workload
 from actors.cli.options import duration, in_trio
+from actors.cli.probes.address import Address, address
+from actors.cli.web import LOOPBACK, serve
 from actors.cli.worker.stopping import SIGNALS
 
 # Long enough for a first dead job, an open breaker and a heartbeat that carries statistics.
@@ -21,8 +23,17 @@ _PIPED_SECONDS = 3.0
 
 @click.command()
 @click.option("--seconds", type=duration, help="Stop after this long.  [default: never; piped, 3]")
+@click.option("--web", is_flag=True, help="Serve the web page instead, with a made-up past.")
+@click.option(
+    "--listen",
+    type=address,
+    default=LOOPBACK,
+    metavar="HOST:PORT",
+    help="For --web.",
+    show_default=True,
+)
 @in_trio
-async def demo(seconds: float | None) -> None:
+async def demo(seconds: float | None, web: bool, listen: Address) -> None:
     """Run a mixed workload under the dashboard, with no set-up.
 
     Two workers serve a temporary database, which is deleted at the end. If the output is not a
@@ -53,9 +64,11 @@ async def demo(seconds: float | None) -> None:
 
             nursery.start_soon(stop_on_signal)
             nursery.start_soon(workload.feed, client)
-            if not is_interactive():
+            if web:
+                await past.make_up(client)
+            elif not is_interactive():
                 await trio.sleep(_PIPED_SECONDS if seconds is None else seconds)
                 seconds = None
             with trio.move_on_after(math.inf if seconds is None else seconds):
-                await run_dashboard(client)
+                await (serve(client, listen, opens_browser=True) if web else run_dashboard(client))
             nursery.cancel_scope.cancel()

@@ -87,7 +87,22 @@ async def caption(tokens: int) -> None:
 
 @actors.task(name="translate", queue="model", limits=[_TOKENS])
 async def translate(tokens: int) -> None:
-    await _work(4, 0.5, f"{tokens:,} tokens")
+    for word in [
+        "Bienvenue",
+        "dans",
+        "notre",
+        "atelier,",
+        "où",
+        "chaque",
+        "pièce",
+        "est",
+        "faite",
+        "à",
+        "la",
+        "main.",
+    ]:
+        actors.current_job().emit(f"{word} ")
+        await _work(1, 0.05, f"{tokens:,} tokens")
 
 
 async def _note(text: str) -> None:

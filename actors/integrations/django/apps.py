@@ -4,11 +4,12 @@ from typing import Any
 
 from django.apps import AppConfig
 from django.core import checks
-from django.db.models.signals import pre_migrate
+from django.db.models.signals import post_migrate, pre_migrate
 
 import actors
 from actors.client.on_connection import migrate_on
 from actors.integrations.django.config import read_config
+from actors.integrations.django.permissions import create_permissions
 
 
 class ActorsConfig(AppConfig):
@@ -18,6 +19,7 @@ class ActorsConfig(AppConfig):
     def ready(self) -> None:
         # Before the project's migrations, so that those can enqueue.
         pre_migrate.connect(_migrate, sender=self)
+        post_migrate.connect(create_permissions, sender=self)
         checks.register(_check_settings)
 
 

@@ -1,0 +1,1 @@
+"""Each page reads what it shows, and names the template that draws it."""
