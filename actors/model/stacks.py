@@ -39,18 +39,20 @@ def read_stack(text: str) -> list[Frame]:
 
 def as_traceback(stack: Sequence[Frame]) -> TracebackType | None:
     entry = None
-    for file, function, module, line in reversed(stack):
-        entry = TracebackType(entry, _empty_frame(file, function, module), -1, line or 0)
+    for frame in map(_empty_frame, reversed(stack)):
+        entry = TracebackType(entry, frame, 0, frame.f_code.co_firstlineno)
     return entry
 
 
 @functools.lru_cache(maxsize=1024)
-def _empty_frame(file: str, function: str, module: str | None) -> FrameType:
+def _empty_frame(place: Frame) -> FrameType:
     """That of a generator which never starts, and so leads to no other frame."""
 
     def nothing() -> Iterator[None]:
         yield
 
-    code = nothing.__code__.replace(co_filename=file, co_name=function, co_qualname=function)
-    frame: FrameType = FunctionType(code, {"__name__": module})().gi_frame
+    code = nothing.__code__.replace(
+        co_filename=place.file, co_name=place.function, co_firstlineno=max(place.line or 1, 1)
+    )
+    frame: FrameType = FunctionType(code, {"__name__": place.module})().gi_frame
     return frame

@@ -57,13 +57,15 @@ class BorrowingDriver(InlineDriver):
     def __init__(self, connection: Any, schema: str | None, turn: threading.RLock) -> None:
         """Handlers use the connection too, and must hold `turn` for each of their statements."""
         super().__init__(now := time.time(), VirtualClock(now))
-        self.dialect = libraries.adapt(connection, schema).dialect
+        adapter = libraries.adapt(connection, schema)
+        self.dialect = adapter.dialect
         self._connection = connection
         self._turn = turn
         self.waiting = 0
         """How many transactions wait for a handler to let them use the connection."""
         if not self.dialect.concurrent:
             add_sql_functions(connection.connection, None)
+            [(_, _, self.identity), *_] = adapter.execute(("PRAGMA database_list", {}))
 
     async def transact(self, work: Work, *, write: bool, timeout: float) -> Committed:
         while True:

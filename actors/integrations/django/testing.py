@@ -11,6 +11,7 @@ from unittest import mock
 import trio
 from django.db import DatabaseError, connections
 from django.db.backends.base.base import BaseDatabaseWrapper
+from django.db.utils import DatabaseErrorWrapper
 from django.test import TestCase
 
 import actors
@@ -62,23 +63,31 @@ def _run(
         return trio.run(main)
 
 
+class _InTurn(DatabaseErrorWrapper):
+    """Every use of a driver's connection is inside this wrapper, Django's and ours alike."""
+
+    def __init__(self, connection: BaseDatabaseWrapper, turn: threading.RLock) -> None:
+        super().__init__(connection)
+        self._turn = turn
+
+    def __enter__(self) -> None:
+        self._turn.acquire()
+
+    def __exit__(self, *exc_info: Any) -> None:
+        self._turn.release()
+        super().__exit__(*exc_info)
+
+
 @contextlib.contextmanager
 def _sharing_connections(turn: threading.RLock) -> Iterator[None]:
     """Every thread gets this thread's connections, and takes its turn for each statement."""
-
-    def in_turn(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        with turn:
-            return function(*args, **kwargs)
-
     own = {connection.alias: connection for connection in connections.all()}
     with contextlib.ExitStack() as stack:
         for connection in own.values():
             connection.inc_thread_sharing()
             stack.callback(connection.dec_thread_sharing)
-            stack.enter_context(connection.execute_wrapper(in_turn))
-            for name in ("commit", "rollback", "set_autocommit"):
-                method = functools.partial(in_turn, getattr(connection, name))
-                stack.enter_context(mock.patch.object(connection, name, method))
+            in_turn = _InTurn(connection, turn)
+            stack.enter_context(mock.patch.object(connection, "wrap_database_errors", in_turn))
         # Django's own way sets them thread by thread, but a handler may start any thread.
         shared = types.SimpleNamespace(**own)
         stack.enter_context(mock.patch.object(connections, "_connections", shared))

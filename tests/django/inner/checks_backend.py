@@ -18,6 +18,7 @@ from shop.tasks import send_receipt
 
 import actors
 from actors.integrations.django import database_url, enqueue, find_jobs, job_info, project_tasks
+from actors.integrations.django.testing import run_enqueued
 
 pytestmark = pytest.mark.django_db(transaction=True)
 
@@ -61,7 +62,7 @@ def test_results_errors_and_signals(module, heard):
     assert (added.return_value, counted.return_value) == ([5], 1)
     [error] = declined.errors
     assert (declined.status, error.exception_class) == ("FAILED", module.Declined)
-    assert "no funds" in error.traceback
+    assert error.traceback.endswith("Declined: no funds\n")
     name = "shop.tasks.inner.add" if module is tasks else "django.tasks"
     assert job_info(int(added.id)).task == name
 
@@ -109,6 +110,26 @@ def test_options_give_retries_and_timeouts(settings, heard):
     assert ("second_time_lucky", TaskResultStatus.FAILED) not in heard
     hung.refresh()
     assert (hung.status, hung.errors[0].exception_class) == ("FAILED", TimeoutError)
+    assert ("hang", TaskResultStatus.FAILED) in heard
+
+
+@pytest.mark.parametrize("leaving", [tasks.leave, tasks.leave_async])
+def test_system_exit_is_a_failure_like_any_other(leaving, heard):
+    result = leaving.enqueue()
+    run_jobs()
+    result.refresh()
+    assert result.errors[0].exception_class is SystemExit
+    assert result.errors[0].traceback.endswith("SystemExit: it failed\n")
+    assert heard[-1] == (leaving.name, TaskResultStatus.FAILED)
+
+
+@pytest.mark.django_db
+def test_run_enqueued_runs_both_kinds_of_task_in_the_tests_transaction():
+    tasks.save.using(queue_name="default").enqueue("ada@example.com")
+    counted = tasks.count_orders.enqueue()
+    assert len(run_enqueued()) == 2
+    counted.refresh()
+    assert counted.return_value == 1
 
 
 def test_a_row_of_the_inbox_runs_a_task_by_its_path_and_chooses_no_other_code():

@@ -1,5 +1,6 @@
 """run_enqueued, and the functions that need no client, in a plain TestCase."""
 
+import threading
 import warnings
 
 import pytest
@@ -7,6 +8,7 @@ import trio
 from django.core.management import call_command
 from django.db import IntegrityError, connection, transaction
 from django.test import TestCase
+from django.views.debug import ExceptionReporter
 from shop.models import Order
 
 import actors
@@ -84,6 +86,18 @@ def save_later(email: str) -> None:
     enqueue(save.bind(email))
 
 
+@actors.task
+def share_the_connection() -> None:
+    job = actors.blocking.current_job()
+    for number in range(100):  # Each of these is a transaction of the worker's, beside ours.
+        threading.Thread(target=job.client.find).start()
+        Order.objects.create(email=f"{number}@example.com")
+        enqueue(save.bind("once").options(unique_key="once"))
+    with transaction.atomic():
+        job.client.enqueue(save.bind("joined"), connection=connection)
+        job.complete_on(connection)
+
+
 class InAPlainTestCase(TestCase):
     def test_every_place_sees_the_tests_rows(self):
         Order.objects.create(email="ada@example.com")
@@ -116,6 +130,20 @@ def test_a_workflow_waits_for_a_signal_that_joins_the_transaction():
     assert not signal(approve_id, "answer", "again", unique_key="once")
     assert run_enqueued([approve, save])[-1].result == 2
     assert emails() == ["asked", "yes"]
+
+
+def test_a_handler_shares_the_connection_with_its_worker():
+    first = enqueue(share_the_connection.bind())
+    run_enqueued([share_the_connection, save])
+    assert (job_info(first).attempts, emails()[100:]) == (1, ["once", "joined"])
+
+
+def test_djangos_report_of_a_dead_job_has_its_stack(caplog):
+    enqueue(break_a_constraint.bind())
+    with pytest.raises(actors.JobFailed):
+        run_enqueued([break_a_constraint])
+    report = ExceptionReporter(None, *caplog.records[-1].exc_info, is_email=True)
+    assert "Order.objects.create(email=None)" in report.get_traceback_text()
 
 
 def test_a_cancel_joins_the_transaction():

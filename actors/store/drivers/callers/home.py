@@ -50,7 +50,8 @@ class Home:
 
     def check_sqlite(self, path: str) -> None:
         with contextlib.suppress(OSError):
-            if not self.is_postgres and os.path.samefile(path, self._store.driver.identity):
+            ours = self._store.driver.identity  # Empty for a test's own database in memory.
+            if not self.is_postgres and (path == ours or os.path.samefile(path, ours)):
                 return
         raise self._refusal(path or "a SQLite database in memory")
 
