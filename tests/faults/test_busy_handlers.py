@@ -150,7 +150,9 @@ async def test_a_forked_child_holds_no_connection_of_a_killed_worker(
 ):
     theirs = "SELECT 1 FROM pg_stat_activity WHERE application_name = 'doomed'"
     worker = processes.worker(f"{postgres_url}?application_name=doomed", [fork_and_stay])
-    await until(lambda: sql(postgres_url, f"{theirs} AND query ~ '^LISTEN'"))
+    await until(
+        lambda: sql(postgres_url, f"{theirs} AND query ~ '^SELECT CAST.txid_current_snapshot'")
+    )
     first = last_heartbeat(postgres_url)
     await until(lambda: last_heartbeat(postgres_url) > first)  # So all its connections are made.
     async with actors.open_client(postgres_url) as client:

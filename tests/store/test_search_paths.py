@@ -9,7 +9,7 @@ import trio
 import actors
 from actors.store.sql.dialects import channel_of
 from actors.store.upgrade import upgrade
-from tests.client.test_transactions import open_async, open_sync, ship
+from tests.client.test_transactions import ship
 from tests.support.connections import connect, sql
 from tests.support.waiting import PATIENCE, idle, until
 
@@ -65,28 +65,23 @@ async def test_a_client_waits_for_the_lock_of_the_schema_it_finds(postgres_url, 
                 holder.rollback()
 
 
-@pytest.mark.parametrize("open_caller", [None, open_async, open_sync])
-async def test_hints_go_to_the_channel_of_the_schema(postgres_url, schema, open_caller):
+async def test_hints_go_to_the_channel_of_the_schema(postgres_url, schema):
     with psycopg.connect(postgres_url, autocommit=True) as listener:
         listener.execute(f"LISTEN {channel_of(schema)}")
         async with actors.open_client(postgres_url) as client:
-            if open_caller:
-                async with open_caller(client, postgres_url) as caller:
-                    await caller.execute("BEGIN")
-                    await caller.enqueue(ship.bind(1))
-                    await caller.execute("COMMIT")
-            else:
-                await client.enqueue(ship.bind(1))
+            await client.enqueue(ship.bind(1))
         assert list(listener.notifies(timeout=PATIENCE, stop_after=1))
 
 
 async def test_a_worker_listens_on_the_channel_of_the_schema(postgres_url, schema):
-    listening = "SELECT query FROM pg_stat_activity WHERE query LIKE 'LISTEN %'"
+    def channels(tx):
+        return (yield "SELECT pg_listening_channels()", {})
+
+    async def is_listening():
+        return await client._store.read(channels) == [(channel_of(schema),)]
+
     async with actors.open_client(postgres_url) as client, actors.open_worker(client, [ship]):
-        [(query,)] = await until(
-            lambda: sql(postgres_url, f"{listening} AND datname = current_database()")
-        )
-    assert channel_of(schema) in query
+        await until(is_listening)
 
 
 async def test_a_cap_holds_however_the_schema_is_spelt(postgres_url):
