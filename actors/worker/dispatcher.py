@@ -18,7 +18,7 @@ from actors.model.work import Claim, Outcome
 from actors.tasks.places import Place
 from actors.tasks.task import AnyTask
 from actors.worker import messages
-from actors.worker.handlers import django_connections
+from actors.worker.handlers import django_connections, trio_threads
 from actors.worker.handlers.attempt import Attempt, WorkerContext
 from actors.worker.handlers.batch import BatchAttempt
 from actors.worker.handlers.in_thread import ThreadRunner
@@ -89,6 +89,9 @@ class Dispatcher:
                 )
                 self._runners["thread"] = threads
                 self._context.call_step_in_thread = threads.call_step
+                self._nursery.start_soon(
+                    trio_threads.watch, self._nursery, self._context, self._attempts, self._report
+                )
                 try:
                     async for command in commands:
                         self._obey(command)
@@ -158,8 +161,8 @@ class Dispatcher:
         self._close_runners()
 
     def _report(self, outcomes: list[Outcome], ctrl_c: bool = False) -> None:
-        for outcome in outcomes:
-            del self._attempts[outcome.claim]
+        # A handler that was left behind may end after all.
+        outcomes = [each for each in outcomes if self._attempts.pop(each.claim, None)]
         if ctrl_c:
             self._interrupt()
             self._on_ctrl_c()

@@ -148,6 +148,7 @@ class Heartbeat:
         rest = self._clock.poll_interval(self._settings.beat)
         began = self._clock.now()
         if not self._loop_turns():
+            self._drain.replace(f"its event loop has been blocked for {LONGEST_STALL:g} s")
             return rest
         # Readers from outside see only the row, and judge a worker's running jobs by it.
         only_with_news = self._lease.touch() and not figures.get("running")

@@ -74,8 +74,9 @@ async def test_it_stops_only_the_attempts_that_are_named(autojump_clock, rig):
     rig.start(rig.wait)
     claims = list(map(claim, range(4)))
     # The last is another claim of job 1, which has long ended.
-    await rig.send(Start(claims), Stop([claims[0], claims[2], claim(1)]))
-    assert await rig.endings(2) == dict.fromkeys([0, 2], Ending.UNSTARTED)
+    await rig.send(Start(claims))
+    await rig.send(Stop([claims[0], claims[2], claim(1)]))
+    assert await rig.endings(2) == dict.fromkeys([0, 2], Ending.RELEASED)
     rig.release.set()
     assert await rig.endings(2) == dict.fromkeys([1, 3], Ending.COMPLETED)
 

@@ -1,5 +1,6 @@
 """A `def` that is past its timeout. The tests move the clock, and the threads are real."""
 
+import contextlib
 import threading
 import time
 
@@ -8,6 +9,11 @@ import trio
 from trio.testing import wait_all_tasks_blocked
 
 import actors
+from actors.client.client import Client, run_client
+from actors.client.options import Options
+from actors.store.clock import Clock
+from actors.store.drivers.memory import MemoryDriver
+from actors.store.store import open_store
 from actors.testing import open_test_client
 from actors.worker.drain import Drain
 from actors.worker.handlers import thread_control
@@ -269,6 +275,36 @@ async def test_one_that_is_stuck_keeps_its_place_but_not_its_slot(mock_clock, ri
         assert (await rig.end_of(behind)).state == "completed"
 
 
+@pytest.mark.parametrize("cap", [None, 1])
+@pytest.mark.parametrize("how", ["bare", "in a nursery", "in a step"])
+async def test_an_async_handler_is_stuck_in_trio_s_thread(mock_clock, polling_rig, how, cap):
+    async def handle() -> None:
+        if how == "in a nursery":
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(trio.to_thread.run_sync, rig.block)
+        elif how == "in a step":
+            await actors.current_job().step("block", trio.to_thread.run_sync, rig.block)
+        else:
+            await trio.to_thread.run_sync(rig.block)
+        await trio.lowlevel.checkpoint()
+
+    rig = polling_rig
+    rig.task = actors.task(handle, timeout=TIMEOUT, retry=ONCE, max_concurrent=cap)
+    async with rig.worker(lease=1000) as worker:
+        job = await rig.start(None)
+        await rig.advance(TIMEOUT, 1.1, 0.5)
+        assert ((await job.info()).state, worker.running) == ("running" if cap else "dead", 0)
+        rig.gate.release()
+        await rig.assert_times_out(job)
+
+
+@pytest.fixture
+async def polling_rig(mock_clock):
+    with contextlib.closing(MemoryDriver(1.8e9, Clock())) as driver:
+        async with open_store(driver) as store, run_client(Client(store, Options())) as client:
+            yield Rig(client, mock_clock)
+
+
 @pytest.fixture
 def reasons(monkeypatch):
     """Why the worker has asked to be replaced."""
@@ -293,7 +329,7 @@ async def test_one_that_holds_a_place_for_long_has_the_worker_replaced(mock_cloc
         await rig.advance(TIMEOUT, 1, 0.5, 59)
         assert not reasons
         await rig.advance(1)
-        assert reasons == [f"the stuck thread of job {job.id} holds up other jobs"]
+        assert reasons == [f"job {job.id}'s stuck thread holds up other jobs"]
         rig.gate.release()
         await really(lambda: has_errors(job))
 

@@ -14,13 +14,12 @@ from trio.lowlevel import enable_ki_protection
 
 from actors.client.waiting import current_job_var
 from actors.model.work import Claim, Ending, Outcome
-from actors.worker.handlers import django_connections, stuck, thread_control
+from actors.worker.handlers import django_connections, thread_control
 from actors.worker.handlers.attempt import Attempt, WorkerContext
 from actors.worker.handlers.context import JobContext
 from actors.worker.handlers.failures import is_ctrl_c
 from actors.worker.handlers.runner import Report
 from actors.worker.handlers.thread_pool import ThreadPool
-from actors.worker.messages import LeftBehind
 
 # From a timeout until its thread is interrupted, and from then until that is taken to be stuck.
 _SECONDS_PAST_TIMEOUT, _SECONDS_TO_UNWIND = 1.0, 0.5
@@ -164,25 +163,19 @@ class ThreadRunner:
     @enable_ki_protection
     async def _enforce_timeout(self, call: _Call, wait: trio.CancelScope) -> None:
         """Runs until the call is done. It ends `wait` if the attempt may go on without that."""
+
+        def leave_behind() -> None:
+            call.is_left_behind = True
+            wait.cancel()
+
         with trio.move_on_at(call.deadline + _SECONDS_PAST_TIMEOUT):
             await call.done.wait()
             return
-        attempt, stuck_threads = call.attempt, self._worker.stuck_threads
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self._keep_interrupting, call)
-            if await _is_done_within(call, _SECONDS_TO_UNWIND):
-                return
-            with stuck_threads.counting(attempt):
-                if stuck.keeps_its_place(attempt):
-                    if call.deadline == attempt.deadline:  # After a step's, the handler goes on.
-                        self._worker.tell_scheduler(LeftBehind(attempt.claim))
-                    if not await _is_done_within(call, stuck.LONGEST_HOLD):
-                        reason = f"the stuck thread of job {attempt.claim.id} holds up other jobs"
-                        stuck_threads.replace_worker(reason)
-                else:
-                    call.is_left_behind = True
-                    wait.cancel()
-                await call.done.wait()
+            if not await _is_done_within(call, _SECONDS_TO_UNWIND):
+                stuck = self._worker.stuck_threads
+                await stuck.see_out(call.attempt, call.deadline, leave_behind, call.done.wait)
 
     @enable_ki_protection
     async def _keep_interrupting(self, call: _Call) -> None:

@@ -8,22 +8,24 @@ Only the end of the process gets rid of a thread that never returns.
 """
 
 import logging
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING
+
+import trio
 
 from actors.model.validation import printable
 from actors.model.work import Claim, Ending, Outcome, TimedOutJob
 from actors.store.wakeups import Wakeup
 from actors.worker.handlers import failures
+from actors.worker.messages import LeftBehind
 
 if TYPE_CHECKING:
     from actors.worker.handlers.attempt import Attempt
 
 logger = logging.getLogger("actors")
 
-LONGEST_HOLD = 60.0
-"""How long a stuck thread may keep other jobs waiting before its worker is to be replaced."""
+# Past either of these, the worker is to be replaced.
+_LONGEST_HOLD = 60.0
 _MOST_THREADS, _MOST_THREADS_PER_SLOT = 10, 0.25  # Whichever is more.
 
 
@@ -34,8 +36,8 @@ def keeps_its_place(attempt: "Attempt") -> bool:
 
 class StuckThreads:
     def __init__(self, slots: int = 0, replace_worker: Callable[[str], object] = bool) -> None:
-        self.replace_worker = replace_worker
-        """Takes the reason."""
+        """`replace_worker` takes the reason."""
+        self._replace_worker = replace_worker
         self._most_threads = max(_MOST_THREADS, slots * _MOST_THREADS_PER_SLOT)
         self.holds_a_new_place = Wakeup()
         """For the heartbeat, which tells other processes."""
@@ -46,13 +48,22 @@ class StuckThreads:
         """Those that keep their places, with the failure to store if this process ends first."""
         return [job for jobs in self._keeping_places.values() for job in jobs]
 
-    @contextmanager
-    def counting(self, attempt: "Attempt") -> Iterator[None]:
-        """Leave the block when the thread has ended. If it is cancelled, the thread runs on."""
+    async def see_out(
+        self,
+        attempt: "Attempt",
+        deadline: float,
+        leave_behind: Callable[[], None],
+        wait_for_thread: Callable[[], Awaitable[None]],
+    ) -> None:
+        """Returns once the thread has ended. `leave_behind` lets the attempt go on without it."""
         thread = object()
         if keeps_its_place(attempt):
             self._keeping_places[thread] = [_timed_out(attempt, x) for x in attempt.claim.jobs()]
             self.holds_a_new_place.notify()
+            if deadline == attempt.deadline:  # After a step's, the handler goes on.
+                attempt.context.tell_scheduler(LeftBehind(attempt.claim))
+        else:
+            leave_behind()
         logger.warning(
             "job %d (%s) is past its timeout, in a call that Python cannot interrupt; %s",
             attempt.claim.id,
@@ -63,8 +74,13 @@ class StuckThreads:
         )
         self._threads += 1
         if self._threads >= self._most_threads:
-            self.replace_worker(f"{self._threads} threads are stuck past their timeouts")
-        yield
+            self._replace_worker(f"{self._threads} threads are stuck past their timeouts")
+        if thread in self._keeping_places:
+            with trio.move_on_after(_LONGEST_HOLD) as holding:
+                await wait_for_thread()
+            if holding.cancelled_caught:
+                self._replace_worker(f"job {attempt.claim.id}'s stuck thread holds up other jobs")
+        await wait_for_thread()
         self._threads -= 1
         self._keeping_places.pop(thread, None)
 
