@@ -17,6 +17,7 @@ class Call:
     items: Sequence[Any] | None = None
     """A first argument that can be joined with those of like calls, to make one call of them."""
     size: int = 0  # Of the items' payloads, in bytes.
+    keywords: dict[str, Any] | None = None
     withdrawn: bool = False  # Its caller was cancelled after its transaction began.
 
 
@@ -48,7 +49,7 @@ class Batch:
                 arguments = (items, *arguments)
             if tx.pipelined and not hasattr(first.operation, "reads_clock_itself"):
                 yield from tx.read_clock()
-            results.append((yield from first.operation(tx, *arguments)))
+            results.append((yield from first.operation(tx, *arguments, **first.keywords or {})))
         if tx.pipelined and len(results) > 1:
             # Should the reply to the commit be lost, a receipt has the answer to one call only.
             yield []

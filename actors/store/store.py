@@ -71,19 +71,19 @@ class Store:
         self,
         operation: Callable[Concatenate[Transaction, P], Operation[T]],
         *args: P.args,
-        **_: P.kwargs,
+        **kwargs: P.kwargs,
     ) -> T:
-        result: T = await self._persist(Call(operation, args), write=False)
+        result: T = await self._persist(Call(operation, args, keywords=kwargs), write=False)
         return result
 
     async def write(
         self,
         operation: Callable[Concatenate[Transaction, P], Operation[T]],
         *args: P.args,
-        **_: P.kwargs,
+        **kwargs: P.kwargs,
     ) -> T:
         """Commit an operation. If this is cancelled, nothing was written."""
-        result: T = await self._persist(Call(operation, args), write=True)
+        result: T = await self._persist(Call(operation, args, keywords=kwargs), write=True)
         return result
 
     def write_joined(

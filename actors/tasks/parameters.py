@@ -173,6 +173,8 @@ class Parameters:
 
     def convert(self, data: Any, codec: Codec) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """Arguments given by name as plain JSON data, as the function takes them."""
+        if type(data) is dict and (*data, *map(type, data.values())) in self._plain_shapes:
+            return (), data
         values = self._values(data, codec)
         return ((), values) if self._by_name else self._by_position(values)
 

@@ -14,9 +14,8 @@ from actors.model.errors import StoreError
 from actors.store.drivers.bridge import run_on_callers_loop
 from actors.store.drivers.callers import libraries
 from actors.store.drivers.callers.errors import LOCATION, explained
-from actors.store.drivers.callers.home import Home, OtherDatabase
+from actors.store.drivers.callers.home import Home, OtherDatabase, Store
 from actors.store.drivers.callers.request import Request, Work
-from actors.store.store import Store
 from actors.store.transaction import Transaction
 
 T = TypeVar("T")

@@ -5,18 +5,31 @@ URLs cannot tell, since one database has many. So both sides are asked where the
 
 import contextlib
 import os
-from typing import Any
+from collections.abc import Awaitable, Callable
+from typing import Any, Protocol, TypeVar
 from weakref import WeakKeyDictionary
 
 from actors.model.errors import ConfigError
+from actors.store.drivers.driver import Driver
 from actors.store.sql.dialects import TABLES_SCHEMA
 from actors.store.sql.operation import Operation
-from actors.store.store import Store
 from actors.store.transaction import Transaction
+
+T = TypeVar("T")
 
 # The instant at which a server started tells it from others, and any role may read it.
 POSTGRES_PLACE = f"""{TABLES_SCHEMA}, current_database(),
     CAST(date_part('epoch', pg_postmaster_start_time()) * 1000000 AS bigint)"""
+
+
+class Store(Protocol):
+    """As much of a client's store as it takes to find out where that is."""
+
+    @property
+    def driver(self) -> Driver: ...
+
+    def read(self, operation: Callable[[Transaction], Operation[T]], /) -> Awaitable[T]: ...
+
 
 _places: WeakKeyDictionary[Store, tuple[Any, ...]] = WeakKeyDictionary()
 
