@@ -69,7 +69,7 @@ def _with_target(command: Command) -> Command:
     @functools.wraps(command)
     def run(*arguments: Any, **given: Any) -> Any:
         target = LimitRef(*map(given.pop, LimitRef._fields))
-        if [target.limit, target.queue, target.task].count(None) != 2:
+        if not target.is_valid:
             raise click.UsageError("Give exactly one of --limit, --queue and --task.")
         return command(*arguments, target=target, **given)
 

@@ -88,7 +88,7 @@ async def serve(
         raise Failure(str(error)) from None
 
     secret = token or secrets.token_urlsafe(24)
-    access = Access("the token's holder", payloads, actions)
+    access = Access("token holder", payloads, actions)
     app = standalone_app(wrap(client), secret, [listen.host, *hosts], access)
     config = uvicorn.Config(
         app,

@@ -2,13 +2,31 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
-from datetime import datetime
+from datetime import datetime, timedelta
 
 import actors
+from actors.client.filters import read_filter
+from actors.client.history import read_range
 from actors.client.methods import Methods
 from actors.model.periods import Histogram as Histogram
 from actors.model.periods import Tally as Tally
 from actors.store.history import periods
+
+
+async def read_with_total(
+    client: actors.Client, length: timedelta, step: timedelta, **lane: str
+) -> tuple[list[actors.Period], actors.Period]:
+    """The latest periods, and all of them as one. Percentiles cannot be added up afterwards."""
+    match, wanted = read_filter(lane), read_range(length - step, None, step)
+    tallies = await client._store.read(
+        periods.read_tallies, wanted, match.queue or "", match.task or ""
+    )
+    total = Tally()
+    for tally in tallies.values():
+        total.add(tally)
+    return [tally.as_period(start) for start, tally in tallies.items()], total.as_period(
+        min(tallies)
+    )
 
 
 async def read_last_hour(

@@ -19,6 +19,10 @@ class LimitRef(NamedTuple):
         return cls(info.limit, info.queue, info.task, info.key)
 
     @property
+    def is_valid(self) -> bool:
+        return [self.limit, self.queue, self.task].count(None) == 2
+
+    @property
     def arguments(self) -> dict[str, Any]:
         """For `set_limit` and `reset_limit`."""
         return {name: part for name, part in self._asdict().items() if part is not None}

@@ -9,8 +9,10 @@ from werkzeug.exceptions import BadRequest
 
 import actors
 from actors.ops.figures import number, span
+from actors.ops.history import read_with_total
 
 _HEIGHT = 100
+_SHORTEST = 1e-4  # In seconds. Less is drawn as this.
 
 
 class Range(NamedTuple):
@@ -32,16 +34,15 @@ RANGES = {
 class Series(NamedTuple):
     name: str
     figure: str
-    """For the legend: a count's total, or the latest time."""
+    """Over the whole range."""
     path: str
 
 
 class Chart(NamedTuple):
     title: str
-    unit: str
+    scale: str
+    """It is empty if there is nothing to draw."""
     series: list[Series]
-    top: str
-    """The value at its upper edge. It is empty if there is nothing to draw."""
     readings: str
     """For each period, the figure of each series. The script shows them under the pointer."""
 
@@ -58,14 +59,14 @@ async def read(client: actors.Client, name: str | None, **lane: str) -> Charts:
     if (name := name or "1h") not in RANGES:
         raise BadRequest(f"The range must be one of {', '.join(RANGES)}.")
     length, step, step_name = RANGES[name]
-    periods = await client.history(length - step, None, step, lane.get("task"), lane.get("queue"))
+    periods, total = await read_with_total(client, length, step, **lane)
     succeeded = [each.succeeded for each in periods]
     failed, dead = [each.failed for each in periods], [each.dead for each in periods]
     charts = [
         _counts("Throughput", f"per {step_name}", {"succeeded": succeeded}),
         _counts("Failures", f"per {step_name}", {"failed": failed, "dead": dead}),
-        _times("Wait time", [each.wait_time for each in periods]),
-        _times("Run time", [each.run_time for each in periods]),
+        _times("Wait time", [each.wait_time for each in periods], total.wait_time),
+        _times("Run time", [each.run_time for each in periods], total.run_time),
     ]
     return Charts(name, [each.start for each in periods], int(step.total_seconds()), charts)
 
@@ -74,22 +75,27 @@ def _counts(title: str, unit: str, counts: dict[str, list[int]]) -> Chart:
     top = _round_up(max(map(max, counts.values())))
     series = [Series(name, f"{sum(x):,}", bars(x, top)) for name, x in counts.items()]
     readings = _readings(list(counts.values()), "{:,}".format)
-    return Chart(title, unit, series, number(top) if top else "", readings)
+    return Chart(title, f"{number(top)} {unit}" if top else "", series, readings)
 
 
-def _times(title: str, times: Sequence[actors.Percentiles | None]) -> Chart:
-    columns = {
-        "p50": [x.p50 if x else None for x in times],
-        "p99": [x.p99 if x else None for x in times],
+def _times(
+    title: str, times: Sequence[actors.Percentiles | None], overall: actors.Percentiles | None
+) -> Chart:
+    """On a log scale, since p99 may be a thousand times p50."""
+    columns = {name: [getattr(each, name, None) for each in times] for name in ("p50", "p99")}
+    heights = {
+        name: [None if each is None else math.log10(max(each, _SHORTEST)) for each in column]
+        for name, column in columns.items()
     }
-    known = {name: [x for x in values if x is not None] for name, values in columns.items()}
-    top = _round_up(max(known["p99"], default=0)) or 0.001
+    known = [each for column in heights.values() for each in column if each is not None]
+    low = math.floor(min(known, default=0))
+    high = math.floor(max(known, default=0)) + 1
     series = [
-        Series(name, span(known[name][-1]) if known[name] else "", _line(values, top))
-        for name, values in columns.items()
+        Series(name, span(getattr(overall, name, 0)), _line(column, low, high))
+        for name, column in heights.items()
     ]
-    readings = _readings(list(columns.values()), span)
-    return Chart(title, "", series, span(top) if known["p99"] else "", readings)
+    scale = f"{span(10**low)} to {span(10**high)}, on a log scale" if known else ""
+    return Chart(title, scale, series, _readings(list(columns.values()), span))
 
 
 def _round_up(value: float) -> float:
@@ -110,11 +116,11 @@ def bars(values: Sequence[float], top: float) -> str:
     return "".join(f"M{n}.5 {_HEIGHT}v-{height}" for n, height in heights)
 
 
-def _line(values: Sequence[float | None], top: float) -> str:
+def _line(values: Sequence[float | None], low: float, high: float) -> str:
     """With gaps where there is no value, and a dot for one that stands alone."""
     parts = []
     for n, value in enumerate(values):
         if value is not None:
-            point = f"{n}.5 {_HEIGHT - value / top * _HEIGHT:.1f}"
+            point = f"{n}.5 {_HEIGHT * (high - value) / (high - low):.1f}"
             parts.append(f"L{point}" if n and values[n - 1] is not None else f"M{point}h0")
     return "".join(parts)

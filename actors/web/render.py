@@ -88,6 +88,10 @@ def _link(context: jinja2.runtime.Context, path: str, /, **query: object) -> str
     return f"{context['root']}{address(path, **query)}"
 
 
+def upper_first(text: str) -> str:
+    return text[:1].upper() + text[1:]
+
+
 def _cut(text: str, most: int) -> str:
     return text if len(text) <= most else f"{text[: most - 1]}…"
 
@@ -108,6 +112,7 @@ def _templates() -> jinja2.Environment:
         "time": _time,
         "sentence": _sentence,
         "cut": _cut,
+        "upper_first": upper_first,
         "exact": "{:,}".format,
         "number": figures.number,
         "span": figures.span,

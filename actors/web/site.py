@@ -45,7 +45,7 @@ _ROUTES = Map(
     [
         *(Rule(path, endpoint=page, methods=["GET"]) for path, page in _PAGES.items()),
         Rule("/do/<name>", endpoint=dialogs.page, methods=["GET", "POST"]),
-        Rule("/static/<name>", endpoint=render.static_file, methods=["GET"]),
+        Rule("/static/<name>", endpoint="static", methods=["GET"]),
     ],
     merge_slashes=False,
 ).bind("")
@@ -105,7 +105,7 @@ class Site:
 
     def _answer(self, request: Request, access: Access, body: bytes) -> Answer | Response:
         page, arguments = _ROUTES.match(request.path, request.method)
-        if page is render.static_file:
+        if page == "static":
             return render.static_file(arguments["name"])
         if page is dialogs.page and not access.actions:
             raise Forbidden("You may look, but not change anything.")
@@ -161,6 +161,6 @@ def _problem(error: HTTPException | actors.ActorsError, request: Request, access
         status, text = 503, str(error) if access.payloads else ""
     else:
         status = 404 if isinstance(error, actors.JobNotFound) else 400
-        text = f"{str(error)[:1].upper()}{str(error)[1:]}."
+        text = render.upper_first(str(error))
     values = {"status": status, "title": HTTP_STATUS_CODES[status], "text": text}
     return Page("problem.html", values | {"may_retry": request.method != "POST"}, status)

@@ -11,6 +11,7 @@ import actors
 from actors.model import causes, history
 from actors.store.history import deaths
 from actors.store.schema.version_3.history import raising_line
+from tests.support.long import seeds
 from tests.support.stage import ONCE
 
 
@@ -129,7 +130,7 @@ async def test_a_failed_abort_function_is_not_the_cause(client):
     assert (group.type, group.line, group.count) == ("ChildFailed", "", 1)
 
 
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("seed", seeds(10, quick=1))
 async def test_counts_follow_any_deaths_replays_and_purges(client, seed):
     chance = random.Random(seed)
     async with actors.open_worker(client, [work, parent]):

@@ -3,6 +3,7 @@
 import math
 import random
 import time
+from typing import Any
 
 import actors
 from actors.cli.demo import workload
@@ -10,7 +11,7 @@ from actors.ops.history import Histogram, Tally, add_past
 
 _MINUTE, _HOUR, _DAY = 60, 3600, 86400
 # As the workload has them: attempts a minute, the share that fails, and seconds to wait and run.
-_USUAL = {
+_USUAL: dict[actors.Task[..., Any, Any], tuple[int, float, float, float]] = {
     workload.thumbnail: (2700, 0.003, 0.004, 0.002),
     workload.send_email: (320, 0.0, 4.0, 0.2),
     workload.webhook: (300, 0.24, 0.01, 0.25),

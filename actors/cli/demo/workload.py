@@ -102,7 +102,7 @@ async def translate(tokens: int) -> None:
         "main.",
     ]:
         actors.current_job().emit(f"{word} ")
-        await _work(1, 0.05, f"{tokens:,} tokens")
+        await trio.sleep(0.05)
 
 
 async def _note(text: str) -> None:

@@ -124,7 +124,14 @@ def _add_to_rows(tx: Transaction, span: int, by_minute: Mapping[Place, Tally]) -
 
 
 def read(tx: Transaction, wanted: Range, queue: str, task: str) -> Operation[list[Period]]:
-    """A period for each step, empty ones too. An empty name matches any."""
+    tallies = yield from read_tallies(tx, wanted, queue, task)
+    return [tally.as_period(start) for start, tally in tallies.items()]
+
+
+def read_tallies(
+    tx: Transaction, wanted: Range, queue: str, task: str
+) -> Operation[dict[int, Tally]]:
+    """By the start of each step, empty ones too. An empty name matches any."""
     since = _instant(tx, wanted.since)
     end = math.floor(tx.now) + 1 if wanted.until is None else _instant(tx, wanted.until)
     has_minutes = since >= tx.now - _KEPT[MINUTE]
@@ -144,7 +151,7 @@ def read(tx: Transaction, wanted: Range, queue: str, task: str) -> Operation[lis
         is_wanted = queue in ("", place.queue) and task in ("", place.task)
         if is_wanted and (start := place.start - place.start % step) in sums:
             sums[start].add(Tally.from_stored(*tally))
-    return [tally.as_period(start) for start, tally in sums.items()]
+    return sums
 
 
 def _instant(tx: Transaction, time: float | timedelta) -> float:

@@ -43,7 +43,9 @@ def find_within(
         return Found(ids, floor if len(ids) < limit else 0)
 
     chosen = yield from sources.choose(tx, match, states, limit)
-    found = yield from search(chosen, min(4 * limit, _SHALLOW))  # Most searches need no more.
+    found = yield from search(
+        chosen, min(4 * limit, _SHALLOW, effort)
+    )  # Most searches need no more.
     if found.floor:
         chosen = (yield from sources.choose_by_task(tx, match, states, limit)) or chosen
         found = yield from search(chosen, max(effort // len(chosen), _SHALLOW // 10))

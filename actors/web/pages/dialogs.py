@@ -64,7 +64,7 @@ async def page(visit: Visit, name: str) -> Answer:
             done = await log.perform(visit.client, action, str(visit.access.user))
             return Redirect(address(dialog.after or back, done=done))
         except (ValueError, actors.DuplicateJob, actors.QueueFull) as error:
-            complaint = f"{str(error)[:1].upper()}{str(error)[1:]}"
+            complaint = str(error)
     values = {
         "dialog": dialog,
         "name": name,
@@ -161,7 +161,7 @@ async def _for_all(verb: str, button: str, visit: Visit) -> Dialog:
         selection = bulk.Selection(filters, counted, _instant(visit, "as_of"), floor, before)
     # An age such as 2h would mean other jobs by the time of the post.
     times = {name: filters[name].isoformat() for name in ("since", "until") if name in filters}
-    query = {"jobs": selection.jobs, "as_of": selection.as_of, "floor": selection.floor, **times}
+    query = dict(times, jobs=selection.jobs, as_of=selection.as_of, floor=selection.floor)
     back = address("jobs", **{name: given[name] for name in filters})
     action = bulk.act_on_all(visit.client, verb, selection)
     return Dialog.of(action, button, back, selection=selection, query=query)
@@ -194,8 +194,15 @@ async def _resume(visit: Visit) -> Dialog:
     return Dialog.of(controls.resume(visit.client, Scope(queue, task, key)), "Resume", "./")
 
 
-async def _override(visit: Visit) -> Dialog:
+def _limit(visit: Visit) -> LimitRef:
     ref = LimitRef(*_names(visit, *LimitRef._fields))
+    if not ref.is_valid:
+        raise BadRequest("Give exactly one of limit, queue and task.")
+    return ref
+
+
+async def _override(visit: Visit) -> Dialog:
+    ref = _limit(visit)
 
     def make_action(form: Mapping[str, str]) -> Action:
         rate, cap = (form.get(name, "").strip() or None for name in ("rate", "cap"))
@@ -214,7 +221,7 @@ async def _override(visit: Visit) -> Dialog:
 
 
 async def _reset(visit: Visit) -> Dialog:
-    ref = LimitRef(*_names(visit, *LimitRef._fields))
+    ref = _limit(visit)
     return Dialog.of(controls.reset(visit.client, ref), "Reset", "limits")
 
 

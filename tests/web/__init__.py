@@ -1,0 +1,1 @@
+"""The web page: over plain HTTP, and in Chromium under each host."""
