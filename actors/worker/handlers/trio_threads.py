@@ -4,6 +4,7 @@ trio holds a cancel back until that call's thread returns, which on a dead socke
 attempt is stuck as a `def` is, and `stuck.py` has the rules. Here its whole task is left behind.
 """
 
+import inspect
 from collections.abc import Callable, Iterator, Mapping
 from types import CoroutineType, GeneratorType
 from typing import Any
@@ -67,7 +68,7 @@ def _tasks_under(nursery: trio.Nursery) -> Iterator[trio.lowlevel.Task]:
 def _awaits_a_thread(awaited: Any) -> bool:
     while isinstance(awaited, CoroutineType | GeneratorType):
         if isinstance(awaited, GeneratorType):  # `in_trio._resume` steps its `run` by hand.
-            awaited = awaited.gi_yieldfrom or awaited.gi_frame.f_locals.get("run")
+            awaited = awaited.gi_yieldfrom or inspect.getgeneratorlocals(awaited).get("run")
         elif awaited.cr_code is trio.to_thread.run_sync.__code__:
             return True
         else:
