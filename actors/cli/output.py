@@ -28,8 +28,8 @@ def plain(value: Any) -> Any:
     if dataclasses.is_dataclass(value):
         return {each.name: plain(getattr(value, each.name)) for each in dataclasses.fields(value)}
     if isinstance(value, Mapping):
-        return {key: plain(each) for key, each in value.items()}
-    if isinstance(value, list | tuple):
+        return {x if isinstance(x, str) else str(x): plain(each) for x, each in value.items()}
+    if isinstance(value, list | tuple | set | frozenset):
         return [plain(each) for each in value]
     if isinstance(value, float) and not math.isfinite(value):
         return json.dumps(value)  # JSON has no such numbers, so they become strings.

@@ -113,6 +113,7 @@ async def test_roles_keep_their_rights_and_gain_none(postgres_url, new_role, sch
         assert await client.find()
     may_write = "SELECT has_table_privilege('actors_receipts', 'INSERT, UPDATE, DELETE')"
     assert sql(reader, may_write) == [(False,)]
+    assert sql(reader, "SELECT count(*) > 0 FROM actors_status") == [(True,)]
 
 
 async def test_a_role_that_may_not_create_tables_is_told_what_to_do(postgres_url, new_role):

@@ -190,7 +190,7 @@ async def test_a_bad_row_is_a_dead_job_that_says_why_and_holds_up_no_other(url, 
     assert kept == [{"inbox row": 3, "text": "{'order_id': 7}"}, {"order": 7}]
 
 
-async def test_a_row_for_an_unknown_task_waits_and_shows_as_a_hold(url, client):
+async def test_a_row_for_an_unknown_task_waits_and_shows_as_a_hold(url, client, caplog):
     insert(url, call("os.system"), call("in_turn", {"number": 1}, key="k"), call())
     async with actors.open_worker(client, [receipt]):
         await taken(url, but=2)
@@ -199,6 +199,7 @@ async def test_a_row_for_an_unknown_task_waits_and_shows_as_a_hold(url, client):
             ("in_turn", "no_worker"),
             ("os.system", "no_worker"),
         ]
+        await until(lambda: "no worker knows task os.system" in caplog.text)
         async with actors.open_worker(client, [in_turn]):
             await taken(url, but=1)
     assert sql(url, "SELECT task FROM actors_status WHERE id IS NULL") == [("os.system",)]
@@ -251,6 +252,17 @@ async def test_one_grant_each_is_enough_to_enqueue_and_to_read(postgres_url):
                 "SELECT result, (SELECT count(*) FROM jobs.actors_backlog) FROM jobs.actors_status"
             )
             assert connection.execute(read).fetchall() == [('{"sent":7}', 0)]
+
+
+async def test_waiting_rows_move_with_a_copy(sqlite_url, postgres_url):
+    async with actors.open_client(sqlite_url):
+        insert(sqlite_url, call(unique_key="a", priority=1, run_at="2020-01-01"))
+    await actors.copy_database(sqlite_url, postgres_url)
+    insert(postgres_url, call(unique_key="b"))
+    async with actors.open_client(postgres_url) as client, actors.open_worker(client, TASKS):
+        await idle(client)
+    statuses = sql(postgres_url, "SELECT unique_key, state FROM actors_status ORDER BY id")
+    assert statuses == [("a", "completed"), ("b", "completed")]
 
 
 async def test_a_status_is_found_by_an_index(url, client):

@@ -9,7 +9,7 @@ from trio.lowlevel import enable_ki_protection
 from actors.model.outages import OutageTracker
 from actors.model.validation import printable
 from actors.store import rescue, rewind, workers
-from actors.store.jobs import timers
+from actors.store.jobs import inbox, timers
 from actors.store.sql.operation import Operation
 from actors.store.wakeups import Topic
 from actors.support.concurrency import unwrapped_nursery
@@ -123,4 +123,8 @@ async def warn_of_unserved_jobs(chores: Chores) -> None:
                     printable(queue),
                     jobs,
                 )
+        for task in await chores.read(inbox.find_unknown_tasks):
+            if ("", task) not in warned_of:
+                warned_of.add(("", task))
+                logger.warning("no worker knows task %s, which has inbox rows", printable(task))
         await trio.sleep(chores.clock.poll_interval(_UNSERVED_SECONDS))

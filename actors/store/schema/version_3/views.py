@@ -17,6 +17,8 @@ _UNIQUE_KEY = "CAST(unique_key || '' AS text)"
 
 class _Spelling(NamedTuple):
     now: str
+    among_due: str
+    """Spelt so that each is looked up by its id, whatever the statistics."""
     last_error: str
     """`Type: message` of the latest entry in `errors` that is not of an abort function."""
     option: Callable[[str], str]
@@ -25,6 +27,7 @@ class _Spelling(NamedTuple):
 
 _SQLITE = _Spelling(
     now="(julianday('now') - 2440587.5) * 86400",
+    among_due="IN (SELECT id FROM due)",
     last_error="""
         SELECT json_extract(e.value, '$[0]')
             || coalesce(': ' || nullif(json_extract(e.value, '$[1]'), ''), '')
@@ -34,6 +37,7 @@ _SQLITE = _Spelling(
 )
 _POSTGRES = _Spelling(
     now="date_part('epoch', statement_timestamp())",
+    among_due="= ANY(ARRAY(SELECT id FROM due))",
     last_error="""
         SELECT concat_ws(': ', e.value ->> 0, nullif(e.value ->> 1, ''))
         FROM json_array_elements(CAST('[' || replace(errors, chr(10), ',') || ']' AS json))
@@ -87,7 +91,7 @@ def _backlog(spelling: _Spelling) -> str:
             UNION ALL SELECT queue, task, key, 1, 0 FROM of_paused_keys
             UNION ALL SELECT queue, task, key, 1 - has_worker, has_worker FROM started
             UNION ALL SELECT queue, task, key, 1, 0 FROM actors_jobs
-                WHERE id IN (SELECT id FROM due) AND state NOT IN ('pending', 'running')
+                WHERE id {spelling.among_due} AND state NOT IN ('pending', 'running')
             UNION ALL SELECT {option("queue")}, {option("task")}, {option("key")}, 1, 0
                 FROM actors_schedules s WHERE s.paused = 0 AND s.next_at <= {now}
                     AND (s.stored IS NOT NULL OR s.coded IS NOT NULL AND s.left_code = 0)
@@ -102,8 +106,8 @@ def _backlog(spelling: _Spelling) -> str:
             ) THEN 0 ELSE w.ready END AS ready
             FROM work w LEFT JOIN actors_tasks t ON t.name = w.task
         )
-        SELECT queue, task, CAST(sum(ready) AS bigint) AS ready,
-            CAST(sum(running) AS bigint) AS running
+        SELECT queue, task, CAST(sum(ready) AS integer) AS ready,
+            CAST(sum(running) AS integer) AS running
         FROM unpaused GROUP BY queue, task HAVING sum(ready + running) > 0"""
 
 
