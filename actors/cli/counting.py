@@ -83,6 +83,7 @@ async def _by_cause(client: actors.Client, filters: dict[str, Any]) -> list[_Cou
     if actors.State.DEAD in states:
         for group in await client.error_groups(filters.get("task"), filters.get("queue")):
             if filters.get("error_group") in (None, group.id):
-                jobs = await count_jobs(client, **dict(filters, error_group=group.id))
+                of_group: dict[str, Any] = filters | {"error_group": group.id}
+                jobs = await count_jobs(client, **of_group)
                 counts.append(_Count(jobs, group_error(group)[:_ERROR_WIDTH], group.id))
     return [each for each in counts if each.jobs]

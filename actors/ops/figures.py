@@ -1,6 +1,7 @@
 """Numbers, durations and values, in few characters."""
 
 import json
+from contextlib import suppress
 from datetime import datetime
 
 
@@ -34,11 +35,21 @@ def relative(then: datetime, now: datetime) -> str:
     return f"in {age(now, then)}" if then > now else f"{age(then, now)} ago"
 
 
+def one_line(value: object) -> str:
+    """As JSON, or as Python writes it if it holds dates, sets or the like."""
+    try:
+        return json.dumps(value, ensure_ascii=False)
+    except TypeError:
+        return repr(value)
+
+
 def json_text(value: object, most: int) -> str:
     """On one line if it is short, and cut after about `most` characters."""
-    text = json.dumps(value, ensure_ascii=False)
+    text = one_line(value)
     if len(text) > most:
         return f"{text[:most]}\n… {len(text) - most:,} more characters"
-    if len(text) > 60 and len(spread := json.dumps(value, ensure_ascii=False, indent=2)) < 2 * most:
-        return spread
+    if len(text) > 60:
+        with suppress(TypeError):
+            spread = json.dumps(value, ensure_ascii=False, indent=2)
+            return spread if len(spread) < 2 * most else text
     return text

@@ -1,13 +1,13 @@
 """What a job has put out as it ran."""
 
 import itertools
-import json
 import math
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import actors
+from actors.ops.figures import one_line
 from actors.store.search import tails
 
 _STREAM_BYTES = 250_000
@@ -52,7 +52,7 @@ def _standing(items: list[actors.StreamItem[object]]) -> Iterator[actors.StreamI
 
 
 def _text(value: object) -> str:
-    return value if isinstance(value, str) else f"{json.dumps(value, ensure_ascii=False)}\n"
+    return value if isinstance(value, str) else f"{one_line(value)}\n"
 
 
 async def latest_lines(client: actors.Client, job_id: int, count: int) -> list[actors.LogLine]:

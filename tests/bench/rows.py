@@ -232,6 +232,21 @@ def finding(database):
         )
 
 
+def web(database):
+    def watched(name, of, **arguments):
+        drain = partial(case, probe="web.drain", database=database, of=of, **arguments)
+        bare = drain("no history, no pages", is_watched=False)
+        name = f"{database} {name}, with history and 5 pages"
+        return Row(name, drain("", is_watched=True), [bare], 0.9, 0.98)
+
+    yield watched("drain", "ours.drain", jobs=3 * JOBS, slots=SLOTS[database])
+    stored = case("", "web.many_jobs", database, stored=5_000_000)
+    worst = partial(case, "", "web.worst_read", database, stored)
+    ratio = {"unit": "x", "sense": "at most", "absolute": True}
+    yield Row(f"long {database} slowest page, 5,000,000", worst(), [], 3, 1.2, **ratio)
+    yield Row(f"long {database} count of a key, 5,000,000", worst(counts=True), [], 3, **ratio)
+
+
 def fleets():
     def fleet(workers):
         return case("1 process", "fleet.drain", "postgres", jobs=JOBS, workers=workers, slots=1000)
@@ -383,6 +398,8 @@ ROWS = [
     *finding("sqlite"),
     *finding("postgres"),
     *map(inbox, SLOTS),
+    *web("sqlite"),
+    *web("postgres"),
     *fleets(),
     *map(long_run, SLOTS),
     *wide(),

@@ -75,3 +75,16 @@ async def test_stored_jobs_in_every_state_are_finished(url, version):
                     await trio.sleep(0.01)
 
         assert results == [2, 4, 6, 8, 138, 18, 20, 10, 12, 14, 0]
+
+
+@pytest.mark.parametrize("version", [1, 2])
+async def test_jobs_that_were_dead_before_the_upgrade_are_in_groups(url, version):
+    load(url, version)
+    async with actors.open_client(url) as client:
+        groups = await client.error_groups()
+        assert sum(group.count for group in groups) == (await client.snapshot()).counts["dead"]
+        [group] = await client.error_groups(task="double")
+        assert (group.type, group.message) == ("GiveUp", "no stock")
+        assert group.line.endswith('raise actors.GiveUp("no stock")')
+        assert await client.replay_all(error_group=group) == group.count
+        assert not await client.error_groups(task="double")

@@ -268,6 +268,27 @@ async def test_prometheus_shows_limits_and_never_a_key(client):
         assert b"tenant" not in generate_latest(registry)
 
 
+async def test_prometheus_has_histograms_by_task(autojump_clock):
+    @actors.task(name="nap")
+    async def nap(seconds: float) -> None:
+        await trio.sleep(seconds)
+
+    registry, lane = CollectorRegistry(), {"queue": "default", "task": "nap"}
+    async with open_test_client() as client:
+        await client.enqueue_many(map(nap.bind, [0.2, 2, 2, 20]))
+        async with actors.open_worker(client, [nap]):
+            await client.wait_idle()
+        await client.purge()
+        async with open_collector(client, registry):
+            value = registry.get_sample_value
+            bounds = "0.1", "0.25", "2.5", "10.0", "+Inf"
+            counts = [value("actors_task_run_seconds_bucket", lane | {"le": x}) for x in bounds]
+            assert counts == [0, 1, 3, 3, 4]
+            assert value("actors_task_run_seconds_sum", lane) == pytest.approx(24.2)
+            assert value("actors_task_wait_seconds_count", lane) == 4
+            assert value("actors_task_attempts_total", lane | {"outcome": "succeeded"}) == 4
+
+
 async def test_prometheus_follows_the_store_and_outlives_an_outage(client, monkeypatch):
     registry, queue = CollectorRegistry(), 'a"} 1\nforged{b="'
     value = registry.get_sample_value

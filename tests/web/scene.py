@@ -39,6 +39,7 @@ async def busy(text: str) -> None:
     job.progress(1, 4, text)
     job.logger.warning("%s", text)
     job.emit(text)
+    job.emit({(1, 2): timedelta(1)})
     await trio.sleep_forever()
 
 

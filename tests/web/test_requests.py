@@ -240,9 +240,11 @@ def test_a_search_looks_only_so_far_and_says_so(scene, visit, monkeypatch):
             pages.append(visit(urljoin("/", html.unescape(older[1]))))
         return list(map(listed, pages))
 
-    assert walk(f"/jobs?{httpx.QueryParams(unique_key=KEY)}") == [[], [], [scene.completed.id]]
+    until = httpx.QueryParams(until=scene.run(scene.dead.info).created_at.isoformat())
+    assert walk(f"/jobs?{until}") == [[], [], [scene.completed.id]]
     assert "Searched back to job" in visit("/jobs?error=hunter2").text
-    assert scene.dead.id in listed(visit("/search?q=hunter2", follow_redirects=True))
+    found = visit("/search?q=hunter2")
+    assert scene.dead.id in listed(found) and "Errors of dead jobs" in found.text
     assert "Go on to the older ones" in visit("/do/purge-all?error=hunter2").text
     # A state or a queue is found through each task's index, however many newer jobs there are.
     assert walk("/jobs?state=pending") == [[scene.held.id]]

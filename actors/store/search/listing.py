@@ -18,7 +18,7 @@ from actors.store.transaction import STATES, Transaction
 
 GLIMPSE = 160
 # How many jobs are looked at. Those of a search by error have their errors read too.
-_MOST_FOR_A_PAGE = 10_000
+_MOST_FOR_A_PAGE = 5000
 _MOST_COUNTED, _MOST_COUNTED_BY_ERROR = 200_000, 20_000
 
 _SUMMARIES = f"""

@@ -72,6 +72,8 @@ def choose(
         return [Source(_OF_CAUSE, {})] if State.DEAD in states else []
     if match.parent_id is not None:
         return [_range("actors_children", "parent_id = :parent_id")]
+    if match.unique_key:  # The index is that of the view `actors_status`.
+        return [_sorted("actors_by_unique_key", "CAST(unique_key || '' AS text) = :unique_key")]
     of_state = _of_state(match.state, matching, limit)
     # The dead jobs of a busy tenant, say, are better found among the few that are dead.
     counts_lead_to_few = matching <= _FEW and (match.task or (of_state and not match.queue))
@@ -88,7 +90,14 @@ def choose_by_task(
     tx: Transaction, match: Filter, states: Sequence[str], limit: int
 ) -> Operation[list[Source] | None]:
     """For jobs of a state or a queue that the newer jobs hide. None if it is no better way."""
-    if match.task or match.key or match.tag or match.parent_id or match.error_group:
+    if (
+        match.task
+        or match.key
+        or match.tag
+        or match.unique_key
+        or match.parent_id
+        or match.error_group
+    ):
         return None
     counts = yield _TASKS % ("queue = :queue" if match.queue else "true"), match._asdict()
     tasks = [task for task, *jobs in counts if any(jobs[STATES.index(x)] for x in states)]

@@ -160,8 +160,10 @@ async def _for_all(verb: str, button: str, visit: Visit) -> Dialog:
         counted, floor = visit.required_number("jobs"), visit.number("floor") or 0
         selection = bulk.Selection(filters, counted, _instant(visit, "as_of"), floor, before)
     # An age such as 2h would mean other jobs by the time of the post.
-    times = {name: filters[name].isoformat() for name in ("since", "until") if name in filters}
-    query = dict(times, jobs=selection.jobs, as_of=selection.as_of, floor=selection.floor)
+    query: dict[str, object] = {
+        x: filters[x].isoformat() for x in ("since", "until") if x in filters
+    }
+    query |= {"jobs": selection.jobs, "as_of": selection.as_of, "floor": selection.floor}
     back = address("jobs", **{name: given[name] for name in filters})
     action = bulk.act_on_all(visit.client, verb, selection)
     return Dialog.of(action, button, back, selection=selection, query=query)

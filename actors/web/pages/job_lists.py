@@ -57,13 +57,16 @@ async def search(visit: Visit) -> Answer:
         if visit.access.payloads or "error" not in filters:
             found += await _look_for(visit, filters)
     matches = [(filters, listing) for filters, listing in found if listing.jobs]
+    unfinished = [filters for filters, listing in found if listing.is_cut_short]
+    groups = []
+    if any("error" in filters for filters in unfinished):  # A group is found however old it is.
+        groups = [x for x in await visit.client.error_groups() if text in jobs.group_error(x)]
     if by_id and not matches:
         return Redirect(f"jobs/{job_id}")
-    if len(matches) == 1 and not by_id:
+    if len(matches) == 1 and not (by_id or groups):
         return Redirect(address("jobs", **matches[0][0]))
-    unfinished = [filters for filters, listing in found if listing.is_cut_short]
     values = {"text": text, "by_id": by_id, "matches": matches, "unfinished": unfinished}
-    return Page("search.html", values)
+    return Page("search.html", values | {"groups": groups[:_MOST_FOR_EACH_READING]})
 
 
 async def _look_for(
