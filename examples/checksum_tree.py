@@ -37,7 +37,7 @@ def hash_file(path: bytes) -> tuple[str, str]:
         while chunk := file.read(1 << 20):
             digest.update(chunk)
             if file.tell() > 1 << 20:
-                trio.from_thread.check_cancelled()  # So that a big file does not delay Ctrl-C.
+                actors.current_job().check_cancelled()  # Or a big file would delay Ctrl-C.
     return version, digest.hexdigest()
 
 

@@ -35,7 +35,7 @@ STEP = 10_000
 def count_primes(below: int) -> int:
     found = 0
     for start in range(2, below, STEP):
-        trio.from_thread.check_cancelled()
+        actors.current_job().check_cancelled()
         end = min(start + STEP, below)
         found += sum(all(n % d for d in range(2, math.isqrt(n) + 1)) for n in range(start, end))
         actors.current_job().progress(end, below, f"{found} primes so far")

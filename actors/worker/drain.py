@@ -19,7 +19,7 @@ class Drain:
         self.bounds = Recycle(**flags.recycle_bounds) if flags.recycle_bounds else None
         """Past these, the worker is to be replaced."""
         self._process = flags.process
-        self._token = trio.lowlevel.current_trio_token()
+        self.token = trio.lowlevel.current_trio_token()
         self._has_begun = self._was_requested = False
 
     @property
@@ -44,7 +44,7 @@ class Drain:
             return False
         self._was_requested = self._has_begun = True
         with suppress(trio.RunFinishedError):
-            self._token.run_sync_soon(self.requested.set)
+            self.token.run_sync_soon(self.requested.set)
         self._process.on_drain()  # First, since writing a log may block.
         logger.info("the worker was asked to drain")
         return True

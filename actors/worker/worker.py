@@ -59,8 +59,13 @@ class Worker:
         return self._runtime.is_ready
 
     def stop_claiming(self) -> None:
-        """Take no more jobs. It stops once the running ones have ended, however long they take."""
-        self._runtime.stop_claiming()
+        """Take no more jobs. It stops once the running ones have ended, however long they take.
+
+        Any thread may call this.
+        """
+        self._runtime.drain.begin()
+        with suppress(trio.RunFinishedError):
+            self._runtime.drain.token.run_sync_soon(self._runtime.stop_claiming)
 
     async def wait_stopped(self) -> None:
         """Wait until it has stopped, as after `drain_worker`, and has no job left."""

@@ -1,6 +1,7 @@
 """Workers and children that are replaced: past their bounds, at a reload, or when they ask."""
 
 import os
+import threading
 from collections import Counter
 from contextlib import closing
 
@@ -169,6 +170,24 @@ async def test_recycle_replaces_a_workers_children_between_jobs(sqlite_url):
         pids = [await (await client.enqueue(own_pid.bind())).result() for _ in range(4)]
     assert pids[0] == pids[1] != pids[2] == pids[3]
     assert not any(map(psutil.pid_exists, pids))
+
+
+def test_any_thread_may_have_a_worker_stop_claiming_and_see_its_jobs_through(client):
+    began, may_end = threading.Event(), threading.Event()
+
+    @actors.task(name="slow")
+    def slow() -> bool:
+        began.set()
+        return may_end.wait(60)
+
+    with actors.blocking.open_worker(client, [slow], grace=0) as worker:
+        first = client.enqueue(slow.bind())
+        assert began.wait(60)
+        worker.stop_claiming()
+        second = client.enqueue(slow.bind())
+        may_end.set()
+        worker.wait_stopped()
+    assert (first.result(), second.info().state) == (True, "pending")
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ The names are a fixed list, so stored text never chooses what is imported or cal
 
 import json
 import marshal
-from collections.abc import Iterable, Mapping, Set
+from collections.abc import Iterable, Mapping
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from typing import Any, TypeVar
@@ -22,7 +22,7 @@ MARK = "$actors"
 
 # A datetime is a date too, so it comes first.
 _TEXTS = {x.__name__: x for x in (datetime, date, time, timedelta, UUID, Decimal, bytes)}
-_COLLECTIONS = {"tuple": tuple, "frozenset": frozenset, "set": set}
+_COLLECTIONS: dict[str, Any] = {"tuple": tuple, "frozenset": frozenset, "set": set}
 _NAMES = (*_TEXTS, *_COLLECTIONS, "dict")
 
 
@@ -60,9 +60,9 @@ def untyped_writer(kind: Any, converter: cattrs.Converter) -> Hook:
             return list(map(write, value))
         if isinstance(value, Mapping):
             return mapping_of(map(write, value), map(write, value.values()))
-        if isinstance(value, tuple | Set):
-            name = next((x for x, each in _COLLECTIONS.items() if isinstance(value, each)), "set")
-            return {MARK: name, "value": list(map(write, value))}
+        for name, each in _COLLECTIONS.items():
+            if isinstance(value, each):
+                return {MARK: name, "value": list(map(write, value))}
         for name, each in _TEXTS.items():
             if isinstance(value, each):
                 return {MARK: name, "value": converter.unstructure(value, each)}
