@@ -35,6 +35,7 @@ from actors.model.records import (
     JobInfo,
     Progress,
     SignalInfo,
+    StepDetails,
     StepInfo,
 )
 from actors.model.recycle import Recycle
@@ -51,6 +52,7 @@ from actors.model.snapshot import (
     WorkerInfo,
 )
 from actors.model.states import State
+from actors.model.step_policy import Step
 from actors.model.steps import StepKind
 from actors.model.streams import StreamItem
 from actors.model.validation import MAX_PAYLOAD_BYTES, printable
@@ -59,13 +61,13 @@ from actors.support.concurrency import unwrapped_nursery
 from actors.tasks.batch_task import BatchTask, batch_task
 from actors.tasks.call import Call
 from actors.tasks.schedule import Schedule
-from actors.tasks.steering import GiveUp, RetryAfter, Snooze
+from actors.tasks.steering import GiveUp, Restart, RetryAfter, Snooze
 from actors.tasks.task import Task, task
 from actors.worker.handlers.children import Child, Children
 from actors.worker.handlers.context import BatchedJob, JobContext, current_job
 from actors.worker.handlers.logs import JobLogFilter
 from actors.worker.settings import Middleware, WorkerOptions
-from actors.worker.workflows.suspension import Suspended
+from actors.worker.workflows.tickets import Suspended
 
 __all__ = [
     "MAX_PAYLOAD_BYTES",
@@ -114,6 +116,7 @@ __all__ = [
     "QueuePolicy",
     "Rate",
     "Recycle",
+    "Restart",
     "Retention",
     "Retry",
     "RetryAfter",
@@ -123,6 +126,8 @@ __all__ = [
     "Snapshot",
     "Snooze",
     "State",
+    "Step",
+    "StepDetails",
     "StepInfo",
     "StepKind",
     "StoreError",

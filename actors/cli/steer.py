@@ -69,15 +69,21 @@ async def cancel(
 
 @click.command()
 @click.option("--from-start", is_flag=True, help="Drop a workflow's steps, so that all run again.")
+@click.option("--from-step", metavar="NAME", help="Drop this step and all later ones.")
 @click.option("--only-failed", is_flag=True, help="Keep a tree's children that completed.")
 @_selects(State.DEAD, State.CANCELLED)
-async def replay(database: Database, from_start: bool, only_failed: bool, **selection: Any) -> None:
+async def replay(
+    database: Database, from_start: bool, from_step: str | None, only_failed: bool, **selection: Any
+) -> None:
     """Run dead or cancelled jobs again. A workflow keeps its stored steps."""
-    if from_start and only_failed:
-        raise click.UsageError("Give --from-start or --only-failed, not both.")
-    if (from_start or only_failed) and not selection["ids"]:
-        raise click.UsageError("--from-start and --only-failed need job ids.")
-    replay_one = functools.partial(Job.replay, from_start=from_start, only_failed=only_failed)
+    flags = from_start + (from_step is not None) + only_failed
+    if flags > 1:
+        raise click.UsageError("Give only one of --from-start, --from-step and --only-failed.")
+    if flags and not selection["ids"]:
+        raise click.UsageError("--from-start, --from-step and --only-failed need job ids.")
+    replay_one = functools.partial(
+        Job.replay, from_start=from_start, from_step=from_step, only_failed=only_failed
+    )
     rule = "only a dead or cancelled job can be replayed"
     await _act(database, _Action("Replayed", replay_one, Client.replay_all, rule), **selection)
 

@@ -124,6 +124,7 @@ class Job(Generic[R_co]):
     info = _blocking(async_job.Job.info)
     why = _blocking(async_job.Job.why)
     logs = _blocking(async_job.Job.logs)
+    steps = _blocking(async_job.Job.steps)
     cancel = _blocking(async_job.Job.cancel)
     replay = _blocking(async_job.Job.replay)
     run_now = _blocking(async_job.Job.run_now)

@@ -12,7 +12,7 @@ from actors.client.watches import Watch
 from actors.model import validation
 from actors.model.errors import ActorsError, ConfigError
 from actors.model.logs import LogLine
-from actors.model.records import JobInfo
+from actors.model.records import JobInfo, StepDetails
 from actors.model.streams import StreamItem
 from actors.model.validation import Duration
 from actors.model.work import JobRef
@@ -24,7 +24,7 @@ from actors.store.jobs.run_now import run_now
 from actors.store.jobs.same_job import each_unless_lost, unless_lost
 from actors.store.sql.operation import Operation
 from actors.store.streams.read import PAGE_ITEMS, Position, read_pages
-from actors.store.workflows import signals
+from actors.store.workflows import listing, signals
 from actors.tasks.codec import Codec
 from actors.tasks.task import AnyTask
 
@@ -120,20 +120,37 @@ class Job(Generic[R_co]):
         after = validation.integer("after", after, most=validation.MAX_ID)
         return await self._read(logs.read, self.id, after)
 
+    async def steps(self, after: int = 0, limit: int = 100) -> list[StepDetails]:
+        """A page of its history, with results and errors: the entries past the number `after`.
+
+        A page stops short where results are large, so only an empty one is the last.
+        """
+        after = validation.integer("after", after, most=validation.MAX_COUNT)
+        limit = validation.at_least_one("limit", limit)
+        return await self._read(listing.read_page, self.id, after, limit)
+
     async def cancel(self) -> bool:
         """Cancel the job and its descendants. False if its end was already decided."""
         return await self._steer(cancel.cancel)
 
-    async def replay(self, *, from_start: bool = False, only_failed: bool = False) -> bool:
+    async def replay(
+        self, *, from_start: bool = False, from_step: str | None = None, only_failed: bool = False
+    ) -> bool:
         """Run a dead or cancelled job again. False if it is in any other state.
 
-        It keeps its stored steps, unless `from_start`. With `only_failed`, it also keeps those
-        of its spawned children that completed.
+        It keeps its stored steps, unless `from_start`, or those before `from_step`. With
+        `only_failed`, it also keeps those of its spawned children that completed.
         """
-        if validation.flag("from_start", from_start) & validation.flag("only_failed", only_failed):
-            raise ConfigError("give from_start or only_failed, not both")
+        flags = (
+            validation.flag("from_start", from_start),
+            validation.flag("only_failed", only_failed),
+        )
+        if sum(flags) + (from_step is not None) > 1:
+            raise ConfigError("give only one of from_start, from_step and only_failed")
+        if from_step is not None:
+            from_step = validation.name("from_step", from_step)
         how = Replay.ONLY_FAILED if only_failed else Replay.PLAIN
-        return await self._steer(replay.replay, Replay.FROM_START if from_start else how)
+        return await self._steer(replay.replay, Replay.FROM_START if from_start else how, from_step)
 
     async def run_now(self) -> bool:
         """End the job's delay, backoff or snooze. False if it is in none.

@@ -87,5 +87,5 @@ def _record(span: trace.Span, error: BaseException) -> None:
 
 def _is_suspension(error: BaseException) -> bool:
     if isinstance(error, BaseExceptionGroup):  # The workflow waited in a nursery.
-        return error.subgroup(actors.Suspended) is not None
-    return isinstance(error, actors.Suspended)
+        return error.subgroup((actors.Suspended, actors.Restart)) is not None
+    return isinstance(error, actors.Suspended | actors.Restart)

@@ -94,7 +94,12 @@ def _entry(text: str) -> ErrorInfo:
     )
 
 
+def only_cause(history: str | None) -> str | None:
+    """The history, less all but its `cause_of_end`."""
+    texts = reversed(history.split("\n")) if history else ()
+    return next((text for text in texts if _entry(text).phase != "abort"), None)
+
+
 def cause_of_end(history: str | None) -> ErrorInfo | None:
     """The entry that ended the job. Failures of its abort function came after that."""
-    entries = map(_entry, reversed(history.split("\n"))) if history else ()
-    return next((entry for entry in entries if entry.phase != "abort"), None)
+    return latest(only_cause(history))

@@ -43,7 +43,7 @@ class Progress:
 
 @dataclass(frozen=True, slots=True)
 class StepInfo:
-    """A stored step, sleep, receive or call of a workflow."""
+    """An entry of a workflow's history: a step, a wait, an `on_abort` or a `patched`."""
 
     name: str
     kind: StepKind
@@ -52,6 +52,20 @@ class StepInfo:
     due_at: datetime | None = None
     """The end of a sleep, or the timeout of a receive."""
     ended_at: datetime | None = None
+    state: str = "done"
+    """One of "open", "done", "failed" and "cancelled"."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class StepDetails(StepInfo):
+    """An entry with its outcome. `result` is plain JSON data."""
+
+    number: int
+    """Entries are numbered in the order in which they were begun."""
+    result: Any
+    error: ErrorInfo | None
+    children: list[int]
+    """The ids of a call's jobs, or of the job of an `on_abort` that has run."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -15,10 +15,15 @@ class Resets(NamedTuple):
     """Since then, how often a replay from a step has renewed the key of each name."""
     forgiven: int = 0
     """The failures that came before it last made progress, which its `Retry` does not count."""
+    forgiven_in: int = 0
+    """The phase that those were in. Each phase counts its own."""
 
     @classmethod
     def read(cls, text: str | None) -> Self:
         return cls(**json.loads(text)) if text else cls()
+
+    def failures_that_count(self, phase: int, failures: int) -> int:
+        return failures - self.forgiven if phase == self.forgiven_in else failures
 
     def write(self) -> str | None:
         given = {name: value for name, value in self._asdict().items() if value}

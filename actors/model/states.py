@@ -40,6 +40,7 @@ TRANSITIONS: dict[tuple[State, State], str] = {
     (State.SCHEDULED, State.CANCELLED): "cancel, expiry",
     (State.BLOCKED, State.PENDING): "dependencies completed",
     (State.BLOCKED, State.SCHEDULED): "dependencies completed",
+    (State.BLOCKED, State.WAITING): "cancel, with on_abort calls to run",
     (State.BLOCKED, State.CANCELLED): "cancel, expiry, failed dependency",
     (State.PENDING, State.RUNNING): "claim",
     (State.PENDING, State.SCHEDULED): "replaced",

@@ -13,7 +13,7 @@ from actors.model.history import Failure
 from actors.model.limiter import Scope
 from actors.model.logs import NewLines
 from actors.model.records import Progress
-from actors.model.steps import StepKey
+from actors.model.steps import RunEnd
 from actors.model.streams import StreamChange, StreamChanges
 
 BATCH_BYTES = 16 * 2**20
@@ -151,6 +151,7 @@ class Ending(Enum):
     FAILED = auto()
     SNOOZED = auto()
     SUSPENDED = auto()  # A workflow has nothing to do but wait.
+    RESTARTED = auto()  # A workflow is to begin anew. The outcome's result has its arguments.
     RELEASED = auto()  # Stopped by a shutdown or a cancel, through no fault of its own.
     UNSTARTED = auto()  # The same, before its handler was called.
     TOO_NEW = auto()  # Its arguments name something that this worker's code does not know.
@@ -205,7 +206,7 @@ class Outcome(NamedTuple):
     unhealthy: bool = False  # Counts against the breaker.
     pause: Pause | None = None
     spawn: Spawn | None = None
-    steps: tuple[StepKey, ...] = ()  # The waits of a suspension, or the calls behind a failure.
+    run_end: RunEnd | None = None
     may_be_locked: bool = False  # The handler has used `complete_on`.
     others: "tuple[Outcome, ...]" = ()  # For the first job of a batch, those of the rest.
 
@@ -216,6 +217,8 @@ class Outcome(NamedTuple):
     def size(self) -> int:
         """The bytes of payload that storing it sends."""
         size = len(self.result or "") + (self.report.size() if self.report else 0)
+        if self.run_end and self.run_end.changes:
+            size += self.run_end.changes.size()
         if self.others:
             size += sum([each.size() + _BYTES_PER_FOLLOWER for each in self.others])
         if self.spawn is None:

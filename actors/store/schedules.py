@@ -17,9 +17,10 @@ from actors.model.records import moment
 from actors.model.recurrence import Cron, Interval, read_ticks, read_when
 from actors.model.schedules import Definition, ScheduleInfo
 from actors.model.validation import MAX_ID, brief
-from actors.model.work import NewJob, Placement
+from actors.model.work import NewJob
 from actors.store import workers
 from actors.store.jobs.enqueue import enqueue
+from actors.store.schema.stored_json import read_job, write_job
 from actors.store.sql.operation import Operation
 from actors.store.transaction import Transaction
 from actors.store.wakeups import Topic
@@ -270,11 +271,7 @@ def _finite(tick: float) -> float:
 
 
 def _write(definition: Definition) -> str:
-    """Options that are not in use are left out."""
-    ticks, (placement, arguments, _) = definition
-    unset = Placement("", "")._asdict()
-    options = {x: value for x, value in placement._asdict().items() if value != unset[x]}
-    return json.dumps({"ticks": str(ticks), "options": options, "arguments": arguments})
+    return json.dumps({"ticks": str(definition.ticks), **write_job(definition.job)})
 
 
 def _load(text: str) -> Definition:
@@ -282,5 +279,4 @@ def _load(text: str) -> Definition:
 
 
 def _load_job(text: str) -> NewJob:
-    stored = json.loads(text)
-    return NewJob(Placement(**stored["options"]), stored["arguments"])
+    return read_job(json.loads(text))

@@ -13,6 +13,7 @@ class Topic(StrEnum):
     TIMER = "timer"  # A job has a new start or expiry time, or dependencies to check.
     CANCEL = "cancel"  # A running job is to stop.
     ENDED = "ended"
+    SIGNAL = "signal"  # A running job has been sent one.
     STREAM = "stream"  # A job has emitted.
     INBOX = "inbox"  # Another program has put rows in `actors_inbox`.
     DRAIN = "drain"  # A worker is to stop.

@@ -1,12 +1,13 @@
 """What a handler raises to steer its own job."""
 
 from datetime import UTC, datetime, timedelta
-from typing import Literal
+from typing import Any, Literal
 
 from actors.backoff import parse_retry_after
 from actors.model import validation
 from actors.model.limit import Limit
 from actors.model.validation import Duration
+from actors.tasks.call import Call, not_a_call
 
 
 class RetryAfter(Exception):
@@ -47,6 +48,19 @@ class Snooze(Exception):
     def __init__(self, duration: Duration) -> None:
         super().__init__(duration)
         self.seconds = validation.seconds("duration", duration)
+
+
+class Restart(BaseException):
+    """Go on as this call of the same task, with an empty history and new idempotency keys.
+
+    It is no failure, so `except Exception` lets it pass.
+    """
+
+    def __init__(self, call: Call[Any]) -> None:
+        if not isinstance(call, Call):
+            raise not_a_call("Restart", call)
+        super().__init__(call)
+        self.call = call
 
 
 class GiveUp(Exception):

@@ -100,7 +100,7 @@ async def test_a_bad_signal_is_not_stored(client, run):
 async def test_replay_keeps_steps_unless_from_the_start(client, run):
     job = await client.enqueue(break_off.bind())
     await work_until(client, job, "dead")
-    assert "not both" in await run("replay", job.id, "--from-start", "--only-failed", code=2)
+    assert "only one" in await run("replay", job.id, "--from-start", "--only-failed", code=2)
     assert "job ids" in await run("replay", "--all", "--from-start", code=2)
     for flags, charges in [((), 1), (("--from-start",), 2)]:
         await run("replay", job.id, *flags)

@@ -7,9 +7,9 @@ import pytest
 import trio
 
 import actors
-from actors.model.steps import Step, StepKind, StepState
+from actors.model.steps import StepKind, StepRow, StepState
 from actors.store.workflows import steps
-from actors.store.workflows.requests import Load, advance
+from actors.store.workflows.requests import Request, advance
 from tests.support import invariants
 from tests.support.connections import sql
 from tests.support.long import long
@@ -72,10 +72,10 @@ async def test_an_enqueue_is_stored_once(proxied, proxy, direction, options):
 
 async def test_calls_that_share_a_commit_each_get_their_answer(client, proxied, proxy):
     flow = await client.enqueue(echo.bind("flow"))
-    step = Step(flow.id, 0, "a", 0, 0, StepKind.STEP, StepState.DONE, 0.0, value="1")
+    step = StepRow(flow.id, 0, "a", 0, 0, StepKind.STEP, StepState.DONE, 0.0, value="1")
 
     def store_step(tx):
-        steps.add_results(tx, [step])
+        steps.write(tx, [step])
         yield []
 
     await client._store.write(store_step)
@@ -85,8 +85,8 @@ async def test_calls_that_share_a_commit_each_get_their_answer(client, proxied, 
         assert (await client.job(job.id).info()).arguments == {"text": "a"}
 
     async def load_steps():
-        [found] = await proxied._store.write_joined(advance, [Load(flow.id)], 0)
-        assert [each.name for each in found] == ["a"]
+        [found] = await proxied._store.write_joined(advance, [Request(flow.id, 0, loads=True)], 0)
+        assert [each.name for each in found.rows] == ["a"]
 
     async def share(arm):
         arm()

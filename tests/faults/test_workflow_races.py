@@ -6,12 +6,12 @@ import pytest
 import trio
 
 import actors
-from actors.model.steps import CALLED, Step
+from actors.model.steps import CALLED, RunEnd, StepRow
 from actors.model.work import Ending, NewJob, Outcome, Placement, Spawn
 from actors.store import workers
 from actors.store.jobs.enqueue import enqueue
 from actors.store.jobs.finish import finish
-from actors.store.workflows.requests import Check, advance
+from actors.store.workflows.requests import Begin, Request, advance
 from tests.support import invariants
 from tests.support.claims import claim
 from tests.support.connections import sql
@@ -47,7 +47,7 @@ async def test_signals_race_with_suspensions_timeouts_and_cancels(postgres_url):
                 if number % 3 == 2:
                     nursery.start_soon(cancel, first.job(job.id))
                 await trio.sleep(jitter.uniform(0, WINDOW))
-                await job.signal("go", number)
+                await job.signal("go", number, unique_key="kept")
 
     async with (
         actors.open_client(postgres_url) as first,
@@ -82,16 +82,18 @@ async def test_a_child_that_waits_as_its_caller_returns_is_cancelled(client, end
     await store.write(enqueue, [job])
     [parent] = (await store.write(claim, token + 1, 1, ["work"], {})).claims
     called = job._replace(placement=job.placement._replace(optional=CALLED))
-    call = Step(parent.id, 0, "call", 0, 1, "call")
-    await store.write(advance, [Check(parent.origin.token, call, None, [called])])
+    call = StepRow(parent.id, 0, "call", 0, 1, "call")
+    await store.write(
+        advance, [Request(parent.id, parent.origin.token, begins=[Begin(call, None, [called])])]
+    )
     [child] = (await store.write(claim, token + 2, 1, ["work"], {})).claims
-    sleep = Step(child.id, 0, "sleep", 0, 1, "sleep")
-    await store.write(advance, [Check(child.origin.token, sleep, 3600)])
+    sleep = StepRow(child.id, 0, "sleep", 0, 1, "sleep")
+    await store.write(advance, [Request(child.id, child.origin.token, begins=[Begin(sleep, 3600)])])
 
     if ending is Ending.SPAWNED:
         waits = Outcome(child, ending, "0", spawn=Spawn([job], False, False))
     else:
-        waits = Outcome(child, ending, steps=(sleep.key,))
+        waits = Outcome(child, ending, run_end=RunEnd(waits=[sleep.key]))
     await store.write(finish, [Outcome(parent, Ending.COMPLETED, "1"), waits])
     first, *descendants = sorted((await store.read(invariants.check, {})).jobs.values())
     assert (first.state, {each.state for each in descendants}) == ("completed", {"cancelled"})

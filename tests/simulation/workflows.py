@@ -4,6 +4,7 @@ import contextlib
 import contextvars
 import itertools
 import json
+import math
 import random
 from collections import Counter
 
@@ -57,7 +58,7 @@ class Workflows:
             """A superseded attempt cannot know what its successor has stored."""
             is_current = self.world.jobs[job.id].token == job._attempt.claim.origin.token
             step = self.steps.get((job.id, 0, name, 0))
-            return is_current, step and json.loads(step.value)
+            return is_current, step and json.loads(step.value or "0")
 
         async def work() -> int:
             is_current, value = stored_value()
@@ -145,6 +146,7 @@ class Workflows:
                 assert key not in stored.steps, f"{step} outlived a replay from the start"
             elif step.state == "done":
                 now = stored.steps.get(key)
+                # A result that had yet to be given may be cancelled, and is kept even then.
                 same = now and (now.signal, now.value) == (step.signal, step.value)
                 assert same, f"{step} was done, and has become {now}"
 
@@ -158,8 +160,8 @@ class Workflows:
         given = Counter((step.job_id, step.signal) for step in receives)
         taken = Counter(
             (signal.job_id, signal.name)
-            for signal in stored.signals.values()
-            if signal.taken and not self.was_taken(signal)
+            for signal in self.signals.values()
+            if not signal.taken and not is_unread(stored.signals.get(signal.id))
         )
         assert given == taken, f"signals {taken} were taken, and {given} received"
         unread = Counter(signal.value for signal in stored.signals.values() if not signal.taken)
@@ -174,14 +176,15 @@ class Workflows:
             ended_before = key in self.steps and not self.steps[key].is_open
             if wait.kind != "receive" or wait.due_at is None or wait.is_open or ended_before:
                 continue
-            in_time = any(
-                (signal.job_id, signal.name) == (wait.job_id, "go")
-                and signal.sent_at <= wait.due_at
-                for signal in stored.signals.values()
-                if not self.was_taken(signal)
-            )
-            assert in_time == bool(wait.signal), f"the wrong side won the race for {wait}"
+            sent = [
+                signal.stored_at
+                for signal in self.signals.values()
+                if (signal.job_id, signal.name) == (wait.job_id, "go") and not signal.taken
+            ]
+            first = min(sent, default=math.inf)
+            is_right = first <= wait.due_at if wait.signal else first >= wait.due_at
+            assert is_right or wait.state == "cancelled", f"the wrong side won the race for {wait}"
 
-    def was_taken(self, signal):
-        """Before the commit that is being checked."""
-        return signal.id in self.signals and self.signals[signal.id].taken
+
+def is_unread(signal):
+    return signal is not None and not signal.taken

@@ -13,7 +13,7 @@ from actors.model.history import Failure
 from actors.model.limiter import Scope
 from actors.model.policy import Limits, SharedPolicy
 from actors.model.states import FINISHED, Phase
-from actors.model.steps import CALLED, Step, receive_name
+from actors.model.steps import CALLED, Changes, RunEnd, StepRow, receive_name
 from actors.model.work import Ending, Entry, NewJob, Outcome, Placement, Spawn
 from actors.store import rescue, workers
 from actors.store.claim.fairness import Fairness
@@ -94,7 +94,7 @@ class Actor:
     def outcome(self, held, calm):
         roll = 0 if calm else self.random.random()
         if roll > 0.2 and self.waits[held]:
-            return Outcome(held, Ending.SUSPENDED, steps=tuple(self.waits[held]))
+            return Outcome(held, Ending.SUSPENDED, run_end=RunEnd(waits=self.waits[held]))
         if roll < 0.4:
             ending = Ending.ABORTED if held.phase == Phase.ABORT else Ending.COMPLETED
             return Outcome(held, ending, "1")
@@ -128,22 +128,29 @@ class Actor:
         for held in self.first_phases(self.held):
             kind, children = self.random.choice(["sleep", "receive", "call"]), []
             name = receive_name(["go"]) if kind == "receive" else kind
-            step = Step(held.id, 0, name, self.random.randrange(2), 1, kind)
+            step = StepRow(held.id, 0, name, self.random.randrange(2), 1, kind)
             if kind == "receive" and any(each.name == name for each in self.waits[held]):
                 return  # A handler may not wait twice at once for one signal.
             for job in self.new_jobs(2) if kind == "call" else ():
                 placement = job.placement._replace(optional=CALLED, unique_key=None, replace=False)
                 children.append(NewJob(placement, "{}"))
             seconds = {"sleep": 0.01, "receive": self.random.choice([None, 0.01])}.get(kind)
-            check = requests.Check(held.origin.token, step, seconds, children)
-            [step] = await self.store.write(requests.advance, [check])
+            begin = requests.Begin(step, seconds, children)
+            request = requests.Request(held.id, held.origin.token, begins=[begin], looks=True)
+            [answer] = await self.store.write(requests.advance, [request])
+            over = [each for each in answer.over if each.row.key == step.key]
+            taken = Changes([x.row for x in over], [x.signal_id for x in over if x.signal_id])
+            await self.store.write(requests.advance, [request._replace(changes=taken, begins=[])])
             others = [each for each in self.waits[held] if each != step.key]
-            self.waits[held] = [*others, step.key] if step.is_open else others
+            self.waits[held] = (
+                [*others, step.key] if answer.rows[0].is_open and not over else others
+            )
 
     async def step_again(self):
         for stale in self.first_phases(self.stale):
-            save = requests.Save(stale.origin.token, Step(stale.id, 0, "late", 0, 1, "step"))
-            assert await self.store.write(requests.advance, [save]) == [None]
+            late = Changes([StepRow(stale.id, 0, "late", 0, 1, "step", "done", value="1")])
+            request = requests.Request(stale.id, stale.origin.token, late)
+            assert await self.store.write(requests.advance, [request]) == [None]
 
     async def signal(self):
         receivers = sorted({x.job_id for x in self.world.steps.values() if x.kind == "receive"})
@@ -181,7 +188,7 @@ class Actor:
 
     async def purge(self):
         doomed = await self.store.read(prune.find_purgeable, self.some_ids(2))
-        self.world.purged.update(job for job, _ in doomed)
+        self.world.purged.update(job for job, *_ in doomed)
         await self.store.write(prune.delete, doomed)
 
     async def run(self, steps):

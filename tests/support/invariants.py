@@ -4,7 +4,7 @@ import json
 from collections import Counter, defaultdict, namedtuple
 
 from actors.model.states import FINISHED
-from actors.model.steps import CALLED, Step, signals_of
+from actors.model.steps import CALLED, UNDOES, StepRow, signals_of
 from actors.store.transaction import STATE_SUMS, STATES
 from actors.store.workers import worker_of
 
@@ -13,7 +13,7 @@ Row = namedtuple(
     "id queue task key state phase token parent_id first_child children_left verdict result "
     "run_at started_at finished_at superseded unique_key optional",
 )
-Signal = namedtuple("Signal", "id job_id name taken sent_at value")
+Signal = namedtuple("Signal", "id job_id name taken stored_at value")
 Stored = namedtuple("Stored", "jobs steps signals")
 
 
@@ -25,7 +25,9 @@ def check(tx, caps):
     edges = yield "SELECT job_id, needs, strict, met FROM actors_edges", {}
     counts = yield f"SELECT queue, task, {STATE_SUMS} FROM actors_counts GROUP BY queue, task", {}
     workers = {each for (each,) in (yield "SELECT id FROM actors_workers", {})}
-    steps = list(map(Step._make, (yield f"SELECT {', '.join(Step._fields)} FROM actors_steps", {})))
+    steps = list(
+        map(StepRow._make, (yield f"SELECT {', '.join(StepRow._fields)} FROM actors_steps", {}))
+    )
     signals = yield f"SELECT {', '.join(Signal._fields)} FROM actors_signals", {}
     signals = list(map(Signal._make, signals))
     followups = defaultdict(set)
@@ -72,7 +74,8 @@ def check(tx, caps):
             assert (job.children_left or 0) == children[job.id], f"{job} miscounts its children"
             assert job.id not in spawned, f"{job} has moved on without its children"
         elif job.state == "waiting":
-            assert job.children_left == children[job.id] > 0, f"{job} waits for no child"
+            assert (job.children_left or 0) == children[job.id], f"{job} miscounts its children"
+            assert job.children_left or job.id in followups["to undo"], f"{job} waits for no child"
         else:
             assert not children[job.id], f"{job} has moved on without its children"
         if job.state == "blocked":
@@ -84,7 +87,7 @@ def check(tx, caps):
         parent = jobs.get(job.parent_id)
         assert not job.parent_id or parent, f"the parent of {job} was deleted"
         if parent and parent.verdict and parent.state == "waiting":
-            told = job.verdict or job.id in followups["to cancel"]
+            told = job.verdict or job.id in followups["to cancel"] or job.optional == UNDOES
             assert told, f"{job} escaped the cancel of its parent"
 
     check_calls(jobs, steps, awaited)
@@ -95,7 +98,7 @@ def check(tx, caps):
 def check_calls(jobs, steps, unfinished):
     for step in steps:
         assert step.job_id in jobs, f"{step} outlived its job"
-        if step.child_ids:
+        if step.last_child:
             ids = unfinished.intersection(json.loads(step.child_ids))
             left = sum(jobs[each].parent_id == step.job_id for each in ids)
             assert step.children_left == left, f"{step} miscounts its children"
@@ -115,6 +118,6 @@ def check_waiters(jobs, steps, signals):
         for wait in waits[job.id]:
             assert wait.children_left != 0, f"{job} was left asleep after its children"
             for signal in unread if wait.kind == "receive" else ():
-                in_time = wait.due_at is None or signal.sent_at <= wait.due_at
+                in_time = wait.due_at is None or signal.stored_at <= wait.due_at
                 wanted = in_time and signal.name in signals_of(wait.name)
                 assert not wanted, f"{job} was left asleep beside {signal}"

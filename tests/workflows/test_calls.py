@@ -281,7 +281,7 @@ async def test_steps_and_signals_are_pruned_with_their_job(client, url):
         await actors.current_job().call("c", square.bind(1))
 
     async with started(client, flow, square) as job:
-        await job.signal("go")
+        await job.signal("go", unique_key="k")
         await result(job)
     assert rows_left(url) == [2, 1]
     nothing = actors.Retention(keep=0, min_age=0)

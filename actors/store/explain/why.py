@@ -10,7 +10,7 @@ from actors.model.limiter import HoldReason
 from actors.model.records import moment
 from actors.model.snapshot import Hold
 from actors.model.states import Phase, State
-from actors.model.steps import StepKind, signals_of
+from actors.model.steps import StepKind, StepState, shown_name, signals_of
 from actors.store.claim.groups import KeyGroup, Lane
 from actors.store.explain.holds import Inspector
 from actors.store.jobs import newer_code
@@ -33,8 +33,9 @@ _CHILDREN = f"""
     SELECT id, state FROM actors_jobs INDEXED BY actors_children
     WHERE parent_id = :id AND finished_at IS NULL ORDER BY {{place}} LIMIT {_MOST_NAMED}"""
 _WAITS = """
-    SELECT kind, name, due_at FROM actors_steps WHERE job_id = :id AND state = 'awaited'
-    ORDER BY ordinal"""
+    SELECT kind, name, due_at FROM actors_steps
+    WHERE job_id = :id AND state = :state ORDER BY ordinal"""
+_HOLDUP = "SELECT kind, name FROM actors_steps WHERE job_id = :id AND holds_up = :token"
 
 
 class _Job(NamedTuple):
@@ -120,16 +121,34 @@ def _running(tx: Transaction, job: _Job) -> Operation[str]:
         )
     running = f"It is running on worker {worker}, since {_when(tx, job.started_at or tx.now)}"
     is_stopping = job.final_state and job.phase != Phase.ABORT
-    return f"{running}, and has been told to stop" if is_stopping else running
+    if is_stopping:
+        return f"{running}, and has been told to stop"
+    for kind, name in (yield _HOLDUP, {"id": job.id, "token": job.token}):
+        return (
+            f"{running}, and replays its history: it waits for a branch that is at work to reach, "
+            f"or to cancel, the {kind} {shown_name(kind, name)!r}, as on an earlier run"
+        )
+    if waits := (yield from _list_waits(tx, job, StepState.OPEN)):
+        return (
+            f"{running}, and waits in memory for {waits}, since a branch is at work, "
+            "a timeout scope is open, or it would be costly to replay"
+        )
+    return running
 
 
 def _waiting(tx: Transaction, job: _Job) -> Operation[str]:
-    waits, children = yield [(_WAITS, {"id": job.id}), (_CHILDREN, {"id": job.id})]
-    listed = _list_jobs(children, job.children_left or 0)
+    if not job.final_state and (waits := (yield from _list_waits(tx, job, StepState.AWAITED))):
+        return f"It waits for {waits}"
+    listed = _list_jobs((yield _CHILDREN, {"id": job.id}), job.children_left or 0)
     if job.final_state:
-        return f"It will be {job.final_state} once its children have ended: {listed}"
-    if not waits:
-        return f"It waits for its {'child' if job.children_left == 1 else 'children'}: {listed}"
+        rest = f"its children have ended: {listed}" if listed else "its on_abort calls have run"
+        return f"It will be {job.final_state} once {rest}"
+    return f"It waits for its {'child' if job.children_left == 1 else 'children'}: {listed}"
+
+
+def _list_waits(tx: Transaction, job: _Job, state: StepState) -> Operation[str]:
+    about = {"id": job.id, "state": state.value}
+    waits, children = yield [(_WAITS, about), (_CHILDREN, about)]
     parts = []
     for kind, name, due_at in waits[:_MOST_NAMED]:
         until = f" until {_when(tx, due_at)}" if due_at else ""
@@ -137,9 +156,12 @@ def _waiting(tx: Transaction, job: _Job) -> Operation[str]:
             parts.append(f"the signal {' or '.join(map(repr, signals_of(name)))}{until}")
         elif kind == StepKind.SLEEP:
             parts.append(f"the end of its sleep {name!r}, which lasts{until}")
+        elif kind == StepKind.STEP:
+            parts.append(f"the next try of its step {name!r}, which backs off{until}")
         else:
-            parts.append(f"the children of its call {name!r}: {listed}")
-    return f"It waits for {', or for '.join(parts)}"
+            listed = _list_jobs(children, job.children_left or 0)
+            parts.append(f"the children of its call {name!r}{until}: {listed}")
+    return ", or for ".join(parts)
 
 
 def _pending(tx: Transaction, job: _Job) -> Operation[str]:

@@ -16,7 +16,7 @@ from actors.store.search.ids import find_ids
 from actors.store.sql.operation import Operation, count_fitting, reads_clock_itself, together
 from actors.store.transaction import STATES, Transaction
 from actors.store.workers import worker_of
-from actors.store.workflows import steps, unread
+from actors.store.workflows import listing
 
 # The reasons for an end that can come in the middle of an attempt.
 _INTERRUPTIONS = ("Cancelled", "ChildFailed", "WorkerLost")
@@ -121,7 +121,7 @@ def _read_infos(ids: Sequence[int]) -> Operation[list[JobInfo]]:
     def read_rows() -> Operation[Any]:
         return (yield [(_INFO, {"ids": ids}), (_DEPENDENCIES, {"ids": ids})])
 
-    reads = read_rows(), steps.describe(ids), unread.describe(ids)
+    reads = read_rows(), listing.describe(ids), listing.describe_unread(ids)
     (rows, edges), steps_of, signals_of = yield from together(*reads)
     needs_of: dict[int, list[int]] = defaultdict(list)
     for job_id, need in edges:

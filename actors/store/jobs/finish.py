@@ -14,7 +14,6 @@ from actors.model.history import Failure
 from actors.model.limiter import Limiter, Scope
 from actors.model.records import EventKind
 from actors.model.states import CRASH_LIMIT, Phase, State
-from actors.model.steps import StepState
 from actors.model.work import (
     BATCH_BYTES,
     NOTHING_UNUSUAL,
@@ -35,7 +34,7 @@ from actors.store.sql.operation import Operation, count_fitting, reads_clock_its
 from actors.store.sql.rows import Rows
 from actors.store.transaction import Transaction
 from actors.store.wakeups import Topic
-from actors.store.workflows import completion, steps, waits
+from actors.store.workflows import changes, completion, rewinding, steps, waits
 
 _COMPLETE = """
     UPDATE actors_jobs SET state = 'completed', token = NULL, finished_at = {now}, result = r.result
@@ -48,6 +47,7 @@ _RESTORE_EXPIRIES = """
     UPDATE actors_jobs SET expires_at = start_by, started_at = NULL
     WHERE id IN :ids AND state = 'pending' AND start_by IS NOT NULL"""
 
+_GOOD_ENDINGS = Ending.COMPLETED, Ending.SPAWNED, Ending.SUSPENDED, Ending.RESTARTED
 _REPLACED = Failure("Replaced", "a newer call took over its unique key")
 _BUDGET_SPENT = "the retry budget is spent, so this failure is not retried"
 _lane = attrgetter("queue", "task")
@@ -70,6 +70,13 @@ def finish(tx: Transaction, outcomes: Sequence[Outcome]) -> Operation[int]:
         yield from completion.refuse_to_wait_for(tx, [each.claim.id for each in used_complete_on])
     if reported := [each.report for each in unusual if each.report]:
         yield from reports.store(tx, reported, limiters)
+    if unstored := {
+        (each.claim.id, each.claim.origin.token): each.run_end.changes
+        for each in unusual
+        if each.run_end and each.run_end.changes
+    }:
+        held = yield from changes.still_held(tx, unstored.keys())
+        changes.store(tx, [(attempt[0], unstored[attempt]) for attempt in held])
 
     # `_complete` expects its jobs to be running still, and after `complete_on` few are.
     returned = [x for x in outcomes if x.ending is Ending.COMPLETED and not x.may_be_locked]
@@ -163,9 +170,9 @@ def _finish_others(
         if job.state == State.WAITING and not job.final_state
     ]
     if suspending := [
-        (job, outcome.steps)
+        (job, outcome.run_end.waits)
         for job, outcome in current
-        if outcome.ending is Ending.SUSPENDED and job.state == State.RUNNING
+        if outcome.ending is Ending.SUSPENDED and outcome.run_end and job.state == State.RUNNING
     ]:
         yield from waits.suspend(transitions, suspending)
     # Last, since it may cancel other jobs of this batch, whose own outcomes must be in place.
@@ -202,7 +209,7 @@ def _record_failure(
     leader = outcome.claim.origin.leader
     budgets = [] if job.phase == Phase.ABORT or leader in paid_for else own
     if outcome.delay is None:
-        steps.set_state(tx, job.id, outcome.steps, StepState.FATAL)
+        steps.blame(tx, job.id, outcome.run_end.blamed if outcome.run_end else {})
         transitions.fail(job, State.DEAD)
     elif budgets and not all(limiter.can_retry() for limiter in budgets):
         reason = Failure("RetryBudgetSpent", f"{_BUDGET_SPENT}: {outcome.failure}")
@@ -221,7 +228,7 @@ def _record_other_ending(
     transitions: Transitions, limiters: Limiters, job: JobRow, outcome: Outcome
 ) -> None:
     if outcome.claim.origin.probe:
-        went_well = outcome.ending in (Ending.COMPLETED, Ending.SPAWNED, Ending.SUSPENDED)
+        went_well = outcome.ending in _GOOD_ENDINGS
         _tell_breakers(limiters, outcome, healthy=went_well or None)
     if outcome.ending is Ending.ABORTED:
         transitions.carry_out_end(job)
@@ -242,6 +249,10 @@ def _record_other_ending(
             transitions.fail(job, State.DEAD, outcome.failure)
         else:
             transitions.move(job, State.WAITING)
+    elif outcome.ending is Ending.RESTARTED:
+        if put_back(transitions, job, outcome.delay):
+            job.crashes = 0
+            rewinding.restart(transitions.tx, job, outcome.result or "", outcome.claim.resets)
     elif outcome.ending is Ending.TOO_NEW:  # Those that go on waiting are seen to together, later.
         _may_run_again(transitions, job)
     elif outcome.ending in (Ending.RELEASED, Ending.UNSTARTED):

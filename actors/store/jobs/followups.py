@@ -13,6 +13,7 @@ _ADD = "INSERT INTO actors_followups ({names}) SELECT {names} FROM {rows}"
 class Followup(StrEnum):
     COMPLETED = "completed"  # In a caller's transaction. Its parent and dependents are to hear.
     SIGNALLED = "signalled"  # In a caller's transaction. It may be waiting for that.
+    TO_UNDO = "to undo"  # It is ending, and its next `on_abort` call is to run.
     TO_CANCEL = "to cancel"  # By an ancestor, while its handler's transaction had it locked.
 
 

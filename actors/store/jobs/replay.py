@@ -3,9 +3,8 @@
 from collections.abc import Collection, Sequence
 
 from actors.model.errors import ActorsError, ConfigError, DuplicateJob
-from actors.model.resets import Resets
 from actors.model.states import FAILED, FINISHED, Phase, State
-from actors.model.steps import CALLED
+from actors.model.steps import CALLED, UNDOES
 from actors.store.jobs import dependencies
 from actors.store.jobs.cancel import Report
 from actors.store.jobs.replay_scope import Replay, ReplayScope
@@ -13,19 +12,13 @@ from actors.store.jobs.transitions import JobRow, Transitions
 from actors.store.jobs.unique_keys import find_holders
 from actors.store.sql.operation import Operation
 from actors.store.transaction import Transaction
-from actors.store.workflows import steps
+from actors.store.workflows import rewinding, steps
 
 _OPEN_EDGES = "SELECT job_id, needs, strict FROM actors_edges WHERE job_id IN :ids AND met = 0"
 _KEYS = "SELECT id, task, key, unique_key FROM actors_jobs WHERE id IN :ids AND unique_key <> ''"
 _START_AFRESH = """
     UPDATE actors_jobs SET progress = NULL, started_at = NULL
     WHERE id IN :ids AND started_at IS NOT NULL"""
-_DROP_STEPS = "DELETE FROM actors_steps WHERE job_id IN :ids AND phase >= :phase"
-_REOPEN_CALLS = """
-    UPDATE actors_steps SET state = 'open', ended_at = NULL, value = NULL
-    WHERE job_id IN :ids AND state = 'fatal'"""
-_RESETS = "SELECT id, resets FROM actors_jobs WHERE id IN :ids"
-_SET_RESETS = "UPDATE actors_jobs SET resets = :resets WHERE id = :id"
 
 
 def find_ties(
@@ -36,16 +29,25 @@ def find_ties(
     return keys, [(job_id, need) for job_id, need, _ in (yield _OPEN_EDGES, {"ids": ids})]
 
 
-def replay(tx: Transaction, ids: Sequence[int], how: Replay = Replay.PLAIN) -> Operation[Report]:
+def replay(
+    tx: Transaction, ids: Sequence[int], how: Replay = Replay.PLAIN, from_step: str | None = None
+) -> Operation[Report]:
+    """`from_step` is for a single job."""
     transitions = Transitions(tx)
     asked = yield from transitions.load(sorted(ids))
     report: Report = {job.id: job.state in FAILED for job in asked}
+    cut = None
+    if from_step is not None and any(report.values()):
+        cut = yield from rewinding.find_cut(ids[0], from_step)
+        rewinding.cut(tx, cut)
     while True:
         tops = [job for job in asked if report[job.id] is True]
         scope = ReplayScope(transitions, how)
         yield from scope.extend_down_from(tops)
         jobs = {job.id: job for job in (*tops, *scope.descendants)}
         checked = yield from _check_parents_and_keys(transitions, jobs.values(), scope)
+        if how is not Replay.FROM_START:
+            checked |= yield from rewinding.find_refusals(jobs.keys())
         blocked = yield from _check_dependencies(transitions, checked)
         refused = {job: why for job, why in checked.items() if isinstance(why, ActorsError)}
         # A job runs again with all of its scope or not at all, which may change the rest.
@@ -53,12 +55,18 @@ def replay(tx: Transaction, ids: Sequence[int], how: Replay = Replay.PLAIN) -> O
         if not refused.keys() & {*scope.top_of, *scope.top_of.values()}:
             break
 
+    if cut and isinstance(refusal := report[ids[0]], ActorsError):
+        raise refusal  # Which takes the cut back.
     reviving = [jobs[job] for job in sorted(jobs) if job not in refused]  # Parents come first.
     for job in reviving:
         rejoins = job.id in scope.rejoining
-        _revive(transitions, job, how, rejoins=rejoins, blocked=job.id in blocked)
+        afresh = how is Replay.FROM_START or bool(cut and cut.first[:2] == (job.id, Phase.RUN))
+        _revive(transitions, job, afresh=afresh, rejoins=rejoins, blocked=job.id in blocked)
     yield _START_AFRESH, {"ids": [job.id for job in reviving]}
-    yield from _update_steps(tx, reviving, how)
+    yield from rewinding.prepare_replay(
+        tx, reviving, from_start=how is Replay.FROM_START, where=cut
+    )
+    yield from steps.count_children(tx, _parents_of_called(reviving), +1)
     yield from transitions.conclude()
     return report
 
@@ -98,6 +106,8 @@ def _parents_of_called(jobs: Collection[JobRow]) -> dict[int, int]:
 
 def _takes_back(above: dict[int, JobRow], child: JobRow, call: steps.OpenCall | None) -> bool:
     parent, root = above.get(child.parent_id or 0), above.get(child.root_id or 0)
+    if child.optional == UNDOES:  # It is worth running whenever it can be.
+        return parent is None or bool(parent.final_state)
     if parent and call:
         return call.children_left > 0 and parent.phase == Phase.RUN and not parent.final_state
     if parent is None or parent.first_child is None or child.id < parent.first_child:
@@ -140,13 +150,13 @@ def _check_dependencies(transitions: Transitions, report: Report) -> Operation[s
 
 
 def _revive(
-    transitions: Transitions, job: JobRow, how: Replay, *, rejoins: bool, blocked: bool
+    transitions: Transitions, job: JobRow, *, afresh: bool, rejoins: bool, blocked: bool
 ) -> None:
     # A finalize function that failed by itself, and has all its children, picks up where it was.
     gathered = job.phase == Phase.FINALIZE and job.children_failed == 0 and job.state == State.DEAD
     if rejoins:
         job.children_left = job.children_failed = 0
-    elif how is Replay.FROM_START or not gathered:
+    elif afresh or not gathered:
         job.phase = Phase.RUN.value
         job.first_child = job.children = job.children_left = job.children_failed = None
     job.final_state = job.finished_at = None
@@ -163,16 +173,3 @@ def _revive(
         if not job.optional:
             parent.children_failed = (parent.children_failed or 1) - 1
         transitions.touch(parent)
-
-
-def _update_steps(tx: Transaction, revived: list[JobRow], how: Replay) -> Operation[None]:
-    restarting = [job.id for job in revived if job.phase == Phase.RUN]
-    # The steps of the later phases dealt with children that are now to be spawned anew.
-    dropped_from = Phase.RUN if how is Replay.FROM_START else Phase.FINALIZE
-    tx.defer(_DROP_STEPS, {"ids": restarting, "phase": dropped_from.value})
-    tx.defer(_REOPEN_CALLS, {"ids": restarting})
-    yield from steps.count_children(tx, _parents_of_called(revived), +1)
-    if how is Replay.FROM_START:
-        for job_id, text in (yield _RESETS, {"ids": restarting}):
-            resets = Resets(restarts=Resets.read(text).restarts + 1)
-            tx.defer(_SET_RESETS, {"id": job_id, "resets": resets.write()})

@@ -9,10 +9,11 @@ from actors.model.states import FAILED, Phase
 from actors.store.jobs.transitions import JobRow, Transitions
 from actors.store.sql.operation import Operation
 
-# A call that is done has given its outcome to the handler, and must give the same on every run.
+# A call that has ended has given its outcome to the handler, and must give the same on every run.
 _UNSETTLED_CALLS = """
     SELECT child_ids FROM actors_steps INDEXED BY actors_steps_calls
-    WHERE job_id IN :ids AND last_child IS NOT NULL AND state <> 'done'"""
+    WHERE job_id IN :ids AND last_child IS NOT NULL
+        AND (state = 'open' OR state = 'awaited' OR blame = 1)"""
 _CHILDREN = """
     SELECT id, state FROM actors_jobs INDEXED BY actors_children
     WHERE parent_id = :parent AND {place} >= :first"""

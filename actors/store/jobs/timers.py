@@ -10,7 +10,7 @@ from actors.store.jobs.transitions import Transitions
 from actors.store.sql.operation import Operation
 from actors.store.sql.rows import Rows
 from actors.store.transaction import Transaction
-from actors.store.workflows import steps, waits
+from actors.store.workflows import aborts, steps, waits
 
 _BATCH = 2000
 
@@ -64,6 +64,11 @@ def follow_up(tx: Transaction) -> Operation[bool]:
             transitions.announce_end(jobs[job_id])
         elif job_id in jobs and kind == Followup.TO_CANCEL:
             transitions.cancel_child(jobs[job_id])
+        elif job_id in jobs and kind == Followup.TO_UNDO:
+            yield from aborts.run_next(transitions, jobs[job_id])
+    waits.tell_running(
+        tx, [jobs[x] for _, x, kind in notes if x in jobs and kind == Followup.SIGNALLED]
+    )
     if suspended := [job for job in jobs.values() if job.is_suspended]:
         awaited = yield from steps.read_awaited([job.id for job in suspended])
         yield from waits.resume_ready(transitions, suspended, awaited)

@@ -17,7 +17,7 @@ from actors.model.history import Failure
 from actors.model.limiter import Scope
 from actors.model.records import EventKind
 from actors.model.states import FINISHED, Phase, State
-from actors.model.steps import CALLED
+from actors.model.steps import CALLED, UNDOES
 from actors.model.work import BATCH_BYTES
 from actors.store.history import deaths
 from actors.store.jobs import dependencies, followups
@@ -44,6 +44,7 @@ class JobRow:
     fail_fast: int
     rank: int
     ordered: int | None
+    aborts_left: int | None  # Its `on_abort` calls that have yet to run.
     id: int  # The fields from here on are written back.
     state: str
     phase: int
@@ -80,7 +81,9 @@ class EndedChild(NamedTuple):
 
 
 # The columns, in the order of the fields. They are stored names, and do not follow a rename.
-_READ_ONLY = "queue task key unique_key parent_id root_id optional fail_fast rank ordered"
+_READ_ONLY = (
+    "queue task key unique_key parent_id root_id optional fail_fast rank ordered aborts_left"
+)
 _CHANGEABLE = """
     state phase verdict token failures crashes run_at expires_at finished_at errors superseded
     has_finalize has_abort_function first_child children children_left children_failed"""
@@ -90,7 +93,9 @@ _written = operator.attrgetter(*_WRITTEN.replace("verdict", "final_state").split
 
 _LOCK_ROOTS = "SELECT 1 FROM actors_jobs WHERE id IN :ids ORDER BY id {lock}"
 _ROOTS = "SELECT DISTINCT root_id FROM actors_jobs WHERE id IN :ids AND root_id IS NOT NULL"
-HAS_STEPS = "(SELECT 1 FROM actors_steps s WHERE s.job_id = actors_jobs.id LIMIT 1) = 1"
+# After a `Restart` it has none, but is under way all the same.
+HAS_STEPS = """(resets IS NOT NULL
+    OR (SELECT 1 FROM actors_steps s WHERE s.job_id = actors_jobs.id LIMIT 1) = 1)"""
 _IS_SHORT = "errors IS NULL OR {end_size} <= :inline"
 _LOAD = f"""
     SELECT {", ".join(_LOADED).replace("errors", f"CASE WHEN {_IS_SHORT} THEN errors END")},
@@ -106,13 +111,13 @@ _WRITE = f"""
 _HISTORIES = "SELECT id, errors FROM actors_jobs WHERE id IN :ids"
 _WRITE_HISTORIES = """
     UPDATE actors_jobs SET errors = r.errors FROM {rows} WHERE actors_jobs.id = {one}r.id{end}"""
-_DESCENDANTS = """
+_DESCENDANTS = f"""
     WITH RECURSIVE down(id) AS (
         SELECT id FROM actors_jobs INDEXED BY actors_children
-        WHERE parent_id IN :ids AND finished_at IS NULL
+        WHERE parent_id IN :ids AND finished_at IS NULL AND optional <> {UNDOES}
         UNION
         SELECT j.id FROM down SEEK actors_jobs j BY actors_children ON parent_id = down.id
-        WHERE j.finished_at IS NULL
+        WHERE j.finished_at IS NULL AND j.optional <> {UNDOES}
     ) SELECT id FROM down"""
 # A job whose replacement ends without running holds its unique key again.
 _FOLLOWED = "SELECT needs FROM actors_edges WHERE job_id IN :ids AND strict = 0"
@@ -242,7 +247,7 @@ class Transitions:
         self._parents_to_cancel.append(job)
 
     def carry_out_end(self, job: JobRow) -> None:
-        """Give its final state to a job of which nothing runs, after its abort function if any."""
+        """Give its final state to a job of which nothing runs, once it has cleaned up."""
         assert job.final_state
         if job.has_abort_function and job.phase == Phase.FINALIZE:
             job.phase, job.failures, job.crashes = Phase.ABORT.value, 0, 0
@@ -250,6 +255,10 @@ class Transitions:
                 self.touch(job)
             else:
                 self.requeue(job)
+        elif job.aborts_left:
+            if job.state != State.WAITING:
+                self.move(job, State.WAITING)
+            followups.add(self.tx, [job.id], Followup.TO_UNDO)
         else:
             self._end(job, State(job.final_state))
 
@@ -363,7 +372,7 @@ class Transitions:
 
     def cancel_child(self, job: JobRow) -> None:
         parent = self._jobs.get(job.parent_id or 0)
-        has_moved_on = job.optional == CALLED and parent and not parent.final_state
+        has_moved_on = job.optional == CALLED and not (parent and parent.final_state)
         cause = "no longer waits for it" if has_moved_on else "will not complete"
         reason = Failure("Cancelled", f"its parent, job {job.parent_id}, {cause}")
         self.request_end(job, State.CANCELLED, reason)

@@ -13,6 +13,7 @@ from actors.model.line import Waiter
 from actors.model.policy import Batching, Breaker, Limits, Override, SharedPolicy
 from actors.model.rates import Rate
 from actors.model.records import Progress
+from actors.model.work import NewJob, Placement
 
 _BREAKER_KEYS = "failures", "window", "cooldown", "probes", "per_key"
 
@@ -118,6 +119,17 @@ def read_usage(text: str | None) -> Usage:
         usage.window, usage.interval, line = items[7:]
         usage.line = tuple(Waiter(*each) for each in line)
     return usage
+
+
+def write_job(job: NewJob) -> dict[str, Any]:
+    """A call that is to be enqueued later. Options that are not in use are left out."""
+    unset = Placement("", "")._asdict()
+    options = {x: value for x, value in job.placement._asdict().items() if value != unset[x]}
+    return {"options": options, "arguments": job.arguments}
+
+
+def read_job(data: dict[str, Any]) -> NewJob:
+    return NewJob(Placement(**data["options"]), data["arguments"])
 
 
 def write_progress(progress: Progress) -> str:

@@ -46,7 +46,7 @@ _load = json.JSONDecoder().raw_decode
 _TEXTS = "queue task key unique_key state verdict arguments result errors progress headers"
 _TIMES = "created_at run_at started_at finished_at scheduled_for expires_at timeout idle_at"
 _TYPES = {
-    **dict.fromkeys(["cause", "code", "times"], "text"),
+    **dict.fromkeys(["cause", "code", "times", "error", "bystanders"], "text"),
     **dict.fromkeys(
         ["costs", "charged", "override", "level", "message", "tags", "resets", "retention"], "text"
     ),
@@ -54,7 +54,8 @@ _TYPES = {
         f"{_TEXTS} policy usage name kind signal child_ids value step head".split(), "text"
     ),
     **dict.fromkeys(
-        f"{_TIMES} began_at due_at ended_at logged_at unique_for".split(), "double precision"
+        f"{_TIMES} began_at due_at ended_at children_ended_at logged_at unique_for".split(),
+        "double precision",
     ),
 }
 

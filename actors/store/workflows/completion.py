@@ -4,12 +4,14 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from actors.model.errors import ConfigError, Contended, JobLost
+from actors.model.steps import Changes
 from actors.model.work import Origin, Report
 from actors.store.jobs import followups, reports
 from actors.store.jobs.followups import Followup
 from actors.store.sql.operation import Operation
 from actors.store.transaction import Transaction
 from actors.store.wakeups import Topic
+from actors.store.workflows import changes
 
 HAS_CHILDREN = "complete_on() is for a job with no children and no finalize function"
 
@@ -25,11 +27,12 @@ class Completion(NamedTuple):
     origin: Origin
     result: str
     report: Report | None
+    changes: Changes | None
 
 
 def complete(tx: Transaction, completion: Completion) -> Operation[None]:
     """This locks the job's row alone. A worker tells its parent and dependents after the commit."""
-    job_id, origin, result, report = completion
+    job_id, origin, result, report, unstored = completion
     if (yield _ANY_CALL, {"id": job_id}):
         raise ConfigError(HAS_CHILDREN)
     if report:  # It can be read as soon as the result can.
@@ -38,6 +41,8 @@ def complete(tx: Transaction, completion: Completion) -> Operation[None]:
     done = yield _COMPLETE, row
     if not done:
         raise JobLost(f"job {job_id} no longer belongs to this attempt; roll the transaction back")
+    if unstored:
+        changes.store(tx, [(job_id, unstored)])
     [(queue, task)] = done
     tx.move(origin._replace(queue=queue, task=task), "running", "completed")
     followups.add(tx, [job_id], Followup.COMPLETED)

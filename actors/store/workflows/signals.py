@@ -13,7 +13,7 @@ from actors.store.transaction import Transaction
 from actors.store.workflows import steps, waits
 
 _INSERT = """
-    INSERT INTO actors_signals (sent_at, {names}) SELECT :now, {names} FROM {rows} WHERE true
+    INSERT INTO actors_signals (stored_at, {names}) SELECT :now, {names} FROM {rows} WHERE true
     ON CONFLICT DO NOTHING RETURNING job_id, unique_key"""
 
 
@@ -44,6 +44,7 @@ def send(tx: Transaction, signals: Sequence[Signal]) -> Operation[list[bool | No
     if sent is None:
         sent = yield from _store(tx, signals, {job.id: job.state for job in jobs})
     yield from waits.resume_ready(transitions, jobs, awaited)
+    waits.tell_running(tx, jobs)
     yield from transitions.conclude()
     return sent
 

@@ -2,34 +2,51 @@
 
 import bisect
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from operator import attrgetter
 from typing import NamedTuple
 
-from actors.model.records import StepInfo, moment
-from actors.model.steps import Step, StepKey, StepKind, StepState, shown_name
-from actors.store.sql.operation import Operation
+from actors.model.steps import Blame, StepKey, StepKind, StepRow, StepState
+from actors.store.sql.operation import Operation, chunks
 from actors.store.sql.rows import Rows
 from actors.store.transaction import Transaction
 
-_COLUMNS = " ".join(Step._fields)
-_SELECT = f"SELECT {', '.join(Step._fields)} FROM actors_steps"
+_COLUMNS = " ".join(StepRow._fields)
+SELECT = f"SELECT {', '.join(StepRow._fields)} FROM actors_steps"
 _BY_KEY = "job_id = :job_id AND phase = :phase AND name = :name AND turn = :turn"
 
-OF_JOBS = f"{_SELECT} WHERE job_id IN :ids"
-_ONE = f"{_SELECT} WHERE {_BY_KEY}"
-_AWAITED = f"{_SELECT} INDEXED BY actors_steps_awaited WHERE job_id IN :ids AND state = 'awaited'"
-_INFO = """
-    SELECT job_id, name, kind, began_at, due_at, ended_at FROM actors_steps
-    WHERE job_id IN :ids ORDER BY job_id, ordinal"""
+OF_JOBS = f"{SELECT} WHERE job_id IN :ids"
+_ONE = f"{SELECT} WHERE {_BY_KEY}"
+_AWAITED = f"{SELECT} INDEXED BY actors_steps_awaited WHERE job_id IN :ids AND state = 'awaited'"
+
+# Most rows are the results of new steps, which have few columns of their own.
+_RESULT_COLUMNS = "job_id phase name turn ordinal value place begun_after bystanders"
 _ADD_RESULTS = """
     INSERT INTO actors_steps (kind, state, began_at, ended_at, {names})
     SELECT 'step', 'done', {now}, {now}, {names} FROM {rows} WHERE true ON CONFLICT DO NOTHING"""
-_WRITE = """
-    INSERT INTO actors_steps ({names}) SELECT {names} FROM {rows} WHERE true
-    ON CONFLICT (job_id, phase, name, turn) DO UPDATE SET state = excluded.state,
-        ended_at = excluded.ended_at, signal = excluded.signal, value = excluded.value"""
-_SET_STATE = f"UPDATE actors_steps SET state = :state WHERE {_BY_KEY}"
+_TIMES = {
+    "began_at": "coalesce(began_at, {now})",
+    "ended_at": "CASE WHEN state <> 'open' THEN coalesce(ended_at, {now}) END",
+}
+# The rest are a call's children, which only the store keeps count of.
+_CHANGEABLE = """
+    state ended_at signal value error failed_tries place begun_after bystanders acted blame"""
+_WRITE = f"""
+    INSERT INTO actors_steps AS s ({", ".join(StepRow._fields)})
+    SELECT {", ".join(_TIMES.get(name, name) for name in StepRow._fields)} FROM {{rows}} WHERE true
+    ON CONFLICT (job_id, phase, name, turn) DO UPDATE SET
+        due_at = coalesce(excluded.due_at, s.due_at),
+        {", ".join(f"{name} = excluded.{name}" for name in _CHANGEABLE.split())}"""
+# What a cancel interrupted is kept: a result, a time, or children.
+_UNDO_CANCEL = f"""
+    UPDATE actors_steps SET state = CASE WHEN value IS NULL THEN 'open' ELSE 'done' END,
+        ended_at = CASE WHEN value IS NOT NULL THEN ended_at END, place = NULL, acted = 0
+    WHERE {_BY_KEY} AND state = 'cancelled'
+        AND (value IS NOT NULL OR due_at IS NOT NULL OR child_ids IS NOT NULL)"""
+_DELETE_FAILED = f"DELETE FROM actors_steps WHERE {_BY_KEY} AND state IN ('failed', 'cancelled')"
+_BLAME = f"UPDATE actors_steps SET blame = :blame WHERE {_BY_KEY}"
+_HOLD_UP = f"UPDATE actors_steps SET holds_up = :token WHERE {_BY_KEY}"
+_START_AWAITING = f"UPDATE actors_steps SET state = 'awaited' WHERE {_BY_KEY} AND state = 'open'"
 _STOP_AWAITING = """
     UPDATE actors_steps INDEXED BY actors_steps_awaited SET state = 'open'
     WHERE job_id IN :ids AND state = 'awaited'"""
@@ -38,10 +55,10 @@ _CALLS = """
     INDEXED BY actors_steps_calls
     WHERE job_id IN :ids AND last_child >= :low AND first_child <= :high ORDER BY last_child"""
 _SET_CHILDREN_LEFT = """
-    UPDATE actors_steps SET children_left = :children_left
+    UPDATE actors_steps SET children_left = :children_left, children_ended_at = {now}
     WHERE job_id = :job_id AND last_child = :last_child"""
 
-_result_columns = attrgetter("job_id", "phase", "name", "turn", "ordinal", "value")
+_result_columns = attrgetter(*_RESULT_COLUMNS.split())
 
 
 class OpenCall(NamedTuple):
@@ -53,42 +70,61 @@ class OpenCall(NamedTuple):
     children_left: int
 
 
-def read(keys: Sequence[tuple[int, StepKey]]) -> Operation[list[Step | None]]:
-    replies = yield [(_ONE, {"job_id": job_id, **key._asdict()}) for job_id, key in keys]
-    return [Step._make(rows[0]) if rows else None for rows in replies]
+def read(keys: Sequence[tuple[int, StepKey]]) -> Operation[list[StepRow | None]]:
+    replies = yield [(_ONE, _by_key(job_id, key)) for job_id, key in keys]
+    return [StepRow._make(rows[0]) if rows else None for rows in replies]
 
 
-def read_awaited(job_ids: Collection[int]) -> Operation[list[Step]]:
-    return list(map(Step._make, (yield _AWAITED, {"ids": job_ids})))
+def read_awaited(job_ids: Collection[int]) -> Operation[list[StepRow]]:
+    return list(map(StepRow._make, (yield _AWAITED, {"ids": job_ids})))
 
 
-def describe(job_ids: Collection[int]) -> Operation[dict[int, list[StepInfo]]]:
-    infos: dict[int, list[StepInfo]] = defaultdict(list)
-    for job_id, name, kind, *times in (yield _INFO, {"ids": job_ids}):
-        infos[job_id].append(StepInfo(shown_name(kind, name), StepKind(kind), *map(moment, times)))
-    return infos
+def write(tx: Transaction, rows: Iterable[StepRow]) -> None:
+    """Add these entries, or record how they now stand."""
+    results, others = [], []
+    for row in rows:
+        is_plain_result = row.kind == StepKind.STEP and row.state == StepState.DONE
+        if is_plain_result and row.began_at is None and not row.blame:
+            results.append(_result_columns(row))
+        else:
+            others.append(row)
+    for statement, columns, some in (
+        (_ADD_RESULTS, _RESULT_COLUMNS, results),
+        (_WRITE, _COLUMNS, others),
+    ):
+        for chunk in chunks(some):
+            tx.defer(statement, {"rows": Rows.of(columns, chunk), "now": tx.now_if_known})
 
 
-def add_results(tx: Transaction, steps: Sequence[Step]) -> None:
-    """Store steps whose functions have returned. One that is stored already stays as it is."""
-    rows = Rows.of("job_id phase name turn ordinal value", list(map(_result_columns, steps)))
-    tx.defer(_ADD_RESULTS, {"rows": rows, "now": tx.now_if_known})
-
-
-def write(tx: Transaction, steps: Sequence[Step]) -> None:
-    """Add these waits, or record how they have ended."""
-    if steps:
-        tx.defer(_WRITE, {"rows": Rows.of(_COLUMNS, steps)})
-
-
-def set_state(tx: Transaction, job_id: int, keys: Iterable[StepKey], state: StepState) -> None:
+def forget(tx: Transaction, job_id: int, keys: Iterable[StepKey]) -> None:
+    """Take back these errors and cancels, so that their entries run again."""
     for key in keys:
-        tx.defer(_SET_STATE, {"job_id": job_id, "state": state.value, **key._asdict()})
+        tx.defer(_UNDO_CANCEL, _by_key(job_id, key))
+        tx.defer(_DELETE_FAILED, _by_key(job_id, key))
+
+
+def blame(tx: Transaction, job_id: int, blamed: Mapping[StepKey, Blame]) -> None:
+    for key, how in blamed.items():
+        tx.defer(_BLAME, _by_key(job_id, key) | {"blame": how.value})
+
+
+def note_holdup(tx: Transaction, job_id: int, key: StepKey, token: int | None) -> None:
+    """For `why()`: the attempt with this token waits for its handler to reach this entry."""
+    tx.defer(_HOLD_UP, _by_key(job_id, key) | {"token": token})
+
+
+def start_awaiting(tx: Transaction, keys: Iterable[tuple[int, StepKey]]) -> None:
+    for job_id, key in keys:
+        tx.defer(_START_AWAITING, _by_key(job_id, key))
 
 
 def stop_awaiting(tx: Transaction, job_ids: Collection[int]) -> None:
     if job_ids:
         tx.defer(_STOP_AWAITING, {"ids": job_ids})
+
+
+def _by_key(job_id: int, key: StepKey) -> dict[str, object]:
+    return {"job_id": job_id, **key._asdict()}
 
 
 def find_calls(parent_of: dict[int, int]) -> Operation[dict[int, OpenCall]]:
@@ -115,5 +151,6 @@ def count_children(tx: Transaction, parent_of: dict[int, int], change: int) -> O
     for call in (yield from find_calls(parent_of)).values():
         left[call] = left.get(call, call.children_left) + change
     for call, children_left in left.items():
-        tx.defer(_SET_CHILDREN_LEFT, call._replace(children_left=children_left)._asdict())
+        counted = call._replace(children_left=children_left)._asdict()
+        tx.defer(_SET_CHILDREN_LEFT, counted | {"now": tx.now_if_known})
     return {call.job_id for call, children_left in left.items() if not children_left}

@@ -3,6 +3,7 @@
 Nothing here waits or touches the store, so it works wherever the handler runs.
 """
 
+import contextvars
 import inspect
 import itertools
 import logging
@@ -10,20 +11,26 @@ import math
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
 
 import trio
+from outcome import Value
 
 from actors.client import blocking
 from actors.client.deaths import LastError
+from actors.client.links.background import Crossing
+from actors.client.links.hub import Hub
+from actors.client.links.link import running_library
 from actors.client.sentry import Scopes
 from actors.model import history
 from actors.model.errors import ActorsError, ConfigError, PayloadError
 from actors.model.stacks import stack_of
 from actors.model.states import Phase
+from actors.model.step_policy import Step
 from actors.model.tags import inherit
 from actors.model.work import NOTHING_UNUSUAL, Claim, Ending, NewJob, Outcome, Spawn
 from actors.store.store import Store
+from actors.store.workflows.requests import Request
 from actors.tasks.call import Call, prepare, with_headers
 from actors.tasks.codec import Codec
 from actors.tasks.task import AnyTask
@@ -35,15 +42,17 @@ from actors.worker.handlers.outbox import Outbox, Outboxes
 from actors.worker.handlers.runner import Runner
 from actors.worker.handlers.stuck import StuckThreads
 from actors.worker.messages import Notice
-from actors.worker.workflows.run import Run
-from actors.worker.workflows.suspension import Suspended
+from actors.worker.workflows import endings
+from actors.worker.workflows.branches.on_trio import Boundary
+from actors.worker.workflows.recorder import OnAnswer, Recorder
+from actors.worker.workflows.workflow import Workflow
 
 if TYPE_CHECKING:
     from actors.client import Client, aio
 
 T = TypeVar("T")
 
-_SUCCESSES = (Ending.COMPLETED, Ending.SPAWNED, Ending.ABORTED)
+_SUCCESSES = (Ending.COMPLETED, Ending.SPAWNED, Ending.ABORTED, Ending.RESTARTED)
 
 
 @dataclass
@@ -64,6 +73,12 @@ class WorkerContext:
     stuck_threads: StuckThreads = field(default_factory=StuckThreads)
     call_step_in_thread: Callable[..., Awaitable[Any]] = field(init=False, repr=False)
     """`ThreadRunner.call_step`. It is set by the dispatcher, which has the threads."""
+
+    is_in_child = False
+
+    @cached_property
+    def recorder(self) -> Recorder:
+        return Recorder(self.store, self.token)
 
     @cached_property
     def outboxes(self) -> Outboxes:
@@ -91,6 +106,35 @@ class WorkerContext:
     def wait_for(self, awaitable: Awaitable[T]) -> T:
         """For any thread but trio's, where it is awaited."""
         return blocking.finish(_awaited(self.blocking_client._link.run(lambda _: awaitable)))
+
+    def start_call(
+        self, function: Callable[[Hub], Awaitable[T]], on_answer: Callable[[T | Exception], None]
+    ) -> Callable[[], None]:
+        """Have the worker await `function`, from any thread. Returns a way to cancel that."""
+
+        def on_done() -> None:
+            if isinstance(answer := call.answer, Value):
+                on_answer(answer.value)
+            elif answer and isinstance(answer.error, Exception):
+                on_answer(answer.error)
+
+        call = contextvars.Context().run(Crossing, self.client._hub, function, on_done)
+        call.start()
+        return call.cancel
+
+    def send_for_run(self, attempt: "Attempt", request: Request, on_answer: OnAnswer) -> None:
+        self.recorder.send(attempt, request, on_answer)
+
+    def call_step_within(self, attempt: "Attempt", step: Step, function: Callable[[], Any]) -> Any:
+        """For a handler with no event loop, whose step has a timeout."""
+
+        async def call() -> Any:
+            with trio.move_on_after(cast(float, step.timeout)) as scope:
+                value = await self.call_step_in_thread(attempt, function, scope.deadline)
+                return await value if inspect.isawaitable(value) else value
+            raise step.timeout_error()
+
+        return self.wait_for(call())
 
     def new_outbox(self, attempt: "Attempt") -> Outbox:
         return Outbox(attempt, self.outboxes)
@@ -125,8 +169,10 @@ class Attempt:
     middleware_scope: trio.CancelScope | None = None
     coroutine: Any = None
     """What a plain function returned, if that is yet to be awaited."""
-    workflow: Run | None = None
-    """Once the handler has used a step, a wait or `complete_on`."""
+    workflow: Workflow | None = None
+    """Once the handler has used a step or a wait."""
+    boundary: Boundary | None = None
+    """While middleware is calling the handler."""
     sentry_scopes: Scopes | None = None
     uses_complete_on = False
     logger: JobLogger | None = None
@@ -147,6 +193,16 @@ class Attempt:
     def deadline(self) -> float:
         return self.started_at + (self.claim.timeout or math.inf)
 
+    @property
+    def is_ending(self) -> bool:
+        """Whether it has been told to stop, or is past its timeout."""
+        return self.stopped or (bool(self.claim.timeout) and self.context.now() >= self.deadline)
+
+    def open_workflow(self) -> Workflow:
+        """For any thread."""
+        workflow: Workflow = self.workflow or vars(self).setdefault("workflow", Workflow(self))
+        return workflow
+
     def open_outbox(self) -> Outbox:
         """For any thread."""
         outbox: Outbox = self.outbox or vars(self).setdefault(
@@ -163,8 +219,14 @@ class Attempt:
 
     def call_handler(self) -> Any:
         """Call the function of the job's phase. For an async one this gives a coroutine."""
-        function, args, kwargs = self.read_call()
-        return function(*args, **kwargs)
+        return self.call_with(*self.read_call())
+
+    def call_with(self, function: Callable[..., Any], args: Sequence[Any], kwargs: Any) -> Any:
+        try:
+            return function(*args, **kwargs)
+        finally:
+            if self.workflow and self.workflow.run and not running_library():
+                blocking.finish(self.workflow.run.wind_down(None))
 
     def read_call(self) -> tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]:
         claim = self.claim
@@ -206,8 +268,8 @@ class Attempt:
     def returned(self, value: Any) -> Outcome:
         self.has_returned = True
         claim, task = self.claim, self.task
-        if self.workflow and (overruled := self.workflow.overrule(None)):
-            return overruled
+        if self.workflow and self.workflow.end_run(None).overrules:
+            return endings.overruled(self, None)
         if (phase := claim.phase) and phase == Phase.ABORT:
             return self.outcome(Ending.ABORTED)
         kind = task.result_type if phase else task.value_type
@@ -223,13 +285,14 @@ class Attempt:
         """`cancelled` says that the handler had been asked to stop, whatever for."""
         self.has_returned = True
         try:
+            is_overruled = self.workflow and self.workflow.end_run(error).overrules
             if self.abandoned:
                 return self.outcome(Ending.ABANDONED)
             if cancelled and self.stopped:
                 # What a handler raises as it is torn down is not a failure of the job.
                 return self.outcome(Ending.RELEASED)
-            if self.workflow and (overruled := self.workflow.overrule(error)):
-                return self.keep_if_last(overruled, error)
+            if is_overruled:
+                return endings.overruled(self, error)
             cause = failures.without(error, trio.Cancelled) if cancelled else error
             if cause is None:
                 cause = self.timeout_error().with_traceback(error.__traceback__)
@@ -240,10 +303,9 @@ class Attempt:
             failures.release_frames(error)
 
     def _failed(self, cause: BaseException) -> Outcome:
-        if self.workflow:
-            cause = failures.without(cause, Suspended, trio.Cancelled) or cause
+        if self.workflow or not isinstance(cause, Exception):
+            return endings.failed_or_restarted(self, cause)
         failed = failures.judge(self.outcome(Ending.FAILED), cause, self.task.policy.retry)
-        failed = self.workflow.blame_calls(failed, cause) if self.workflow else failed
         return self.keep_if_last(failed, cause)
 
     def keep_if_last(self, outcome: Outcome, error: BaseException) -> Outcome:
@@ -259,6 +321,8 @@ class Attempt:
         report = self.outbox.close(has_succeeded=ending in _SUCCESSES) if self.outbox else None
         fields = self.claim, ending, result, report, duration
         outcome = tuple.__new__(Outcome, fields + NOTHING_UNUSUAL)  # Faster, and every job has one.
+        if self.workflow and (run_end := self.workflow.for_outcome()):
+            outcome = outcome._replace(run_end=run_end)
         return outcome._replace(may_be_locked=True) if self.uses_complete_on else outcome
 
     def timeout_error(self) -> TimeoutError:

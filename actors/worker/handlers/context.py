@@ -103,11 +103,12 @@ class _Facts:
         return read_tags(self._claim.tags)
 
     def idempotency_key(self, name: str) -> str:
-        """A UUID for this job and name, the same on every run until a replay from the start."""
+        """A UUID for this job and name, the same on every run, until a replay drops that step."""
         claim, name = self._claim, validation.name("name", name)
-        restarts = Resets.read(claim.resets).restarts
+        resets = Resets.read(claim.resets)
+        renewed = f".{resets.renewals[name]}" if name in resets.renewals else ""
         # Another database has a job of this id too, but not one that fell due at the same time.
-        job = f"{claim.id} {claim.scheduled_for:.6f} {restarts} {claim.phase:d}"
+        job = f"{claim.id} {claim.scheduled_for:.6f} {resets.restarts}{renewed} {claim.phase:d}"
         return str(uuid.uuid5(uuid.NAMESPACE_URL, f"actors {job} {name}"))
 
 
@@ -164,7 +165,7 @@ class BaseContext(_Facts):
         return cast(JobLogger, attempt.logger)
 
     def idempotency_key(self, name: str) -> str:
-        """A UUID for this job and name, the same on every run until a replay from the start."""
+        """A UUID for this job and name, the same on every run, until a replay drops that step."""
         self._attempt.refuse_in_batch(
             "have one idempotency key", "each job in current_job().batch has its own"
         )

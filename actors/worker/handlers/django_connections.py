@@ -27,6 +27,14 @@ def is_in_use() -> bool:
     return bool(conf and hasattr(conf, "settings") and conf.settings.configured)
 
 
+def is_in_atomic_block() -> bool:
+    """Whether the calling thread is in a `transaction.atomic()`, other than a `TestCase`'s own."""
+    if not is_in_use() or not (db := sys.modules.get("django.db")):
+        return False
+    connections = db.connections.all(initialized_only=True)
+    return any(not block._from_testcase for each in connections for block in each.atomic_blocks)
+
+
 def recycle_round(function: Callable[[], Any]) -> Any:
     """For a thread that runs one plain `def` at a time."""
     if "django.db" in sys.modules:

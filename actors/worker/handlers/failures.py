@@ -1,6 +1,7 @@
 """What a task's policy makes of an exception: a retry, a snooze, a pause or the end."""
 
 import signal
+import time
 from collections.abc import Iterator
 from typing import Literal
 
@@ -10,6 +11,7 @@ from actors.model.limit import Limit
 from actors.model.limiter import Scope
 from actors.model.policy import Retry
 from actors.model.records import moment
+from actors.model.resets import Resets
 from actors.model.work import Ending, Origin, Outcome, Pause
 from actors.tasks.steering import GiveUp, RetryAfter, Snooze
 from actors.tasks.unknown import names_something_unknown
@@ -35,7 +37,9 @@ def unfit_arguments(error: PayloadError) -> UnfitPayload:
     return (TooNew if names_something_unknown(error) else UnfitPayload)(str(error))
 
 
-def judge(failed: Outcome, error: BaseException, retry: Retry) -> Outcome:
+def judge(
+    failed: Outcome, error: BaseException, retry: Retry, *, has_progressed: bool = False
+) -> Outcome:
     """Fill in the outcome of an attempt that raised `error`."""
     errors = leaves(error)
     for each in errors:
@@ -48,21 +52,39 @@ def judge(failed: Outcome, error: BaseException, retry: Retry) -> Outcome:
     if not (causes := [each for each in errors if not isinstance(each, Snooze)]):
         return failed._replace(ending=Ending.SNOOZED, delay=max(snoozes))
     failure = history.describe(error, causes[0] if len(causes) == 1 else None)
-    asking = [each for each in causes if isinstance(each, RetryAfter)]
-    others = [each for each in causes if not isinstance(each, RetryAfter)]
-    if any(isinstance(each, GiveUp) for each in others):
+    if any(isinstance(each, GiveUp) for each in causes):
         return failed._replace(failure=failure)
 
-    claim, asked, pause = failed.claim, None, None
-    if asking:
-        now = moment(claim.origin.claimed_at + failed.duration)
-        waits = [RetryAfter.seconds(each, now) for each in asking]  # A subclass may hide it.
-        asked = max((wait for wait in waits if wait is not None), default=None)
-    delay = retry.delay(claim.failures + 1, asked)
-    if pauses := {each.pause for each in asking if each.pause}:
+    claim, pause = failed.claim, None
+    earlier = 0 if has_progressed else claim.failures
+    if earlier and claim.resets:
+        earlier = Resets.read(claim.resets).failures_that_count(claim.phase, earlier)
+    asked = _asked_delay(causes, claim.origin.claimed_at + failed.duration)
+    delay = retry.delay(earlier + 1, asked)
+    if pauses := {each.pause for each in causes if isinstance(each, RetryAfter) and each.pause}:
         pause = Pause(_scopes(pauses, claim.origin), delay if asked is None else retry.floor(asked))
-    retries = all(map(retry.covers, others)) and claim.failures + 1 < retry.attempts
-    return failed.failed_with(failure, delay if retries else None, pause)
+    return failed.failed_with(
+        failure, delay if _retries(causes, retry, earlier + 1) else None, pause
+    )
+
+
+def delay_before_retry(error: BaseException, retry: Retry, failures: int) -> float | None:
+    """For a step that has a retry of its own. None if it is not to be tried again."""
+    causes = leaves(error)
+    if any(isinstance(each, GiveUp) for each in causes) or not _retries(causes, retry, failures):
+        return None
+    return retry.delay(failures, _asked_delay(causes, time.time()))
+
+
+def _asked_delay(causes: list[BaseException], now: float) -> float | None:
+    asking = [each for each in causes if isinstance(each, RetryAfter)]
+    waits = [RetryAfter.seconds(each, moment(now)) for each in asking]  # A subclass may hide it.
+    return max((wait for wait in waits if wait is not None), default=None)
+
+
+def _retries(causes: list[BaseException], retry: Retry, failures: int) -> bool:
+    is_covered = all(isinstance(each, RetryAfter) or retry.covers(each) for each in causes)
+    return is_covered and failures < retry.attempts
 
 
 def _scopes(pauses: set[Literal["task", "key"] | Limit], origin: Origin) -> frozenset[Scope]:

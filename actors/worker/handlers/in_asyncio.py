@@ -26,6 +26,7 @@ from actors.worker.handlers import django_connections
 from actors.worker.handlers.attempt import Attempt, WorkerContext
 from actors.worker.handlers.context import JobContext
 from actors.worker.handlers.runner import Report
+from actors.worker.workflows.branches import on_asyncio
 
 logger = logging.getLogger("actors")
 
@@ -79,6 +80,14 @@ class _Mailbox:
             self._calls.popleft()()
 
 
+async def _call_to_end(attempt: Attempt) -> Any:
+    try:
+        return await attempt.call_handler()
+    finally:  # `gather` leaves its other tasks running when one raises.
+        if attempt.workflow and attempt.workflow.run:
+            await attempt.workflow.run.wind_down("asyncio")
+
+
 def _call_now(call: Callable[[], object]) -> None:
     call()
 
@@ -93,6 +102,7 @@ class AsyncioRunner:
         is_apart: bool = False,
     ) -> None:
         self._loop = loop
+        on_asyncio.watch_loop(loop)
         self._on_loop = _Mailbox(loop.call_soon_threadsafe).post if is_apart else _call_now
         self._on_trio = _Mailbox(context.token.run_sync_soon).post if is_apart else _call_now
         self._now = context.now
@@ -196,10 +206,11 @@ class AsyncioRunner:
         task = asyncio.current_task(self._loop)
         assert task
         self._running[attempt] = task
+        on_asyncio.made_by_handler.set(on_asyncio.Made(task))
         try:
             if self._has_django:
-                return await django_connections.with_own_thread(attempt.call_handler)
-            return await attempt.call_handler()
+                return await django_connections.with_own_thread(partial(_call_to_end, attempt))
+            return await _call_to_end(attempt)
         except asyncio.CancelledError as error:
             if attempt in self._cancelled:
                 raise

@@ -162,7 +162,11 @@ class TrioRunner:
 @disable_ki_protection
 async def _call_handler(attempt: Attempt) -> Any:
     if attempt.runner is None:
-        return await attempt.call_handler()
+        try:
+            return await attempt.call_handler()
+        finally:
+            if attempt.workflow and attempt.workflow.run:
+                await attempt.workflow.run.wind_down("trio")
     value = attempt.coroutine or await attempt.runner.call(attempt)
     # A plain wrapper round an async function looks like a plain function.
     return await value if inspect.iscoroutine(value) else value

@@ -11,7 +11,8 @@ from actors.model.errors import ActorsError
 from actors.worker.handlers.attempt import Attempt
 from actors.worker.handlers.context import JobContext
 from actors.worker.settings import Middleware
-from actors.worker.workflows.run import Used
+from actors.worker.workflows.branches.on_trio import Boundary
+from actors.worker.workflows.names import Names
 
 logger = logging.getLogger("actors")
 
@@ -33,7 +34,7 @@ async def call_through(
         if returned or raised:  # A middleware calls again.
             scope.shield, scope.deadline = False, math.inf
         try:
-            returned.append(await call_handler(attempt))
+            returned.append(await _as_own_run(call_handler, attempt))
         except Exception as error:
             raised.append(error)
             if trio.current_effective_deadline() == -math.inf:
@@ -58,6 +59,23 @@ async def call_through(
         raised.clear()  # An error's traceback leads back to this list.
 
 
+async def _as_own_run(call_handler: Callable[[Attempt], Awaitable[Any]], attempt: Attempt) -> Any:
+    """The middleware's tasks, scopes and steps are no part of the handler's run."""
+    error, nurseries = None, len(trio.lowlevel.current_task().child_nurseries)
+    with trio.CancelScope() as scope:
+        attempt.boundary = Boundary(scope, nurseries)
+        try:
+            return await call_handler(attempt)
+        except BaseException as raised:
+            error = raised
+            raise
+        finally:
+            attempt.boundary = None
+            if attempt.workflow:
+                attempt.workflow.end_run(error)
+            del error
+
+
 def _call_next(
     rest: Sequence[Middleware],
     job: JobContext,
@@ -65,19 +83,20 @@ def _call_next(
     innermost: Callable[[], Awaitable[None]],
 ) -> Callable[[], Awaitable[None]]:
     """What one middleware is given. A repeat call starts from where the first one did."""
-    before: tuple[int, Used | None] | None = None
+    before: tuple[int, Names | None] | None = None
 
     async def call_next() -> None:
         nonlocal before
+        names = attempt.workflow.end_run(None).names if attempt.workflow else None
         if before is None:
-            before = len(attempt.spawned), attempt.workflow.used() if attempt.workflow else None
+            before = len(attempt.spawned), names
         else:
-            spawned, used = before
+            spawned, names = before
             attempt.spawned = list(attempt.spawned[:spawned])
             if attempt.outbox:
                 attempt.outbox.note_begun_again()
             if attempt.workflow:
-                attempt.workflow.go_back_to(used or Used())
+                attempt.workflow.go_back_to(names)
         if rest:
             await rest[0](job, _call_next(rest[1:], job, attempt, innermost))
         else:

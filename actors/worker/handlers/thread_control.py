@@ -80,7 +80,7 @@ class Interruptible:
 
     def interrupt(self, job: object) -> bool:
         """Raise at the thread's next Python instruction. False, if it must be tried again soon."""
-        if not (self._is_held_up or self._raise_in_thread()):
+        if not (self._is_held_up or self.raise_in_thread()):
             return False
         self._is_held_up = not _cancel_calls_into_trio(job)
         return not self._is_held_up
@@ -93,7 +93,7 @@ class Interruptible:
             frame = frame.f_back
         return entry
 
-    def _raise_in_thread(self) -> bool:
+    def raise_in_thread(self) -> bool:
         with self._lock:
             if self._thread_id is None:
                 return False
@@ -127,7 +127,7 @@ def _in_own_code(frame: FrameType | None) -> bool:
         if frame.f_code is call_step.__code__:
             return False
         if frame.f_globals.get("__name__", "").startswith(_OWN_PACKAGES):
-            if frame.f_code.co_name == "call_handler":
+            if frame.f_code.co_name == "call_with":
                 return not handler_runs
             if frame.f_code is not Task.__call__.__code__:  # That only passes a call on.
                 return True

@@ -71,10 +71,12 @@ def _set_up(parent: Parent) -> dict[str, AnyTask]:
 def _run_job(
     parent: Parent, job: bytes, tasks: dict[str, AnyTask], context: ContextInChild
 ) -> None:
-    name, origin, jobs, arguments = pickle.loads(job)
+    name, origin, jobs, arguments, earlier = pickle.loads(job)
     claim, *batch = [Claim(Origin(*origin), *rest) for rest in jobs]
     attempt = parent.attempt = Attempt(claim, tasks[name], None, context)
     attempt.started_at, attempt.batch = context.now(), batch
+    if earlier:
+        attempt.open_workflow().so_far = earlier
     current_job_var.set(JobContext(attempt))
     with contextlib.ExitStack() as stack:
         # Until it is initialized here too, it sends nothing, but still keeps what handlers set.
@@ -83,17 +85,22 @@ def _run_job(
         try:
             ending = _call_handler(attempt, arguments)
         except BaseException as error:
+            if attempt.workflow:
+                attempt.workflow.end_run(error)
             failure, ending = _describe(error, scopes), pickling.dumps((error, ()), attempt)
             failures.release_frames(error)
     attempt.has_returned = True
-    parent.end_job(pickle.dumps((failure, ending)))
+    conclusion = attempt.workflow.end_run(None) if attempt.workflow else None
+    parent.end_job(pickle.dumps((failure, ending, conclusion)))
 
 
 def _call_handler(attempt: Attempt, arguments: bytes) -> bytes:
     function = attempt.task.function_of(attempt.claim.phase)
     assert function
     args, kwargs = pickling.loads(arguments, attempt)
-    value = django_connections.recycle_round(functools.partial(function, *args, **kwargs))
+    value = django_connections.recycle_round(
+        functools.partial(attempt.call_with, function, args, kwargs)
+    )
     try:
         value = oversize.checked_result(value, attempt)
         oversize.check_spawned(attempt)

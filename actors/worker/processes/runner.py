@@ -109,12 +109,15 @@ def _write_job(attempt: Attempt) -> bytes:
     # Plain tuples, since pickle looks a class up by its name each time.
     origin = tuple(attempt.claim.origin._replace(others=()))
     jobs = [x._replace(arguments=None, value=None)[1:] for x in (attempt.claim, *attempt.batch)]
-    return pickle.dumps((attempt.task.name, origin, jobs, arguments))
+    earlier = attempt.workflow.so_far if attempt.workflow else None  # Of middleware's runs.
+    return pickle.dumps((attempt.task.name, origin, jobs, arguments, earlier))
 
 
 def _read_ending(done: Message, attempt: Attempt) -> Any:
     """Return what the handler returned, or raise what it raised."""
-    raised, rest = pickle.loads(done.body)
+    raised, rest, conclusion = pickle.loads(done.body)
+    if conclusion:
+        attempt.open_workflow().so_far = conclusion
     try:
         value, spawned = pickling.loads(rest, attempt)
     except Exception as error:

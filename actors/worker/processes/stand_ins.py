@@ -3,9 +3,13 @@
 So a child needs no connection to the database, nor the worker's converter, which has no pickle.
 """
 
+import concurrent.futures
 import contextlib
+import contextvars
 import functools
+import inspect
 import logging
+import threading
 import time
 from collections.abc import Awaitable, Callable, Mapping
 from concurrent.futures import Future
@@ -21,10 +25,13 @@ from actors.client.links.hub import Hub
 from actors.client.options import Options
 from actors.client.waiting import current_job_var
 from actors.model.errors import ConfigError
+from actors.model.step_policy import Step
 from actors.store.drivers import callers
 from actors.store.drivers.callers.request import Work
 from actors.store.store import Store
+from actors.store.workflows.requests import Request
 from actors.tasks.codec import DEFAULT_CODEC, PLAIN_WRITERS, Codec
+from actors.worker.handlers import django_connections, thread_control
 from actors.worker.handlers.attempt import Attempt, WorkerContext
 from actors.worker.handlers.context import current_job
 from actors.worker.handlers.logs import FOR_JOB, JobLogger
@@ -32,12 +39,16 @@ from actors.worker.handlers.outbox import Outbox
 from actors.worker.messages import Awaiting, DoneAwaiting, Notice
 from actors.worker.processes import oversize, pickling
 from actors.worker.processes.parent import Parent
+from actors.worker.workflows import recorder
+from actors.worker.workflows.recorder import OnAnswer
 
 T = TypeVar("T")
 
 
 class ContextInChild(WorkerContext):
     """What a handler's `JobContext` uses of a `WorkerContext`."""
+
+    is_in_child = True
 
     def __init__(self, parent: Parent) -> None:
         self.now = time.monotonic
@@ -85,6 +96,44 @@ class ContextInChild(WorkerContext):
             return await awaitable
 
         return trio.run(wait)
+
+    @property
+    def state(self) -> list[object]:  # type: ignore[override]
+        return list(self._state.values())
+
+    def start_call(
+        self, function: Callable[[Hub], Awaitable[T]], on_answer: Callable[[T | Exception], None]
+    ) -> Callable[[], None]:
+        attempt, (request_id, answer) = self._parent.attempt, self._parent.request(function)
+
+        def on_done(answer: Future[bytes]) -> None:
+            value, error = pickling.loads(answer.result(), attempt)
+            on_answer(value if error is None else error)
+
+        answer.add_done_callback(on_done)
+        return functools.partial(self._parent.withdraw, request_id)
+
+    def send_for_run(self, attempt: Attempt, request: Request, on_answer: OnAnswer) -> None:
+        self.start_call(functools.partial(recorder.exchange, attempt, request), on_answer)
+
+    def call_step_within(self, attempt: Attempt, step: Step, function: Callable[[], Any]) -> Any:
+        """A thread that is stuck is left behind, and interrupted when its call returns."""
+        done, thread = Future[Any](), thread_control.Interruptible()
+
+        def call() -> None:
+            try:
+                value = thread.run(functools.partial(thread_control.call_step, function))
+                done.set_result(self.wait_for(value) if inspect.isawaitable(value) else value)
+            except BaseException as error:
+                done.set_exception(error)
+            finally:
+                django_connections.close_all()
+
+        threading.Thread(target=contextvars.copy_context().run, args=[call], daemon=True).start()
+        if concurrent.futures.wait([done], cast(float, step.timeout)).done:
+            return done.result()
+        thread.raise_in_thread()
+        raise step.timeout_error()
 
     def new_outbox(self, attempt: Attempt) -> Outbox:
         return cast(Outbox, _OutboxInWorker(self._parent, attempt))

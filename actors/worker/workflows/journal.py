@@ -1,115 +1,159 @@
-"""One attempt's copy of its job's stored steps, and its way of adding to them."""
+"""What a run has yet to store, and its requests to the store, which go one at a time.
 
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+A step's result is stored at once. All else that the handler is given, such as an error, a cancel
+or a signal, matters only if the handler goes on from it, and is kept back until then.
+"""
 
-import trio
+from collections import deque
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
 
-from actors.model.errors import Contended, JobLost, PayloadError, StoreAway
-from actors.model.steps import MAX_STEPS, MAX_STEPS_BYTES, Step, StepKey, StepKind
-from actors.model.work import Claim, NewJob
-from actors.store.store import Store
-from actors.store.workflows.requests import Check, Load, Request, Save, advance
-from actors.support.concurrency import despite_cancel
+from actors.model.errors import PayloadError
+from actors.model.steps import MAX_STEPS, MAX_STEPS_BYTES, Changes, StepKey, StepRow
+from actors.model.work import Claim
+from actors.store.jobs.children import can_be_refused
+from actors.store.workflows.requests import Begin, Request
+from actors.worker.workflows.tickets import Ticket
 
-# A step whose work is done is still stored after a cancel, or that work would be done again.
-_SAVE_GRACE = 2.0
+
+@dataclass(slots=True)
+class Records:
+    rows: dict[StepKey, StepRow] = field(default_factory=dict)
+    signals: list[int] = field(default_factory=list)
+    forgotten: list[StepKey] = field(default_factory=list)
+    is_progress: bool = False
+
+    def add(self, other: "Records") -> None:
+        self.rows |= other.rows
+        self.signals += other.signals
+        self.forgotten += other.forgotten
+        self.is_progress |= other.is_progress
+
+    def add_changes(self, changes: Changes | None) -> None:
+        if changes:
+            rows = {row.key: row for row in changes.rows}
+            self.add(
+                Records(rows, [*changes.signals_taken], [*changes.forgotten], changes.is_progress)
+            )
+
+    def as_changes(self) -> Changes:
+        return Changes(list(self.rows.values()), self.signals, self.forgotten, self.is_progress)
+
+
+@dataclass(slots=True)
+class Commit:
+    """One request, and the tickets that wait for it."""
+
+    records: Records = field(default_factory=Records)
+    results: list[Ticket] = field(default_factory=list)
+    begins: list[tuple[Ticket, Begin]] = field(default_factory=list)
+    starts: list[Ticket] = field(default_factory=list)
+    """Steps that may run once it is stored."""
+    holdups: dict[StepKey, bool] = field(default_factory=dict)
+    has_decisions: bool = False
+    loads: bool = False
+    looks: bool = False
+    may_be_refused: bool = False
+    """Whether it is for one call alone, whose children the store may turn down."""
 
 
 class Journal:
-    def __init__(self, store: Store, claim: Claim, gives_up: Callable[[], bool]) -> None:
-        self._store = store
+    def __init__(self, claim: Claim, send: Callable[[Request], None]) -> None:
+        self.stored: dict[StepKey, StepRow] = {}
+        """What earlier runs stored."""
+        self.last_stored = 0
+        """The ordinal of the last of those."""
+        self.kept_back = Records()
         self._claim = claim
-        self._gives_up = gives_up
-        self._steps: dict[StepKey, Step] = {}
-        self._loading: trio.Event | None = None
-        self._is_loaded = False
-        self._loaded: Sequence[Step] = ()
-        self._next_ordinal = self._bytes = 0
+        self._send = send
+        self._commits: deque[Commit] = deque()
+        self._is_sending = False
+        self._entries = self._bytes = self._last_ordinal = 0
 
-    async def find(self, key: StepKey) -> Step | None:
-        while not self._is_loaded:
-            await self._load()
-        return self._steps.get(key)
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._commits)
 
-    def read_again(self) -> None:
-        """At the next `find`. What this run has stored then counts as an earlier run's."""
-        self._is_loaded = False
+    def take_in(self, rows: Collection[StepRow]) -> None:
+        self.stored = {row.key: row for row in rows}
+        self._entries, self._bytes = len(rows), sum(map(StepRow.size, rows))
+        self._last_ordinal = self.last_stored = max((row.ordinal for row in rows), default=0)
 
-    def stored(self) -> Iterable[Step]:
-        """Those that earlier runs stored."""
-        return self._loaded
-
-    def new(self, key: StepKey, kind: StepKind) -> Step:
-        """A step that is yet to be stored."""
-        self._next_ordinal += 1
-        return Step(self._claim.id, *key, self._next_ordinal, kind.value)
-
-    def check_room(self, more_bytes: int = 0, more_steps: int = 1) -> None:
-        if len(self._steps) + more_steps > MAX_STEPS:
+    def next_ordinal(self) -> int:
+        if self._entries >= MAX_STEPS:
             raise PayloadError(
-                f"a job can store {MAX_STEPS:,} steps at most; hand the rest to a new job"
+                f"a job can store {MAX_STEPS:,} steps at most; go on with actors.Restart"
             )
-        if self._bytes + more_bytes > MAX_STEPS_BYTES:
+        self._entries += 1
+        self._last_ordinal += 1
+        return self._last_ordinal
+
+    def count_bytes(self, row: StepRow) -> None:
+        if self._bytes + row.size() > MAX_STEPS_BYTES:
             raise PayloadError(
                 f"a job's steps can store {MAX_STEPS_BYTES:,} bytes at most; "
                 "keep large data elsewhere and return a reference to it"
             )
+        self._bytes += row.size()
 
-    def has_later_steps(self, step: Step) -> bool:
-        return any(each.ordinal > step.ordinal for each in self._steps.values())
+    def next_commit(self) -> Commit:
+        commits = self._commits
+        if len(commits) <= self._is_sending or commits[-1].may_be_refused:
+            commits.append(Commit())
+        return commits[-1]
 
-    def has_steps_beside(self, wait: Step) -> bool:
-        """Whether any other began or ended after this one began, or has not ended."""
-        others = (each for each in self._steps.values() if each.key != wait.key)
-        return self.has_later_steps(wait) or any(
-            each.is_open or (each.ended_at or 0) > wait.began_at for each in others
-        )
+    def keep_back(self, row: StepRow) -> None:
+        self.kept_back.rows[row.key] = row
 
-    async def save(self, step: Step) -> None:
-        request = Save(self._claim.origin.token, step)
-        await despite_cancel(lambda: self._write(request, len(step.value or "")), _SAVE_GRACE)
+    def store(self, ticket: Ticket, *, is_progress: bool) -> None:
+        commit, ticket.is_stored = self.next_commit(), False
+        commit.records.rows[ticket.row.key] = ticket.row
+        commit.records.is_progress |= is_progress
+        commit.results.append(ticket)
 
-    async def check(self, wait: Step, seconds: float | None, children: Sequence[NewJob]) -> Step:
-        """Store the wait if it is new, and return it as it now stands."""
-        request = Check(self._claim.origin.token, wait, seconds, children)
-        return await self._write(request, sum(len(child.arguments) for child in children))
+    def go_on(self) -> None:
+        """The handler builds on all that it has been given."""
+        if self.kept_back.rows:
+            commit = self.next_commit()
+            commit.records.add(self.kept_back)
+            commit.has_decisions, self.kept_back = True, Records()
 
-    async def _load(self) -> None:
-        if self._loading is not None:
-            await self._loading.wait()
-            return
-        loading = self._loading = trio.Event()
-        try:
-            self._loaded = await self._ask(Load(self._claim.id), 0)
-            for step in self._loaded:
-                self._keep(step)
-                self._next_ordinal = max(self._next_ordinal, step.ordinal)
-            self._is_loaded = True
-        finally:
-            self._loading = None
-            loading.set()
+    def begin(self, ticket: Ticket) -> None:
+        if can_be_refused(ticket.children):
+            self._commits.append(Commit(may_be_refused=True))
+        commit = self._commits[-1] if can_be_refused(ticket.children) else self.next_commit()
+        commit.begins.append((ticket, Begin(ticket.row, ticket.seconds, ticket.children)))
+        commit.looks = True
 
-    async def _write(self, request: Save | Check, size: int) -> Step:
-        step: Step | None = await self._ask(request, size)
-        if step is None:
-            raise JobLost(f"job {self._claim.id} no longer belongs to this attempt")
-        self._keep(step)
-        return step
+    def hold_start(self, ticket: Ticket) -> bool:
+        """Have a step wait until what led to it is stored. False if all of that is."""
+        for commit in reversed(self._commits):
+            if commit.has_decisions:
+                commit.starts.append(ticket)
+                return True
+        return False
 
-    def _keep(self, step: Step) -> None:
-        old = self._steps.get(key := step.key)
-        self._steps[key] = step
-        self._bytes += len(step.value or "") - (len(old.value or "") if old else 0)
+    def send(self) -> None:
+        if self._commits and not self._is_sending:
+            self._is_sending, commit, claim = True, self._commits[0], self._claim
+            request = Request(
+                claim.id,
+                claim.origin.token,
+                changes=commit.records.as_changes(),
+                begins=[begin for _, begin in commit.begins],
+                loads=commit.loads,
+                looks=commit.looks,
+                holdups=commit.holdups,
+            )
+            self._send(request)
 
-    async def _ask(self, request: Request, size: int) -> Any:
-        """An outage costs no attempt: this outlasts it, as the worker does."""
-        while True:
-            try:
-                [answer] = await self._store.write_joined(advance, [request], size)
-            except (StoreAway, Contended):
-                if self._gives_up():
-                    raise
-                await trio.lowlevel.checkpoint()
-            else:
-                return answer
+    def take_answered(self) -> Commit:
+        self._is_sending = False
+        return self._commits.popleft()
+
+    def unstored(self) -> Records:
+        """With what is on its way, since the attempt's outcome may overtake that."""
+        records = Records()
+        for commit in self._commits:
+            records.add(commit.records)
+        return records

@@ -2,11 +2,11 @@
 
 import functools
 import inspect
+import json
 import math
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
-from contextvars import ContextVar
 from datetime import datetime, timedelta
-from typing import Any, ClassVar, ParamSpec, TypeVar, cast, overload
+from typing import Any, ClassVar, Literal, ParamSpec, TypeVar, cast, overload
 
 import trio
 
@@ -14,17 +14,26 @@ from actors.client import blocking
 from actors.client.links.hub import Hub
 from actors.client.links.link import Link, running_library
 from actors.model import validation
-from actors.model.errors import ConfigError
-from actors.model.steps import receive_name
+from actors.model.errors import ConfigError, JobCancelled, JobFailed
+from actors.model.states import Phase
+from actors.model.step_policy import Step
+from actors.model.steps import CALLED, UNDOES, Changes, StepKind, receive_name
+from actors.model.streams import OUTSIDE
+from actors.model.tags import inherit
 from actors.model.validation import Duration
+from actors.model.work import NewJob
 from actors.store.drivers import callers
-from actors.store.workflows.completion import HAS_CHILDREN, complete
+from actors.store.schema.stored_json import write_job
+from actors.store.workflows.completion import HAS_CHILDREN, Completion, complete
 from actors.tasks.annotations import return_type_of
-from actors.tasks.call import Call, list_calls, not_a_call
+from actors.tasks.call import Call, list_calls, not_a_call, prepare
+from actors.worker.handlers import django_connections
 from actors.worker.handlers.attempt import Attempt
 from actors.worker.handlers.thread_control import call_step
+from actors.worker.workflows.calling import Caller
 from actors.worker.workflows.run import Run
-from actors.worker.workflows.suspension import Suspended
+from actors.worker.workflows.tries import Try, running_try
+from actors.worker.workflows.waiters import waiter_for
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -38,7 +47,10 @@ _CONTEXTS = {
     None: "actors.blocking.current_job()",
 }
 
-_running_step: ContextVar[tuple[Attempt, str] | None] = ContextVar("actors step", default=None)
+_IN_ATOMIC = (
+    "a step or wait cannot be inside transaction.atomic(), whose writes could be rolled back "
+    "after the step was stored; open the transaction inside the step's function"
+)
 
 
 def _in_own_style(member: F) -> F:
@@ -68,49 +80,48 @@ class AsyncMembers:
 
     @overload
     async def step(
-        self, name: str, function: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs
+        self,
+        name: str | Step,
+        function: Callable[P, Awaitable[T]],
+        /,
+        *args: P.args,
+        **kwargs: P.kwargs,
     ) -> T: ...
     @overload
     async def step(
-        self, name: str, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs
+        self, name: str | Step, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs
     ) -> T: ...
     @_in_own_style
     async def step(
-        self, name: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any
+        self, name: str | Step, function: Callable[..., Any], /, *args: Any, **kwargs: Any
     ) -> Any:
         """Call the function and store its result, unless an earlier run has. Gives that result."""
-        name = validation.name("name", name)
+        options = name if isinstance(name, Step) else None
+        name = options.name if options else validation.name("name", name)
         if not callable(function):
             if inspect.iscoroutine(function):
                 function.close()
             raise ConfigError(f'step {name!r}: write step("{name}", f, x), and not f(x)')
-        kind = return_type_of(function)
-        is_stored, value = await self._in_worker(Run.begin_step, name, kind)
-        if is_stored:
-            return value
-        token = _running_step.set((self._attempt, name))
-        try:
-            value = await self._call(functools.partial(function, *args, **kwargs))
-        except BaseException:
-            await self._in_worker(Run.abandon_step, name)
-            raise
-        finally:
-            _running_step.reset(token)
-        try:
-            if self._library == "asyncio":  # A cancel that is due would stop the call below unmade.
-                await self._link.checkpoint_if_cancelled()
-        finally:
-            value = await self._in_worker(Run.end_step, name, kind, value)
-        return value
+        kind, within = return_type_of(function), self._running_try()
+        if within and options and options.retry:
+            raise ConfigError(
+                f"step {name!r} is inside step {within.name!r}, so give that the retry"
+            )
+        call = functools.partial(self._call, functools.partial(function, *args, **kwargs))
+        if options and options.timeout:
+            call = functools.partial(self._call_within, options, *call.args)
+        caller = self._caller(self._run())
+        await caller.ask(StepKind.STEP, name, within)
+        return await caller.step(call, kind, options.retry if options else None)
 
     @_in_own_style
     async def sleep(self, name: str, until: Duration | datetime) -> None:
         """Wait, with no slot, for a duration or until an instant. The first run fixes the end."""
         name = validation.name("name", name)
         if isinstance(until, datetime):
-            await self._wait(Run.sleep, name, None, validation.instant("until", until))
+            await self._wait(StepKind.SLEEP, name, due_at=validation.instant("until", until))
         else:
-            await self._wait(Run.sleep, name, _seconds_left("duration", until), None)
+            await self._wait(StepKind.SLEEP, name, seconds=_seconds_left("duration", until))
 
     @overload
     async def receive(self, name: str, type: type[T], timeout: Duration | None = None) -> T: ...
@@ -134,19 +145,69 @@ class AsyncMembers:
         return await self._receive(listed, Any, timeout)
 
     @_in_own_style
-    async def call(self, name: str, call: Call[T]) -> T:
+    async def call(self, name: str, call: Call[T], *, timeout: Duration | None = None) -> T:
         """Run a child job, and wait with no slot for its result."""
-        [result] = await self.call_many(name, [call])
+        [result] = await self.call_many(name, [call], timeout=timeout)
         return result
 
+    @overload
+    async def call_many(
+        self,
+        name: str,
+        calls: Iterable[Call[T]],
+        *,
+        timeout: Duration | None = None,
+        return_exceptions: Literal[False] = False,
+    ) -> list[T]: ...
+    @overload
+    async def call_many(
+        self,
+        name: str,
+        calls: Iterable[Call[T]],
+        *,
+        timeout: Duration | None = None,
+        return_exceptions: bool,
+    ) -> list[T | JobFailed | JobCancelled]: ...
     @_in_own_style
-    async def call_many(self, name: str, calls: Iterable[Call[T]]) -> list[T]:
-        """Run child jobs, and wait for all to end. Raises for the first that did not complete."""
-        name, listed = validation.name("name", name), list_calls(calls)
+    async def call_many(
+        self,
+        name: str,
+        calls: Iterable[Call[Any]],
+        *,
+        timeout: Duration | None = None,
+        return_exceptions: bool = False,
+    ) -> list[Any]:
+        """Run child jobs, and wait for all to end. Raises for the first that did not complete.
+
+        At the timeout the children are cancelled, and this raises `TimeoutError`.
+        """
+        name, listed, seconds = validation.name("name", name), list_calls(calls), _limit(timeout)
+        validation.flag("return_exceptions", return_exceptions)
         for position, each in enumerate(listed):
             if not isinstance(each, Call):
                 raise not_a_call(f"entry {position} of {name!r}", each)
-        return await self._wait(Run.call_many, name, listed)
+        if not listed:
+            return []
+        children = [] if self._run().has_stored(name) else self._as_children(listed, CALLED)
+        caller = await self._wait(StepKind.CALL, name, seconds=seconds, children=children)
+        return caller.results(listed, return_exceptions=return_exceptions)
+
+    @_in_own_style
+    async def on_abort(self, name: str, call: Call[Any]) -> None:
+        """Store a call to be run if the job ends dead or cancelled. The newest runs first."""
+        name = validation.name("name", name)
+        if not isinstance(call, Call):
+            raise not_a_call(f"on_abort {name!r}", call)
+        [job] = self._as_children([call], UNDOES)
+        if job.needs:
+            raise ConfigError(f"on_abort {name!r}: its call cannot have depends_on")
+        await self._wait(StepKind.ON_ABORT, name, value=json.dumps(write_job(job)))
+
+    @_in_own_style
+    async def patched(self, name: str) -> bool:
+        """Whether to take new code: False for a job that had passed this place before a deploy."""
+        caller = await self._wait(StepKind.PATCH, validation.name("name", name))
+        return caller.ticket.row.value == "true"
 
     @_in_own_style
     async def complete_on(self, connection: Any, result: Any = None) -> None:
@@ -154,7 +215,15 @@ class AsyncMembers:
         attempt = self._attempt
         if attempt.spawned or attempt.task.policy.finalize or attempt.claim.phase:
             raise ConfigError(HAS_CHILDREN)
-        completion = await self._in_worker(Run.prepare_completion, result)
+        if workflow := attempt.workflow:
+            workflow.raise_if_over()
+        text = attempt.context.codec.write_result(
+            result, attempt.task.result_type, attempt.task.name
+        )
+        in_worker = functools.partial(
+            _completion, attempt, text, workflow.unstored() if workflow else None
+        )
+        completion = await self._link.run(in_worker)
         attempt.uses_complete_on = True  # A child process has an attempt of its own.
         work = functools.partial(complete, completion=completion)
         if self._library and callers.is_blocking(connection):
@@ -168,57 +237,78 @@ class AsyncMembers:
         names = [validation.name("name", each) for each in names]
         if len(receive_name(names).encode()) > _MOST_BYTES_OF_NAMES:
             validation.refuse("names", names, f"they must fit in {_MOST_BYTES_OF_NAMES} bytes")
-        seconds = None if timeout in (None, math.inf) else _seconds_left("timeout", timeout)
-        return await self._wait(Run.receive, names, kind, seconds)
+        caller = await self._wait(StepKind.RECEIVE, receive_name(names), seconds=_limit(timeout))
+        return await caller.receive(kind)
 
-    async def _call(self, function: Callable[[], Any]) -> Any:
+    async def _wait(self, kind: StepKind, name: str, **more: Any) -> Caller:
+        if within := self._running_try():
+            raise ConfigError(f"step {within.name!r} cannot wait; use {kind} between steps")
+        run = self._run()
+        if self._attempt.claim.phase != Phase.RUN and kind != StepKind.PATCH:
+            raise run.fault(ConfigError(f"finalize and abort can take steps, but cannot {kind}"))
+        caller = self._caller(run)
+        await caller.ask(kind, name, **more)
+        return caller
+
+    def _run(self) -> Run:
+        attempt = self._attempt
+        if attempt.uses_complete_on:
+            raise ConfigError("no step or wait can follow complete_on(), which ends the job")
+        run = attempt.open_workflow().current_run()
+        if not self._library and django_connections.is_in_atomic_block():
+            raise run.fault(ConfigError(_IN_ATOMIC))
+        return run
+
+    def _caller(self, run: Run) -> Caller:
+        attempt = self._attempt
+        return Caller(
+            attempt, run, waiter_for(self._library, run.look_for_stop), attempt.context.codec
+        )
+
+    def _running_try(self) -> Try | None:
+        within = running_try.get()
+        return within if within and within.attempt is self._attempt else None
+
+    def _as_children(self, calls: list[Call[Any]], role: int) -> list[NewJob]:
+        codec, _, headers = self._attempt.context.client._options[:3]
+        jobs = inherit(prepare(calls, codec, headers), self._attempt.claim.tags)
+        return [job._replace(placement=job.placement._replace(optional=role)) for job in jobs]
+
+    async def _call(self, function: Callable[[], Any], deadline: float = math.inf) -> Any:
         if inspect.iscoroutinefunction(function):
             return await function()
-        value = await self._in_worker(Run.call_in_thread, function)
+        attempt = self._attempt
+        in_thread = attempt.context.call_step_in_thread
+        value = await self._link.run(lambda _: in_thread(attempt, function, deadline))
         return await value if inspect.isawaitable(value) else value
 
-    def _wait(self, method: Callable[..., Awaitable[T]], *args: Any) -> Awaitable[T]:
-        attempt, step = _running_step.get() or (None, "")
-        if attempt is self._attempt:
-            raise ConfigError(f"step {step!r} cannot wait; sleep, receive or call between steps")
-        if self._may_have_branches():
-            return self._in_worker(Run.wait_in_branch, method, *args)
-        return self._in_worker(method, *args)
-
-    def _may_have_branches(self) -> bool:
-        """Whether the caller is a task or thread that the handler started, or has a nursery."""
-        if self._library == "trio" and trio.lowlevel.current_task().child_nurseries:
-            return True
-        handler = getattr(self._attempt.task.function, "__code__", None)
-        frame = inspect.currentframe()
-        while frame and frame.f_code is not handler:
-            frame = frame.f_back
-        return frame is None
-
-    def _in_worker(self, method: Callable[..., Awaitable[T]], *args: Any) -> Awaitable[T]:
-        """Call a method of the attempt's `Run`. From a child process, all travels by pickle."""
-        call = self._link.run(functools.partial(_call_run, self._attempt, method, args))
-        return _suspend_quietly(call) if self._library == "asyncio" else call
-
-
-async def _suspend_quietly(call: Awaitable[T]) -> T:
-    """asyncio would log an error for each suspended task that the handler has not awaited."""
-    try:
-        return await call
-    except Suspended:
+    async def _call_within(self, step: Step, function: Callable[[], Any]) -> Any:
+        seconds = cast(float, step.timeout)
+        deadline = self._attempt.context.now() + seconds
+        if self._library == "trio":
+            with trio.move_on_after(seconds):
+                return await self._call(function, deadline)
+            raise step.timeout_error()
         import asyncio  # Late, so that other workers do not load it.
 
-        if task := asyncio.current_task():
-            task.add_done_callback(lambda done: done.cancelled() or done.exception())
-        raise
+        try:
+            async with asyncio.timeout(seconds) as scope:
+                return await self._call(function, deadline)
+        except TimeoutError as error:
+            raise (step.timeout_error() if scope.expired() else error) from error.__cause__
 
 
-def _call_run(
-    attempt: Attempt, method: Callable[..., Awaitable[T]], args: tuple[Any, ...], hub: Hub
-) -> Awaitable[T]:
-    if attempt.workflow is None:
-        attempt.workflow = Run(attempt)
-    return method(attempt.workflow, *args)
+async def _completion(
+    attempt: Attempt, result: str, changes: Changes | None, hub: Hub
+) -> Completion:
+    """In the worker, which has the attempt's outbox."""
+    attempt.uses_complete_on = True
+    report = attempt.outbox.report(succeeded=OUTSIDE) if attempt.outbox else None
+    return Completion(attempt.claim.id, attempt.claim.origin, result, report, changes)
+
+
+def _limit(timeout: Duration | None) -> float | None:
+    return None if timeout in (None, math.inf) else _seconds_left("timeout", timeout)
 
 
 def _seconds_left(option: str, duration: Any) -> float:
@@ -240,9 +330,13 @@ class _WithoutLoop(AsyncMembers):
     def _link(self) -> Link:
         return self._attempt.context.blocking_client._link
 
-    async def _call(self, function: Callable[[], Any]) -> Any:
+    async def _call(self, function: Callable[[], Any], deadline: float = math.inf) -> Any:
         value = call_step(function)
         return self._attempt.context.wait_for(value) if inspect.isawaitable(value) else value
+
+    async def _call_within(self, step: Step, function: Callable[[], Any]) -> Any:
+        """In another thread, since only that can be left behind."""
+        return self._attempt.context.call_step_within(self._attempt, step, function)
 
 
 class BlockingMembers:
@@ -254,13 +348,20 @@ class BlockingMembers:
 
     @overload
     def step(
-        self, name: str, function: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs
+        self,
+        name: str | Step,
+        function: Callable[P, Awaitable[T]],
+        /,
+        *args: P.args,
+        **kwargs: P.kwargs,
     ) -> T: ...
     @overload
     def step(
-        self, name: str, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs
+        self, name: str | Step, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs
     ) -> T: ...
-    def step(self, name: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def step(
+        self, name: str | Step, function: Callable[..., Any], /, *args: Any, **kwargs: Any
+    ) -> Any:
         """Call the function and store its result, unless an earlier run has. Gives that result."""
         return blocking.finish(self._async.step(name, function, *args, **kwargs))
 
@@ -272,14 +373,34 @@ class BlockingMembers:
         """Take the oldest unread signal of this name, and wait with no slot if there is none."""
         return blocking.finish(self._async.receive(name, type, timeout))
 
-    def call(self, name: str, call: Call[T]) -> T:
+    def call(self, name: str, call: Call[T], *, timeout: Duration | None = None) -> T:
         """Run a child job, and wait with no slot for its result."""
-        return blocking.finish(self._async.call(name, call))
+        return blocking.finish(self._async.call(name, call, timeout=timeout))
 
-    def call_many(self, name: str, calls: Iterable[Call[T]]) -> list[T]:
+    @overload
+    def call_many(
+        self,
+        name: str,
+        calls: Iterable[Call[T]],
+        *,
+        timeout: Duration | None = None,
+        return_exceptions: Literal[False] = False,
+    ) -> list[T]: ...
+    @overload
+    def call_many(
+        self,
+        name: str,
+        calls: Iterable[Call[T]],
+        *,
+        timeout: Duration | None = None,
+        return_exceptions: bool,
+    ) -> list[T | JobFailed | JobCancelled]: ...
+    def call_many(self, name: str, calls: Iterable[Call[Any]], **options: Any) -> list[Any]:
         """Run child jobs, and wait for all to end. Raises for the first that did not complete."""
-        return blocking.finish(self._async.call_many(name, calls))
+        return cast(list[Any], blocking.finish(self._async.call_many(name, calls, **options)))
 
+    on_abort = blocking._blocking(AsyncMembers.on_abort)
+    patched = blocking._blocking(AsyncMembers.patched)
     sleep = blocking._blocking(AsyncMembers.sleep)
     receive_any = blocking._blocking(AsyncMembers.receive_any)
     complete_on = blocking._blocking(AsyncMembers.complete_on)

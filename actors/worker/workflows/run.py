@@ -1,371 +1,606 @@
-"""One run of a workflow's handler: which steps it may take, and what they give back."""
+"""One call of a workflow's handler, which is fed its history one outcome at a time.
 
-import contextlib
-import json
-from collections import Counter
-from collections.abc import Awaitable, Callable, Sequence
-from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, TypeVar
+The handler asks for an entry, and waits. At each calm, when none of its branches can run, the run
 
-import trio
+1. looks up the entries that have been asked for;
+2. gives the next outcome in the order, if it can (`order.py`);
+3. otherwise begins the entries that are new, once what led to them is stored (`setbacks.py`);
+4. and suspends the job, if every branch waits for something that is not over.
 
-from actors.client.results import result_of
-from actors.model import history
-from actors.model.errors import (
-    ActorsError,
-    ConfigError,
-    JobCancelled,
-    JobFailed,
-    JobLost,
-    PayloadError,
-)
+A run lives where its handler does, and any thread may call it.
+"""
+
+import math
+import sys
+import threading
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from actors.model.errors import ActorsError, ConfigError, DuplicateJob, JobLost, PayloadError
 from actors.model.states import Phase
-from actors.model.steps import (
-    CALLED,
-    Step,
-    StepKey,
-    StepKind,
-    StepState,
-    receive_name,
-    shown_name,
-)
-from actors.model.streams import OUTSIDE
-from actors.model.tags import inherit
-from actors.model.work import Ending, NewJob, Outcome
-from actors.store.jobs.find import End
-from actors.store.workflows.completion import Completion
-from actors.tasks.call import Call, prepare
-from actors.worker.handlers import failures
-from actors.worker.workflows.journal import Journal
-from actors.worker.workflows.races import Races
-from actors.worker.workflows.suspension import Suspended, Suspension
+from actors.model.steps import Blame, Changes, StepKey, StepKind, StepRow, StepState
+from actors.store.workflows.requests import Answer, Request
+from actors.store.workflows.waits import Over
+from actors.worker.workflows import order, stored_errors
+from actors.worker.workflows.branches.base import Branch, Branches
+from actors.worker.workflows.branches.choice import follow_caller
+from actors.worker.workflows.conclusion import Conclusion, conclude
+from actors.worker.workflows.journal import Commit, Journal
+from actors.worker.workflows.names import Names
+from actors.worker.workflows.open_waits import OpenWaits
+from actors.worker.workflows.order import Order
+from actors.worker.workflows.setbacks import Setbacks
+from actors.worker.workflows.tickets import Stage, Suspended, Ticket
+from actors.worker.workflows.tries import Try
+from actors.worker.workflows.waiters import Waiter, waiter_for
 
 if TYPE_CHECKING:
     from actors.worker.handlers.attempt import Attempt
 
-T = TypeVar("T")
-
-# Only while another branch keeps the job running. A suspended job is never polled.
-_LOOK_AGAIN_SECONDS = 1.0
-
-
-class Used(NamedTuple):
-    """How far a run has come: the names it has used, and how often it has made each receive."""
-
-    names: frozenset[str] = frozenset()
-    turns: tuple[str, ...] = ()
+# With this many entries and branches, a replay costs more than waiting a little for a call.
+_COSTLY_TO_REPLAY = 100
+_NOTHING_CANCELS = (
+    "an earlier run cancelled it and went on, and nothing in this run can cancel it; "
+    "restore that code, or rename it"
+)
 
 
 class Run:
-    """It lives on the worker's trio loop, wherever the handler runs."""
+    def __init__(self, attempt: "Attempt", earlier: Conclusion) -> None:
+        """`earlier` is of the attempt's runs before this one."""
+        self._attempt, self._claim = attempt, attempt.claim
+        self._lock = threading.RLock()
+        self._names = earlier.names.copy() if earlier.names else Names()
+        self._journal = Journal(attempt.claim, self._send)
+        self._order: Order[Ticket] = Order(())
+        self._setbacks = Setbacks()
+        self._waits = OpenWaits(attempt, self._hear_of)
+        self._branches: Branches = follow_caller(attempt, self._on_calm, None)
+        self._tickets: set[Ticket] = set()
+        self._asked: list[Ticket] = []
+        self._new: list[Ticket] = []
+        self._steps_running = 0
+        self._is_loaded = False
+        self._just_given: Branch | None = None  # Since the last calm, of a run with branches.
+        self._holdup: StepKey | None = None
+        self._is_job_cancelled: bool | None = None  # Asked only once the attempt is stopping.
+        self._refusal: Callable[[], BaseException] | None = None  # For all entries from now on.
+        self._ending = Conclusion()
+        self._after_steps: Waiter | None = None
 
-    def __init__(self, attempt: "Attempt") -> None:
-        self._attempt = attempt
-        self._claim, self._codec = attempt.claim, attempt.context.codec
-        self._clock = attempt.context.store.clock
-        self._journal = Journal(attempt.context.store, attempt.claim, self._is_to_stop)
-        in_threads = attempt.task.places[attempt.claim.phase] in ("thread", "process")
-        self._suspension = Suspension(self._clock, in_threads=in_threads)
-        # One at a time, or a receive would take a signal in the very commit that lost it its race.
-        self._taking_signal = trio.Lock()
-        self._names: set[str] = set()
-        self._turns: Counter[str] = Counter()
-        self._signals_awaited: set[str] = set()
-        self._call_of_failed_child: dict[int, StepKey] = {}
-        self._fault: ActorsError | None = None  # It ends the job, even if the handler catches it.
-        self.has_caught_up = False
-        """Whether the handler has come as far as earlier runs did."""
-        self.began_afresh = False
-        """Whether it is known that no earlier run left a step."""
+        commit = self._journal.next_commit()
+        commit.records.add_changes(earlier.changes)
+        # Looking costs a round trip, and few jobs that have never been put back have any wait.
+        commit.loads, commit.looks = True, self._claim.run_at != self._claim.scheduled_for
 
-    @cached_property
-    def _races(self) -> Races:
-        """Only once the journal is loaded."""
-        return Races(self._suspension, self._journal.stored())
+    # For the handler's members
 
-    @cached_property
-    def _last_ordinal(self) -> int:
-        """Of the steps that earlier runs stored. Only once the journal is loaded."""
-        return max((step.ordinal for step in self._journal.stored()), default=0)
+    def ask(
+        self, kind: StepKind, name: str, waiter: Waiter, within: Try | None = None, **more: Any
+    ) -> Ticket:
+        """`more` are fields of a new entry's ticket or row."""
+        with self._lock:
+            self.raise_if_refusing()
+            phase = self._claim.phase
+            key = self._names.next_key(phase, kind, name, is_nested=within is not None)
+            due_at, value = more.pop("due_at", None), more.pop("value", None)
+            row = StepRow(self._claim.id, *key, 0, kind.value, due_at=due_at, value=value)
+            ticket = Ticket(row, waiter)
+            ticket.handling = sys.exception()
+            vars(ticket).update(more)
+            if within:
+                ticket.branch, ticket.has_turn = Branch(name, None), False
+                within.nested.append(row)
+            else:
+                ticket.branch = self._branch_of_caller()
+            ticket.branch.is_in_entry = True
+            self._tickets.add(ticket)
+            self._asked.append(ticket)
+            self._poke()
+            return ticket
 
-    def used(self) -> Used:
-        return Used(frozenset(self._names), tuple(self._turns.elements()))
+    def raise_if_refusing(self) -> None:
+        if self._refusal:
+            raise self._refusal()
 
-    def go_back_to(self, used: Used) -> None:
-        """Let the steps since then be asked for again. A suspension or a fault still stands."""
-        self._names, self._turns = set(used.names), Counter(used.turns)
-        self._journal.read_again()
-        vars(self).pop("_races", None)
+    def finish_step(self, ticket: Ticket, value: str) -> None:
+        with self._lock:
+            self._leave_step(ticket)
+            ticket.row = ticket.row._replace(state=StepState.DONE.value, value=value, error=None)
+            self._end(ticket, store_now=True)
+            self._poke()
 
-    # Steps
+    def fail_step(
+        self, ticket: Ticket, attempted: Try, error: str, *, tries: int, delay: float | None
+    ) -> None:
+        """`tries` is zero unless the step has its own retry. `delay` is None if that is spent."""
+        with self._lock:
+            self._leave_step(ticket)
+            for row in attempted.nested:
+                self._names.give_back(row)
+            ticket.row = ticket.row._replace(error=error, failed_tries=tries)
+            if delay is not None and not self._refusal:
+                ticket.stage, ticket.seconds = Stage.BEGINNING, delay
+                self._journal.begin(ticket)
+            else:
+                ticket.row = ticket.row._replace(state=StepState.FAILED.value)
+                self._end(ticket, store_now=tries > 0 and delay is None)
+            self._poke()
 
-    async def begin_step(self, name: str, kind: Any) -> tuple[bool, Any]:
-        """Whether it is stored, and its value. If not, `end_step` or `abandon_step` must follow."""
-        key = await self._use_name(name)
-        self._suspension.begin_work()
-        try:
-            if (step := await self._find(key, StepKind.STEP)) is None:
-                return False, None
-        except BaseException:
-            await self.abandon_step(name)
-            raise
-        self._suspension.end_work()
-        self._races.note_returned(step)
-        return True, self._decode(step, kind)
+    def abandon_step(self, ticket: Ticket) -> None:
+        """Its function has raised something that is no outcome, such as `Restart`."""
+        with self._lock:
+            self._leave_step(ticket)
+            self._names.give_back(ticket.row)
+            self._close(ticket)
 
-    async def end_step(self, name: str, kind: Any, value: Any) -> Any:
-        """Store the value, and return it as later runs will get it."""
-        step = self._journal.new(StepKey(self._claim.phase, name), StepKind.STEP)
-        try:
-            text, copy = self._codec.write_and_copy(value, kind, "its result")
-            self._journal.check_room(len(text))
-            await self._journal.save(step._replace(state=StepState.DONE.value, value=text))
-        except (PayloadError, JobLost) as error:
-            self._fail_at(step, error)
-        finally:
-            self._suspension.end_work()
-        return copy
+    def cancel(self, ticket: Ticket, attempted: Try | None = None) -> None:
+        """The ticket's caller then waits for its turn, and has a cancel or else the outcome."""
+        with self._lock:
+            ticket.is_cancelled = True
+            for row in attempted.nested if attempted else ():
+                self._names.give_back(row)
+            if ticket.stage is Stage.RUNNING:
+                self._leave_step(ticket)
+            if ticket.stage is not Stage.CLOSED and self._is_cut_short():
+                self._close(ticket, Suspended())
+            elif ticket.stage not in (Stage.ASKED, Stage.CLOSED):
+                self._apply_cancel(ticket)
+            self._poke()
 
-    async def abandon_step(self, name: str) -> None:
-        """Nothing was stored, so the handler may try again under the same name."""
-        self._names.discard(name)
-        self._suspension.end_work()
+    def note_raised(self, ticket: Ticket, error: BaseException) -> None:
+        with self._lock:
+            if ticket.setback:
+                self._setbacks.note_raised(ticket.setback, error)
 
-    async def call_in_thread(self, function: Callable[[], Any]) -> Any:
-        return await self._attempt.context.call_step_in_thread(self._attempt, function)
+    def amend(self, ticket: Ticket, state: StepState) -> None:
+        """Say whether a receive's signal, which it has been given, fits its type."""
+        with self._lock:
+            if not (state is StepState.REFUSED and ticket.was_given):
+                self._journal.keep_back(ticket.row._replace(state=state.value))
 
-    # Waits
+    def receive_again(self, ticket: Ticket) -> None:
+        """Drop the signal that it has been given."""
+        with self._lock:
+            self._names.take(ticket.row)
+            row = ticket.row._replace(signal=None, value=None, ended_at=None, place=None)
+            ticket.row, ticket.was_given = row._replace(state=StepState.OPEN.value), False
+            ticket.stage, ticket.branch.is_in_entry = Stage.NEW, True
+            self._tickets.add(ticket)
+            self._journal.keep_back(ticket.row)
+            self._new.append(ticket)
+            self._poke()
 
-    async def sleep(self, name: str, seconds: float | None, until: float | None) -> None:
-        await self._wait(await self._use_name(name), StepKind.SLEEP, seconds, until)
+    def fault(self, error: ActorsError, row: StepRow | None = None) -> ActorsError:
+        """End the job with this error, even if the handler catches it."""
+        error = type(error)(f"{row.label}: {error}") if row else error
+        with self._lock:
+            if not self._refusal:
+                self._ending = self._ending._replace(fault=error)
+                self._refuse(lambda: type(error)(*error.args))
+        return error
 
-    async def receive(
-        self, names: Sequence[str], kind: Any, timeout: float | None
-    ) -> tuple[str, Any]:
-        # Counted first: the loser of a race has its place, however early it is cancelled.
-        self._turns[name := receive_name(names)] += 1
-        key = StepKey(self._claim.phase, name, self._turns[name])
-        await self._check_can_go_on()
-        if shared := self._signals_awaited.intersection(names):
-            self._fail(ConfigError(f"two receives are waiting for {min(shared)!r} at once"))
-        self._signals_awaited.update(names)
-        try:
-            while True:
-                wait = await self._wait(key, StepKind.RECEIVE, timeout)
-                if wait.signal is None:
-                    raise TimeoutError(f"no signal {' or '.join(map(repr, names))} came in time")
-                fits, value = await self._accept(wait, kind)
-                if fits:
-                    return wait.signal, value
-        finally:
-            self._signals_awaited.difference_update(names)
+    def has_stored(self, name: str) -> bool:
+        """Whether the next entry of this name is known to be stored."""
+        return self._names.peek(self._claim.phase, name) in self._journal.stored
 
-    async def _accept(self, wait: Step, kind: Any) -> tuple[bool, Any]:
-        """Whether the signal fits, and its value.
+    def unstored(self) -> Changes:
+        with self._lock:
+            records = self._journal.unstored()
+            records.add(self._journal.kept_back)
+            return records.as_changes()
 
-        One that does not fit ends the job. If it still does not after a replay, the fault was the
-        signal's and not the code's, and the receive waits for the next.
-        """
-        was_refused = wait.state == StepState.REFUSED
-        try:
-            value = self._codec.read_result(wait.value or "", kind, "its value")
-        except PayloadError as error:
-            if was_refused:
-                empty = wait._replace(ended_at=None, signal=None, value=None)
-                await self._journal.save(empty._replace(state=StepState.OPEN.value))
-                return False, None
-            if not self._journal.has_later_steps(wait):
-                await self._journal.save(wait._replace(state=StepState.REFUSED.value))
-            self._fail_at(wait, error)
-        if was_refused:
-            await self._journal.save(wait._replace(state=StepState.DONE.value))
-        return True, value
+    def look_for_stop(self) -> None:
+        if self._attempt.is_ending:
+            self._on_calm()
 
-    async def call_many(self, name: str, calls: list[Call[Any]]) -> list[Any]:
-        key = await self._use_name(name)
-        if not calls:
-            return []
-        wait = await self._wait(key, StepKind.CALL, calls=calls)
-        try:
-            if (stored := len(json.loads(wait.child_ids or ""))) != len(calls):
-                raise ConfigError(f"it was stored with {stored} calls, and now has {len(calls)}")
-            ends = map(End._make, json.loads(wait.value or ""))
-            return [
-                result_of(end, self._codec, call.task.result_type)
-                for end, call in zip(ends, calls, strict=True)
-            ]
-        except (JobFailed, JobCancelled) as error:
-            self._call_of_failed_child[error.job_id] = key
-            raise
-        except (ConfigError, PayloadError) as error:
-            self._fail_at(wait, error)
+    # For the handler's end
 
-    async def _wait(
-        self,
-        key: StepKey,
-        kind: StepKind,
-        seconds: float | None = None,
-        until: float | None = None,
-        calls: list[Call[Any]] | None = None,
-    ) -> Step:
-        """The wait once it has ended. Until then, this raises `Suspended`."""
-        if key.phase != Phase.RUN:
-            self._fail(ConfigError(f"finalize and abort can take steps, but cannot {kind}"))
-        began = self._clock.now()
-        while (wait := await self._look_at(key, kind, seconds, until, calls or [])).is_open:
-            if not self._suspension.has_branches:
-                self._suspension.has_branches = self._journal.has_steps_beside(wait)
-            # On virtual time the looks thin out, so that a step of a day takes few.
-            pause = max(_LOOK_AGAIN_SECONDS, (self._clock.now() - began) / 50)
-            pause = min(pause, self._clock.poll_interval(_LOOK_AGAIN_SECONDS))
-            await self._suspension.park(key, pause)
-        return wait
-
-    async def _look_at(
-        self,
-        key: StepKey,
-        kind: StepKind,
-        seconds: float | None,
-        until: float | None,
-        calls: list[Call[Any]],
-    ) -> Step:
-        """The wait as it now stands. One that is new is stored."""
-        async with contextlib.AsyncExitStack() as stack:
-            self._suspension.begin_work()
-            stack.callback(self._suspension.end_work)
-            wait = await self._find(key, kind)
-            races = self._races
-            stack.callback(races.forget, key)
-            if wait is None or wait.is_open:
-                if kind == StepKind.RECEIVE:
-                    await stack.enter_async_context(self._taking_signal)
-                await races.let_earlier_go_first(wait)
-                if self._attempt.has_returned:  # A task or thread that the handler left behind.
-                    raise Suspended
-                if wait is None:
-                    new = self._journal.new(key, kind)._replace(due_at=until)
-                    wait = await self._check(new, seconds, self._children(calls))
-                else:
-                    wait = await self._check(wait, None, ())
-                if wait.is_open:
-                    return wait
-                races.note_over(wait)
-                if self._suspension.has_branches:  # Others may have ended in the same commit.
-                    await trio.lowlevel.checkpoint()
-            await races.let_earlier_go_first(wait)
-            races.note_returned(wait)
-            return wait
-
-    async def wait_in_branch(self, method: Callable[..., Awaitable[T]], *args: Any) -> T:
-        self._suspension.has_branches = True
-        return await method(self, *args)
-
-    async def _check(self, wait: Step, seconds: float | None, children: Sequence[NewJob]) -> Step:
-        try:
-            wait = await self._journal.check(wait, seconds, children)
-            self._journal.check_room(more_steps=0)
-        except (PayloadError, JobLost) as error:
-            self._fail_at(wait, error)
-        return wait
-
-    def _children(self, calls: list[Call[Any]]) -> list[NewJob]:
-        jobs = prepare(calls, self._codec, self._attempt.context.headers) if calls else []
-        jobs = inherit(jobs, self._claim.tags)
-        return [job._replace(placement=job.placement._replace(optional=CALLED)) for job in jobs]
-
-    async def prepare_completion(self, result: Any) -> Completion:
-        self._raise_if_over()
-        attempt, task = self._attempt, self._attempt.task
-        text = self._codec.write_result(result, task.result_type, task.name)
-        attempt.uses_complete_on = True
-        report = attempt.outbox.report(succeeded=OUTSIDE) if attempt.outbox else None
-        return Completion(self._claim.id, self._claim.origin, text, report)
-
-    # Rules
-
-    async def _use_name(self, name: str) -> StepKey:
-        await self._check_can_go_on()
-        if name in self._names:
-            self._fail(
-                ConfigError(
-                    f"the name {name!r} is used twice in one run; give each step, sleep and call "
-                    f'its own, as in f"{name}-{{n}}" in a loop'
-                )
-            )
-        self._names.add(name)
-        return StepKey(self._claim.phase, name)
-
-    async def _check_can_go_on(self) -> None:
-        self._raise_if_over()
-        if self._attempt.uses_complete_on:
-            raise ConfigError("no step or wait can follow complete_on(), which ends the job")
-        await trio.lowlevel.checkpoint_if_cancelled()
-
-    def _raise_if_over(self) -> None:
-        attempt = self._attempt
-        # Nothing else stops a thread, and between two steps is the best place to.
-        if attempt.stopped and attempt.task.places[self._claim.phase] == "thread":
-            self._suspension.waits = self._suspension.waits or ()
-        if self._suspension.waits is not None:
-            raise Suspended
-        if self._fault:
-            raise type(self._fault)(*self._fault.args)
-        if attempt.has_returned:
-            raise ConfigError("this attempt has ended, so it can take no more steps")
-
-    def _is_to_stop(self) -> bool:
-        attempt = self._attempt
-        return attempt.stopped or attempt.has_returned or attempt.context.now() > attempt.deadline
-
-    async def _find(self, key: StepKey, kind: StepKind) -> Step | None:
-        step = await self._journal.find(key)
-        self._suspension.replayed += step is not None
-        self.began_afresh = not self._last_ordinal
-        self.has_caught_up |= step is None or step.ordinal >= self._last_ordinal
-        if step and step.kind != kind:
-            self._fail(ConfigError(f"{key.name!r} was stored as a {step.kind}, not a {kind}"))
-        if step is None:
+    async def wind_down(self, library: str | None) -> None:
+        """Cancel the steps that the handler has left running, and wait for them."""
+        if not self._tickets:
+            return
+        waiter = self._after_steps = waiter_for(library, self.look_for_stop)
+        with self._lock:
+            if not self._refusal:
+                self._refuse(Suspended)
+            has_cancelled = self._branches.cancel_steps()
+        # Nothing cancels a thread, so one is left behind once the attempt has to end.
+        while self._steps_running and (has_cancelled or not self._attempt.is_ending):
             try:
-                self._journal.check_room()
-            except PayloadError as error:
-                self._fail_at(self._journal.new(key, kind), error)
-        return step
+                await waiter.wait()
+            except waiter.cancel_type:
+                if not (has_cancelled := self._branches.cancel_steps()):
+                    raise
 
-    def _decode(self, step: Step, kind: Any) -> Any:
+    def conclude(self, error: BaseException | None) -> Conclusion:
+        with self._lock:
+            if not self._refusal:
+                self._refuse(Suspended)
+            self._branches.close()
+            ending = self._ending._replace(names=self._names)
+            return conclude(ending, self._journal, self._setbacks, error)
+
+    # At each calm
+
+    def _poke(self) -> None:
+        if self._branches.is_sole() and len(self._tickets) <= 1:
+            self._advance(is_sole=True)
+        else:
+            self._journal.send()
+            self._branches.look_soon()
+
+    def _on_calm(self) -> None:
+        with self._lock:
+            self._advance(is_sole=self._branches.is_sole() and len(self._tickets) <= 1)
+
+    def _advance(self, *, is_sole: bool) -> None:
+        if self._refusal:
+            return
+        if self._attempt.is_ending:
+            self._stop()
+        elif self._is_loaded:
+            has_given = self._look_up_asked(is_sole=is_sole)
+            self._just_given = None
+            self._branches.moved.clear()
+            if has_given or self._give_next(is_sole=is_sole):
+                if not is_sole:
+                    self._branches.look_soon()
+            else:
+                self._begin_new()
+                self._rest()
+        self._journal.send()
+
+    def _look_up_asked(self, *, is_sole: bool) -> bool:
+        """True if any was answered on the spot."""
+        asked, self._asked = self._asked, []
+        others: set[str] | None = None
+        if asked and not is_sole:
+            others = self._branches.at_work() - self._branches.moved
+        late = []
+        for ticket in asked:
+            try:
+                self._look_up(ticket, others)
+            except (ConfigError, PayloadError) as error:
+                self.fault(error, ticket.row if isinstance(error, PayloadError) else None)
+                return True
+            if ticket.stage is Stage.ENDED and ticket.is_news:
+                late.append(ticket)
+        for ticket in sorted(late, key=lambda each: each.row.place or math.inf):
+            ticket.row = ticket.row._replace(place=self._order.offer(ticket))
+        for ticket in asked:
+            if ticket.is_cancelled and ticket.stage is not Stage.CLOSED:
+                self._apply_cancel(ticket)
+        return any(ticket.stage is Stage.CLOSED for ticket in asked)
+
+    def _look_up(self, ticket: Ticket, others: set[str] | None) -> None:
+        """`others` are the branches that have been at work all along, if there are branches."""
+        row, stored = ticket.row, self._journal.stored.get(ticket.row.key)
+        if not ticket.is_cancelled:
+            self._names.take(row)
+        if stored and stored.kind != row.kind:
+            raise ConfigError(f"{row.name!r} was stored as a {stored.kind}, not a {row.kind}")
+        if not stored or stored.ordinal == self._journal.last_stored:
+            self._attempt.open_workflow().note_caught_up()
+        self._order.note_asked(row.key)
+
+        begun: dict[str, Any] = {"begun_after": self._order.last_given if ticket.has_turn else None}
+        is_straight = self._just_given and (
+            self._just_given is ticket.branch or not self._branches.moved
+        )
+        begun["bystanders"] = None
+        if others is not None and ticket.has_turn and not is_straight:
+            begun["bystanders"] = order.write_bystanders(others - ticket.branch.own_names)
+
+        if not stored:
+            ticket.row = row._replace(ordinal=self._journal.next_ordinal(), **begun)
+            if row.kind == StepKind.PATCH:
+                self._answer_patch(ticket)
+            else:
+                ticket.stage = Stage.NEW
+                self._new.append(ticket)
+            return
+        ticket.row, ticket.was_given = stored, self._order.was_given(stored)
+        if stored.is_open:
+            self._open(ticket)
+        elif not ticket.has_turn or row.kind == StepKind.PATCH:
+            self._close(ticket)
+        elif stored.state == StepState.CANCELLED:
+            ticket.stage = Stage.BLOCKED
+            if (stored.place or 0) > self._order.last_given:
+                self._order.offer(ticket, stored.place)
+        elif (stored.place or 0) > self._order.last_given:
+            ticket.stage = Stage.ENDED
+            self._order.offer(ticket, stored.place)
+        else:  # It was passed over. Later runs are to see it where this one does.
+            ticket.row, ticket.stage, ticket.is_news = stored._replace(**begun), Stage.ENDED, True
+
+    def _answer_patch(self, ticket: Ticket) -> None:
+        phase, reached = self._claim.phase, self._names.reached
+        is_behind = any(
+            row.phase == phase and row.begun_after is not None and key not in reached
+            for key, row in self._journal.stored.items()
+        )
+        value = "false" if is_behind else "true"
+        ticket.row = ticket.row._replace(state=StepState.DONE.value, value=value, bystanders=None)
+        self._journal.keep_back(ticket.row)
+        self._close(ticket)
+
+    def _apply_cancel(self, ticket: Ticket) -> None:
+        row, stage = ticket.row, ticket.stage
+        if row.state == StepState.CANCELLED and stage is Stage.ENDED:
+            return
+        if ticket.was_given and stage is Stage.ENDED:
+            return
+        self._names.give_back(row)
+        if not ticket.has_turn:
+            self._close(ticket, Suspended())
+            return
+        ticket.stage = Stage.ENDED
+        if stage is Stage.BLOCKED and self._order.has(row.place):
+            return
+        self._order.withdraw(row.place)
+        self._waits.remove(ticket)
+        # A step's work is not thrown away: its next try has the result. A signal stays unread.
+        value = row.value if row.kind == StepKind.STEP else None
+        ticket.row = row._replace(
+            state=StepState.CANCELLED.value,
+            place=self._order.offer(ticket),
+            signal=None,
+            value=value,
+            error=None,
+        )
+        ticket.is_stored, ticket.is_news, ticket.signal_id = True, False, None
+        self._journal.keep_back(ticket.row)
+
+    def _give_next(self, *, is_sole: bool) -> bool:
+        while (ticket := self._order.first()) and ticket.stage is Stage.BLOCKED:
+            if self._branches.has_scopes() or self._branches.at_work():
+                return self._hold_up(ticket.row.key)
+            self._order.withdraw(ticket.row.place)  # Only a later outcome can lead to its cancel.
+        if not ticket and not self._waits.has_any_over():
+            return self._hold_up(None)
+        if overdue := list(self._order.overdue(ticket.row.place if ticket else None)):
+            at_work = self._branches.at_work()
+            for row in overdue:
+                if order.may_lead_to(row, at_work):
+                    return self._hold_up(row.key)
+        self._hold_up(None)
+        if not ticket:
+            ticket = self._waits.take_first_over()
+            if ticket.row.kind == StepKind.STEP:  # Its backoff is over.
+                self._start(ticket)
+                return True
+            self._end(ticket, store_now=False)
+        if not ticket.is_stored or ticket.stage is not Stage.ENDED:
+            return False
+        self._give(ticket)
+        self._just_given = None if is_sole else ticket.branch
+        return True
+
+    def _hold_up(self, key: StepKey | None) -> bool:
+        if key != self._holdup:
+            changes = {self._holdup: False, key: True}
+            self._journal.next_commit().holdups |= {x: on for x, on in changes.items() if x}
+            self._holdup = key
+        return False
+
+    def _give(self, ticket: Ticket) -> None:
+        row, kept_back = ticket.row, self._journal.kept_back
+        assert row.place
+        self._order.note_given(row.place)
+        if ticket.is_news:
+            self._journal.keep_back(row)
+            stored = self._journal.stored.get(row.key)
+            if row.kind != StepKind.STEP and (not stored or stored.is_open):
+                kept_back.is_progress |= row.error is None
+            if ticket.signal_id:
+                kept_back.signals.append(ticket.signal_id)
+                self._waits.note_taken(ticket.signal_id)
+            if row.child_ids and row.value is None:  # It has timed out, which cancels its children.
+                self._journal.go_on()
+        if row.state in (StepState.FAILED, StepState.CANCELLED):
+            ticket.setback = self._setbacks.add(row, ticket.branch)
+        if row.state == StepState.FAILED or (row.kind == StepKind.RECEIVE and row.signal):
+            self._names.give_back(row)
+        self._close(ticket)
+
+    def _begin_new(self) -> None:
+        new, self._new = [x for x in self._new if x.stage is Stage.NEW], []
+        for ticket in new:
+            handling = ticket.handling
+            is_cancel = isinstance(handling, ticket.waiter.cancel_type)
+            for row in self._setbacks.act(ticket.branch, handling, is_cancel=is_cancel):
+                self._journal.keep_back(row)
+        if new:
+            self._journal.go_on()
+        for ticket in new:
+            ticket.stage, row = Stage.BEGINNING, ticket.row
+            if row.kind == StepKind.ON_ABORT:
+                ticket.row = row._replace(state=StepState.DONE.value)
+                self._end(ticket, store_now=True)
+            elif row.kind != StepKind.STEP:
+                self._journal.begin(ticket)
+            elif value := self._setbacks.result_of_cancelled(row.key):
+                ticket.row = row._replace(state=StepState.DONE.value, value=value)
+                self._end(ticket, store_now=True)
+            elif not self._journal.hold_start(ticket):
+                self._start(ticket)
+
+    def _rest(self) -> None:
+        """No outcome can be given for now."""
+        if not self._tickets or self._refusal or self._journal.is_busy:
+            return
+        can_suspend = self._claim.phase == Phase.RUN
+        if self._steps_running or self._order.first() or not self._branches.is_idle():
+            self._waits.watch()
+        elif not self._waits:
+            blocked = min((ticket.row for ticket in self._tickets), key=lambda row: row.ordinal)
+            self.fault(ConfigError(_NOTHING_CANCELS), blocked)
+        elif not can_suspend:
+            self._waits.watch()
+        elif (
+            len(self._names.reached) + self._branches.count() < _COSTLY_TO_REPLAY
+            or not self._waits.stay_for_calls()
+        ):
+            self._suspend()
+
+    def _suspend(self) -> None:
+        self._ending = self._ending._replace(waits=self._waits.keys())
+        self._refuse(Suspended)
+        self._branches.unwind()
+
+    def _stop(self) -> None:
+        """No step begins in a run that is to be repeated. A cancelled job may still clean up."""
+        may_clean_up = self._attempt.stopped and self._is_job_cancelled is not False
+        for ticket in [each for each in self._tickets if each.is_parked]:
+            can_be_cancelled = bool(ticket.waiter.cancel_type)  # A thread is stopped here instead.
+            is_step = ticket.row.kind == StepKind.STEP and not ticket.is_cancelled
+            is_new = ticket.stage is Stage.ASKED and ticket.row.key not in self._journal.stored
+            if ticket.row.blame and not ticket.is_cancelled:
+                continue
+            if not (may_clean_up and can_be_cancelled and is_step and is_new):
+                self._ending = self._ending._replace(was_cut_short=True)
+                self._close(ticket, Suspended())
+            elif self._is_job_cancelled is None:
+                self._journal.next_commit().looks = True
+            else:
+                ordinal, ticket.has_turn = self._journal.next_ordinal(), False
+                ticket.row = ticket.row._replace(ordinal=ordinal, blame=Blame.ACTED_ON.value)
+                self._start(ticket)
+        self._waits.stop_watching()
+
+    def _is_cut_short(self) -> bool:
+        """Whether a cancel is the worker's doing, and so no part of the history."""
+        if not self._refusal and self._attempt.is_ending:
+            self._ending = self._ending._replace(was_cut_short=True)
+        return bool(self._refusal) or self._ending.was_cut_short
+
+    # Tickets
+
+    def _branch_of_caller(self) -> Branch:
+        if branch := self._branches.of_caller():
+            return branch
+        if not self._tickets:
+            self._branches = follow_caller(self._attempt, self._on_calm, self._branches)
+            if branch := self._branches.of_caller():
+                return branch
+        branch = Branch("", self._branches.root)
+        branch.inherit_from(self._branches.root)
+        return branch
+
+    def _open(self, ticket: Ticket) -> None:
+        ticket.stage = Stage.OPEN
+        self._waits.add(ticket)
+
+    def _start(self, ticket: Ticket) -> None:
+        ticket.stage, ticket.branch.is_in_step = Stage.RUNNING, True
+        self._steps_running += 1
+        ticket.waiter.wake()
+
+    def _leave_step(self, ticket: Ticket) -> None:
+        ticket.stage, ticket.branch.is_in_step = Stage.BEGINNING, False
+        self._branches.note_parked(ticket.branch)
+        self._steps_running -= 1
+        if self._after_steps:
+            self._after_steps.wake()
+
+    def _end(self, ticket: Ticket, *, store_now: bool) -> None:
+        ticket.stage = Stage.ENDED
         try:
-            return self._codec.read_result(step.value or "", kind, "its stored result")
+            self._journal.count_bytes(ticket.row)
         except PayloadError as error:
-            self._fail_at(step, error)
+            self.fault(error, ticket.row)
+            store_now = False
+        if ticket.has_turn:
+            ticket.row = ticket.row._replace(place=self._order.offer(ticket))
+        elif ticket.row.state == StepState.FAILED:  # The error is the outer step's to deal with.
+            self._names.give_back(ticket.row)
+            self._close(ticket)
+            return
+        if store_now:
+            self._journal.store(ticket, is_progress=ticket.row.state == StepState.DONE)
+        ticket.is_news = not store_now
+        if self._refusal:
+            self._close(ticket, self._refusal())
 
-    def _fail_at(self, step: Step, error: ActorsError) -> NoReturn:
-        self._fail(type(error)(f"{step.kind} {shown_name(step.kind, step.name)!r}: {error}"))
+    def _close(self, ticket: Ticket, refusal: BaseException | None = None) -> None:
+        ticket.stage, ticket.refusal, ticket.handling = Stage.CLOSED, refusal, None
+        ticket.branch.is_in_entry = False
+        self._tickets.discard(ticket)
+        ticket.waiter.wake()
 
-    def _fail(self, error: ActorsError) -> NoReturn:
-        self._fault = self._fault or type(error)(*error.args)
-        raise error from None
+    def _refuse(self, make_error: Callable[[], BaseException]) -> None:
+        self._refusal = make_error
+        self._waits.stop_watching()
+        for ticket in [each for each in self._tickets if each.is_parked]:
+            self._close(ticket, make_error())
 
-    # Outcomes
+    # The store's answers
 
-    def overrule(self, error: BaseException | None) -> Outcome | None:
-        """The attempt's outcome, if that is not for the handler's value or error to decide."""
-        attempt, waits = self._attempt, self._suspension.waits
-        if self._fault:
-            failure = history.describe(error or self._fault, self._fault)
-            return attempt.outcome(Ending.FAILED)._replace(failure=failure)
-        if waits is None or (error and failures.without(error, Suspended, trio.Cancelled)):
-            return None
-        return attempt.outcome(Ending.SUSPENDED if waits else Ending.RELEASED)._replace(steps=waits)
+    def _send(self, request: Request) -> None:
+        self._attempt.context.send_for_run(self._attempt, request, self._take_answer)
 
-    def blame_calls(self, failed: Outcome, error: BaseException) -> Outcome:
-        """Another attempt would only get a child's failure again, so there is none."""
-        calls, is_uncaught = set(), False
-        for leaf in failures.leaves(error):
-            for each in (leaf, leaf.__cause__):
-                ended = isinstance(each, JobFailed | JobCancelled)
-                if ended and (call := self._call_of_failed_child.get(getattr(each, "job_id", 0))):
-                    calls.add(call)
-                    is_uncaught |= each is leaf
-        if not calls or failed.ending is not Ending.FAILED:
-            return failed
-        failed = failed._replace(steps=tuple(sorted(calls)))
-        return failed._replace(delay=None, unhealthy=False) if is_uncaught else failed
+    def _take_answer(self, answer: Answer | Exception | None) -> None:
+        with self._lock:
+            if self._refusal:
+                return
+            if isinstance(answer, Answer):
+                self._take_in(self._journal.take_answered(), answer)
+            elif isinstance(answer, ConfigError | DuplicateJob):
+                self._take_refused(self._journal.take_answered(), answer)
+            else:
+                self._take_trouble(answer)
+            self._poke()
+
+    def _take_in(self, commit: Commit, answer: Answer) -> None:
+        if commit.loads:
+            self._journal.take_in(answer.rows)
+            self._order = Order([row for row in answer.rows if row.phase == self._claim.phase])
+            self._is_loaded = True
+            if not answer.rows:
+                self._attempt.open_workflow().note_caught_up(began_afresh=True)
+            elif not commit.looks and any(row.is_open for row in answer.rows):
+                self._journal.next_commit().looks = True
+        if commit.looks:
+            self._waits.take_in(answer.over)
+            if self._attempt.stopped and not (commit.loads or commit.begins):
+                self._is_job_cancelled = answer.is_cancelled
+        for (ticket, _), row in zip(commit.begins, answer.rows, strict=False):
+            if ticket.stage is Stage.BEGINNING:
+                ticket.row = row
+                self._open(ticket)
+        for ticket in commit.results:
+            ticket.is_stored = True
+            if not ticket.has_turn and ticket.stage is Stage.ENDED:
+                self._close(ticket)
+        for ticket in commit.starts:
+            if ticket.stage is Stage.BEGINNING and not self._attempt.is_ending:
+                self._start(ticket)
+
+    def _take_refused(self, commit: Commit, error: Exception) -> None:
+        """A call whose children cannot be stored fails as a step does."""
+        for ticket, _ in commit.begins:
+            if ticket.stage is Stage.BEGINNING:
+                text = stored_errors.write(error)
+                ticket.row = ticket.row._replace(state=StepState.FAILED.value, error=text)
+                self._end(ticket, store_now=False)
+
+    def _take_trouble(self, error: Exception | None) -> None:
+        if error is None:
+            self.fault(JobLost(f"job {self._claim.id} no longer belongs to this attempt"))
+        elif isinstance(error, PayloadError):
+            self.fault(error)
+        else:
+            self._ending = self._ending._replace(trouble=error)
+            self._refuse(Suspended)
+
+    def _hear_of(self, over: list[Over] | Exception) -> None:
+        with self._lock:
+            if self._refusal:
+                return
+            if isinstance(over, Exception):
+                self._take_trouble(over)
+            else:
+                self._waits.take_in(over, from_watch=True)
+            self._poke()

@@ -14,6 +14,7 @@ from actors.store.schema.version_3 import (
     unique_for,
     views,
     wakeups,
+    workflows,
 )
 
 STATEMENTS: list[Change] = [
@@ -27,6 +28,7 @@ STATEMENTS: list[Change] = [
     *streams.CHANGES,
     *unique_for.CHANGES,
     *history.CHANGES,
+    *workflows.CHANGES,
     *inbox.CHANGES,
     *views.CHANGES,  # These stay last.
 ]

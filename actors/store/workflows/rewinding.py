@@ -1,0 +1,140 @@
+"""Dropping some or all of a job's history: for `Restart`, and for a replay."""
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+from actors.model.errors import ConfigError
+from actors.model.resets import Resets
+from actors.model.states import Phase
+from actors.model.steps import Blame, StepKey, StepKind, StepState, shown_name
+from actors.store.jobs.transitions import JobRow
+from actors.store.sql.operation import Operation
+from actors.store.transaction import Transaction
+from actors.store.workflows import changes, steps
+from actors.support.spelling import suggest
+
+_OUTLINE = """
+    SELECT job_id, phase, name, turn, ordinal, kind, state, place, blame FROM actors_steps
+    WHERE job_id IN :ids %s ORDER BY job_id, ordinal"""
+_RESETS = "SELECT id, resets FROM actors_jobs WHERE id IN :ids"
+_DROP_PHASES = "DELETE FROM actors_steps WHERE job_id IN :ids AND phase >= :phase"
+_DROP_FROM = "DELETE FROM actors_steps WHERE job_id = :id AND ordinal >= :ordinal"
+_SET_ARGUMENTS = "UPDATE actors_jobs SET arguments = :arguments WHERE id = :id"
+_DROP_SPENT_STEPS = """
+    DELETE FROM actors_steps WHERE job_id IN :ids AND kind = 'step' AND failed_tries > 0
+        AND (blame = 1 OR state = 'open' OR state = 'awaited')"""
+_REOPEN_WAITS = """
+    UPDATE actors_steps SET state = 'open', ended_at = NULL, value = NULL, place = NULL,
+        due_at = due_at - began_at + :now, began_at = :now, blame = 0, acted = 0
+    WHERE job_id IN :ids AND blame = 1"""
+_CLEAR_BLAME = "UPDATE actors_steps SET blame = 0 WHERE job_id = :id AND blame = 2"
+
+
+class _Entry(NamedTuple):
+    job_id: int
+    phase: int
+    name: str
+    turn: int
+    ordinal: int
+    kind: str
+    state: str
+    place: int | None
+    blame: int
+
+    @property
+    def shown(self) -> str:
+        return shown_name(self.kind, self.name)
+
+
+class Cut(NamedTuple):
+    """What a replay from a step does to a history."""
+
+    first: _Entry
+    names: set[str]
+    """Of the entries that it drops."""
+    cancels: list[StepKey]
+    """Of earlier entries, which the dropped outcomes may have caused."""
+
+
+def restart(tx: Transaction, job: JobRow, arguments: str, resets: str | None) -> None:
+    """Calls that have lost a race are left to end, and are cancelled at the job's own end."""
+    restarts = Resets.read(resets).restarts + 1
+    tx.defer(_DROP_PHASES, {"ids": [job.id], "phase": Phase.RUN.value})
+    tx.defer(changes.COUNT_ABORTS, {"ids": [job.id]})
+    tx.defer(_SET_ARGUMENTS, {"id": job.id, "arguments": arguments})
+    anew = Resets(restarts, forgiven=job.failures)
+    tx.defer(changes.SET_RESETS, {"id": job.id, "resets": anew.write()})
+
+
+def find_refusals(job_ids: Collection[int]) -> Operation[dict[int, ConfigError]]:
+    """For those of these jobs that cannot go on from where they ended."""
+    by_job: dict[int, list[_Entry]] = defaultdict(list)
+    for entry in map(_Entry._make, (yield _OUTLINE % "AND blame = 2", {"ids": job_ids})):
+        by_job[entry.job_id].append(entry)
+    return {job_id: _refusal(entries) for job_id, entries in by_job.items()}
+
+
+def _refusal(blamed: list[_Entry]) -> ConfigError:
+    first = next((each for each in blamed if each.kind == StepKind.ON_ABORT), blamed[0])
+    if first.kind == StepKind.ON_ABORT:
+        cause = f"its on_abort {first.shown!r} has run"
+    elif first.state == StepState.DONE:
+        cause = f"it took the step {first.shown!r} because it was cancelled"
+    else:
+        cause = f"it has acted on the failure of {first.kind} {first.shown!r}"
+    return ConfigError(
+        f"job {first.job_id} cannot go on from where it ended, since {cause}; "
+        f"replay it with from_step={first.shown!r} or an earlier one, or with from_start"
+    )
+
+
+def find_cut(job_id: int, name: str) -> Operation[Cut]:
+    entries = list(map(_Entry._make, (yield _OUTLINE % "", {"ids": [job_id]})))
+    named = [each for each in entries if each.shown == name]
+    if not named:
+        advice = suggest(name, [each.shown for each in entries])
+        raise ConfigError(
+            f"job {job_id} has no stored step {name!r}"
+            f"{advice or '; a plain replay runs a step that failed and was not stored'}"
+        )
+    kept = [each for each in entries if each.ordinal < named[0].ordinal]
+    dropped = entries[len(kept) :]
+    if ran := [x for x in kept if x.kind == StepKind.ON_ABORT and x.blame == Blame.ACTED_ON]:
+        raise _refusal(ran)
+    places = [x.place for x in dropped if x.place and x.phase == named[0].phase]
+    cancels = [
+        StepKey(each.phase, each.name, each.turn)
+        for each in kept
+        if each.state == StepState.CANCELLED and places and (each.place or 0) > min(places)
+    ]
+    return Cut(named[0], {each.name for each in dropped}, cancels)
+
+
+def cut(tx: Transaction, where: Cut) -> None:
+    job_id = where.first.job_id
+    tx.defer(_DROP_FROM, {"id": job_id, "ordinal": where.first.ordinal})
+    tx.defer(_CLEAR_BLAME, {"id": job_id})
+    steps.forget(tx, job_id, where.cancels)
+
+
+def prepare_replay(
+    tx: Transaction, revived: Sequence[JobRow], *, from_start: bool, where: Cut | None
+) -> Operation[None]:
+    ids = [job.id for job in revived]
+    # The steps of the later phases dealt with children that are now to be spawned anew.
+    dropped_from = Phase.RUN if from_start else Phase.FINALIZE
+    restarting = [job.id for job in revived if job.phase == Phase.RUN]
+    tx.defer(_DROP_PHASES, {"ids": restarting, "phase": dropped_from.value})
+    tx.defer(_DROP_SPENT_STEPS, {"ids": ids})
+    tx.defer(_REOPEN_WAITS, {"ids": ids, "now": tx.now})
+    if from_start or where:
+        tx.defer(changes.COUNT_ABORTS, {"ids": ids})
+    for job_id, text in (yield _RESETS, {"ids": ids}):
+        old = Resets.read(text)
+        renewals = Counter(old.renewals)
+        if where and where.first.job_id == job_id:
+            renewals.update(where.names)
+        new = Resets(old.restarts + 1) if from_start else Resets(old.restarts, dict(renewals))
+        if new != old:
+            tx.defer(changes.SET_RESETS, {"id": job_id, "resets": new.write()})

@@ -1,0 +1,1 @@
+"""Following a handler's tasks and threads, to know which can run, which work and which wait."""

@@ -1,0 +1,51 @@
+"""Which kind of branches the calling code's handler has."""
+
+from collections.abc import Callable
+from types import FrameType
+from typing import TYPE_CHECKING
+
+import trio
+
+from actors.client.links.link import running_library
+from actors.worker.workflows.branches import on_trio
+from actors.worker.workflows.branches.base import Branch, Branches
+from actors.worker.workflows.branches.in_threads import Threads, find_handlers_thread
+
+if TYPE_CHECKING:
+    from actors.worker.handlers.attempt import Attempt
+
+
+def follow_caller(
+    attempt: "Attempt", on_calm: Callable[[], None], current: Branches | None
+) -> Branches:
+    """`current` are kept, unless the caller leads to the handler's own task or thread."""
+    root, library, state = Branch("handler", None), running_library(), attempt.context.state
+
+    def is_handlers_frame(frame: FrameType) -> bool:
+        return frame.f_code.co_name == "call_with" and frame.f_locals.get("self") is attempt
+
+    found: Branches | None = None
+    if (
+        library == "trio"
+        and not attempt.context.is_in_child
+        and trio.lowlevel.current_trio_token() is attempt.context.token
+    ):
+        boundary = attempt.boundary or on_trio.Boundary(attempt.scope)
+        if boundary.scope and (task := on_trio.find_root(boundary)):
+            root.task = task
+            found = on_trio.TrioTasks(root, on_calm, state, boundary)
+    elif library == "asyncio" and attempt.task.places[attempt.claim.phase] == "asyncio":
+        from actors.worker.workflows.branches import on_asyncio
+
+        if (made := on_asyncio.made_by_handler.get(None)) and not made.follower:
+            root.task = made.root
+            found = on_asyncio.AsyncioTasks(root, on_calm, state, made)
+    elif thread := find_handlers_thread(is_handlers_frame):
+        root.task = thread
+        found = Threads(root, on_calm, state)
+    if not found:  # The handler cannot be seen, so it is taken to be at work.
+        return current or Threads(root, on_calm, state)
+    if current:
+        root.inherit_from(current.root)
+        current.close()
+    return found
