@@ -26,6 +26,7 @@ _COMMANDS = {
     "jobs": "actors.cli.look:jobs",
     "show": "actors.cli.look:show",
     "logs": "actors.cli.job_logs:logs",
+    "stream": "actors.cli.stream:stream",
     "signal": "actors.cli.signal:signal",
     "cancel": "actors.cli.steer:cancel",
     "replay": "actors.cli.steer:replay",
