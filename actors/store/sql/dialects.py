@@ -18,6 +18,7 @@ import zlib
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
+from actors.store.sql.column_types import cast, check_listed
 from actors.store.sql.operation import Query
 from actors.store.sql.rows import Rows
 
@@ -41,27 +42,6 @@ _BY_ID = "= {one}r.id{end}"
 _SEEK = r"SEEK (\w+) (\w+) BY (\w+) ON (\w+) = ([\w.]+)"
 _dump = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False, check_circular=False).encode
 _load = json.JSONDecoder().raw_decode
-
-# The type of each column that `Rows` may carry. Any other is a bigint.
-_TEXTS = "queue task key unique_key state verdict arguments result errors progress headers"
-_TIMES = "created_at run_at started_at finished_at scheduled_for expires_at timeout idle_at"
-_TYPES = {
-    **dict.fromkeys(["cause", "code", "times", "error", "bystanders"], "text"),
-    **dict.fromkeys(
-        ["costs", "charged", "override", "level", "message", "tags", "resets", "retention"], "text"
-    ),
-    **dict.fromkeys(
-        f"{_TEXTS} policy usage name kind signal child_ids value step head".split(), "text"
-    ),
-    **dict.fromkeys(
-        f"{_TIMES} began_at due_at ended_at children_ended_at logged_at unique_for".split(),
-        "double precision",
-    ),
-}
-
-
-def _cast(expression: str, column: str, suffix: str = "") -> str:
-    return f"CAST({expression} AS {_TYPES.get(column, 'bigint')}{suffix})"
 
 
 def _liveness(now: str, touched_at: str | None = None, is_dead: str = "false") -> dict[str, str]:
@@ -116,9 +96,10 @@ class Dialect:
     def _compile(self, text: str, rows: Rows | None) -> _Compiled:
         fragments = self.fragments
         if rows:
+            check_listed(*rows.constant, *rows.counted, *rows.varying)
             columns = [f"{self._constant(name)} AS {name}" for name in rows.constant]
             columns += [
-                f"{_cast(f':{name}', name)} + {{position}} AS {name}" for name in rows.counted
+                f"{cast(f':{name}', name)} + {{position}} AS {name}" for name in rows.counted
             ]
             names = list(rows.varying)
             # Where rows differ only in their id, a list of ids is cheaper than a join.
@@ -144,7 +125,7 @@ class Dialect:
         return re.sub(r"\br\.(\w+)", lambda x: self._constant(x[1]), update) if joins else update
 
     def _constant(self, column: str) -> str:
-        return _cast(f":{column}", column)
+        return cast(f":{column}", column)
 
     def _placeholder(self, name: str, names: list[str]) -> str:
         if name not in names:
@@ -299,7 +280,7 @@ class Postgres(Dialect):
         return re.sub(before_table, lambda match: f"{match[0]}{prefix}.", text)
 
     def _unpack(self, names: list[str]) -> tuple[list[str], str]:
-        arrays = ", ".join(_cast(f":{name}", name, "[]") for name in names)
+        arrays = ", ".join(cast(f":{name}", name, "[]") for name in names)
         source = f"FROM unnest({arrays}) WITH ORDINALITY AS each({', '.join(names)}, position)"
         return [f"each.{name}" for name in names], source
 
