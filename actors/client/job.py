@@ -6,9 +6,8 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Generic, TypeVar, overload
 
 from actors.client import bulk
+from actors.client.following import Stream, Watch, read_item
 from actors.client.results import not_found, result_of
-from actors.client.streams import Stream, read_item
-from actors.client.watches import Watch
 from actors.model import validation
 from actors.model.errors import ActorsError, ConfigError
 from actors.model.logs import LogLine

@@ -5,77 +5,22 @@ round, so nothing is buffered for it. While no item comes, all of them cost one 
 """
 
 import copy
-import functools
 import math
-from collections import deque
-from collections.abc import Awaitable, Sequence
-from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
+from typing import Any
 
 import trio
 from trio.lowlevel import enable_ki_protection
 
-from actors.client.links.link import Link
 from actors.client.results import not_found
 from actors.client.waiting import Wait, lending_slot
-from actors.model.errors import StoreAway, StoreError, StreamTruncated
-from actors.model.streams import StreamItem
+from actors.model.errors import StoreAway, StoreError
 from actors.store.store import CLOSED, Store
 from actors.store.streams.read import Page, Position, read_pages
 from actors.store.wakeups import Topic, Wakeup
-from actors.tasks.codec import Codec
-
-if TYPE_CHECKING:
-    from actors.client.links.hub import Hub
-
-T = TypeVar("T")
 
 # Behind a pooler no wakeup comes. So the loop looks soon after an item, and then ever less often.
 _SHORTEST_POLL, _LONGEST_POLL = 0.05, 1.0
 _LEAST_PAUSE, _PAUSE_PER_IDLE_PLACE = 0.001, 50e-6
-
-
-def read_item(row: Sequence[Any], codec: Codec, kind: Any = Any) -> StreamItem[Any]:
-    number, step, resets_from, text = row
-    value = None if text is None else codec.read_result(text, kind, f"item {number} of the stream")
-    return StreamItem(number, value, step or None, resets_from)
-
-
-class Stream(Generic[T]):
-    """What `Job.stream()` gives. It holds nothing open between items, so leave it at any time."""
-
-    def __init__(self, link: Link, codec: Codec, position: Position, kind: Any) -> None:
-        self._link = link
-        self._codec = codec
-        self._job_id, self._after, self._created_by = position
-        self._kind = kind
-        self._rows: deque[Sequence[Any]] = deque()
-        self._has_last_page = False
-
-    def __aiter__(self) -> Self:
-        return self
-
-    async def __anext__(self) -> StreamItem[T]:
-        await self._link.checkpoint_if_cancelled()
-        if not (self._rows or self._has_last_page):
-            position = Position(self._job_id, self._after, self._created_by)
-            wait = functools.partial(_wait_for_page, position)
-            rows, self._has_last_page = await self._link.run(wait)
-            self._rows += rows
-        if not self._rows:
-            raise StopAsyncIteration
-        if (number := self._rows[0][0]) > self._after + 1:
-            missed, self._after = self._after + 1, number - 1
-            raise StreamTruncated(self._job_id, missed, number)
-        self._after = number
-        return read_item(self._rows.popleft(), self._codec, self._kind)
-
-    async def aclose(self) -> None:
-        self._rows.clear()
-        self._has_last_page = True
-
-
-def _wait_for_page(position: Position, hub: "Hub") -> Awaitable[Page]:
-    return hub.streams.wait(position)
 
 
 class Streams:

@@ -6,19 +6,16 @@ and catches up when it asks for the next. So nothing is buffered, and the last i
 """
 
 import copy
-import math
 from contextlib import nullcontext
 from typing import NamedTuple
 
 import trio
 from trio.lowlevel import enable_ki_protection
 
-from actors.client.links.link import Link
 from actors.client.results import not_found
 from actors.client.waiting import Wait, lending_slot
 from actors.model.errors import StoreAway, StoreError
-from actors.model.records import JobInfo, moment
-from actors.model.work import JobRef
+from actors.model.records import JobInfo
 from actors.store.jobs import changes
 from actors.store.jobs.changes import Mark
 from actors.store.store import CLOSED, Store
@@ -27,31 +24,6 @@ from actors.store.wakeups import Topic, Wakeup
 # Progress, which workers store a few times a second, comes with no wakeup.
 _POLL_SECONDS = 0.1
 _LEAST_PAUSE, _PAUSE_PER_JOB = 0.02, 100e-6
-
-
-class Watch:
-    """What `Job.watch()` gives. It holds nothing between items, so leave it at any time."""
-
-    def __init__(self, link: Link, job: JobRef) -> None:
-        self._link = link
-        self._job_id, self._created_by = job
-        self._seen: Mark | None = None
-        self._is_over = False
-
-    def __aiter__(self) -> "Watch":
-        return self
-
-    async def __anext__(self) -> JobInfo:
-        if self._is_over:
-            raise StopAsyncIteration
-        info = await self._link.run(lambda hub: hub.watches.wait(self._job_id, self._seen))
-        if self._created_by < math.inf and info.created_at > moment(self._created_by):
-            raise not_found(self._job_id)
-        self._seen, self._is_over = Mark(info.state, info.progress), info.state.finished
-        return info
-
-    async def aclose(self) -> None:
-        self._is_over = True
 
 
 class _Watcher(NamedTuple):

@@ -6,11 +6,11 @@ from contextlib import asynccontextmanager
 import trio
 from trio.lowlevel import enable_ki_protection
 
-from actors.client import events as event_log
+from actors.client import event_log
 from actors.client.deaths import LastErrors
-from actors.client.events import Events
 from actors.client.results import Results
 from actors.client.streams import Streams
+from actors.client.subscriptions import Subscription
 from actors.client.watches import Watches
 from actors.model.records import EventKind
 from actors.store.history.recorder import Recorder
@@ -28,7 +28,7 @@ class Hub:
         self.streams = Streams(store)
         self.recorder = Recorder()
         self.last_errors = LastErrors()
-        self.subscribers: set[Events] = set()
+        self.subscribers: set[Subscription] = set()
         self._closed = False
         store.wanted_events = self._wanted_events
         store.on_commit = self._publish
@@ -49,15 +49,17 @@ class Hub:
                 for scope in scopes:
                     scope.cancel()
                 while self.subscribers:
-                    self.subscribers.pop()._readers.unpark_all()
+                    self.subscribers.pop().close()
 
-    async def subscribe(self, subscription: Events) -> None:
-        if not self._closed:
+    async def subscribe(self, subscription: Subscription) -> None:
+        if self._closed:
+            subscription.close()
+        else:
             self.subscribers.add(subscription)
 
-    async def unsubscribe(self, subscription: Events) -> None:
+    async def unsubscribe(self, subscription: Subscription) -> None:
         self.subscribers.discard(subscription)
-        subscription._readers.unpark_all()
+        subscription.close()
 
     def _wanted_events(self) -> frozenset[EventKind]:
         """Asked as each transaction begins, so it follows logging that is set up at any time."""
@@ -70,4 +72,4 @@ class Hub:
         if effects.events:
             event_log.log(effects.events, self.last_errors)
             for subscription in self.subscribers:
-                subscription._deliver(effects.events)
+                subscription.deliver(effects.events)

@@ -8,17 +8,15 @@ to trio's thread and awaits a future. The blocking link hands it over and blocks
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Sequence
-from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import sniffio
 
+from actors.client.links.hub import Hub
 from actors.model.errors import ConfigError
 from actors.store.drivers.callers.request import Work
 from actors.store.sql.operation import Operation
 from actors.store.transaction import Transaction
-
-if TYPE_CHECKING:
-    from actors.client.links.hub import Hub
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -60,7 +58,7 @@ class Link(ABC):
     def commits(self) -> int: ...
 
     @abstractmethod
-    def run(self, function: Callable[["Hub"], Awaitable[T]]) -> Awaitable[T]:
+    def run(self, function: Callable[[Hub], Awaitable[T]]) -> Awaitable[T]:
         """Await `function` on trio, with the caller's context variables and cancellation."""
 
     @abstractmethod
