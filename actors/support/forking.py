@@ -12,7 +12,6 @@ uWSGI forks from C, where Python's hooks do not run. Such a child finds out by i
 """
 
 import functools
-import importlib
 import os
 import signal
 import sys
@@ -23,6 +22,8 @@ from contextlib import contextmanager
 from typing import Protocol
 
 import sniffio
+
+from actors.support import trio_private
 
 # The packages whose signal handlers need the parent's event loop. An application's own are kept.
 _LOOP_PACKAGES = ("actors", "trio", "trio_asyncio")
@@ -74,8 +75,7 @@ def notice_fork() -> None:
         with _noticing:
             if _pid != os.getpid():
                 _drop_private_files()
-                # trio would hand work to its parent's idle threads.
-                importlib.import_module("trio._core._thread_cache").THREAD_CACHE.__init__()
+                trio_private.forget_idle_threads()
                 for hook in _late_hooks:
                     hook()
                 _pid = os.getpid()
@@ -133,8 +133,7 @@ def _reset_child() -> None:
 
 def _reset_thread() -> None:
     """The thread that forked is the child's main thread, and should pass for one."""
-    # Or a child that an async handler forks would be refused a `trio.run` of its own.
-    vars(importlib.import_module("trio._core._run").GLOBAL_RUN_CONTEXT).clear()
+    trio_private.forget_run()
     # Or httpx and anyio would use trio inside the child's `asyncio.run`.
     sniffio.thread_local.name = None
     # A `def` runs in a daemon thread, and new threads inherit that: the child would exit without

@@ -19,6 +19,7 @@ from trio.lowlevel import disable_ki_protection, enable_ki_protection
 
 from actors.client.waiting import current_job_var
 from actors.model.work import Ending, Outcome
+from actors.support.trio_private import innermost_scope
 from actors.worker.handlers import middleware
 from actors.worker.handlers.attempt import Attempt, WorkerContext
 from actors.worker.handlers.context import JobContext
@@ -28,8 +29,6 @@ from actors.worker.settings import Middleware
 
 T = TypeVar("T")
 
-# A task's innermost scope. trio has no public way to tell that a handler has left one open.
-_SCOPE = "_cancel_status"
 _ENDED = object()
 # How long handlers that never wait may keep the loop to themselves. It is shorter with a server,
 # which can work on one batch while the next runs. SQLite's thread could not: it needs the GIL.
@@ -104,9 +103,9 @@ class TrioRunner:
         It is spent once it has been cancelled, or a handler has left another open inside it.
         """
         task, ready = trio.lowlevel.current_task(), self._ready
-        innermost, yield_at = getattr(task, _SCOPE, None), self._now() + self._slice_seconds
+        innermost, yield_at = innermost_scope(task), self._now() + self._slice_seconds
         timeout = None
-        while ready and self._last_start < yield_at and getattr(task, _SCOPE, None) is innermost:
+        while ready and self._last_start < yield_at and innermost_scope(task) is innermost:
             attempt = ready.popleft()
             if timeout and not attempt.claim.timeout:  # Otherwise it sets a deadline of its own.
                 scope.deadline = math.inf

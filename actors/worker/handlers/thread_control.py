@@ -1,7 +1,4 @@
-"""Reaching into a handler's thread: with trio's cancel, and with an exception at its timeout.
-
-This is the one file that uses private parts of trio's threads, and a test pins each of them.
-"""
+"""Reaching into a handler's thread: with trio's cancel, and with an exception at its timeout."""
 
 import ctypes
 import sys
@@ -11,11 +8,11 @@ from types import FrameType, TracebackType
 from typing import Any, NoReturn, Protocol
 
 import trio
-from trio._threads import PARENT_TASK_DATA
 
 from actors.client.links.background import Crossing
 from actors.client.links.blocking import BlockingLink
 from actors.client.waiting import current_job_var
+from actors.support import trio_private
 from actors.tasks.task import Task
 
 # An exception in the middle of these could leave a transaction open, or a job half recorded.
@@ -40,7 +37,7 @@ class Cancels:
 
 
 def cancelled() -> trio.Cancelled:
-    return trio.Cancelled._create(source="explicit", reason="the job is to stop")
+    return trio_private.new_cancelled("the job is to stop")
 
 
 def raise_cancelled() -> NoReturn:
@@ -49,16 +46,13 @@ def raise_cancelled() -> NoReturn:
 
 def pass_for_trio_thread(token: trio.lowlevel.TrioToken) -> Cancels:
     """Make `trio.from_thread` work in the calling thread, as if `to_thread` had started it."""
-    data: Any = PARENT_TASK_DATA
-    data.token, data.abandon_on_cancel, data.cancel_register = token, True, Cancels()
-    cancels: Cancels = data.cancel_register
+    trio_private.adopt_thread(cancels := Cancels(), token)
     return cancels
 
 
 def pass_for_uncancelled_thread() -> None:
     """Let a `def` that calls `trio.from_thread.check_cancelled` run where there is no trio."""
-    data: Any = PARENT_TASK_DATA
-    data.cancel_register = Cancels()
+    trio_private.adopt_thread(Cancels(), None)
 
 
 class Interruptible:
@@ -144,20 +138,6 @@ def _cancel_calls_into_trio(job: object) -> bool:
     def time_out() -> NoReturn:
         raise TimedOut  # A nursery would ignore a `Cancelled` that no scope has caused.
 
-    # trio runs each such call as a system task, in a copy of the thread's context.
-    root = trio.lowlevel.current_root_task()
-    assert root
-    _, system_nursery, _ = root.child_nurseries
-    calls = [x for x in system_nursery.child_tasks if x.context.get(current_job_var) is job]
-    cancellable = [task for task in calls if task._abort_func and not _is_shielded(task)]
-    for task in cancellable:
-        task._attempt_abort(time_out)
-    return cancellable == calls
-
-
-def _is_shielded(task: trio.lowlevel.Task) -> bool:
-    """As it is while the client commits, perhaps for other callers too."""
-    status: Any = task._cancel_status
-    while status and not status._scope.shield:
-        status = status.parent
-    return status is not None
+    calls = [x for x in trio_private.system_tasks() if x.context.get(current_job_var) is job]
+    # One is shielded while the client commits, perhaps for other callers too.
+    return all([trio_private.abort_wait(task, time_out) for task in calls])  # noqa: C419 - Try each.

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import trio
 from trio.lowlevel import RunVar, Task, current_task
 
+from actors.support.trio_private import NURSERY_EXIT, scopes_round, shared_by_ends
 from actors.worker.workflows.branches.base import (
     AT_WORK,
     Blocked,
@@ -24,7 +25,7 @@ from actors.worker.workflows.tries import running_try
 
 _LOCKS = (trio.Lock, trio.StrictFIFOLock, trio.Semaphore, trio.CapacityLimiter)
 _CHANNELS = (trio.MemorySendChannel, trio.MemoryReceiveChannel)
-_JOINS = ("NurseryManager.__aexit__", "Nursery.start", "sleep_forever")
+_JOINS = (NURSERY_EXIT, "Nursery.start", "sleep_forever")
 
 
 class Boundary(NamedTuple):
@@ -33,14 +34,6 @@ class Boundary(NamedTuple):
     scope: trio.CancelScope | None
     nurseries: int = 0
     """How many the task already had."""
-
-
-def scopes_round(task: Task) -> Iterator[trio.CancelScope]:
-    """Innermost first. trio has no public way to see another task's."""
-    status = task._cancel_status
-    while status:
-        yield status._scope
-        status = status.parent  # type: ignore[assignment]
 
 
 def find_root(boundary: Boundary) -> Task | None:
@@ -169,8 +162,7 @@ class TrioTasks(Tasks):
         if isinstance(target, _LOCKS):
             return self._unless_timed(branch, Blocked(Waits.FOR_A_LOCK, target))
         if isinstance(target, (trio.Event, trio.Condition, *_CHANNELS)):
-            shared_by_both_ends = getattr(target, "_state", target)
-            return self._unless_timed(branch, Blocked(Waits.FOR_NEWS, shared_by_both_ends))
+            return self._unless_timed(branch, Blocked(Waits.FOR_NEWS, shared_by_ends(target)))
         return AT_WORK
 
     def _unless_timed(self, branch: Branch, blocked: Blocked) -> Blocked:
