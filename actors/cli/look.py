@@ -20,12 +20,13 @@ from actors.cli.output import (
 )
 from actors.cli.workers import print_workers
 from actors.ops.jobs import visit_jobs
-from actors.ops.steps import latest_and_open
+from actors.ops.steps import Entry, latest_and_open
 from actors.support.spelling import plural
 
 _CHILDREN_SHOWN = 20
 _STEPS_SHOWN = 50
 _DETAIL_WIDTH = 60
+_ERROR_WIDTH = 120
 
 
 @click.command()
@@ -128,7 +129,8 @@ async def show(database: Database, job_id: int, as_json: bool) -> None:
         job = await client.job(job_id).info()
         why = await client.job(job_id).why()
         if as_json:
-            return print_json(plain(job) | {"why": why})
+            return print_json(plain(job) | {"why": why, "steps": await _all_steps(client, job_id)})
+        entries = await latest_and_open(client, job, _STEPS_SHOWN, _DETAIL_WIDTH)
         children = await _read_rows(client, _CHILDREN_SHOWN, parent=job_id)
     lists = ("errors", "steps", "unread_signals")
     fields = {field: getattr(job, field) for field in plain(job) if field not in lists} | {
@@ -145,7 +147,7 @@ async def show(database: Database, job_id: int, as_json: bool) -> None:
         rows.insert(rows.index(("state", job.state)) + 1, ("why", why))
     print_table(rows, heading=False)
     if job.steps:
-        _print_steps(job)
+        _print_steps(job, entries)
     if job.unread_signals:
         click.secho("\nUnread signals", bold=True)
         signals = [(each.name, each.count, each.at) for each in job.unread_signals]
@@ -164,20 +166,27 @@ async def show(database: Database, job_id: int, as_json: bool) -> None:
             note(f"For all of them: actors jobs --parent {job_id}")
 
 
-def _print_steps(job: actors.JobInfo) -> None:
-    shown = latest_and_open(job.steps, _STEPS_SHOWN)
+async def _all_steps(client: actors.Client, job_id: int) -> list[actors.StepDetails]:
+    steps: list[actors.StepDetails] = []
+    while page := await client.job(job_id).steps(steps[-1].number if steps else 0):
+        steps += page
+    return steps
+
+
+def _print_steps(job: actors.JobInfo, shown: list[Entry]) -> None:
     click.secho("\nSteps", bold=True)
-    print_table([("NAME", "KIND", "STATUS", "TIME"), *map(_step_row, shown)])
+    print_table([("NAME", "KIND", "STATUS", "TIME", "OUTCOME"), *map(_step_row, shown)])
     if len(shown) < len(job.steps):
         note(f"For all {len(job.steps):,} steps: actors show {job.id} --json")
 
 
-def _step_row(step: actors.StepInfo) -> tuple[object, ...]:
+def _step_row(entry: Entry) -> tuple[object, ...]:
+    step = entry.step
     if step.ended_at:
-        return step.name, step.kind, "ended", step.ended_at
+        return step.name, step.kind, step.state, step.ended_at, entry.outcome[:_ERROR_WIDTH]
     if step.due_at:
-        return step.name, step.kind, "open until", step.due_at
-    return step.name, step.kind, "open since", step.at
+        return step.name, step.kind, "open until", step.due_at, ""
+    return step.name, step.kind, "open since", step.at, ""
 
 
 async def _read_rows(client: actors.Client, limit: int, **filters: Any) -> list[tuple[object, ...]]:

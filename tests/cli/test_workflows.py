@@ -72,7 +72,7 @@ async def test_a_signal_resumes_a_workflow_and_show_tells_where_it_stands(client
     await run("signal", job.id, ODD, "--", -1)
 
     text = " ".join((await run("show", job.id)).split())
-    assert r"[/x] \x1b[2J 59 step ended" in text
+    assert r"[/x] \x1b[2J 59 step done" in text
     assert r"\x1b[2J 10 step" not in text
     assert "approval receive open until" in text
     assert "For all 61 steps" in text

@@ -50,6 +50,8 @@ def test_the_commands_do_what_the_page_says(tmp_path, postgres_url, monkeypatch)
             name, value = words[1].split("=")
             environment[name] = value.replace(POSTGRES, postgres_url)
             continue
+        if "--error-group" in words:  # The page's id stands for the one that `actors errors` gave.
+            words[-1] = re.search(r"\b[0-9a-f]{16}\b", " ".join(said))[0]
         done = CliRunner().invoke(main, words[1:], env=environment)
         assert done.exit_code == 0, f"{line}\n{done.output}"
         assert "Note:" not in done.stderr, line
@@ -61,7 +63,7 @@ def test_the_commands_do_what_the_page_says(tmp_path, postgres_url, monkeypatch)
         "Cancelled 3 jobs. Replayed 3 jobs. Resumed key 'acme'. Ended the override.",
         "1 ConnectionError: down",
         "Ended the delay of 1 job.",
-        "2 KeyError: 'template-#'",
+        "KeyError: 'template-7'",
         "Replayed 2 jobs.",
         "No worker is running. Moved 7 jobs.",
         "The source takes jobs and workers again.",

@@ -4,6 +4,7 @@ import json
 
 import actors
 from tests.features.test_error_groups import drain, work
+from tests.operating.test_names_and_counts import run as run
 from tests.support.long import long_on
 
 

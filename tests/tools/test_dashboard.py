@@ -378,7 +378,7 @@ async def test_a_workflow_shows_its_steps_and_unread_signals(client, url):
         await terminal.type(
             "4\r",
             r"label +call +open",
-            r"no file \[/x\].* step +ended",
+            r"no file \[/x\].* step +done",
             r"Unread signals.*\n no file \[/x\].* 1 ",
         )
         await terminal.type("2\x1b[F", "52 more")

@@ -59,7 +59,10 @@ async def broken_flow(text: str) -> None:
     job = actors.current_job()
     await job.step("first", give, "fine")
     await job.step("second", give, text)
-    await job.step("third", fail.function, text)
+    try:
+        await job.step("third", fail.function, text)
+    finally:  # The error is acted on, so it is stored, and a plain replay is refused.
+        await job.step("fourth", give, "tidied")
 
 
 @actors.task(name="parent", retry=ONCE)

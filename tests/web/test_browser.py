@@ -149,7 +149,7 @@ def steer_jobs(admin, scene):
     admin.page.keyboard.type(f"{scene.flow.id}\n")
     admin.see("It waits for the signal")
     admin.see(STEP)
-    admin.act("Signal", "Send a signal", "Sent", name=SIGNAL, value=json.dumps([HOSTILE]))
+    admin.act("Send it", "Send a signal", "Sent", value=json.dumps([HOSTILE]))
     assert scene.wait_for(scene.flow, "completed").result == [HOSTILE]
 
     admin.open(f"jobs/{scene.scheduled.id}")
@@ -167,6 +167,10 @@ def steer_jobs(admin, scene):
     scene.wait_for(scene.held, "pending")
     admin.open(f"jobs/{scene.parent.id}")
     admin.act("Only failed children", "its failed children", "Replayed job")
+    admin.open(f"jobs/{scene.broken_flow.id}")
+    admin.see('"tidied"')
+    admin.act("Replay from here", "from the step 'first'", "Replayed job")
+    scene.wait_for(scene.broken_flow, "dead")
     admin.open(f"jobs/{scene.broken_flow.id}")
     admin.act("From the start", "from the start", "Replayed job")
     admin.open(f"jobs/{scene.dead.id}")

@@ -202,6 +202,13 @@ def test_bad_parameters_get_a_clear_answer(scene, visit):
     )
 
 
+@on_sqlite
+def test_a_refused_replay_says_why_and_quotes_no_payload(scene, visit):
+    refused = visit(f"/do/replay?job={scene.broken_flow.id}", "operator", "POST")
+    assert refused.status_code == 400 and "from_step" in refused.text
+    assert SECRET not in refused.text + visit("/log").text
+
+
 def test_an_action_touches_the_jobs_that_were_counted(scene, visit):
     scene.bury(120)
     [group] = scene.run(scene.client.error_groups, task=fail)

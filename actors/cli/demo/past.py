@@ -33,6 +33,9 @@ async def make_up(client: actors.Client) -> None:
         for start in starts
         for task, usual in _USUAL.items()
     }
+    for task, usual in _USUAL.items():  # The part of this minute that has gone by.
+        lane = task.policy.queue, task.name
+        tallies[now - now % _MINUTE, *lane] = _tally(now, now % _MINUTE, *usual)
     await add_past(client, tallies)
 
 
@@ -47,4 +50,6 @@ def _tally(start: int, length: int, rate: int, failing: float, wait: float, run:
 def _spread(usual: float, attempts: int) -> Histogram:
     few = Histogram.of([usual * random.lognormvariate(0, 0.3) for _ in range(4)])
     weight = attempts // 4
-    return Histogram({bucket: n * weight for bucket, n in few.buckets.items()}, few.total * weight)
+    return Histogram(
+        {bucket: n * weight for bucket, n in few.buckets.items() if weight}, few.total * weight
+    )

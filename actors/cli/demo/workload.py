@@ -105,9 +105,10 @@ async def translate(tokens: int) -> None:
         await trio.sleep(0.05)
 
 
-async def _note(text: str) -> None:
+async def _note(text: str) -> str:
     actors.current_job().logger.info(text)
-    await trio.sleep(0.1)
+    await trio.sleep(0.5)
+    return text
 
 
 @actors.task(name="refund", queue="billing")

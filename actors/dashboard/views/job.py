@@ -13,7 +13,7 @@ from actors.dashboard.views.job_lists import PAGE, jobs_pane
 from actors.dashboard.views.job_log import JobLog
 from actors.ops.figures import age, json_text, relative
 from actors.ops.jobs import Listing, is_of_attempt, list_jobs
-from actors.ops.steps import latest_and_open
+from actors.ops.steps import Entry, latest_and_open
 from actors.ops.targets import JobRef
 
 _MOST_TEXT = 20_000
@@ -30,6 +30,7 @@ class JobPage(View):
         self.why = ""
         self.log = JobLog(job.id)
         self.children: Listing | None = None
+        self.entries: list[Entry] = []
         self.values: dict[str, str] = {}
         self.absence = "Loading…"
 
@@ -43,6 +44,7 @@ class JobPage(View):
             self.info, self.absence = None, "This job has been pruned or purged."
             return
         self.children = await list_jobs(feed.client, PAGE, parent=info.id)
+        self.entries = await latest_and_open(feed.client, info, _MOST_STEPS, 200)
         self.values = {"tags": ", ".join(info.tags)} if info.tags else {}
         self.values["arguments"] = json_text(info.arguments, _MOST_TEXT)
         if info.state is State.COMPLETED:
@@ -55,7 +57,7 @@ class JobPage(View):
             return [Pane(title, (), (), self.absence)]
         panes = [text_pane(title, self._describe(info, now, width), weight=4)]
         if info.steps:
-            panes.append(_steps(info, now))
+            panes.append(_steps(info, self.entries, now))
         if info.unread_signals:
             panes.append(_signals(info.unread_signals, now))
         if self.log.lines:
@@ -123,22 +125,33 @@ def _traceback(text: str, width: int) -> list[Line]:
     return lines
 
 
-def _steps(info: actors.JobInfo, now: datetime) -> Pane:
+def _steps(info: actors.JobInfo, shown: list[Entry], now: datetime) -> Pane:
     """The newest first, so that a short pane shows where the workflow stands."""
-    shown = latest_and_open(info.steps, _MOST_STEPS)
     rows = [
-        Row([ink(step.name), ink(step.kind, "dim"), _step_status(step, now)])
-        for step in reversed(shown)
+        Row([ink(x.step.name), ink(x.step.kind, "dim"), _step_status(x.step, now), _outcome(x)])
+        for x in reversed(shown)
     ]
     if more := len(info.steps) - len(shown):
-        rows.append(Row([ink(f"… {more:,} more: actors show {info.id} --json", "dim"), [], []]))
-    columns = [Column("", 24, grow=1), Column("kind", 7), Column("status", 20)]
+        rows.append(Row([ink(f"… {more:,} more: actors show {info.id} --json", "dim"), [], [], []]))
+    columns = [
+        Column("", 24, grow=1),
+        Column("kind", 7),
+        Column("status", 20),
+        Column("outcome", 15, grow=2),
+    ]
     return Pane("Steps", columns, rows, weight=2)
+
+
+def _outcome(entry: Entry) -> Line:
+    return error_line(entry.outcome) if entry.error else ink(entry.outcome, "dim")
 
 
 def _step_status(step: actors.StepInfo, now: datetime) -> Line:
     if step.ended_at:
-        return ink(f"ended {relative(step.ended_at, now)}", "dim")
+        return ink(
+            f"{step.state} {relative(step.ended_at, now)}",
+            "red" if step.state == "failed" else "dim",
+        )
     if step.due_at:
         return ink(f"open, due {relative(step.due_at, now)}", STATE_STYLES[State.WAITING])
     return ink(f"open for {age(step.at, now)}", STATE_STYLES[State.WAITING])

@@ -7,24 +7,27 @@ from typing import Any, NamedTuple
 from werkzeug.exceptions import NotFound
 
 import actors
-from actors.ops import jobs, output
-from actors.ops.steps import latest_and_open
+from actors.ops import jobs, output, steps
+from actors.web.pages.paging import Slice
 from actors.web.visit import Page, Text, Visit
 
-_MOST_CHILDREN, _MOST_ANCESTORS, _MOST_LINES, _MOST_STEPS = 20, 10, 60, 40
-_MOST_STREAMED = 10_000
+_MOST_CHILDREN, _MOST_ANCESTORS, _MOST_LINES, _MOST_STEPS = 20, 10, 60, 30
+_MOST_STREAMED, _MOST_OF_A_RESULT = 10_000, 300
 
 
-class Entry(NamedTuple):
-    """A row of the timeline. Its bar is in percent of the job's life."""
+class Bar(NamedTuple):
+    """A row of the timeline. `left` and `width` are in percent."""
 
-    step: actors.StepInfo
+    entry: steps.Entry
+    seconds: float
     left: float
     width: float
+    is_first_of_name: bool
+    """A replay from a step begins at the first of its name."""
 
 
 async def page(visit: Visit, job_id: int) -> Page:
-    visit.given()
+    visit.given("skip")
     job = visit.client.job(job_id)
     info = await job.info()
     values: dict[str, Any] = {
@@ -32,7 +35,7 @@ async def page(visit: Visit, job_id: int) -> Page:
         "why": "" if info.state.finished else await job.why(),
         "ancestors": await _ancestors(visit, info.parent_id),
         "children": await jobs.list_jobs(visit.client, _MOST_CHILDREN, parent=job_id),
-        "timeline": _timeline(info, latest_and_open(info.steps, _MOST_STEPS)),
+        "timeline": await _timeline(visit, info),
         "error_group": await jobs.error_group_of(visit.client, info),
         "lines": [],
         "stream": None,
@@ -52,23 +55,30 @@ async def _ancestors(visit: Visit, parent_id: int | None) -> list[jobs.JobSummar
     return found
 
 
-def _timeline(job: actors.JobInfo, steps: list[actors.StepInfo]) -> list[Entry]:
-    if not steps:
-        return []
-    start = min(step.at for step in steps)
-    end = job.finished_at or datetime.now(UTC)
+async def _timeline(visit: Visit, job: actors.JobInfo) -> Slice:
+    """It opens on the latest entries."""
+    if (skip := visit.number("skip")) is None:
+        skip = max(0, len(job.steps) - _MOST_STEPS)
+    entries = await steps.read_entries(visit.client, job, skip, _MOST_STEPS, _MOST_OF_A_RESULT)
+    now = job.finished_at or datetime.now(UTC)
+    start = min((entry.step.at for entry in entries), default=now)
+    end = max((entry.step.ended_at or now for entry in entries), default=now)
     whole = max((end - start).total_seconds(), 1e-3)
-    entries = []
-    for step in steps:
+    firsts = {step.name: place for place, step in reversed(list(enumerate(job.steps)))}
+    bars = []
+    for entry in entries:
+        step = entry.step
+        seconds = ((step.ended_at or now) - step.at).total_seconds()
         left = min(99.0, 100 * (step.at - start).total_seconds() / whole)
-        width = 100 * ((step.ended_at or end) - step.at).total_seconds() / whole
-        entries.append(Entry(step, round(left, 1), round(max(width, 1), 1)))
-    return entries
+        width = max(1.0, 100 * seconds / whole)
+        is_first = firsts.get(step.name) == entry.place
+        bars.append(Bar(entry, seconds, round(left, 1), round(width, 1), is_first))
+    return Slice(bars, len(job.steps), skip, _MOST_STEPS)
 
 
 async def whole_part(visit: Visit, job_id: int, part: str) -> Text:
     """As plain text, what the page cuts short."""
-    visit.given()
+    visit.given("place")
     visit.need_payloads("read this")
     job = visit.client.job(job_id)
     match part:
@@ -79,4 +89,8 @@ async def whole_part(visit: Visit, job_id: int, part: str) -> Text:
             return Text("\n".join(f"{x.at:%F %T} UTC\n{x.traceback or x}\n" for x in errors))
         case "log":
             return Text("".join(f"{output.log_line(line)}\n" for line in await job.logs()))
+        case "step":
+            return Text(
+                await steps.whole_outcome(visit.client, job_id, visit.required_number("place"))
+            )
     raise NotFound

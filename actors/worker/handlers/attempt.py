@@ -160,7 +160,7 @@ class Attempt:
     """By a cancel, a lost lease or a shutdown, and not by its timeout."""
     abandoned = False
     has_returned = False
-    started_at = 0.0
+    started_at = -1.0  # Not yet. A test's clock begins at 0.
     outbox: Outbox | None = None
     """Once the handler has reported anything."""
     spawned: Sequence[SpawnedCalls] = ()
@@ -317,7 +317,7 @@ class Attempt:
         return outcome
 
     def outcome(self, ending: Ending, result: str | None = None) -> Outcome:
-        duration = self.context.now() - self.started_at if self.started_at else 0.0
+        duration = self.context.now() - self.started_at if self.started_at >= 0 else 0.0
         report = self.outbox.close(has_succeeded=ending in _SUCCESSES) if self.outbox else None
         fields = self.claim, ending, result, report, duration
         outcome = tuple.__new__(Outcome, fields + NOTHING_UNUSUAL)  # Faster, and every job has one.
