@@ -1,6 +1,6 @@
 """What a step may have in place of a plain name."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from actors.model import validation
 from actors.model.policy import Retry
@@ -14,13 +14,9 @@ class Step(Checked):
     With `retry`, the handler sees only the last try's error, and the task's retries add none.
     """
 
-    name: str
+    name: str = field(metadata={"check": validation.name})
     retry: Retry | None = option(None, optional(instance_of(Retry)))
     timeout: Duration | None = option(None, optional(validation.positive_seconds))
-
-    def __post_init__(self) -> None:
-        validation.name("name", self.name)
-        super().__post_init__()
 
     def timeout_error(self) -> TimeoutError:
         return TimeoutError(f"step {self.name!r} timed out after {self.timeout:g} s")
