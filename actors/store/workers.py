@@ -143,6 +143,8 @@ def register(
     """The worker's id, which is higher than the one that it has lost, if any."""
     text = json.dumps({**profile, **declarations.as_profile(policies)})
     row = {"now": tx.now, "lease": lease, "profile": text, "instance": instance}
+    if former_id:  # One at a time, or a second could take a lost id before the first skips them.
+        tx.lock(["worker ids"])
     [(worker_id,)] = yield _REGISTER, row
     if worker_id <= former_id:  # The database went back in time, and lost other workers too.
         skipped = {"count": former_id - worker_id + _IDS_TO_SKIP, "instance": instance}

@@ -102,3 +102,13 @@ async def test_in_a_batch_only_that_row_waits(autojump_clock, virtual):
         await red.result()
         await waits_for_a_newer_worker(green)
         assert await green.cancel()
+
+
+async def test_it_still_expires(autojump_clock, virtual):
+    @actors.task(name="send")
+    def new(value: int, urgent: bool): ...
+
+    job = await virtual.enqueue(new.bind(1, True).options(expires_in=60))
+    async with actors.open_worker(virtual, [version(int)]):
+        with pytest.raises(actors.JobCancelled, match="Expired"):
+            await job.result()

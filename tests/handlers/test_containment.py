@@ -35,6 +35,8 @@ def overflow(how: str) -> list[str]:
         job.spawn_child(overflow.bind(how=text))
     if how == "item":
         job.emit(text)
+    if how == "step":
+        actors.blocking.current_job().step("large", lambda: text)
     return {"result": [text], "repeats": [text[:MEGABYTE]] * 40}.get(how, [])
 
 
@@ -69,7 +71,7 @@ async def test_nothing_oversize_reaches_the_worker(sqlite_url, monkeypatch, conv
 
     sizes, real_take = [], wire.Connection._take
     monkeypatch.setattr(wire.Connection, "_take", take)
-    expected = {how: ["PayloadError"] for how in ("result", "child", "item")}
+    expected = {how: ["PayloadError"] for how in ("result", "child", "item", "step")}
     expected |= {"error": ["OSError"], "log": []}
     async with (
         actors.open_client(sqlite_url, converter=converter) as client,

@@ -45,10 +45,11 @@ _UNFINISHED_CHILDREN = """
     WHERE parent_id IN :ids AND finished_at IS NULL"""
 _RESTORE_EXPIRIES = """
     UPDATE actors_jobs SET expires_at = start_by, started_at = NULL
-    WHERE id IN :ids AND state = 'pending' AND start_by IS NOT NULL"""
+    WHERE id IN :ids AND state IN ('pending', 'scheduled') AND start_by IS NOT NULL"""
 
 _GOOD_ENDINGS = Ending.COMPLETED, Ending.SPAWNED, Ending.SUSPENDED, Ending.RESTARTED
 _REPLACED = Failure("Replaced", "a newer call took over its unique key")
+_UNRUN = Ending.UNSTARTED, Ending.TOO_NEW
 _BUDGET_SPENT = "the retry budget is spent, so this failure is not retried"
 _lane = attrgetter("queue", "task")
 
@@ -94,7 +95,7 @@ def finish(tx: Transaction, outcomes: Sequence[Outcome]) -> Operation[int]:
         others = yield from _finish_others(transitions, limiters, others)
 
     yield from transitions.conclude()
-    restore_expiries(tx, [each.claim for each in others if each.ending is Ending.UNSTARTED])
+    restore_expiries(tx, [each.claim for each in others if each.ending in _UNRUN])
     limiters.save()
     if for_limiters or any(each.claim.origin.capped for each in outcomes):
         tx.wakeups.add(Topic.READY)  # Another worker may be waiting for the cap or the breaker.

@@ -87,5 +87,8 @@ class StuckThreads:
 
 def _timed_out(attempt: "Attempt", job: Claim) -> TimedOutJob:
     error = attempt.timeout_error()
-    failed = failures.judge(Outcome(job, Ending.FAILED), error, attempt.task.policy.retry)
+    has_progressed = bool(attempt.workflow and attempt.workflow.has_progressed)
+    failed = failures.judge(
+        Outcome(job, Ending.FAILED), error, attempt.task.policy.retry, has_progressed=has_progressed
+    )
     return TimedOutJob(job.id, str(error), failed.delay)

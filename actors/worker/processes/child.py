@@ -87,7 +87,8 @@ def _run_job(
         except BaseException as error:
             if attempt.workflow:
                 attempt.workflow.end_run(error)
-            failure, ending = _describe(error, scopes), pickling.dumps((error, ()), attempt)
+            failure = _describe(error, scopes)
+            ending = pickling.dumps((oversize.sendable_error(error), ()), attempt)
             failures.release_frames(error)
     attempt.has_returned = True
     conclusion = attempt.workflow.end_run(None) if attempt.workflow else None
@@ -118,7 +119,8 @@ def _describe(error: BaseException, scopes: sentry.Scopes | None) -> RaisedInChi
     chain = exported = None
     if error.__cause__ or error.__context__ or isinstance(error, BaseExceptionGroup):
         text = traceback.format_exception(type(error), error, as_traceback(stack_of(error)))
-        chain = "".join(text), raising_line(error, failures.leaves(error)[0])
+        line = raising_line(error, failures.leaves(error)[0])
+        chain = storable("".join(text), oversize.MOST_TEXT), line
     with contextlib.suppress(Exception):  # A handler may have set anything.
         exported = scopes and sentry.export_scopes(scopes)
     return RaisedInChild(stack_of(error), chain, exported)
