@@ -61,7 +61,7 @@ class Worker:
     def stop_claiming(self) -> None:
         """Take no more jobs. It stops once the running ones have ended, however long they take.
 
-        Any thread may call this.
+        Any thread may call this. A claim that is under way may still bring some.
         """
         self._runtime.drain.begin()
         with suppress(trio.RunFinishedError):

@@ -180,7 +180,7 @@ def test_any_thread_may_have_a_worker_stop_claiming_and_see_its_jobs_through(cli
         began.set()
         return may_end.wait(60)
 
-    with actors.blocking.open_worker(client, [slow], grace=0) as worker:
+    with actors.blocking.open_worker(client, [slow], grace=0, concurrency=1) as worker:
         first = client.enqueue(slow.bind())
         assert began.wait(60)
         worker.stop_claiming()
