@@ -1,6 +1,6 @@
 """A job's stream: what handlers add to it, and what readers get."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Generic, NamedTuple, TypeVar
@@ -32,6 +32,7 @@ class Change(Enum):
     EMIT = auto()
     STEP_FAILED = auto()  # The try came to nothing.
     ENTRY_BEGUN = auto()  # So the job is a workflow, and later runs will come as far again.
+    RETURNED = auto()  # So the handler has emitted all that it is going to.
     BEGUN_AGAIN = auto()  # Middleware has called the handler once more.
 
 
@@ -51,5 +52,5 @@ class StreamChanges(NamedTuple):
     after: int
     """How many it made before these."""
     changes: Sequence[StreamChange]
-    succeeded: str | None = None
-    """The step, or `OUTSIDE`, whose result is stored in the same transaction."""
+    succeeded: Collection[str] = ()
+    """The steps, or `OUTSIDE`, whose results are stored in the same transaction."""

@@ -42,21 +42,12 @@ from actors.tasks.task import AnyTask
 from actors.testing import skipping
 from actors.testing.handler_errors import HandlerErrors
 from actors.testing.matching import find_match
-from actors.worker.handlers.batch import BatchAttempt
-from actors.worker.handlers.context import JobContext
-from actors.worker.handlers.failures import related_errors
+from actors.testing.signals import Signals
 from actors.worker.hosted import is_idle
 from actors.worker.settings import index_tasks
 from actors.worker.worker import Worker, open_worker
 
-__all__ = [
-    "BatchAttempt",
-    "JobContext",
-    "assert_enqueued",
-    "open_test_client",
-    "related_errors",
-    "run_job",
-]
+__all__ = ["assert_enqueued", "open_test_client", "run_job"]
 
 if TYPE_CHECKING:
     from actors.testing import aio as aio
@@ -110,11 +101,18 @@ async def open_test_client(
             yield client
 
 
-async def run_job(call: Call[R], tasks: Iterable[AnyTask] = (), state: Iterable[object] = ()) -> R:
+async def run_job(
+    call: Call[R],
+    tasks: Iterable[AnyTask] = (),
+    state: Iterable[object] = (),
+    *,
+    signals: Iterable[tuple[str, Any]] = (),
+) -> R:
     """Run one job and return its result. `tasks` are those of the jobs that it spawns or awaits.
 
     It never waits on the real clock for a retry, a delay, a sleep or a limit. If the job ends
-    dead, the `JobFailed` has the handler's own exception as its cause.
+    dead, the `JobFailed` has the handler's own exception as its cause. Each of the `signals`, a
+    name and a value, is sent when a job next waits for that name.
     """
     _check_style("trio")
     if not isinstance(call, Call):
@@ -130,6 +128,7 @@ async def run_job(call: Call[R], tasks: Iterable[AnyTask] = (), state: Iterable[
         client.events(buffer=validation.MAX_COUNT) as events,
         unwrapped_nursery() as nursery,
     ):
+        nursery.start_soon((to_send := Signals(client, signals)).keep_delivering)
         job = await client.enqueue(call)
         if not isinstance(trio.lowlevel.current_clock(), trio.testing.MockClock):
             nursery.start_soon(_skip_waits, client, worker)
@@ -147,7 +146,7 @@ async def run_job(call: Call[R], tasks: Iterable[AnyTask] = (), state: Iterable[
                 nursery.start_soon(_refuse_dead_keys, client, worker, job.id, known)
             has_waited |= event.kind == EventKind.WAITING
             if has_waited and event.kind in (EventKind.WAITING, *_ENDS):
-                await _refuse_hopeless_receives(client, job.id, known)
+                await _refuse_hopeless_receives(client, job.id, known, to_send)
             if event.kind == EventKind.ENQUEUED and event.task not in known:
                 unserved = await client.job(event.job_id).info()
                 if unserved.parent_id:
@@ -251,19 +250,23 @@ def _find_dead_key(
     return dead
 
 
-async def _refuse_hopeless_receives(client: Client, job_id: int, known: Collection[str]) -> None:
-    if names := await client._store.read(_find_hopeless_receives, job_id, known):
+async def _refuse_hopeless_receives(
+    client: Client, job_id: int, known: Collection[str], to_send: Signals
+) -> None:
+    if names := await client._store.read(_find_hopeless_receives, job_id, known, to_send):
         raise ConfigError(
             f"the job waits for the signal {' or '.join(map(repr, names))}, which nothing in "
-            "run_job can send; use open_test_client() and open_worker(), and call job.signal(...)"
+            f"run_job sends; give it signals=[({names[0]!r}, value)]"
         )
 
 
 def _find_hopeless_receives(
-    tx: Transaction, job_id: int, known: Collection[str]
+    tx: Transaction, job_id: int, known: Collection[str], to_send: Signals
 ) -> Operation[list[str]]:
     """The signals that jobs wait for, if nothing else is left to happen."""
     if not (receives := (yield _AWAITED_RECEIVES, {"id": job_id})):
+        return []
+    if (yield from to_send.find_due(tx)):
         return []
     if any(task in known for (task,) in (yield _TASKS_TO_RUN, {})):
         return []

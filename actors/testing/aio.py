@@ -62,12 +62,20 @@ async def open_test_client(
         yield VirtualClient(link, options)
 
 
-async def run_job(call: Call[R], tasks: Iterable[AnyTask] = (), state: Iterable[object] = ()) -> R:
+async def run_job(
+    call: Call[R],
+    tasks: Iterable[AnyTask] = (),
+    state: Iterable[object] = (),
+    *,
+    signals: Iterable[tuple[str, Any]] = (),
+) -> R:
     """`actors.testing.run_job`, for an asyncio test. Calls that are made together take turns."""
     testing._check_style("asyncio")
     loop = asyncio.get_running_loop()
     async with _turns.setdefault(loop, asyncio.Lock()):
-        return await _run_as_guest(loop, lambda: testing.run_job(call, tasks, state))
+        return await _run_as_guest(
+            loop, lambda: testing.run_job(call, tasks, state, signals=signals)
+        )
 
 
 async def assert_enqueued(client: Client, call: Call[Any]) -> JobInfo:

@@ -56,10 +56,16 @@ def open_test_client(
         thread.ended.result()
 
 
-def run_job(call: Call[R], tasks: Iterable[AnyTask] = (), state: Iterable[object] = ()) -> R:
+def run_job(
+    call: Call[R],
+    tasks: Iterable[AnyTask] = (),
+    state: Iterable[object] = (),
+    *,
+    signals: Iterable[tuple[str, Any]] = (),
+) -> R:
     """`actors.testing.run_job`, for a plain `def` test."""
     testing._check_style(None)
-    return trio.run(testing.run_job, call, tasks, state)
+    return trio.run(lambda: testing.run_job(call, tasks, state, signals=signals))
 
 
 def assert_enqueued(client: Client, call: Call[Any]) -> JobInfo:

@@ -18,6 +18,7 @@ import json
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from actors.model.resets import Resets
 from actors.model.streams import (
     BYTES_PER_ITEM,
     MOST_BYTES,
@@ -26,6 +27,7 @@ from actors.model.streams import (
     StreamChange,
     StreamChanges,
 )
+from actors.model.work import Claim
 
 
 class Item(NamedTuple):
@@ -43,6 +45,7 @@ class Head:
     """Of the last attempt that changed the stream."""
     changes: int = 0
     """How many of that attempt's changes are in it."""
+    restarts: int = 0
     phase: int = 0
     last: int = 0
     """The last item's number."""
@@ -50,7 +53,7 @@ class Head:
     open_tries: dict[str, int] = field(default_factory=dict)
     """For each, the number of its first item."""
     history_from: int = 1
-    """The first number since the job began its present history of steps."""
+    """The first number since the job began its present history of steps, as at a `Restart`."""
     turns: int = 0
     settled: int | None = None
     """None until the job is known to be a workflow."""
@@ -74,27 +77,16 @@ class Head:
         self.bytes_so_far += BYTES_PER_ITEM
         return Item(self.last, step, resets_from, None, None, self.bytes_so_far)
 
-    def begin_history(self) -> None:
-        """What has been emitted outside steps stands, and the next run counts its turns afresh."""
-        self.history_from, self.turns, self.settled = self.last + 1, 0, None
-
     def turns_in_doubt(self, new: StreamChanges) -> list[int]:
         """Those whose stored items `apply` needs."""
         if self.settled is None or self.settled >= self.turns:
             return []
-        return [each.turn for each in new.changes if self.settled < each.turn <= self.turns]
+        turns = (each.turn + (each.kind is Change.RETURNED) for each in new.changes)
+        return [turn for turn in turns if self.settled < turn <= self.turns]
 
-    def apply(
-        self, token: int, phase: int, new: StreamChanges, by_turn: dict[int, Item]
-    ) -> list[Item]:
+    def apply(self, claim: Claim, new: StreamChanges, by_turn: dict[int, Item]) -> list[Item]:
         """The items to add. Changes that it has had before are passed over."""
-        items = []
-        if token != self.token:
-            items += self.close_tries()
-            self.token, self.changes = token, 0
-        if phase != self.phase:
-            self.phase = phase
-            self.begin_history()
+        items = self._begin_attempt(claim) if claim.origin.token != self.token else []
         if (lost := new.after - self.changes) > 0:  # A flood pushed them out of the outbox.
             self.last += lost
             self.bytes_so_far += MOST_BYTES  # So what came before them goes too.
@@ -106,14 +98,35 @@ class Head:
             elif change.kind is Change.ENTRY_BEGUN:
                 self.open_tries.pop(OUTSIDE, None)
                 self.settled = max(self.settled or 0, change.turn)
+            elif change.kind is Change.RETURNED:
+                if surplus := by_turn.get(change.turn + 1):
+                    items += self.take_back_turns(surplus)
             elif change.kind is Change.BEGUN_AGAIN:
                 items += self.close_tries()
             elif first := self.open_tries.pop(change.step, None):
                 items.append(self.mark(change.step, first))
         self.changes = max(self.changes, new.after + len(new.changes))
-        if new.succeeded is not None:
-            self.open_tries.pop(new.succeeded, None)
+        for step in new.succeeded:
+            self.open_tries.pop(step, None)
         return items
+
+    def take_back_turns(self, first: Item) -> list[Item]:
+        """What was emitted outside steps, from this item on."""
+        assert first.turn
+        if first.turn > self.turns:
+            return []
+        self.turns = first.turn - 1
+        return [self.mark(OUTSIDE, first.number)]
+
+    def _begin_attempt(self, claim: Claim) -> list[Item]:
+        marks, restarts = self.close_tries(), Resets.read(claim.resets).restarts
+        if restarts != self.restarts:
+            self.history_from = self.last + 1
+        if (restarts, claim.phase) != (self.restarts, self.phase):
+            self.turns, self.settled = 0, None
+        self.token, self.changes = claim.origin.token, 0
+        self.restarts, self.phase = restarts, claim.phase
+        return marks
 
     def _add_outside(self, change: StreamChange, by_turn: dict[int, Item]) -> list[Item]:
         marks = []
@@ -121,7 +134,7 @@ class Head:
             earlier = by_turn.get(change.turn)
             if change.turn <= self.settled or not earlier or earlier.value == change.value:
                 return []
-            marks.append(self.mark(OUTSIDE, earlier.number))
+            marks = self.take_back_turns(earlier)
         self.turns = change.turn
         by_turn[change.turn] = item = self._add(change)
         return [*marks, item]

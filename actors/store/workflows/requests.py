@@ -17,8 +17,8 @@ from actors.model.steps import (
     StepRow,
     StepState,
 )
-from actors.model.work import DuplicateId, NewJob
-from actors.store.jobs import find
+from actors.model.work import DuplicateId, NewJob, Report
+from actors.store.jobs import find, reports
 from actors.store.jobs.children import can_be_refused, enqueue_children
 from actors.store.jobs.transitions import JobRow, Transitions
 from actors.store.sql.operation import Operation, reads_clock_itself, repeatable
@@ -59,6 +59,8 @@ class Request(NamedTuple):
     """Whether it asks which waits are over."""
     holdups: Mapping[StepKey, bool] = {}
     """Entries that have begun, or ceased, to hold the run up."""
+    report: Report | None = None
+    """What its steps have emitted, which is stored no later than their results."""
 
     @property
     def writes(self) -> bool:
@@ -66,7 +68,8 @@ class Request(NamedTuple):
 
     def size(self) -> int:
         arguments = (child.arguments for each in self.begins for child in each.children)
-        return self.changes.size() + sum(map(len, arguments))
+        emitted = self.report.size() if self.report else 0
+        return self.changes.size() + sum(map(len, arguments)) + emitted
 
 
 @dataclass(slots=True)
@@ -85,6 +88,8 @@ def advance(tx: Transaction, requests: Sequence[Request]) -> Operation[list[Answ
     transitions = Transitions(tx)
     callers = sorted({x.job_id for x in requests for begin in x.begins if begin.children})
     parents = {job.id: job for job in (yield from transitions.load(callers))}
+    if reported := [each.report for each in requests if each.report]:
+        yield from reports.store(tx, reported)
     writers = {x[:2] for x in requests if x.writes}
     held = yield from changes.still_held(tx, writers)
     answers = [Answer() if not each.writes or each[:2] in held else None for each in requests]

@@ -10,6 +10,7 @@ from actors.model.states import Phase
 from actors.model.steps import Blame, StepKey, StepKind, StepState, shown_name
 from actors.store.jobs.transitions import JobRow
 from actors.store.sql.operation import Operation
+from actors.store.streams import write as streams
 from actors.store.transaction import Transaction
 from actors.store.workflows import changes, steps
 from actors.support.spelling import suggest
@@ -130,8 +131,12 @@ def prepare_replay(
     tx.defer(_REOPEN_WAITS, {"ids": ids, "now": tx.now})
     if from_start or where:
         tx.defer(changes.COUNT_ABORTS, {"ids": ids})
+    cut_jobs = [where.first.job_id] if where else []
+    heads = yield from streams.read_heads(ids if from_start else cut_jobs)
     for job_id, text in (yield _RESETS, {"ids": ids}):
         old = Resets.read(text)
+        if head := heads.get(job_id):
+            yield from streams.rewind(tx, job_id, head, old.restarts, where and where.names)
         renewals = Counter(old.renewals)
         if where and where.first.job_id == job_id:
             renewals.update(where.names)

@@ -318,10 +318,13 @@ class Attempt:
 
     def outcome(self, ending: Ending, result: str | None = None) -> Outcome:
         duration = self.context.now() - self.started_at if self.started_at >= 0 else 0.0
-        report = self.outbox.close(has_succeeded=ending in _SUCCESSES) if self.outbox else None
+        run_end, report = self.workflow.for_outcome() if self.workflow else None, None
+        if self.outbox:
+            changes = run_end.changes if run_end else None
+            report = self.outbox.close(changes, has_succeeded=ending in _SUCCESSES)
         fields = self.claim, ending, result, report, duration
         outcome = tuple.__new__(Outcome, fields + NOTHING_UNUSUAL)  # Faster, and every job has one.
-        if self.workflow and (run_end := self.workflow.for_outcome()):
+        if run_end:
             outcome = outcome._replace(run_end=run_end)
         return outcome._replace(may_be_locked=True) if self.uses_complete_on else outcome
 

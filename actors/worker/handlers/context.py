@@ -25,6 +25,7 @@ from actors.model.streams import OUTSIDE
 from actors.model.tags import read_tags
 from actors.model.work import Claim
 from actors.store.workflows.completion import HAS_CHILDREN
+from actors.support import put_off
 from actors.tasks.call import Call, list_calls
 from actors.tasks.codec import load
 from actors.worker.handlers import thread_control
@@ -32,6 +33,7 @@ from actors.worker.handlers.attempt import Attempt, SpawnedCalls
 from actors.worker.handlers.logs import JobLogger
 from actors.worker.messages import Awaiting, DoneAwaiting
 from actors.worker.workflows.members import AsyncMembers, BlockingMembers
+from actors.worker.workflows.tries import ending_lock, try_of
 
 if TYPE_CHECKING:
     from actors.client import aio
@@ -196,7 +198,19 @@ class BaseContext(_Facts):
         attempt = self._attempt
         attempt.refuse_in_batch("emit", "do that in an ordinary task")
         text = attempt.context.codec.write_untyped(value, "the emitted value")
-        attempt.open_outbox().emit(OUTSIDE, text)
+        within, call = try_of(attempt), put_off.current_call.get()
+        if within and call and call.answers:  # It has emitted this before.
+            return
+        with ending_lock:
+            if not (within and within.is_over):
+                step = within.name if within else OUTSIDE
+                attempt.open_outbox().emit(step, text, attempt.workflow is not None)
+
+    @property
+    def step_name(self) -> str | None:
+        """Of the step that the calling code is part of, if any."""
+        within = try_of(self._attempt)
+        return within.name if within else None
 
     def report_cost(self, limit: Limit | str, cost: int) -> None:
         """Say what this attempt really costs under a limit, in place of its call's estimate."""

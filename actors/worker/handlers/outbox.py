@@ -16,6 +16,7 @@ from actors.model.limit import Costs
 from actors.model.logs import MOST_LINES, NewLine, NewLines
 from actors.model.records import Progress
 from actors.model.states import Phase
+from actors.model.steps import Changes, StepKind
 from actors.model.streams import MOST_BYTES, OUTSIDE, Change, StreamChange, StreamChanges
 from actors.model.work import Report
 from actors.store.sql.operation import count_fitting
@@ -77,9 +78,9 @@ class Outbox:
             self._lines.append(NewLine(self._lines_added, at, level, text, may_repeat))
             self._note(self._outboxes.routine)
 
-    def emit(self, step: str, value: str) -> None:
+    def emit(self, step: str, value: str, is_workflow: bool) -> None:
         with self._lock:
-            if not self._has_stream and self._attempt.workflow:
+            if is_workflow and not self._has_stream:
                 self._change(StreamChange(Change.ENTRY_BEGUN))
             self._turn += step == OUTSIDE
             self._change(StreamChange(Change.EMIT, step, value, 0 if step else self._turn))
@@ -123,9 +124,7 @@ class Outbox:
 
     # Taking
 
-    def report(
-        self, *, succeeded: str | None = None, urgent_only: bool = False, most: float = math.inf
-    ) -> Report | None:
+    def report(self, *, urgent_only: bool = False, most: float = math.inf) -> Report | None:
         """What the store may lack. Of the stream it takes about `most` bytes, and at least one."""
         attempt = self._attempt
         with self._lock:
@@ -134,7 +133,7 @@ class Outbox:
                 None if urgent_only else self._progress,
                 self._costs,
                 None if urgent_only else self._new_lines(),
-                self._new_changes(succeeded, most),
+                self._new_changes(most) if self._changes else None,
                 attempt.uses_complete_on,
             )
         return report if report.progress or report.costs or report.lines or report.stream else None
@@ -145,15 +144,34 @@ class Outbox:
             lines = tuple(line._replace(may_repeat=False) for line in lines)
         return NewLines(lines, self._lines_stored) if lines else None
 
-    def _new_changes(self, succeeded: str | None, most: float) -> StreamChanges | None:
-        # Readers are to hear of an attempt's end too, since marks may then be due.
-        if not (self._changes or (self._has_stream and (self._is_closed or succeeded is not None))):
-            return None
+    def report_with_steps(self, changes: Changes) -> Report | None:
+        """What must be stored in one transaction with these changes to the job's history."""
+        with self._lock:
+            stream = self._stream_with(changes) if self._has_stream else None
+        return Report(self._attempt.claim, stream=stream) if stream and stream.succeeded else None
+
+    def report_with_end(self, changes: Changes | None, *, has_succeeded: bool) -> Report | None:
+        """What must be stored in one transaction with the attempt's end, and its last changes."""
+        with self._lock:
+            report = self.report()
+            if not self._has_stream:
+                return report
+            stream = self._stream_with(changes or Changes())
+        if has_succeeded:
+            stream = stream._replace(succeeded=[*stream.succeeded, OUTSIDE])
+        # Even with nothing new, since readers are to hear of the marks that may now be due.
+        return (report or Report(self._attempt.claim))._replace(stream=stream)
+
+    def _stream_with(self, changes: Changes) -> StreamChanges:
+        results = [x.name for x in changes.rows if x.kind == StepKind.STEP and x.value is not None]
+        return self._new_changes(math.inf)._replace(succeeded=results)
+
+    def _new_changes(self, most: float) -> StreamChanges:
         count = len(self._changes)
         if self._bytes_of_changes > most:
             count = count_fitting(map(StreamChange.size, self._changes), int(most))
         changes = tuple(itertools.islice(self._changes, count))
-        return StreamChanges(self._changes_gone, changes, succeeded)
+        return StreamChanges(self._changes_gone, changes)
 
     def forget(self, stored: Report) -> None:
         with self._lock:
@@ -175,10 +193,12 @@ class Outbox:
         with self._lock:
             self._note(self._outboxes.routine)
 
-    def close(self, *, has_succeeded: bool) -> Report | None:
+    def close(self, changes: Changes | None, *, has_succeeded: bool) -> Report | None:
         """What is left, for the attempt's outcome. Nothing that is added later is stored."""
         with self._lock:
+            if has_succeeded and self._has_stream:
+                self._change(StreamChange(Change.RETURNED, turn=self._turn))
             self._is_closed = True
             self._outboxes.urgent.discard(self)
             self._outboxes.routine.discard(self)
-            return self.report(succeeded=OUTSIDE if has_succeeded else None)
+            return self.report_with_end(changes, has_succeeded=has_succeeded)

@@ -164,6 +164,8 @@ class _OutboxInWorker:
         self._report = functools.partial(parent.report, attempt)
         self.set_progress = functools.partial(self._report, "set_progress")
         self.emit = functools.partial(self._report, "emit")
+        self.note_entry_begun = functools.partial(self._report, "note_entry_begun")
+        self.note_step_failed = functools.partial(self._report, "note_step_failed")
 
     def set_cost(self, limit: str, cost: int) -> None:
         self._report("set_cost", limit, cost)

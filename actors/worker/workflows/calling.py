@@ -3,7 +3,8 @@
 import functools
 import json
 from collections.abc import Awaitable, Callable, Sequence
-from typing import Any, NoReturn
+from contextvars import Token
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from actors.client.results import result_of
 from actors.model.errors import ConfigError, JobCancelled, JobFailed, PayloadError
@@ -17,8 +18,15 @@ from actors.worker.handlers import failures
 from actors.worker.workflows import stored_errors
 from actors.worker.workflows.run import Run
 from actors.worker.workflows.tickets import Stage, Ticket
-from actors.worker.workflows.tries import Try, running_try
+from actors.worker.workflows.tries import Try, ending_lock, running_try
 from actors.worker.workflows.waiters import Waiter
+
+if TYPE_CHECKING:
+    from actors.worker.handlers.attempt import Attempt
+
+
+def no_signal(names: list[str]) -> TimeoutError:
+    return TimeoutError(f"no signal {' or '.join(map(repr, names))} came in time")
 
 
 class Caller:
@@ -26,7 +34,7 @@ class Caller:
 
     ticket: Ticket
 
-    def __init__(self, attempt: object, run: Run, waiter: Waiter, codec: Codec) -> None:
+    def __init__(self, attempt: "Attempt", run: Run, waiter: Waiter, codec: Codec) -> None:
         self._attempt = attempt
         self._run = run
         self._waiter = waiter
@@ -41,6 +49,8 @@ class Caller:
             await self._hear_of_cancel(cancel)
         else:
             self.ticket = self._run.ask(kind, name, self._waiter, within, **more)
+            if self._attempt.outbox:
+                self._attempt.outbox.note_entry_begun()
             await self._wait_for_turn()
 
     async def step(self, call: Callable[[], Awaitable[Any]], kind: Any, retry: Retry | None) -> Any:
@@ -53,7 +63,7 @@ class Caller:
             try:
                 value = await call()
             except BaseException as raised:
-                running_try.reset(token)
+                self._end_try(this_try, token, has_failed=True)
                 if self._waiter.is_cancel(raised):
                     run.cancel(ticket, this_try)
                     await self._hear_of_cancel(raised)
@@ -62,7 +72,7 @@ class Caller:
                     raise
                 self._fail(this_try, error, retry)
             else:
-                running_try.reset(token)
+                self._end_try(this_try, token, has_failed=False)
                 value = self._finish(value, kind)
             await self._wait_for_turn()
         if ticket.row.state == StepState.FAILED:
@@ -89,8 +99,7 @@ class Caller:
                 if row.state == StepState.REFUSED:
                     run.amend(ticket, StepState.DONE)
                 return row.signal, value
-        names = " or ".join(map(repr, signals_of(row.name)))
-        self._raise(TimeoutError(f"no signal {names} came in time"))
+        self._raise(no_signal(signals_of(row.name)))
 
     def results(self, calls: Sequence[Call[Any]], *, return_exceptions: bool) -> list[Any]:
         row = self.ticket.row
@@ -133,6 +142,13 @@ class Caller:
         if ticket.refusal or ticket.row.state == StepState.CANCELLED:
             raise cancel
         self._waiter.keep_cancel(cancel)
+
+    def _end_try(self, this_try: Try, token: Token[Try | None], *, has_failed: bool) -> None:
+        running_try.reset(token)
+        with ending_lock:
+            this_try.is_over = True
+        if has_failed and self._attempt.outbox:
+            self._attempt.outbox.note_step_failed(this_try.name)
 
     def _finish(self, value: Any, kind: Any) -> Any:
         """Returns the value as later runs will get it."""

@@ -14,25 +14,25 @@ from actors.client import blocking
 from actors.client.links.hub import Hub
 from actors.client.links.link import Link, running_library
 from actors.model import validation
-from actors.model.errors import ConfigError, JobCancelled, JobFailed
+from actors.model.errors import ConfigError, JobCancelled, JobFailed, PayloadError
 from actors.model.states import Phase
 from actors.model.step_policy import Step
 from actors.model.steps import CALLED, UNDOES, Changes, StepKind, receive_name
-from actors.model.streams import OUTSIDE
 from actors.model.tags import inherit
 from actors.model.validation import Duration
 from actors.model.work import NewJob
 from actors.store.drivers import callers
 from actors.store.schema.stored_json import write_job
 from actors.store.workflows.completion import HAS_CHILDREN, Completion, complete
+from actors.support import put_off
 from actors.tasks.annotations import return_type_of
 from actors.tasks.call import Call, list_calls, not_a_call, prepare
 from actors.worker.handlers import django_connections
 from actors.worker.handlers.attempt import Attempt
 from actors.worker.handlers.thread_control import call_step
-from actors.worker.workflows.calling import Caller
+from actors.worker.workflows.calling import Caller, no_signal
 from actors.worker.workflows.run import Run
-from actors.worker.workflows.tries import Try, running_try
+from actors.worker.workflows.tries import try_of
 from actors.worker.workflows.waiters import waiter_for
 
 P = ParamSpec("P")
@@ -102,7 +102,7 @@ class AsyncMembers:
             if inspect.iscoroutine(function):
                 function.close()
             raise ConfigError(f'step {name!r}: write step("{name}", f, x), and not f(x)')
-        kind, within = return_type_of(function), self._running_try()
+        kind, within = return_type_of(function), try_of(self._attempt)
         if within and options and options.retry:
             raise ConfigError(
                 f"step {name!r} is inside step {within.name!r}, so give that the retry"
@@ -110,9 +110,15 @@ class AsyncMembers:
         call = functools.partial(self._call, functools.partial(function, *args, **kwargs))
         if options and options.timeout:
             call = functools.partial(self._call_within, options, *call.args)
+        outer = put_off.current_call.get() if within else None
+        if outer and outer.answers and name in outer.results:
+            return outer.results[name]
         caller = self._caller(self._run())
         await caller.ask(StepKind.STEP, name, within)
-        return await caller.step(call, kind, options.retry if options else None)
+        result = await caller.step(call, kind, options.retry if options else None)
+        if outer:
+            outer.results[name] = result
+        return result
 
     @_in_own_style
     async def sleep(self, name: str, until: Duration | datetime) -> None:
@@ -237,11 +243,26 @@ class AsyncMembers:
         names = [validation.name("name", each) for each in names]
         if len(receive_name(names).encode()) > _MOST_BYTES_OF_NAMES:
             validation.refuse("names", names, f"they must fit in {_MOST_BYTES_OF_NAMES} bytes")
+        within, call = try_of(self._attempt), put_off.current_call.get()
+        if within and call and call.step == within.name:
+            return self._read(call.receive(put_off.Receive(names, _limit(timeout))), names, kind)
         caller = await self._wait(StepKind.RECEIVE, receive_name(names), seconds=_limit(timeout))
         return await caller.receive(kind)
 
+    def _read(self, answer: put_off.Answer, names: list[str], kind: Any) -> tuple[str, Any]:
+        if answer.names != names:
+            raise self._run().fault(ConfigError(f"a step waited for {answer.names}, not {names}"))
+        if answer.signal is None:
+            raise no_signal(names)
+        (name, value), codec = answer.signal, self._attempt.context.codec
+        what = f"the value of signal {name!r}"
+        try:
+            return name, codec.read_result(codec.write_untyped(value, what), kind, what)
+        except PayloadError as error:
+            raise self._run().fault(error) from None
+
     async def _wait(self, kind: StepKind, name: str, **more: Any) -> Caller:
-        if within := self._running_try():
+        if within := try_of(self._attempt):
             raise ConfigError(f"step {within.name!r} cannot wait; use {kind} between steps")
         run = self._run()
         if self._attempt.claim.phase != Phase.RUN and kind != StepKind.PATCH:
@@ -264,10 +285,6 @@ class AsyncMembers:
         return Caller(
             attempt, run, waiter_for(self._library, run.look_for_stop), attempt.context.codec
         )
-
-    def _running_try(self) -> Try | None:
-        within = running_try.get()
-        return within if within and within.attempt is self._attempt else None
 
     def _as_children(self, calls: list[Call[Any]], role: int) -> list[NewJob]:
         codec, _, headers = self._attempt.context.client._options[:3]
@@ -303,7 +320,7 @@ async def _completion(
 ) -> Completion:
     """In the worker, which has the attempt's outbox."""
     attempt.uses_complete_on = True
-    report = attempt.outbox.report(succeeded=OUTSIDE) if attempt.outbox else None
+    report = attempt.outbox.report_with_end(changes, has_succeeded=True) if attempt.outbox else None
     return Completion(attempt.claim.id, attempt.claim.origin, result, report, changes)
 
 

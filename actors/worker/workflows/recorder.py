@@ -51,6 +51,8 @@ class Recorder:
             request = request._replace(
                 changes=attempt.open_workflow().note_progress(request.changes)
             )
+        if attempt.outbox:
+            request = request._replace(report=attempt.outbox.report_with_steps(request.changes))
         self._queue.append(_Asked(attempt, request, on_answer))
         if self._is_serving:
             return
@@ -110,6 +112,8 @@ class Recorder:
                     await self._answer([each], each.request.size())
                 return
         for each, answer in zip(asked, answers, strict=True):
+            if each.request.report and each.attempt.outbox and isinstance(answer, Answer):
+                each.attempt.outbox.forget(each.request.report)
             each.on_answer(answer)
 
 
