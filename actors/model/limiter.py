@@ -65,6 +65,7 @@ class HoldReason(StrEnum):
     TURN = "turn"
     TOO_COSTLY = "too_costly"
     SLOTS = "slots"
+    SUSPECT = "suspect"
 
 
 @dataclass(slots=True)
@@ -84,6 +85,7 @@ class Usage:
 
 
 _ANY_CAP, _NO_USAGE = Limits(cap=MAX_COST), Usage()
+_CLOCK_TOLERANCE = 0.1  # A stored instant that is further ahead shows that the clock stepped back.
 
 
 class Limiter:
@@ -121,12 +123,16 @@ class Limiter:
         if scope[0] == NAMED:
             self.name = scope[1]
 
+        if usage.last_start > now + _CLOCK_TOLERANCE:
+            self._follow_clock_back(usage.last_start - now)
         if paused:
             self.capacity, self.reason, self.is_lasting = 0, HoldReason.PAUSE, True
         if usage.held_until > now:
             self._narrow(0, HoldReason.RETRY_AFTER, usage.held_until)
         if limits.breaker and usage.open_until:
             self.probing = True
+            if usage.open_until > (latest := now + limits.breaker.seconds[1]) + _CLOCK_TOLERANCE:
+                usage.open_until, self.changed = latest, True
             if usage.open_until > now:
                 self._narrow(0, HoldReason.BREAKER, usage.open_until)
             self._narrow(limits.breaker.probes - len(usage.probes), HoldReason.BREAKER)
@@ -156,6 +162,13 @@ class Limiter:
         limiter = cls(scope, _ANY_CAP, _NO_USAGE, 0.0, running=MAX_COST - capacity)
         limiter.reason, limiter.until = reason, until
         return limiter
+
+    def _follow_clock_back(self, seconds: float) -> None:
+        """Take the last start to have been just now, so a rate loses a period at most."""
+        usage, self.changed = self.usage, True
+        usage.last_start, usage.rate_full_at = self.now, usage.rate_full_at - seconds
+        usage.window = [(at - seconds, cost) for at, cost in usage.window]
+        usage.line = ()
 
     def _apply_weighted_rate(self, rate: Rate) -> None:
         usage, now, (bucket, window) = self.usage, self.now, rate.as_weighted_limit()

@@ -160,6 +160,10 @@ class SharedPolicy:
         return cls(per_key=limits) if limit.per_key else cls(limits)
 
     @property
+    def has_caps(self) -> bool:
+        return bool(self.limits.cap or self.per_key.cap or self.has_key_overrides)
+
+    @property
     def limits_keys(self) -> bool:
         return bool(self.per_key or self.has_key_overrides or self.ordered or self.batching)
 

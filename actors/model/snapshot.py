@@ -33,6 +33,9 @@ class Hold:
     detail: str
     limit: str | None = None
     """The name of the `Limit`, if it is one that holds them."""
+    job_id: int | None = None
+    """For an ordered key, the job whose turn it is."""
+    job_state: State | None = None
 
 
 @dataclass(frozen=True)

@@ -91,8 +91,20 @@ class NeededId(int):
     ref: JobRef
 
 
+class Ready(NamedTuple):
+    """Some jobs that have become pending."""
+
+    queue: str
+    task: str
+    rank: int
+    key: str
+    first: int  # None of them has a lower id.
+    jobs: int
+    is_suspect: bool = False
+
+
 class Origin(NamedTuple):
-    """What the jobs that one claim took from one key group have in common."""
+    """What the jobs that one claim took from one group have in common."""
 
     queue: str
     task: str

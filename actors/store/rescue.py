@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from actors.model.history import Failure
 from actors.model.states import State
 from actors.model.work import TimedOutJob
+from actors.store.jobs.crashes import put_on_trial
 from actors.store.jobs.finish import hand_back, put_back, record_crash, restore_expiries
 from actors.store.jobs.transitions import JobRow, Transitions
 from actors.store.sql.operation import Operation, reads_clock_itself, repeatable
@@ -17,13 +18,15 @@ from actors.store.transaction import Transaction
 from actors.store.wakeups import Topic
 from actors.store.workers import AttemptId, Identity, first_token, worker_of
 
+_LONGEST_BEAT = 1.0
+
 _SILENT = "SELECT id, lease, {heard_at}, {is_dead} FROM actors_workers WHERE NOT {is_alive}"
 _INSTANCES = "SELECT instance FROM actors_workers"
 _EVICT = """
     UPDATE actors_workers SET lease = 0 WHERE id IN (
         SELECT id FROM actors_workers
         WHERE id = :id AND ({is_dead} OR (NOT {has_lease} AND lease <= :healthy_for)) {skip}
-    ) RETURNING profile, report"""
+    ) RETURNING {heard_at}, profile, report"""
 _LOCK = "SELECT 1 FROM actors_workers WHERE id = :id {lock}"
 _LAST_REPORT = """
     UPDATE actors_workers SET report = :report WHERE id = :id AND instance = :instance
@@ -62,18 +65,23 @@ def rescue(tx: Transaction, worker_id: int, healthy_for: float) -> Operation[Res
     evicted = yield _EVICT, {"id": worker_id, "now": tx.now, "healthy_for": healthy_for}
     if not evicted:
         return None
-    profile, report = (json.loads(text or "{}") for text in evicted[0])
+    [(heard_at, *texts)] = evicted
+    profile, report = (json.loads(text or "{}") for text in texts)
     was_draining = profile.get("drain") or report.get("draining")
     timed_out = {each[0]: TimedOutJob(*each) for each in report.get("timed_out", ())}
     transitions, tokens = Transitions(tx), _tokens(worker_id)
-    jobs = yield from _load(transitions, (yield from _attempts(tokens)), wait=False)
+    attempts = yield from _attempts(tokens)
+    jobs = yield from _load(transitions, attempts, wait=False)
+    crashed = [] if was_draining else [job for job in jobs if job.id not in timed_out]
+    died_by = min(tx.now, heard_at + _LONGEST_BEAT)
+    guilty = yield from put_on_trial(tx, crashed, len(attempts), died_by, _LONGEST_BEAT)
     for job in jobs:
         if job.id in timed_out:
             _record_timeout(transitions, job, timed_out[job.id])
         elif was_draining:
             hand_back(transitions, job)
         else:
-            record_crash(transitions, job)
+            record_crash(transitions, job, "its worker died or stalled", is_guilty=job.id in guilty)
     yield from transitions.conclude()
     # A caller's open transaction may have locked some. The row stays, so that we come back.
     if not (yield from _attempts(tokens)):

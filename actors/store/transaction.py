@@ -7,12 +7,12 @@ pipeline, which is PostgreSQL's way to send many queries at once, each `yield` i
 import json
 import operator
 import zlib
-from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, TypeVar, cast
 
 from actors.model.records import Event, EventKind, moment
 from actors.model.states import TRANSITIONS, State
-from actors.model.work import Outcome
+from actors.model.work import Outcome, Ready
 from actors.store.sql.dialects import TABLES_SCHEMA, Dialect
 from actors.store.sql.operation import Operation, Query
 from actors.store.sql.rows import Rows
@@ -33,11 +33,18 @@ _ADD_COUNTS = f"""
 _CLAIMED = [{"pending": "-jobs", "running": "jobs"}.get(state, "0") for state in STATES]
 _COUNT_CLAIMED = f"""
     INSERT INTO actors_counts AS c (writer, queue, task, {", ".join(STATES)})
-    SELECT {{shard}}, :queue, :task, {", ".join(_CLAIMED)} FROM (
-        SELECT count(*) AS jobs FROM actors_jobs WHERE state = 'running' AND token = :token
-    ) AS claimed WHERE jobs > 0 {_ADD_TO_ROW}"""
+    SELECT {{shard}}, queue, task, {", ".join(_CLAIMED)} FROM (
+        SELECT queue, task, count(*) AS jobs FROM actors_jobs
+        WHERE state = 'running' AND token = :token GROUP BY queue, task
+    ) AS claimed WHERE true {_ADD_TO_ROW}"""
 
-_ADD_KEY_NEWS = "INSERT INTO actors_key_news (stamp, news) VALUES ({stamp}, :news)"
+_ADD_NEWS = """
+    INSERT INTO actors_news (stamp, heard_by, first_id, ready, freed)
+    VALUES ({stamp}, :heard_by, %s, :ready, :freed)"""
+_ADD_NEWS_OF_KNOWN_JOBS = _ADD_NEWS % "NULL"
+_ADD_NEWS_OF_NEXT_JOBS = _ADD_NEWS % "(SELECT coalesce(max(id), 0) + 1 FROM actors_jobs)"
+
+GroupName = tuple[str, str, int, str]  # Queue, task, rank and key.
 
 _LOCK_SPACE = f"hashtext('actors ' || {TABLES_SCHEMA})"
 _TRY_LOCK = f"SELECT pg_try_advisory_xact_lock({_LOCK_SPACE}, :id), {{clock}}"
@@ -123,8 +130,9 @@ class Transaction:
         self.wakeups: set[Topic] = set()
         self.made_ready = False
         """Whether it has made any job pending."""
-        self.key_news: set[tuple[str, str, int]] = set()
-        """Task, key and rank, wherever a job may now start: see `limits/key_news.py`."""
+        self.freed_keys: set[str] = set()
+        """Keys whose jobs may be held no longer. This and `_ready` are news: see `news.py`."""
+        self._ready: dict[tuple[GroupName, bool], list[int]] = {}
         self.ended: list[int] = []
         self.completed: list[Outcome] = []
         self._events: list[tuple[EventKind, int | None, Placed, dict[str, Any]]] = []
@@ -159,6 +167,17 @@ class Transaction:
         fill in the operation's result and record events, but nothing more.
         """
         self.deferred.append(Deferred((statement, parameters), on_rows))
+
+    def after_deferred(self, then: Callable[[], None]) -> None:
+        """Call this once the queries that are deferred so far have their rows."""
+        last = self.deferred.pop()
+
+        def on_rows(rows: Sequence[Any]) -> None:
+            if last.on_rows:
+                last.on_rows(rows)
+            then()
+
+        self.deferred.append(last._replace(on_rows=on_rows))
 
     def expect(
         self, statement: str, parameters: dict[str, Any], count: int
@@ -265,10 +284,10 @@ class Transaction:
         self.count(job, old, -jobs)
         self.count(job, new, jobs)
 
-    def move_claimed(self, lane: Placed, token: int) -> None:
+    def move_claimed(self, token: int) -> None:
         """`move` from pending to running, for jobs that a deferred query takes with this token."""
         assert (State.PENDING, State.RUNNING) in TRANSITIONS
-        self.defer(_COUNT_CLAIMED, {"queue": lane.queue, "task": lane.task, "token": token})
+        self.defer(_COUNT_CLAIMED, {"token": token})
 
     def count(self, job: Placed, state: str, jobs: int = 1) -> None:
         """Note rows that were added or, if `jobs` is negative, deleted."""
@@ -287,14 +306,42 @@ class Transaction:
         self.write_counts(shard=0)
 
     def write_counts(self, shard: int | None = None) -> None:
-        """Send what has been noted of counts and of keys. Every commit does this."""
-        if self.key_news:
-            self.defer(_ADD_KEY_NEWS, {"news": json.dumps(list(self.key_news))})
-            self.key_news = set()
+        """Send what has been noted of counts, and the news. Every commit does this."""
+        self.write_news()
         rows = [(*lane, *counts) for lane, counts in sorted(self._counts.items()) if any(counts)]
         self._counts.clear()
         if rows:
             self.defer(_ADD_COUNTS, {"rows": Rows.of(_COUNT_COLUMNS, rows), "shard": shard})
+
+    # News
+
+    def note_ready(
+        self, group: GroupName, first: int, jobs: int = 1, *, is_suspect: bool = False
+    ) -> None:
+        """So many jobs have become pending, with ids from `first` on."""
+        noted = self._ready.setdefault((group, is_suspect), [first, 0])
+        noted[:] = min(noted[0], first), noted[1] + jobs
+
+    def note_new(self, groups: Mapping[GroupName, int], first: int | None) -> None:
+        """`note_ready`, for jobs that are about to be inserted and may have no ids yet."""
+        if first is None:
+            ready = json.dumps([(*group, 0, jobs, False) for group, jobs in groups.items()])
+            self.defer(_ADD_NEWS_OF_NEXT_JOBS, {"heard_by": 0, "ready": ready, "freed": "[]"})
+        else:
+            for group, jobs in groups.items():
+                self.note_ready(group, first, jobs)
+
+    def write_news(self, heard_by: int = 0) -> tuple[list[Ready], set[str]]:
+        """Send the news so far, and return it. The worker it is `heard_by` will not read it."""
+        if not (self._ready or self.freed_keys):
+            return [], set()
+        ready = [
+            Ready(*x, first, jobs, suspect) for (x, suspect), (first, jobs) in self._ready.items()
+        ]
+        freed, self._ready, self.freed_keys = self.freed_keys, {}, set()
+        texts = {"ready": json.dumps(ready), "freed": json.dumps(sorted(freed))}
+        self.defer(_ADD_NEWS_OF_KNOWN_JOBS, {"heard_by": heard_by, **texts})
+        return ready, freed
 
     # Effects
 

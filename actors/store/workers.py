@@ -191,7 +191,7 @@ def ask_to_drain(tx: Transaction, worker_id: int) -> Operation[bool]:
 def find_live(tx: Transaction) -> Operation[list[LiveWorker]]:
     return [
         _live_worker(worker_id, json.loads(profile), json.loads(report or "{}"))
-        for worker_id, profile, report in (yield _LIVE, {"now": tx.now})
+        for worker_id, profile, report in (yield _LIVE, {"now": tx.now_if_known})
     ]
 
 

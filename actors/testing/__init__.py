@@ -243,7 +243,7 @@ def _find_dead_key(
             continue
         if state == State.RUNNING or known[task].policy.ordered != "strict":
             return None
-        turn = (yield from find_turns([task], [(key, -1)], "strict")).get(key)
+        turn = (yield from find_turns([task], [key], "strict")).get(key)
         if not turn or turn.state != State.DEAD:
             return None
         dead = turn.id

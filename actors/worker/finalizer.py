@@ -28,7 +28,7 @@ from actors.worker.stats import Stats
 _SHORT_JOB_SECONDS, _SMALLEST_BATCH = 0.05, 10
 # Beside the work on this many jobs, one more transaction costs little.
 _LARGE_BATCH = 100
-# The scheduler acts on these as it claims: see `claim/detours.py` and `preemption.py`.
+# The scheduler acts on these as it claims: see `claim/snoozes.py` and `preemption.py`.
 _FOR_THE_SCHEDULER = Ending.SNOOZED, Ending.RELEASED, Ending.UNSTARTED
 
 

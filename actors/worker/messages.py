@@ -10,6 +10,9 @@ from actors.store.workers import AttemptId
 
 # Between the scheduler and the rate limiter
 
+SHORTEST_HOLD = 0.004
+"""Waking for each token of a high rate would cost a transaction each."""
+
 
 class Holds(NamedTuple):
     """Queues, tasks and keys that a claim found held, and the seconds until each may open."""

@@ -12,10 +12,15 @@ from typing import NamedTuple
 from actors.model.states import Phase
 from actors.model.validation import printable
 from actors.model.work import Claim
-from actors.store.claim.fairness import Fairness
 from actors.store.claim.request import ClaimRequest
 from actors.store.preemption.dry_run import Urgent
-from actors.store.preemption.victims import Candidate, Offer, any_outranked, choose_victims
+from actors.store.preemption.victims import (
+    Candidate,
+    Offer,
+    choose_victims,
+    find_urgent_lanes,
+    look_for_urgent,
+)
 from actors.tasks.task import AnyTask
 from actors.worker.lease import Lease
 from actors.worker.slots import Slots
@@ -46,7 +51,6 @@ class Preemption:
         self._tasks = tasks
         self._preemptible = frozenset(name for name, x in tasks.items() if x.policy.preemptible)
         self._victims: dict[Claim, _Victim] = {}  # Until their slots have been handed over.
-        self._fairness = Fairness()  # Dry runs take turns of their own.
         self._rests_until = -math.inf
         self._gives_way_until = math.inf
 
@@ -63,13 +67,15 @@ class Preemption:
         if not (candidates := self._candidates(began)):
             return []
 
-        request = request._replace(tasks=tasks, fairness=self._fairness)
         gives_way_in = self._preemptible if began < self._gives_way_until else ()
         offer = Offer(list(candidates), gives_way_in)
         self.look_at = self._rests_until  # Should the store fail.
         choice = None
-        if await self._lease.call(any_outranked, request, offer, write=False):
-            choice = await self._lease.call(choose_victims, request, offer)
+        await self._lease.call(look_for_urgent, request, write=False)
+        request.outlook.commit(self._clock.now() - began)
+        request = request._replace(tasks=tasks)
+        if lanes := find_urgent_lanes(request, offer):
+            choice = await self._lease.call(choose_victims, request, offer, lanes)
 
         now = self._clock.now()
         self._rests_until = now + min(max(_REST * (now - began), _SHORTEST_REST), _LONGEST_REST)
@@ -83,7 +89,6 @@ class Preemption:
             self._gives_way_until = math.inf
         if not choice:
             return []
-        self._fairness = choice.fairness
         for victim, heir in choice.matches:
             self._victims[candidates[victim]] = _Victim(heir, now + victim.time_to_stop)
             if not victim.is_stopping:

@@ -14,12 +14,10 @@ from trio.lowlevel import enable_ki_protection
 from actors.model.limiter import Scope
 from actors.model.pressure import PressureSource, min_priority
 from actors.store.clock import Clock
-from actors.worker.messages import Allowance, Holds
+from actors.worker.messages import SHORTEST_HOLD, Allowance, Holds
 
 logger = logging.getLogger("actors")
 
-# Waking for each token of a high rate would cost a transaction each.
-_SHORTEST_HOLD = 0.004
 _LONGEST_HOLD = 2.0
 _SAMPLE_SECONDS = 0.25
 
@@ -67,7 +65,7 @@ class RateLimiter:
     def _hold(self, holds: Holds) -> None:
         self.batch = len(holds.seconds)
         for scope, seconds in holds.seconds.items():
-            until = holds.since + min(max(seconds, _SHORTEST_HOLD), self._longest_hold)
+            until = holds.since + min(max(seconds, SHORTEST_HOLD), self._longest_hold)
             if scope.key:
                 self._key_opens = min(self._key_opens, until)
             else:

@@ -21,9 +21,9 @@ from actors.model.errors import Contended, StoreAway, StoreError, StoreLost
 from actors.model.validation import MAX_COUNT
 from actors.model.work import BATCH_BYTES, Claim, Ending, Outcome
 from actors.store import rescue
-from actors.store.claim.claim import finish_and_claim
-from actors.store.claim.fairness import Fairness
-from actors.store.claim.request import Claimed, ClaimRequest, Plan
+from actors.store.claim.claim import CONTENDED_SECONDS, conclude, finish_and_claim
+from actors.store.claim.outlook import Outlook
+from actors.store.claim.request import Claimed, ClaimRequest
 from actors.store.claim.take import load_payloads
 from actors.store.commit_queue import Request
 from actors.store.preemption.hand_over import finish_and_hand_over
@@ -36,19 +36,15 @@ from actors.worker import messages
 from actors.worker.lease import Lease
 from actors.worker.lending import Lending
 from actors.worker.lifespan import WorkerLifespan
-from actors.worker.messages import Allowance, Command, Finished, Holds, Notice
+from actors.worker.messages import SHORTEST_HOLD, Allowance, Command, Finished, Holds, Notice
 from actors.worker.preemption import Preemption
 from actors.worker.settings import Settings, local_caps
 from actors.worker.slots import Slots
+from actors.worker.trials import Watch
 
 _POLL_SECONDS = 0.5
-_CONTENDED_SECONDS = 0.05
 # Jobs in one claim. With a bound, a server can work on one claim while the last one's jobs run.
 _MOST_AT_ONCE = 500
-# Among this many jobs claimed at once, being a moment late for a new priority means nothing.
-_BULK = 32
-# A plan is used for this many times as long as it took to make, which keeps planning cheap.
-_PLAN_LIFE, _LONGEST_PLAN_LIFE = 10, 1.0
 
 
 async def _let_jobs_start() -> None:
@@ -78,7 +74,7 @@ class Scheduler:
         self._allowance = allowance
         self._aliases = {name: task.name for name, task in tasks.items() if name != task.name}
         self._batch_sizes = {name: x.batching.size for name, x in tasks.items() if x.batching}
-        self.slots = Slots(settings.concurrency, local_caps(tasks, settings), tasks, settings.lease)
+        self.slots = Slots(settings.concurrency, local_caps(tasks, settings), tasks)
         """For others to read, as reports do. Only the scheduler changes it."""
         self.unfinished: set[int] = set()
         """The ids of jobs that the worker is done with, but could store no outcome for."""
@@ -91,12 +87,11 @@ class Scheduler:
         preempts = any(task.policy.preemptible for task in tasks.values())
         self._preemption = Preemption(lease, self.slots, tasks) if preempts else None
         self._lending = Lending(lease, self.slots)
+        self._watch = Watch(settings.lease)
 
         # What one claim leaves to the next.
-        self._fairness = Fairness()
-        self._plan = Plan()
-        self._snoozing: frozenset[tuple[str, str]] = frozenset()
-        self._plan_expires_at = -math.inf
+        self._outlook = Outlook(self._aliases)
+        self._has_news = True
         self._claim_at = -math.inf  # At once. In the future while no job is thought to be ready.
         self._waits_for_locks = True
         self._most_at_once = _MOST_AT_ONCE
@@ -184,17 +179,14 @@ class Scheduler:
         try:
             claimed = await self._store.stop_following(follower)
         except StoreError as error:
-            claimed = Claimed(self._fairness, reply_lost=True) if error.in_doubt else None
+            claimed = Claimed(reply_lost=True) if error.in_doubt else None
         if claimed:
             await self._take_result(claimed, request, self._clock.now())
 
     def _take_news(self) -> None:
-        """If jobs may have become ready, claim at once, and as a rule with a new plan."""
+        """If jobs may have become ready, claim at once."""
         if self._wakeup.take_news():
-            draining_in_bulk = self.batch >= _BULK and self._claim_at == -math.inf
-            if not draining_in_bulk:
-                self._plan_expires_at = -math.inf
-            self._claim_at = -math.inf
+            self._claim_at, self._has_news = -math.inf, True
             self._lending.try_soon()
             if self._preemption:
                 self._preemption.look_soon()
@@ -209,7 +201,7 @@ class Scheduler:
 
     async def _back_off(self, error: StoreError) -> None:
         self._failures += 1
-        self._claim_at = self._plan_expires_at = -math.inf
+        self._claim_at, self._has_news = -math.inf, True
         # A frozen worker may hold a limit's lock. That must not stop other tasks.
         self._waits_for_locks = not isinstance(error, Contended)
         if self._claiming or self._without_payload or isinstance(error, StoreLost):
@@ -220,8 +212,8 @@ class Scheduler:
     async def _finish_and_claim(self, outcomes: list[Outcome]) -> None:
         """Store the finalizer's batch, if there is one, and fill the free slots, in one commit."""
         finishing = [outcome.claim for outcome in outcomes]
-        if snoozed := [x.claim.origin for x in outcomes if x.ending is Ending.SNOOZED]:
-            self._snoozing |= {(origin.queue, origin.task) for origin in snoozed}
+        if snoozed := [each.claim for each in outcomes if each.ending is Ending.SNOOZED]:
+            self._outlook.snoozes.note_snoozed(snoozed)
         request, sent_at = self._request(outcomes, finishing), self._clock.now()
         claimed: Claimed | None
         try:
@@ -254,7 +246,7 @@ class Scheduler:
                 if claimed.claims:
                     await _let_jobs_start()
             elif not request.slots:  # Nothing has looked for jobs that the outcomes made ready.
-                self._claim_at = self._plan_expires_at = -math.inf
+                self._claim_at, self._has_news = -math.inf, True
         finally:
             self._answers.send_nowait(True)  # Stored. The finalizer now sends its next batch.
 
@@ -264,47 +256,49 @@ class Scheduler:
         now, lowest = self._clock.now(), self._allowance.min_priority
         may_claim = self._may_claim and not self._without_payload
         most = min(self._most_at_once, self._lifespan.jobs_left() if self._lifespan else MAX_COUNT)
+        running = self.slots.claims.difference(finishing)
         return ClaimRequest(
             token=self._lease.next_token(),
             slots=min(self.slots.free(finishing), most) if may_claim else 0,
             tasks=self._tasks,
             queues=self._queues,
-            fairness=self._fairness,
-            plan=self._plan,
-            plan_is_stale=now >= self._plan_expires_at,
+            outlook=self._outlook,
+            now=now,
+            has_news=self._has_news,
             expects_jobs=now >= self._claim_at or any(map(self._may_lift_a_hold, outcomes)),
             local_capacity=self.slots.local_capacity(finishing),
             held=self._allowance.held,
             max_rank=MAX_COUNT if lowest is None else -lowest,
-            takes_suspect=self.slots.takes_suspect(finishing, now),
+            trials=self._watch.trials(running, now),
             waits_for_locks=self._waits_for_locks,
             aliases=self._aliases,
-            running=self.slots.claims.difference(finishing),
-            snoozing=self._snoozing,
+            running=running,
             batch_sizes=self._batch_sizes,
         )
 
     def _may_lift_a_hold(self, outcome: Outcome) -> bool:
         """Whether its end may let a held job start, by making room or by closing a breaker."""
         claim = outcome.claim
-        for_limits = claim.origin.capped or claim.origin.probe or outcome.costs
+        for_limits = claim.origin.capped or claim.origin.probe or outcome.costs or self._watch
         return bool(for_limits) or self.slots.is_limited_here(claim)
 
     async def _take_result(self, claimed: Claimed, request: ClaimRequest, sent_at: float) -> None:
         """Adopt what a committed claim has learnt, and start its jobs."""
         now = self._clock.now()
-        self._fairness, self._plan, self.batch = claimed.fairness, claimed.plan, len(claimed.claims)
+        conclude(request, claimed, now - sent_at)
+        self._outlook, self.batch = claimed.outlook or self._outlook, len(claimed.claims)
         self._waits_for_locks |= not claimed.locked_out
-        self._claim_at = -math.inf
-        if len(claimed.claims) < request.slots:
-            # An old plan may have missed jobs, so try again at once. After a new one, wait.
-            self._plan_expires_at = -math.inf
-            if claimed.looked_afresh and not (claimed.reply_lost or claimed.has_more):
-                busy = claimed.contended or claimed.locked_out
-                poll = _CONTENDED_SECONDS if busy else _POLL_SECONDS
-                self._claim_at = now + self._clock.poll_interval(poll)
-        elif claimed.looked_afresh:
-            self._plan_expires_at = now + min(_PLAN_LIFE * (now - sent_at), _LONGEST_PLAN_LIFE)
+        is_short = len(claimed.claims) < request.slots
+        self._claim_at, self._has_news = -math.inf, is_short or not claimed.outlook
+        # Without the news it may have missed jobs, so it tries again at once. With it, it waits.
+        if is_short and claimed.has_heard_news and not (claimed.reply_lost or claimed.has_more):
+            busy = claimed.contended or claimed.locked_out
+            poll = CONTENDED_SECONDS if busy else _POLL_SECONDS
+            # A hold that ran out during the claim is not worth a message from the rate limiter.
+            is_over = any(sent_at + max(x, SHORTEST_HOLD) < now for x in claimed.holds.values())
+            self._claim_at = now + (0.0 if is_over else self._clock.poll_interval(poll))
+        if claimed.outlook and (self._watch or claimed.on_trial or claimed.is_waiting_to_be_alone):
+            self._claim_at = min(self._claim_at, self._watch.note(claimed, now))
         await self._start(claimed, request, sent_at)
 
     async def _start(self, claimed: Claimed, request: ClaimRequest, sent_at: float) -> None:
@@ -312,7 +306,7 @@ class Scheduler:
         if claimed.reply_lost:
             await self._undo_claim(request)
         elif claims := claimed.claims:
-            self.slots.add(claims, sent_at)
+            self.slots.add(claims)
             if self._lifespan:
                 self._lifespan.count(claims)
             if self._preemption:

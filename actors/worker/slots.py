@@ -1,11 +1,9 @@
 """The scheduler's record of which jobs the worker has, and so of how many more it may claim."""
 
 import itertools
-import math
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 
-from actors.model.states import CRASH_LIMIT, SUSPECT_CRASHES
 from actors.model.work import Claim
 from actors.store.claim.awaited import Loan
 from actors.store.claim.request import LocalCap
@@ -23,18 +21,13 @@ class Slots:
     and the handler lends nothing more while that one works.
     """
 
-    def __init__(
-        self, concurrency: int, caps: Sequence[LocalCap], tasks: Collection[str], lease: float
-    ) -> None:
+    def __init__(self, concurrency: int, caps: Sequence[LocalCap], tasks: Collection[str]) -> None:
         self.claims: set[Claim] = set()
         self._concurrency = concurrency
         self._caps = caps
         self._caps_of = {task: [x for x in caps if task in x.tasks] for task in tasks}
         self._caps_on_all = [cap for cap in caps if len(cap.tasks) == len(tasks)]
         self._in_flight: Counter[LocalCap] = Counter()
-        self._lease = lease
-        self._suspect: Claim | None = None
-        self._suspect_watched_until = -math.inf
         self._waits: dict[Claim, dict[Awaiting, None]] = {}  # By lender, oldest first.
         self._lender_of: dict[Claim, Claim] = {}  # By borrower.
         self._last_borrower: dict[Claim, int] = {}  # By lender.
@@ -84,27 +77,13 @@ class Slots:
         return Counter(cap for claim in claims for cap in self._caps_of[claim.origin.task])
 
     def is_limited_here(self, claim: Claim) -> bool:
-        """Whether it counts against one of this worker's own caps, or is its one suspect."""
-        return bool(self._caps_of[claim.origin.task]) or claim is self._suspect
+        """Whether it counts against one of this worker's own caps."""
+        return bool(self._caps_of[claim.origin.task])
 
-    def takes_suspect(self, finishing: Collection[Claim], now: float) -> bool:
-        """Whether a claim may take a suspect: a job that has been in `SUSPECT_CRASHES` crashes.
-
-        One runs at a time, so that a crash shows which job caused it. One that has run for a whole
-        lease no longer keeps the others out.
-        """
-        if self._suspect not in self.claims or now > self._suspect_watched_until:
-            self._suspect = None
-        return self._suspect is None or self._suspect in finishing
-
-    def add(self, claims: Sequence[Claim], now: float) -> None:
+    def add(self, claims: Sequence[Claim]) -> None:
         self.claims.update(claims)
         if self._caps:
             self._in_flight.update(self._count_by_cap(claims))
-        if claims and (first := claims[0]).crashes >= SUSPECT_CRASHES:  # A suspect comes first.
-            # One that is a crash away from death is watched to its end, so that it is sure.
-            watch = math.inf if first.crashes >= CRASH_LIMIT - 1 else self._lease
-            self._suspect, self._suspect_watched_until = first, now + watch
 
     def remove(self, claims: Collection[Claim]) -> None:
         self.claims.difference_update(claims)
@@ -128,8 +107,6 @@ class Slots:
         """Put a claim that has been given its payload in the place of the one without."""
         self.claims.remove(old)
         self.claims.add(new)
-        if old is self._suspect:
-            self._suspect = new
         for lender_of in (self._lender_of, self._former_lender_of):
             if old in lender_of:
                 lender_of[new] = lender_of.pop(old)

@@ -14,9 +14,14 @@ from tests.bench.probe import Stopwatch, check, processes, start_helper
 @with_client
 async def drain(client, url, jobs, workers, slots):
     await fill(client, jobs)
+    return await work_off(client, url, jobs, workers, slots)
+
+
+async def work_off(client, url, jobs, workers, slots, define=None):
+    """`define` gives the tasks to serve, if not the plain one."""
     pipes = [processes.Pipe() for _ in range(workers)]
     for _, far_end in pipes:
-        start_helper(_serve, url, far_end, slots)
+        start_helper(_serve, url, far_end, slots, define)
         far_end.close()  # so that a worker's death is an error here, not a hang
 
     async def ask(message):
@@ -40,16 +45,17 @@ async def drain(client, url, jobs, workers, slots):
 
 
 @with_client
-async def _serve(client, url, pipe, slots):
+async def _serve(client, url, pipe, slots, define):
     async def receive():
         await trio.lowlevel.wait_readable(pipe)
         return pipe.recv()
 
+    served = define() if define else [tasks.work]
     await receive()
     pipe.send(None)
     await receive()
     commits = client.commits
-    async with actors.open_worker(client, [tasks.work], concurrency=slots):
+    async with actors.open_worker(client, served, concurrency=slots):
         pipe.send(None)
         while await receive() != "stop":
             pipe.send(tasks.tally.count)

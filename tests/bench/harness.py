@@ -19,7 +19,7 @@ from tests.support.postgres import Cluster
 
 ROOT = Path(__file__).parents[2]
 SIZES = ("jobs", "stored")  # the arguments that --quick shrinks
-REMOTE = Network(round_trip=0.002)  # the way to the "remote" database
+NETWORKS = {"remote": Network(round_trip=0.002), "distant": Network(round_trip=0.02)}
 
 
 @dataclass(frozen=True)
@@ -50,9 +50,10 @@ def run(cases, rounds, shrink):
         stores = {"sqlite": SqliteFiles(home)}
         if any(each.database != "sqlite" for each in cases):
             url = stack.enter_context(Cluster()).url
-            relay = stack.enter_context(open_relay(url, REMOTE))
             stores["postgres"] = PostgresDatabases(url, "local")
-            stores["remote"] = PostgresDatabases(relay.url, "remote")
+            for name in NETWORKS.keys() & {each.database for each in cases}:
+                relay = stack.enter_context(open_relay(url, NETWORKS[name]))
+                stores[name] = PostgresDatabases(relay.url, name)
         runner = Runner(home, stores, shrink)
         for number in range(1, rounds + 1):
             # Reversed every other round, so that a machine that drifts favours neither side.

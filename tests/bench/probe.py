@@ -82,6 +82,11 @@ def batches(jobs, size=BATCH):
     return (range(start, min(start + size, jobs)) for start in range(0, jobs, size))
 
 
+def skewed(kinds, jobs):
+    """A kind for each job. The n-th kind has 1/n of the first one's jobs."""
+    return random.Random(1).choices(range(kinds), [1 / (n + 1) for n in range(kinds)], k=jobs)
+
+
 def check(what, found, expected):
     if found != expected:
         raise AssertionError(f"{what}: {found}, but expected {expected}")

@@ -151,6 +151,50 @@ def everyday():
     ]
 
 
+def mix():
+    """An application's mix, with 100 slots: see mix.py."""
+
+    def ours(database, label="the mix", jobs=20_000, **arguments):
+        return case(label, "mix.drain", database, jobs=jobs, **arguments)
+
+    def plain(database):
+        return case("plain drain", "ours.drain", database, jobs=30_000, slots=100)
+
+    def pgqueuer(database):
+        return case("pgqueuer", "peers.pgqueuer.drain", database, jobs=8000, slots=100, kinds=50)
+
+    def fleet(workers, slots):
+        arguments = {"jobs": 20_000, "workers": workers, "slots": slots}
+        return case("1 worker of 100", "mix.drain_by_fleet", "remote", **arguments)
+
+    def later(snapshot):
+        arguments = {"jobs": 20_000, "stored": 100_000, "snapshot": snapshot}
+        return case("with no snapshot", "mix.drain_later", "postgres", **arguments)
+
+    def lone(stored):
+        return case("at first", "mix.lone_job", "postgres", stored=stored)
+
+    tasks_alone = ours("remote", keys=0, limits=False)
+    keys_alone = ours("remote", kinds=1, limits=False)
+    yield Row("mix sqlite", ours("sqlite"), [plain("sqlite")], 0.33, 0.5)
+    yield Row("mix postgres", ours("postgres"), [pgqueuer("postgres")], 1, 1.5)
+    yield Row("mix remote", ours("remote"), [pgqueuer("remote")], 1, 1.7)
+    yield Row("mix, 50 tasks alone, remote", tasks_alone, [pgqueuer("remote")], 2, 3)
+    yield Row("mix, 1,000 keys alone, remote", keys_alone, [plain("remote")], 0.5, 0.8)
+    yield Row("mix, 4 workers of 25, remote", fleet(4, 25), [fleet(1, 100)], 0.6, 1)
+    yield Row("mix, 4 workers of 100, remote", fleet(4, 100), [fleet(1, 100)], 1, 1.5)
+    for database in SLOTS:
+        arriving = case("", "mix.arrivals", database, jobs=20_000)
+        yield Row(f"mix, arriving, {database}", arriving, [ours(database)], 0.5, 0.8)
+        large = ours(database, kinds=500, keys=100_000)
+        yield Row(f"mix, 500 tasks and 100,000 keys, {database}", large, [ours(database)], 0.5, 0.8)
+    yield Row("mix, under a held snapshot", later(True), [later(False)], 0.5, 0.9)
+    name = "mix, a lone job under a held snapshot"
+    yield Row(name, lone(100_000), [lone(0)], 3, 1.5, unit=" buffers", sense="at most")
+    limited = case("", "mix.rate", "distant", seconds=3)
+    yield Row("mix, a rate of 100/s, 20 ms away", limited, [], 90, absolute=True)
+
+
 def round_trips():
     def trips(name, path, passes, aim, **options):
         ours = case("", "trips.count", "postgres", path=path, **options)
@@ -386,6 +430,7 @@ ROWS = [
     *postgres_against_peers(),
     *against_ourselves("postgres"),
     *everyday(),
+    *mix(),
     *handlers("sqlite"),
     *handlers("postgres"),
     *round_trips(),

@@ -176,7 +176,8 @@ async def test_a_job_that_kills_its_worker_dies_alone(client, url, processes):
         await idle(client, 60)
         nursery.cancel_scope.cancel()
     info = await culprit.info()
-    assert (info.state, info.crashes, info.errors[-1].type) == ("dead", 5, "WorkerLost")
+    assert (info.state, info.errors[-1].type) == ("dead", "WorkerLost")
+    assert 5 <= info.crashes <= 7  # Its 21 jobs are halved until it runs alone.
     assert [(await job.info()).state for job in good] == ["completed"] * 20
 
 

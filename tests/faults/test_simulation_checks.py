@@ -1,20 +1,21 @@
 """The simulation's checks are worth having: each fails once the guard that it checks is gone."""
 
+import itertools
 from unittest import mock
 
 import pytest
 
 from actors.model import states
+from actors.model.limit import read_costs
 from actors.model.limiter import Limiter
 from actors.model.policy import Batching
 from actors.model.rates import Window
 from actors.model.work import Ending
 from actors.store import transaction
 from actors.store.claim import batches, ordered_keys
-from actors.store.claim.fairness import Fairness
 from actors.store.jobs import finish, replay, timers
-from actors.store.limits import running
-from actors.store.limits.limiters import Limiters
+from actors.store.limits import limiters
+from actors.store.limits.policies import Policies
 from actors.store.preemption import victims
 from actors.store.workflows import signals, steps, waits
 from actors.worker.dispatcher import Dispatcher
@@ -39,10 +40,15 @@ def forget_jobs_that_still_run(patch):
     patch.setattr(Slots, "remove", lambda slots, claims: slots.claims.clear())
 
 
-def change_fairness_before_the_commit(patch):
+def number_the_tries_of_an_operation(patch):
     patch.setattr(world, "FAULTS", ["rolled back"])
-    patch.setattr(world, "CONCURRENCY", 1)  # So that jobs queue up, and turns matter.
-    patch.setattr(Fairness, "copy", lambda fairness: fairness)
+    tries, write_counts = itertools.count(), transaction.Transaction.write_counts
+
+    def write_and_tell(tx, shard=None):
+        tx.defer("SELECT :number", {"number": next(tries)})
+        write_counts(tx, shard)
+
+    patch.setattr(transaction.Transaction, "write_counts", write_and_tell)
 
 
 def make_a_move_that_is_not_in_the_table(patch):
@@ -76,7 +82,7 @@ def lend_no_slot(patch):
     [
         (keep_claims_whose_reply_was_lost, "the scheduler is wrong"),
         (forget_jobs_that_still_run, "the scheduler is wrong"),
-        long(change_fairness_before_the_commit, "outside its transaction"),
+        long(number_the_tries_of_an_operation, "outside its transaction"),
         (make_a_move_that_is_not_in_the_table, "is not in the table"),
         (reuse_a_message, "changed after it was sent"),
         long(lend_no_slot, "never drained"),
@@ -213,7 +219,7 @@ def enqueue_only(patch, kind):
 
 
 def count_each_running_job_as_one(patch):
-    patch.setattr(running, "total", lambda jobs, limit: sum(each.jobs for each in jobs))
+    patch.setattr(limiters, "total", lambda jobs, limit: sum(each.jobs for each in jobs))
 
 
 def keep_no_window(patch):
@@ -232,8 +238,8 @@ def forget_what_keys_have_spent(patch):
 
 def count_a_key_in_one_task_alone(patch):
     enqueue_only(patch, "limits")
-    tasks_under = Limiters.tasks_under
-    patch.setattr(Limiters, "tasks_under", lambda *arguments: tasks_under(*arguments)[:1])
+    tasks_under = Policies.tasks_under
+    patch.setattr(Policies, "tasks_under", lambda *arguments: tasks_under(*arguments)[:1])
 
 
 def charge_nothing_more(patch):
@@ -318,7 +324,7 @@ def take_every_job_that_is_ready(patch):
 
 
 def charge_a_batch_for_its_first_job(patch):
-    patch.setattr(batches, "_costs_of", lambda group, batch: dict(group.costs[batch[0]]))
+    patch.setattr(batches, "_costs_of", lambda jobs: dict(read_costs(jobs[0].costs)))
 
 
 def give_results_in_reverse(patch):

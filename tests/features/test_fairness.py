@@ -8,7 +8,7 @@ import trio
 
 import actors
 from actors import Limit, QueuePolicy
-from actors.store.claim.fairness import Fairness
+from actors.store.claim.turns import QueueTurns
 from tests.support.effort import metered_client
 from tests.support.stage import claim_rounds, hold_for
 from tests.support.waiting import idle, result, until
@@ -210,8 +210,8 @@ def test_shares_are_those_of_giving_out_slots_one_by_one():
         weights = {
             name: seeded.choice([1, 1, 2, 7, 100]) for name in "abcde"[: seeded.randint(2, 5)]
         }
-        running = Counter({(name, ""): seeded.choice([0, 0, 3, 200]) for name in weights})
+        running = Counter({name: seeded.choice([0, 0, 3, 200]) for name in weights})
         slots, expected = seeded.choice([1, 2, 5, 50, 300]), Counter()
         for _ in range(slots):
-            expected[min(weights, key=lambda x: (running[x, ""] + expected[x]) / weights[x])] += 1
-        assert list(Fairness().share(slots, weights, running).items()) == list(expected.items())
+            expected[min(weights, key=lambda x: (running[x] + expected[x]) / weights[x])] += 1
+        assert list(QueueTurns().share(slots, weights, running).items()) == list(expected.items())

@@ -4,7 +4,7 @@ import pytest
 import trio
 
 import actors
-from actors.store.claim import held_keys
+from actors.store.claim.outlook import Outlook
 from actors.testing import open_test_client
 from tests.support.effort import metered_client, stored_rows
 from tests.support.long import long, long_on
@@ -207,10 +207,7 @@ async def test_a_retry_and_a_resume_are_found_among_many_held_keys(autojump_cloc
 
 @pytest.mark.parametrize(("tasks", "keys"), [long(1, 600), (6, 100)])
 async def test_held_keys_are_not_visited_again(url, stage, monkeypatch, tasks, keys):
-    async def rows_to_start_others(rest):
-        monkeypatch.setattr(
-            held_keys, "rest_after", lambda held: rest * (held > held_keys.MANY_KEYS)
-        )
+    async def rows_to_start_others():
         async with metered_client(url) as (client, meter), stage.worker(client):
             for n in range(15):
                 call = works[0].bind("up").options(key=f"up {n % 10}")
@@ -224,7 +221,9 @@ async def test_held_keys_are_not_visited_again(url, stage, monkeypatch, tasks, k
             await shut_out_keys(client, stage, work, keys)
         async with stage.worker(client, grace=30):
             await until(lambda: len(stage.ended) == 600)
-    assert 3 * await rows_to_start_others(3600) < await rows_to_start_others(0)
+    remembering = await rows_to_start_others()
+    monkeypatch.setattr(Outlook, "commit", lambda *_: None)  # So that it doubts all that it knows.
+    assert 3 * remembering < await rows_to_start_others()
     assert stage.started.count("down") == 600
 
 

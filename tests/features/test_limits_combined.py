@@ -183,10 +183,7 @@ async def test_a_keys_override_decides_whether_a_wait_can_end(
 
 
 @pytest.mark.parametrize("why", ["batch too large", "limit lowered"])
-async def test_keys_that_only_seem_open_do_not_bury_an_open_one(
-    autojump_clock, virtual, monkeypatch, why
-):
-    monkeypatch.setattr("actors.store.claim.choose._FURTHEST", 8)
+async def test_keys_that_only_seem_open_do_not_bury_an_open_one(autojump_clock, virtual, why):
     tokens = Limit("tokens", rate=actors.Rate("100/h", burst=100), per_key=True)
     started = []
 

@@ -250,8 +250,7 @@ async def test_retry_after_holds_all_who_share_a_limit(autojump_clock, virtual, 
 
 
 @pytest.mark.parametrize("how", ["fifo", "lifo", "batches"])
-async def test_keys_that_save_up_do_not_bury_an_open_one(autojump_clock, virtual, monkeypatch, how):
-    monkeypatch.setattr("actors.store.claim.choose._FURTHEST", 8)
+async def test_keys_that_save_up_do_not_bury_an_open_one(autojump_clock, virtual, how):
     tokens = Limit("tokens", rate=actors.Rate("100/h", burst=100), per_key=True)
     started = []
 

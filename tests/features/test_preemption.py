@@ -16,7 +16,7 @@ from actors.model.errors import StoreAway
 from actors.model.pressure import PressureSource
 from actors.store import workers
 from actors.store.preemption.hand_over import finish_and_hand_over
-from actors.store.preemption.victims import any_outranked, choose_victims
+from actors.store.preemption.victims import choose_victims, look_for_urgent
 from actors.worker import preemption
 from actors.worker.lease import Lease
 from tests.support.stage import ONCE, states
@@ -567,7 +567,7 @@ async def test_a_worker_with_no_preemptible_task_never_looks(autojump_clock, vir
         await urgent(virtual, stage, work, "high")
         await trio.sleep(LONG)
     assert calls
-    assert not {any_outranked, choose_victims} & set(calls)
+    assert not {look_for_urgent, choose_victims} & set(calls)
 
 
 async def test_full_workers_rest_while_an_urgent_job_is_held(autojump_clock, virtual, stage, calls):
@@ -579,4 +579,4 @@ async def test_full_workers_rest_while_an_urgent_job_is_held(autojump_clock, vir
         assert choose_victims in calls
         calls.clear()
         await trio.sleep(LONG)
-        assert not {any_outranked, choose_victims} & set(calls)
+        assert not {look_for_urgent, choose_victims} & set(calls)

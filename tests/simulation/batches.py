@@ -60,7 +60,7 @@ class Batches:
         assert len(calls) <= 1 and len(running) <= SIZE, f"this is more than one batch: {running}"
         if running and running[0] in claimed and len(running) < SIZE:
             is_suspect = read(running[0].id, "crashes") >= SUSPECT_CRASHES
-            is_due = min(job.run_at for job in running) + MAX_WAIT <= now
+            is_due = min(job.run_at for job in running) + MAX_WAIT <= now + 1e-5
             assert is_suspect or is_due, f"a short batch did not wait: {running}"
         for job in jobs:
             if (

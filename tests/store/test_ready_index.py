@@ -5,10 +5,9 @@ import random
 import pytest
 
 import actors
-from actors.model.validation import MAX_COUNT
 from actors.store.claim import ready_index
-from actors.store.claim.groups import Lane
-from actors.store.claim.ready_index import FIRST, Position
+from actors.store.claim.groups import Lane, Rules, Window
+from actors.store.claim.ready_index import Reading
 
 
 @actors.task(name="work")
@@ -16,7 +15,7 @@ async def work() -> None: ...
 
 
 @pytest.mark.parametrize("sizes", [[1], [1, 2, 3], [1, 1, 1, 50]], ids=str)
-async def test_a_walk_gives_the_head_of_each_group_in_order(client, sizes):
+async def test_a_walk_gives_the_next_jobs_of_each_group_in_order(client, sizes):
     seeded = random.Random(len(sizes))
     keys = ["", "é", '{"a,b"}', "NULL", *map(str, range(70))]
     groups = [(rank, key) for rank in (-5, 0, 3) for key in keys if seeded.random() < 0.8]
@@ -25,15 +24,28 @@ async def test_a_walk_gives_the_head_of_each_group_in_order(client, sizes):
     jobs = await client.enqueue_many(
         work.bind().options(priority=-rank, key=key or None) for rank, key in places
     )
-    heads = {place: job.id for place, job in reversed(list(zip(places, jobs, strict=True)))}
-    positions = [FIRST, Position(0, None), *(Position(*each) for each in groups)]
+    ids = {
+        group: [x.id for x, own in zip(jobs, places, strict=True) if own == group]
+        for group in groups
+    }
+    lane = Lane("default", "work", Rules())
 
-    for _ in range(60):
-        after, steps = seeded.choice(positions), seeded.choice([1, 3, 41, 100, 1000])
-        end = seeded.choice([Position(MAX_COUNT, None), seeded.choice(positions)])
-        walked = await client._store.read(
-            ready_index.walk, Lane("default", "work"), after, end, steps
-        )
-        between = [x for x in sorted(heads) if after.is_before(*x) and not end.is_before(*x)]
-        expected = [(*group, heads[group]) for group in between[:steps]]
-        assert [(group.rank, group.key, group.head) for group in walked] == expected
+    for _ in range(40):
+        windows = [
+            Window(lane, rank) for rank in seeded.sample([-5, 0, 1, 3], seeded.randint(1, 3))
+        ]
+        for window in windows:
+            window.next_key, window.steps = seeded.choice(keys), seeded.choice([1, 3, 41, 100])
+            window.oldest, window.newest = sorted(seeded.sample([0, 40, 90, 150, 10**6], 2))
+        how = Reading(seeded.choice([1, 2, 8]), has_details=seeded.random() < 0.5)
+        walked = await client._store.read(ready_index.walk, how, windows)
+        for window in windows:
+            expected = [
+                (key, [job for job in ids[rank, key] if job >= window.oldest][: how.depth])
+                for rank, key in sorted(groups)
+                if rank == window.rank and key >= window.next_key
+                if any(window.oldest <= job <= window.newest for job in ids[rank, key])
+            ]
+            assert [(key, x.jobs) for own, key, x in walked if own is window] == expected[
+                : window.steps
+            ]

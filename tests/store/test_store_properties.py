@@ -16,15 +16,15 @@ from actors.model.states import FINISHED, Phase
 from actors.model.steps import CALLED, Changes, RunEnd, StepRow, receive_name
 from actors.model.work import Ending, Entry, NewJob, Outcome, Placement, Spawn
 from actors.store import rescue, workers
-from actors.store.claim.fairness import Fairness
-from actors.store.claim.request import Plan
+from actors.store.claim.claim import conclude, finish_and_claim
+from actors.store.claim.outlook import Outlook
+from actors.store.claim.request import ClaimRequest
 from actors.store.jobs import cancel, prune, replay, timers
 from actors.store.jobs.enqueue import enqueue
 from actors.store.jobs.finish import finish
 from actors.store.jobs.replay_scope import Replay
 from actors.store.workflows import completion, requests, signals
 from tests.support import invariants
-from tests.support.claims import claim
 from tests.support.long import seeds
 
 CAPS = {"capped": (2, 0), "keyed": (0, 1)}
@@ -49,7 +49,7 @@ class Actor:
 
     async def register(self):
         self.id = await self.store.write(workers.register, 1000.0, {"name": "actor"}, POLICIES)
-        self.token, self.fairness, self.plan = workers.first_token(self.id), Fairness(), Plan()
+        self.token, self.outlook, self.now = workers.first_token(self.id), Outlook(), 0
 
     def new_jobs(self, most, children=False):
         pick, chance, jobs = self.random.choice, self.random.random, []
@@ -85,10 +85,12 @@ class Actor:
 
     async def claim(self, calm=False):
         self.token += 1
-        kept = {"fairness": self.fairness, "plan": self.plan}
-        kept["plan_is_stale"] = calm or self.random.random() < 0.5  # An old plan must do no harm.
-        claimed = await self.store.write(claim, self.token, self.random.randint(1, 6), TASKS, kept)
-        self.fairness, self.plan = claimed.fairness, claimed.plan
+        request = ClaimRequest(self.token, self.random.randint(1, 6), TASKS, self.outlook)
+        # An outlook that is out of date must do no harm.
+        self.now += calm
+        request = request._replace(now=self.now, has_news=calm or self.random.random() < 0.5)
+        claimed = await self.store.write(finish_and_claim, [], request)
+        conclude(request, claimed, 0)
         self.held += claimed.claims
 
     def outcome(self, held, calm):

@@ -11,7 +11,8 @@ from actors.model.errors import StoreAway
 from actors.model.limiter import Scope
 from actors.model.work import Ending, Outcome
 from actors.store import workers
-from actors.store.claim.claim import finish_and_claim
+from actors.store.claim.claim import conclude, finish_and_claim
+from actors.store.claim.outlook import Outlook
 from actors.store.claim.request import ClaimRequest
 from actors.store.workers import AttemptId
 from actors.worker import messages
@@ -148,19 +149,6 @@ async def test_jobs_to_run_are_sent_before_a_stop_can_overtake_them(autojump_clo
     assert starts == [([2], False), ([1], True)]
 
 
-async def test_a_suspect_in_a_lent_slot_keeps_other_suspects_out(autojump_clock, rig):
-    def make_suspect(tx):
-        yield "UPDATE actors_jobs SET crashes = 2 WHERE id = 4", {}
-
-    one, two = await rig.start(4, concurrency=2)
-    await rig.client._store.write(make_suspect)
-    rig.post("notices", messages.Awaiting(one, 3, pytest.fail))
-    await rig.send("notices", messages.Awaiting(two, 4, pytest.fail))
-    started = [claim for start in await rig.sent("commands") for claim in start.claims]
-    assert sorted(ids(started)) == [3, 4]
-    assert not rig.scheduler.slots.takes_suspect((), rig.client._store.clock.now())
-
-
 async def test_it_stops_jobs_that_are_superseded(autojump_clock, rig):
     first, _ = await rig.start(2, concurrency=2)
     await rig.send("notices", messages.Superseded([first]))
@@ -196,20 +184,20 @@ async def test_told_to_stop_it_sees_its_jobs_through_and_closes(autojump_clock, 
     assert await states(*rig.jobs) == ["completed", "pending"]
 
 
-async def test_a_claim_that_is_rolled_back_costs_no_key_its_turn(client, stage):
+async def test_the_jobs_of_a_claim_that_is_rolled_back_are_found_again(client, stage):
     def claim(tx, request, roll_back):
         claimed = yield from finish_and_claim(tx, [], request)
-        taken.append(claimed)
         if roll_back:
+            yield []
             raise ZeroDivisionError
+        return claimed
 
-    work, store, taken = stage.task(), client._store, []
-    await client.enqueue_many(work.bind("x").options(key=f"{n:02}") for n in range(15))
+    work, store = stage.task(), client._store
+    await client.enqueue_many(work.bind("x").options(key=f"{n:02}") for n in range(10))
     token = workers.first_token(await store.write(workers.register, 60, {}, {}))
-    request = ClaimRequest(token + 1, 5, ["work"])
-    await store.write(claim, request, False)
-    request = request._replace(token=token + 2, fairness=taken[0].fairness, plan=taken[0].plan)
+    request = ClaimRequest(token + 1, 5, ["work"], Outlook())
+    conclude(request, await store.write(claim, request, False), 0)
+    request = request._replace(token=token + 2, has_news=False)
     with pytest.raises(ZeroDivisionError):
         await store.write(claim, request, True)
-    await store.write(claim, request, False)
-    assert ids(taken[-1].claims) == [6, 7, 8, 9, 10]
+    assert ids((await store.write(claim, request, False)).claims) == [6, 7, 8, 9, 10]

@@ -8,16 +8,17 @@ Workers that serve different tasks or queues can fill up with handlers that wait
 jobs. So a handler that waits for another worker also lends to what other workers wait for from us.
 """
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from itertools import islice
 from typing import NamedTuple
 
+from actors.model.limiter import NAMED
 from actors.model.states import State
 from actors.store import workers
 from actors.store.claim import ordered_keys
-from actors.store.claim.by_id import ClaimById, Unfinished, lanes_of, read_unfinished
-from actors.store.claim.lines import Lines
-from actors.store.claim.request import ONLOOKER, Claimed, ClaimRequest
-from actors.store.limits.limiters import Limiters
+from actors.store.claim.by_id import ById, Unfinished, read_unfinished
+from actors.store.claim.request import Claimed, ClaimRequest
+from actors.store.limits.policies import Policies
 from actors.store.sql.operation import Operation, Query, together
 from actors.store.transaction import Transaction
 
@@ -28,6 +29,7 @@ _CHILDREN = f"""
     SELECT id FROM actors_jobs INDEXED BY actors_children
     WHERE parent_id = :id AND {{place}} > :after AND finished_at IS NULL
     ORDER BY {{place}} LIMIT {_MOST_FOLLOWED}"""
+_TASKS = "SELECT DISTINCT task FROM actors_jobs WHERE id IN :ids AND state = 'running'"
 _DEPENDENCIES = f"""
     SELECT needs FROM actors_edges INDEXED BY actors_edges_open
     WHERE job_id = :id AND met = 0 LIMIT {_MOST_FOLLOWED}"""
@@ -60,24 +62,54 @@ def claim_awaited(tx: Transaction, request: ClaimRequest, loans: Sequence[Loan])
             jobs += stranded
     wanted = {job for jobs in borrowers.values() for job in jobs if job.is_wanted_by(request)}
     if not wanted:
-        return Lent(Claimed(request.fairness), {})
+        return Lent(Claimed(), {})
 
-    limiters, lanes = Limiters(tx, request.aliases), list(lanes_of(wanted).values())
-    yield from limiters.lock_and_read(lanes)
-    # This claim does not look at the worker's other lanes, so it treats them as another's.
-    lines = Lines(limiters, ONLOOKER, lanes)
-    yield from lines.suspend_behind_waiting_handlers([loan.lender for loan in loans])
-    by_id = ClaimById(limiters, request, lines)
-    yield from by_id.lock(wanted, next_batch=True)
+    by_id = ById(tx, request)
+    yield from by_id.read_policies()
+    waiting = [loan.lender for loan in loans]
+    suspended = yield from find_suspended(tx, by_id.policies, {x.task for x in wanted}, waiting)
+    yield from by_id.lock(wanted, may_wait=request.waits_for_locks, in_lines_but=suspended)
     lender_of: dict[int, int] = {}
-    has_suspect = False
     for lender, jobs in borrowers.items():
-        for job in jobs:
-            if not (job.is_suspect and has_suspect) and (borrower := by_id.admit(job)):
-                lender_of[borrower] = lender
-                has_suspect |= job.is_suspect
-                break
+        if borrower := next(filter(None, map(by_id.admit, jobs)), None):
+            lender_of[borrower] = lender
     return Lent((yield from by_id.take()), lender_of)
+
+
+def find_suspended(
+    tx: Transaction, policies: Policies, tasks: Iterable[str], known: Iterable[int] = ()
+) -> Operation[set[str]]:
+    """Those of these tasks' named caps under which a handler awaits another job.
+
+    They keep no line. Saving up for a large job could keep the awaited one out, and then none of
+    the three would ever end. `known` are such handlers that no heartbeat may have told of yet.
+    """
+    names = {name for task in tasks for name in policies.named_limits_of(task)}
+    if not (caps := {name for name in names if policies.of(NAMED, name).has_caps}):
+        return set()
+    live = yield from workers.find_live(tx)
+    waiting = {*known, *(job for worker in live for job in worker.waits.awaited)}
+    rows = (yield _TASKS, {"ids": waiting}) if waiting else ()
+    return caps.intersection(name for (task,) in rows for name in policies.named_limits_of(task))
+
+
+def claim_stranded(
+    tx: Transaction, request: ClaimRequest, suspended: Collection[str], result: Claimed
+) -> Operation[bool]:
+    """Jobs that handlers on other workers await go ahead of any large job that is before them.
+
+    That job may be waiting for the room which those very handlers have. False if none can start.
+    """
+    stranded = yield from find_stranded(tx, request)
+    if not (jobs := [job for job in stranded if job.is_wanted_by(request)]):
+        return False
+    by_id = ById(tx, request, result)
+    yield from by_id.lock(jobs, in_lines_but=suspended)
+    if not list(islice(filter(None, map(by_id.admit, jobs)), request.slots)):
+        return False
+    yield from by_id.take()
+    result.has_more = True
+    return True
 
 
 def _is_for_others(job: Unfinished, request: ClaimRequest) -> bool:
@@ -120,11 +152,11 @@ def _find_borrowers(
 
 def _find_turns(jobs: Collection[Unfinished]) -> Operation[dict[Unfinished, int]]:
     """For each of these that is ordered behind another job, that job."""
-    keys: dict[str, set[tuple[str, int]]] = {}
+    keys: dict[str, set[str]] = {}
     for job in jobs:
-        keys.setdefault(job.task, set()).add((job.key, -1))
+        keys.setdefault(job.task, set()).add(job.key)
     # A dead job needs no slot, whether or not it holds its key.
-    reads = [ordered_keys.find_turns([task], list(keys[task]), "skip_dead") for task in keys]
+    reads = [ordered_keys.find_turns([task], keys[task], "skip_dead") for task in keys]
     turns = dict(zip(keys, (yield from together(*reads)), strict=True))
     return {x: turn.id for x in jobs if (turn := turns[x.task].get(x.key)) and turn.id != x.id}
 

@@ -1,83 +1,55 @@
 """Batches: the jobs of a batch task wait in the store until enough are ready, or one is overdue.
 
-A batch is jobs of one key group. To the rest of the claim it is just its first job, the leader,
-which takes the slot and the start of a rate for them all.
+A batch is jobs of one group. To the rest of the worker it is just its first job, the leader, which
+takes the slot and the start of a rate for them all. Here any other job is a batch of one.
 """
 
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
-from actors.model.limiter import HoldReason, Limiter
-from actors.model.policy import Batching
+from actors.model.limit import Costs, read_costs
 from actors.model.work import BATCH_BYTES, Claim
-from actors.store.claim.groups import Details, KeyGroup
-from actors.store.schema.indexes import READY
-from actors.store.sql.operation import Operation, count_fitting
-from actors.store.sql.rows import Rows
-from actors.store.transaction import Transaction
-
-_JOBS_PER_CLAIM = 2000
-
-_FIRST_JOBS = f"""(
-    SELECT run_at FROM actors_jobs INDEXED BY actors_ready
-    WHERE {READY} AND queue = r.queue AND task = r.task AND rank = r.rank AND key = r.key
-    ORDER BY {{place}} LIMIT %s
-) AS first"""
-_READY = f"""
-    SELECT r.n, (SELECT count(*) FROM {_FIRST_JOBS % ":most"}),
-        (SELECT min(run_at) FROM {_FIRST_JOBS % ":size"})
-    FROM {{rows}}"""
-_ANY_LARGE = "SELECT 1 FROM actors_jobs WHERE id IN :ids AND {payload_size} > :small"
+from actors.store.claim.groups import Details, Group
+from actors.store.sql.operation import count_fitting
 
 
-def most_per_claim(batching: Batching) -> int:
-    return max(1, _JOBS_PER_CLAIM // batching.size)
+class Batch(NamedTuple):
+    jobs: list[int]
+    costs: Costs
+    end: int  # The place in its group of the job after it.
+    due_at: float = -math.inf  # For one that is not full.
 
 
-def add_limiters(
-    tx: Transaction, groups: Sequence[KeyGroup], batching: Batching
-) -> Operation[None]:
-    """Give each group a limiter that admits the batches which are ready."""
-    size = batching.size
-    most = size * math.ceil(most_per_claim(batching) / len(groups))
-    rows = Rows.of("queue task rank key", [each.name for each in groups], n=range(len(groups)))
-    for n, jobs, ready_since in (yield _READY, {"rows": rows, "most": most, "size": size}):
-        group = groups[n]
-        due_at = ready_since + batching.max_wait if jobs else math.inf
-        ready = jobs // size or int(due_at <= tx.now)
-        scope = group.lane.queue, group.lane.task, group.key
-        until = math.inf if ready else due_at
-        group.limiters.append(Limiter.with_capacity(scope, ready, HoldReason.BATCH, until))
+def form(group: Group, start: int, end: int, largest: Mapping[str, int]) -> Iterator[Batch]:
+    """The batches that these jobs of the group make. `largest` is the most that each may cost."""
+    batching = group.lane.rules.batching if group.window else None
+    while (start := skip_too_costly(group, start, end, largest)) < end:
+        if not batching:
+            costs = read_costs(group.details[start].costs)
+            yield Batch(group.jobs[start : (start := start + 1)], costs, start)
+            continue
+        details = group.details[start : min(start + batching.size, end)]
+        count = count_fitting([each.size for each in details], BATCH_BYTES)
+        count = _count_affordable(details[:count], largest)
+        due_at = -math.inf
+        if start + count == end and count < batching.size:
+            if group.unseen or end < len(group.jobs):
+                return  # The jobs that would fill it are not to hand.
+            due_at = min([each.ready_since for each in details]) + batching.max_wait
+        costs = _costs_of(details[:count]) if largest else {}
+        yield Batch(group.jobs[start : (start := start + count)], costs, start, due_at)
 
 
-def are_small(jobs: Sequence[int], size: int) -> Operation[bool]:
-    """Whether any `size` of these jobs fit in a batch's bytes."""
-    return not (yield _ANY_LARGE, {"ids": jobs, "small": BATCH_BYTES // size})
-
-
-def form(group: KeyGroup, batching: Batching, details: Mapping[int, Details], now: float) -> None:
-    """Put the group's locked jobs in batches, and leave only the leaders in `locked`."""
-    jobs = group.locked[::-1]
-    formed: list[list[int]] = []
-    while jobs:
-        sizes = (details[job].size for job in jobs[: batching.size])
-        fitting = count_fitting(sizes, BATCH_BYTES) if details else batching.size
-        count = _count_affordable(group, jobs[:fitting])
-        batch, jobs = jobs[:count], jobs[count:]
-        is_short = not jobs and count < batching.size and not group.is_single
-        if is_short and not group.exhausted:  # The jobs that would fill it are yet to be locked.
-            if formed:
-                group.cursor = batch[0]
-            else:
-                formed.append(batch)
-        elif not is_short or min(details[x].ready_since for x in batch) + batching.max_wait <= now:
-            formed.append(batch)
-    group.locked = [batch[0] for batch in reversed(formed)]
-    group.batches = {**(group.batches or {}), **{batch[0]: batch[1:] for batch in formed}}
-    for batch in formed if group.costs else ():
-        assert group.costs
-        group.costs[batch[0]] = _costs_of(group, batch)
+def skip_too_costly(group: Group, start: int, end: int, largest: Mapping[str, int]) -> int:
+    """The place of the first of these jobs that could ever start."""
+    while start < end and largest:
+        costs = read_costs(group.details[start].costs)
+        if all(costs.get(name, 1) <= most for name, most in largest.items()):
+            break
+        start += 1
+    return start
 
 
 def join(leader: Claim, others: Sequence[Claim]) -> Claim:
@@ -93,27 +65,25 @@ def join(leader: Claim, others: Sequence[Claim]) -> Claim:
     )
 
 
-def _count_affordable(group: KeyGroup, jobs: list[int]) -> int:
+def _count_affordable(jobs: Sequence[Details], largest: Mapping[str, int]) -> int:
     """How many of these could ever start together, under their named limits."""
     count = len(jobs)
-    for limiter in group.limiters:
-        if limiter.name and group.costs:
-            largest, given, has_plain_job = limiter.largest_cost, 0, False
-            for n, job in enumerate(jobs[:count]):
-                cost = group.costs[job].get(limiter.name)
-                given, has_plain_job = given + (cost or 0), has_plain_job or cost is None
-                if given + has_plain_job > largest:
-                    count = n
-                    break
+    for name, most in largest.items():
+        given, has_plain_job = 0, False
+        for n, job in enumerate(jobs[:count]):
+            cost = read_costs(job.costs).get(name)
+            given, has_plain_job = given + (cost or 0), has_plain_job or cost is None
+            if given + has_plain_job > most:
+                count = n
+                break
     return count
 
 
-def _costs_of(group: KeyGroup, batch: list[int]) -> dict[str, int]:
+def _costs_of(jobs: Sequence[Details]) -> dict[str, int]:
     """Costs that are given add up. The jobs without one cost 1 together, as one call does."""
-    assert group.costs
     totals: Counter[str] = Counter()
     given: Counter[str] = Counter()
-    for job in batch:
-        totals.update(group.costs[job])
-        given.update(group.costs[job].keys())
-    return {name: total + (given[name] < len(batch)) for name, total in totals.items()}
+    for job in jobs:
+        totals.update(costs := read_costs(job.costs))
+        given.update(costs.keys())
+    return {name: total + (given[name] < len(jobs)) for name, total in totals.items()}

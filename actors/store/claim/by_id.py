@@ -3,17 +3,21 @@
 No turn among queues or keys applies to them, but every limit does.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from typing import NamedTuple
 
 from actors.model.states import SUSPECT_CRASHES, State
-from actors.store.claim.groups import KeyGroup, Lane
+from actors.store.claim.admission import Admission
+from actors.store.claim.groups import MANY, Group, Lane
 from actors.store.claim.lines import Lines
-from actors.store.claim.locking import Locker
+from actors.store.claim.lock import lock
+from actors.store.claim.outlook import Outlook
 from actors.store.claim.request import Claimed, ClaimRequest
-from actors.store.claim.scan import Scan
-from actors.store.limits.limiters import Limiters
+from actors.store.claim.settle import settle_and_take
+from actors.store.limits.policies import Policies
+from actors.store.limits.reading import read_policies
 from actors.store.sql.operation import Operation
+from actors.store.transaction import Transaction
 
 _JOBS = """
     SELECT id, state, queue, task, rank, key, crashes, token, costs FROM actors_jobs
@@ -36,88 +40,85 @@ class Unfinished(NamedTuple):
         return self.crashes >= SUSPECT_CRASHES
 
     def is_wanted_by(self, request: ClaimRequest) -> bool:
-        if self.state != State.PENDING or (self.is_suspect and not request.takes_suspect):
-            return False
-        return request.serves(self.queue, self.task) and self.rank <= request.max_rank
+        is_served = request.serves(self.queue, self.task) and self.rank <= request.max_rank
+        return self.state == State.PENDING and is_served
 
 
 def read_unfinished(ids: Collection[int]) -> Operation[dict[int, Unfinished]]:
     return {row[0]: Unfinished._make(row) for row in (yield _JOBS, {"ids": ids})}
 
 
-def lanes_of(jobs: Collection[Unfinished]) -> dict[tuple[str, str], Lane]:
-    """The lanes that these jobs would make, if there were no others."""
-    lanes: dict[tuple[str, str], Lane] = {}
-    for job in sorted(jobs, key=lambda job: (job.rank, job.id)):
-        name = job.queue, job.task
-        lanes.setdefault(name, Lane(*name, job.rank, job.key, job.id))
-    return lanes
-
-
 class ById:
-    """Call `lock`, and then `admit` for each job that is wanted."""
+    """Call `lock`, then `admit` for each job that is wanted, and then `take`.
 
-    def __init__(self, limiters: Limiters, scan: Scan, locker: Locker) -> None:
-        self._limiters = limiters
-        self._scan = scan
-        self._locker = locker
-        self._groups: dict[int, KeyGroup] = {}  # By job.
-        self.admitted: list[KeyGroup] = []
+    It has an outlook of its own, which holds just these jobs.
+    """
+
+    gate: Admission
+
+    def __init__(
+        self, tx: Transaction, request: ClaimRequest, result: Claimed | None = None
+    ) -> None:
+        self._tx = tx
+        self._request = request._replace(outlook=Outlook(request.aliases))
+        self._outlook = self._request.outlook
+        self._outlook.adopt(request.outlook.policies, request)
+        self._outlook.now = request.now
+        self._result = result or Claimed()
+        self.groups: dict[int, Group] = {}  # By job.
+
+    @property
+    def policies(self) -> Policies:
+        return self._outlook.policies
+
+    def read_policies(self) -> Operation[None]:
+        self._outlook.adopt((yield from read_policies(self.policies)), self._request)
+
+    def lanes_of(self, jobs: Collection[Unfinished]) -> list[Lane]:
+        names = sorted({(job.queue, job.task) for job in jobs})
+        return [self._outlook.lane(name, self._request) for name in names]
 
     def lock(
         self,
         jobs: Collection[Unfinished],
-        lanes: Mapping[tuple[str, str], Lane] | None = None,
         *,
-        next_batch: bool = False,
+        may_wait: bool = False,
+        only_reads: bool = False,
+        leads_batch: bool = False,
+        in_lines_but: Collection[str] | None = None,
     ) -> Operation[None]:
-        """Lock those that no limiter holds.
+        """A job of a batch task stands for its group's next batch, unless it `leads_batch`.
 
-        A job of a batch task leads a batch or, with `next_batch`, stands for its group's first.
+        The jobs wait in no line, unless `in_lines_but` names the limits at which none is kept.
         """
-        lanes = lanes or lanes_of(jobs)
-        by_lane: dict[Lane, list[KeyGroup]] = {}
-        batched = set()
+        lanes, wanted = self.lanes_of(jobs), {}
         for job in sorted(jobs):
-            group = KeyGroup.of_job(lanes[job.queue, job.task], job.rank, job.key, job.id)
-            if self._limiters.policy(task=job.task).batching and not job.is_suspect:
-                if group.name in batched:  # Two batches of one group could overlap.
-                    continue
-                batched.add(group.name)
-                group.is_single = False
-                if next_batch:
-                    group.head = group.cursor = 0
-            self._groups[job.id] = group
-            by_lane.setdefault(group.lane, []).append(group)
-        for lane, groups in by_lane.items():
-            open_groups = (yield from self._scan.sort_out(lane, groups)).open
-            yield from self._locker.lock_first([(group, 1) for group in open_groups])
+            lane = self._outlook.lanes[job.queue, job.task]
+            if not lane.rules.batching or job.is_suspect:
+                group = lane.named[job.id] = Group.of_job(lane, job.rank, job.key, job.id)
+                self.groups[job.id], wanted[group] = group, 1
+            elif (window := self._outlook.window(lane, job.rank)) and job.key not in window.groups:
+                group = self._outlook.add(window, job.key, 0, MANY)
+                group.head = job.id if leads_batch else group.head
+                self.groups[job.id], wanted[group] = group, lane.rules.batching.size
+        request = self._request
+        locked = yield from lock(
+            self._tx, request, lanes, wanted, may_wait=may_wait, only_reads=only_reads
+        )
+        lines = Lines(locked.limiters, request, ())
+        if in_lines_but is not None:  # It has not looked at the worker's other lanes.
+            lines = Lines(locked.limiters, request._replace(tasks=()), lanes, in_lines_but)
+        self.gate = Admission(request, locked, lines)
+        self._result.locked_out = len(locked.lanes) < len(lanes)
 
     def admit(self, job: Unfinished) -> int | None:
         """The id of the job that is to start, which differs only for a batch. None if held."""
-        group = self._groups.get(job.id)
-        if not group or group.taken or not group.locked or not self._scan.admits(group):
+        group = self.groups.get(job.id)
+        if not group or group in self.gate.started or not self.gate.admit(group, 1):
             return None
-        if not group.take(1):
-            self._scan.is_open(group.lane, group.limiters)  # Notes how long it is now held for.
-            return None
-        # A suspect comes first: see `Slots.add`.
-        self.admitted.insert(0 if job.is_suspect else len(self.admitted), group)
-        return group.taken[0]
-
-
-class ClaimById(ById):
-    """A whole claim that takes nothing else. End it with `take`."""
-
-    def __init__(self, limiters: Limiters, request: ClaimRequest, lines: Lines) -> None:
-        self._result = Claimed(request.fairness.copy())
-        self._lines = lines
-        scan = Scan(limiters, request, self._result.fairness, lines)
-        super().__init__(limiters, scan, Locker(limiters, request, self._result))
+        return self.gate.started[group].jobs[0]
 
     def take(self) -> Operation[Claimed]:
-        taken = yield from self._locker.take(self.admitted)
-        self._lines.update(taken, has_free_slots=True)
-        self._limiters.save()
-        self._result.holds = self._scan.holds
+        yield from settle_and_take(self._tx, self._request, self.gate, self._result, True)
+        self._outlook.note_opening(self._result.holds)
         return self._result

@@ -1,269 +1,234 @@
-"""Choosing the jobs of one claim.
+"""Choosing: which jobs of the outlook get the free slots. It does no I/O, and changes no outlook.
 
-A free slot goes to the queue with the fewest running for its weight. Within that it goes to the
-highest priority, then to the key with the fewest running, and then to the oldest job. Ties among
-queues and among keys are settled by turns (`fairness.py`).
+Suspects come first. After them, a slot goes to the queue with the fewest running for its weight.
+Within that it goes to the highest priority, then to the key with the fewest running, and then to
+the oldest job. Equals take turns.
 
-Each pass offers the free slots to the queues, finds their open key groups (`scan.py`), locks the
-next jobs of those (`locking.py`), and admits them through their limiters. A queue that cannot fill
-its share drops out, and the next pass offers the rest to the others.
+That is the order. Whether a job may start is for a gate to say (`gates.py`), which also keeps the
+list of those that it has let through.
 """
 
 import bisect
 import heapq
 import math
 from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from itertools import islice
 from operator import attrgetter
-from typing import NamedTuple
 
-from actors.model.limiter import Scope
-from actors.store.claim import awaited, ready_index
-from actors.store.claim.by_id import ById
-from actors.store.claim.groups import KeyGroup, Lane, take_in_order
-from actors.store.claim.lines import Lines
-from actors.store.claim.locking import Locker
-from actors.store.claim.request import Claimed, ClaimRequest
-from actors.store.claim.scan import Scan
-from actors.store.limits.limiters import Limiters
-from actors.store.sql.operation import Operation
+from actors.model.validation import MAX_COUNT
+from actors.store.claim.gates import Gate
+from actors.store.claim.groups import Group, Lane
+from actors.store.claim.outlook import Ring
+from actors.store.claim.request import ClaimRequest
+from actors.store.claim.turns import QueueTurns
 
-# How many groups a claim looks through when their jobs turn out to be locked or expired.
-_FURTHEST = 512
-_SECONDS_BETWEEN_LOOKS_FOR_WAITS = 1.0
+# Under ageing, how many keys of each rank compete for the slots, beyond one for each slot.
+_MORE_KEYS = 32
 
-_level, _batches = attrgetter("level"), attrgetter("batches")
+_Admit = Callable[[Group, int], int]
+Running = Counter[tuple[str, str]]  # By queue and key.
+
+_queue_and_key = attrgetter("origin.queue", "origin.key")
 
 
-class _Offer(NamedTuple):
-    """A queue's share of the free slots, and its open groups in the order of their turns."""
+def count_running(request: ClaimRequest) -> Running:
+    """The jobs on this worker and all others, if there is anything to decide by them."""
+    if request.outlook.in_turn <= 1:
+        return Counter()
+    running = Counter(map(_queue_and_key, request.running))
+    running.update(request.outlook.running_elsewhere)
+    return running
 
-    queue: str
-    share: int
-    groups: list[KeyGroup]
-    depth: int  # How many jobs of each group to lock at first.
-    cut_short: list[Lane]  # Those that may have more open groups than these.
+
+def choose(request: ClaimRequest, gate: Gate, slots: int, running: Running) -> QueueTurns:
+    """Put jobs through the gate until so many slots are used. Returns the queues' next turns."""
+    chooser = _Chooser(request, gate, running)
+    chooser.serve_queues(chooser.serve_suspects(slots))
+    return chooser.turns
 
 
-class Chooser:
-    """Serves one claim. Begin at `claim`, which puts what it takes in `result`."""
-
-    def __init__(
-        self,
-        limiters: Limiters,
-        request: ClaimRequest,
-        lanes: list[Lane],
-        locker: Locker,
-        result: Claimed,
-    ) -> None:
-        self._tx = limiters.tx
+class _Chooser:
+    def __init__(self, request: ClaimRequest, gate: Gate, running: Running) -> None:
+        self.turns = request.outlook.turns
         self._request = request
-        self._limiters = limiters
-        self._lanes = lanes
-        self._result = result
-        self._fairness = result.fairness
-        self._lines = Lines(limiters, request, lanes)
-        self._scan = Scan(limiters, request, self._fairness, self._lines)
-        self._locker = locker
-        self._free_slots = request.slots
-        self._running: Counter[tuple[str, str]] = Counter()  # By queue and key.
-        # For a queue whose first groups had too little to give, how many times more to look at.
-        self._reach: dict[str, int] = {}
-        self._taken: Counter[tuple[str, str]] = Counter()  # These two are by lane.
-        self._next_heads: dict[tuple[str, str], int] = {}
+        self._outlook = request.outlook
+        self._gate = gate
+        self._running: dict[str, dict[str, int]] = {}  # By queue and key.
+        for (queue, key), jobs in running.items():
+            self._running.setdefault(queue, {})[key] = jobs
 
-    def claim(self) -> Operation[None]:
-        scan, request, result = self._scan, self._request, self._result
-        is_behind_waits = False
-        if self._tx.now >= self._fairness.looked_for_waits_at + _SECONDS_BETWEEN_LOOKS_FOR_WAITS:
-            self._fairness.looked_for_waits_at = self._tx.now
-            is_behind_waits = yield from self._lines.suspend_behind_waiting_handlers()
-        if request.takes_suspect:
-            yield from self._take_one_suspect([lane for lane in self._lanes if lane.has_suspects])
-        if is_behind_waits:
-            yield from self._take_stranded()
-        lanes = [lane for lane in self._lanes if lane.head and lane.rank <= request.max_rank]
-        by_queue: dict[str, list[Lane]] = {}
-        for lane in lanes:
-            if scan.is_open(lane, scan.limiters_of(lane)):
-                by_queue.setdefault(lane.queue, []).append(lane)
-        if len(by_queue) > 1 or (by_queue and any(x.key or x.has_more_groups for x in lanes)):
-            self._running = yield from self._fairness.count_running(
-                self._tx, request.token, request.running
-            )
-        while by_queue and self._free_slots:
-            yield from self._share_out(by_queue)
-
-        result.has_more |= self._lines.update(self._taken, has_free_slots=self._free_slots > 0)
-        for lane in lanes if self._free_slots else ():
-            scan.is_open(lane, scan.limiters_of(lane))  # Notes how long it is now held for.
-        result.holds = scan.holds
-        result.plan = result.plan._replace(lanes=tuple(map(self._move_on, result.plan.lanes)))
-
-    def _move_on(self, lane: Lane) -> Lane:
-        if not (taken := self._taken.get(name := lane[:2])):
-            return lane
-        return lane.moved_on(self._next_heads.get(name, lane.head), taken)
-
-    def _take_one_suspect(self, lanes: list[Lane]) -> Operation[None]:
-        """Jobs that may have crashed a worker go one to a claim, and first: see `Slots.add`."""
-        for lane in lanes:
-            suspects = yield from ready_index.suspects(lane)
-            for group in (yield from self._scan.sort_out(lane, suspects)).open:
-                if group.rank <= self._request.max_rank:
-                    yield from self._locker.lock_first([(group, 1)])
-                    if group.locked and self._scan.admits(group) and group.take(1):
-                        self._free_slots -= 1
-                        yield from self._take([group])
-                        return
-
-    def _take_stranded(self) -> Operation[None]:
-        """Jobs that handlers on other workers await go ahead of any large job that is before them.
-
-        That job may be waiting for the room which those very handlers have.
-        """
-        lanes = {(lane.queue, lane.task): lane for lane in self._lanes}
-        jobs = [
-            job
-            for job in (yield from awaited.find_stranded(self._tx, self._request))
-            if (job.queue, job.task) in lanes and job.is_wanted_by(self._request)
-            if not job.is_suspect
-        ]
-        by_id = ById(self._limiters, self._scan, self._locker)
-        yield from by_id.lock(jobs, lanes, next_batch=True)
-        for job in jobs:
-            if self._free_slots and by_id.admit(job):
-                self._free_slots -= 1
-        yield from self._take(by_id.admitted)
-
-    # One pass
-
-    def _share_out(self, by_queue: dict[str, list[Lane]]) -> Operation[None]:
-        """It strikes the queues that have no more to give off `by_queue`."""
-        weights = {queue: self._limiters.policy(queue).weight for queue in by_queue}
-        offers: list[_Offer] = []
-        for queue, share in self._fairness.share(self._free_slots, weights, self._running).items():
-            offers.append((yield from self._offer(queue, by_queue[queue], share)))
-        depths = [(group, offer.depth) for offer in offers for group in offer.groups]
-        yield from self._locker.lock_first(depths)
-
-        served, filled = {}, []
-        for offer in offers:
-            if admitted := (yield from self._admit(offer)):
-                self._free_slots -= admitted
-                served[offer.queue] = admitted / weights[offer.queue]
-            reach = self._reach.get(offer.queue, 1)
-            if admitted == offer.share:
-                filled.append(offer.queue)
+    def serve_suspects(self, slots: int) -> int:
+        """Returns the slots that are left for other jobs. `jobs/crashes.py` has the reasons."""
+        request, gate = self._request, self._gate
+        watched = list(request.trials.watched)
+        if 1 in watched:
+            return 0
+        suspects = [group for lane in gate.lanes for group in lane.named.values()]
+        suspects.sort(key=lambda group: (group.company is None, group.watch, group.head))
+        for group in suspects:
+            if not slots or group.held_until is not None or group.rank > request.max_rank:
                 continue
-            # Its jobs did not fit, were locked by others or had expired, so the next pass looks
-            # further. Keys that did not fit are set aside, and so any number can be passed.
-            has_found_held = self._scan.set_aside_newly_held(offer.groups)
-            if offer.cut_short and (has_found_held or reach < _FURTHEST):
-                by_queue[offer.queue], self._reach[offer.queue] = offer.cut_short, 8 * reach
-                self._scan.pass_over(offer.groups)
-            else:
-                del by_queue[offer.queue]
-        self._fairness.charge(served, filled)
-        yield from self._take([group for offer in offers for group in offer.groups if group.taken])
+            company = None if group.company is None else max(group.company, 1)
+            if company and len(watched) >= min([company, *watched]):
+                continue
+            has_neighbours = request.running and not request.trials.has_waited
+            if company == 1 and has_neighbours and gate.waits_to_be_alone(group):
+                return 0
+            if gate.admit(group, 1):
+                slots = 0 if company == 1 else slots - 1
+                watched += [company] if company else []
+        return slots
 
-    def _offer(self, queue: str, lanes: list[Lane], share: int) -> Operation[_Offer]:
-        groups: list[KeyGroup] = []
-        cut_short = []
-        ageing = self._limiters.policy(queue).ageing
-        for lane in lanes:
-            if self._scan.is_open(lane, limiters := self._scan.limiters_of(lane)):
-                most = min([share, *[limiter.capacity_for(lane) for limiter in limiters]])
-                reach = self._reach.get(queue, 1)
-                most = max(most, reach, min(most * reach, _FURTHEST))
-                own = yield from self._scan.open_groups(lane, most, self._running, ageing)
-                groups += own
-                if lane.has_more_groups and len(own) >= most:
-                    cut_short.append(lane)
-        if len(lanes) > 1:  # Each lane's own groups come in turn already.
-            self._fairness.sort(queue, groups)
-        for group in groups if ageing and len(groups) > 1 else ():
-            group.ageing = ageing
-        # One job past each lane's share shows which lane has the next oldest.
-        depth = math.ceil(share / (len(groups) or 1)) + (len(lanes) > 1 and share > 1)
-        if depth > 1:
-            depth = min(depth, max((group.capacity for group in groups), default=0))
-        return _Offer(queue, share, groups, depth, cut_short)
+    def serve_queues(self, slots: int) -> None:
+        lanes: dict[str, list[Lane]] = {}
+        for lane in self._gate.lanes:
+            if lane.in_turn:
+                lanes.setdefault(lane.queue, []).append(lane)
+        if len(lanes) == 1 and slots:
+            [(queue, of_queue)] = lanes.items()
+            self._serve_queue(queue, of_queue, slots)
+            return
+        self.turns = self.turns.copy()
+        weights = {queue: self._outlook.policies.of(queue).weight for queue in lanes}
+        while weights and slots:
+            running = {queue: sum(self._running.get(queue, {}).values()) for queue in weights}
+            served, filled = {}, []
+            for queue, share in self.turns.share(slots, weights, running).items():
+                if jobs := self._serve_queue(queue, lanes[queue], share):
+                    slots -= jobs
+                    served[queue] = jobs / weights[queue]
+                if jobs == share:
+                    filled.append(queue)
+                else:
+                    del weights[queue]
+            self.turns.charge(served, filled)
 
-    def _take(self, groups: list[KeyGroup]) -> Operation[None]:
-        for group in groups:
-            if not group.lane.has_more_groups and group.is_in_order:
-                # The next claim can start past the index entries that taken jobs leave behind.
-                self._next_heads[group.lane[:2]] = group.taken[-1] + 1
-        if groups and (self._scan.has_looked_at_part or any(map(_batches, groups))):
-            self._result.has_more = True
-        self._taken += yield from self._locker.take(groups)
+    def _serve_queue(self, queue: str, lanes: list[Lane], slots: int) -> int:
+        gate, rings = self._gate, self._outlook.rings[queue]
+        running = self._running.setdefault(queue, {})
+        ranks = [rank for rank in sorted(rings) if rank <= self._request.max_rank]
+        if (period := lanes[0].rules.ageing) and len(ranks) > 1:
+            return self._serve_by_age([rings[rank] for rank in ranks], running, slots, period)
+        wanted = slots
+        for rank in ranks:
+            windows = [x for lane in lanes if (x := lane.windows.get(rank)) and x.in_turn]
+            if not any(gate.capacity(window.lane) for window in windows):
+                continue
+            jobs = self._serve_ring(rings[rank], running, wanted, gate.admit)
+            if not (wanted := wanted - jobs):
+                break
+            now = self._outlook.now
+            if jobs and any(each.has_more(now) and gate.capacity(each.lane) for each in windows):
+                break  # No lower priority may go before the keys that are next to be seen.
+        return slots - wanted
 
-    # Admitting the jobs of one queue
+    def _serve_ring(self, ring: Ring, running: dict[str, int], slots: int, admit: _Admit) -> int:
+        """Give slots to the key with the fewest running, and among equals to the first in turn."""
+        wanted, keys, closed = slots, [], self._gate.closed
+        for turn, (key, groups) in enumerate(ring.items()):
+            if len(groups) == 1 and groups[0].lane in closed:
+                continue
+            if not (jobs := running.get(key, 0)) and len(ring) > 1:
+                if not (
+                    admit(groups[0], 1) if len(groups) == 1 else self._oldest(groups, 1, admit)
+                ):
+                    continue
+                running[key] = jobs = 1
+                if not (wanted := wanted - 1):
+                    return slots
+            keys.append((jobs, turn, key))
 
-    def _admit(self, offer: _Offer) -> Operation[int]:
-        """Admit up to a queue's share of jobs, from its highest priority down."""
-        offer.groups.sort(key=_level)
-        groups, wanted = offer.groups, offer.share
-        while groups and wanted:
-            count = bisect.bisect_right(groups, groups[0].level, key=_level)
-            equals, groups = groups[:count], groups[count:]
-            wanted -= yield from self._admit_by_key(offer.queue, equals, wanted)
-            for group in equals:
-                if group.ageing and group.drop_to_level_of_next_job():
-                    bisect.insort(groups, group, key=_level)
-        return offer.share - wanted
-
-    def _admit_by_key(self, queue: str, groups: list[KeyGroup], most: int) -> Operation[int]:
-        """Give slots, one at a time, to the key with the fewest running."""
-        by_key: dict[str, list[KeyGroup]] = {}  # A key has a group in each task.
-        for group in groups:
-            by_key.setdefault(group.key, []).append(group)
-        running = self._running
-        keys = [(running.get((queue, key), 0), turn, key) for turn, key in enumerate(by_key)]
         heapq.heapify(keys)
-        served: list[str] = []
-        wanted = most
-        while wanted and keys:
-            count, _, key = keys[0]
-            same_key = by_key[key]
-            first = same_key[0]
-            turn = 1 if len(keys) > 1 else wanted  # The last key may have the rest.
-            if turn == len(same_key) == 1 and first.locked and self._scan.admits(first):
-                admitted = first.take(1)
-            else:
-                admitted = yield from self._admit_oldest(same_key, turn, wanted // len(keys))
-            if admitted:
-                wanted -= admitted
-                running[queue, key] = count + admitted
-                served.append(key)
-            if admitted == turn:
-                heapq.heapreplace(keys, (count + admitted, len(by_key) + len(served), key))
+        turn = len(ring)
+        while keys and wanted:
+            jobs, _, key = keys[0]
+            groups = ring[key]
+            # The key with the fewest is sure of an equal share of what is left.
+            most = wanted if len(keys) == 1 else max(1, self._room(groups, wanted) // len(keys))
+            more = admit(groups[0], most) if len(groups) == 1 else self._oldest(groups, most, admit)
+            wanted, running[key], turn = wanted - more, jobs + more, turn + 1
+            if more == most:
+                heapq.heapreplace(keys, (jobs + more, turn, key))
             else:
                 heapq.heappop(keys)
-        yield from self._pass_turns(queue, [group for key in served for group in by_key[key]])
-        return most - wanted
+        return slots - wanted
 
-    def _admit_oldest(self, groups: list[KeyGroup], most: int, depth: int) -> Operation[int]:
-        """Admit up to `most` jobs of one key, in order across its tasks."""
-        wanted = most
-        while wanted and (groups := list(filter(self._scan.admits, groups))):
-            if empty := [each for each in groups if not each.locked]:
-                more = min(max(depth, wanted), max(each.capacity for each in empty))
-                yield from self._locker.lock_more(empty, more)
-            else:
-                wanted -= take_in_order(groups, min(wanted, *[each.capacity for each in groups]))
-        return most - wanted
+    def _room(self, groups: Iterable[Group], most: int) -> int:
+        """How many jobs can be admitted in any order, since no lane will run out meanwhile."""
+        for group in groups:
+            rules = group.lane.rules
+            if rules.has_costs or rules.batching:
+                return 1
+            most = min(most, self._gate.capacity(group.lane) or most)
+        return most
 
-    def _pass_turns(self, queue: str, served: list[KeyGroup]) -> Operation[None]:
-        """A key has had its turn in each task, whichever of them had the oldest job."""
-        # By task and rank, and under "" for the whole queue.
-        last: dict[tuple[str, int], KeyGroup] = {}
-        tasks = set()
-        for group in served:
-            if group.lane.has_more_groups:
-                last[group.lane.task, group.rank] = group
-            if group.taken:
-                last["", group.rank] = group
-                tasks.add(group.lane.task)
-        for (task, _), group in last.items():
-            yield from self._fairness.pass_turn(Scope(queue, task), group, tasks)
+    def _oldest(self, groups: list[Group], slots: int, admit: _Admit) -> int:
+        """Admit the next jobs of one key, in order across its tasks."""
+        if slots == 1:
+            return int(any(admit(each, 1) for each in sorted(groups, key=self._place)))
+        wanted = slots
+        while wanted and groups:
+            most = self._room(groups, wanted)
+            places = [(self._places(group, most), group) for group in groups]
+            last = sorted([place for own, _ in places for place in own])[most - 1]
+            for own, group in sorted(places, key=lambda each: each[0][0]):
+                if share := min(bisect.bisect_right(own, last), wanted):
+                    wanted -= (jobs := admit(group, share))
+                    if jobs < share:
+                        groups = [each for each in groups if each is not group]
+        return slots - wanted
+
+    def _place(self, group: Group) -> int:
+        return self._places(group, 1)[0]
+
+    def _places(self, group: Group, most: int) -> Sequence[int]:
+        """Numbers that put the group's next jobs in order. Those of unseen jobs are guessed."""
+        used, lifo = self._gate.used.get(group, 0), group.lane.rules.lifo
+        if jobs := group.jobs[used : used + most]:
+            places = [-job for job in jobs] if lifo else jobs
+            return places + [places[-1] + MAX_COUNT] * (most - len(jobs))
+        first = (-1 if lifo else 1) * (group.jobs[-1] if group.jobs else group.head)
+        return range(first + used - len(group.jobs), first + used - len(group.jobs) + most)
+
+    # Ageing: a job gains a level of priority for each period that it has been ready. Nothing is
+    # rewritten as time passes. The keys that are next in each ring are sorted into new rings.
+
+    def _serve_by_age(
+        self, rings: list[Ring], running: dict[str, int], slots: int, period: float
+    ) -> int:
+        gate, now = self._gate, self._outlook.now + self._outlook.store_clock_ahead
+        by_level: dict[int, Ring] = {}
+
+        def level_of(group: Group, place: int) -> int:
+            if not group.details:
+                return group.rank
+            ready_since = group.details[min(place, len(group.details) - 1)].ready_since
+            return group.rank - int(max(0.0, now - ready_since) / period)
+
+        def admit(group: Group, most: int) -> int:
+            used = gate.used.get(group, 0)
+            for ahead in range(min(most, max(1, len(group.details) - used))):
+                if level_of(group, used + ahead) > level:
+                    return ahead and gate.admit(group, ahead)
+            return gate.admit(group, most)
+
+        groups: list[Group] = []
+        has_left_some_out = False
+        for ring in rings:
+            in_turn = (x for same_key in ring.values() for x in same_key if gate.capacity(x.lane))
+            groups += islice(in_turn, 2 * slots + _MORE_KEYS)
+            has_left_some_out |= any(in_turn)
+        wanted, level = slots, -math.inf
+        while wanted:
+            for group in groups:
+                own = level_of(group, gate.used.get(group, 0))
+                if own > level:
+                    by_level.setdefault(own, {}).setdefault(group.key, []).append(group)
+            if not by_level:
+                break
+            ring = by_level.pop(level := min(by_level))
+            wanted -= self._serve_ring(ring, running, wanted, admit)
+            groups = [group for same_key in ring.values() for group in same_key]
+        gate.has_more |= wanted > 0 and has_left_some_out
+        return slots - wanted

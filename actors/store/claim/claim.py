@@ -1,153 +1,209 @@
-"""Claiming: choosing the jobs that start now, and taking them, in one transaction.
+"""A claim is look, choose, take. It costs the same for any mix of tasks, keys and limits.
 
-A lane is the pending jobs of one task in one queue, and its head is the first of them
-(`ready_index.py`). A limiter keeps the pause, rate, cap and breaker of a queue, a task or a key.
-It is open while it lets jobs start, and otherwise holds them. A token is a claim's own number.
+The worker keeps an outlook of the jobs that are next (`outlook.py`). Say that it has 4 free slots,
+and in view are `mail` 11 12 16, which has a rate, and `resize` 13 14 15 17.
 
-A worker with 4 free slots serves `mail`, which has a rate with 1 start left, and `resize`:
+1. Choose (`choose.py`). Going by the outlook, the oldest four are offered: 11 12 13 14.
+2. Lock (`lock.py`). One trip finishes the last jobs, locks the rate and those four, and reads the
+   limits afresh. The rate has one start left.
+3. Choose again, now by the limiters (`admission.py`): 11 13 14. `mail` is held.
+4. Take (`take.py`). A second trip makes them `running` under this claim's token, charges the rate,
+   tops the outlook up (`look.py`) and commits. Another claim follows at once, for the fourth slot.
 
-1. Plan. The counts show two lanes with pending jobs, and the ready index gives the head of each.
-2. Lock the limits. `mail` has one, so no other worker can claim it until we commit.
-3. Choose (`choose.py`). The next jobs of both lanes are locked and admitted oldest first. After
-   one `mail` its limiter has no capacity left, so the other three are `resize`.
-4. Take (`take.py`). The four become `running` under this claim's token, and the rate is charged.
-
-The worker keeps the plan. With it, the next claim sends steps 1 to 3 as one round trip, and step 4
-with the commit. A plan is plain if it is one lane, with one priority, no keys and no limits. There
-is then nothing to choose, and the whole claim is one statement.
+With no limits in view, the first choice stands, and all the rest is one trip.
 """
 
-import math
 from collections.abc import Sequence
 
-from actors.model.limiter import Scope
 from actors.model.work import Outcome
-from actors.store.claim import ready_index
-from actors.store.claim.choose import Chooser
-from actors.store.claim.groups import KeyGroup, Lane
-from actors.store.claim.locking import Locker
-from actors.store.claim.request import Claimed, ClaimRequest, Plan
-from actors.store.claim.take import take_next_of_plain_lane
+from actors.store import news
+from actors.store.claim import awaited, look
+from actors.store.claim.admission import Admission
+from actors.store.claim.choose import Running, choose, count_running
+from actors.store.claim.gates import Offer
+from actors.store.claim.groups import Group, Lane
+from actors.store.claim.lines import Lines
+from actors.store.claim.lock import lock, take_note
+from actors.store.claim.ready_index import Found
+from actors.store.claim.request import Claimed, ClaimRequest
+from actors.store.claim.settle import settle_and_take
+from actors.store.claim.take import take_offered
 from actors.store.jobs.finish import finish
-from actors.store.limits.limiters import Limiters
-from actors.store.limits.stored import lock_name
+from actors.store.news import News
 from actors.store.sql.operation import Operation, reads_clock_itself, together
 from actors.store.transaction import Transaction
+from actors.store.workers import worker_of
 
-# With more lanes than this, locking jobs of each in advance costs more than the trip it saves.
-_MOST_LANES_IN_ADVANCE = 16
+# Among this many jobs, being one claim late for an urgent one means nothing.
+_BULK = 32
+_MOST_SPARE = 2000
+_SECONDS_BETWEEN_LOOKS_FOR_WAITS = 1.0
+CONTENDED_SECONDS = 0.05
+"""How soon to look again for jobs that another transaction had locked."""
 
 
 @reads_clock_itself
 def finish_and_claim(
     tx: Transaction, outcomes: Sequence[Outcome], request: ClaimRequest
 ) -> Operation[Claimed | None]:
-    """Store outcomes, and claim jobs for the slots that they free. None if no claim was tried."""
-    if request.slots and request.expects_jobs and request.waits_for_locks:
+    """Store outcomes, and claim jobs for the slots that they free. None if no claim was tried.
+
+    After the commit, pass the result to `conclude`.
+    """
+    if request.slots and request.expects_jobs and request.waits_for_locks and tx.dialect.concurrent:
         # Limits are always locked before jobs, or two workers could wait for each other.
-        locks = request.plan.locks
-        lanes = request.not_held(request.plan.lanes) if locks else ()
-        tx.lock({lock_name(scope) for x in lanes for scope in locks.get((x.queue, x.task), ())})
+        tx.lock([name for lane in request.lanes() if lane.has_jobs for name in lane.rules.locks])
     if outcomes:
         yield from finish(tx, outcomes)
     if not request.slots or not (request.expects_jobs or tx.made_ready):
         return None
+    if tx.made_ready and not request.has_news:
+        request = request._replace(has_news=True)
     # Finishing has locked jobs, so by the same rule it is too late to wait for another limit.
     return (yield from _claim(tx, request, may_wait=request.waits_for_locks and not outcomes))
 
 
+def conclude(request: ClaimRequest, result: Claimed, seconds: float) -> None:
+    """Take stock of a claim that has committed, and of the look that went with its commit."""
+    if (outlook := result.outlook) is None or result.reply_lost:
+        return
+    outlook.commit(seconds)
+    request = request._replace(outlook=outlook) if outlook is not request.outlook else request
+    if outlook.snoozes.newest:
+        outlook.let_snoozers_in(request)
+    outlook.note_opening(result.holds)
+    if len(result.claims) < request.slots:
+        result.has_more |= outlook.has_grown or outlook.is_to_be_counted
+        result.has_more = result.has_more or look.has_more_to_see(request)
+        if outlook.has_just_missed:
+            result.contended = True
+            count_by = outlook.now + CONTENDED_SECONDS
+            outlook.counted_at = min(outlook.counted_at, count_by - look.COUNT_SECONDS)
+
+
 def _claim(tx: Transaction, request: ClaimRequest, *, may_wait: bool) -> Operation[Claimed]:
-    plan, limiters = request.plan, Limiters(tx, request.aliases)
-    is_stale = request.plan_is_stale or tx.made_ready
-    result = Claimed(request.fairness, plan, looked_afresh=is_stale)
+    outlook = request.outlook
+    outlook.begin(request.now)
+    outlook.hear(News(*tx.write_news(heard_by=worker_of(request.token))), request)
+    result = Claimed(outlook)
+    lanes = request.lanes()
+    if _is_to_look_first(tx, request, lanes):
+        yield from look.look_first(tx, request)
+        result.has_heard_news, lanes = True, request.lanes()
+    lanes = [lane for lane in lanes if lane.has_jobs]
 
-    # An operation does nothing until it is yielded from, so `read_limits` runs below, or never.
-    read_limits: Operation[object]
-    if is_stale and (plan.is_plain or not request.not_held(plan.lanes)):
-        # The old plan names no jobs to lock in advance, so make the new one first.
-        lanes, _ = yield from together(_find_lanes(tx, request), limiters.read())
-        plan = result.plan = _make_plan(lanes, limiters)
-        is_stale = False
-        read_limits = limiters.lock_and_read(request.not_held(plan.lanes), wait=may_wait)
-    else:
-        read_limits = limiters.read(with_running=plan.has_caps)
-    if plan.is_plain:
-        yield from take_next_of_plain_lane(tx, request, result)
-        return result
-    if not request.not_held(plan.lanes):
-        return result
-
-    # One round trip reads the limits, locks the likely jobs, and renews a stale plan.
-    lock_jobs = _lock_in_advance(tx, request, plan)
-    if is_stale:
-        find_lanes = _find_lanes(tx, request)
-        _, locked_in_advance, lanes = yield from together(read_limits, lock_jobs, find_lanes)
-        plan = result.plan = _make_plan(lanes, limiters)
-    else:
-        _, locked_in_advance = yield from together(read_limits, lock_jobs)
-        plan = result.plan = _make_plan(plan.lanes, limiters)
-
-    # This takes no round trip unless the old plan has missed a limit.
-    lanes = request.not_held(plan.lanes)
-    if locked_by_others := (yield from limiters.lock_and_read(lanes, wait=may_wait)):
-        result.locked_out = True
-        lanes = [x for x in lanes if locked_by_others.isdisjoint(limiters.locks_of(x))]
-    result.fairness = request.fairness.copy()
-    locker = Locker(limiters, request, result, locked_in_advance)
-    yield from Chooser(limiters, request, lanes, locker, result).claim()
-    limiters.save()
+    outlook.has_grown = False
+    running = count_running(request)
+    is_done = False
+    if not _has_limits(request, lanes):
+        is_done = yield from _take_at_once(tx, request, lanes, running, result)
+    if not is_done:
+        yield from _take_under_limits(tx, request, lanes, running, result, may_wait)
+    with_news = not result.has_heard_news and look.is_news_due(request)
+    look.look_with_commit(tx, request, with_news=with_news)
+    result.has_heard_news |= with_news
     return result
 
 
-def _find_lanes(tx: Transaction, request: ClaimRequest) -> Operation[list[Lane]]:
-    if tx.made_ready:
-        tx.write_counts()  # Lanes are found by their counts.
-    lanes = yield from ready_index.ready_lanes()
-    return [lane for lane in lanes if request.serves(lane.queue, lane.task)]
+def _has_limits(request: ClaimRequest, lanes: list[Lane]) -> bool:
+    if any(lane.named or (lane.rules.is_limited and lane.in_turn) for lane in lanes):
+        return True
+    windows = (window for lane in lanes for window in lane.windows.values())
+    has_keys = (len(window.groups) > ("" in window.groups) for window in windows if window.in_turn)
+    return request.outlook.policies.has_keyed_rows and any(has_keys)
 
 
-def _make_plan(lanes: Sequence[Lane], limiters: Limiters) -> Plan:
-    # A resume wakes the workers, which then make a new plan.
-    lanes = [lane for lane in lanes if not limiters.is_paused(lane.queue, lane.task)]
-    locks = {(x.queue, x.task): scopes for x in lanes if (scopes := limiters.locks_of(x))}
-    most_at_once = {}
-    # A lane's next jobs can be foretold only if it is one key group, taken oldest first.
-    for lane in lanes if len(lanes) <= _MOST_LANES_IN_ADVANCE else ():
-        if lane.head and not lane.has_more_groups and _goes_oldest_first(lane, limiters):
-            most_at_once[lane.queue, lane.task] = limiters.most_at_once(lane.queue, lane.task)
-    is_plain = len(lanes) == len(most_at_once) == 1 and _is_plain(lanes[0], limiters)
-    has_caps = limiters.any_capped({scope for scopes in locks.values() for scope in scopes})
-    return Plan(tuple(lanes), is_plain, locks, has_caps, most_at_once)
+def _is_to_look_first(tx: Transaction, request: ClaimRequest, lanes: list[Lane]) -> bool:
+    if look.is_blind(request, lanes) or not any(lane.in_turn or lane.named for lane in lanes):
+        return True
+    if not request.has_news or (tx.pipelined and _has_limits(request, lanes)):
+        return False  # Under limits the news comes with the locks.
+    return request.slots < _BULK or not request.outlook.can_fill(request.slots, lanes)
 
 
-def _goes_oldest_first(lane: Lane, limiters: Limiters) -> bool:
-    """And one at a time, as against in batches or by the turn of an ordered key."""
-    of_task = limiters.policy(task=lane.task)
-    return not (limiters.policy(lane.queue).lifo or of_task.ordered or of_task.batching)
+def _take_at_once(
+    tx: Transaction, request: ClaimRequest, lanes: list[Lane], running: Running, result: Claimed
+) -> Operation[bool]:
+    """False if there are limits after all."""
+    outlook, offer = request.outlook, Offer(request, lanes)
+    turns = choose(request, offer, request.slots, running)
+
+    def on_taken(found: dict[Group, Found]) -> None:
+        taken, missed = take_note(outlook, offer.used, found)
+        outlook.turns = turns
+        outlook.pass_turns(offer.served)
+        outlook.move_on(taken)
+        result.has_more = offer.has_more or (missed > 0 and outlook.in_turn > 0)
+
+    return not offer.used or (yield from take_offered(tx, request, offer.used, result, on_taken))
 
 
-def _is_plain(lane: Lane, limiters: Limiters) -> bool:
-    scopes = Scope(lane.queue), Scope("", lane.task), Scope(lane.queue, lane.task)
-    if lane.task in limiters.aliases:  # The one statement looks for limits under one name only.
-        return False
-    return not (lane.key or lane.has_suspects or any(x in limiters.stored for x in scopes))
+def make_offer(request: ClaimRequest, lanes: list[Lane], running: Running) -> dict[Group, int]:
+    """The jobs to lock. Those of lanes that were held last time take no slots from the others."""
+    wanted: dict[Group, int] = {}
+    for are_held, slots in (False, request.slots + request.outlook.spare), (True, request.slots):
+        if some := [lane for lane in lanes if bool(lane.held_by) is are_held]:
+            choose(request, offer := Offer(request, some), slots, running)
+            wanted |= offer.used
+    return wanted
 
 
-def _lock_in_advance(
-    tx: Transaction, request: ClaimRequest, plan: Plan
-) -> Operation[list[KeyGroup]]:
-    """Lock the jobs that the plan expects to take, before it is known what the limits allow."""
-    if not (tx.pipelined and plan.most_at_once):
-        return []
-    lanes = request.not_held(plan.lanes)
-    # One job past each lane's share shows which lane has the next oldest.
-    share = math.ceil(request.slots / len(lanes)) + (len(lanes) > 1)
-    by_depth: dict[int, list[KeyGroup]] = {}
-    for lane in lanes:
-        most = request.local_capacity_of(lane.task, share)
-        if depth := min(most, plan.most_at_once.get((lane.queue, lane.task), 0)):
-            by_depth.setdefault(depth, []).append(lane.first_group())
-    yield from together(
-        *[ready_index.lock_next(tx, same, depth, lifo=False) for depth, same in by_depth.items()]
+def _take_under_limits(
+    tx: Transaction,
+    request: ClaimRequest,
+    lanes: list[Lane],
+    running: Running,
+    result: Claimed,
+    may_wait: bool,
+) -> Operation[None]:
+    outlook = request.outlook
+    wanted = make_offer(request, lanes, running)
+    hears = not result.has_heard_news and look.is_news_due(request)
+    # The bookmark comes first. Whatever frees a key that is found held is then in the next news.
+    mark, heard, locked, suspended = yield from together(
+        news.bookmark(tx) if hears else together(),
+        look.read_news(tx, request) if hears else together(),
+        lock(tx, request, lanes, wanted, may_wait=may_wait),
+        _find_suspended(tx, request, lanes),
     )
-    return [group for same in by_depth.values() for group in same]
+    outlook.store_clock_ahead = tx.now - outlook.now
+    result.locked_out = len(locked.lanes) < len(lanes)
+    if suspended and (yield from awaited.claim_stranded(tx, request, suspended, result)):
+        return
+
+    # A small claim lets news change its choice, but not twice running, or it might start nothing.
+    is_patient = request.slots < _BULK and not outlook.was_patient
+    if mark and is_patient:
+        look.hear(tx, request, mark, heard)
+        running = running or count_running(request)
+    gate = Admission(request, locked, Lines(locked.limiters, request, locked.lanes, suspended))
+    gate.is_patient = is_patient
+    turns = choose(request, gate, request.slots, running)
+    outlook.was_patient = gate.slots_left_free > 0
+    if not outlook.was_patient:
+        outlook.turns = turns
+
+    started = sum([contender.started for contender in gate.contenders.values()])
+    result.is_waiting_to_be_alone = gate.is_waiting_to_be_alone
+    held = yield from settle_and_take(tx, request, gate, result, started < request.slots)
+    outlook.spare = spare_for(request.slots, outlook.spare, held + locked.missed + gate.too_costly)
+    if mark and not is_patient:
+        look.hear(tx, request, mark, heard)
+    result.has_heard_news |= hears
+
+
+def _find_suspended(
+    tx: Transaction, request: ClaimRequest, lanes: list[Lane]
+) -> Operation[set[str]]:
+    outlook = request.outlook
+    if outlook.now < outlook.looked_for_waits_at + _SECONDS_BETWEEN_LOOKS_FOR_WAITS:
+        return set()
+    outlook.looked_for_waits_at = outlook.now
+    return (yield from awaited.find_suspended(tx, outlook.policies, [x.task for x in lanes]))
+
+
+def spare_for(slots: int, spare: int, wasted: int) -> int:
+    """How many more jobs to offer next time, if so many of the last offer came to nothing."""
+    offered = slots + spare
+    needed = 1.5 * slots * wasted / max(offered - wasted, 0.01)
+    return int(min(needed, 4 * offered, _MOST_SPARE))

@@ -14,7 +14,9 @@ from actors.model.states import State
 from actors.store import workers
 from actors.store.claim.awaited import find_needed
 from actors.store.claim.by_id import Unfinished, read_unfinished
+from actors.store.limits import reading
 from actors.store.limits.limiters import Limiters
+from actors.store.limits.policies import Policies
 from actors.store.sql.operation import Operation
 from actors.store.transaction import Transaction
 from actors.store.workers import LiveWorker, Waits, worker_of
@@ -45,13 +47,8 @@ def find_deadlocks(
     found = yield from read_unfinished(awaits.keys())
     waiters = {job.id: job for job in found.values() if job.state == State.RUNNING}
     needed = yield from find_needed({job for waiter in waiters for job in awaits[waiter]}, {})
-    limiters = Limiters(tx, aliases)
-    yield from limiters.read()
-    keys: dict[Scope, set[str]] = {}
-    for job in (job for jobs in needed.values() for job in jobs):
-        keys.setdefault(Scope(job.queue, job.task), set()).add(job.key)
-    for lane, of_lane in keys.items():
-        yield from limiters.read_keys(lane, of_lane)
+    keys = {job.key for jobs in needed.values() for job in jobs} - {""}
+    limiters = yield from reading.read(tx, Policies(aliases=aliases), keys)
 
     obstacles = {
         awaited: [each for job in jobs for each in _obstacles(job, waiters, limiters, live)]
@@ -87,7 +84,8 @@ def _cost(job: Unfinished, limit: str) -> int:
 
 def _is_under(job: Unfinished, limiter: Limiter, limiters: Limiters) -> bool:
     queue, task, key = limiter.scope
-    return Scope(queue, task) in limiters.wide_scopes(job.queue, job.task) and key in ("", job.key)
+    wide = limiters.policies.wide_scopes(job.queue, job.task)
+    return Scope(queue, task) in wide and key in ("", job.key)
 
 
 def _option_of(scope: Scope) -> str:
@@ -118,9 +116,10 @@ def _obstacles(
             obstacle = cap(most, _option_of(Scope(*limiter.scope)), holders)
             yield obstacle._replace(enough=max(len(holders), 1)) if limiter.name else obstacle
 
-    task = limiters.own_name(job.task)
-    of_task = [each for each in waiters.values() if limiters.own_name(each.task) == task]
-    if limiters.policy(task=job.task).ordered:
+    policies = limiters.policies
+    task = policies.own_name(job.task)
+    of_task = [each for each in waiters.values() if policies.own_name(each.task) == task]
+    if policies.of(task=job.task).ordered:
         earlier = [each.id for each in of_task if each.key == job.key]
         yield _Obstacle(earlier, 1, f"job {job.id} is ordered behind a job that is waiting")
 

@@ -1,181 +1,227 @@
-"""Lanes and key groups, as one claim sees them. `ready_index.py` shows where they come from."""
+"""The parts of an outlook. They follow the ready index, where rank is minus the priority:
+
+queue  task  rank  key   ids
+mail   send  -5    acme  31 40       a group  } a window  |
+mail   send   0    acme  12 17 18    a group  | another   | a lane
+mail   send   0    zeta  25          a group  |           |
+mail   sync   0          9 10        a group, a window and a lane by itself
+"""
 
 import math
-from collections.abc import Iterable
-from itertools import takewhile
 from typing import NamedTuple
 
-from actors.model.limit import MAX_COST, Costs
-from actors.model.limiter import HoldReason, Limiter
-from actors.model.line import Waiter
+from actors.model.limiter import Scope
+from actors.model.policy import Batching, Ordered
+from actors.model.validation import MAX_COUNT, MAX_ID
+from actors.store.limits.policies import Policies
+from actors.store.limits.stored import lock_name
 
-_OF_ONE_RANK = HoldReason.BATCH, HoldReason.ORDER, HoldReason.TOO_COSTLY
+MANY = MAX_ID
+"""The number of jobs in a group whose end has not been seen."""
+BEFORE_ANY_RANK = -MAX_COUNT - 1
 
+_BATCHED_JOBS_PER_CLAIM = 2000
 
-class Lane(NamedTuple):
-    queue: str
-    task: str
-    rank: int = 0  # These three are of its first group, if it has one.
-    key: str = ""
-    head: int | None = None
-    has_more_groups: int | None = None  # These two come from SQL, and only their truth counts.
-    has_suspects: int | None = None
-    newest: int = 0  # The highest id of any job, in whatever lane.
-    pending: int = 0
-
-    def moved_on(self, head: int | None, taken: int = 0) -> "Lane":
-        """What is left once a claim has taken some jobs. `_replace` takes three times as long."""
-        return tuple.__new__(Lane, (*self[:4], head, *self[5:-1], self.pending - taken))
-
-    def first_group(self) -> "KeyGroup":
-        assert self.head
-        return KeyGroup(self, self.rank, self.key, self.head)
+LaneName = tuple[str, str]
 
 
-class Turn(NamedTuple):
-    """The job of an ordered key whose turn it is."""
+class Rules(NamedTuple):
+    """What the stored policies mean for one lane, whatever its limiters have left."""
 
-    stage: int
-    id: int
-    state: str
-    queue: str
-    task: str
-    rank: int
-    crashes: int
+    locks: frozenset[str] = frozenset()
+    is_limited: bool = False
+    is_paused: bool = False
+    caps: frozenset[Scope] = frozenset()  # Its scopes under which running jobs are counted.
+    most_at_once: int = MAX_COUNT
+    most_per_key: int = MAX_COUNT
+    has_costs: bool = False
+    batching: Batching | None = None
+    ordered: Ordered | None = None
+    lifo: bool = False
+    ageing: float | None = None
+
+    @classmethod
+    def of(cls, known: Policies, queue: str, task: str, batch_size: int | None) -> "Rules":
+        """`batch_size` is that of this worker's code, which in a deploy may not be as stored."""
+        of_queue, of_task = known.of(queue), known.of(task=task)
+        policies = {x: known.of(x.queue, x.task) for x in known.wide_scopes(queue, task)}
+        most_at_once = min(x.limits.most_at_once for x in policies.values())
+        most_per_key = min(x.per_key.most_at_once for x in policies.values())
+        batching = of_task.batching if batch_size and not of_task.ordered else None
+        if batching and batch_size:
+            batching = batching._replace(size=min(batching.size, batch_size))
+            most_at_once = min(most_at_once, max(1, _BATCHED_JOBS_PER_CLAIM // batching.size))
+        return cls(
+            locks=frozenset(map(lock_name, known.locks_of(queue, task))),
+            is_limited=known.may_hold(queue, task),
+            is_paused=known.is_paused(queue, task),
+            caps=frozenset(scope for scope, policy in policies.items() if policy.has_caps),
+            most_at_once=most_at_once,
+            most_per_key=1 if of_task.ordered else most_per_key,
+            has_costs=bool(known.named_limits_of(task)),
+            batching=batching,
+            ordered=of_task.ordered,
+            lifo=of_queue.lifo and not of_task.ordered,
+            ageing=of_queue.ageing,
+        )
+
+
+class Lane:
+    """The pending jobs of one task in one queue."""
+
+    def __init__(self, queue: str, task: str, rules: Rules) -> None:
+        self.queue, self.task, self.name = queue, task, (queue, task)
+        self.rules = rules
+        self.windows: dict[int, Window] = {}  # By rank.
+        self.ranks_after: int | None = None
+        """It may have ranks past this one, for which there are no windows yet."""
+        self.pending = MANY
+        """Its number of jobs, between their being counted and its ranks being found."""
+        self.named: dict[int, Group] = {}
+        """Jobs that are each a group by themselves, as suspects are."""
+        self.in_turn = 0  # Groups, over all its windows.
+        self.too_costly = 0  # Jobs that have been passed over, since no limit could admit them.
+
+        # What its limiters said at the last claim that asked them.
+        self.held_by: Scope | None = None
+        self.last_started = 0
+        self.is_probing = False
+        self.saved_for: Group | None = None
+        """The group of a large job that a limiter is saving up for."""
+
+    @property
+    def rank(self) -> int:
+        """That of its most urgent job."""
+        ranks = [rank for rank, window in self.windows.items() if window.groups]
+        return min([*ranks, *(each.rank for each in self.named.values())], default=0)
+
+    @property
+    def has_jobs(self) -> bool:
+        return bool(self.windows or self.named)
+
+
+class Window:
+    """The groups in view of one lane at one rank.
+
+    A window walks through the keys in rounds, a page at a time. If it can remember all that it has
+    met, it is whole, and from then on news alone keeps it so.
+    """
+
+    def __init__(self, lane: Lane, rank: int) -> None:
+        self.lane, self.rank = lane, rank
+        self.groups: dict[str, Group] = {}  # By key.
+        self.in_turn = 0
+        self.served: list[Group] = []
+        """Those that have had their turn, and wait for the end of the round."""
+        self.page = 0  # How many groups to have in turn.
+        self.steps = 0  # How many a look is to add.
+
+        self.next_key: str | None = None
+        """Where the round goes on. None between rounds."""
+        # A round is for the jobs with ids between these. The first bound keeps it clear of dead
+        # index entries. Without the second, keys that keep rising would make it last for ever.
+        self.oldest = self.newest = 0
+        self.most_jobs = MANY
+
+        # Of the groups that it has had no room to remember.
+        self.next_round_at = math.inf
+        self.oldest_forgotten = MAX_ID
+
+    @property
+    def is_whole(self) -> bool:
+        return self.next_key is None and self.oldest_forgotten == MAX_ID
+
+    def has_more(self, now: float) -> bool:
+        """Whether there are keys out of view that may be able to start a job."""
+        return self.next_key is not None or self.next_round_at <= now
+
+    def forget(self, oldest: int, until: float) -> None:
+        """Leave jobs from this id on to a later round, which is due at that time."""
+        self.oldest_forgotten = min(self.oldest_forgotten, 0 if self.lane.rules.lifo else oldest)
+        self.next_round_at = min(self.next_round_at, until)
+
+    def begin_round(self) -> None:
+        self.next_key, self.oldest, self.newest = "", self.oldest_forgotten, MAX_ID
+        self.next_round_at, self.oldest_forgotten = math.inf, MAX_ID
 
 
 class Details(NamedTuple):
-    """Of a locked job."""
-
-    id: int
     ready_since: float
     costs: str | None
     size: int
 
 
-class KeyGroup:
-    """Its jobs move from the index to `locked`, to `taken`. A batch goes by its first job."""
+class Group:
+    """The jobs of a lane that share a rank and a key, or without a window, some named jobs."""
 
-    # Defaults stand on the class, since a claim may make thousands and most never change them.
-    is_single = False  # Whether the job at its cursor is the only one to take.
-    exhausted = False  # Whether the index has no more jobs than those that were locked.
-    has_too_costly = False  # Whether any of its jobs costs more than a limit could ever admit.
-    lifo = False
-    is_in_order = True  # Whether what it takes are its oldest jobs.
-    ageing: float | None = None
-    turn: Turn | None = None  # In an ordered task, unless it is simply its head's.
-    lacks_mark = False  # Whether its next job was enqueued before its task was ordered.
-    # By job, and only where they matter: see `locking.py`.
-    costs: dict[int, Costs] | None = None
-    levels: dict[int, int] | None = None
-    batches: dict[int, list[int]] | None = None  # The jobs that follow it.
+    # Defaults stand on the class, since a look may make thousands and most never change them.
+    details: list[Details] | tuple[()] = ()
+    """Of the first of `jobs`, where choosing needs them."""
+    is_in_turn = False
+    held_until: float | None = None
+    held_by: Scope | None = None
+    is_probing = False
+    is_picked = False
+    """Whether `jobs` were picked out, and are not simply the next."""
+    # For a suspect that is on trial: see `jobs/crashes.py`.
+    company: int | None = None
+    watch = 0.0
 
-    def __init__(self, lane: Lane, rank: int, key: str, head: int) -> None:
-        self.lane, self.rank, self.key = lane, rank, key
-        self.head = head  # No job of it had a lower id when it was found.
-        self.cursor = head  # The next job to look at has this id or lies beyond it.
-        self.level = rank  # Less what its next job has gained by ageing.
-        self.limiters: list[Limiter] = []
-        self.locked: list[int] = []  # The next one to take is last.
-        self.taken: list[int] = []
+    def __init__(
+        self, lane: Lane, window: Window | None, rank: int, key: str, head: int, unseen: int
+    ) -> None:
+        self.lane, self.window, self.rank, self.key = lane, window, rank, key
+        self.head = head
+        """Its next job has this id or lies beyond it, so no seek passes jobs that are done."""
+        self.jobs: list[int] = []
+        """The next ones, as far as they have been seen."""
+        self.unseen = unseen
+        """How many more it has, at most."""
 
     @classmethod
-    def of_job(cls, lane: Lane, rank: int, key: str, job: int) -> "KeyGroup":
-        group = cls(lane, rank, key, job)
-        group.is_single = True
+    def of_job(cls, lane: Lane, rank: int, key: str, job: int) -> "Group":
+        group = cls(lane, None, rank, key, job, 0)
+        group.pick([job])
         return group
 
-    @property
-    def name(self) -> tuple[str, str, int, str]:
-        return self.lane.queue, self.lane.task, self.rank, self.key
+    def pick(self, jobs: list[int], details: list[Details] | tuple[()] = ()) -> None:
+        self.jobs, self.details, self.is_picked = jobs, details, bool(jobs)
+        self.unseen = MANY if self.window else 0
 
-    @property
-    def capacity(self) -> int:
-        if not self.limiters:
-            return MAX_COST
-        return min([each.capacity_for(self.lane) for each in self.limiters])
+    def go_back_to(self, job: int, more: int) -> None:
+        """It has `more` jobs than was thought, of which none has a lower id than this."""
+        lifo = self.lane.rules.lifo
+        if self.jobs and (lifo or self.is_picked or job < self.jobs[-1]):
+            more += len(self.jobs)
+            self.jobs, self.details, self.is_picked = [], (), False
+        self.head = MAX_ID if lifo else min(self.head, job)
+        self.unseen = min(self.unseen + more, MANY)
 
-    @property
-    def has_run_dry(self) -> bool:
-        """Whether it has no more jobs of its present level."""
-        if not self.locked:
-            return self.exhausted
-        return self.levels is not None and self.levels[self.locked[-1]] > self.level
+    def see(self, jobs: list[int], details: list[Details] | tuple[()], wanted: int) -> None:
+        """These are its next jobs, of `wanted` that were asked for."""
+        self.jobs, self.details, self.is_picked = jobs, details, False
+        self.unseen = MANY if len(jobs) == wanted else 0
 
-    @property
-    def is_held_by_key(self) -> bool:
-        """Whether what holds it holds its key at every priority."""
-        return any(
-            each.reason not in _OF_ONE_RANK or (each.is_lasting and each.reason is HoldReason.ORDER)
-            for each in self.limiters
-            if each.scope[2] and each.capacity <= 0
-        )
-
-    def drop_to_level_of_next_job(self) -> bool:
-        """False if that job is no younger, or there is none."""
-        if not (self.levels and self.locked and self.has_run_dry):
-            return False
-        self.level = self.levels[self.locked[-1]]
+    def confirm(self, jobs: list[int], details: list[Details] | tuple[()], wanted: int) -> bool:
+        """`see`, but keep what is known of later jobs. False if they are not as expected."""
+        known = self.jobs
+        if len(jobs) < wanted or known[:wanted] != jobs[: len(known)]:
+            self.see(jobs, details, wanted)
+            return known == jobs[: len(known)]
+        if wanted > len(known):
+            self.jobs = jobs
+            self.unseen = MANY if self.unseen == MANY else max(0, self.unseen - wanted + len(known))
+        if details:
+            self.details = [*details, *self.details[wanted:]]
         return True
 
-    def opens_at(self, now: float) -> float:
-        """No job of it can start before this."""
-        times = [limiter.opens_at(now) for limiter in self.limiters]
-        for limiter in self.limiters:
-            if limiter.scope[2] and (waiter := limiter.has_refused(self.lane)):
-                _, until = limiter.hold_on(self.lane, waiter.cost)
-                times.append(until if until < math.inf else now)
-        return max(times, default=now)
-
-    def take(self, most: int) -> int:
-        """Admit the next of the locked jobs through the limiters, and return how many."""
-        ids = self.locked[: -most - 1 : -1]
-        if (levels := self.levels) is not None:
-            ids = list(takewhile(lambda job: levels[job] <= self.level, ids))
-        if self.costs is not None:
-            ids = self._admit_those_that_fit(ids, self.costs)
-        if not ids:
-            return 0
-        for limiter in self.limiters:
-            if not limiter.name:
-                limiter.admit(ids)
-            if limiter.line:
-                limiter.line.leave(self.lane)
-        del self.locked[-len(ids) :]
-        self.taken += ids
-        return len(ids)
-
-    def _admit_those_that_fit(self, ids: list[int], costs: dict[int, Costs]) -> list[int]:
-        own = [costs[job] for job in ids]
-        named = {x: [each.get(x.name, 1) for each in own] for x in self.limiters if x.name}
-        count = min([len(ids), *[x.count_fitting(self.lane, named[x]) for x in named]])
-        if not count and ids:
-            self.refuse_if_too_large(own[0], self.limiters)
-        for limiter in named if count else ():
-            limiter.admit(ids[:count], sum(named[limiter][:count]))
-        return ids[:count]
-
-    def refuse_if_too_large(self, costs: Costs, limiters: Iterable[Limiter]) -> None:
-        """Close the limiters in which its next job does not fit."""
-        lane = self.lane
-        for limiter in limiters:
-            if limiter.name and (cost := costs.get(limiter.name, 1)) > limiter.room_for(lane):
-                place = limiter.line and limiter.line.place_of(lane)
-                since = place.since if place else limiter.now
-                limiter.refuse(Waiter(since, lane.queue, lane.task, self.rank, self.key, cost))
-
-
-def take_in_order(groups: list[KeyGroup], most: int) -> int:
-    """Take the first locked jobs of these groups together, as far as their order is known."""
-    if len(groups) == 1:
-        return groups[0].take(most)
-    lifo = groups[0].lifo
-    seen = sorted([job for group in groups for job in group.locked], reverse=lifo)[:most]
-    if any(group.costs is not None for group in groups):
-        seen = seen[:1]  # What this job costs decides whether the next can start.
-    # Past the last job seen of a group, its next one might come first.
-    ends = [seen[-1], *[group.locked[0] for group in groups if not group.exhausted]]
-    last = max(ends) if lifo else min(ends)
-    chosen = set(seen[: seen.index(last) + 1])
-    counts = [len(chosen.intersection(group.locked)) for group in groups]
-    return sum(group.take(count) for group, count in zip(groups, counts, strict=True) if count)
+    def move_on(self, count: int) -> None:
+        """Its next `count` jobs are gone."""
+        jobs = self.jobs
+        if count and self.is_picked:
+            self.pick([])
+        elif count:
+            self.head = jobs[count - 1] + (-1 if self.lane.rules.lifo else 1)
+            del jobs[:count]
+            if self.details:
+                self.details = self.details[count:]

@@ -12,18 +12,17 @@ Under a cap of 100, `mail` runs jobs that cost 10, and `backup` has one that cos
 """
 
 import math
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from enum import Enum, auto
+from collections.abc import Collection, Iterable, Mapping
+from functools import cached_property
 from typing import NamedTuple
 
-from actors.model.limiter import NAMED, Limiter, Scope
-from actors.model.line import Contender, Line, Waiter
-from actors.store import workers
-from actors.store.claim.groups import Lane
+from actors.model import line
+from actors.model.limit import MAX_COST
+from actors.model.limiter import Limiter, Scope
+from actors.model.line import Line, Waiter
+from actors.store.claim.groups import Group, Lane, LaneName
 from actors.store.claim.request import ClaimRequest
 from actors.store.limits.limiters import Limiters
-from actors.store.sql.operation import Operation
-from actors.store.wakeups import Topic
 
 # How long a reservation outlasts its limiter's opening. A worker with a free slot asks again well
 # within the first. One without may have none for long, and must not keep others waiting.
@@ -35,17 +34,40 @@ _SOON = 1.0
 _CYCLE_SECONDS, _INSISTS_FOR = 5.0, 1.0
 _INSTANT = 1e-6  # Between one place and the next.
 
-_TASKS = "SELECT DISTINCT task FROM actors_jobs WHERE id IN :ids AND state = 'running'"
 
-_LaneName = tuple[str, str]
+class Contender:
+    """A lane, during one claim."""
+
+    started = 0
+    is_examined = False
+    """Whether the claim has looked at its next job."""
+    saved_for: Group | None = None
+
+    def __init__(self, lane: Lane, limiters: list[Limiter]) -> None:
+        self.lane, self.queue, self.task = lane, lane.queue, lane.task
+        self.limiters = limiters
+
+    @cached_property
+    def rank(self) -> int:
+        return self.lane.rank
+
+    def capacity(self) -> int:
+        return min([limiter.capacity_for(self) for limiter in self.limiters], default=MAX_COST)
 
 
-class _Rivals(Enum):
-    """Where the lanes are that may want one key of a named limit."""
+def large_places(lane: Contender) -> list[Waiter]:
+    places = [
+        x for limiter in lane.limiters for x in limiter.usage.line if x.lane == lane.lane.name
+    ]
+    return [place for place in places if place.cost > 1 and place.reserves_until]
 
-    NONE = auto()
-    IN_ONE_QUEUE = auto()  # One claim takes them in order, so only a large job needs a line.
-    APART = auto()
+
+def saved_for(lane: Contender) -> Group | None:
+    """The group of the lane's job that a limiter has been saving up for, if it is in view."""
+    for place in large_places(lane):
+        if window := lane.lane.windows.get(place.rank):
+            return window.groups.get(place.key)
+    return None
 
 
 class _Place(NamedTuple):
@@ -54,99 +76,70 @@ class _Place(NamedTuple):
 
 
 class Lines:
-    """The lines at the limiters of one claim."""
+    """The lines at the limiters of one claim. No line is kept at the `suspended` named limits."""
 
-    def __init__(self, limiters: Limiters, request: ClaimRequest, lanes: Sequence[Lane]) -> None:
-        self._tx = limiters.tx
+    def __init__(
+        self,
+        limiters: Limiters,
+        request: ClaimRequest,
+        lanes: Iterable[Lane],
+        suspended: Collection[str] = (),
+    ) -> None:
+        self.given_up: set[str] = set()
+        """Where a place has been given up that others may have stood back for: keys, or ""."""
         self._limiters = limiters
+        self._policies = limiters.policies
+        self._now = limiters.now
         self._request = request
-        self._lanes = {
-            (lane.queue, lane.task): lane
-            for lane in lanes
-            if lane.head or (lane.has_suspects and request.takes_suspect)
-        }
-        # For each limiter with a line, the lanes that want it, each with all its limiters.
-        self._contenders: dict[Limiter, dict[Lane, list[Limiter]]] = {}
-        self._rivals: dict[str, _Rivals] = {}
-        self._suspended: Collection[str] = ()  # Named limits.
-        self.examined: set[Lane] = set()
-        """The lanes whose next jobs this claim has looked at."""
+        self._lanes = {lane.name: lane for lane in lanes}
+        self._suspended = suspended
+        # For each limiter that keeps a line, the lanes that want it, each with all its limiters.
+        self._contenders: dict[Limiter, dict[Contender, list[Limiter]]] = {}
+        self._queues_of_rivals: dict[str, list[str] | None] = {}
 
-    # Before the claim chooses
+    # While the claim chooses
 
-    def suspend_behind_waiting_handlers(self, known: Iterable[int] = ()) -> Operation[bool]:
-        """Keep no line at a named cap under which a handler awaits another job. True if any.
+    def enter(self, lane: Contender, limiters: list[Limiter], among: list[Limiter]) -> list[Lane]:
+        """Note that a lane contends for some of its limiters, and bring their lines into force.
 
-        Saving up for a large job could keep the awaited one out, and then none of the three would
-        ever end. `known` are the ids of such handlers that no heartbeat may have told of yet.
+        Returns the worker's other lanes that stand in those lines, which must be entered too.
         """
-        if not (caps := self._named_caps()):
-            return False
-        live = yield from workers.find_live(self._tx)
-        if waiting := {*known, *(job for worker in live for job in worker.waits.awaited)}:
-            tasks = [task for (task,) in (yield _TASKS, {"ids": waiting})]
-            self._suspended = caps & self._limits_listed_by(tasks)
-        return bool(self._suspended)
-
-    def _named_caps(self) -> set[str]:
-        names = self._limits_listed_by(task for _, task in self._lanes)
-        policies = {name: self._limiters.policy(NAMED, name) for name in names}
-        return {
-            name
-            for name, x in policies.items()
-            if x.limits.cap or x.per_key.cap or x.has_key_overrides
-        }
-
-    def _limits_listed_by(self, tasks: Iterable[str]) -> set[str]:
-        return {name for task in tasks for name in self._limiters.named_limits_of(task)}
-
-    # While it chooses
-
-    def enter(self, lane: Lane, limiters: list[Limiter], among: list[Limiter]) -> None:
-        """Note that a lane contends for some of its limiters, and bring their lines into force."""
+        rivals = []
         for limiter in among:
             if limiter in self._contenders:
                 self._contenders[limiter][lane] = limiters
             elif self._keeps_line(limiter):
                 self._contenders[limiter] = {lane: limiters}
+                if not (limiter.usage.line or limiter.name):
+                    continue
                 waiters = [x for x in limiter.usage.line if self._is_in_force(limiter, x)]
                 # A queue's own order covers its tasks, as does a key's, unless workers differ.
                 _, task, key = limiter.scope
                 rule = self._is_of_same_claim if key or not task else self._is_ordered_by_age
                 limiter.line = Line(waiters, limiter.capacity, rule, self._weight_of)
-
-    def large_job_of(self, lane: Lane, limiters: list[Limiter]) -> Waiter | None:
-        """The lane's job that a limiter has been saving up for, if any."""
-        for limiter in limiters:
-            if limiter.line and (place := limiter.line.place_of(lane)) and place.cost > 1:
-                return place
-        return None
+                rivals += [self._lanes[x.lane] for x in limiter.usage.line if x.lane in self._lanes]
+        return rivals
 
     def _keeps_line(self, limiter: Limiter) -> bool:
         if limiter.name in self._suspended:
             return False
         if not _is_of_key(limiter):
-            is_bounded = bool(limiter.limits.rate or limiter.limits.cap)
-            return is_bounded and limiter.scope in self._limiters.stored
+            return bool(limiter.limits.rate or limiter.limits.cap) and any(limiter.scope)
         if not limiter.name:
             return False
-        rivals = self._rivals_for_keys(limiter.name)
-        if rivals is _Rivals.IN_ONE_QUEUE:
-            return bool(limiter.usage.line) or limiter.is_partly_used
-        return rivals is _Rivals.APART
+        # In one queue a claim takes a key's jobs in order, so only a large job needs a line.
+        if (queues := self._rivals_for_keys(limiter.name)) is None:
+            return True
+        return len(queues) > 1 and (bool(limiter.usage.line) or limiter.is_partly_used)
 
-    def _rivals_for_keys(self, limit: str) -> _Rivals:
-        if limit not in self._rivals:
-            tasks = self._limiters.tasks_under(Scope.of_limit(limit))
+    def _rivals_for_keys(self, limit: str) -> list[str] | None:
+        """The queue of each lane under a named limit. None if they do not all meet in one."""
+        if limit not in self._queues_of_rivals:
+            tasks, request = self._policies.tasks_under(Scope.of_limit(limit)), self._request
             queues = [queue for queue, task in self._lanes if task in tasks]
-            serves_all = self._request.queues is None and all(
-                task in self._request.tasks for task in tasks
-            )
-            if len(set(queues)) > 1 or not serves_all:
-                self._rivals[limit] = _Rivals.APART
-            else:
-                self._rivals[limit] = _Rivals.IN_ONE_QUEUE if len(queues) > 1 else _Rivals.NONE
-        return self._rivals[limit]
+            serves_all = request.queues is None and all(task in request.tasks for task in tasks)
+            self._queues_of_rivals[limit] = queues if serves_all and len(set(queues)) <= 1 else None
+        return self._queues_of_rivals[limit]
 
     def _is_in_force(self, limiter: Limiter, waiter: Waiter) -> bool:
         if self._is_own(waiter):  # We can see for ourselves whether it is still waiting.
@@ -154,72 +147,74 @@ class Lines:
                 return False
             if not _is_of_key(limiter):
                 return waiter.reserves_until > 0
-        return waiter.reserves_until > self._tx.now
+        return waiter.reserves_until > self._now
 
     def _is_own(self, waiter: Waiter) -> bool:
         return self._request.serves(waiter.queue, waiter.task)
 
-    def _is_of_same_claim(self, waiter: Waiter, lane: Contender) -> bool:
+    def _is_of_same_claim(self, waiter: Waiter, lane: line.Contender) -> bool:
         return waiter.queue == lane.queue and waiter.cost == 1 and self._is_own(waiter)
 
-    def _is_ordered_by_age(self, waiter: Waiter, lane: Contender) -> bool:
+    def _is_ordered_by_age(self, waiter: Waiter, lane: line.Contender) -> bool:
         """A line knows only the priorities that were given, and not what ageing has added."""
-        if waiter.rank == lane.rank or not self._limiters.policy(lane.queue).ageing:
+        if waiter.rank == lane.rank or not self._policies.of(lane.queue).ageing:
             return False
         return self._is_of_same_claim(waiter, lane)
 
     def _weight_of(self, queue: str) -> int:
-        return self._limiters.policy(queue).weight
+        return self._policies.of(queue).weight
 
-    # After it has taken its jobs
+    # After it has chosen, and the outlook has moved on
 
-    def update(self, taken: Mapping[_LaneName, int], *, has_free_slots: bool) -> bool:
+    def update(self, *, has_free_slots: bool) -> bool:
         """Set the lines as they stand after this claim. True if that frees capacity at once."""
-        if not (self._contenders and self._lanes):
+        busy = [x for x in self._contenders if x.usage.line or x.refused or x.capacity <= 0]
+        if not (busy and self._lanes):
             return False
-        if not has_free_slots:  # Then a job may have been looked at, and just given no slot.
-            self.examined.clear()
-        behind = [x.since + _INSTANT for limiter in self._contenders for x in limiter.usage.line]
-        back, has_freed = max([self._tx.now, *behind]), False
-        for limiter, contenders in self._contenders.items():
-            assert limiter.line
+        behind = [waiter.since + _INSTANT for limiter in busy for waiter in limiter.usage.line]
+        back, has_freed = max([self._now, *behind]), False
+        for limiter in busy:
             stored = {waiter.lane: waiter for waiter in limiter.usage.line}
             places = {
-                lane: self._place(
-                    limiter, lane, stored, taken.get((lane.queue, lane.task), 0), back
-                )
-                for lane in contenders
+                lane: self._place(limiter, lane, stored, back, has_free_slots)
+                for lane in self._contenders[limiter]
             }
             for lane, place in places.items():
-                if not (place and place.reserves) and limiter.line.place_of(lane):
+                if limiter.line and not (place and place.reserves) and limiter.line.place_of(lane):
                     limiter.line.leave(lane)
                     has_freed |= limiter.capacity > 0
-            line = [x for x in stored.values() if self._is_kept_for_another(limiter, x)]
+            waiters = [x for x in stored.values() if self._is_kept_for_another(limiter, x)]
             for lane, place in places.items():
                 # One that was refused only for the sake of a lane that has now left need not join.
                 if place and (place.waiter.lane in stored or limiter.capacity_for(lane) <= 0):
                     until = self._reserved_until(limiter, place, has_free_slots)
-                    line.append(place.waiter._replace(reserves_until=until))
-            meet_in_one_queue = self._rivals.get(limiter.name) is _Rivals.IN_ONE_QUEUE
-            if meet_in_one_queue and _is_of_key(limiter) and all(x.cost == 1 for x in line):
-                line = []
-            self._store(limiter, tuple(sorted(line)))
+                    waiters.append(place.waiter._replace(reserves_until=until))
+            meet_in_one_queue = _is_of_key(limiter) and self._rivals_for_keys(limiter.name)
+            if meet_in_one_queue and all(each.cost == 1 for each in waiters):
+                waiters = []
+            self._store(limiter, tuple(sorted(waiters)))
         return has_freed
 
     def _place(
         self,
         limiter: Limiter,
-        lane: Lane,
-        stored: Mapping[_LaneName, Waiter],
-        taken: int,
+        lane: Contender,
+        stored: Mapping[LaneName, Waiter],
         back: float,
+        has_free_slots: bool,
     ) -> _Place | None:
-        """A lane's place in one line, if any, now that it has started `taken` jobs."""
-        now, own = self._tx.now, self._contenders[limiter][lane]
-        old, job = stored.get((lane.queue, lane.task)), limiter.has_refused(lane)
-        if taken and not job and (_is_of_key(limiter) or taken >= lane.pending):
+        """A lane's place in one line, if any."""
+        now, own, taken = self._now, self._contenders[limiter][lane], lane.started
+        old, job = stored.get(lane.lane.name), limiter.has_refused(lane)
+        if not job and ((taken and _is_of_key(limiter)) or not lane.lane.has_jobs):
             return None
-        if not (job or taken) and old and old.cost > 1 and lane not in self.examined:
+        # With no slot left, a job may have been looked at and just not been given one.
+        if (
+            not (job or taken)
+            and old
+            and old.cost > 1
+            and not (lane.is_examined and has_free_slots)
+        ):
             job = old  # For all that this claim knows, the large job is still next.
         job = job or Waiter(0.0, lane.queue, lane.task, lane.rank, key="", cost=1)
 
@@ -230,7 +225,7 @@ class Lines:
             return None  # A pause, say, or the worker's own cap.
         if not holding:  # It fits, and lacks only a slot. A large job keeps its room a little.
             gives_up_at = job.gives_up_at or now + _SOON
-            has_time = job.cost > 1 and now < gives_up_at
+            has_time = job.cost > 1 and now < gives_up_at <= now + _SOON
             return _Place(job._replace(gives_up_at=gives_up_at), True) if has_time else None
 
         # A lane has been waiting for as long in each of its lines.
@@ -239,7 +234,7 @@ class Lines:
         )
         served = old.served if old else 0.0
         if taken:
-            lightest = min(self._weight_of(queue) for queue, _ in (*stored, *self._lanes))
+            lightest = min(map(self._weight_of, {queue for queue, _ in (*stored, *self._lanes)}))
             served, turn = served + taken, self._weight_of(lane.queue) / lightest
             if served >= turn:
                 since, served = back + _INSTANT, served % turn
@@ -248,37 +243,35 @@ class Lines:
 
     def _is_to_reserve(self, limiter: Limiter, waiter: Waiter, holding: list[Limiter]) -> bool:
         """Room that is reserved for a job which something else holds would stand idle."""
-        now = self._tx.now
-        others_open_soon = all(x.until < now + _SOON for x in holding if x is not limiter)
+        others_open_soon = all(x.until < self._now + _SOON for x in holding if x is not limiter)
         if limiter in holding and (waiter.cost == 1 or others_open_soon):
             return True
         are_shared = all(Scope(*x.scope).queue for x in holding)  # A task's own limits are not.
-        into_cycle = max(now - waiter.since, 0.0) % _CYCLE_SECONDS
+        into_cycle = max(self._now - waiter.since, 0.0) % _CYCLE_SECONDS
         return are_shared and into_cycle > _CYCLE_SECONDS - _INSISTS_FOR
 
     def _reserved_until(self, limiter: Limiter, place: _Place, has_free_slots: bool) -> float:
         if not place.reserves:
             return 0.0
-        now, (_, opens_at) = self._tx.now, limiter.hold_on(place.waiter, place.waiter.cost)
+        now, (_, opens_at) = self._now, limiter.hold_on(place.waiter, place.waiter.cost)
         opens_at = now if opens_at == math.inf else min(opens_at, now + _LONGEST_HOLD)
         return max(opens_at, now) + (_RESERVED_SECONDS if has_free_slots else _RESERVED_WHILE_FULL)
 
     def _is_kept_for_another(self, limiter: Limiter, waiter: Waiter) -> bool:
         """Whether it is a recent place that this claim cannot judge."""
-        if self._lanes.get(waiter.lane) in self._contenders[limiter]:
+        if any(each.lane.name == waiter.lane for each in self._contenders[limiter]):
             return False
         if self._is_own(waiter) and not _is_of_key(limiter):
             return False
-        return max(waiter.reserves_until, waiter.since) + _CYCLE_SECONDS > self._tx.now
+        return max(waiter.reserves_until, waiter.since) + _CYCLE_SECONDS > self._now
 
-    def _store(self, limiter: Limiter, line: tuple[Waiter, ...]) -> None:
-        old, now = limiter.usage.line, self._tx.now
-        if len(old) == len(line) and all(map(_is_as_good, old, line, [now] * len(old))):
+    def _store(self, limiter: Limiter, waiters: tuple[Waiter, ...]) -> None:
+        old, now = limiter.usage.line, self._now
+        if len(old) == len(waiters) and all(map(_is_as_good, old, waiters, [now] * len(old))):
             return
-        limiter.usage.line = line
-        self._limiters.lined_up.append(limiter)
-        if limiter.capacity > 0 and {x.lane for x in old} - {x.lane for x in line}:
-            self._tx.wakeups.add(Topic.READY)  # Another worker may have been standing back.
+        limiter.usage.line, limiter.changed = waiters, True
+        if limiter.capacity > 0 and {x.lane for x in old} - {x.lane for x in waiters}:
+            self.given_up.add(limiter.scope[2])
 
 
 def _is_of_key(limiter: Limiter) -> bool:
@@ -292,4 +285,5 @@ def _is_as_good(old: Waiter, new: Waiter, now: float) -> bool:
         return False
     if not (old.reserves_until and new.reserves_until):
         return old.reserves_until == new.reserves_until
-    return 0.6 < (old.reserves_until - now) / (new.reserves_until - now) < 2
+    left, wanted = old.reserves_until - now, new.reserves_until - now
+    return 0.6 * wanted < left < 2 * wanted

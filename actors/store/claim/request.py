@@ -1,32 +1,14 @@
 """What a worker asks of a claim, and what it gets back."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from actors.model.limiter import Scope
 from actors.model.validation import MAX_COUNT
 from actors.model.work import Claim
-from actors.store.claim.fairness import Fairness
 from actors.store.claim.groups import Lane
-
-
-class Plan(NamedTuple):
-    """What one claim learnt, which spares the next the round trips to find it out.
-
-    It only says where to look. What may start is always checked in the claim's own transaction.
-    """
-
-    lanes: tuple[Lane, ...] = ()
-    """Those with ready jobs that this worker serves."""
-    is_plain: bool = False
-    """Whether that is one key group, with no key and no limits, so there is nothing to decide."""
-    locks: Mapping[tuple[str, str], frozenset[Scope]] = {}
-    """For each lane, its scopes that have limits."""
-    has_caps: bool = False
-    """Whether any of those has a cap, so that running jobs must be counted."""
-    most_at_once: Mapping[tuple[str, str], int] = {}
-    """For each lane whose next jobs can be told in advance, the most that its limits allow."""
+from actors.store.claim.outlook import Outlook
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,15 +24,26 @@ class LocalCap:
     """Whether a handler that awaits a job lends it its place, as it does its slot."""
 
 
+class Trials(NamedTuple):
+    """Where a worker stands with suspects: see `jobs/crashes.py`."""
+
+    watched: Sequence[int] = ()
+    """For each that it is watching, how many may be watched together."""
+    has_waited: bool = False
+    """Whether it has waited long enough for its other jobs to end, for one that is to run alone."""
+
+
 class ClaimRequest(NamedTuple):
     token: int
     """Stored on the jobs that are taken. An outcome counts only while its job still has it."""
     slots: int
     tasks: Collection[str]
+    outlook: Outlook
+    now: float = 0.0
+    """On the worker's clock."""
     queues: Collection[str] | None = None
-    fairness: Fairness = Fairness()
-    plan: Plan = Plan()
-    plan_is_stale: bool = True
+    has_news: bool = True
+    """Whether jobs may have become ready that the outlook does not have."""
     expects_jobs: bool = True
     """If false, there is a claim only if this very transaction makes jobs ready."""
     local_capacity: Mapping[LocalCap, int] = {}
@@ -59,51 +52,42 @@ class ClaimRequest(NamedTuple):
     """Queues and tasks that a limit is known to hold for now."""
     max_rank: int = MAX_COUNT
     """Minus the lowest priority to take."""
-    takes_suspect: bool = True
-    """Whether it may take one job that has been in several crashes."""
+    trials: Trials = Trials()
     waits_for_locks: bool = True
     """If false, lanes are skipped whose limits another transaction has locked."""
     aliases: Mapping[str, str] = {}
     """For each of `tasks` that is an alias, the task's own name."""
     running: Collection[Claim] = ()
     """The jobs that this worker will still have."""
-    snoozing: Collection[tuple[str, str]] = ()
-    """The lanes whose jobs this worker has seen snooze."""
     batch_sizes: Mapping[str, int] = {}
     """For each of `tasks` that is a batch task in this worker's code, the most in one call."""
-
-    def local_capacity_of(self, task: str, most: int) -> int:
-        """How many of `most` jobs of a task this worker's own caps allow."""
-        for cap, capacity in self.local_capacity.items():
-            if task in cap.tasks:
-                most = min(most, capacity)
-        return most
 
     def serves(self, queue: str, task: str) -> bool:
         return task in self.tasks and (self.queues is None or queue in self.queues)
 
-    def not_held(self, lanes: Collection[Lane]) -> list[Lane]:
+    def lanes(self) -> list[Lane]:
+        """Those in view that are not known to be held as a whole."""
+        lanes = [lane for lane in self.outlook.lanes.values() if not lane.rules.is_paused]
         if not self.held:
-            return list(lanes)
+            return lanes
         return [
             lane
             for lane in lanes
-            if Scope(queue=lane.queue) not in self.held
-            and Scope(task=self.aliases.get(lane.task, lane.task)) not in self.held
+            if (lane.queue, "", "") not in self.held
+            and ("", self.aliases.get(lane.task, lane.task), "") not in self.held
         ]
-
-
-ONLOOKER = ClaimRequest(token=0, slots=0, tasks=())
-"""It serves no lane, and so takes every place in a line at its word."""
 
 
 @dataclass(slots=True)
 class Claimed:
-    fairness: Fairness
-    plan: Plan = Plan()
-    looked_afresh: bool = False
-    """Whether the plan is new. Only then do too few jobs show that no more are ready."""
+    outlook: Outlook | None = None
+    """The request's, if the claim has changed it. It is a copy if another process did the work."""
+    has_heard_news: bool = False
+    """Only if it has do too few jobs show that no more are ready."""
     claims: list[Claim] = field(default_factory=list)
+    on_trial: dict[int, tuple[int, float]] = field(default_factory=dict)
+    """By job, the company that each may have, and for how many seconds it is to be watched."""
+    is_waiting_to_be_alone: bool = False
     reply_lost: bool = False
     """Whether it may have taken jobs that are not in `claims`. If so, they must be handed back."""
     holds: dict[Scope, float] = field(default_factory=dict)

@@ -1,26 +1,41 @@
-"""Taking jobs: making them `running` under a claim's token, and reading what a worker needs."""
+"""Taking jobs: making them `running` under a claim's token, and reading what a worker needs.
 
+On PostgreSQL all of it travels with the commit.
+"""
+
+import functools
 import json
-from collections import Counter
-from collections.abc import Callable, Sequence
-from itertools import groupby
-from operator import attrgetter, itemgetter
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from actors.model.errors import Contended
+from actors.model.limiter import Scope
 from actors.model.records import EventKind
 from actors.model.work import BATCH_BYTES, Claim, Origin
-from actors.store.claim import batches
-from actors.store.claim.groups import KeyGroup
-from actors.store.claim.ready_index import NEXT_IN_GROUP
+from actors.store.claim import batches, ordered_keys, ready_index
+from actors.store.claim.admission import Admission
+from actors.store.claim.groups import Group
+from actors.store.claim.lock import has_ids
+from actors.store.claim.ready_index import UNEXPIRED, Found, Order, Reading, order_of
 from actors.store.claim.request import Claimed, ClaimRequest
 from actors.store.limits.running import FOLLOWS, set_charges
+from actors.store.schema.indexes import READY
 from actors.store.sql.operation import Operation, Query, reads_clock_itself
 from actors.store.transaction import Transaction
 from actors.store.workers import worker_of
 
 # The lock keeps a rescuer from evicting the worker and missing these jobs.
-_HOLD_LEASE = "SELECT 1 FROM actors_workers WHERE id = :worker AND {has_lease} {share}"
+_LEASE = "SELECT 1 FROM actors_workers WHERE id = :worker AND {has_lease} %s {share}"
+_HOLD_LEASE = _LEASE % ""
+# `|| ''` spares SQLite a seek for each pair of a task and a queue.
+_NO_LIMITS = """
+    AND NOT EXISTS (
+        SELECT 1 FROM actors_limits
+        WHERE key = '' AND task || '' IN :tasks AND queue || '' IN :queues AND NOT (
+            is_paused = 0 AND has_key_overrides = 0 AND usage IS NULL AND override IS NULL
+            AND coalesce(policy, '') IN :harmless)
+    ) AND (:has_keys = 0 OR NOT EXISTS (SELECT 1 FROM actors_limits WHERE key > ''))"""
+_HOLD_LEASE_WITH_NO_LIMITS = _LEASE % _NO_LIMITS
 _START = """
     UPDATE actors_jobs SET state = 'running', token = :token, started_at = {now},
         start_by = expires_at, expires_at = NULL, charged = :charged
@@ -35,153 +50,243 @@ _FIELDS = f"""
         coalesce(scheduled_for, created_at), headers, tags, resets"""
 # Most jobs have only the usual values in most fields.
 _IS_USUAL = """(
-    failures = 0 AND crashes = 0 AND phase = 0 AND timeout IS NULL AND parent_id IS NULL
+    failures = 0 AND crashes = 0 AND phase = 0 AND parent_id IS NULL
     AND headers IS NULL AND tags IS NULL AND resets IS NULL AND length(arguments) <= :inline)"""
 _STARTED = "FROM actors_jobs INDEXED BY actors_running WHERE state = 'running' AND token = :token"
 _READ_USUAL = f"""
-    SELECT id, {{arguments}}, run_at, coalesce(scheduled_for, created_at)
+    SELECT id, {{arguments}}, run_at, timeout, coalesce(scheduled_for, created_at)
     {_STARTED} AND {_IS_USUAL}"""
 _READ_OTHERS = f"SELECT {_FIELDS} {_STARTED} AND NOT {_IS_USUAL}"
+_READ_GROUPS = f"SELECT id, queue, task, rank, key {_STARTED}"
 _TAKE = f"{_START} WHERE id IN :ids"
-# The plan says that the lane has no limits. Should it have gained any, this takes nothing.
-_TAKE_NEXT = f"""
-    {_START} WHERE id {{in_begin}} {NEXT_IN_GROUP} {{in_end}}
-    AND 1 = ({_HOLD_LEASE}) AND NOT EXISTS (
-        SELECT 1 FROM actors_limits WHERE key = '' AND task IN ('', :task) AND queue IN ('', :queue)
-    )"""
+_IS_STILL_THERE = f"""
+    id IN :ids AND ({READY} AND {UNEXPIRED} AND task IN :tasks AND queue IN :queues) IS TRUE"""
+_TAKE_IF_THERE = f"{_START} WHERE {_IS_STILL_THERE}"
+_TAKE_IF_FREE = f"""
+    {_START} WHERE id {{in_begin}}
+        SELECT id FROM actors_jobs WHERE {_IS_STILL_THERE} {{skip}} {{in_end}}"""
 _PAYLOADS = f"SELECT id, {{arguments}}, {_VALUE} FROM actors_jobs WHERE id IN :ids"
 
 _new_tuple = tuple.__new__  # Twice as fast as `_make`, and it runs for every job.
 
+_Rows = dict[int, Any]  # The fields of a `Claim`, by job.
 
-def take_chosen(
-    tx: Transaction, request: ClaimRequest, groups: Sequence[KeyGroup], result: Claimed
-) -> Operation[Counter[tuple[str, str]]]:
-    """Take the jobs that were admitted from these groups, and count them by lane.
 
-    They are locked, so none can be lost.
-    """
-    token, now = request.token, tx.now
+def take_admitted(
+    tx: Transaction, request: ClaimRequest, gate: Admission, result: Claimed
+) -> Operation[None]:
+    """Take the jobs that the gate has let through. They are locked, so none can be lost."""
+    if not gate.started:
+        return
+    token, now, aliases = request.token, tx.now, request.aliases
     origins: dict[int, Origin] = {}
     followers: dict[int, list[int]] = {}  # By the leader of each batch.
     charges: list[tuple[int, str]] = []
-    by_lane: Counter[tuple[str, str]] = Counter()
-    for lane, of_lane in groupby(groups, attrgetter("lane")):
-        queue, task, jobs = lane.queue, lane.task, 0
-        alias_of = request.aliases.get(task, "")
-        for group in of_lane:
-            capped = probe = False
-            for limiter in group.limiters:
-                capped, probe = capped or limiter.limits.cap > 0, probe or limiter.probing
-            fields = queue, task, group.key, token, now, group.rank, capped, probe, alias_of, (), 0
-            origin = _new_tuple(Origin, fields)
-            for job in group.taken:
-                origins[job] = origin
-            jobs += len(group.taken)
-            if group.batches:
-                followers |= {job: group.batches[job] for job in group.taken}
-                jobs += sum(len(followers[job]) for job in group.taken)
-                if costs := group.costs:
-                    charges += [(job, json.dumps(costs[job])) for job in group.taken]
-        by_lane[queue, task] += jobs
-        tx.move(lane, "pending", "running", jobs)
-    if not origins:
-        return by_lane
-    lease = {"worker": worker_of(token), "now": tx.now}
-    unexpected_rows = yield from tx.expect(_HOLD_LEASE, lease, 1)
-    if unexpected_rows is not None:
+    for group, started in gate.started.items():
+        lane, capped, probe = group.lane, False, False
+        for limiter in started.limiters:
+            capped, probe = capped or limiter.limits.cap > 0, probe or limiter.probing
+        alias_of = aliases.get(lane.task, "")
+        fields = lane.queue, lane.task, group.key, token, now, group.rank, capped, probe, alias_of
+        origin = _new_tuple(Origin, (*fields, (), 0))
+        for job in started.jobs:
+            origins[job] = origin
+        for (leader, *others), costs, _, _ in started.batches:
+            followers[leader] = others
+            if others:
+                tx.move(origin, "pending", "running", len(others))
+            if costs:
+                charges.append((leader, json.dumps(costs)))
+        if group.company is not None:
+            result.on_trial[group.head] = max(group.company, 1), group.watch
+    for contender in gate.contenders.values():
+        if contender.started:
+            tx.move(Scope(*contender.lane.name), "pending", "running", contender.started)
+    if (yield from tx.expect(_HOLD_LEASE, {"worker": worker_of(token), "now": now}, 1)) is not None:
         raise Contended("this worker's lease has run out, and is not yet renewed")
 
-    by_id: dict[int, Any] = {}
-
-    def keep_rows(rows: Sequence[Any]) -> None:
-        by_id.update({row[0]: row for row in rows})
-
-    def on_rows(rows: Sequence[Any]) -> None:
-        keep_rows(rows)
-        claims = [_new_tuple(Claim, (each, *by_id[job])) for job, each in origins.items()]
-        _receive(tx, result, list(map(with_followers, claims)) if following else claims)
-
-    def with_followers(claim: Claim) -> Claim:
-        if not (jobs := followers.get(claim.id)):
-            return claim
-        origin = claim.origin._replace(leader=claim.id)
-        first = (origin,)
-        others = [_new_tuple(Claim, first + by_id[job]) for job in jobs]
-        return batches.join(claim._replace(origin=origin), others)
+    def on_rows(rows: _Rows) -> None:
+        claims = [_new_tuple(Claim, (each, *rows[job])) for job, each in origins.items()]
+        for n, claim in enumerate(claims) if following else ():
+            if jobs := followers.get(claim.id):
+                first = (claim.origin._replace(leader=claim.id),)
+                others = [_new_tuple(Claim, first + rows[job]) for job in jobs]
+                claims[n] = batches.join(claim._replace(origin=first[0]), others)
+        _receive(tx, result, claims)
 
     following = [job for jobs in followers.values() for job in jobs]
-    count = len(origins) + len(following)
-    take = {"token": token, "now": tx.now, "inline": BATCH_BYTES // count}
-    if following:  # On SQLite they are read along with their leaders.
-        statement = f"{_TAKE} RETURNING {_FIELDS}" if tx.pipelined else _TAKE
-        tx.defer(statement, take | {"ids": following, "charged": FOLLOWS}, keep_rows)
-    result.reply_lost = True  # Until `_receive` says otherwise.
-    query = _TAKE, take | {"ids": origins, "charged": None}
-    yield from _start(tx, query, on_rows, None if result.claims else count)
+    takes: list[Query] = [(_TAKE, {"ids": origins})]
+    if following:
+        takes.append((_TAKE, {"ids": following, "charged": FOLLOWS}))
+    ordered_keys.mark(tx, [gate.started[x].jobs[0] for x in gate.unmarked if x in gate.started])
+    yield from _start(tx, request, takes, len(origins) + len(following), result, on_rows)
     if charges:
         tx.defer(*set_charges(charges))
-    return by_lane
 
 
-def take_next_of_plain_lane(
-    tx: Transaction, request: ClaimRequest, result: Claimed
-) -> Operation[None]:
-    """Find, lock and take the lane's next jobs in one statement."""
-    [lane] = result.plan.lanes
-    most = request.local_capacity_of(lane.task, request.slots)
-    if most <= 0 or lane.rank > request.max_rank:
-        return
+def take_offered(
+    tx: Transaction,
+    request: ClaimRequest,
+    wanted: Mapping[Group, int],
+    result: Claimed,
+    on_taken: Callable[[dict[Group, Found]], None],
+) -> Operation[bool]:
+    """Take what is still there of jobs that have no limits. False if they have gained any."""
+    outlook, token = request.outlook, request.token
+    lanes = {group.lane for group in wanted}
+    names = {"tasks": {lane.task for lane in lanes}, "queues": {lane.queue for lane in lanes}}
+    if (yield from _check_for_limits(tx, request, wanted, **names)):
+        return False
 
-    def on_rows(rows: Sequence[Any]) -> None:
-        origin = Origin(lane.queue, lane.task, "", request.token, tx.now, lane.rank)
-        first = (origin,)
-        claims = [_new_tuple(Claim, first + row) for row in sorted(rows, key=itemgetter(0))]
+    ids: list[int] = []
+    sought: dict[Group, Reading] = {}
+    for group, jobs in wanted.items():
+        if len(wanted) > 1 and has_ids(outlook, group, jobs):
+            ids += group.jobs[:jobs]
+        else:
+            sought[group] = Reading(jobs, order_of(group.lane))
+    takes = _seeks(tx, sought)
+    if ids:
+        takes.append(
+            (_TAKE_IF_FREE if tx.dialect.concurrent else _TAKE_IF_THERE, names | {"ids": ids})
+        )
+
+    taken: dict[tuple[str, str, int, str], list[int]] = {}
+
+    def on_groups(rows: Sequence[Any]) -> None:
+        for row in rows:
+            taken.setdefault(row[1:], []).append(row[0])
+
+    def on_rows(rows: _Rows) -> None:
+        claims, found = [], {}
+        groups = {(x.lane.queue, x.lane.task, x.rank, x.key): x for x in wanted}
+        if len(groups) == 1:
+            taken[next(iter(groups))] = list(rows)
+        # A replacement may have moved a job to a group that was not asked for.
+        for place in groups | taken:
+            (queue, task, rank, key), jobs = place, taken.get(place) or []
+            if group := groups.get(place):
+                jobs.sort(reverse=group.lane.rules.lifo)
+                found[group] = _new_tuple(Found, (jobs, (), sought.get(group)))
+            fields = queue, task, key, token, tx.now, rank, False, False
+            first = (_new_tuple(Origin, (*fields, request.aliases.get(task, ""), (), 0)),)
+            claims += [_new_tuple(Claim, first + rows[job]) for job in jobs]
+            if jobs and not tx.pipelined:
+                tx.move(first[0], "pending", "running", len(jobs))
         _receive(tx, result, claims)
-        result.contended = not claims or claims[0].id != lane.head
-        if claims:  # The next claim starts past the index entries that these leave behind.
-            result.plan = result.plan._replace(lanes=(lane.moved_on(claims[-1].id + 1),))
+        on_taken(found)
 
-    take = {
-        "queue": lane.queue,
-        "task": lane.task,
-        "rank": lane.rank,
-        "head": lane.head,
-        "most": most,
-        "charged": None,
-        "token": request.token,
+    most, reads_groups = sum(wanted.values()), on_groups if len(wanted) > 1 else None
+    yield from _start(tx, request, takes, most, result, on_rows, reads_groups)
+    if tx.pipelined:
+        tx.move_claimed(token)
+    return True
+
+
+def _check_for_limits(
+    tx: Transaction, request: ClaimRequest, groups: Mapping[Group, int], **names: set[str]
+) -> Operation[bool]:
+    """Whether the groups have limits after all, or the lease has run out."""
+    policies = request.outlook.policies
+    tasks = {"", *names["tasks"], *map(policies.own_name, names["tasks"])}
+    queues = {"", *names["queues"]}
+    rows = [row for (q, t, _), row in policies.rows.items() if q in queues and t in tasks]
+    parameters = {
+        "tasks": tasks,
+        "queues": queues,
+        "harmless": {"", *(row.policy or "" for row in rows)},
+        "has_keys": int(any(group.key for group in groups)),
         "worker": worker_of(request.token),
         "now": tx.now_if_known,
-        "inline": BATCH_BYTES // most,
     }
-    result.reply_lost = True
-    yield from _start(tx, (_TAKE_NEXT, take), on_rows, most)
-    if tx.pipelined:
-        tx.move_claimed(lane, request.token)
-    else:
-        tx.move(lane, "pending", "running", len(result.claims))
+    return (yield from tx.expect(_HOLD_LEASE_WITH_NO_LIMITS, parameters, 1)) is not None
+
+
+def _seeks(tx: Transaction, sought: Mapping[Group, Reading]) -> list[Query]:
+    """The statements that take the next jobs of these groups, whichever those are."""
+    alike: dict[Reading, list[Group]] = {}
+    for group, how in sought.items():
+        alike.setdefault(how, []).append(group)
+    queries: list[Query] = []
+    for (depth, order, *_), (first, *others) in alike.items():
+        if others:
+            rows = ready_index.rows_of([first, *others])
+            queries.append(
+                (_take_next_of_each(order, tx.pipelined), {"rows": rows, "depth": depth})
+            )
+        else:
+            place = {"queue": first.lane.queue, "task": first.lane.task, "rank": first.rank}
+            place |= {"key": first.key, "id": first.head, "depth": depth}
+            queries.append((_take_next_of_one(order), place))
+    return queries
+
+
+@functools.cache
+def _take_next_of_one(order: Order) -> str:
+    jobs = ready_index.next_jobs(order, locks=True).replace(" r.", " :")
+    return f"{_START} WHERE id {{in_begin}} {jobs} {{in_end}}"
+
+
+@functools.cache
+def _take_next_of_each(order: Order, is_postgres: bool) -> str:
+    jobs = f"{{list_begin}} {ready_index.next_jobs(order, locks=True)} {{list_end}}"
+    each = (
+        f"unnest({jobs}) FROM {{rows}}"
+        if is_postgres
+        else f"j.value FROM {{rows}}, json_each({jobs}) j"
+    )
+    return f"{_START} WHERE id {{in_begin}} SELECT {each} {{in_end}}"
 
 
 def _start(
-    tx: Transaction, query: Query, on_rows: Callable[[Sequence[Any]], None], most: int | None
+    tx: Transaction,
+    request: ClaimRequest,
+    takes: list[Query],
+    most: int,
+    result: Claimed,
+    on_rows: Callable[[_Rows], None],
+    on_groups: Callable[[Sequence[Any]], None] | None = None,
 ) -> Operation[None]:
-    """Make jobs `running`, and pass on the fields of a `Claim` for each.
-
-    Other jobs with this token may be among them. `most` is how many can have it, if that is known.
-    """
-    statement, parameters = query
+    """Run statements that make up to `most` jobs `running`, and pass on those jobs' rows."""
+    shared = {"token": request.token, "now": tx.now_if_known, "inline": BATCH_BYTES // most}
+    takes = [(statement, {"charged": None} | shared | own) for statement, own in takes]
+    result.reply_lost = True  # Until `_receive` says otherwise.
+    rows: _Rows = {}
     if tx.pipelined:
-        tx.defer(f"{statement} RETURNING {_FIELDS}", parameters, on_rows)
+        for text, own in takes:
+            tx.defer(
+                f"{text} RETURNING {_FIELDS}", own, lambda x: rows.update({r[0]: r for r in x})
+            )
+        if on_groups:
+            tx.defer(_READ_GROUPS, shared, on_groups)
+        tx.after_deferred(lambda: on_rows(rows))
         return
     # On SQLite each column of each row has its cost, and RETURNING adds to it.
-    _, usual = yield [query, (_READ_USUAL, parameters)]
-    rows = [
-        (job, text, None, len(text), run_at, 0, 0, 0, None, None, None, 0, due, None, None, None)
-        for job, text, run_at, due in usual
-    ]
-    del usual  # Or so many new objects would set the garbage collector off.
+    rows = {
+        job: (
+            job,
+            text,
+            None,
+            len(text),
+            at,
+            0,
+            0,
+            0,
+            timeout,
+            None,
+            None,
+            0,
+            due,
+            None,
+            None,
+            None,
+        )
+        for job, text, at, timeout, due in (yield [*takes, (_READ_USUAL, shared)])[-1]
+    }
     if len(rows) != most:
-        rows += yield _READ_OTHERS, parameters
+        rows.update({row[0]: row for row in (yield _READ_OTHERS, shared)})
+    if on_groups:
+        on_groups((yield _READ_GROUPS, shared))
     on_rows(rows)
 
 

@@ -10,7 +10,7 @@ LEFT_OUT = {
     "actors_meta": "each database has its own version, and ids.py carries the last id over",
     "actors_copies": "it is about the copy itself",
     "actors_receipts": "they are of connections to the source",
-    "actors_key_news": "it only tells running workers what has changed",
+    "actors_news": "it only tells running workers what has changed",
     "actors_wakeups": "it only wakes running workers",
     "actors_preemptions": "they lapse with the workers that made them",
 }

@@ -1,54 +1,74 @@
 """What holds pending jobs back: a limiter, or the lack of a worker that could take them."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Sequence
 
-from actors.model.limit import Costs, read_costs
-from actors.model.limiter import HoldReason, Limiter, Scope
+from actors.model.limiter import HoldReason, Scope
 from actors.model.records import moment
 from actors.model.snapshot import Hold
-from actors.store.claim.fairness import Fairness
-from actors.store.claim.groups import KeyGroup, Lane
+from actors.model.states import State
+from actors.model.validation import MAX_COUNT, MAX_ID
+from actors.store.claim import ordered_keys
+from actors.store.claim.admission import Admission, Refusal
+from actors.store.claim.groups import Group, Lane, LaneName
 from actors.store.claim.lines import Lines
-from actors.store.claim.request import ONLOOKER
-from actors.store.claim.scan import JOB_COSTS, Scan
-from actors.store.limits.limiters import Limiters
+from actors.store.claim.lock import lock
+from actors.store.claim.ordered_keys import Turn
+from actors.store.claim.outlook import Outlook
+from actors.store.claim.request import ClaimRequest
+from actors.store.limits.policies import Policies
+from actors.store.limits.reading import read_policies
 from actors.store.sql.operation import Operation
 from actors.store.transaction import Transaction
 from actors.store.workers import LiveWorker, find_live_with_jobs
 
 
 class Inspector:
-    """Begin with `read`."""
+    """It puts jobs to the gate of a claim that serves no lane. Begin with `read`."""
+
+    policies: Policies
 
     def __init__(self, tx: Transaction) -> None:
         self._tx = tx
         self._workers: list[LiveWorker] = []
-        self.limiters = Limiters(tx)
 
     def read(self) -> Operation[None]:
         self._workers = list((yield from find_live_with_jobs(self._tx)).values())
-        self.limiters.aliases = dict(pair for x in self._workers for pair in x.aliases.items())
-        yield from self.limiters.read(with_running=True)
-        self._scan = Scan(self.limiters, ONLOOKER, Fairness(), Lines(self.limiters, ONLOOKER, ()))
+        aliases = dict(pair for each in self._workers for pair in each.aliases.items())
+        outlook = Outlook(aliases)
+        self.policies = yield from read_policies(outlook.policies)
+        sizes = {
+            name: MAX_COUNT for _, x in self.policies.in_force for name in self.policies.names_of(x)
+        }
+        self._request = ClaimRequest(0, 0, (), outlook, aliases=aliases, batch_sizes=sizes)
+        outlook.adopt(self.policies, self._request)
 
-    def of_limiters(self, lane: Lane, groups: list[KeyGroup]) -> Operation[list[list[Hold]]]:
-        """For each group, what holds the job at its head."""
-        yield from self._scan.sort_out(lane, groups)
-        costs = {}
-        if groups and self.limiters.named_limits_of(lane.task):
-            costs = dict((yield JOB_COSTS, {"ids": [group.cursor for group in groups]}))
-        return [list(self._holds_on(x, read_costs(costs.get(x.cursor)))) for x in groups]
+    def lane(self, name: LaneName) -> Lane:
+        return self._request.outlook.lane(name, self._request)
 
-    def of_whole_lane(self, lane: Lane) -> list[Hold]:
-        return [describe(x, lane) for x in self._scan.limiters_of(lane) if x.capacity <= 0]
-
-    def _holds_on(self, group: KeyGroup, costs: Costs) -> Iterable[Hold]:
-        lane = group.lane
-        for limiter in group.limiters:
-            cost = costs.get(limiter.name, 1)
-            if limiter.capacity_for(lane) <= 0 or cost > limiter.room_for(lane):
-                yield describe(limiter, lane, cost, group)
+    def of_limiters(
+        self, lanes: Collection[Lane], groups: Collection[Group]
+    ) -> Operation[tuple[list[Hold], dict[Group, list[Hold]]]]:
+        """What holds whole lanes, and what holds the next job of each group."""
+        wanted = {}
+        for group in groups:
+            rules = group.lane.rules
+            wanted[group] = rules.batching.size if rules.batching and group.window else 1
+            if rules.lifo and group.window:
+                group.head = MAX_ID
+        request = self._request
+        locked = yield from lock(self._tx, request, lanes, wanted, only_reads=True)
+        gate = Admission(request, locked, Lines(locked.limiters, request, ()))
+        of_groups = {}
+        for group in groups:
+            turn, refusals = gate.turn_of(group), list(gate.refusals(group))
+            if ordered_keys.is_later_in(group, turn):
+                refusals = [each for each in refusals if each.reason is not HoldReason.ORDER]
+            of_groups[group] = [describe(each, turn) for each in refusals]
+        for lane in lanes:
+            gate.capacity(lane)
+        closed = [each for _, refusals in gate.held_lanes() for each in refusals]
+        return [describe(each) for each in closed if each.limiter.capacity <= 0], of_groups
 
     def of_workers(self, queue: str, task: str, ranks: Sequence[int], is_open: bool) -> Hold | None:
         """Why no worker takes a lane's jobs of these ranks. Slots matter only if one is open."""
@@ -70,8 +90,15 @@ class Inspector:
         return None
 
 
-def describe(limiter: Limiter, lane: Lane, cost: int = 1, group: KeyGroup | None = None) -> Hold:
-    reason, until = limiter.hold_on(lane, cost)
+def of_trial(lane: Lane, company: int) -> Hold:
+    """For a suspect: see `jobs/crashes.py`."""
+    turn = "alone" if company <= 1 else f"among at most {company} suspects"
+    detail = f"suspected of crashing its worker, and waits its turn to run {turn}"
+    return Hold(lane.queue, lane.task, None, HoldReason.SUSPECT, None, detail)
+
+
+def describe(refusal: Refusal, turn: Turn | None = None) -> Hold:
+    limiter, reason, until, cost = refusal
     cap, timed = limiter.limits.cap, until < math.inf
     match reason:
         case HoldReason.PAUSE:
@@ -88,12 +115,13 @@ def describe(limiter: Limiter, lane: Lane, cost: int = 1, group: KeyGroup | None
             detail = f"rate {limiter.limits.rate}"
         case HoldReason.TOO_COSTLY:
             detail = f"a job costs {cost}, and it now admits at most {limiter.largest_cost}"
-        case HoldReason.ORDER if group and group.turn:
-            detail = f"ordered behind job {group.turn.id}, which is {group.turn.state}"
+        case HoldReason.ORDER if turn:
+            detail = f"ordered behind job {turn.id}, which is {turn.state}"
         case HoldReason.BATCH:
             detail = "its batch is not yet full"
         case _:
             detail, timed = "another task or queue has the next turn", False
     parts = Scope(*limiter.scope).parts()
     queue, task, key, limit = map(parts.get, ("queue", "task", "key", "limit"))
-    return Hold(queue, task, key, reason, moment(until) if timed else None, detail, limit)
+    behind = (turn.id, State(turn.state)) if turn and reason is HoldReason.ORDER else ()
+    return Hold(queue, task, key, reason, moment(until) if timed else None, detail, limit, *behind)

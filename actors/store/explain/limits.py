@@ -7,12 +7,13 @@ from actors.model.limiter import Scope
 from actors.model.policy import Limits, Override
 from actors.model.snapshot import Hold, LimitInfo, LimitValues
 from actors.store.claim import ready_index
+from actors.store.claim.admission import Refusal
 from actors.store.claim.groups import Lane
 from actors.store.explain.holds import Inspector, describe
-from actors.store.limits import stored
+from actors.store.limits import reading, stored
 from actors.store.limits.limiters import Limiters
 from actors.store.limits.stored import NOTHING, Stored
-from actors.store.sql.operation import Operation, together
+from actors.store.sql.operation import Operation
 from actors.store.transaction import Transaction
 
 _PENDING = """
@@ -22,37 +23,42 @@ _PENDING = """
 def list_limits(tx: Transaction) -> Operation[list[LimitInfo]]:
     inspector = Inspector(tx)
     yield from inspector.read()
-    limiters = inspector.limiters
+    policies = inspector.policies
     overridden, lanes = yield [stored.OVERRIDDEN, (_PENDING, {})]
     pending: Counter[Scope] = Counter()
     for queue, task, jobs in lanes:
-        pending.update(dict.fromkeys(limiters.wide_scopes(queue, task), jobs))
+        pending.update(dict.fromkeys(policies.wide_scopes(queue, task), jobs))
 
-    keys: dict[Scope, list[str]] = {Scope(*x): [] for x in limiters.stored}
+    keys: dict[Scope, list[str]] = {Scope(*x): [] for x in policies.rows}
     for queue, task, key in stored.gather(overridden):
         if key:
             keys.setdefault(Scope(queue, task), []).append(key)
-    yield from together(*[limiters.read_keys_under([x], own) for x, own in keys.items() if own])
+    all_keys = {key for own in keys.values() for key in own}
+    limiters = yield from reading.read(tx, policies, all_keys, reading.EVERYTHING)
 
     infos = []
     for scope in sorted(keys, key=lambda x: (not x.is_named, x)):
         row = limiters.stored.get(scope, NOTHING)
         infos += _of_wide_scope(limiters, scope, row, pending[scope])
-        per_key = limiters.policy(*scope[:2]).per_key
+        per_key = policies.of(*scope[:2]).per_key
         for key in sorted(keys[scope]):
             override = limiters.stored[*scope[:2], key].read_override()
             infos.append(_info(limiters, scope._replace(key=key), per_key, override, None))
 
-    of_costs = yield from _holds_on_next_jobs(inspector)
+    ready = [inspector.lane((queue, task)) for queue, task, jobs in lanes if jobs]
+    of_costs = yield from _holds_on_next_jobs(tx, inspector, ready)
     return [replace(info, hold=of_costs.get((info.limit, info.key), info.hold)) for info in infos]
 
 
-def _holds_on_next_jobs(inspector: Inspector) -> Operation[dict[object, Hold]]:
+def _holds_on_next_jobs(
+    tx: Transaction, inspector: Inspector, lanes: list[Lane]
+) -> Operation[dict[object, Hold]]:
     """A named limit that has room left may still have too little for the job that is next."""
-    lanes = yield from ready_index.ready_lanes()
-    costed = [x for x in lanes if x.head and inspector.limiters.policy(task=x.task).named]
-    found = yield from together(*[inspector.of_limiters(x, [x.first_group()]) for x in costed])
-    return {(x.limit, x.key): x for [holds] in found for x in holds if x.limit}
+    if not (costed := [lane for lane in lanes if lane.rules.has_costs]):
+        return {}
+    groups = yield from ready_index.first_groups(tx, costed, 1)
+    _, found = yield from inspector.of_limiters(costed, groups)
+    return {(x.limit, x.key): x for holds in found.values() for x in holds if x.limit}
 
 
 def _of_wide_scope(limiters: Limiters, scope: Scope, row: Stored, pending: int) -> list[LimitInfo]:
@@ -104,8 +110,8 @@ def _info(
         in_use=limiter.running,
         rate_used=sum(cost for _, cost in limiter.usage.window) if has_window else None,
         pending=pending,
-        hold=describe(limiter, Lane("", "")) if is_held else None,
+        hold=describe(Refusal(limiter, limiter.reason, limiter.until, 1)) if is_held else None,
         rate_count=in_force.rate.count if in_force.rate else None,
         rate_period=in_force.rate.period if in_force.rate else None,
-        tasks=tuple(sorted(limiters.tasks_under(scope))) if scope.is_named else (),
+        tasks=tuple(sorted(limiters.policies.tasks_under(scope))) if scope.is_named else (),
     )

@@ -19,13 +19,13 @@ from actors.model.snapshot import (
     WorkerInfo,
 )
 from actors.model.states import State
-from actors.model.validation import MAX_COUNT
 from actors.store.claim import ready_index
-from actors.store.claim.groups import KeyGroup, Lane
-from actors.store.claim.ready_index import Position
-from actors.store.explain.holds import Inspector
+from actors.store.claim.groups import Group, Lane
+from actors.store.explain.holds import Inspector, of_trial
 from actors.store.jobs import dependencies, inbox
+from actors.store.jobs.crashes import TRIAL_CRASHES
 from actors.store.limits.running import FOLLOWS, HAS_SLOT
+from actors.store.schema.indexes import SUSPECT
 from actors.store.schema.stored_json import read_progress
 from actors.store.search.dead import estimate_bytes
 from actors.store.sql.operation import Operation, together
@@ -34,6 +34,7 @@ from actors.store.workers import worker_of
 
 _MOST_ROWS = 200
 _MOST_OVERDUE = 1000
+_PENDING = list(State).index(State.PENDING)
 
 _COUNTS = f"SELECT queue, task, {STATE_SUMS} FROM actors_counts GROUP BY queue, task ORDER BY 1, 2"
 _WORKERS = """
@@ -54,6 +55,9 @@ _OVERDUE = f"""
         SELECT queue, task, run_at FROM actors_jobs INDEXED BY actors_scheduled
         WHERE state = 'scheduled' AND run_at <= :now ORDER BY run_at LIMIT {_MOST_OVERDUE}
     ) AS due GROUP BY queue, task ORDER BY 1, 2"""
+_ON_TRIAL = f"""
+    SELECT queue, task, min(company) FROM actors_jobs INDEXED BY actors_suspects
+    WHERE {SUSPECT} AND crashes >= {TRIAL_CRASHES} AND company IS NOT NULL GROUP BY queue, task"""
 _PAUSED = f"""
     SELECT queue, task, key FROM actors_limits WHERE is_paused = 1
     ORDER BY key LIMIT {_MOST_ROWS}"""
@@ -68,15 +72,10 @@ def take(tx: Transaction) -> Operation[Snapshot]:
     workers = tuple(_worker(*row) for row in reports)
     alive = [row[-1] for row, worker in zip(reports, workers, strict=True) if worker.alive]
 
-    lanes = yield from ready_index.ready_lanes()
-    found: list[KeyGroup] = []
-    for lane in lanes:
-        if lane.has_more_groups:
-            found += yield from ready_index.walk(
-                tx, lane, ready_index.FIRST, Position(MAX_COUNT, None), _MOST_ROWS
-            )
-        elif lane.head:
-            found.append(lane.first_group())
+    inspector = Inspector(tx)
+    yield from inspector.read()
+    lanes = [inspector.lane(row[:2]) for row in rows if row[2 + _PENDING]]
+    found = yield from ready_index.first_groups(tx, lanes, _MOST_ROWS)
     since = dict((yield _READY_SINCE, {"ids": [group.head for group in found]}))
     oldest = {(queue, task): due for queue, task, due in (yield _OVERDUE, {"now": tx.now})}
     overdue = list(oldest)
@@ -101,7 +100,7 @@ def take(tx: Transaction) -> Operation[Snapshot]:
             LaneCounts(queue, task, _total([counts]), moment(oldest.get((queue, task))))
             for queue, task, *counts in rows
         ),
-        holds=(yield from _holds(tx, lanes, found, overdue)),
+        holds=(yield from _holds(tx, inspector, lanes, found, overdue)),
         workers=workers,
         running=tuple(sorted(running, key=lambda job: job.id)),
         waiting=tuple(job for job in waiting if job.state == State.WAITING),
@@ -169,21 +168,25 @@ def _active(*row: Any) -> ActiveJob:
 
 
 def _holds(
-    tx: Transaction, lanes: list[Lane], found: list[KeyGroup], overdue: list[tuple[str, str]]
+    tx: Transaction,
+    inspector: Inspector,
+    lanes: list[Lane],
+    found: list[Group],
+    overdue: list[tuple[str, str]],
 ) -> Operation[tuple[Hold, ...]]:
-    inspector = Inspector(tx)
-    _, pauses = yield from together(inspector.read(), _pauses())
-    by_lane: dict[Lane, list[KeyGroup]] = {lane: [] for lane in lanes}
+    limited = [x for x in found if x.lane.rules.is_limited or inspector.policies.has_keyed_rows]
+    (of_lanes, of_groups), pauses, trials = yield from together(
+        inspector.of_limiters(lanes, limited), _pauses(), _trials(inspector)
+    )
+    by_lane: dict[Lane, list[Group]] = {lane: [] for lane in lanes}
     for group in found:
         by_lane[group.lane].append(group)
-    of_groups = yield from together(*[inspector.of_limiters(*each) for each in by_lane.items()])
 
     of_workers = {name: inspector.of_workers(*name, (), is_open=False) for name in overdue}
-    for (lane, groups), holds in zip(by_lane.items(), of_groups, strict=True):
-        ranks, is_open = [group.rank for group in groups], not all(holds)
-        of_workers[lane[:2]] = inspector.of_workers(lane.queue, lane.task, ranks, is_open)
-    of_limiters = [hold for lane in lanes for hold in inspector.of_whole_lane(lane)]
-    of_limiters += [hold for each in of_groups for holds in each for hold in holds]
+    for lane, groups in by_lane.items():
+        ranks, is_open = [x.rank for x in groups], not all(map(of_groups.get, groups))
+        of_workers[lane.name] = inspector.of_workers(lane.queue, lane.task, ranks, is_open)
+    of_limiters = [*of_lanes, *trials, *(hold for holds in of_groups.values() for hold in holds)]
     by_scope: dict[object, Hold] = {}
     for hold in (*pauses, *sorted(of_limiters, key=lambda hold: hold.key is not None)):
         by_scope.setdefault((hold.queue, hold.task, hold.key, hold.limit, hold.reason), hold)
@@ -191,6 +194,10 @@ def _holds(
     for task in (yield from inbox.find_unknown_tasks(tx)):
         of_workers["", task] = Hold(None, task, None, HoldReason.NO_WORKER, None, detail)
     return (*filter(None, of_workers.values()), *list(by_scope.values())[:_MOST_ROWS])
+
+
+def _trials(inspector: Inspector) -> Operation[list[Hold]]:
+    return [of_trial(inspector.lane(row[:2]), row[2]) for row in (yield _ON_TRIAL, {})]
 
 
 def _pauses() -> Operation[list[Hold]]:

@@ -9,11 +9,12 @@ from actors.model import history
 from actors.model.limiter import HoldReason
 from actors.model.records import moment
 from actors.model.snapshot import Hold
-from actors.model.states import Phase, State
+from actors.model.states import SUSPECT_CRASHES, Phase, State
 from actors.model.steps import StepKind, StepState, shown_name, signals_of
-from actors.store.claim.groups import KeyGroup, Lane
-from actors.store.explain.holds import Inspector
+from actors.store.claim.groups import MANY, Group, Window
+from actors.store.explain.holds import Inspector, of_trial
 from actors.store.jobs import newer_code
+from actors.store.jobs.crashes import TRIAL_CRASHES
 from actors.store.sql.operation import Operation
 from actors.store.transaction import Transaction
 from actors.store.workers import worker_of
@@ -22,7 +23,8 @@ _MOST_NAMED = 3
 
 _JOB = f"""
     SELECT id, state, queue, task, rank, key, phase, verdict, token, failures, run_at, started_at,
-        finished_at, children_left, CASE WHEN state IN ('dead', 'cancelled') THEN errors END,
+        finished_at, crashes, company, children_left,
+        CASE WHEN state IN ('dead', 'cancelled') THEN errors END,
         CASE WHEN {newer_code.WAITS} THEN unfit_because END
     FROM actors_jobs WHERE id = :id"""
 _REPORT_IF_LIVE = "SELECT report FROM actors_workers WHERE id = :id AND {is_alive}"
@@ -52,6 +54,8 @@ class _Job(NamedTuple):
     run_at: float
     started_at: float | None
     finished_at: float | None
+    crashes: int
+    company: int | None
     children_left: int | None
     errors: str | None
     unfit_because: str | None
@@ -165,14 +169,15 @@ def _list_waits(tx: Transaction, job: _Job, state: StepState) -> Operation[str]:
 
 
 def _pending(tx: Transaction, job: _Job) -> Operation[str]:
-    inspector, lane = Inspector(tx), Lane(job.queue, job.task, job.rank)
+    inspector = Inspector(tx)
     yield from inspector.read()
-    policy = inspector.limiters.policy(task=job.task)
-    group = KeyGroup(lane, job.rank, job.key, job.id)
-    group.is_single = bool(policy.ordered)
-    [holds] = yield from inspector.of_limiters(lane, [group])
-    if group.turn and group.turn.id == job.id:
-        holds = [hold for hold in holds if hold.reason != HoldReason.ORDER]
+    lane = inspector.lane((job.queue, job.task))
+    group = Group.of_job(lane, job.rank, job.key, job.id)
+    if lane.rules.batching and job.crashes < SUSPECT_CRASHES:
+        group = Group(lane, Window(lane, job.rank), job.rank, job.key, 0, MANY)
+    holds = (yield from inspector.of_limiters([lane], [group]))[1][group]
+    if job.crashes >= TRIAL_CRASHES and job.company is not None and not holds:
+        holds = [of_trial(lane, job.company)]
     of_workers = inspector.of_workers(job.queue, job.task, [job.rank], is_open=not holds)
     # What will last the longest comes first, so that "until" is true.
     lasting = HoldReason.PAUSE, HoldReason.TOO_COSTLY, HoldReason.ORDER
@@ -197,8 +202,10 @@ def _clause(tx: Transaction, job: _Job, hold: Hold) -> str:
         case HoldReason.PAUSE:
             return f"is held by the pause of {scope}, until that is resumed"
         case HoldReason.ORDER:
-            ending = ", until that is replayed or purged" if hold.detail.endswith("dead") else ""
+            ending = ", until that is replayed or purged" if hold.job_state is State.DEAD else ""
             return f"is {hold.detail}, for key {job.key!r}{ending}"
+        case HoldReason.SUSPECT:
+            return f"has been in {job.crashes} crashes, so it is {hold.detail}"
         case HoldReason.BATCH:
             return f"waits for its batch to fill, at most{until}"
     return f"is held by {scope} ({hold.detail}){until and f', at least{until}'}"

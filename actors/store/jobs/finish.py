@@ -29,6 +29,7 @@ from actors.model.work import (
 from actors.store.jobs import newer_code, reports
 from actors.store.jobs.children import can_be_refused, enqueue_children
 from actors.store.jobs.transitions import EndedChild, JobRow, Transitions
+from actors.store.limits import reading
 from actors.store.limits.limiters import Limiters
 from actors.store.sql.operation import Operation, count_fitting, reads_clock_itself
 from actors.store.sql.rows import Rows
@@ -57,7 +58,7 @@ _lane = attrgetter("queue", "task")
 @reads_clock_itself
 def finish(tx: Transaction, outcomes: Sequence[Outcome]) -> Operation[int]:
     """Record the outcomes, and return how many were still the job's to give."""
-    transitions, limiters = Transitions(tx), Limiters(tx)
+    transitions, limiters = Transitions(tx), Limiters()
     outcomes = one_for_each_job(outcomes)
     # Most outcomes have nothing but a result, so one pass sets the rest apart.
     unusual = [
@@ -65,7 +66,7 @@ def finish(tx: Transaction, outcomes: Sequence[Outcome]) -> Operation[int]:
     ]
     if for_limiters := [x for x in unusual if x.failure or x.claim.origin.probe or x.costs]:
         pausing = {scope for each in for_limiters if each.pause for scope in each.pause.scopes}
-        yield from limiters.lock_for_claims([each.claim for each in for_limiters], pausing)
+        limiters = yield from reading.lock_for_claims(tx, [x.claim for x in for_limiters], pausing)
     transitions.lock_roots({root for each in outcomes if (root := each.claim.root_id)})
     if used_complete_on := [each for each in unusual if each.may_be_locked]:
         yield from completion.refuse_to_wait_for(tx, [each.claim.id for each in used_complete_on])
@@ -96,8 +97,10 @@ def finish(tx: Transaction, outcomes: Sequence[Outcome]) -> Operation[int]:
 
     yield from transitions.conclude()
     restore_expiries(tx, [each.claim for each in others if each.ending in _UNRUN])
-    limiters.save()
-    if for_limiters or any(each.claim.origin.capped for each in outcomes):
+    reading.save(tx, limiters)
+    freed = {x.key for each in outcomes if (x := each.claim.origin).capped or x.probe}
+    if for_limiters or freed:
+        tx.freed_keys |= freed - {""}
         tx.wakeups.add(Topic.READY)  # Another worker may be waiting for the cap or the breaker.
     return len(completed) + len(others)
 
@@ -234,7 +237,7 @@ def _record_other_ending(
     if outcome.ending is Ending.ABORTED:
         transitions.carry_out_end(job)
     elif outcome.ending is Ending.CRASHED:
-        record_crash(transitions, job, "its process died")
+        record_crash(transitions, job, "its process died", is_guilty=job.crashes + 1 >= CRASH_LIMIT)
     elif outcome.ending is Ending.SUSPENDED:  # The batch's workflows are suspended together, later.
         if job.final_state:
             transitions.fail(job, State.CANCELLED)
@@ -293,11 +296,9 @@ def put_back(transitions: Transitions, job: JobRow, delay: float | None = None) 
     return again
 
 
-def record_crash(
-    transitions: Transitions, job: JobRow, cause: str = "its worker died or stalled"
-) -> None:
+def record_crash(transitions: Transitions, job: JobRow, cause: str, *, is_guilty: bool) -> None:
     job.crashes += 1
-    if job.crashes < CRASH_LIMIT:
+    if not is_guilty:
         put_back(transitions, job)
     else:
         message = f"{cause} {job.crashes} times while running it"

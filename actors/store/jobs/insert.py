@@ -43,8 +43,7 @@ _AS_GIVEN = (
     "tags",
 )
 _pick_as_given = itemgetter(*map(Placement._fields.index, _AS_GIVEN))
-_lane, _key = attrgetter("queue", "task"), attrgetter("key")
-_key_group = attrgetter("task", "key", "rank")
+_lane, _group = attrgetter("queue", "task"), attrgetter("queue", "task", "rank", "key")
 
 
 def insert_new(tx: Transaction, entries: Entries) -> Operation[None]:
@@ -100,9 +99,7 @@ def _rows(tx: Transaction, entries: Entries, positions: Sequence[int]) -> Rows:
         by_field = list(zip(*placements, strict=True))
         columns.update(zip(_AS_GIVEN, _pick_as_given(by_field), strict=True))
 
-    if any(map(_key, placements)):
-        tx.key_news.update(map(_key_group, filter(_key, placements)))
-
+    ready: Sequence[Placement] = placements
     if entries.blocked or not entries.start_at_once:
         blocked, ids = entries.blocked, entries.ids
         starts = [entries.start_of(tx, n, blocked=ids[n] in blocked) for n in positions]
@@ -110,6 +107,9 @@ def _rows(tx: Transaction, entries: Entries, positions: Sequence[int]) -> Rows:
         columns.update(state=states, run_at=run_ats, scheduled_for=run_ats, expires_at=expiries)
         for position, state in zip(positions, states, strict=True):
             tx.count(entries.placements[position], state)
+        ready = [
+            entries.placements[n] for n, x in zip(positions, states, strict=True) if x == "pending"
+        ]
     else:
         constant.update(state="pending", run_at=tx.now_if_known)
         if entries.are_alike:
@@ -117,6 +117,10 @@ def _rows(tx: Transaction, entries: Entries, positions: Sequence[int]) -> Rows:
         else:
             for lane, jobs in Counter(map(_lane, placements)).items():
                 tx.count(Placement(*lane), "pending", jobs)
+    if tx.dialect.concurrent and ready:  # On SQLite, workers find new jobs by their ids.
+        jobs_each = len(positions) // len(placements) if ready is placements else 1
+        groups = {group: jobs * jobs_each for group, jobs in Counter(map(_group, ready)).items()}
+        tx.note_new(groups, min(columns["id"]) if entries.ids else None)
     return Rows(len(positions), constant, **columns)
 
 

@@ -10,7 +10,7 @@ from typing import Any
 from actors.model.records import EventKind, Progress
 from actors.model.work import Claim, Report
 from actors.store.jobs import logs
-from actors.store.limits import corrections
+from actors.store.limits import corrections, reading
 from actors.store.limits.limiters import Limiters
 from actors.store.schema.stored_json import write_progress
 from actors.store.sql.operation import Operation, Query, reads_clock_itself, repeatable, together
@@ -31,12 +31,12 @@ _SET_PROGRESS = """
 @reads_clock_itself
 def store_unless_locked(tx: Transaction, reports: Sequence[Report]) -> Operation[set[int]]:
     """Gives the jobs that it had to leave. Waiting for one would keep the others' rows locked."""
-    limiters = Limiters(tx)
+    limiters = Limiters()
     if costed := [each.claim for each in reports if each.costs]:
-        yield from limiters.lock_for_claims(costed)
+        limiters = yield from reading.lock_for_claims(tx, costed)
     ids = {each.claim.id for each in reports}
     locked = yield from _store(tx, reports, limiters, "{skip}")
-    limiters.save()
+    reading.save(tx, limiters)
     if ids <= locked:
         return set()
     return {job for (job,) in (yield _EXISTING, {"ids": ids - locked})}
@@ -68,7 +68,7 @@ def _store(
     progress = [(job, x.progress) for x in current if x.progress for job in x.claim.jobs()]
     _set_progress(tx, [(job, each) for job, each in progress if (job.id, job.origin.token) in held])
     if limiters and (costs := [(each.claim, each.costs) for each in current if each.costs]):
-        yield from corrections.correct(limiters, costs)
+        yield from corrections.correct(tx, limiters, costs)
     yield from together(
         logs.add(tx, [(x.claim, x.lines) for x in (*current, *late) if x.lines], last_lines),
         streams.add(tx, [(each.claim, each.stream) for each in current if each.stream], heads),

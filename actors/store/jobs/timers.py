@@ -2,7 +2,7 @@
 
 import math
 
-from actors.model.states import FINISHED
+from actors.model.states import FINISHED, SUSPECT_CRASHES
 from actors.model.work import Placement
 from actors.store.jobs import dependencies
 from actors.store.jobs.followups import Followup
@@ -24,7 +24,8 @@ _DUE = """
     SELECT id FROM actors_jobs WHERE state = 'scheduled' AND run_at <= :now
     ORDER BY run_at LIMIT :limit {skip}"""
 _PROMOTE = """
-    UPDATE actors_jobs SET state = 'pending' WHERE id IN :ids RETURNING queue, task, key, rank"""
+    UPDATE actors_jobs SET state = 'pending' WHERE id IN :ids
+    RETURNING id, crashes, queue, task, rank, key"""
 _EXPIRED = """
     SELECT id FROM actors_jobs WHERE expires_at IS NOT NULL AND expires_at <= :now
     ORDER BY expires_at LIMIT :limit"""
@@ -39,10 +40,9 @@ _DELETE_FOLLOWUPS = "DELETE FROM actors_followups WHERE id IN :ids"
 
 def promote(tx: Transaction) -> Operation[bool]:
     if due := [each for (each,) in (yield _DUE, {"now": tx.now, "limit": _BATCH})]:
-        for queue, task, key, rank in (yield _PROMOTE, {"ids": due}):
+        for job, crashes, queue, task, rank, key in (yield _PROMOTE, {"ids": due}):
             tx.move(Placement(queue, task), "scheduled", "pending")
-            if key:
-                tx.key_news.add((task, key, rank))
+            tx.note_ready((queue, task, rank, key), job, is_suspect=crashes >= SUSPECT_CRASHES)
     return bool(due)
 
 

@@ -16,7 +16,7 @@ from actors.model import history
 from actors.model.history import Failure
 from actors.model.limiter import Scope
 from actors.model.records import EventKind
-from actors.model.states import FINISHED, Phase, State
+from actors.model.states import FINISHED, SUSPECT_CRASHES, Phase, State
 from actors.model.steps import CALLED, UNDOES
 from actors.model.work import BATCH_BYTES
 from actors.store.history import deaths
@@ -183,8 +183,11 @@ class Transitions:
             self._no_longer_dead.append(job.id)
         if job.state == State.WAITING and job.phase == Phase.RUN:
             self._no_longer_waiting.append(job.id)
-        if job.key and state == State.PENDING:
-            self.tx.key_news.add((job.task, job.key, job.rank))
+        if state == State.PENDING:
+            group = job.queue, job.task, job.rank, job.key
+            self.tx.note_ready(group, job.id, is_suspect=job.crashes >= SUSPECT_CRASHES)
+        if job.key and job.state == State.RUNNING:
+            self.tx.freed_keys.add(job.key)
         if job.ordered and state in FINISHED:
             stored.announce(self.tx, Scope(key=job.key))  # It is the next job's turn.
         job.state, job.token = str(state), None

@@ -205,8 +205,9 @@ def write_replacements(tx: Transaction, entries: Entries) -> None:
         blocked = holder.state == State.BLOCKED or holder.id in entries.blocked
         start = entries.start_of(tx, position, blocked=blocked, replacing=holder)
         placement = entries.placements[position]
-        if placement.key:
-            tx.key_news.add((placement.task, placement.key, placement.rank))
+        if start.state == State.PENDING:
+            group = placement.queue, placement.task, placement.rank, placement.key
+            tx.note_ready(group, holder.id)
         # It may change queue as well as state.
         tx.count(holder, holder.state, -1)
         tx.count(placement, holder.state)

@@ -10,6 +10,7 @@ from actors.store.limits import stored
 from actors.store.limits.limiters import Limiters
 from actors.store.limits.running import set_charges
 from actors.store.sql.operation import Operation
+from actors.store.transaction import Transaction
 from actors.store.wakeups import Topic
 
 _CHARGES = """
@@ -17,9 +18,10 @@ _CHARGES = """
     WHERE id IN :ids AND state = 'running'"""
 
 
-def correct(limiters: Limiters, reports: Sequence[tuple[Claim, Costs]]) -> Operation[None]:
+def correct(
+    tx: Transaction, limiters: Limiters, reports: Sequence[tuple[Claim, Costs]]
+) -> Operation[None]:
     """Charge or refund the difference. The job keeps its estimate, for any later attempt."""
-    tx = limiters.tx
     rows = yield _CHARGES, {"ids": [claim.id for claim, _ in reports]}
     charges = {(job, token): charge for job, token, charge in rows}
     changed = []

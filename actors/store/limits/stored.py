@@ -17,11 +17,18 @@ ScopeKey = tuple[str, str, str]  # Equal to a `Scope`, and cheaper to make for e
 _ALL = """
     SELECT queue, task, key, is_paused, policy, usage, has_key_overrides, override FROM"""
 UNKEYED: Query = f"{_ALL} actors_limits WHERE key = ''", {}
+UNKEYED_AND_ONE_MORE: Query = (
+    f"""{UNKEYED[0]} UNION ALL
+    SELECT * FROM ({_ALL} actors_limits WHERE key > '' ORDER BY key LIMIT 1) AS first""",
+    {},
+)
+"""The one more shows whether any key has a row."""
 OVERRIDDEN: Query = f"{_ALL} actors_limits WHERE override IS NOT NULL", {}
 # Caps keep no rows, and one look at the range shows that for any number of keys.
 _KEYED = f"""{_ALL} (
         SELECT 1 FROM actors_limits WHERE key BETWEEN :low AND :high ORDER BY key LIMIT 1
-    ) AS any_in_range CROSS JOIN actors_limits WHERE key IN :keys AND task IN :tasks"""
+    ) AS any_in_range CROSS JOIN actors_limits WHERE key IN :keys"""
+_ONE = f"{_ALL} actors_limits WHERE key = :key AND task = :task AND queue = :queue"
 _UPSERT = """
     INSERT INTO actors_limits ({names}) SELECT {names} FROM {rows} WHERE true
     ON CONFLICT (key, task, queue) DO UPDATE SET %s"""
@@ -46,6 +53,10 @@ class Stored(NamedTuple):
     def has_policy(self) -> bool:
         return bool(self.policy or self.override or self.has_key_overrides)
 
+    @property
+    def may_have_probes(self) -> bool:
+        return self.usage is not None and stored_json.may_have_probes(self.usage)
+
     def policy_in_force(self, scope: ScopeKey) -> SharedPolicy:
         """For a scope without a key."""
         return stored_json.read_policy_in_force(
@@ -62,9 +73,8 @@ class Stored(NamedTuple):
 NOTHING = Stored()
 
 
-def of_keys(tasks: Collection[str], keys: Collection[str]) -> Query:
-    """The query for the scopes that have one of these tasks and one of these keys."""
-    return _KEYED, {"tasks": tasks, "keys": keys, "low": min(keys), "high": max(keys)}
+def of_keys(keys: Collection[str]) -> Query:
+    return _KEYED, {"keys": keys, "low": min(keys), "high": max(keys)}
 
 
 def gather(rows: Iterable[Sequence[Any]]) -> dict[ScopeKey, Stored]:
@@ -76,7 +86,7 @@ def gather(rows: Iterable[Sequence[Any]]) -> dict[ScopeKey, Stored]:
 
 
 def read_one(scope: Scope) -> Operation[Stored]:
-    return gather((yield of_keys([scope.task], [scope.key]))).get(scope, NOTHING)
+    return gather((yield _ONE, scope._asdict())).get(scope, NOTHING)
 
 
 def lock_name(scope: Scope) -> str:
@@ -91,11 +101,8 @@ def _save(tx: Transaction, columns: str, rows: list[tuple[Any, ...]]) -> None:
         tx.defer(_UPSERT % assignments, parameters)
 
 
-def save_usage(tx: Transaction, changed: Sequence[Limiter], lined_up: Sequence[Limiter]) -> None:
-    """`lined_up` are those whose lines have changed."""
-    rows = [
-        (*x.scope, stored_json.write_usage(x.usage), _idle_at(x)) for x in {*changed, *lined_up}
-    ]
+def save_usage(tx: Transaction, changed: Sequence[Limiter]) -> None:
+    rows = [(*x.scope, stored_json.write_usage(x.usage), _idle_at(x)) for x in changed]
     _save(tx, "usage idle_at", rows)
 
 
@@ -118,7 +125,7 @@ def save_has_key_overrides(tx: Transaction, scope: Scope, has_any: bool) -> None
 
 def announce(tx: Transaction, scope: Scope) -> None:
     """Tell workers that jobs which this scope has held may now start."""
-    tx.key_news.add(("", scope.key, 0))
+    tx.freed_keys.add(scope.key)
     tx.wakeups.add(Topic.READY)
 
 

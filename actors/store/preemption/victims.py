@@ -3,7 +3,7 @@
 A worker with no slot to spare offers its preemptible jobs as candidates. Then:
 
 1. Lanes are found whose first job outranks a candidate of their queue. As a rule there are none,
-   and `any_outranked` has said so with one read.
+   and the worker's outlook shows that.
 2. Lanes are left out that another worker has a free slot for.
 3. Jobs that have a reservation count as started, and a dry run says which others could start.
 4. Each of those gets a victim, the lowest and newest first, and a reservation.
@@ -17,12 +17,9 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from actors.model.states import Phase
-from actors.store.claim import ready_index
+from actors.store.claim import look
 from actors.store.claim.by_id import read_unfinished
-from actors.store.claim.fairness import Fairness
-from actors.store.claim.groups import Lane
 from actors.store.claim.request import ClaimRequest, LocalCap
-from actors.store.limits.limiters import Limiters
 from actors.store.limits.running import HAS_SLOT
 from actors.store.preemption import reservations
 from actors.store.preemption.dry_run import DryRun, Urgent
@@ -71,77 +68,80 @@ class Match(NamedTuple):
 
 
 class Choice(NamedTuple):
-    fairness: Fairness
     matches: Sequence[Match] = ()
     look_again_in: float = math.inf
     has_given_way: bool = False
 
 
+class UrgentLane(NamedTuple):
+    queue: str
+    task: str
+    rank: int  # Its best.
+
+
 @reads_clock_itself
-def any_outranked(tx: Transaction, request: ClaimRequest, offer: Offer) -> Operation[bool]:
-    return bool((yield from _find_urgent_lanes(request, offer)))
+def look_for_urgent(tx: Transaction, request: ClaimRequest) -> Operation[None]:
+    """Bring the worker's outlook up to date, as no claim does while its slots are full."""
+    request.outlook.begin(request.now)
+    yield from look.look_first(tx, request)
 
 
-def _find_urgent_lanes(request: ClaimRequest, offer: Offer) -> Operation[list[Lane]]:
+def find_urgent_lanes(request: ClaimRequest, offer: Offer) -> list[UrgentLane]:
+    """Those in view whose first job outranks a candidate."""
     lowest: dict[str, int] = {}
     for each in offer.candidates:
         lowest[each.queue] = max(each.rank, lowest.get(each.queue, each.rank))
+    lanes = [UrgentLane(*x.name, min(x.windows)) for x in request.lanes() if x.windows]
     return [
         lane
-        for lane in request.not_held((yield from ready_index.ready_lanes()))
-        if lane.head and lane.queue in lowest and request.serves(lane.queue, lane.task)
+        for lane in lanes
+        if lane.queue in lowest and request.serves(lane.queue, lane.task)
         if lane.rank < lowest[lane.queue] and lane.rank <= request.max_rank
     ]
 
 
 @repeatable
-def choose_victims(tx: Transaction, request: ClaimRequest, offer: Offer) -> Operation[Choice]:
+def choose_victims(
+    tx: Transaction, request: ClaimRequest, offer: Offer, lanes: list[UrgentLane]
+) -> Operation[Choice]:
     """It waits for no lock, so a frozen worker cannot hold up this one's other work."""
     tx.try_lock([reservations.LOCK])
-    limiters = Limiters(tx, request.aliases)
-    stored, lanes, workers, _ = yield from together(
-        reservations.read(tx),
-        _find_urgent_lanes(request, offer),
-        find_live_with_jobs(tx),
-        limiters.read(with_running=True),
-    )
+    stored, workers = yield from together(reservations.read(tx), find_live_with_jobs(tx))
     if tx.dialect.concurrent and reservations.LOCK not in tx.locks:
-        return Choice(request.fairness, look_again_in=0.0)
+        return Choice(look_again_in=0.0)
     # One whose victim has not been told was made by a call that lost its reply.
     not_told = {(x.id, x.token) for x in offer.candidates if not x.is_stopping}
     kept = [
         x for x in stored if worker_of(x.token) in workers and (x.victim, x.token) not in not_told
     ]
-    return (yield from _Matcher(limiters, request, offer, workers, kept).match(lanes))
+    return (yield from _Matcher(tx, request, offer, workers, kept).match(lanes))
 
 
 class _Matcher:
     def __init__(
         self,
-        limiters: Limiters,
+        tx: Transaction,
         request: ClaimRequest,
         offer: Offer,
         workers: Mapping[int, LiveWorker],
         reserved: Sequence[Reservation],
     ) -> None:
-        self._tx = limiters.tx
-        self._limiters = limiters
+        self._tx = tx
         self._request = request
         self._offer = offer
         self._own_id = worker_of(request.token)
         self._others = {n: x for n, x in workers.items() if n != self._own_id and not x.is_draining}
         self._reserved = reserved
         self._victims = {each.victim for each in reserved}
-        self._dry_run = DryRun(limiters, request)
+        self._dry_run = DryRun(tx)
         # What this worker's own caps will allow, once the heirs so far have started.
         self._capacity = dict(request.local_capacity)
         self._matches: list[Match] = []
         self._has_given_way = False
 
-    def match(self, lanes: list[Lane]) -> Operation[Choice]:
+    def match(self, lanes: list[UrgentLane]) -> Operation[Choice]:
         now = self._tx.now
         waits = [each.lapses_at - now for each in self._reserved]
-        # This comes before any job is locked, which would hide it from the worker that has room.
         lacking_slots = [lane for lane in lanes if not self._has_room_elsewhere(lane)]
         if len(lacking_slots) < len(lanes):
             waits.append(0.0)  # There may be more jobs than that worker has slots.
@@ -158,9 +158,9 @@ class _Matcher:
         if new or self._has_given_way:
             waits.append(0.0)
         soonest = min([*waits, *self._dry_run.holds], default=math.inf)
-        return Choice(self._dry_run.fairness, self._matches, soonest, self._has_given_way)
+        return Choice(self._matches, soonest, self._has_given_way)
 
-    def _has_room_elsewhere(self, lane: Lane) -> bool:
+    def _has_room_elsewhere(self, lane: UrgentLane) -> bool:
         return any(
             not (worker.is_full or worker.is_at_own_cap(lane.task))
             for worker in self._others.values()
@@ -175,8 +175,8 @@ class _Matcher:
             if each.victim in tasks and each.heir in heirs:
                 self._count_against_caps(tasks[each.victim], heirs[each.heir].task)
 
-    def _match_in(self, queue: str, lanes: list[Lane]) -> Operation[None]:
-        ageing = self._limiters.policy(queue).ageing
+    def _match_in(self, queue: str, lanes: list[UrgentLane]) -> Operation[None]:
+        ageing = self._request.outlook.policies.of(queue).ageing
         candidates = sorted(
             (x for x in self._offer.candidates if x.queue == queue and x.id not in self._victims),
             key=lambda x: (x.is_stopping, x.level(ageing), x.started_at, x.id),
@@ -198,7 +198,7 @@ class _Matcher:
             self._matches.append(Match(victim, job))
 
     def _find_jobs(
-        self, lanes: list[Lane], candidates: list[Candidate], ageing: float | None
+        self, lanes: list[UrgentLane], candidates: list[Candidate], ageing: float | None
     ) -> Operation[list[Urgent]]:
         if not candidates:
             return []
@@ -207,12 +207,13 @@ class _Matcher:
             for cap in self._passed_on_by(each.task):
                 capacity[cap] += 1
         request = self._request._replace(
-            # Groups whose jobs are all reserved use up some of the choice's reach.
-            slots=len(candidates) + len(self._reserved),
+            slots=len(candidates),
+            queues=[lanes[0].queue],
+            tasks={lane.task for lane in lanes},
             max_rank=min(self._request.max_rank, max(x.level(ageing) for x in candidates) - 1),
             local_capacity=capacity,
         )
-        return (yield from self._dry_run.choose(request, lanes))
+        return (yield from self._dry_run.choose(request))
 
     def _find_lower_elsewhere(
         self, queue: str, candidates: list[Candidate], ageing: float | None

@@ -2,7 +2,6 @@
 
 READY = "state = 'pending' AND crashes < 2"
 SUSPECT = "state = 'pending' AND crashes >= 2"
-RUNNING_KEYED = "state = 'running' AND key <> ''"
 STOPPING = "state = 'running' AND verdict IS NOT NULL"
 PARKED = "(state = 'dead' OR state = 'cancelled' OR state = 'waiting' OR state = 'blocked')"
 # These two are so worded that no planner can derive them, and use their indexes for other queries.

@@ -110,13 +110,18 @@ def write_usage(usage: Usage) -> str:
     return json.dumps(items)
 
 
+def may_have_probes(usage: str) -> bool:
+    """False spares reading the usage, as a rule whenever its breaker is closed."""
+    return not usage.endswith("0.0, []]")
+
+
 def read_usage(text: str | None) -> Usage:
     if not text:
         return Usage()
     items = json.loads(text)
     usage = Usage(*items[:7])
-    if items[7:]:
-        usage.window, usage.interval, line = items[7:]
+    if items[9:]:
+        usage.window, usage.interval, line = items[7:10]
         usage.line = tuple(Waiter(*each) for each in line)
     return usage
 

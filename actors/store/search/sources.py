@@ -8,9 +8,8 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from actors.model.states import State
-from actors.model.validation import MAX_COUNT
 from actors.store.claim import ready_index
-from actors.store.claim.groups import Lane
+from actors.store.claim.groups import Lane, Rules
 from actors.store.schema.indexes import AT_REST, KEYED, PARKED, READY, SUSPECT
 from actors.store.search.filter import Filter
 from actors.store.sql.operation import Operation, together
@@ -158,8 +157,8 @@ def _of_ready_jobs(
     if jobs <= _FEW:
         return [whole_lane]
     # The index has them in the order of ids only within each priority and key.
-    whole = ready_index.FIRST, ready_index.Position(MAX_COUNT, None)
-    groups = yield from ready_index.walk(tx, Lane(queue, task), *whole, _MOST_GROUPS + 1)
+    lane = Lane(queue, task, Rules())
+    groups = yield from ready_index.first_groups(tx, [lane], _MOST_GROUPS + 1, for_each_rank=True)
     if len(groups) <= _MOST_GROUPS:
         in_group = f"{READY} AND {_IN_LANE} AND rank = :rank AND key = :group_key"
         return [

@@ -2,15 +2,15 @@
 
 _INTEGERS = """
     aborts_left acted attempt begun_after blame blocked bytes_so_far cancelled checked children
-    children_failed children_left completed crashes dead depth fail_fast failed failed_tries
+    children_failed children_left company completed crashes dead depth fail_fast failed failed_tries
     failures filler first_child has_abort_function has_finalize has_key_overrides holds_up id
-    is_delayed is_paused job_id jobs last_child line met most n needs number optional ordered
-    ordinal parent_id pending phase place rank resets_from root_id running scheduled serial size
-    span start strict succeeded superseded token turn victim_id waiting
+    is_delayed is_paused job_id jobs last_child line met most n needs newest number oldest optional
+    ordered ordinal parent_id pending phase place rank resets_from root_id running scheduled serial
+    size span start steps strict succeeded superseded token turn victim_id waiting
 """
 _TIMES = """
     began_at children_ended_at created_at due_at ended_at expires_at finished_at idle_at logged_at
-    run_at scheduled_for started_at timeout unique_for
+    run_at scheduled_for started_at timeout unique_for watch
 """
 _TEXTS = """
     arguments bystanders cause charged child_ids code costs error errors head headers key kind level

@@ -60,5 +60,5 @@ class Maintenance:
         nursery.start_soon(history.store_history, chores, recorder)
         nursery.start_soon(history.fold_history, chores)
         nursery.start_soon(cleanup.tidy, chores)
-        nursery.start_soon(cleanup.forget_key_news, chores)
+        nursery.start_soon(cleanup.forget_news, chores)
         nursery.start_soon(cleanup.prune_jobs, chores, self._settings.retention)

@@ -7,10 +7,10 @@ import trio
 from trio.lowlevel import enable_ki_protection
 
 from actors.model.policy import Retention
-from actors.store import declared_tasks
+from actors.store import declared_tasks, news
 from actors.store.drivers.postgres import committed, receipts
 from actors.store.jobs import prune, retention
-from actors.store.limits import key_news, stored
+from actors.store.limits import stored
 from actors.store.sql.operation import Operation
 from actors.worker.maintenance.chores import Chores
 
@@ -78,10 +78,10 @@ async def tidy(chores: Chores) -> None:
 
 
 @enable_ki_protection
-async def forget_key_news(chores: Chores) -> None:
+async def forget_news(chores: Chores) -> None:
     while True:
-        bookmark = await chores.read(key_news.bookmark)
-        await trio.sleep(chores.rest(key_news.KEPT_SECONDS))
-        while await chores.read(key_news.any_before, bookmark):
-            await chores.write(key_news.forget_before, bookmark)
+        bookmark = await chores.read(news.bookmark)
+        await trio.sleep(chores.rest(news.KEPT_SECONDS))
+        while await chores.read(news.any_before, bookmark):
+            await chores.write(news.forget_before, bookmark)
             await chores.clock.pace(_PACE_SECONDS)

@@ -19,12 +19,13 @@ from tests.bench.probe import (
     Timesheet,
     batches,
     check,
+    skewed,
 )
 
 
-def drain(url, jobs, slots=None, threaded=False):
+def drain(url, jobs, slots=None, threaded=False, kinds=1):
     """Without `slots`, it runs any number at once, in batches of 1,000."""
-    return uvloop.run(_drain(url, jobs, slots, threaded=threaded))
+    return uvloop.run(_drain(url, jobs, slots, threaded=threaded, kinds=kinds))
 
 
 def busy(url, jobs, slots):
@@ -49,19 +50,18 @@ def _held_to(slots):
     }
 
 
-async def _drain(url, jobs, slots, timesheet=None, threaded=False):
+async def _drain(url, jobs, slots, timesheet=None, threaded=False, kinds=1):
     """With a `timesheet`, each job sleeps. If `threaded`, each calls a plain function."""
     # A pool lets it fetch and log at once. For enqueueing, one connection is faster.
     async with asyncpg.create_pool(url, min_size=5, max_size=5) as pool:
         queries = Queries.from_asyncpg_pool(pool)
         await queries.install()
-        await _fill(queries, jobs)
+        await _fill(queries, jobs, kinds)
         manager = QueueManager(queries)
         # Its own drain mode can sleep out a poll at the end; a shutdown flushes at once.
         tally = Tally(jobs, manager.shutdown.set)
         first_start = None
 
-        @manager.entrypoint("work")
         async def work(job):
             nonlocal first_start
             first_start = first_start or time.perf_counter()
@@ -75,6 +75,8 @@ async def _drain(url, jobs, slots, timesheet=None, threaded=False):
                 timesheet.note(began)
             tally.tick()
 
+        for kind in range(kinds):
+            manager.entrypoint(f"work{kind}")(work)
         options = _held_to(slots) if slots else {"batch_size": BATCH}
         started = time.perf_counter()
         await manager.run(**options)
@@ -103,10 +105,15 @@ def _payload(number):
     return json.dumps([number, LABEL]).encode()
 
 
-async def _fill(queries, jobs):
+async def _fill(queries, jobs, kinds=1):
+    of_job = skewed(kinds, jobs) if kinds > 1 else None
     for batch in batches(jobs):
         payloads = [_payload(number) for number in batch]
-        await queries.enqueue(["work"] * len(batch), payloads, [0] * len(batch))
+        if of_job:
+            own = of_job[batch.start : batch.stop]
+            await queries.enqueue([f"work{n}" for n in own], payloads, [n % 3 for n in own])
+        else:
+            await queries.enqueue(["work0"] * len(batch), payloads, [0] * len(batch))
 
 
 async def _fill_singly(queries, jobs):

@@ -2,6 +2,7 @@
 
 from actors.store.schema.changes import Change
 from actors.store.schema.version_3 import (
+    claims,
     fence,
     history,
     inbox,
@@ -30,5 +31,6 @@ STATEMENTS: list[Change] = [
     *history.CHANGES,
     *workflows.CHANGES,
     *inbox.CHANGES,
+    *claims.CHANGES,
     *views.CHANGES,  # These stay last.
 ]

@@ -12,8 +12,4 @@ CHANGES: list[Change] = [
         "INSERT INTO actors_meta SELECT version, last_id FROM actors_old_meta",
         "DROP TABLE actors_old_meta",
     ),
-    # Its rows matter only to running workers, and there are none.
-    "DROP TABLE actors_key_news",
-    "CREATE TABLE actors_key_news (id {serial}, stamp bigint NOT NULL, news text NOT NULL)",
-    "CREATE INDEX actors_key_news_by_stamp ON actors_key_news (stamp)",
 ]

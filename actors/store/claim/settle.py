@@ -1,0 +1,84 @@
+"""After the choice: moving the outlook on, and noting what is held and until when."""
+
+import math
+
+from actors.model.limiter import HoldReason, Scope
+from actors.store.claim.admission import Admission, Refusal
+from actors.store.claim.groups import MANY, Group
+from actors.store.claim.lines import Contender, large_places, saved_for
+from actors.store.claim.outlook import Outlook
+from actors.store.claim.request import Claimed, ClaimRequest
+from actors.store.claim.take import take_admitted
+from actors.store.limits import reading
+from actors.store.sql.operation import Operation
+from actors.store.transaction import Transaction
+from actors.store.wakeups import Topic
+
+# These hold one group. Any other reason holds its key at every priority.
+_OF_ONE_RANK = HoldReason.BATCH, HoldReason.ORDER
+
+
+def settle_and_take(
+    tx: Transaction, request: ClaimRequest, gate: Admission, result: Claimed, has_free_slots: bool
+) -> Operation[int]:
+    """Returns how many groups have turned out to be held."""
+    held = settle(request, gate, result, has_free_slots)
+    if gate.lines.given_up:
+        tx.freed_keys |= gate.lines.given_up - {""}
+        tx.wakeups.add(Topic.READY)
+    yield from take_admitted(tx, request, gate, result)
+    reading.save(tx, gate.limiters)
+    return held
+
+
+def settle(request: ClaimRequest, gate: Admission, result: Claimed, has_free_slots: bool) -> int:
+    """It does no I/O. Returns how many groups have turned out to be held."""
+    outlook, now = request.outlook, gate.limiters.now
+    out_of_turn = gate.out_of_turn()
+    outlook.pass_turns(gate.served)
+    outlook.move_on({group: jobs for group, jobs in gate.used.items() if jobs})
+    has_freed = gate.lines.update(has_free_slots=has_free_slots)
+    result.has_more |= gate.has_more or has_freed or gate.has_turn_come() or bool(out_of_turn)
+
+    for contender, refusals in gate.held_lanes():
+        _note_lane(outlook, contender, refusals)
+        for limiter, _, until, _ in refusals if contender.lane.has_jobs else ():
+            if until < math.inf:
+                # The scheduler skips a whole queue or task that is held, but not a mere lane.
+                scope = limiter.scope if limiter.capacity <= 0 else contender.lane.name
+                result.holds[Scope(*scope)] = until - now
+    held: dict[Group, Scope] = {}
+    for group, refusal in gate.held_groups():
+        if turn := out_of_turn.get(group):
+            group.pick([turn.id])
+        else:
+            held[group] = _hold(outlook, group, refusal, refusal.until - now)
+
+    for group, started in gate.started.items() if outlook.snoozes.newest else ():
+        if bound_by := held.get(group) or group.lane.held_by:
+            outlook.snoozes.note_started(group, started.jobs, bound_by)
+    return len(held.keys() - gate.started.keys())
+
+
+def _note_lane(outlook: Outlook, contender: Contender, refusals: list[Refusal]) -> None:
+    lane = contender.lane
+    lane.held_by = Scope(*refusals[0].limiter.scope) if refusals else None
+    lane.last_started = contender.started
+    lane.is_probing = any(limiter.probing for limiter in contender.limiters)
+    if lane.rules.has_costs:
+        for place in large_places(contender):  # Another worker may have found it.
+            window = lane.windows.get(place.rank)
+            if window and not window.is_whole and place.key not in window.groups:
+                outlook.add(window, place.key, 0, MANY)
+        lane.saved_for = saved_for(contender)
+
+
+def _hold(outlook: Outlook, group: Group, refusal: Refusal, seconds: float) -> Scope:
+    scope, alike = Scope(*refusal.limiter.scope), [group]
+    windows = group.lane.windows.values()
+    if len(windows) > 1 and refusal.reason not in _OF_ONE_RANK and refusal.limiter.capacity <= 0:
+        alike += [each for window in windows if (each := window.groups.get(group.key))]
+    for each in alike:
+        each.is_probing = refusal.limiter.probing
+        outlook.hold(each, outlook.now + seconds, scope)
+    return scope
