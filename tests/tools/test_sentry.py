@@ -118,6 +118,25 @@ async def test_every_way_to_die_is_an_event_and_no_retry_is(client, init_sentry,
     assert "slow" in functions_in(next(x for x in events if "slow" in x["transaction"]))
 
 
+@actors.task
+async def refund() -> None: ...
+
+
+@actors.task(retry=actors.Retry(attempts=1))
+async def saga() -> None:
+    job = actors.current_job()
+    await job.on_abort("refund", refund.bind())
+    await job.step("charge", failing.charge, "ada", "")
+
+
+async def test_a_workflow_that_is_dead_only_after_its_refund_keeps_its_scope(client, init_sentry):
+    events = init_sentry()
+    await run(client, saga.bind(), refund.bind())
+    [event] = events
+    assert {"saga", "charge"} <= set(functions_in(event))
+    assert event["user"] == {"id": "ada"}
+
+
 async def test_a_dead_jobs_record_has_its_stack_and_a_template_for_its_task(client, caplog):
     await run(client, *[task.bind(None, "pass" + "word") for task in failing.PLACES * 2])
     records = [each for each in caplog.records if each.levelno == logging.ERROR]
