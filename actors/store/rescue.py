@@ -67,7 +67,7 @@ def rescue(tx: Transaction, worker_id: int, healthy_for: float) -> Operation[Res
         return None
     [(heard_at, *texts)] = evicted
     profile, report = (json.loads(text or "{}") for text in texts)
-    was_draining = profile.get("drain") or report.get("draining")
+    was_stopping = profile.get("drain") or report.get("stopping")
     timed_out = {each[0]: TimedOutJob(*each) for each in report.get("timed_out", ())}
     transitions, tokens = Transitions(tx), _tokens(worker_id)
     attempts = yield from _attempts(tokens)
@@ -78,7 +78,7 @@ def rescue(tx: Transaction, worker_id: int, healthy_for: float) -> Operation[Res
     for job in jobs:
         if job.id in timed_out:
             _record_timeout(transitions, job, timed_out[job.id])
-        elif was_draining:
+        elif was_stopping:
             hand_back(transitions, job)
         else:
             record_crash(transitions, job, "its worker died or stalled", is_guilty=job.id in guilty)
@@ -112,7 +112,7 @@ def retire(
     tx: Transaction, worker: Identity, unfinished: Collection[int], report: Mapping[str, Any]
 ) -> Operation[None]:
     """Hand back all but the `unfinished` jobs. If there are any, others rescue them later."""
-    last_words = json.dumps({**report, "draining": True})
+    last_words = json.dumps({**report, "draining": True, "stopping": True})
     if (yield _LAST_REPORT, worker._asdict() | {"report": last_words}):
         attempts = yield from _attempts(_tokens(worker.id))
         yield from _hand_back(tx, [each for each in attempts if each.job not in unfinished])

@@ -20,15 +20,24 @@ class Drain:
         """Past these, the worker is to be replaced."""
         self._process = flags.process
         self.token = trio.lowlevel.current_trio_token()
-        self._has_begun = self._was_requested = False
+        self._has_begun = self._was_requested = self._has_deadline = False
 
     @property
     def has_begun(self) -> bool:
         """Any thread may ask. A process hears of its signal even while the loop is blocked."""
         return self._has_begun or self._process.is_stopping()
 
-    def begin(self) -> None:
+    @property
+    def is_stop(self) -> bool:
+        """Whether jobs are to be cut short, so that a kill now is not of their making.
+
+        A worker that is only past its bounds waits for its jobs. One of those may yet kill it.
+        """
+        return self._has_deadline or self._was_requested or self._process.is_stopping()
+
+    def begin(self, *, has_deadline: bool = False) -> None:
         self._has_begun = True
+        self._has_deadline |= has_deadline
 
     def replace(self, reason: str, *, waits_for_jobs: bool = False) -> bool:
         """Have `actors worker` drain this worker, and start a new process in its place.

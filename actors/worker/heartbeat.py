@@ -140,7 +140,8 @@ class Heartbeat:
         return self._clock.now() - self._report.made_at <= LONGEST_STALL
 
     def _figures(self) -> Mapping[str, Any]:
-        return {**self._report.figures, "draining": self._drain.has_begun}
+        drain = self._drain
+        return {**self._report.figures, "draining": drain.has_begun, "stopping": drain.is_stop}
 
     def _beat(self, transact: Transact) -> float:
         """Runs in the heartbeat's thread. Returns the seconds until the next."""

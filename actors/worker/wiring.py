@@ -88,7 +88,7 @@ class Runtime:
             trio.lowlevel.current_trio_token(),
             trio.lowlevel.current_clock().current_time,
             self._tell_scheduler,
-            lambda: self.drain.has_begun,
+            lambda: self.drain.is_stop,
             StuckThreads(settings.concurrency, self.drain.replace),
         )
         self._recorder = client._hub.recorder
@@ -183,13 +183,14 @@ class Runtime:
 
     async def wind_down(self) -> None:
         """Stop claiming, and give the jobs in hand their grace."""
+        self.drain.begin(has_deadline=True)
         self.stop_claiming()
         with trio.move_on_after(self.settings.grace):
             await self.drained.wait()
 
     def interrupt(self) -> None:
         """Cancel the handlers, and hand their jobs back."""
-        self.drain.begin()
+        self.drain.begin(has_deadline=True)
         self._send_notice.send_nowait(messages.Interrupt())
         self.lease.give_up_soon()
 

@@ -3,6 +3,7 @@
 import threading
 
 import pytest
+import trio
 
 import actors
 from actors.model.work import Ending, Outcome
@@ -56,6 +57,34 @@ async def test_a_kill_is_a_crash_unless_in_a_drain(client, url, record, processe
     doomed.kill()
     async with actors.open_worker(client, [canary], lease=LEASE):
         assert (await reaches(job, "pending")).crashes == (not is_draining)
+
+
+async def serve_until_running(url, record, how):
+    async with (
+        actors.open_client(url) as client,
+        actors.open_worker(client, [block], lease=LEASE) as worker,
+    ):
+        await record.wait("started")
+        if how == "past its bounds":
+            worker.stop_claiming()
+            await trio.sleep_forever()
+
+
+@pytest.mark.parametrize(("how", "crashes"), [("shutting down", 0), ("past its bounds", 1)])
+async def test_a_worker_that_waits_for_its_jobs_without_end_can_still_crash(
+    client, url, record, processes, how, crashes
+):
+    """Or under `--max-memory`, a job that runs out of memory would be tried for ever."""
+
+    async def is_draining():
+        return any(each.draining for each in (await client.snapshot()).workers)
+
+    job = await client.enqueue(block.bind(record))
+    doomed = processes.run(serve_until_running, url, record, how)
+    await until(is_draining)
+    doomed.kill()
+    async with actors.open_worker(client, [canary], lease=LEASE):
+        assert (await reaches(job, "pending")).crashes == crashes
 
 
 async def test_a_stuck_thread_s_timeout_is_stored_once_its_worker_is_gone(

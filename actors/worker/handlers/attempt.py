@@ -69,7 +69,7 @@ class WorkerContext:
     """trio's clock, for any thread."""
     tell_scheduler: Callable[[Notice], None]
     """For any thread."""
-    is_draining: Callable[[], bool] = lambda: False
+    is_stopping: Callable[[], bool] = lambda: False
     stuck_threads: StuckThreads = field(default_factory=StuckThreads)
     call_step_in_thread: Callable[..., Awaitable[Any]] = field(init=False, repr=False)
     """`ThreadRunner.call_step`. It is set by the dispatcher, which has the threads."""

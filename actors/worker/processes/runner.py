@@ -64,7 +64,7 @@ class ProcessRunner:
                     raise
                 job_name = f"job {attempt.claim.id} ({printable(attempt.task.name)})"
                 logger.warning("%s while it ran %s", child.fate, job_name)
-                ending = Ending.RELEASED if self._worker.is_draining() else Ending.CRASHED
+                ending = Ending.RELEASED if self._worker.is_stopping() else Ending.CRASHED
                 raise ProcessDied(child.fate, ending) from None
             self._pool.put_back(child)
         return _read_ending(done, attempt)
