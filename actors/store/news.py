@@ -22,8 +22,12 @@ KEPT_SECONDS = 30.0
 # Past these, looking at the ready index afresh costs less.
 _MOST_ROWS, _MOST_NEW_JOBS = 5000, 20_000
 
-_BOOKMARK = "SELECT {snapshot}, (SELECT max(id) FROM actors_jobs)"
-_OF_OTHERS = "SELECT first_id, ready, freed FROM actors_news WHERE heard_by <> :worker"
+_BOOKMARK = """
+    SELECT {snapshot}, (SELECT max(id) FROM actors_jobs), {own_stamp},
+        (SELECT max(id + 0) FROM actors_news WHERE stamp = {own_stamp})"""
+_OF_OTHERS = """
+    SELECT first_id, ready, freed FROM actors_news
+    WHERE heard_by <> :worker AND (stamp <> :own OR id > :last_of_own)"""
 _SINCE = f"""
     {_OF_OTHERS} AND stamp >= :first_unseen UNION ALL {_OF_OTHERS} AND stamp IN :under_way
     LIMIT {_MOST_ROWS}"""
@@ -53,14 +57,19 @@ class Bookmark(NamedTuple):
     first_unseen: int
     under_way: list[int]
     newest: int
+    # The transaction that made it may write more news, as a test's never-ending one does.
+    own: int
+    last_of_own: int
 
 
 def bookmark(tx: Transaction) -> Operation[Bookmark]:
     tx.write_counts()
-    [(snapshot, newest)] = yield _BOOKMARK, {}
+    [(snapshot, newest, own, last_of_own)] = yield _BOOKMARK, {}
     oldest, first_unseen, under_way = snapshot.split(":")
     others = [int(each) for each in under_way.split(",") if each]
-    return Bookmark(int(oldest), int(first_unseen), others, newest or 0)
+    if own and own < int(first_unseen):
+        others.append(own)
+    return Bookmark(int(oldest), int(first_unseen), others, newest or 0, own or 0, last_of_own or 0)
 
 
 def read_since(tx: Transaction, last: Bookmark, worker: int) -> Operation[News | None]:

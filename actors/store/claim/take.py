@@ -212,7 +212,7 @@ def _seeks(tx: Transaction, sought: Mapping[Group, Reading]) -> list[Query]:
         if others:
             rows = ready_index.rows_of([first, *others])
             queries.append(
-                (_take_next_of_each(order, tx.pipelined), {"rows": rows, "depth": depth})
+                (_take_next_of_each(order, tx.dialect.concurrent), {"rows": rows, "depth": depth})
             )
         else:
             place = {"queue": first.lane.queue, "task": first.lane.task, "rank": first.rank}

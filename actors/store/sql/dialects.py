@@ -181,6 +181,7 @@ class Sqlite(Dialect):
         "skip": "",
         "place": "id",
         "shard": "0",
+        "own_stamp": "0",
         "stamp": "(SELECT coalesce(max(stamp), 0) + 1 FROM actors_news)",
         "snapshot": """(SELECT newest || ':' || (newest + 1) || ':'
             FROM (SELECT coalesce(max(stamp), 0) AS newest FROM actors_news))""",
@@ -253,6 +254,7 @@ class Postgres(Dialect):
         # Each connection counts in rows of its own, and so never waits for another.
         "shard": "pg_backend_pid()",
         "stamp": "txid_current()",
+        "own_stamp": "txid_current_if_assigned()",
         "snapshot": "CAST(txid_current_snapshot() AS text)",
         "arguments": "arguments",
         # Python and both databases must agree on the order of keys.
