@@ -24,7 +24,7 @@ from actors.web.visit import address
 _STATIC = {"style.css": "text/css", "live.js": "text/javascript", "icon.svg": "image/svg+xml"}
 # Control characters show as nothing, and these others would turn the text round them about.
 _UNSHOWABLE = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
-_JOB_OR_TIME = re.compile(r"\b[Jj]ob (\d+)\b|(\d{4}-\d\d-\d\d \d\d:\d\d:\d\d) UTC")
+_JOB_OR_TIME = re.compile(r"\b[Jj]ob (\d+)\b|(\d{4}-\d\d-\d\d \d\d:\d\d:\d\d) UTC", re.ASCII)
 
 
 @functools.cache

@@ -42,6 +42,11 @@ def check(tx, caps):
     }
     assert counted == Counter((job.queue, job.task, job.state) for job in jobs.values())
 
+    deaths = dict((yield "SELECT job_id, cause FROM actors_deaths", {}))
+    assert deaths.keys() == {job.id for job in jobs.values() if job.state == "dead"}
+    by_cause = yield "SELECT cause, sum(jobs) FROM actors_death_counts GROUP BY cause", {}
+    assert {cause: number for cause, number in by_cause if number} == Counter(deaths.values())
+
     running = [job for job in jobs.values() if job.state == "running"]
     for task, (in_all, per_key) in caps.items():
         keys = Counter(job.key for job in running if job.task == task)

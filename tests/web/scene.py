@@ -14,9 +14,8 @@ import actors
 from tests.support.stage import ONCE
 from tests.support.waiting import reaches, until
 
-HOSTILE = (
-    """</pre></textarea>"'><img src=x onerror=alert(1)><script>alert(1)</script>{{7*7}}/..?&#%"""
-)
+HOSTILE = """</pre></textarea>"'><img src=x onerror=alert(1)><script>alert(1)</script>"""
+HOSTILE += "{{7*7}}/..?&#% 9999-99-99 99:99:99 UTC"
 SECRET = "hunter2"
 PAYLOAD = f"{SECRET} {HOSTILE} \x1b[2J \u202e"
 QUEUE, KEY, TAG, SIGNAL, STEP = (f"{each} {HOSTILE}" for each in "qktsp")

@@ -32,6 +32,7 @@ const FORMATS = {
 function localize(root) {
   for (const time of root.querySelectorAll("time")) {
     const at = new Date(time.dateTime);
+    if (isNaN(at)) continue; // A name in a sentence only looked like a time.
     time.title = FORMATS.zoned.format(at);
     if (time.dataset.as in FORMATS) time.textContent = FORMATS[time.dataset.as].format(at);
   }
@@ -108,7 +109,7 @@ function updateChildren(old, fresh) {
 function isInUse(live) {
   const selection = getSelection();
   if (!selection.isCollapsed && selection.containsNode(live, true)) return true;
-  return live.querySelector("[data-key] :focus-visible, a:active") !== null;
+  return live.querySelector(":is(tr, li) :focus-visible, a:active") !== null;
 }
 
 function warn(text) {
@@ -157,7 +158,7 @@ async function keepFresh() {
 document.addEventListener("DOMContentLoaded", () => {
   localize(document);
   document.body.append(tip);
-  document.addEventListener("pointermove", showReading);
+  for (const kind of ["pointermove", "pointerdown"]) document.addEventListener(kind, showReading);
   document.querySelector(".filters form")?.addEventListener("formdata", tidyFilters);
   document.addEventListener("keydown", (event) => {
     if (event.key === "/" && !event.target.matches("input, textarea")) {
