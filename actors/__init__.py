@@ -56,8 +56,8 @@ from actors.model.step_policy import Step
 from actors.model.steps import StepKind
 from actors.model.streams import StreamItem
 from actors.model.validation import MAX_PAYLOAD_BYTES, printable
+from actors.store.concurrency import unwrapped_nursery
 from actors.store.drivers.urls import sqlite_path
-from actors.support.concurrency import unwrapped_nursery
 from actors.tasks.batch_task import BatchTask, batch_task
 from actors.tasks.call import Call
 from actors.tasks.schedule import Schedule

@@ -10,7 +10,7 @@ import click
 
 import actors
 from actors.cli import passwords
-from actors.support.tracebacks import sole
+from actors.ops.tracebacks import sole
 
 
 class Exit(IntEnum):

@@ -7,9 +7,9 @@ from pathlib import Path
 from types import ModuleType
 
 from actors.cli.exits import Failure
-from actors.support.discovery import AnyTask as AnyTask
-from actors.support.discovery import find_tasks
-from actors.support.tracebacks import located
+from actors.ops.discovery import AnyTask as AnyTask
+from actors.ops.discovery import find_tasks
+from actors.ops.tracebacks import located
 
 
 def import_target(target: str) -> tuple[ModuleType, str]:

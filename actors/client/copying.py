@@ -19,6 +19,7 @@ import trio
 
 from actors.client.links.link import running_library
 from actors.model.errors import ActorsError, ConfigError, CopyRefused, StoreError
+from actors.store.concurrency import unwrapped_nursery
 from actors.store.copying import ids, marks, rows
 from actors.store.copying.marks import Mark, Place
 from actors.store.copying.tables import JOBS, copied_tables
@@ -26,7 +27,6 @@ from actors.store.drivers.callers.home import read_place
 from actors.store.drivers.urls import location_of, open_driver, sqlite_path
 from actors.store.schema.tables import Table
 from actors.store.store import Store, open_store
-from actors.support.concurrency import unwrapped_nursery
 
 Url = str | os.PathLike[str]
 OnProgress = Callable[[str, int, int | None], object]

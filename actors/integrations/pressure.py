@@ -7,7 +7,7 @@ from datetime import timedelta
 
 import actors
 from actors.integrations import needs_extra, seconds
-from actors.support import cgroups
+from actors.worker import cgroups
 
 with needs_extra("pressure"):
     import psutil

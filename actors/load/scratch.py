@@ -15,7 +15,7 @@ import trio
 import actors
 from actors.load.relay import open_relay
 from actors.load.scenario import Network
-from actors.support.libpq import for_libpq
+from actors.store.drivers.libpq import for_libpq
 
 # Keeps the store unreachable for this many seconds, and returns once it is back.
 Outage = Callable[[float], Awaitable[None]]

@@ -6,7 +6,7 @@ from dataclasses import MISSING, field, fields
 from typing import Any, NoReturn
 
 from actors import ConfigError
-from actors.support import spelling
+from actors.model import spelling
 
 # Takes a key's full name and its value, and returns the value to keep.
 Check = Callable[[str, Any], Any]

@@ -23,7 +23,7 @@ from actors.load.payments import Payments
 from actors.load.record import PHASES, Kind, Recorder, entry, open_recorder
 from actors.load.scenario import Scenario, Workers
 from actors.load.workload import Workload
-from actors.support.tracebacks import located
+from actors.ops.tracebacks import located
 
 _ENDINGS = {actors.EventKind.COMPLETED, actors.EventKind.DEAD, actors.EventKind.CANCELLED}
 _TICK = 0.05

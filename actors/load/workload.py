@@ -15,7 +15,7 @@ import actors
 from actors.load import settings
 from actors.load.scenario import Scenario, TaskSpec
 from actors.load.workflow import run_workflow
-from actors.support.discovery import find_tasks
+from actors.ops.discovery import find_tasks
 
 AnyTask = actors.Task[..., Any, Any]
 Row = tuple[int, float, str]  # The arguments of any synthetic job: a seed, an origin, a payload.

@@ -27,6 +27,7 @@ _MEANINGS = {
     HoldReason.BREAKER: Meaning("breaker", "stuck", "Mend what fails. A probe then closes it."),
     HoldReason.PAUSE: Meaning("paused", "paused", "It lasts until someone resumes it."),
     HoldReason.PRESSURE: Meaning("pressure", "strained", "Add workers, or give them more room."),
+    HoldReason.SUSPECT: Meaning("suspect", "strained", "Look for what kills the workers."),
     HoldReason.RETRY_AFTER: Meaning("RetryAfter", "strained", _BY_ITSELF),
     HoldReason.SLOTS: Meaning("slots", "strained", _MORE_WORKERS),
     HoldReason.RATE: Meaning("rate", "routine", "Wait, or raise the rate."),
@@ -40,7 +41,7 @@ _BEHIND_A_DEAD_JOB = Meaning("order", "stuck", "Replay or purge the dead job.")
 
 
 def meaning(hold: actors.Hold) -> Meaning:
-    if hold.reason is HoldReason.ORDER and hold.detail.endswith(actors.State.DEAD):
+    if hold.reason is HoldReason.ORDER and hold.job_state is actors.State.DEAD:
         return _BEHIND_A_DEAD_JOB
     return _MEANINGS[hold.reason]
 

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 import actors
+from actors.model.spelling import slip_for
 from actors.store.search import names
-from actors.support.spelling import slip_for
 
 
 async def unknown_names(client: actors.Client, filters: Mapping[str, Any]) -> list[str]:

@@ -16,6 +16,7 @@ from actors.model.errors import ConfigError
 from actors.model.records import moment
 from actors.model.recurrence import Cron, Interval, read_ticks, read_when
 from actors.model.schedules import Definition, ScheduleInfo
+from actors.model.spelling import suggest
 from actors.model.validation import MAX_ID, brief
 from actors.model.work import NewJob
 from actors.store import workers
@@ -24,7 +25,6 @@ from actors.store.schema.stored_json import read_job, write_job
 from actors.store.sql.operation import Operation
 from actors.store.transaction import Transaction
 from actors.store.wakeups import Topic
-from actors.support.spelling import suggest
 
 _MOST_AT_ONCE = 100
 _STAND_BY_SECONDS = 10.0

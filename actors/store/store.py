@@ -17,6 +17,7 @@ from actors.model.errors import Contended, StoreAway, StoreError, StoreLost, Upg
 from actors.model.records import EventKind
 from actors.store.batch import Batch, Call, TryAlone
 from actors.store.commit_queue import CommitQueue, Request
+from actors.store.concurrency import despite_cancel, unwrapped_nursery
 from actors.store.copying import marks
 from actors.store.drivers.driver import Committed, Driver, InDoubt
 from actors.store.retry import CALLERS_PATIENCE, Patience
@@ -25,7 +26,6 @@ from actors.store.sql.operation import Operation
 from actors.store.transaction import Effects, Surprise, Transaction
 from actors.store.upgrade import upgrade
 from actors.store.wakeups import Wakeup, Wakeups
-from actors.support.concurrency import despite_cancel, unwrapped_nursery
 
 P = ParamSpec("P")
 T = TypeVar("T")

@@ -31,12 +31,12 @@ from actors.model.steps import signals_of
 from actors.store.claim.awaited import find_needed
 from actors.store.claim.by_id import Unfinished, read_unfinished
 from actors.store.claim.ordered_keys import find_turns
+from actors.store.concurrency import unwrapped_nursery
 from actors.store.drivers.memory import MemoryDriver, VirtualClock
 from actors.store.jobs import timers
 from actors.store.sql.operation import Operation
 from actors.store.store import open_store
 from actors.store.transaction import Transaction
-from actors.support.concurrency import unwrapped_nursery
 from actors.tasks.call import Call, not_a_call
 from actors.tasks.task import AnyTask
 from actors.testing import skipping

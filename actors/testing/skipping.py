@@ -11,8 +11,8 @@ import trio.testing
 from actors.client.links.background import OpenDriver
 from actors.client.links.hub import Hub
 from actors.model import validation
+from actors.store.concurrency import unwrapped_nursery
 from actors.store.drivers.memory import MemoryDriver, VirtualClock
-from actors.support.concurrency import unwrapped_nursery
 
 # A test that reads a stream in one task may be about to send a signal from another.
 _QUIET_SECONDS = 0.03

@@ -5,8 +5,8 @@ from contextlib import suppress
 
 import trio
 
+from actors.model import overrides
 from actors.model.recycle import Recycle
-from actors.support import overrides
 
 logger = logging.getLogger("actors")
 

@@ -21,10 +21,10 @@ from actors.model.errors import StoreError, StoreLost
 from actors.model.outages import OutageTracker
 from actors.store import workers
 from actors.store.batch import Batch, Call
+from actors.store.concurrency import unwrapped_nursery
 from actors.store.drivers.driver import Transact
 from actors.store.wakeups import Topic, Wakeup
 from actors.store.workers import Identity, Renewal
-from actors.support.concurrency import unwrapped_nursery
 from actors.worker.drain import Drain
 from actors.worker.lease import Lease
 from actors.worker.pulses import Pulses

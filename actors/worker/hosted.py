@@ -14,8 +14,8 @@ from actors.client.links.link import Link
 from actors.client.methods import Methods
 from actors.client.options import Options
 from actors.model.errors import ConfigError, StoreLost
+from actors.store.drivers.forking import plain_children
 from actors.store.store import CLOSED
-from actors.support.forking import plain_children
 from actors.tasks.task import AnyTask
 from actors.worker.settings import WorkerOptions
 from actors.worker.worker import Worker, open_worker

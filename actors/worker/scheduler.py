@@ -26,11 +26,11 @@ from actors.store.claim.outlook import Outlook
 from actors.store.claim.request import Claimed, ClaimRequest
 from actors.store.claim.take import load_payloads
 from actors.store.commit_queue import Request
+from actors.store.concurrency import send_promptly
 from actors.store.preemption.hand_over import finish_and_hand_over
 from actors.store.sql.operation import count_fitting
 from actors.store.wakeups import Topic, Wakeup
 from actors.store.workers import AttemptId
-from actors.support.concurrency import send_promptly
 from actors.tasks.task import AnyTask
 from actors.worker import messages
 from actors.worker.lease import Lease

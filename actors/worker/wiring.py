@@ -32,6 +32,7 @@ from actors.model.errors import StoreError, StoreLost
 from actors.model.limiter import Scope
 from actors.model.policy import SharedPolicy
 from actors.model.schedules import Definition
+from actors.model.spelling import slip_for
 from actors.model.validation import MAX_SECONDS
 from actors.model.work import Outcome
 from actors.store import declared_tasks, rescue, schedules, workers
@@ -41,7 +42,6 @@ from actors.store.retry import Patience
 from actors.store.sql.operation import Operation
 from actors.store.transaction import Transaction
 from actors.store.wakeups import Topic
-from actors.support.spelling import slip_for
 from actors.tasks.task import AnyTask
 from actors.worker import messages
 from actors.worker.dispatcher import Dispatcher

@@ -10,7 +10,7 @@ from trio.lowlevel import enable_ki_protection
 
 from actors.client import Client
 from actors.model.errors import ConfigError, StoreLost
-from actors.support.concurrency import unwrapped_nursery
+from actors.store.concurrency import unwrapped_nursery
 from actors.tasks.task import AnyTask
 from actors.worker.settings import WorkerOptions, index_tasks, read_settings
 from actors.worker.wiring import Runtime

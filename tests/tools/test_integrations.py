@@ -24,8 +24,8 @@ import actors
 from actors.integrations import pressure
 from actors.integrations.opentelemetry import trace_headers, trace_middleware
 from actors.integrations.prometheus import open_collector
-from actors.support import cgroups
 from actors.testing import open_test_client
+from actors.worker import cgroups
 
 QUICK = actors.Retry(attempts=3, base=0, retry_after_cap=0.01)
 

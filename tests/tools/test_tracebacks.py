@@ -3,7 +3,7 @@
 import pytest
 
 import actors
-from actors.support.tracebacks import located
+from actors.ops.tracebacks import located
 
 
 def test_an_error_is_located_at_the_users_line_and_not_at_ours():

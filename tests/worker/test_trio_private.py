@@ -11,7 +11,7 @@ import trio
 import trio.testing
 
 import actors
-from actors.support import trio_private
+from actors.store.drivers import trio_private
 
 
 class Stop(BaseException):

@@ -32,11 +32,11 @@ from actors.cli.worker.logs import LEVELS, WorkerLog, log
 from actors.cli.worker.orphans import adopts_orphans
 from actors.cli.worker.stopping import HURRIED_TIMEOUT, StoppedEarly, Stopper
 from actors.cli.worker.supervisor import Supervisor
-from actors.support import overrides
-from actors.support.discovery import distinct
-from actors.support.forking import plain_children
-from actors.support.spelling import suggest
-from actors.support.tracebacks import located, sole
+from actors.model import overrides
+from actors.model.spelling import suggest
+from actors.ops.discovery import distinct
+from actors.ops.tracebacks import located, sole
+from actors.store.drivers.forking import plain_children
 
 Opener = Callable[[], AbstractAsyncContextManager[actors.Worker]]
 

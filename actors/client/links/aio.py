@@ -19,10 +19,10 @@ from actors.model.work import BATCH_BYTES
 from actors.store.batch import Call
 from actors.store.commit_queue import Request
 from actors.store.drivers import callers
+from actors.store.drivers.callers.late_cancels import cancel_at_next_await, owed_a_cancel
 from actors.store.drivers.callers.request import Work
 from actors.store.retry import CALLERS_PATIENCE, Patience
 from actors.store.sql.operation import Operation
-from actors.support.late_cancels import cancel_at_next_await, owed_a_cancel
 
 T = TypeVar("T")
 

@@ -23,10 +23,10 @@ from actors.store.batch import Batch, Call
 from actors.store.drivers import callers
 from actors.store.drivers.callers import unopened
 from actors.store.drivers.callers.request import Work
+from actors.store.drivers.forking import after_fork_from_c, notice_fork
 from actors.store.drivers.urls import location_of, open_driver, sqlite_path
 from actors.store.sql.operation import Operation
 from actors.store.store import CLOSED
-from actors.support.forking import after_fork_from_c, notice_fork
 
 if TYPE_CHECKING:
     from actors.store.drivers.sqlite.driver import SqliteDriver

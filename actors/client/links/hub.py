@@ -13,10 +13,10 @@ from actors.client.streams import Streams
 from actors.client.subscriptions import Subscription
 from actors.client.watches import Watches
 from actors.model.records import EventKind
+from actors.store.concurrency import unwrapped_nursery
 from actors.store.history.recorder import Recorder
 from actors.store.store import Store
 from actors.store.transaction import Effects
-from actors.support.concurrency import unwrapped_nursery
 
 
 class Hub:

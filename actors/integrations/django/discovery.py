@@ -9,7 +9,7 @@ import django
 from django.apps import apps
 from django.utils.module_loading import module_has_submodule
 
-from actors.support.discovery import AnyTask, distinct, find_tasks
+from actors.ops.discovery import AnyTask, distinct, find_tasks
 
 
 def project_tasks(modules: Sequence[ModuleType] = ()) -> list[AnyTask]:

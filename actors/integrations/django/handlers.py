@@ -28,7 +28,7 @@ from actors.integrations.django.config import read_config
 from actors.integrations.django.discovery import is_searched
 from actors.integrations.django.jobs import job_info
 from actors.integrations.django.results import Origin
-from actors.support.discovery import AnyTask
+from actors.ops.discovery import AnyTask
 
 _SHARED_NAMES = {False: "django.tasks", True: "django.tasks.async"}
 # Code that is written for django.tasks does not expect to be run again after an error.

@@ -18,7 +18,7 @@ import actors
 from actors.client.options import check_options
 from actors.integrations.django.config import read_config
 from actors.integrations.django.discovery import project_tasks
-from actors.support.discovery import AnyTask
+from actors.ops.discovery import AnyTask
 from actors.testing.on_connection import BorrowingDriver, run_stored
 
 __all__ = ["run_enqueued"]

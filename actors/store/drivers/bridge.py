@@ -10,7 +10,7 @@ from outcome import capture
 from trio.lowlevel import enable_ki_protection
 
 from actors.model.errors import ConfigError
-from actors.support.concurrency import unwrapped_nursery
+from actors.store.concurrency import unwrapped_nursery
 
 T = TypeVar("T")
 

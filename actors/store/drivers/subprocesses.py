@@ -5,7 +5,7 @@ import pickle
 import subprocess
 import sys
 
-from actors.support.forking import keep_from_children
+from actors.store.drivers.forking import keep_from_children
 
 _PROLOGUE = """
 import pickle, sys

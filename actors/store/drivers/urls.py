@@ -7,14 +7,13 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from urllib.parse import quote
 
-from actors.model import validation
+from actors.model import overrides, validation
 from actors.model.errors import ConfigError
 from actors.store.drivers.address import Address
 from actors.store.drivers.bridge import open_bridge
 from actors.store.drivers.driver import Driver
-from actors.support import overrides
-from actors.support.forking import notice_fork
-from actors.support.libpq import POSTGRES_URL, for_libpq
+from actors.store.drivers.forking import notice_fork
+from actors.store.drivers.libpq import POSTGRES_URL, for_libpq
 
 _FORMS = "give a path, sqlite:///path or postgresql://user@host/database"
 _NOT_A_URL = f"that is not a database URL; {_FORMS}"

@@ -3,12 +3,12 @@
 from actors.model.errors import ConfigError
 from actors.model.limiter import Scope
 from actors.model.policy import Override
+from actors.model.spelling import suggest
 from actors.store.limits import stored
 from actors.store.limits.stored import lock_name
 from actors.store.search.names import read_names
 from actors.store.sql.operation import Operation, repeatable
 from actors.store.transaction import Transaction
-from actors.support.spelling import suggest
 
 _ANY_FOR_KEYS = """
     SELECT 1 FROM actors_limits INDEXED BY actors_limit_overrides

@@ -4,13 +4,13 @@ import json
 from typing import NamedTuple
 
 from actors.model.limiter import Scope
+from actors.model.spelling import suggest
 from actors.model.validation import MAX_ID
 from actors.store.limits import stored
 from actors.store.search.filter import Filter
 from actors.store.search.ids import find_ids
 from actors.store.sql.operation import Operation
 from actors.store.transaction import Transaction
-from actors.support.spelling import suggest
 
 _LANES = "SELECT DISTINCT queue, task FROM actors_counts"
 _PROFILES = "SELECT profile FROM actors_workers"

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from actors.model.errors import ConfigError
 from actors.model.resets import Resets
+from actors.model.spelling import suggest
 from actors.model.states import Phase
 from actors.model.steps import Blame, StepKey, StepKind, StepState, shown_name
 from actors.store.jobs.transitions import JobRow
@@ -13,7 +14,6 @@ from actors.store.sql.operation import Operation
 from actors.store.streams import write as streams
 from actors.store.transaction import Transaction
 from actors.store.workflows import changes, steps
-from actors.support.spelling import suggest
 
 _OUTLINE = """
     SELECT job_id, phase, name, turn, ordinal, kind, state, place, blame FROM actors_steps

@@ -15,7 +15,7 @@ import trio
 from actors.client import Client, blocking
 from actors.client.links.link import Link
 from actors.client.waiting import current_job_var
-from actors.model import validation
+from actors.model import put_off, validation
 from actors.model.errors import ActorsError, ConfigError
 from actors.model.limit import MAX_COST, Limit, limit_name, refuse_unlisted
 from actors.model.records import Progress, moment
@@ -25,7 +25,6 @@ from actors.model.streams import OUTSIDE
 from actors.model.tags import read_tags
 from actors.model.work import Claim
 from actors.store.workflows.completion import HAS_CHILDREN
-from actors.support import put_off
 from actors.tasks.call import Call, list_calls
 from actors.tasks.codec import load
 from actors.worker.handlers import thread_control

@@ -19,7 +19,7 @@ from trio.lowlevel import disable_ki_protection, enable_ki_protection
 
 from actors.client.waiting import current_job_var
 from actors.model.work import Ending, Outcome
-from actors.support.trio_private import innermost_scope
+from actors.store.drivers.trio_private import innermost_scope
 from actors.worker.handlers import middleware
 from actors.worker.handlers.attempt import Attempt, WorkerContext
 from actors.worker.handlers.context import JobContext

@@ -12,7 +12,7 @@ import trio
 from actors.client.links.background import Crossing
 from actors.client.links.blocking import BlockingLink
 from actors.client.waiting import current_job_var
-from actors.support import trio_private
+from actors.store.drivers import trio_private
 from actors.tasks.task import Task
 
 # An exception in the middle of these could leave a transaction open, or a job half recorded.

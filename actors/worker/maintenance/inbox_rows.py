@@ -10,12 +10,12 @@ from typing import Any
 from actors.model import validation
 from actors.model.errors import ConfigError, PayloadError
 from actors.model.history import MAX_MESSAGE, Failure
+from actors.model.strict_json import parse_json
 from actors.model.tags import write_tags
 from actors.model.validation import MAX_KEY_BYTES, MAX_NAME_BYTES, MAX_PAYLOAD_BYTES, storable
 from actors.model.work import NewJob, Placement
 from actors.store.jobs.inbox import Order, Row, Text
 from actors.store.workflows.signals import Signal
-from actors.support.strict_json import parse_json
 from actors.tasks.call import prepare
 from actors.tasks.codec import Codec, check_size
 from actors.tasks.task import AnyTask

@@ -21,7 +21,7 @@ from actors.model.errors import PayloadError
 from actors.model.stacks import as_traceback, stack_of
 from actors.model.validation import storable
 from actors.model.work import Claim, Origin
-from actors.support.forking import plain_children
+from actors.store.drivers.forking import plain_children
 from actors.tasks.task import AnyTask
 from actors.worker.handlers import django_connections, failures, thread_control
 from actors.worker.handlers.attempt import Attempt

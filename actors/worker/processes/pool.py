@@ -17,7 +17,7 @@ import trio
 from actors.model.errors import ConfigError
 from actors.model.recycle import Recycle
 from actors.store.clock import Clock
-from actors.support.concurrency import unwrapped_nursery
+from actors.store.concurrency import unwrapped_nursery
 from actors.tasks.task import AnyTask
 from actors.worker.lifespan import Lifespan
 from actors.worker.processes import pickling

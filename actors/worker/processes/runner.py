@@ -17,7 +17,7 @@ from actors.model.errors import ActorsError, ConfigError
 from actors.model.stacks import as_traceback
 from actors.model.validation import printable
 from actors.model.work import Ending
-from actors.support.concurrency import unwrapped_nursery
+from actors.store.concurrency import unwrapped_nursery
 from actors.worker.handlers.attempt import Attempt, WorkerContext
 from actors.worker.handlers.failures import ProcessDied, UnfitPayload
 from actors.worker.processes import pickling

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import threading
 
-from actors.support.late_cancels import cancel_at_next_await, owed_a_cancel
+from actors.store.drivers.callers.late_cancels import cancel_at_next_await, owed_a_cancel
 from actors.worker.workflows.waiters import Waiter
 
 

@@ -13,7 +13,7 @@ import trio
 from actors.client import blocking
 from actors.client.links.hub import Hub
 from actors.client.links.link import Link, running_library
-from actors.model import validation
+from actors.model import put_off, validation
 from actors.model.errors import ConfigError, JobCancelled, JobFailed, PayloadError
 from actors.model.states import Phase
 from actors.model.step_policy import Step
@@ -24,7 +24,6 @@ from actors.model.work import NewJob
 from actors.store.drivers import callers
 from actors.store.schema.stored_json import write_job
 from actors.store.workflows.completion import HAS_CHILDREN, Completion, complete
-from actors.support import put_off
 from actors.tasks.annotations import return_type_of
 from actors.tasks.call import Call, list_calls, not_a_call, prepare
 from actors.worker.handlers import django_connections

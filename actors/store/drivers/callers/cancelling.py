@@ -5,7 +5,7 @@ import contextlib
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
-from actors.support.late_cancels import cancel_at_next_await, owed_a_cancel
+from actors.store.drivers.callers.late_cancels import cancel_at_next_await, owed_a_cancel
 
 T = TypeVar("T")
 

@@ -11,11 +11,11 @@ from psycopg.conninfo import conninfo_to_dict, make_conninfo
 
 from actors.model.errors import ConfigError, StoreAway, StoreError, StoreLost
 from actors.store.drivers.address import Keywords
+from actors.store.drivers.forking import keep_from_children
 from actors.store.drivers.postgres import sessions
 from actors.store.drivers.postgres.errors import explain
 from actors.store.drivers.postgres.pipeline import ERRORS, Pipeline
 from actors.store.sql.dialects import Postgres, channel_of
-from actors.support.forking import keep_from_children
 
 _CONNECT_SECONDS = 10
 _FIRST_LIBPQ_WITH_PIPELINES = 14

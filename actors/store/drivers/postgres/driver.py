@@ -13,6 +13,7 @@ import trio
 from actors.model.errors import StoreAway, StoreError
 from actors.store.batch import Batch, Call
 from actors.store.clock import Clock
+from actors.store.concurrency import unwrapped_nursery
 from actors.store.drivers.address import Keywords
 from actors.store.drivers.driver import Committed, InDoubt, Presence, Transact, Work
 from actors.store.drivers.postgres import indexing, receipts
@@ -27,7 +28,6 @@ from actors.store.drivers.threads import repeat_in_thread
 from actors.store.sql.dialects import Dialect, Postgres
 from actors.store.transaction import Surprise
 from actors.store.wakeups import Wakeups
-from actors.support.concurrency import unwrapped_nursery
 
 # A cancelled call still waits for the reply to its commit: until this long after it was sent,
 # and for a moment in any case.

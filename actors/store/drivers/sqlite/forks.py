@@ -15,7 +15,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from actors.support.forking import after_fork_from_c
+from actors.store.drivers.forking import after_fork_from_c
 
 T = TypeVar("T")
 

@@ -19,7 +19,7 @@ import time
 from collections.abc import Collection
 
 from actors.store.drivers.driver import Presence
-from actors.support.forking import keep_from_children
+from actors.store.drivers.forking import keep_from_children
 
 if sys.platform != "win32":
     import fcntl

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import trio
 from trio.lowlevel import RunVar, Task, current_task
 
-from actors.support.trio_private import NURSERY_EXIT, scopes_round, shared_by_ends
+from actors.store.drivers.trio_private import NURSERY_EXIT, scopes_round, shared_by_ends
 from actors.worker.workflows.branches.base import (
     AT_WORK,
     Blocked,

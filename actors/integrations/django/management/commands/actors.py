@@ -16,7 +16,7 @@ from actors.cli.exits import Failure
 from actors.cli.options import Database
 from actors.integrations.django.config import database_url, read_config, time_zone
 from actors.integrations.django.discovery import project_tasks
-from actors.support.discovery import AnyTask
+from actors.ops.discovery import AnyTask
 
 
 @dataclass(frozen=True)

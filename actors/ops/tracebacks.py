@@ -1,15 +1,8 @@
 """Telling of an error in users' code on one line, for the commands and the load tests."""
 
-import os
-import sysconfig
 import traceback
 
-# How the file names of code that is not the user's begin.
-LIBRARIES = (
-    "<",
-    os.path.dirname(os.path.dirname(__file__)) + os.sep,  # This package, even in a checkout.
-    *map(sysconfig.get_path, ("stdlib", "purelib", "platlib")),
-)
+from actors.model.causes import library_paths
 
 
 def sole(error: BaseException) -> BaseException:
@@ -23,6 +16,6 @@ def located(raised: BaseException) -> str:
     """An error in users' code on one line, with the last place in that code that it passed."""
     error = sole(raised)
     frames = traceback.extract_tb(error.__traceback__)
-    own = [frame for frame in frames if not frame.filename.startswith(LIBRARIES)]
+    own = [frame for frame in frames if not frame.filename.startswith(library_paths())]
     place = f" ({own[-1].filename}, line {own[-1].lineno})" if own else ""
     return f"{type(error).__name__}: {error}{place}"

@@ -17,7 +17,7 @@ from types import (
 from typing import Any
 
 import actors
-from actors.support.tracebacks import LIBRARIES
+from actors.model.causes import library_paths
 
 AnyTask = actors.Task[..., Any, Any]
 
@@ -127,4 +127,4 @@ def _is_own(module: ModuleType | None, package: str) -> bool:
     if str(namespace.get("__name__")).partition(".")[0] == package:
         return True
     places = [namespace["__file__"]] if namespace.get("__file__") else namespace.get("__path__", ())
-    return any(not place.startswith(LIBRARIES) for place in places)
+    return any(not place.startswith(library_paths()) for place in places)

@@ -23,7 +23,7 @@ from typing import Protocol
 
 import sniffio
 
-from actors.support import trio_private
+from actors.store.drivers import trio_private
 
 # The packages whose signal handlers need the parent's event loop. An application's own are kept.
 _LOOP_PACKAGES = ("actors", "trio", "trio_asyncio")

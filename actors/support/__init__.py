@@ -1,1 +1,0 @@
-"""Small things that several packages share. None is public."""
