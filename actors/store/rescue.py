@@ -72,7 +72,7 @@ def rescue(tx: Transaction, worker_id: int, healthy_for: float) -> Operation[Res
     transitions, tokens = Transitions(tx), _tokens(worker_id)
     attempts = yield from _attempts(tokens)
     jobs = yield from _load(transitions, attempts, wait=False)
-    crashed = [] if was_draining else [job for job in jobs if job.id not in timed_out]
+    crashed = [] if was_stopping else [job for job in jobs if job.id not in timed_out]
     died_by = min(tx.now, heard_at + _LONGEST_BEAT)
     guilty = yield from put_on_trial(tx, crashed, len(attempts), died_by, _LONGEST_BEAT)
     for job in jobs:
