@@ -68,13 +68,14 @@ class OpenWaits:
         return ticket
 
     def _first_over(self) -> Over | None:
-        for key, over in self._over.items():
-            ticket = self._tickets.get(key)
-            # It may be old news: of a signal that another has had, or of an earlier backoff.
-            is_current = ticket and ticket.row.failed_tries == over.row.failed_tries
-            if is_current and over.signal_id not in self._signals_taken:
-                return over
-        return None
+        return next((over for key, over in self._over.items() if self._is_over(key)), None)
+
+    def _is_over(self, key: StepKey) -> bool:
+        if not (ticket := self._tickets.get(key)) or not (over := self._over.get(key)):
+            return False
+        # It may be old news: of an earlier backoff, or of a signal that another has had.
+        is_same_try = ticket.row.failed_tries == over.row.failed_tries
+        return is_same_try and over.signal_id not in self._signals_taken
 
     # While the run stays in memory
 
@@ -90,15 +91,16 @@ class OpenWaits:
         return stays
 
     def watch(self, patience: float = math.inf) -> None:
-        wanted = frozenset(self._tickets), patience < math.inf
+        keys = frozenset(key for key in self._tickets if not self._is_over(key))
+        wanted = keys, patience < math.inf
         if wanted == self._watched:
             return
         self.stop_watching()
-        if not self._tickets:
+        if not keys:
             return
-        rows = [ticket.row for ticket in self._tickets.values()]
+        rows = [self._tickets[key].row for key in keys]
         watch = recorder.Watch(
-            keys=wanted[0],
+            keys=keys,
             topics={_TOPICS[row.kind] for row in rows if row.kind in _TOPICS},
             due_at=min((row.due_at for row in rows if row.due_at is not None), default=math.inf),
             first_child=min((row.first_child for row in rows if row.first_child), default=None),
