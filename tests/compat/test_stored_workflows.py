@@ -1,6 +1,13 @@
 """The workflows in the files of version 2, each caught at another point, are finished."""
 
+import os
+import sys
+
+import trio
+
 import actors
+from tests.compat import branching_flows
+from tests.compat.release import released
 from tests.compat.test_formats import Order, load
 from tests.support.waiting import result
 
@@ -52,3 +59,25 @@ async def test_stored_workflows_are_finished(url):
                 "05 Jan, late, label 5, label -5",
                 "06 Jan, yes, stored 6, label -6",
             ]
+
+
+async def test_branches_that_the_last_release_left_in_mid_flight_are_finished(url, tmp_path):
+    notes = tmp_path / "notes"
+    released("0.2.0", "actors").extractall(tmp_path / "release")
+    environment = os.environ | {"PYTHONPATH": str(tmp_path / "release")}
+    program = [sys.executable, "-P", branching_flows.__file__, url, notes]
+    await trio.run_process(program, env=environment)
+    before = notes.read_text().splitlines()
+
+    tasks = [*branching_flows.FLOWS, branching_flows.part]
+    async with actors.open_client(url) as client, actors.open_worker(client, tasks):
+        in_a_nursery, races, fallback = map(client.job, (1, 2, 3))
+        for job, signal in ((in_a_nursery, "go"), (races, "no"), (fallback, "go")):
+            await job.signal(signal, "sent")
+        assert await result(in_a_nursery) == ["sent", -7]
+        assert await result(races) == ["0 no", "1 yes", "2 no"]
+        assert await result(fallback) == "invoiced"
+    # The step whose error was not stored runs once more, and no other does.
+    assert sorted(notes.read_text().splitlines()[len(before) :]) == [
+        *("2 no", "after 0", "after 1", "declined")
+    ]

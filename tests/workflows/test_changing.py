@@ -12,7 +12,6 @@ from tests.support.waiting import reaches, result, until
 from tests.workflows.flows import square
 from tests.workflows.support import DAY, ONCE, children_of, started, suspended_at
 from tests.workflows.test_errors import Work
-from tests.workflows.test_races import race_on_trio
 
 
 async def test_patched_is_false_only_for_jobs_that_had_passed_it(autojump_clock, virtual):
@@ -52,12 +51,13 @@ async def test_a_dropped_step_is_passed_over_beside_a_branch_at_work(
             while True:
                 await trio.sleep(1)
 
-        async def steps():
-            return [await work.step(name) for name in names]
-
         @actors.task(name="flow")
         async def flow():
-            await race_on_trio(tick=tick, steps=steps)
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(tick)
+                for name in names:
+                    await work.step(name)
+                nursery.cancel_scope.cancel()
             await actors.current_job().receive("go")
 
         return flow

@@ -24,7 +24,7 @@ _DROP_FROM = "DELETE FROM actors_steps WHERE job_id = :id AND ordinal >= :ordina
 _SET_ARGUMENTS = "UPDATE actors_jobs SET arguments = :arguments WHERE id = :id"
 _DROP_SPENT_STEPS = """
     DELETE FROM actors_steps WHERE job_id IN :ids AND kind = 'step' AND failed_tries > 0
-        AND (blame = 1 OR state = 'open' OR state = 'awaited')"""
+        AND (blame = 1 OR state = 'failed' AND acted = 0 OR state = 'open' OR state = 'awaited')"""
 _REOPEN_WAITS = """
     UPDATE actors_steps SET state = 'open', ended_at = NULL, value = NULL, place = NULL,
         due_at = due_at - began_at + :now, began_at = :now, blame = 0, acted = 0

@@ -25,6 +25,7 @@ from actors.model import history
 from actors.model.errors import ActorsError
 from actors.tasks.batch_task import BatchTask
 from actors.tasks.codec import Codec
+from actors.tasks.steering import Restart
 from actors.tasks.task import AnyTask, Task
 from actors.worker.handlers.attempt import Attempt
 
@@ -135,6 +136,8 @@ def _find_task(module: str, path: str) -> Any:
 def _reduce_error(error: BaseException) -> Any:
     if isinstance(error, BaseExceptionGroup):  # Its members come this way one by one.
         return BaseExceptionGroup, (error.message, error.exceptions)
+    if isinstance(error, Restart):  # Its call has a task, which only this pickler can send.
+        return Restart, (error.call,)
     with contextlib.suppress(Exception):
         copy = pickle.loads(pickle.dumps(error))
         if type(copy) is type(error) and str(copy) == str(error):

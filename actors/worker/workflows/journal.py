@@ -53,6 +53,7 @@ class Commit:
     has_decisions: bool = False
     loads: bool = False
     looks: bool = False
+    asks_if_cancelled: bool = False
     may_be_refused: bool = False
     """Whether it is for one call alone, whose children the store may turn down."""
 
@@ -60,7 +61,7 @@ class Commit:
 class Journal:
     def __init__(self, claim: Claim, send: Callable[[Request], None]) -> None:
         self.stored: dict[StepKey, StepRow] = {}
-        """What earlier runs stored."""
+        """What earlier runs stored, and what this one may be asked for twice."""
         self.last_stored = 0
         """The ordinal of the last of those."""
         self.kept_back = Records()

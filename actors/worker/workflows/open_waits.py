@@ -57,9 +57,9 @@ class OpenWaits:
     def has_any_over(self) -> bool:
         return self._first_over() is not None
 
-    def take_first_over(self) -> Ticket:
-        over = self._first_over()
-        assert over
+    def take_first_over(self) -> Ticket | None:
+        if not (over := self._first_over()):
+            return None
         del self._over[over.row.key]
         ticket = self._tickets.pop(over.row.key)
         if ticket.row.kind != StepKind.STEP:

@@ -135,7 +135,9 @@ class _Reader:
 
     def _make(self, kind: Any, data: dict[str, Any]) -> BaseException:
         if "problems" in data:
-            return _make_validation_error(kind, *data["problems"])
+            invalid = _make_validation_error(kind, *data["problems"])
+            invalid.args = ()
+            return invalid
         built_in = next(each for each in kind.__mro__ if each.__module__ == "builtins")
         if "members" in data:
             error: BaseException = BaseExceptionGroup.__new__(

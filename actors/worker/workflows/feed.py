@@ -1,0 +1,291 @@
+"""The rules by which a handler's entries are looked up, begun, and given their outcomes.
+
+Nothing here waits or does I/O. `run.py` calls it at each calm, and sends what it puts in the
+journal. A rule that the handler has broken is raised as `Misuse`.
+"""
+
+import math
+from collections.abc import Callable, Collection
+from typing import Any
+
+from actors.model.errors import ActorsError, ConfigError, PayloadError
+from actors.model.steps import StepKey, StepKind, StepRow, StepState
+from actors.worker.workflows import order
+from actors.worker.workflows.branches.base import Branch, Branches
+from actors.worker.workflows.journal import Journal
+from actors.worker.workflows.names import Names
+from actors.worker.workflows.open_waits import OpenWaits
+from actors.worker.workflows.order import Order
+from actors.worker.workflows.setbacks import Setbacks
+from actors.worker.workflows.tickets import Stage, Suspended, Ticket
+
+
+class Misuse(Exception):
+    def __init__(self, error: ActorsError, row: StepRow | None = None) -> None:
+        self.error, self.row = error, row
+
+
+class Feed:
+    def __init__(
+        self,
+        phase: int,
+        names: Names,
+        journal: Journal,
+        waits: OpenWaits,
+        on_caught_up: Callable[[], None],
+    ) -> None:
+        self.tickets: set[Ticket] = set()
+        """Those whose callers have not had their outcomes."""
+        self.steps_running = 0
+        self.setbacks = Setbacks()
+        self._phase = phase
+        self._names = names
+        self._journal = journal
+        self._waits = waits
+        self._on_caught_up = on_caught_up
+        self._order: Order[Ticket] = Order(())
+        self._asked: list[Ticket] = []
+        self._new: list[Ticket] = []
+        self._just_given: Branch | None = None  # Since the last calm, of a run with branches.
+        self._holdup: StepKey | None = None
+
+    @property
+    def has_outcomes_in_line(self) -> bool:
+        return self._order.first() is not None
+
+    def load(self, rows: Collection[StepRow]) -> None:
+        self._journal.take_in(rows)
+        self._order = Order([row for row in rows if row.phase == self._phase])
+
+    def add(self, ticket: Ticket) -> None:
+        ticket.branch.is_in_entry = True
+        self.tickets.add(ticket)
+        (self._new if ticket.stage is Stage.NEW else self._asked).append(ticket)
+
+    def advance(self, branches: Branches, *, is_sole: bool) -> bool:
+        """Give one outcome, or else begin the new entries. True if the handler has been woken."""
+        has_answered = self._look_up_asked(branches, is_sole=is_sole)
+        self._just_given = None
+        branches.moved.clear()
+        if has_answered or self._give_next(branches, is_sole=is_sole):
+            return True
+        self._begin_new()
+        return False
+
+    # Looking up
+
+    def _look_up_asked(self, branches: Branches, *, is_sole: bool) -> bool:
+        """True if any was answered on the spot."""
+        asked, self._asked = [each for each in self._asked if each.stage is Stage.ASKED], []
+        bystanders = branches.at_work() - branches.moved if asked and not is_sole else set()
+        for ticket in asked:
+            # The last outcome led to it, unless some branch has gone on from its work since then.
+            given = self._just_given
+            is_straight = is_sole or (given and (given is ticket.branch or not branches.moved))
+            self._look_up(ticket, None if is_straight else bystanders - ticket.branch.own_names)
+        passed_over = [each for each in asked if each.is_news]
+        for ticket in sorted(passed_over, key=lambda each: each.row.place or math.inf):
+            ticket.row = ticket.row._replace(place=self._order.offer(ticket))
+        for ticket in asked:
+            if ticket.is_cancelled and ticket.stage is not Stage.CLOSED:
+                self.cancel(ticket)
+        return any(ticket.stage is Stage.CLOSED for ticket in asked)
+
+    def _look_up(self, ticket: Ticket, bystanders: set[str] | None) -> None:
+        row, stored = ticket.row, self._journal.stored.get(ticket.row.key)
+        if stored and stored.kind != row.kind:
+            raise Misuse(
+                ConfigError(f"{row.name!r} was stored as a {stored.kind}, not a {row.kind}")
+            )
+        try:
+            if not ticket.is_cancelled:
+                self._names.take(row)
+            ordinal = stored.ordinal if stored else self._journal.next_ordinal()
+        except ConfigError as error:
+            raise Misuse(error) from None
+        except PayloadError as error:
+            raise Misuse(error, row) from None
+        if ordinal >= self._journal.last_stored:
+            self._on_caught_up()
+        self._order.note_asked(row.key)
+
+        begun: dict[str, Any] = {"begun_after": None, "bystanders": None}
+        if ticket.has_turn:
+            begun["begun_after"] = self._order.last_given
+            if bystanders is not None and row.kind != StepKind.PATCH:
+                begun["bystanders"] = order.write_bystanders(bystanders)
+        if stored:
+            self._take_up_stored(ticket, stored, begun)
+            return
+        ticket.row = row._replace(ordinal=ordinal, **begun)
+        if row.kind == StepKind.PATCH:
+            self._answer_patch(ticket)
+        else:
+            ticket.stage = Stage.NEW
+            self._new.append(ticket)
+
+    def _take_up_stored(self, ticket: Ticket, stored: StepRow, begun: dict[str, Any]) -> None:
+        ticket.row, ticket.was_given = stored, self._order.was_given(stored)
+        is_ahead = (stored.place or 0) > self._order.last_given
+        if stored.is_open:
+            self.open(ticket)
+        elif not ticket.has_turn or stored.kind == StepKind.PATCH:
+            self.close(ticket)
+        else:
+            ticket.stage = Stage.BLOCKED if stored.state == StepState.CANCELLED else Stage.ENDED
+            if is_ahead:
+                self._order.offer(ticket, stored.place)
+            elif ticket.stage is Stage.ENDED:  # Later runs are to see it where this one does.
+                ticket.row, ticket.is_news = stored._replace(**begun), True
+
+    def _answer_patch(self, ticket: Ticket) -> None:
+        is_behind = any(
+            row.phase == self._phase and row.begun_after is not None
+            for key, row in self._journal.stored.items()
+            if key not in self._names.reached
+        )
+        value = "false" if is_behind else "true"
+        ticket.row = ticket.row._replace(state=StepState.DONE.value, value=value)
+        self._journal.stored[ticket.row.key] = ticket.row  # It may be asked again.
+        self._journal.keep_back(ticket.row)
+        self.close(ticket)
+
+    # Giving
+
+    def _give_next(self, branches: Branches, *, is_sole: bool) -> bool:
+        holdup = self._find_holdup(branches)
+        if holdup != self._holdup:
+            changes = {self._holdup: False, holdup: True}
+            self._journal.next_commit().holdups |= {key: on for key, on in changes.items() if key}
+            self._holdup = holdup
+        if holdup:
+            return False
+        if not (ticket := self._order.first()):
+            if not (ticket := self._waits.take_first_over()):
+                return False
+            if ticket.row.kind == StepKind.STEP:  # Its backoff is over.
+                self.start(ticket)
+                return True
+            self.end(ticket, store_now=False)
+        if not ticket.is_stored:
+            return False
+        self._give(ticket)
+        self._just_given = None if is_sole else ticket.branch
+        return True
+
+    def _find_holdup(self, branches: Branches) -> StepKey | None:
+        """An entry that an earlier run had begun or cancelled by now, and this one may yet."""
+        while (first := self._order.first()) and first.stage is Stage.BLOCKED:
+            if branches.has_scopes() or branches.at_work():
+                return first.row.key
+            self._order.withdraw(first.row.place)  # Only a later outcome can lead to its cancel.
+        if not first and not self._waits.has_any_over():
+            return None
+        overdue = list(self._order.overdue(first.row.place if first else None))
+        at_work = branches.at_work() if overdue else set()
+        return next((row.key for row in overdue if order.may_lead_to(row, at_work)), None)
+
+    def _give(self, ticket: Ticket) -> None:
+        row, journal = ticket.row, self._journal
+        assert row.place
+        self._order.note_given(row.place)
+        if ticket.is_news:
+            journal.keep_back(row)
+            stored = journal.stored.get(row.key)
+            if row.kind != StepKind.STEP and row.error is None and (not stored or stored.is_open):
+                journal.kept_back.is_progress = True
+            if ticket.signal_id:
+                journal.kept_back.signals.append(ticket.signal_id)
+                self._waits.note_taken(ticket.signal_id)
+            if row.child_ids and row.value is None:  # It has timed out, which cancels its children.
+                journal.go_on()
+        if row.state in (StepState.FAILED, StepState.CANCELLED):
+            ticket.setback = self.setbacks.add(row, ticket.branch)
+        if row.state == StepState.FAILED or (row.kind == StepKind.RECEIVE and row.signal):
+            self._names.give_back(row)
+        self.close(ticket)
+
+    # Beginning
+
+    def _begin_new(self) -> None:
+        new, self._new = [each for each in self._new if each.stage is Stage.NEW], []
+        for ticket in new:
+            is_cancel = isinstance(ticket.handling, ticket.waiter.cancel_type)
+            for row in self.setbacks.act(ticket.branch, ticket.handling, is_cancel=is_cancel):
+                self._journal.keep_back(row)
+        if new:
+            self._journal.go_on()
+        for ticket in new:
+            ticket.stage, row = Stage.BEGINNING, ticket.row
+            if row.kind not in (StepKind.STEP, StepKind.ON_ABORT):
+                self._journal.begin(ticket)
+            elif value := row.value or self.setbacks.result_of_cancelled(row.key):
+                ticket.row = row._replace(state=StepState.DONE.value, value=value)
+                self.end(ticket, store_now=True)
+            elif not self._journal.hold_start(ticket):
+                self.start(ticket)
+
+    # A ticket's changes of stage
+
+    def open(self, ticket: Ticket) -> None:
+        ticket.stage = Stage.OPEN
+        self._waits.add(ticket)
+
+    def start(self, ticket: Ticket) -> None:
+        ticket.stage, ticket.branch.is_in_step = Stage.RUNNING, True
+        self.steps_running += 1
+        ticket.waiter.wake()
+
+    def end(self, ticket: Ticket, *, store_now: bool) -> None:
+        """Its row has its outcome, which goes last in the order."""
+        ticket.stage = Stage.ENDED
+        try:
+            self._journal.count_bytes(ticket.row)
+        except PayloadError as error:
+            raise Misuse(error, ticket.row) from None
+        if ticket.has_turn:
+            ticket.row = ticket.row._replace(place=self._order.offer(ticket))
+        elif ticket.row.state == StepState.FAILED:  # The error is the outer step's to deal with.
+            self._names.give_back(ticket.row)
+            self.close(ticket)
+            return
+        if store_now:
+            self._journal.store(ticket, is_progress=ticket.row.state == StepState.DONE)
+        ticket.is_news = not store_now
+
+    def note_stored(self, ticket: Ticket) -> None:
+        ticket.is_stored = True
+        if not ticket.has_turn and ticket.stage is Stage.ENDED:
+            self._journal.stored[ticket.row.key] = ticket.row  # For the outer step's next try.
+            self.close(ticket)
+
+    def cancel(self, ticket: Ticket) -> None:
+        """The cancel takes the place of its outcome, unless an earlier run went on from that."""
+        row, stage = ticket.row, ticket.stage
+        if stage is Stage.ENDED and (ticket.was_given or row.state == StepState.CANCELLED):
+            return
+        self._names.give_back(row)
+        if not ticket.has_turn:
+            self.close(ticket, Suspended())
+            return
+        ticket.stage = Stage.ENDED
+        if stage is Stage.BLOCKED and self._order.has(row.place):
+            return
+        self._order.withdraw(row.place)
+        self._waits.remove(ticket)
+        # A step's work is not thrown away: its next try has the result. A signal stays unread.
+        ticket.row = row._replace(
+            state=StepState.CANCELLED.value,
+            place=self._order.offer(ticket),
+            signal=None,
+            value=row.value if row.kind == StepKind.STEP else None,
+            error=None,
+        )
+        ticket.is_stored, ticket.is_news, ticket.signal_id = True, False, None
+        self._journal.keep_back(ticket.row)
+
+    def close(self, ticket: Ticket, refusal: BaseException | None = None) -> None:
+        ticket.stage, ticket.refusal, ticket.handling = Stage.CLOSED, refusal, None
+        ticket.branch.is_in_entry = False
+        self.tickets.discard(ticket)
+        ticket.waiter.wake()
