@@ -52,7 +52,7 @@ async def races(path: str) -> list:
         for loser in losers:
             loser.cancel()
         await asyncio.gather(*waits, return_exceptions=True)
-        [winner] = done
+        winner = done.pop()
         winner.result()
         winners.append(await job.step(f"round-{round}", note, path, f"{round} {waits[winner]}"))
     return winners
