@@ -4,11 +4,12 @@ A run is *calm* when none of its branches can run. Each is then in an entry, or 
 branch, or is *at work*: in a plain sleep, in I/O, or in anything else that is not understood.
 """
 
+import gc
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from enum import Enum, auto
-from types import FrameType
+from types import AsyncGeneratorType, CoroutineType, FrameType, GeneratorType
 from typing import Any, NamedTuple
 
 from actors.worker.workflows.branches.sharing import find_private
@@ -16,6 +17,7 @@ from actors.worker.workflows.setbacks import Lineage
 
 # A branch that can still run after this many turns of the loop is computing, which is work.
 _MOST_TURNS = 200
+_STEPS_OF_GENERATORS = ("async_generator_asend", "async_generator_athrow")
 
 
 class Waits(Enum):
@@ -181,16 +183,31 @@ class Tasks(Branches):
 
 def frames_of(coroutine: Any) -> Iterator[FrameType]:
     """Of a suspended coroutine and all that it awaits, outermost first."""
-    while frame := getattr(coroutine, "cr_frame", None) or getattr(coroutine, "gi_frame", None):
-        yield frame
-        coroutine = getattr(coroutine, "cr_await", None) or getattr(coroutine, "gi_yieldfrom", None)
+    while coroutine is not None:
+        if isinstance(coroutine, CoroutineType):
+            frame, coroutine = coroutine.cr_frame, coroutine.cr_await
+        elif isinstance(coroutine, GeneratorType):
+            frame, coroutine = coroutine.gi_frame, coroutine.gi_yieldfrom
+        elif isinstance(coroutine, AsyncGeneratorType):
+            frame, coroutine = coroutine.ag_frame, coroutine.ag_await
+        elif type(coroutine).__name__ in _STEPS_OF_GENERATORS:  # They do not say whose they are.
+            frame, coroutine = None, gc.get_referents(coroutine)[0]
+        else:
+            return
+        if frame:
+            yield frame
+
+
+def package_of(frame: FrameType) -> str:
+    name: str = frame.f_globals.get("__name__", "")
+    return name.partition(".")[0]
 
 
 def last_call_into(package: str, frames: Iterable[FrameType]) -> FrameType | None:
     """The frame by which other code has called this package, if that is where it now is."""
     entry = None
     for frame in frames:
-        if frame.f_globals.get("__name__", "").partition(".")[0] != package:
+        if package_of(frame) != package:
             entry = None
         elif entry is None:
             entry = frame

@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
 from typing import Any
 
+from actors.model import self_contained
 from actors.worker.workflows.branches.base import (
     AT_WORK,
     Blocked,
@@ -22,10 +23,12 @@ from actors.worker.workflows.branches.base import (
     Waits,
     frames_of,
     last_call_into,
+    package_of,
 )
 from actors.worker.workflows.tries import running_try
 
 _JOINS = ("TaskGroup.__aexit__", "wait", "wait_for")
+_LOOP_PACKAGES = ("asyncio", "anyio")
 
 
 class Made:
@@ -242,8 +245,15 @@ class AsyncioTasks(Tasks):
         if isinstance(target, asyncio.Lock | asyncio.Semaphore):
             return Blocked(Waits.FOR_A_LOCK, target)
         if isinstance(target, asyncio.Event | asyncio.Condition | asyncio.Queue | asyncio.Barrier):
-            return Blocked(Waits.FOR_NEWS, target)
+            return Blocked(Waits.FOR_NEWS, None if self._is_self_contained(branch) else target)
         return AT_WORK
+
+    def _is_self_contained(self, branch: Branch) -> bool:
+        """A task that does nothing but wait belongs to the code that waits for it."""
+        packages = [x for x in map(package_of, self._frames(branch)) if x not in _LOOP_PACKAGES]
+        if packages:
+            return packages[-1] in self_contained.PACKAGES
+        return isinstance(branch.parent, Branch) and self._is_self_contained(branch.parent)
 
     def _joining(self, branch: Branch, futures: Any) -> Blocked:
         to_check = [each for each in futures if asyncio.isfuture(each)]
