@@ -1,5 +1,6 @@
 """Our side of the workflow rows. Steps do nothing, so what is timed is storing them."""
 
+import asyncio
 import contextlib
 import sqlite3
 import statistics
@@ -46,6 +47,79 @@ async def listener() -> None:
     sent = await actors.current_job().receive("sent", int)
     tasks.waits.append(time.monotonic_ns() - sent)
     tasks.tally.tick()
+
+
+@actors.task(name="echo")
+async def echo(number: int) -> int:
+    return number
+
+
+@actors.task(name="limited_on_trio")
+async def limited_on_trio(calls: int) -> int:
+    job, semaphore, results = actors.current_job(), trio.Semaphore(20), []
+
+    async def call(number):
+        async with semaphore:
+            results.append(await job.call(f"call-{number}", echo.bind(number)))
+
+    async with trio.open_nursery() as nursery:
+        for number in range(calls):
+            nursery.start_soon(call, number)
+    return sum(results)
+
+
+@actors.task(name="limited_on_asyncio", runs_in="asyncio")
+async def limited_on_asyncio(calls: int) -> int:
+    job, semaphore = actors.aio.current_job(), asyncio.Semaphore(20)
+
+    async def call(number):
+        async with semaphore:
+            return await job.call(f"call-{number}", echo.bind(number))
+
+    return sum(await asyncio.gather(*map(call, range(calls))))
+
+
+replies = {}
+
+
+@actors.task(name="talk")
+async def talk(first: int) -> None:
+    job = actors.current_job()
+    for turn in range(first, first + 50):
+        await job.receive("message")
+        await job.step(f"reply-{turn}", reply, turn)
+    raise actors.Restart(talk.bind(first + 50))
+
+
+async def reply(turn: int) -> str:
+    replies[turn].set()
+    return "a reply " * 100
+
+
+@with_client
+async def limited_calls(client, url, calls, loop):
+    """The milliseconds that one workflow takes over its calls, twenty at a time."""
+    task = limited_on_trio if loop == "trio" else limited_on_asyncio
+    async with actors.open_worker(client, [task, echo]):
+        began = time.perf_counter()
+        check("sum", await (await client.enqueue(task.bind(calls))).result(), sum(range(calls)))
+        return {"value": 1000 * (time.perf_counter() - began)}
+
+
+@with_client
+async def conversation(client, url, turn):
+    """The median milliseconds from a message to its reply, over the ten turns up to this one."""
+    times = []
+    async with actors.open_worker(client, [talk], grace=0):
+        job = await client.enqueue(talk.bind(0))
+        for each in range(turn):
+            while (await job.info()).state != actors.State.WAITING:
+                await trio.sleep(0.002)
+            replies[each], began = trio.Event(), time.perf_counter()
+            await job.signal("message")
+            await replies[each].wait()
+            times.append(time.perf_counter() - began)
+    return {"value": 1000 * statistics.median(times[-10:])}
 
 
 @with_client
