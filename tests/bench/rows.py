@@ -284,6 +284,7 @@ def web(database):
         return Row(name, drain("", is_watched=True), [bare], 0.9, 0.98)
 
     yield watched("drain", "ours.drain", jobs=3 * JOBS, slots=SLOTS[database])
+    yield watched("mix", "mix.drain", jobs=JOBS)
     stored = case("", "web.many_jobs", database, stored=5_000_000)
     worst = partial(case, "", "web.worst_read", database, stored)
     ratio = {"unit": "x", "sense": "at most", "absolute": True}
