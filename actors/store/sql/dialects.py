@@ -282,7 +282,7 @@ class Postgres(Dialect):
         prefix = self.quoted_schema()
         if text == "CREATE SCHEMA":
             return f"{text} {prefix}"
-        before_table = r"\b(FROM|JOIN|INTO|UPDATE|TABLE|ON) (?=actors_)"
+        before_table = r"\b(FROM|JOIN|INTO|UPDATE|TABLE|ON)\s+(?=actors_)"
         return re.sub(before_table, lambda match: f"{match[0]}{prefix}.", text)
 
     def _unpack(self, names: list[str]) -> tuple[list[str], str]:
