@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import random
 import re
 import subprocess
 import sys
@@ -19,6 +20,7 @@ import actors
 import actors.testing.aio
 import actors.testing.blocking
 from actors.integrations.pydantic_ai import Durability
+from tests.support.long import seeds
 from tests.support.stage import AT_ONCE
 from tests.support.streams import standing
 
@@ -104,6 +106,25 @@ def test_a_failure_repeats_only_what_failed_and_parallel_tools_keep_their_own_re
     kinds = Counter(x["event_kind"] for x in standing(items))
     assert (kinds["function_tool_call"], kinds["function_tool_result"]) == (4, 4)
     assert sum(bool(item.resets_from) for item in items) == (breaks != "tool")
+
+
+@pytest.mark.parametrize("seed", seeds(40, quick=3))
+def test_parallel_tools_that_fail_at_any_moment_are_retried(seed):
+    script, luck = Script([1, 2, 3, 4], [5, 6]), random.Random(seed)
+    failing = set(luck.sample(range(1, 7), 3))
+
+    @script.agent.tool_plain
+    async def tool(x: int) -> int:
+        await asyncio.sleep(luck.choice([0, 0, 0.001, 0.004]))
+        if x in failing:
+            failing.remove(x)
+            raise ConnectionError
+        script.done[f"tool {x}"] += 1
+        return x
+
+    output, items = script.run()
+    kinds = Counter(x["event_kind"] for x in standing(items))
+    assert (output, kinds["function_tool_result"]) == ("1;2;3;4;5;6;", 6)
 
 
 @pytest.mark.parametrize("is_async", [True, False])

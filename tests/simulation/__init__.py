@@ -10,6 +10,7 @@
     batches.py     batch tasks, in half of those seeds
     preemption.py  preemptible jobs on workers with few slots, in the other half
     setbacks.py    a world of its own: SIGTERM beside threads, and lost commits; one seed in five
+    streams.py     another: jobs that emit, and their readers; one seed in five
 """
 
 import contextlib
@@ -21,6 +22,7 @@ import trio
 import trio.testing
 
 from tests.simulation.setbacks import Setbacks
+from tests.simulation.streams import Streams
 from tests.simulation.world import World
 
 
@@ -47,7 +49,8 @@ def simulate(seed, kind=World):
 
 def simulate_all(seed):
     """In every world that the seed is for. Returns the number of attempts."""
-    return sum(len(simulate(seed, kind)) for kind in ([World] if seed % 5 else [World, Setbacks]))
+    others = {0: [Setbacks], 1: [Streams]}.get(seed % 5, [])
+    return sum(len(simulate(seed, kind)) for kind in (World, *others))
 
 
 def try_seed(seed):
