@@ -12,6 +12,7 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
+from functools import cached_property
 from typing import NamedTuple
 
 from actors.model.limit import MAX_COST, largest_cost
@@ -84,7 +85,7 @@ class Usage:
     line: tuple[Waiter, ...] = ()
 
 
-_ANY_CAP, _NO_USAGE = Limits(cap=MAX_COST), Usage()
+_ANY_CAP = Limits(cap=MAX_COST)
 _CLOCK_TOLERANCE = 0.1  # A stored instant that is further ahead shows that the clock stepped back.
 
 
@@ -101,32 +102,35 @@ class Limiter:
     """The lanes whose next jobs have been found not to fit."""
     reason = HoldReason.CAP  # The tightest limit, which holds jobs once capacity is 0.
     until = math.inf
-    is_lasting = False
-    """Whether neither time nor the end of a running job will open it."""
 
     def __init__(
         self,
         scope: tuple[str, str, str],
         limits: Limits,
-        usage: Usage,
+        usage: Usage | None,
         now: float,
         paused: bool = False,
         running: int = 0,
     ) -> None:
         self.scope = scope
         self.limits = limits
-        self.usage = usage
         self.now = now
         self.running = running
         """The costs of the jobs that are running."""
         self.capacity = MAX_COST
         if scope[0] == NAMED:
             self.name = scope[1]
+        if usage is None and not (
+            limits.rate or paused
+        ):  # As for most keys, of which there are many.
+            self.capacity = self.room = max(0, limits.cap - running) if limits.cap else MAX_COST
+            return
 
+        self.usage = usage = usage or Usage()
         if usage.last_start > now + _CLOCK_TOLERANCE:
             self._follow_clock_back(usage.last_start - now)
         if paused:
-            self.capacity, self.reason, self.is_lasting = 0, HoldReason.PAUSE, True
+            self.capacity, self.reason = 0, HoldReason.PAUSE
         if usage.held_until > now:
             self._narrow(0, HoldReason.RETRY_AFTER, usage.held_until)
         if limits.breaker and usage.open_until:
@@ -150,6 +154,10 @@ class Limiter:
             spent = bucket.spend(usage.rate_full_at, now, tokens)
             self._narrow(tokens, HoldReason.RATE, bucket.opens_at(spent))
 
+    @cached_property
+    def usage(self) -> Usage:
+        return Usage()
+
     @classmethod
     def with_capacity(
         cls,
@@ -159,7 +167,7 @@ class Limiter:
         until: float = math.inf,
     ) -> "Limiter":
         """A limiter for a bound that is worked out elsewhere, and has nothing to store."""
-        limiter = cls(scope, _ANY_CAP, _NO_USAGE, 0.0, running=MAX_COST - capacity)
+        limiter = cls(scope, _ANY_CAP, None, 0.0, False, MAX_COST - capacity)
         limiter.reason, limiter.until = reason, until
         return limiter
 
@@ -196,11 +204,6 @@ class Limiter:
     def is_partly_used(self) -> bool:
         """Whether it is open, but not to every job."""
         return self.capacity > 0 and self.room < self.largest_cost
-
-    def opens_at(self, now: float) -> float:
-        """No job can start before this. If a job's end would make room, that may be now."""
-        is_known = self.until < math.inf or self.is_lasting
-        return self.until if self.capacity <= 0 and is_known else now
 
     # What one lane may take, given the others that wait
 
@@ -251,7 +254,9 @@ class Limiter:
         self.capacity -= cost
         self.room -= cost
         self.running += cost
-        usage, rate = self.usage, self.limits.rate
+        if not ((rate := self.limits.rate) or self.probing):
+            return
+        usage = self.usage
         if rate and self.name:
             bucket, window = rate.as_weighted_limit()
             usage.rate_full_at = bucket.spend(usage.rate_full_at, self.now, cost)

@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 from actors.model import validation
@@ -107,6 +108,10 @@ class Rate:
 
     def as_limit(self) -> Bucket:
         """Evenly spaced starts: any `count + 1` of them span more than a period."""
+        return self._bucket
+
+    @cached_property
+    def _bucket(self) -> Bucket:
         count, period, slack, margin = self._spacing()
         interval = (period + slack + margin) / count
         return Bucket(interval, slack + self.burst * interval)

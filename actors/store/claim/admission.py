@@ -13,7 +13,7 @@ from actors.model.limit import Costs, read_costs
 from actors.model.limiter import HoldReason, Limiter, Scope
 from actors.model.line import Waiter
 from actors.store.claim import batches, ordered_keys
-from actors.store.claim.gates import Gate, gives_way
+from actors.store.claim.gates import Gate, Offer, gives_way
 from actors.store.claim.groups import Group, Lane
 from actors.store.claim.lines import Contender, Lines, saved_for
 from actors.store.claim.lock import Locked
@@ -21,15 +21,6 @@ from actors.store.claim.ordered_keys import Turn
 from actors.store.claim.request import ClaimRequest
 
 _RENEWS_PLACE_SECONDS = 0.5
-
-
-class Started:
-    """The jobs of one group that are to start."""
-
-    def __init__(self, limiters: list[Limiter]) -> None:
-        self.limiters = limiters
-        self.jobs: list[int] = []  # One for each slot.
-        self.batches: list[batches.Batch] | tuple[()] = ()
 
 
 class Refusal(NamedTuple):
@@ -47,7 +38,9 @@ class Admission(Gate):
         lines: Lines,
     ) -> None:
         super().__init__(locked.lanes)
-        self.started: dict[Group, Started] = {}
+        self.started: dict[Group, list[int]] = {}
+        """The jobs that are to start, one for each slot."""
+        self.batches: dict[Group, list[batches.Batch]] = {}
         self.lines = lines
         self.is_patient = False
         """Whether a slot is to be left free for a job that is next but is not to hand."""
@@ -57,8 +50,7 @@ class Admission(Gate):
         """Groups whose next job was enqueued before its task was ordered."""
         self.is_waiting_to_be_alone = False
         self.limiters = locked.limiters
-        # News may have come since, of jobs that go before those which were locked.
-        self._to_hand = {x: jobs if x.jobs else 0 for x, jobs in locked.jobs.items()}
+        self._to_hand = locked.jobs
         self._turns = locked.turns
         self._is_open = set(locked.lanes)
         self._local = [
@@ -66,7 +58,7 @@ class Admission(Gate):
             for cap, capacity in request.local_capacity.items()
         ]
         self.contenders: dict[Lane, Contender] = {}
-        self._of_group: dict[Group, list[Limiter]] = {}
+        self.of_group: dict[Group, list[Limiter]] = {}
         self._with_own: list[Group] = []  # Those that have limiters beside their lane's.
         self._stood_back: set[tuple[Limiter, Contender]] = set()
         self._of_order: dict[tuple[str, str], Limiter] = {}
@@ -76,18 +68,20 @@ class Admission(Gate):
     def _contender(self, lane: Lane) -> Contender:
         if (contender := self.contenders.get(lane)) is None:
             limiters = self.limiters.of_lane(lane.queue, lane.task) if lane.rules.is_limited else []
-            limiters += [limiter for tasks, limiter in self._local if lane.task in tasks]
+            if self._local:
+                limiters += [limiter for tasks, limiter in self._local if lane.task in tasks]
             contender = self.contenders[lane] = Contender(lane, limiters)
             if lane.rules.has_costs:
                 contender.saved_for = saved_for(contender)
-            for rival in self.lines.enter(contender, limiters, among=limiters):
+            for rival in self.lines.enter(contender, limiters, among=limiters) if limiters else ():
                 if rival in self._is_open:
                     self._contender(rival)
         return contender
 
     def limiters_of(self, group: Group) -> list[Limiter]:
-        if (limiters := self._of_group.get(group)) is None:
-            lane, contender = group.lane, self._contender(group.lane)
+        if (limiters := self.of_group.get(group)) is None:
+            lane = group.lane
+            contender = self.contenders.get(lane) or self._contender(lane)
             limiters = contender.limiters
             own = self.limiters.of_key(lane.queue, lane.task, group.key)
             if lane.rules.ordered and group.key and group.jobs:
@@ -97,7 +91,7 @@ class Admission(Gate):
                 self._with_own.append(group)
                 if lane.rules.has_costs:
                     self.lines.enter(contender, limiters, among=own)
-            self._of_group[group] = limiters
+            self.of_group[group] = limiters
         return limiters
 
     def turn_of(self, group: Group) -> Turn | None:
@@ -105,10 +99,11 @@ class Admission(Gate):
 
     def _order_of(self, group: Group) -> Limiter:
         """Unmarked jobs may each seem to have the turn, so a key has one open limiter at most."""
-        task, turn = self.limiters.policies.own_name(group.lane.task), self.turn_of(group)
-        if not ordered_keys.has_turn(group, turn):
-            return Limiter.with_capacity(("", task, group.key), 0, HoldReason.ORDER)
+        task = self.limiters.policies.own_name(group.lane.task)
+        turn = self._turns.get((task, group.key))
         if turn is None or turn.id != group.jobs[0]:
+            if not ordered_keys.has_turn(group, turn):
+                return Limiter.with_capacity(("", task, group.key), 0, HoldReason.ORDER)
             self.unmarked.append(group)
         limiter = Limiter.with_capacity(("", task, group.key), 1, HoldReason.ORDER)
         return self._of_order.setdefault((task, group.key), limiter)
@@ -137,9 +132,8 @@ class Admission(Gate):
         limiters = contender.limiters if to_hand is None else self.limiters_of(group)
         for limiter in limiters:
             is_shared = limiter.line or limiter.refused
-            if (
-                capacity := limiter.capacity_for(contender) if is_shared else limiter.capacity
-            ) <= 0:
+            capacity = limiter.capacity_for(contender) if is_shared else limiter.capacity
+            if capacity <= 0:
                 if limiter.capacity > 0:
                     self._stood_back.add((limiter, contender))
                 if not limiter.scope[2]:
@@ -150,18 +144,27 @@ class Admission(Gate):
         contender.is_examined = True
 
         used = self.used.get(group, 0)
-        if used >= (to_hand or 0):
+        # News may have come since the locks, of jobs that go before those and are not yet seen.
+        if not (to_hand and group.jobs) or used >= to_hand:
             return self._leave_free(group, most, used)
-        assert to_hand
         if lane.rules.has_costs or lane.rules.batching:
             slots = self._admit_one_by_one(group, contender, most, used, to_hand)
         else:
-            jobs = group.jobs[used : min(used + most, to_hand)]
+            jobs = group.jobs[used : used + most if used + most < to_hand else to_hand]
             self._start(group, contender, limiters, jobs)
             self.used[group] = used + (slots := len(jobs))
         if slots < most and self.used.get(group, 0) >= to_hand:
             slots += self.admit(group, most - slots)
         return slots
+
+    def admit_as_offered(self, offer: Offer) -> None:
+        """In place of a second choice, for an offer of no more jobs than there are slots."""
+        for group, jobs in offer.used.items():
+            batching = group.lane.rules.batching
+            slots = -(-jobs // batching.size) if batching else jobs
+            self.has_more |= self.admit(group, slots) < slots
+        self.served = [group for group in offer.served if group in self.started]
+        self.has_more |= offer.has_more
 
     def _leave_free(self, group: Group, most: int, used: int) -> int:
         """The group may have a job that could start, but that is for the next claim to see."""
@@ -180,23 +183,20 @@ class Admission(Gate):
         limiters: list[Limiter],
         jobs: list[int],
         costs: Mapping[Limiter, int] = {},
-    ) -> Started:
+    ) -> None:
         for limiter in limiters:
             limiter.admit(jobs, costs.get(limiter) if costs else None)
             if limiter.line:
                 limiter.line.leave(contender)
-        if (started := self.started.get(group)) is None:
-            started = self.started[group] = Started(limiters)
-        started.jobs += jobs
+        self.started[group] = self.started[group] + jobs if group in self.started else jobs
         contender.started += len(jobs)
         self.served.append(group)
-        return started
 
     def _admit_one_by_one(
         self, group: Group, contender: Contender, most: int, used: int, to_hand: int
     ) -> int:
         """For jobs that have costs, or go in batches."""
-        limiters = self._of_group[group]
+        limiters = self.of_group[group]
         named = [limiter for limiter in limiters if limiter.name]
         largest = {limiter.name: limiter.largest_cost for limiter in named}
         ready: list[batches.Batch] = []
@@ -212,21 +212,22 @@ class Admission(Gate):
         if count:
             totals = {limiter: sum(costs[limiter][:count]) for limiter in named}
             leaders = [batch.jobs[0] for batch in ready[:count]]
-            started = self._start(group, contender, limiters, leaders, totals)
-            if group.lane.rules.batching:
-                started.batches = [*started.batches, *ready[:count]]
+            self._start(group, contender, limiters, leaders, totals)
+            if group.lane.rules.batching and group.window:
+                self.batches.setdefault(group, []).extend(ready[:count])
         # Jobs that no longer fit a limit that was lowered are passed over.
         end = ready[count - 1].end if count else used
-        self.used[group] = batches.skip_too_costly(group, end, to_hand, largest)
-        passed = self.used[group] - used - sum([len(batch.jobs) for batch in ready[:count]])
+        if end := batches.skip_too_costly(group, end, to_hand, largest):
+            self.used[group] = end
+        passed = end - used - sum([len(batch.jobs) for batch in ready[:count]])
         self.too_costly += passed
         group.lane.too_costly += passed
         if count < len(ready):
             self._refuse(group, contender, named, ready[count].costs)
         elif due_at is not None:
-            self._of_group[group] = [*limiters, _until_full(group, due_at)]
+            self.of_group[group] = [*limiters, _until_full(group, due_at)]
             self._with_own.append(group)
-        elif count < most and self.used[group] < to_hand:
+        elif count < most and end < to_hand:
             self.has_more = True  # The jobs that would fill its next batch are not to hand.
         return count
 
@@ -274,10 +275,11 @@ class Admission(Gate):
         """The groups that limiters of their own now hold, each with the last of those to open."""
         for group in self._with_own:
             contender = self.contenders[group.lane]
-            own = self._of_group[group][len(contender.limiters) :]
-            if len(own) == 1 and own[0].capacity > 0 and not (own[0].line or own[0].refused):
-                continue
-            if refusals := self._closed(contender, own):
+            own = self.of_group[group][len(contender.limiters) :]
+            if len(own) == 1 and not ((only := own[0]).line or only.refused):  # As is usual.
+                if only.capacity <= 0:
+                    yield group, tuple.__new__(Refusal, (only, only.reason, only.until, 1))
+            elif refusals := self._closed(contender, own):
                 last = max(refusals, key=lambda refusal: refusal.until)
                 if last.until == math.inf and last.limiter.line:
                     last = last._replace(until=self.limiters.now + _RENEWS_PLACE_SECONDS)
@@ -285,7 +287,8 @@ class Admission(Gate):
 
     def out_of_turn(self) -> dict[Group, Turn]:
         """Ordered groups in which the turn is that of a later job than the first."""
-        turns = {x: self.turn_of(x) for x in self._with_own if x not in self.started}
+        waiting = [x for x in self._with_own if x not in self.started] if self._turns else ()
+        turns = {group: self.turn_of(group) for group in waiting}
         return {x: turn for x, turn in turns.items() if turn and ordered_keys.is_later_in(x, turn)}
 
     def has_turn_come(self) -> bool:

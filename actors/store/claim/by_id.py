@@ -116,7 +116,7 @@ class ById:
         group = self.groups.get(job.id)
         if not group or group in self.gate.started or not self.gate.admit(group, 1):
             return None
-        return self.gate.started[group].jobs[0]
+        return self.gate.started[group][0]
 
     def take(self) -> Operation[Claimed]:
         yield from settle_and_take(self._tx, self._request, self.gate, self._result, True)

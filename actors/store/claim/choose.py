@@ -166,7 +166,10 @@ class _Chooser:
     def _oldest(self, groups: list[Group], slots: int, admit: _Admit) -> int:
         """Admit the next jobs of one key, in order across its tasks."""
         if slots == 1:
-            return int(any(admit(each, 1) for each in sorted(groups, key=self._place)))
+            for group in sorted(groups, key=self._place):
+                if admit(group, 1):
+                    return 1
+            return 0
         wanted = slots
         while wanted and groups:
             most = self._room(groups, wanted)
@@ -180,6 +183,8 @@ class _Chooser:
         return slots - wanted
 
     def _place(self, group: Group) -> int:
+        if group.jobs and group not in self._gate.used and not group.lane.rules.lifo:
+            return group.jobs[0]
         return self._places(group, 1)[0]
 
     def _places(self, group: Group, most: int) -> Sequence[int]:

@@ -28,6 +28,7 @@ from actors.store.claim.ready_index import Found
 from actors.store.claim.request import Claimed, ClaimRequest
 from actors.store.claim.settle import settle_and_take
 from actors.store.claim.take import take_offered
+from actors.store.claim.turns import QueueTurns
 from actors.store.jobs.finish import finish
 from actors.store.news import News
 from actors.store.sql.operation import Operation, reads_clock_itself, together
@@ -138,14 +139,16 @@ def _take_at_once(
     return not offer.used or (yield from take_offered(tx, request, offer.used, result, on_taken))
 
 
-def make_offer(request: ClaimRequest, lanes: list[Lane], running: Running) -> dict[Group, int]:
+def make_offers(
+    request: ClaimRequest, lanes: list[Lane], running: Running
+) -> list[tuple[Offer, QueueTurns]]:
     """The jobs to lock. Those of lanes that were held last time take no slots from the others."""
-    wanted: dict[Group, int] = {}
+    offers = []
     for are_held, slots in (False, request.slots + request.outlook.spare), (True, request.slots):
         if some := [lane for lane in lanes if bool(lane.held_by) is are_held]:
-            choose(request, offer := Offer(request, some), slots, running)
-            wanted |= offer.used
-    return wanted
+            offer = Offer(request, some)
+            offers.append((offer, choose(request, offer, slots, running)))
+    return offers
 
 
 def _take_under_limits(
@@ -157,7 +160,8 @@ def _take_under_limits(
     may_wait: bool,
 ) -> Operation[None]:
     outlook = request.outlook
-    wanted = make_offer(request, lanes, running)
+    offers = make_offers(request, lanes, running)
+    wanted = {group: jobs for offer, _ in offers for group, jobs in offer.used.items()}
     hears = not result.has_heard_news and look.is_news_due(request)
     # The bookmark comes first. Whatever frees a key that is found held is then in the next news.
     mark, heard, locked, suspended = yield from together(
@@ -178,7 +182,13 @@ def _take_under_limits(
         running = running or count_running(request)
     gate = Admission(request, locked, Lines(locked.limiters, request, locked.lanes, suspended))
     gate.is_patient = is_patient
-    turns = choose(request, gate, request.slots, running)
+    # If nothing has stood in the way lately, the second choice would be the same as the first.
+    has_doubt = outlook.spare or (is_patient and outlook.has_grown) or result.locked_out
+    if has_doubt or len(offers) != 1 or any(lane.held_by or lane.named for lane in lanes):
+        turns = choose(request, gate, request.slots, running)
+    else:
+        [(offer, turns)], gate.is_patient = offers, False
+        gate.admit_as_offered(offer)
     outlook.was_patient = gate.slots_left_free > 0
     if not outlook.was_patient:
         outlook.turns = turns

@@ -65,12 +65,15 @@ class Offer(Gate):
         if lane.saved_for and gives_way(group, lane.saved_for):
             return 0
         rules, left = lane.rules, len(group.jobs) + group.unseen - used
-        size = rules.batching.size if rules.batching and group.window else 1
-        slots = min(most, room, -(-left // size), rules.most_per_key - used // size)
+        if rules.batching and group.window:
+            size = rules.batching.size
+            slots = min(most, room, -(-left // size), rules.most_per_key - used // size)
+        else:
+            size, slots = 1, min(most, room, left, rules.most_per_key - used)
         if slots <= 0:
             return 0
         self._room[lane] -= slots
-        for cap in self._local:
+        for cap in self._local or ():
             if lane.task in cap.tasks:
                 self._local[cap] -= slots
         self.used[group] = used + slots * size

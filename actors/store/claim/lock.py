@@ -5,7 +5,7 @@ the same groups, or more must be read of each job, it locks a group's next jobs,
 """
 
 from collections.abc import Collection, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from actors.model.limiter import Scope
 from actors.store.claim import ordered_keys, ready_index
@@ -29,10 +29,10 @@ _LOCKED_ELSEWHERE_SECONDS = 0.05
 # `IS TRUE` keeps these on the primary key. A replacement can move a job to another queue, and a
 # failover can give its id to another job, so each row says where it belongs.
 _BY_ID = f"""
-    SELECT id, queue, task, key FROM actors_jobs
+    SELECT id, queue, task, rank, key FROM actors_jobs
     WHERE id IN :ids AND ({READY} AND {UNEXPIRED}) IS TRUE """
 _PICKED = f"""
-    SELECT id, queue, task, key, run_at, costs, 0 FROM actors_jobs
+    SELECT id, queue, task, rank, key, run_at, costs, 0 FROM actors_jobs
     WHERE id IN :ids AND (state = 'pending' AND {UNEXPIRED}) IS TRUE """
 
 
@@ -47,10 +47,9 @@ class Locked(NamedTuple):
     """How many of the jobs were not there to be had."""
 
 
-def has_ids(outlook: Outlook, group: Group, jobs: int) -> bool:
-    """Whether to name the group's next jobs, rather than seek them."""
-    is_known = jobs <= len(group.jobs) and jobs <= _MOST_BY_ID
-    return is_known and not (outlook.is_shared or group.lane.rules.lifo)
+def has_ids(group: Group, jobs: int) -> bool:
+    """Whether the group's next jobs are better named than sought, if no other worker takes them."""
+    return jobs <= len(group.jobs) and jobs <= _MOST_BY_ID and not group.lane.rules.lifo
 
 
 def lock(
@@ -103,45 +102,58 @@ def _counting(outlook: Outlook, lanes: Collection[Lane]) -> Counting:
 def _find(
     tx: Transaction, outlook: Outlook, wanted: Mapping[Group, int], *, locks: bool
 ) -> Operation[dict[Group, Found]]:
-    named: dict[str, list[Group]] = {}
+    """Groups are left out whose jobs were named, and were all there."""
+    picked: list[Group] = []
+    named: list[Group] = []
     alike: dict[Reading, list[Group]] = {}
+    is_shared = outlook.is_shared
     for group, jobs in wanted.items():
         lane, rules = group.lane, group.lane.rules
         has_details = rules.has_costs or rules.batching is not None
+        is_probe = (lane.is_probing or group.is_probing) and not (rules.batching or rules.ordered)
         if group.is_picked:
-            named.setdefault(_PICKED, []).append(group)
-        elif lane.is_probing or group.is_probing:
-            order = order_of(lane) if rules.batching or rules.ordered else Order.LEAST_FAILED
-            how = Reading(jobs, order, has_details, bool(rules.batching), locks)
+            picked.append(group)
+        elif is_shared or has_details or is_probe or not has_ids(group, jobs):
+            order = Order.LEAST_FAILED if is_probe else order_of(lane)
+            how = tuple.__new__(Reading, (jobs, order, has_details, bool(rules.batching), locks))
             alike.setdefault(how, []).append(group)
-        elif not has_details and has_ids(outlook, group, jobs):
-            named.setdefault(_BY_ID, []).append(group)
         else:
-            how = Reading(jobs, order_of(lane), has_details, bool(rules.batching), locks)
-            alike.setdefault(how, []).append(group)
+            named.append(group)
     suffix = "{skip}" if locks else ""
-    by_id = [_find_named(tx, text + suffix, groups, wanted) for text, groups in named.items()]
-    result: dict[Group, Found] = {}
-    for each in (yield from together(ready_index.read_jobs(tx, alike), *by_id)):
-        result |= each
-    return result
+    found: dict[Group, Found]
+    found, of_named, of_picked = yield from together(
+        ready_index.read_jobs(tx, alike),
+        _find_named(tx, _BY_ID + suffix, named, wanted),
+        _find_named(tx, _PICKED + suffix, picked, wanted),
+    )
+    found |= of_named
+    if of_picked:  # One that was a suspect may since have been replayed, and be in a group too.
+        others = {job for each in found.values() for job in each.jobs}
+        others.update(job for group in named for job in group.jobs[: wanted[group]])
+        found |= {x: y if others.isdisjoint(y.jobs) else Found([]) for x, y in of_picked.items()}
+    return found
 
 
 def _find_named(
     tx: Transaction, statement: str, groups: list[Group], wanted: Mapping[Group, int]
 ) -> Operation[dict[Group, Found]]:
-    ids = [job for group in groups for job in group.jobs[: wanted[group]]]
-    rows: dict[int, Any] = {
-        x[0]: x for x in (yield statement, {"ids": ids, "now": tx.now_if_known})
-    }
+    expected = [
+        (job, x.lane.queue, x.lane.task, x.rank, x.key)
+        for x in groups
+        for job in x.jobs[: wanted[x]]
+    ]
+    if not expected:
+        return {}
+    rows = yield statement, {"ids": [each[0] for each in expected], "now": tx.now_if_known}
+    if set(rows).issuperset(expected):
+        return {}
+    details = {row[:5]: row[5:] for row in rows}
     found = {}
     for group in groups:
-        lane, jobs = group.lane, []
-        for job in group.jobs[: wanted[group]]:
-            if (row := rows.get(job)) and row[1:4] == (lane.queue, lane.task, group.key):
-                jobs.append(job)
-        details = [Details(*rows[job][4:]) for job in jobs] if group.is_picked else ()
-        found[group] = tuple.__new__(Found, (jobs, details, None))
+        place = *group.lane.name, group.rank, group.key
+        jobs = [job for job in group.jobs[: wanted[group]] if (job, *place) in details]
+        own = [Details(*details[job, *place]) for job in jobs] if group.is_picked else ()
+        found[group] = Found(jobs, own)
     return found
 
 
@@ -149,7 +161,7 @@ def take_note(
     outlook: Outlook, wanted: Mapping[Group, int], found: Mapping[Group, Found]
 ) -> tuple[dict[Group, int], int]:
     """Put the jobs that were found first in their groups. Returns their numbers, and the misses."""
-    counts, missed = {}, 0
+    counts, missed = dict(wanted), 0
     for group, (jobs, details, how) in found.items():
         counts[group] = count = len(jobs)
         asked = wanted[group]

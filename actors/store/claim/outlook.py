@@ -296,6 +296,7 @@ class Outlook:
     def move_on(self, used: Mapping[Group, int]) -> None:
         """So many jobs of each group are gone. Any that is left empty is dropped."""
         by_window: dict[Window, int] = {}
+        now = self.now
         for group, jobs in used.items():
             group.move_on(jobs)
             window = group.window
@@ -306,7 +307,7 @@ class Outlook:
                 continue
             if group.unseen:
                 self.short_of_jobs[group] = None
-            if group.is_in_turn and window.has_more(self.now):
+            if group.is_in_turn and (window.next_key is not None or window.next_round_at <= now):
                 self._take_out_of_turn(group, window)
                 if len(window.served) < self.room:
                     window.served.append(group)
@@ -368,8 +369,11 @@ class Outlook:
     def _put_in_turn(self, group: Group) -> None:
         lane, window = group.lane, group.window
         assert window
-        ring = self.rings.setdefault(lane.queue, {}).setdefault(group.rank, {})
-        ring.setdefault(group.key, []).append(group)
+        try:
+            ring = self.rings[lane.queue][group.rank]
+        except KeyError:
+            ring = self.rings.setdefault(lane.queue, {})[group.rank] = {}
+        ring[group.key] = [*ring[group.key], group] if group.key in ring else [group]
         group.is_in_turn = self.has_grown = True
         window.in_turn += 1
         lane.in_turn += 1

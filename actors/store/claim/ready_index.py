@@ -6,7 +6,7 @@ Suspects are kept out of that index, in one of their own.
 import functools
 import json
 from collections.abc import Iterable, Mapping, Sequence
-from enum import Enum
+from enum import StrEnum
 from typing import Any, NamedTuple
 
 from actors.model.validation import MAX_ID
@@ -52,7 +52,9 @@ _AS_LISTS = """(
 _PROBES_CHOSEN_FROM = 200
 
 
-class Order(Enum):
+class Order(StrEnum):
+    """Each is the source of a group's next jobs, with a gap for one more condition."""
+
     OLDEST = f"{_IN_GROUP} AND {{place}} >= r.id %s ORDER BY {{place}}"
     NEWEST = f"{_IN_GROUP} AND {{place}} <= r.id %s ORDER BY {{place}} DESC"
     # A breaker's probe tests the service, and so must not be one bad job again and again.

@@ -36,7 +36,7 @@ def settle(request: ClaimRequest, gate: Admission, result: Claimed, has_free_slo
     outlook, now = request.outlook, gate.limiters.now
     out_of_turn = gate.out_of_turn()
     outlook.pass_turns(gate.served)
-    outlook.move_on({group: jobs for group, jobs in gate.used.items() if jobs})
+    outlook.move_on(gate.used)
     has_freed = gate.lines.update(has_free_slots=has_free_slots)
     result.has_more |= gate.has_more or has_freed or gate.has_turn_come() or bool(out_of_turn)
 
@@ -56,7 +56,7 @@ def settle(request: ClaimRequest, gate: Admission, result: Claimed, has_free_slo
 
     for group, started in gate.started.items() if outlook.snoozes.newest else ():
         if bound_by := held.get(group) or group.lane.held_by:
-            outlook.snoozes.note_started(group, started.jobs, bound_by)
+            outlook.snoozes.note_started(group, started, bound_by)
     return len(held.keys() - gate.started.keys())
 
 
@@ -74,11 +74,11 @@ def _note_lane(outlook: Outlook, contender: Contender, refusals: list[Refusal]) 
 
 
 def _hold(outlook: Outlook, group: Group, refusal: Refusal, seconds: float) -> Scope:
-    scope, alike = Scope(*refusal.limiter.scope), [group]
-    windows = group.lane.windows.values()
-    if len(windows) > 1 and refusal.reason not in _OF_ONE_RANK and refusal.limiter.capacity <= 0:
-        alike += [each for window in windows if (each := window.groups.get(group.key))]
-    for each in alike:
-        each.is_probing = refusal.limiter.probing
-        outlook.hold(each, outlook.now + seconds, scope)
+    limiter, windows = refusal.limiter, group.lane.windows
+    scope, until = tuple.__new__(Scope, limiter.scope), outlook.now + seconds
+    group.is_probing = limiter.probing
+    outlook.hold(group, until, scope)
+    if len(windows) > 1 and refusal.reason not in _OF_ONE_RANK and limiter.capacity <= 0:
+        for each in [x for window in windows.values() if (x := window.groups.get(group.key))]:
+            outlook.hold(each, until, scope)
     return scope

@@ -35,6 +35,7 @@ _NO_LIMITS = """
             is_paused = 0 AND has_key_overrides = 0 AND usage IS NULL AND override IS NULL
             AND coalesce(policy, '') IN :harmless)
     ) AND (:has_keys = 0 OR NOT EXISTS (SELECT 1 FROM actors_limits WHERE key > ''))"""
+_HOLD_LEASE_WITH_NONE_AT_ALL = _LEASE % "AND NOT EXISTS (SELECT 1 FROM actors_limits)"
 _HOLD_LEASE_WITH_NO_LIMITS = _LEASE % _NO_LIMITS
 _START = """
     UPDATE actors_jobs SET state = 'running', token = :token, started_at = {now},
@@ -84,14 +85,17 @@ def take_admitted(
     charges: list[tuple[int, str]] = []
     for group, started in gate.started.items():
         lane, capped, probe = group.lane, False, False
-        for limiter in started.limiters:
+        for limiter in gate.of_group[group]:
             capped, probe = capped or limiter.limits.cap > 0, probe or limiter.probing
-        alias_of = aliases.get(lane.task, "")
-        fields = lane.queue, lane.task, group.key, token, now, group.rank, capped, probe, alias_of
-        origin = _new_tuple(Origin, (*fields, (), 0))
-        for job in started.jobs:
+        queue, task, key, rank = lane.queue, lane.task, group.key, group.rank
+        alias_of = aliases.get(task, "")
+        fields = queue, task, key, token, now, rank, capped, probe, alias_of, (), 0
+        origin = _new_tuple(Origin, fields)
+        for job in started:
             origins[job] = origin
-        for (leader, *others), costs, _, _ in started.batches:
+        if group.is_probing:
+            group.is_probing = probe
+        for (leader, *others), costs, _, _ in gate.batches.get(group, ()):
             followers[leader] = others
             if others:
                 tx.move(origin, "pending", "running", len(others))
@@ -118,7 +122,7 @@ def take_admitted(
     takes: list[Query] = [(_TAKE, {"ids": origins})]
     if following:
         takes.append((_TAKE, {"ids": following, "charged": FOLLOWS}))
-    ordered_keys.mark(tx, [gate.started[x].jobs[0] for x in gate.unmarked if x in gate.started])
+    ordered_keys.mark(tx, [gate.started[x][0] for x in gate.unmarked if x in gate.started])
     yield from _start(tx, request, takes, len(origins) + len(following), result, on_rows)
     if charges:
         tx.defer(*set_charges(charges))
@@ -138,10 +142,11 @@ def take_offered(
     if (yield from _check_for_limits(tx, request, wanted, **names)):
         return False
 
+    may_name = len(wanted) > 1 and not outlook.is_shared
     ids: list[int] = []
     sought: dict[Group, Reading] = {}
     for group, jobs in wanted.items():
-        if len(wanted) > 1 and has_ids(outlook, group, jobs):
+        if may_name and has_ids(group, jobs):
             ids += group.jobs[:jobs]
         else:
             sought[group] = Reading(jobs, order_of(group.lane))
@@ -188,6 +193,9 @@ def _check_for_limits(
 ) -> Operation[bool]:
     """Whether the groups have limits after all, or the lease has run out."""
     policies = request.outlook.policies
+    lease = {"worker": worker_of(request.token), "now": tx.now_if_known}
+    if not (policies.rows or policies.has_keyed_rows):
+        return (yield from tx.expect(_HOLD_LEASE_WITH_NONE_AT_ALL, lease, 1)) is not None
     tasks = {"", *names["tasks"], *map(policies.own_name, names["tasks"])}
     queues = {"", *names["queues"]}
     rows = [row for (q, t, _), row in policies.rows.items() if q in queues and t in tasks]
@@ -196,8 +204,7 @@ def _check_for_limits(
         "queues": queues,
         "harmless": {"", *(row.policy or "" for row in rows)},
         "has_keys": int(any(group.key for group in groups)),
-        "worker": worker_of(request.token),
-        "now": tx.now_if_known,
+        **lease,
     }
     return (yield from tx.expect(_HOLD_LEASE_WITH_NO_LIMITS, parameters, 1)) is not None
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 
-from actors.model.limiter import Limiter, Scope, Usage
+from actors.model.limiter import Limiter, Scope
 from actors.model.policy import Limits
 from actors.store.limits.policies import Policies
 from actors.store.limits.running import Running, total
@@ -45,7 +45,15 @@ class Limiters:
         if not key:
             return []
         if key not in self._stored_keys:
-            return [self.limiter((*x, key)) for x in policies.per_key_scopes(queue, task)]
+            limiters = []
+            for wide, limits in policies.per_key_limits(queue, task):
+                if (limiter := self.made.get(scope := (*wide, key))) is None:
+                    in_use = self._in_use_by_key(scope) if key in self._by_key else 0
+                    limiter = self.made[scope] = Limiter(
+                        scope, limits, None, self.now, False, in_use
+                    )
+                limiters.append(limiter)
+            return limiters
         own = policies.own_name(task)
         scopes = [(x.queue, x.task, key) for x in policies.wide_scopes(queue, task)]
         scopes += [("", "", key), (queue, own, key)]
@@ -57,9 +65,8 @@ class Limiters:
         """The scope's limiter, even if nothing limits it yet."""
         if limiter := self.made.get(scope):
             return limiter
-        row = self.stored.get(scope, NOTHING)
-        usage = Usage() if row is NOTHING else row.read_usage()
-        if usage.probes:
+        usage, row = None, self.stored.get(scope, NOTHING)
+        if row.usage and (usage := row.read_usage()).probes:
             usage.probes = [each for each in usage.probes if each not in self._stale_probes]
         in_use = self._in_use_by_key(scope) if scope[2] else self._in_use_as_a_whole(scope)
         limiter = Limiter(scope, self._limits_of(scope), usage, self.now, row.paused, in_use)

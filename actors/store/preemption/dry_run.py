@@ -9,7 +9,7 @@ from actors.store.claim import look
 from actors.store.claim.admission import Admission
 from actors.store.claim.by_id import ById, Unfinished
 from actors.store.claim.choose import choose
-from actors.store.claim.claim import make_offer, spare_for
+from actors.store.claim.claim import make_offers, spare_for
 from actors.store.claim.lines import Lines
 from actors.store.claim.lock import Locked, lock
 from actors.store.claim.outlook import Outlook
@@ -49,8 +49,8 @@ class DryRun:
             by_id.admit(job)
         self._limiters = by_id.gate.limiters.made
         self._spoken_for.update(job.id for job in jobs)
-        for started in by_id.gate.started.values():
-            self._spoken_for.update(job for batch in started.batches for job in batch.jobs)
+        for batches in by_id.gate.batches.values():
+            self._spoken_for.update(job for batch in batches for job in batch.jobs)
 
     def choose(self, request: ClaimRequest) -> Operation[list[Urgent]]:
         """The most urgent come first. It claims from an outlook of its own, until it is full."""
@@ -63,15 +63,19 @@ class DryRun:
             lanes = request.lanes()
             for lane in lanes:
                 lane.named.clear()  # No job is stopped for a suspect.
-            offer = make_offer(request, lanes, Counter())
-            wanted = {group: jobs + len(self._spoken_for) for group, jobs in offer.items()}
+            offers = make_offers(request, lanes, Counter())
+            wanted = {
+                group: jobs + len(self._spoken_for)
+                for offer, _ in offers
+                for group, jobs in offer.used.items()
+            }
             locked = yield from lock(self._tx, request, lanes, wanted, only_reads=True)
             self._pass_over_spoken_for(outlook, locked)
             locked.limiters.made = self._limiters
 
             gate = Admission(request, locked, Lines(locked.limiters, request, lanes))
             choose(request, gate, request.slots, Counter())
-            new = [Urgent(x.rank, n, x.lane.task) for x, y in gate.started.items() for n in y.jobs]
+            new = [Urgent(x.rank, n, x.lane.task) for x, y in gate.started.items() for n in y]
             chosen, result.has_more = chosen + new, False
             wasted = settle(request, gate, result, has_free_slots=True) + locked.missed
             outlook.spare = spare_for(request.slots, outlook.spare, wasted + gate.too_costly)
