@@ -131,6 +131,10 @@ class Scheduler:
                 outcomes = await self._wait_for_work(batches)
                 if outcomes or self._is_time_to_claim():
                     await self._finish_and_claim(outcomes)
+                    if self.batch and self._is_time_to_claim():
+                        # Jobs that end at once share the next claim, or the slots stay split in two.
+                        await _let_jobs_start()
+                        await _let_jobs_start()
                 if self._without_payload:
                     await self._load_some_payloads()
                 if not self._interrupted and self._clock.now() >= self._lending.try_at:

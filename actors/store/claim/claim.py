@@ -181,13 +181,13 @@ def _take_under_limits(
         look.hear(tx, request, mark, heard)
         running = running or count_running(request)
     gate = Admission(request, locked, Lines(locked.limiters, request, locked.lanes, suspended))
-    gate.is_patient = is_patient
+    is_uncertain = outlook.has_grown or any(lane.held_by or lane.named for lane in lanes)
+    gate.is_patient = is_patient and is_uncertain
     # If nothing has stood in the way lately, the second choice would be the same as the first.
-    has_doubt = outlook.spare or (is_patient and outlook.has_grown) or result.locked_out
-    if has_doubt or len(offers) != 1 or any(lane.held_by or lane.named for lane in lanes):
+    if is_uncertain or outlook.spare or result.locked_out or not offers:
         turns = choose(request, gate, request.slots, running)
     else:
-        [(offer, turns)], gate.is_patient = offers, False
+        [(offer, turns)] = offers
         gate.admit_as_offered(offer)
     outlook.was_patient = gate.slots_left_free > 0
     if not outlook.was_patient:
@@ -216,4 +216,5 @@ def spare_for(slots: int, spare: int, wasted: int) -> int:
     """How many more jobs to offer next time, if so many of the last offer came to nothing."""
     offered = slots + spare
     needed = 1.5 * slots * wasted / max(offered - wasted, 0.01)
-    return int(min(needed, 4 * offered, _MOST_SPARE))
+    lately = 0.9 * min(spare, 4 * slots)  # Waste varies, and a short claim costs far more.
+    return int(min(max(needed, lately), 4 * offered, _MOST_SPARE))
