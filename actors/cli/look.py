@@ -8,7 +8,7 @@ from rich.filesize import decimal
 
 import actors
 from actors.cli import counting, options
-from actors.cli.exits import note
+from actors.cli.exits import note, safe
 from actors.cli.limits import print_limits
 from actors.cli.options import ROW_ID, Database, given, in_trio, with_database
 from actors.cli.output import (
@@ -20,6 +20,7 @@ from actors.cli.output import (
 )
 from actors.cli.workers import print_workers
 from actors.model.spelling import plural
+from actors.ops.holds import old_transaction
 from actors.ops.jobs import visit_jobs
 from actors.ops.steps import Entry, latest_and_open
 
@@ -64,6 +65,8 @@ async def stats(database: Database, as_json: bool) -> None:
         click.echo(
             f"\nDead: {plural(dead, 'job')}, about {decimal(snapshot.dead_bytes, precision=0)}."
         )
+    if warning := old_transaction(snapshot):
+        click.echo(f"\n{safe(warning)}")
     if snapshot.holds:
         click.echo()
         holds = [

@@ -15,6 +15,7 @@ from actors.cli.options import Database, in_trio, with_database
 from actors.cli.output import print_json, print_table
 from actors.cli.probes.status import LONGEST_STALL
 from actors.model.spelling import plural
+from actors.ops.holds import old_transaction
 from actors.ops.workers import status
 
 
@@ -92,6 +93,8 @@ async def health(database: Database, live: bool, timeout: float) -> None:
         if not live or _is_wrong_address(database, error):
             raise  # A mistyped address must not make a probe that always passes.
         return click.echo(safe(f"Taken to be live, since a restart would not cure this: {error}"))
+    if warning := old_transaction(snapshot):
+        click.echo(safe(warning))
     if not (ours := [worker for worker in snapshot.workers if _runs_here(worker)]):
         raise Failure(safe(f"no worker is running on {socket.gethostname()}"), Exit.REFUSED)
     if live:

@@ -27,6 +27,8 @@ def title(feed: Feed, width: int) -> Line:
         status = ink("  ● ", "green" if alive else "red") + ink(plural(alive, "worker"))
         if draining := sum(worker.alive and worker.draining for worker in feed.snapshot.workers):
             status += ink(f", {draining} draining", "yellow")
+        if old := feed.snapshot.old_transaction:
+            status += ink(f"  session {old.pid} holds back vacuum", "yellow")
         status += ink(f"  {feed.snapshot.at.astimezone():%H:%M:%S} ", "dim")
     name = ink(" actors ", f"bold reverse {ACCENT}") + ink(f" {feed.client.location}", "dim")
     return spread(name, status, width)

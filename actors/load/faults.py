@@ -14,7 +14,7 @@ from actors.load.fleet import Fleet, Place
 from actors.load.producers import sleep_until
 from actors.load.record import History, Strike
 from actors.load.scenario import Fault, Scenario
-from actors.load.scratch import Outage
+from actors.load.scratch import Scratch, hold_snapshot
 
 # By name, since only Unix has them all.
 _SIGNALS = {"kill": "SIGKILL", "term": "SIGTERM", "stop": "SIGSTOP"}
@@ -31,7 +31,7 @@ def _times(fault: Fault) -> Iterator[float]:
 class Faults:
     scenario: Scenario
     fleet: Fleet
-    outage: Outage | None
+    scratch: Scratch
     history: History
     _one_outage: trio.Lock = field(default_factory=trio.Lock)
 
@@ -53,6 +53,9 @@ class Faults:
             await sleep_until(self.history.origin + at)
             if fault.kind == "outage":
                 await striking.start(self._cut_off, fault)
+                continue
+            if fault.kind == "snapshot":
+                striking.start_soon(self._hold_snapshot, fault)
                 continue
             place = await self._victim(fault, rng)
             strike = Strike(fault.kind, time.monotonic(), process=place.process_number)
@@ -76,13 +79,18 @@ class Faults:
             place.send(signal.SIGCONT)
             place.strike = None
 
+    async def _hold_snapshot(self, fault: Fault) -> None:
+        self.history.strikes.append(strike := Strike("snapshot", time.monotonic()))
+        await hold_snapshot(self.scratch.url, fault.duration)
+        strike.end = time.monotonic()
+
     async def _cut_off(
         self, fault: Fault, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED
     ) -> None:
-        assert self.outage
+        assert self.scratch.outage
         async with self._one_outage:
             task_status.started()
             strike = Strike("outage", time.monotonic())
             self.history.strikes.append(strike)
-            await self.outage(fault.duration)
+            await self.scratch.outage(fault.duration)
             strike.end = time.monotonic()

@@ -77,7 +77,7 @@ async def run_on(
         if pays := any(spec.pays for spec in scenario.tasks.values()):
             await trio.to_thread.run_sync(payments.create)
         fleet = Fleet(scenario, scratch, history)
-        faults = Faults(scenario, fleet, scratch.outage, history)
+        faults = Faults(scenario, fleet, scratch, history)
         with open_recorder(scratch.directory, 0) as recorder:
             producers = Producers(scenario, workload, client, recorder, history)
             async with actors.unwrapped_nursery() as nursery:

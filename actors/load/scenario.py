@@ -274,7 +274,7 @@ class Workers:
 
 @dataclass(frozen=True)
 class Fault:
-    kind: str = setting(one_of(["kill", "stop", "term", "outage"]))
+    kind: str = setting(one_of(["kill", "stop", "term", "outage", "snapshot"]))
     at: tuple[float, ...] = setting(several(seconds), ())
     every: float | None = setting(number(0.05, 1e6, "seconds as a number"), None)
     until: float = setting(seconds, math.inf)
@@ -286,10 +286,12 @@ class Fault:
             raise ConfigError("give either at or every")
         if self.at and self.until != math.inf:
             raise ConfigError("until goes with every, not with at")
-        if self.kind in ("stop", "outage") and not self.duration:
+        if self.kind in ("stop", "outage", "snapshot") and not self.duration:
             raise ConfigError(f"a fault of kind {self.kind!r} needs a duration")
         if self.kind == "outage" and self.worker:
             raise ConfigError("an outage strikes every worker, so it takes no worker")
+        if self.kind == "snapshot" and self.worker:
+            raise ConfigError("a snapshot is held in the database, so it takes no worker")
 
 
 _BYTES_PER_UNIT = {"kbit": 125, "Mbit": 125e3, "Gbit": 125e6, "kB": 1e3, "MB": 1e6, "GB": 1e9}

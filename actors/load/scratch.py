@@ -93,6 +93,26 @@ async def hold_lock(path: str, seconds: float) -> None:
         await trio.sleep(seconds)
 
 
+async def hold_snapshot(url: str, seconds: float) -> None:
+    """Keep a reading transaction open, as a backup does."""
+    if path := actors.sqlite_path(url):
+        with closing(sqlite3.connect(path, isolation_level=None)) as file:
+            file.execute("BEGIN")
+            file.execute("SELECT count(*) FROM sqlite_master").fetchall()
+            await trio.sleep(seconds)
+        return
+    import psycopg  # An optional dependency, which opening the client has proved present.
+
+    def begin() -> psycopg.Connection:
+        connection = psycopg.connect(url, connect_timeout=10)
+        connection.isolation_level = psycopg.IsolationLevel.REPEATABLE_READ
+        connection.execute("SELECT 1")
+        return connection
+
+    with closing(await trio.to_thread.run_sync(begin)):
+        await trio.sleep(seconds)
+
+
 async def _drop_schema(url: str, schema: str) -> None:
     import psycopg  # An optional dependency, which opening the client has proved present.
 

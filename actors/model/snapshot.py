@@ -130,6 +130,18 @@ class Percentiles:
 
 
 @dataclass(frozen=True)
+class OldTransaction:
+    """A PostgreSQL session that has long kept vacuum from removing dead rows."""
+
+    pid: int
+    application: str | None
+    since: datetime | None
+    """None if our role may not see that."""
+    transactions: int
+    """How many have begun since."""
+
+
+@dataclass(frozen=True)
 class Snapshot:
     """Every state is a key of each `Counts`. `running` and `holds` are cut to a readable length."""
 
@@ -146,6 +158,7 @@ class Snapshot:
     run_time: Percentiles | None
     dead_bytes: int = 0
     """Roughly the space that the dead jobs take, judged from a few of them."""
+    old_transaction: OldTransaction | None = None
 
     @property
     def oldest_pending(self) -> datetime | None:

@@ -52,7 +52,7 @@ TRANSITIONS: dict[tuple[State, State], str] = {
     (State.RUNNING, State.WAITING): "first phase returned, suspended",
     (State.RUNNING, State.SCHEDULED): "retry, snooze",
     (State.RUNNING, State.PENDING): "shutdown, preemption, rescue, abort function",
-    (State.RUNNING, State.DEAD): "last failure, fifth crash",
+    (State.RUNNING, State.DEAD): "last failure, crash",
     (State.RUNNING, State.CANCELLED): "cancel",
     (State.WAITING, State.PENDING): "finalize or abort function, resumed",
     (State.WAITING, State.COMPLETED): "children completed",

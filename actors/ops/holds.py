@@ -66,3 +66,14 @@ def by_scope(holds: Iterable[actors.Hold], sharers: Sharers) -> dict[Scope, acto
         for task in sharers.get(hold.limit, ()) if hold.limit else [hold.task]:
             found.setdefault(Scope(hold.queue, task), hold)
     return found
+
+
+def old_transaction(snapshot: actors.Snapshot) -> str | None:
+    """A warning, if a session has long held back vacuum."""
+    if not (old := snapshot.old_transaction):
+        return None
+    who = f"PostgreSQL session {old.pid}" + (f" ({old.application})" if old.application else "")
+    age = f"{old.transactions:,} transactions"
+    if old.since:
+        age = f"{(snapshot.at - old.since).total_seconds() / 60:,.0f} min"
+    return f"{who} has held back vacuum for {age}. The tables grow until it ends."

@@ -132,7 +132,7 @@ class Scheduler:
                 if outcomes or self._is_time_to_claim():
                     await self._finish_and_claim(outcomes)
                     if self.batch and self._is_time_to_claim():
-                        # Jobs that end at once share the next claim, or the slots stay split in two.
+                        # Jobs that end at once share the next claim, or the slots stay split.
                         await _let_jobs_start()
                         await _let_jobs_start()
                 if self._without_payload:

@@ -1,9 +1,10 @@
 """The arithmetic of costs and of lines, by properties."""
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from actors.model.limiter import Limiter, Scope, Usage
+from actors.model.limiter import NAMED, Limiter, Scope, Usage
 from actors.model.line import Line, Waiter
 from actors.model.policy import Limits
 from actors.model.rates import Rate
@@ -103,3 +104,12 @@ def test_one_lane_of_a_line_always_has_the_turn(waiting, capacity, weights):
     assert first.rank == min(each.rank for each in waiting if each.queue == first.queue)
     for each in waiting:
         assert each is first or line.reserved_from(each).room >= first.cost
+
+
+@pytest.mark.parametrize("scope", [("", "task", ""), (NAMED, "tokens", "")])
+def test_a_rate_loses_a_period_at_most_when_the_clock_steps_back(scope):
+    limits, usage, now = Limits(Rate("10/s")), Usage(), 10_000.0
+    Limiter(scope, limits, usage, now).admit([1])
+    limiter = Limiter(scope, limits, usage, now - 3600)
+    assert (limiter.capacity, limiter.changed) == (0, True)
+    assert Limiter(scope, limits, usage, now - 3599).capacity

@@ -17,3 +17,8 @@ from tests.support import round_trips
 )
 def test_round_trips(postgres_url, path, options, trips):
     assert path(postgres_url, **options) == trips
+
+
+@pytest.mark.parametrize(("limited", "trips"), [(True, 2), (False, 1)])
+def test_a_claim_takes_the_same_trips_for_any_mix(postgres_url, limited, trips):
+    assert round_trips.claim_of_a_mix(postgres_url, limited=limited) == trips

@@ -20,6 +20,7 @@ import functools
 import itertools
 import statistics
 from collections import deque
+from unittest import mock
 from urllib.parse import urlsplit
 
 import psycopg
@@ -27,6 +28,8 @@ import trio
 from trio.testing import MockClock, wait_all_tasks_blocked
 
 import actors
+from actors.store.claim.claim import finish_and_claim
+from actors.worker.lease import Lease
 from tests.support.postgres import HOST, with_port
 
 WARM_UP = 6  # Passes that open connections and prepare statements.
@@ -94,6 +97,62 @@ async def job_to_job(url, relay, limited=False):
         async with actors.open_worker(client, [note_start], concurrency=1):
             await done.wait()
     return _typical([later - earlier for earlier, later in itertools.pairwise(starts)])
+
+
+@in_lockstep
+async def claim_of_a_mix(url, relay, limited=True, slots=10):
+    """The most that any claim takes, once under way, over 50 tasks that use every feature."""
+    tokens = actors.Limit("tokens", rate="1000000/s", max_concurrent=10**6)
+    limits = [
+        {"rate_limit": "100000/s"},
+        {"max_concurrent": 100},
+        {"max_concurrent_per_key": 2, "rate_limit_per_key": "100000/s"},
+        {"limits": [tokens]},
+        {"ordered": "strict"},
+    ]
+    policies = {"q0": actors.QueuePolicy(weight=3), "q1": actors.QueuePolicy(ageing=0.1)}
+    policies["q2"] = actors.QueuePolicy(order="lifo")
+    claims, ran, done = [], set(), trio.Event()
+
+    async def one(n: int) -> None:
+        ran.add(actors.current_job().task)
+
+    async def many(rows: list[int]) -> None:
+        ran.add(actors.current_job().task)
+
+    def define(n):
+        options = {"name": f"task {n}", "queue": f"q{n % 3}"}
+        if limited and n % 7 == 6:
+            return actors.batch_task(size=2, max_wait=0, **options)(many)
+        return actors.task(**options, **(limits[n % 5] if limited else {}))(one)
+
+    async def count(lease, operation, *arguments, **options):
+        before = relay.trips
+        result = await call(lease, operation, *arguments, **options)
+        if operation is finish_and_claim:
+            claims.append(relay.trips - before)
+            if len(claims) == WARM_UP + 30:
+                done.set()
+        return result
+
+    tasks, call = list(map(define, range(50))), Lease.call
+    calls = [
+        task.bind(n).options(
+            key=f"k{n // 2}", priority=-(n // 8), cost=dict.fromkeys(task.policy.limits, 7)
+        )
+        for n in range(24)
+        for task in tasks
+    ]
+    async with actors.open_client(url) as client:
+        await client.enqueue_many(calls)
+        with mock.patch.object(Lease, "call", count):
+            async with actors.open_worker(
+                client, tasks, concurrency=slots, queue_policies=policies
+            ):
+                await done.wait()
+                trips = claims[WARM_UP:]
+    assert len(ran) > 40
+    return max(trips)
 
 
 @in_lockstep

@@ -68,7 +68,7 @@ def _was_unfinished(run: Evidence, job: Trace, old: Attempt, new: Attempt) -> bo
 
 def crashes(run: Evidence) -> Iterator[str]:
     """A job may be claimed and never start, so any other fault excuses one crash of each."""
-    excuses = sum(strike.kind != "term" for strike in run.history.strikes)
+    excuses = sum(strike.kind not in ("term", "snapshot") for strike in run.history.strikes)
     excuses += sum(end - start > run.options[x].lease / 2 for x, start, end in run.history.stalls)
     for job_id, job in run.jobs.items():
         spec = run.scenario.tasks.get(job.lane.task)

@@ -21,6 +21,7 @@ from actors.model.snapshot import (
 from actors.model.states import State
 from actors.store.claim import ready_index
 from actors.store.claim.groups import Group, Lane
+from actors.store.explain import old_transaction
 from actors.store.explain.holds import Inspector, of_trial
 from actors.store.jobs import dependencies, inbox
 from actors.store.jobs.crashes import TRIAL_CRASHES
@@ -107,6 +108,7 @@ def take(tx: Transaction) -> Operation[Snapshot]:
         wait_time=_percentiles(report.get("wait_times", ()) for report in alive),
         run_time=_percentiles(report.get("run_times", ()) for report in alive),
         dead_bytes=(yield from estimate_bytes(totals[State.DEAD])),
+        old_transaction=(yield from old_transaction.find(tx)),
     )
 
 

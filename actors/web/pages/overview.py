@@ -86,6 +86,7 @@ async def _summary(
         "counts": _total(members),
         "history": await charts.read(visit.client, given.get("range"), **scope.filters),
         "holds": page_of(held, 0, _MOST_HOLDS),
+        "old_transaction": holds.old_transaction(snapshot),
         "groups": page_of(groups, 0, _MOST_GROUPS),
     }
 
