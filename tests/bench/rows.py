@@ -371,9 +371,10 @@ def workflows(database):
         return Row(name, ours, [other], passes, unit=" ms", sense="at most")
 
     ours = on("", "workflows.drain", jobs=6000, slots=slots)
-    in_threads = on("our def handlers", "workflows.drain", jobs=1000, slots=100, threaded=True)
+    in_threads = on("", "workflows.drain", jobs=2000, slots=100, threaded=True)
     peers = [on(name, f"peers.{probe}", **settings) for name, probe, settings in PEERS[database]]
-    yield Row(f"workflows {database}, five steps", ours, peers, 5, 10, context=(in_threads,))
+    yield Row(f"workflows {database}, five steps", ours, peers, 5, 10)
+    yield Row(f"workflows {database}, five steps in a def", in_threads, peers, 3, 5)
 
     crowd = on("", "workflows.listeners", stored=1_000_000)
     ours = on("", "workflows.drain_beside_listeners", fixture=crowd, jobs=JOBS, slots=slots)
@@ -385,6 +386,14 @@ def workflows(database):
 
     long = partial(on, probe="workflows.one_long")
     yield at_most("5,000 steps", long("", steps=5000), long("500 steps", steps=500), 12)
+
+    for loop in ("trio", "asyncio"):
+        limited = partial(on, probe="workflows.limited_calls", loop=loop)
+        many, few = limited("", calls=5000), limited("500 calls", calls=500)
+        yield at_most(f"5,000 calls under a semaphore, {loop}", many, few, 15)
+
+    turns = partial(on, probe="workflows.conversation")
+    yield at_most("turn 500 with Restart", turns("", turn=500), turns("turn 50", turn=50), 1.5)
 
 
 def agents(database):
