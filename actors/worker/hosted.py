@@ -1,5 +1,6 @@
 """A worker inside a program that does not run trio. It runs in the thread of its client's hub."""
 
+import logging
 from collections.abc import AsyncIterator, Iterable, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
 from functools import partial
@@ -22,6 +23,8 @@ from actors.worker.worker import Worker, open_worker
 
 if TYPE_CHECKING:
     from actors.client import aio
+
+logger = logging.getLogger("actors")
 
 
 class AsyncioWorker(Worker):
@@ -158,6 +161,10 @@ class _Host:
             pass
         except BaseException as error:
             self._error = error
+            if self._worker and not self._is_leaving.is_set():
+                # Nothing can break into the program's block, which gets the error at its end.
+                logger.error("the worker has failed, and runs no more jobs", exc_info=error)
+                self._worker._runtime.drained.set()
         finally:
             self._has_tried.set()
             self._has_ended.set()

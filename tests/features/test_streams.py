@@ -11,6 +11,7 @@ import pytest
 import trio
 
 import actors
+from tests.support.connections import sql
 from tests.support.processes import Record
 from tests.support.stage import AT_ONCE, ONCE
 from tests.support.streams import read_all, standing, summary
@@ -107,7 +108,7 @@ def dying_child(record: Record) -> None:
     pausing.function(record, ["whole"])
 
 
-async def test_a_mark_keeps_its_number_through_a_cancel_and_a_replay(client):
+async def test_a_mark_keeps_its_number_through_a_cancel_and_a_replay(url, client):
     @actors.task
     async def hang_once() -> None:
         actors.current_job().emit(len(runs))
@@ -124,6 +125,8 @@ async def test_a_mark_keeps_its_number_through_a_cancel_and_a_replay(client):
         await job.replay()
         assert summary(await read_all(job)) == [0, (None, 1), 1]
     assert await job.purge()
+    for table in ("actors_streams", "actors_stream_items"):
+        assert sql(url, f"SELECT count(*) FROM {table}") == [(0,)]
     with pytest.raises(actors.JobNotFound):
         await read_all(job)
 

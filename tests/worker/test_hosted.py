@@ -134,6 +134,21 @@ def test_a_blocking_worker_runs_in_the_background_and_hears_its_own_client_at_on
     assert not [x for x in set(threading.enumerate()) - threads if not x.daemon]
 
 
+def test_a_worker_that_fails_says_so_at_once_and_raises_at_the_blocks_end(
+    sqlite_url, monkeypatch, caplog
+):
+    monkeypatch.setattr("actors.worker.dispatcher.Dispatcher._obey", lambda *_: 1 / 0)
+    with (
+        actors.blocking.open_client(sqlite_url) as client,
+        pytest.raises(ExceptionGroup) as raised,
+        actors.blocking.open_worker(client, [double]) as worker,
+    ):
+        client.enqueue(double.bind(1))
+        worker.wait_stopped()
+        seen = worker.ready, "the worker has failed" in caplog.text
+    assert raised.group_contains(ZeroDivisionError) and seen == (False, True)
+
+
 def test_mistakes_are_raised_where_the_worker_is_opened(sqlite_url):
     with actors.blocking.open_client(sqlite_url) as client:
         with (
