@@ -246,7 +246,7 @@ class Outcome(NamedTuple):
         """Whether storing it takes a lock that others may hold: a limit's, a tree's or its own."""
         claim = self.claim
         of_limits = self.failure or claim.origin.probe or self.costs
-        of_others = any(each.needs_locks for each in self.others)
+        of_others = self.others and any(each.needs_locks for each in self.others)
         return bool(of_limits or claim.root_id or self.may_be_locked or of_others)
 
 

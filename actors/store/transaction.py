@@ -120,6 +120,8 @@ class Transaction:
         self.of_caller = of_caller
         """Whether it is a caller's own, which must take no lock that workers need."""
         self.deferred: list[Deferred] = []
+        self.can_read_past_commit = False
+        self.past_commit: tuple[list[Query], Callable[[list[Sequence[Any]]], None]] | None = None
         self.distrusted: Collection[str] = ()
         """Statements that have lately given other rows than were expected."""
         self.surprises: list[str] = []
@@ -178,6 +180,18 @@ class Transaction:
             then()
 
         self.deferred.append(last._replace(on_rows=on_rows))
+
+    def read_with_commit(
+        self, queries: list[Query], then: Callable[[list[Sequence[Any]]], None]
+    ) -> None:
+        """Defer reads that need not be in the transaction, and should not prolong its locks."""
+        if self.locks and self.can_read_past_commit:
+            self.past_commit = queries, then
+            return
+        replies: list[Sequence[Any]] = []
+        for query in queries:
+            self.defer(*query, replies.append)
+        self.after_deferred(lambda: then(replies))
 
     def expect(
         self, statement: str, parameters: dict[str, Any], count: int

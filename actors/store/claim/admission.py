@@ -52,6 +52,7 @@ class Admission(Gate):
         self.limiters = locked.limiters
         self._to_hand = locked.jobs
         self._turns = locked.turns
+        self._has_keyed_rows = locked.limiters.policies.has_keyed_rows
         self._is_open = set(locked.lanes)
         self._local = [
             (cap.tasks, Limiter.with_capacity(Scope(), capacity))
@@ -61,7 +62,7 @@ class Admission(Gate):
         self.of_group: dict[Group, list[Limiter]] = {}
         self._with_own: list[Group] = []  # Those that have limiters beside their lane's.
         self._stood_back: set[tuple[Limiter, Contender]] = set()
-        self._of_order: dict[tuple[str, str], Limiter] = {}
+        self._of_order: dict[tuple[str, str, str], Limiter] = {}
 
     # Limiters
 
@@ -83,7 +84,8 @@ class Admission(Gate):
             lane = group.lane
             contender = self.contenders.get(lane) or self._contender(lane)
             limiters = contender.limiters
-            own = self.limiters.of_key(lane.queue, lane.task, group.key)
+            may_have_own = self._has_keyed_rows or lane.rules.limits_each_key
+            own = self.limiters.of_key(lane.queue, lane.task, group.key) if may_have_own else []
             if lane.rules.ordered and group.key and group.jobs:
                 own.append(self._order_of(group))
             if own:
@@ -106,7 +108,7 @@ class Admission(Gate):
                 return Limiter.with_capacity(("", task, group.key), 0, HoldReason.ORDER)
             self.unmarked.append(group)
         limiter = Limiter.with_capacity(("", task, group.key), 1, HoldReason.ORDER)
-        return self._of_order.setdefault((task, group.key), limiter)
+        return self._of_order.setdefault(limiter.scope, limiter)
 
     # Admitting
 
@@ -160,9 +162,15 @@ class Admission(Gate):
     def admit_as_offered(self, offer: Offer) -> None:
         """In place of a second choice, for an offer of no more jobs than there are slots."""
         for group, jobs in offer.used.items():
-            batching = group.lane.rules.batching
-            slots = -(-jobs // batching.size) if batching else jobs
-            self.has_more |= self.admit(group, slots) < slots
+            lane = group.lane
+            contender = self.contenders.get(lane) or self._contender(lane)
+            is_free = not (lane.rules.is_limited or contender.limiters or self._has_keyed_rows)
+            if is_free and self._to_hand[group] == jobs:
+                self.started[group], self.used[group] = group.jobs[:jobs], jobs
+                contender.started += jobs
+            else:
+                slots = -(-jobs // lane.rules.batching.size) if lane.rules.batching else jobs
+                self.has_more |= self.admit(group, slots) < slots
         self.served = [group for group in offer.served if group in self.started]
         self.has_more |= offer.has_more
 

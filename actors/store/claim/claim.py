@@ -15,7 +15,7 @@ With no limits in view, the first choice stands, and all the rest is one trip.
 
 from collections.abc import Sequence
 
-from actors.model.work import Outcome
+from actors.model.work import Ending, Outcome
 from actors.store import news
 from actors.store.claim import awaited, look
 from actors.store.claim.admission import Admission
@@ -51,17 +51,28 @@ def finish_and_claim(
 
     After the commit, pass the result to `conclude`.
     """
-    if request.slots and request.expects_jobs and request.waits_for_locks and tx.dialect.concurrent:
-        # Limits are always locked before jobs, or two workers could wait for each other.
-        tx.lock([name for lane in request.lanes() if lane.has_jobs for name in lane.rules.locks])
+    may_wait = request.waits_for_locks and tx.dialect.concurrent and request.slots > 0
+    # Limits are locked before any job that another worker may want, or the two could wait for each
+    # other. Jobs that have simply completed are not such, and need not keep a limit locked.
+    if may_wait and (
+        names := [x for lane in request.lanes() if lane.has_jobs for x in lane.rules.locks]
+    ):
+        may_wait = not (tx.distrusted and outcomes) and all(map(_locks_only_itself, outcomes))
+        if request.expects_jobs and not may_wait:
+            tx.lock(names)
+    elif outcomes:
+        may_wait = False
     if outcomes:
         yield from finish(tx, outcomes)
     if not request.slots or not (request.expects_jobs or tx.made_ready):
         return None
     if tx.made_ready and not request.has_news:
         request = request._replace(has_news=True)
-    # Finishing has locked jobs, so by the same rule it is too late to wait for another limit.
-    return (yield from _claim(tx, request, may_wait=request.waits_for_locks and not outcomes))
+    return (yield from _claim(tx, request, may_wait=may_wait))
+
+
+def _locks_only_itself(outcome: Outcome) -> bool:
+    return outcome.ending is Ending.COMPLETED and not (outcome.others or outcome.needs_locks)
 
 
 def conclude(request: ClaimRequest, result: Claimed, seconds: float) -> None:

@@ -34,6 +34,7 @@ class Rules(NamedTuple):
     caps: frozenset[Scope] = frozenset()  # Its scopes under which running jobs are counted.
     most_at_once: int = MAX_COUNT
     most_per_key: int = MAX_COUNT
+    limits_each_key: bool = False
     has_costs: bool = False
     batching: Batching | None = None
     ordered: Ordered | None = None
@@ -58,6 +59,7 @@ class Rules(NamedTuple):
             caps=frozenset(scope for scope, policy in policies.items() if policy.has_caps),
             most_at_once=most_at_once,
             most_per_key=1 if of_task.ordered else most_per_key,
+            limits_each_key=bool(known.per_key_limits(queue, task)),
             has_costs=bool(known.named_limits_of(task)),
             batching=batching,
             ordered=of_task.ordered,

@@ -120,13 +120,12 @@ def _find(
         else:
             named.append(group)
     suffix = "{skip}" if locks else ""
-    found: dict[Group, Found]
-    found, of_named, of_picked = yield from together(
+    sought, of_named, of_picked = yield from together(
         ready_index.read_jobs(tx, alike),
         _find_named(tx, _BY_ID + suffix, named, wanted),
         _find_named(tx, _PICKED + suffix, picked, wanted),
     )
-    found |= of_named
+    found: dict[Group, Found] = sought | of_named
     if of_picked:  # One that was a suspect may since have been replayed, and be in a group too.
         others = {job for each in found.values() for job in each.jobs}
         others.update(job for group in named for job in group.jobs[: wanted[group]])

@@ -91,16 +91,13 @@ def look_first(tx: Transaction, request: ClaimRequest) -> Operation[None]:
 
 def look_with_commit(tx: Transaction, request: ClaimRequest, *, with_news: bool) -> None:
     operation = look(tx, request, with_news=with_news)
-    replies: list[Sequence[Any]] = []
 
-    def take_replies() -> None:
+    def take_replies(replies: list[Sequence[Any]]) -> None:
         with suppress(StopIteration):
             operation.send(replies)
 
     if isinstance(queries := next(operation, None), list):
-        for query in queries:
-            tx.defer(*query, replies.append)
-        tx.after_deferred(take_replies)
+        tx.read_with_commit(queries, take_replies)
 
 
 def look(tx: Transaction, request: ClaimRequest, *, with_news: bool) -> Operation[None]:

@@ -79,7 +79,7 @@ class Outlook:
         """Whether jobs have come into view since the last choice."""
 
         self._rules: dict[LaneName, Rules] = {}
-        self._held: dict[str, dict[Group, None]] = {}  # By key.
+        self._held: dict[str, tuple[Group, ...]] = {}  # By key.
         self._number_held = 0
         self._openings: list[tuple[float, int, Group]] = []  # A heap.
         self._serial = 0
@@ -117,9 +117,13 @@ class Outlook:
     def _refresh(self, *, even_timed_holds: bool) -> None:
         self._refreshed_at, self._slowest_claim = self.now, 0.0
         self.counted_at, self.running_since = -math.inf, {}
-        for group in [group for groups in self._held.values() for group in groups]:
-            if even_timed_holds or group.held_until == math.inf:
-                self._reopen(group)
+        held, self._held = self._held, {}
+        for key, groups in held.items():
+            for group in groups:
+                if even_timed_holds or group.held_until == math.inf:
+                    self._reopen(group)
+            if staying := tuple(group for group in groups if group.held_until is not None):
+                self._held[key] = staying
         for lane in self.lanes.values():
             if self.snoozes.is_keeping_out(lane.name):
                 continue
@@ -252,7 +256,7 @@ class Outlook:
 
     def _hear_of_keys(self, keys: Iterable[str]) -> None:
         for key in sorted(self._held.keys() & keys):
-            for group in list(self._held[key]):
+            for group in self._held.pop(key):
                 self._reopen(group)
         if self._number_held < _MOST_HELD // 2:
             return
@@ -305,7 +309,7 @@ class Outlook:
             if not (window and (group.jobs or group.unseen)):
                 self.drop(group)
                 continue
-            if group.unseen:
+            if group.unseen and len(group.jobs) <= 2 * jobs:
                 self.short_of_jobs[group] = None
             if group.is_in_turn and (window.next_key is not None or window.next_round_at <= now):
                 self._take_out_of_turn(group, window)
@@ -319,7 +323,7 @@ class Outlook:
     def hold(self, group: Group, until: float, scope: Scope) -> None:
         """Until then, or until there is news of its key."""
         window = group.window
-        if group.held_until is not None or not self.has(group):
+        if group.held_until is not None or not (group.is_in_turn or self.has(group)):
             return
         if window and group.is_in_turn:
             self._take_out_of_turn(group, window)
@@ -328,7 +332,7 @@ class Outlook:
             self._forget(group, window, until)
             return
         group.held_until, group.held_by = until, scope
-        self._held.setdefault(group.key, {})[group] = None
+        self._held[group.key] = (*self._held.get(group.key, ()), group)
         self._number_held += 1
         if until < math.inf:
             self._serial += 1
@@ -400,9 +404,8 @@ class Outlook:
         if group.held_until is not None:
             group.held_until = None
             self._number_held -= 1
-            del self._held[group.key][group]
-            if not self._held[group.key]:
-                del self._held[group.key]
+            if len(same_key := self._held.pop(group.key, ())) > 1:
+                self._held[group.key] = tuple(each for each in same_key if each is not group)
 
     def _reopen(self, group: Group) -> None:
         self._unhold(group)

@@ -85,7 +85,7 @@ def take_admitted(
     charges: list[tuple[int, str]] = []
     for group, started in gate.started.items():
         lane, capped, probe = group.lane, False, False
-        for limiter in gate.of_group[group]:
+        for limiter in gate.of_group.get(group, ()):
             capped, probe = capped or limiter.limits.cap > 0, probe or limiter.probing
         queue, task, key, rank = lane.queue, lane.task, group.key, group.rank
         alias_of = aliases.get(task, "")

@@ -88,13 +88,14 @@ class PostgresDriver:
                 pipeline.send(group)
             return
         await trio.lowlevel.checkpoint_if_cancelled()
-        pipeline.send(group + self.announcer.to_follow_commit(trips.tx.wakeups))
+        following = trips.reads_past_commit() + self.announcer.to_follow_commit(trips.tx.wakeups)
+        pipeline.send(group + following)
         try:
             replies = await _receive_commit(pipeline, timeout)
         except StatementFailed as failure:
             if len(failure.replies) < len(group):
                 raise
-            replies = failure.replies  # Only the announcement failed.
+            replies = failure.replies  # Only what followed the commit failed.
         trips.take_replies(replies)
         self.announcer.announce_the_rest(trips.tx.wakeups)
 

@@ -43,6 +43,8 @@ class Trips:
     ) -> None:
         self.tx = Transaction(dialect, None)
         self.tx.defer(_TIME, {"now": None}, self.tx.set_clock)
+        # Behind a pooler, our settings end with the transaction.
+        self.tx.can_read_past_commit = not pipeline.pooled
         self.is_last = False
         """Whether the latest group ends with the commit."""
         self.receipt: Receipt | None = None
@@ -77,10 +79,15 @@ class Trips:
         group += map(self.tx.dialect.translate, [each.query for each in self._deferred] + queries)
         return [*group, COMMIT] if self.is_last else group
 
+    def reads_past_commit(self) -> list[Statement]:
+        queries = self.tx.past_commit[0] if self.tx.past_commit else []
+        return list(map(self.tx.dialect.translate, queries))
+
     @property
     def can_skip_last_reply(self) -> bool:
         """Whether the commit only ends a transaction that has changed nothing."""
-        return self.is_last and not (self._has_written or self._deferred or self._work.repeatable)
+        has_rows = self._deferred or self.tx.past_commit
+        return self.is_last and not (self._has_written or has_rows or self._work.repeatable)
 
     def take_replies(self, replies: list[Sequence[Any]]) -> None:
         step_from = self._deferred_from + len(self._deferred)
@@ -89,6 +96,10 @@ class Trips:
                 each.on_rows(rows)
         if not self.is_last:
             self._reply = replies[step_from:] if isinstance(self._step, list) else replies[-1]
+        elif self.tx.past_commit:
+            (queries, then), late = self.tx.past_commit, replies[step_from + 1 :]
+            if len(late) >= len(queries):
+                then(late[: len(queries)])
 
     def take_receipt(self, rows: Sequence[Any]) -> None:
         """In place of the last replies, which were lost although the commit happened."""
