@@ -9,7 +9,7 @@ On SQLite ids commit in order. So there new jobs need no row: they are those pas
 """
 
 import json
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence, Set
 from typing import NamedTuple
 
 from actors.model.work import Ready
@@ -46,7 +46,7 @@ _FORGET = f"""
 
 class News(NamedTuple):
     ready: Sequence[Ready] = ()
-    freed: Collection[str] = ()
+    freed: Set[str] = frozenset()
     """Keys. The empty one stands for a change that may concern any job."""
 
 

@@ -13,7 +13,7 @@ Times are on the worker's clock.
 
 import heapq
 import math
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Set
 from typing import Protocol
 
 from actors.model.limiter import Scope
@@ -35,6 +35,7 @@ _CLAIMS_TO_TRUST_AGAIN = 20
 # A refresh reads from the front of the index, and so comes seldom enough to cost little.
 _REFRESH_SECONDS, _LONGEST_REFRESH = 10.0, 600.0
 _REST_PER_HELD, _REST_PER_SLOWEST_CLAIM = 0.005, 100
+_SHORTEST_REST = 0.05  # Before a round that is only for keys which were held.
 _ROUNDING = 1e-6
 
 Ring = dict[str, list[Group]]
@@ -81,6 +82,7 @@ class Outlook:
         self._rules: dict[LaneName, Rules] = {}
         self._held: dict[str, tuple[Group, ...]] = {}  # By key.
         self._number_held = 0
+        self._has_forgotten_held = False
         self._openings: list[tuple[float, int, Group]] = []  # A heap.
         self._serial = 0
         self._claims_since_miss = _CLAIMS_TO_TRUST_AGAIN
@@ -117,6 +119,7 @@ class Outlook:
     def _refresh(self, *, even_timed_holds: bool) -> None:
         self._refreshed_at, self._slowest_claim = self.now, 0.0
         self.counted_at, self.running_since = -math.inf, {}
+        self._has_forgotten_held &= self._number_held > 0
         held, self._held = self._held, {}
         for key, groups in held.items():
             for group in groups:
@@ -185,7 +188,13 @@ class Outlook:
         return slots <= 0
 
     def note_opening(self, holds: dict[Scope, float]) -> None:
-        """Add the group that opens next, with the seconds until then."""
+        """Add the seconds until the next group opens, and until forgotten ones do."""
+        for lane in self.lanes.values() if self._has_forgotten_held else ():
+            due = min([x.next_round_at for x in lane.windows.values()], default=math.inf)
+            if self.now < due < math.inf:
+                holds[Scope(*lane.name)] = min(
+                    due - self.now, holds.get(Scope(*lane.name), math.inf)
+                )
         while self._openings:
             until, _, group = self._openings[0]
             if group.held_until == until:
@@ -239,7 +248,7 @@ class Outlook:
             if (window := self.window(lane, rank)) is None:
                 return
         if lane.rules.has_costs:  # A large job of the key may have to keep this one back.
-            self._hear_of_keys([key])
+            self._hear_of_keys({key})
         if group := window.groups.get(key):
             group.go_back_to(first, jobs)
             self.has_grown = True
@@ -254,15 +263,13 @@ class Outlook:
             group = self.add(window, key, min(first, window.oldest, window.oldest_forgotten), MANY)
         self.short_of_jobs[group] = None
 
-    def _hear_of_keys(self, keys: Iterable[str]) -> None:
+    def _hear_of_keys(self, keys: Set[str]) -> None:
         for key in sorted(self._held.keys() & keys):
             for group in self._held.pop(key):
                 self._reopen(group)
-        if self._number_held < _MOST_HELD // 2:
-            return
-        for lane in self.lanes.values():  # Held groups may have been forgotten.
+        for lane in self.lanes.values() if self._has_forgotten_held else ():
             for window in lane.windows.values():
-                for key in set(keys) - window.groups.keys() if not window.is_whole else ():
+                for key in sorted(keys - window.groups.keys()) if not window.is_whole else ():
                     self.add(window, key, min(window.oldest, window.oldest_forgotten), MANY)
 
     def end_round(self, window: Window) -> None:
@@ -329,7 +336,8 @@ class Outlook:
             self._take_out_of_turn(group, window)
             window.page = min(window.page + 4, _LONGEST_PAGE)
         if window and self._number_held >= _MOST_HELD:
-            self._forget(group, window, until)
+            self._forget(group, window, max(until, self.now + _SHORTEST_REST))
+            self._has_forgotten_held = True
             return
         group.held_until, group.held_by = until, scope
         self._held[group.key] = (*self._held.get(group.key, ()), group)

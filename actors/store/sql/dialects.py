@@ -251,8 +251,9 @@ class Postgres(Dialect):
         "skip": "FOR UPDATE SKIP LOCKED",
         # An order that the primary key cannot give, so no statistics can lure a claim onto it.
         "place": "(id + 0)",
-        # Each connection counts in rows of its own, and so never waits for another.
-        "shard": "pg_backend_pid()",
+        # Each connection counts in rows of its own, and so never waits for another. They are new
+        # each minute, since under an old snapshot an update passes every earlier version of a row.
+        "shard": f"(CAST({_BEGAN} / 60 AS bigint) * {2**32} + pg_backend_pid())",
         "stamp": "txid_current()",
         "own_stamp": "txid_current_if_assigned()",
         "snapshot": "CAST(txid_current_snapshot() AS text)",

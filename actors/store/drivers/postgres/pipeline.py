@@ -25,6 +25,7 @@ Statement = tuple[str, Sequence[Any]]
 _TEXT, _BINARY = 0, 1
 _TEXT_OID = 25
 _MOST_PREPARED = 1000
+_COMMITS_PER_WRITER = 10_000
 # A server that cannot write to us stops reading, so a sender has to read now and then.
 _SEND_TICK = 0.02
 _SYNC, _TUPLES = pq.ExecStatus.PIPELINE_SYNC, pq.ExecStatus.TUPLES_OK
@@ -59,9 +60,8 @@ class Pipeline:
     def __init__(self, connection: psycopg.Connection[Any]) -> None:
         self.pooled = True
         """Behind a pooler the next transaction may meet another session, so nothing is prepared."""
-        self.writer = secrets.randbits(63)
-        self.serials = itertools.count(1)
-        """These two name each commit that is made on this connection."""
+        self._writer = 0
+        self._serials = itertools.count(1)
         self.used_at = time.monotonic()
         self._connection = connection
         self._server = connection.pgconn
@@ -82,6 +82,13 @@ class Pipeline:
     @property
     def is_reusable(self) -> bool:
         return not self._connection.closed and len(self._prepared) < _MOST_PREPARED
+
+    def name_commit(self) -> tuple[int, int]:
+        """The writer and the serial number for a receipt."""
+        # Under an old snapshot an update passes every earlier version of its row.
+        if (serial := next(self._serials)) % _COMMITS_PER_WRITER == 1:
+            self._writer = secrets.randbits(63)
+        return self._writer, serial
 
     def is_alive(self) -> bool:
         """False if the server is known to have hung up while this was idle."""

@@ -118,7 +118,7 @@ class Trips:
         return Committed(self._result, self.tx.effects())
 
     def _add_receipt(self) -> None:
-        self.receipt = Receipt(self._pipeline.writer, next(self._pipeline.serials))
+        self.receipt = Receipt(*self._pipeline.name_commit())
         giving_ids = next((each for each in self._deferred if each.gives_ids), None)
         if giving_ids and (on_ids := giving_ids.on_rows):
             self._deferred.remove(giving_ids)
