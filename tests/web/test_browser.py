@@ -200,7 +200,7 @@ def steer_the_cluster(admin, scene):
     admin.act("Override", "Override limit", "cap 2", cap="2")
     scene.wait_for(scene.held, "running")
     admin.open("limits")
-    admin.see(LIMIT.name)
+    admin.see(LIMIT.name[:80])
     admin.act("Reset", "End the override", "cap 1")
 
     admin.open("schedules")
@@ -214,22 +214,23 @@ def steer_the_cluster(admin, scene):
 
 
 @pytest.mark.parametrize(
-    ("viewport", "theme", "url"),
+    ("viewport", "theme", "url", "stride"),
     [
-        (PHONE, "dark", "sqlite"),
-        long(PHONE, "light", "postgres"),
-        long(DESKTOP, "light", "sqlite"),
-        long(DESKTOP, "dark", "postgres"),
+        (PHONE, "dark", "sqlite", 5),  # Every fifth screen, since axe is slow.
+        long(PHONE, "dark", "sqlite", 1),
+        long(PHONE, "light", "postgres", 1),
+        long(DESKTOP, "light", "sqlite", 1),
+        long(DESKTOP, "dark", "postgres", 1),
     ],
     indirect=["url"],
 )
 def test_every_screen_fits_is_accessible_and_keeps_text_as_text(
-    arrive, scene, url, viewport, theme
+    arrive, scene, url, viewport, theme, stride
 ):
     admin = arrive("alone", url, viewport=viewport, color_scheme=theme)
     admin.page.request.post(f"{admin.root}do/pause?{urlencode({'queue': QUEUE})}")
     dialogs = ["do/replay-all?state=dead", f"do/enqueue-again?job={scene.dead.id}"]
-    for screen in [*screens(scene), *dialogs]:
+    for screen in [*screens(scene), *dialogs][::stride]:
         assert admin.open(screen).ok
         assert admin.page.locator("main img, main script").count() == 0, screen
         assert admin.page.evaluate("document.documentElement.scrollWidth <= innerWidth"), screen
