@@ -53,6 +53,10 @@ class Feed:
     def has_outcomes_in_line(self) -> bool:
         return self._order.first() is not None
 
+    @property
+    def may_be_held_up(self) -> bool:
+        return bool(self._holdup) or self._order.has_delayed
+
     def load(self, rows: Collection[StepRow]) -> None:
         self._journal.take_in(rows)
         self._order = Order([row for row in rows if row.phase == self._phase])
@@ -64,13 +68,29 @@ class Feed:
 
     def advance(self, branches: Branches, *, is_sole: bool) -> bool:
         """Give one outcome, or else begin the new entries. True if the handler has been woken."""
-        has_answered = self._look_up_asked(branches, is_sole=is_sole)
+        has_answered = self._asked and self._look_up_asked(branches, is_sole=is_sole)
         self._just_given = None
         branches.moved.clear()
         if has_answered or self._give_next(branches, is_sole=is_sole):
             return True
-        self._begin_new()
+        if self._new:
+            self._begin_new()
         return False
+
+    # Most entries are a new step of a handler that has no other. Nothing can come before such a
+    # step or its result, so these two go straight to where `advance` would end up.
+
+    def begin_lone_step(self, ticket: Ticket) -> None:
+        ticket.branch.is_in_entry = True
+        self.tickets.add(ticket)
+        self._look_up(ticket, None)
+        self._begin_new()
+
+    def give_lone_result(self, ticket: Ticket) -> None:
+        assert ticket.row.place
+        ticket.is_stored = True
+        self._order.note_given(ticket.row.place)
+        self.close(ticket)
 
     # Looking up
 
@@ -92,7 +112,7 @@ class Feed:
         return any(ticket.stage is Stage.CLOSED for ticket in asked)
 
     def _look_up(self, ticket: Ticket, bystanders: set[str] | None) -> None:
-        row, stored = ticket.row, self._journal.stored.get(ticket.row.key)
+        row, stored = ticket.row, self._journal.stored.get(ticket.key)
         if stored and stored.kind != row.kind:
             raise Misuse(
                 ConfigError(f"{row.name!r} was stored as a {stored.kind}, not a {row.kind}")
@@ -107,24 +127,25 @@ class Feed:
             raise Misuse(error, row) from None
         if ordinal >= self._journal.last_stored:
             self._on_caught_up()
-        self._order.note_asked(row.key)
 
-        begun: dict[str, Any] = {"begun_after": None, "bystanders": None}
-        if ticket.has_turn:
-            begun["begun_after"] = self._order.last_given
-            if bystanders is not None and row.kind != StepKind.PATCH:
-                begun["bystanders"] = order.write_bystanders(bystanders)
+        after = self._order.last_given if ticket.has_turn else None
+        names = None
+        if bystanders is not None and ticket.has_turn and row.kind != StepKind.PATCH:
+            names = order.write_bystanders(bystanders)
         if stored:
-            self._take_up_stored(ticket, stored, begun)
+            self._order.note_asked(ticket.key)
+            self._take_up_stored(ticket, stored, after, names)
             return
-        ticket.row = row._replace(ordinal=ordinal, **begun)
+        ticket.row = row._replace(ordinal=ordinal, begun_after=after, bystanders=names)
         if row.kind == StepKind.PATCH:
             self._answer_patch(ticket)
         else:
             ticket.stage = Stage.NEW
             self._new.append(ticket)
 
-    def _take_up_stored(self, ticket: Ticket, stored: StepRow, begun: dict[str, Any]) -> None:
+    def _take_up_stored(
+        self, ticket: Ticket, stored: StepRow, begun_after: int | None, bystanders: str | None
+    ) -> None:
         ticket.row, ticket.was_given = stored, self._order.was_given(stored)
         is_ahead = (stored.place or 0) > self._order.last_given
         if stored.is_open:
@@ -136,7 +157,8 @@ class Feed:
             if is_ahead:
                 self._order.offer(ticket, stored.place)
             elif ticket.stage is Stage.ENDED:  # Later runs are to see it where this one does.
-                ticket.row, ticket.is_news = stored._replace(**begun), True
+                ticket.row = stored._replace(begun_after=begun_after, bystanders=bystanders)
+                ticket.is_news = True
 
     def _answer_patch(self, ticket: Ticket) -> None:
         is_behind = any(
@@ -146,7 +168,7 @@ class Feed:
         )
         value = "false" if is_behind else "true"
         ticket.row = ticket.row._replace(state=StepState.DONE.value, value=value)
-        self._journal.stored[ticket.row.key] = ticket.row  # It may be asked again.
+        self._journal.stored[ticket.key] = ticket.row  # It may be asked again.
         self._journal.keep_back(ticket.row)
         self.close(ticket)
 
@@ -209,7 +231,7 @@ class Feed:
 
     def _begin_new(self) -> None:
         new, self._new = [each for each in self._new if each.stage is Stage.NEW], []
-        for ticket in new:
+        for ticket in new if self.setbacks else ():
             is_cancel = isinstance(ticket.handling, ticket.waiter.cancel_type)
             for row in self.setbacks.act(ticket.branch, ticket.handling, is_cancel=is_cancel):
                 self._journal.keep_back(row)
@@ -219,9 +241,8 @@ class Feed:
             ticket.stage, row = Stage.BEGINNING, ticket.row
             if row.kind not in (StepKind.STEP, StepKind.ON_ABORT):
                 self._journal.begin(ticket)
-            elif value := row.value or self.setbacks.result_of_cancelled(row.key):
-                ticket.row = row._replace(state=StepState.DONE.value, value=value)
-                self.end(ticket, store_now=True)
+            elif value := row.value or self.setbacks.result_of_cancelled(ticket.key):
+                self.end(ticket, store_now=True, state=StepState.DONE.value, value=value)
             elif not self._journal.hold_start(ticket):
                 self.start(ticket)
 
@@ -236,16 +257,17 @@ class Feed:
         self.steps_running += 1
         ticket.waiter.wake()
 
-    def end(self, ticket: Ticket, *, store_now: bool) -> None:
-        """Its row has its outcome, which goes last in the order."""
+    def end(self, ticket: Ticket, *, store_now: bool, **outcome: Any) -> None:
+        """Its outcome, which is in its row unless it is given here, goes last in the order."""
         ticket.stage = Stage.ENDED
+        place = self._order.offer(ticket) if ticket.has_turn else ticket.row.place
+        ticket.row = ticket.row._replace(place=place, **outcome)
         try:
             self._journal.count_bytes(ticket.row)
         except PayloadError as error:
             raise Misuse(error, ticket.row) from None
-        if ticket.has_turn:
-            ticket.row = ticket.row._replace(place=self._order.offer(ticket))
-        elif ticket.row.state == StepState.FAILED:  # The error is the outer step's to deal with.
+        # The error of a step inside another is the outer one's to deal with.
+        if not ticket.has_turn and ticket.row.state == StepState.FAILED:
             self._names.give_back(ticket.row)
             self.close(ticket)
             return
@@ -256,7 +278,7 @@ class Feed:
     def note_stored(self, ticket: Ticket) -> None:
         ticket.is_stored = True
         if not ticket.has_turn and ticket.stage is Stage.ENDED:
-            self._journal.stored[ticket.row.key] = ticket.row  # For the outer step's next try.
+            self._journal.stored[ticket.key] = ticket.row  # For the outer step's next try.
             self.close(ticket)
 
     def cancel(self, ticket: Ticket) -> None:

@@ -4,8 +4,7 @@ A step's result is stored at once. All else that the handler is given, such as a
 or a signal, matters only if the handler goes on from it, and is kept back until then.
 """
 
-from collections import deque
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from actors.model.errors import PayloadError
@@ -59,15 +58,14 @@ class Commit:
 
 
 class Journal:
-    def __init__(self, claim: Claim, send: Callable[[Request], None]) -> None:
+    def __init__(self, claim: Claim) -> None:
         self.stored: dict[StepKey, StepRow] = {}
         """What earlier runs stored, and what this one may be asked for twice."""
         self.last_stored = 0
         """The ordinal of the last of those."""
         self.kept_back = Records()
         self._claim = claim
-        self._send = send
-        self._commits: deque[Commit] = deque()
+        self._commits: list[Commit] = []
         self._is_sending = False
         self._entries = self._bytes = self._last_ordinal = 0
 
@@ -108,7 +106,7 @@ class Journal:
 
     def store(self, ticket: Ticket, *, is_progress: bool) -> None:
         commit, ticket.is_stored = self.next_commit(), False
-        commit.records.rows[ticket.row.key] = ticket.row
+        commit.records.rows[ticket.key] = ticket.row
         commit.records.is_progress |= is_progress
         commit.results.append(ticket)
 
@@ -134,23 +132,26 @@ class Journal:
                 return True
         return False
 
-    def send(self) -> None:
-        if self._commits and not self._is_sending:
-            self._is_sending, commit, claim = True, self._commits[0], self._claim
-            request = Request(
-                claim.id,
-                claim.origin.token,
-                changes=commit.records.as_changes(),
-                begins=[begin for _, begin in commit.begins],
-                loads=commit.loads,
-                looks=commit.looks,
-                holdups=commit.holdups,
-            )
-            self._send(request)
+    def take_request(self) -> Request | None:
+        """The next, unless one is on its way."""
+        if self._is_sending or not self._commits:
+            return None
+        self._is_sending, commit, claim = True, self._commits[0], self._claim
+        changes = commit.records.as_changes()
+        begins = [begin for _, begin in commit.begins] if commit.begins else ()
+        return Request(
+            claim.id,
+            claim.origin.token,
+            changes,
+            begins,
+            commit.loads,
+            commit.looks,
+            commit.holdups,
+        )
 
     def take_answered(self) -> Commit:
         self._is_sending = False
-        return self._commits.popleft()
+        return self._commits.pop(0)
 
     def unstored(self) -> Records:
         """With what is on its way, since the attempt's outcome may overtake that."""

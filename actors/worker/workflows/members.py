@@ -106,9 +106,13 @@ class AsyncMembers:
             raise ConfigError(
                 f"step {name!r} is inside step {within.name!r}, so give that the retry"
             )
-        call = functools.partial(self._call, functools.partial(function, *args, **kwargs))
+        bound = functools.partial(function, *args, **kwargs)
         if options and options.timeout:
-            call = functools.partial(self._call_within, options, *call.args)
+            call = functools.partial(self._call_within, options, bound)
+        elif self._library and inspect.iscoroutinefunction(function):
+            call = bound
+        else:
+            call = functools.partial(self._call, bound)
         outer = put_off.current_call.get() if within else None
         if outer and outer.answers and name in outer.results:
             return outer.results[name]

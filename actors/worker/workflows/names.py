@@ -1,6 +1,5 @@
 """The names that a run has used, which give each entry its key."""
 
-from collections import Counter
 from dataclasses import dataclass, field
 
 from actors.model.errors import ConfigError
@@ -10,21 +9,21 @@ from actors.model.steps import FIXED_TURNS, StepKey, StepKind, StepRow, signals_
 @dataclass
 class Names:
     reached: set[StepKey] = field(default_factory=set)
-    _turns: Counter[str] = field(default_factory=Counter)
+    _turns: dict[str, int] = field(default_factory=dict)
     _in_use: set[tuple[str, object]] = field(default_factory=set)
 
     def copy(self) -> "Names":
-        return Names(set(self.reached), Counter(self._turns), set(self._in_use))
+        return Names(set(self.reached), dict(self._turns), set(self._in_use))
 
     def peek(self, phase: int, name: str) -> StepKey:
-        return StepKey(phase, name, self._turns[name])
+        return StepKey(phase, name, self._turns.get(name, 0))
 
     def next_key(self, phase: int, kind: StepKind, name: str, *, is_nested: bool) -> StepKey:
         """Each try under a name is an entry of its own, except inside a step."""
         turn = FIXED_TURNS.get(kind, 0)
         if not turn and not is_nested:
-            turn = self._turns[name] + (kind == StepKind.RECEIVE)
-            self._turns[name] += 1
+            used = self._turns.get(name, 0)
+            turn, self._turns[name] = used + (kind == StepKind.RECEIVE), used + 1
         self.reached.add(key := StepKey(phase, name, turn))
         return key
 

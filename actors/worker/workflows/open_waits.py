@@ -39,10 +39,10 @@ class OpenWaits:
         return sorted(self._tickets)
 
     def add(self, ticket: Ticket) -> None:
-        self._tickets[ticket.row.key] = ticket
+        self._tickets[ticket.key] = ticket
 
     def remove(self, ticket: Ticket) -> None:
-        self._tickets.pop(ticket.row.key, None)
+        self._tickets.pop(ticket.key, None)
 
     def note_taken(self, signal_id: int) -> None:
         self._signals_taken.add(signal_id)
@@ -86,7 +86,7 @@ class OpenWaits:
         seconds_left = attempt.started_at + (attempt.claim.timeout or math.inf) / 2
         seconds_left -= attempt.context.now()
         are_calls = all(ticket.row.kind == StepKind.CALL for ticket in self._tickets.values())
-        if stays := are_calls and seconds_left > 0 and not self._has_stayed_enough:
+        if stays := bool(self) and are_calls and seconds_left > 0 and not self._has_stayed_enough:
             self.watch(min(seconds_left, _SECONDS_TO_STAY))
         return stays
 

@@ -14,7 +14,6 @@ now, so the code has changed and it is passed over.
 
 import heapq
 import json
-from collections import deque
 from collections.abc import Collection, Iterable, Iterator
 from typing import Generic, TypeVar
 
@@ -31,8 +30,12 @@ class Order(Generic[T]):
         self._offered: dict[int, T] = {}
         self._places: list[int] = []  # A heap. Those that were withdrawn are skipped.
         delayed = [row for row in stored if row.bystanders is not None]
-        self._delayed = deque(sorted(delayed, key=lambda row: row.begun_after or 0))
+        self._delayed = sorted(delayed, key=lambda row: row.begun_after or 0)[::-1]  # First last.
         self._not_asked_for = {row.key for row in delayed}
+
+    @property
+    def has_delayed(self) -> bool:
+        return bool(self._delayed)
 
     def note_asked(self, key: StepKey) -> None:
         self._not_asked_for.discard(key)
@@ -63,12 +66,14 @@ class Order(Generic[T]):
     def note_given(self, place: int) -> None:
         self.last_given = place
         del self._offered[place]
-        while self._delayed and (self._delayed[0].begun_after or 0) < place:
-            self._delayed.popleft()
+        if not self._offered:
+            self._places.clear()
+        while self._delayed and (self._delayed[-1].begun_after or 0) < place:
+            self._delayed.pop()
 
     def overdue(self, place: int | None) -> Iterator[StepRow]:
         """The entries that had been begun by this place, or by the end, and may be on their way."""
-        for row in self._delayed:
+        for row in reversed(self._delayed):
             if place is not None and (row.begun_after or 0) >= place:
                 return
             if row.key in self._not_asked_for:

@@ -48,9 +48,8 @@ class Recorder:
     def send(self, attempt: "Attempt", request: Request, on_answer: OnAnswer) -> None:
         """For any thread. `on_answer` is called in trio's."""
         if request.changes.is_progress:
-            request = request._replace(
-                changes=attempt.open_workflow().note_progress(request.changes)
-            )
+            changes = attempt.open_workflow().note_progress(request.changes)
+            request = request if changes is request.changes else request._replace(changes=changes)
         if attempt.outbox:
             request = request._replace(report=attempt.outbox.report_with_steps(request.changes))
         self._queue.append(_Asked(attempt, request, on_answer))

@@ -12,13 +12,14 @@ The first three are `feed.py`. A run lives where its handler does, and any threa
 
 import sys
 import threading
+import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from actors.model.errors import ActorsError, ConfigError, DuplicateJob, JobLost, PayloadError
 from actors.model.states import Phase
-from actors.model.steps import Blame, Changes, StepKind, StepRow, StepState
-from actors.store.workflows.requests import Answer, Request
+from actors.model.steps import Blame, Changes, StepKey, StepKind, StepRow, StepState
+from actors.store.workflows.requests import Answer
 from actors.store.workflows.waits import Over
 from actors.worker.workflows import stored_errors
 from actors.worker.workflows.branches.base import Branch, Branches
@@ -37,10 +38,22 @@ if TYPE_CHECKING:
 
 # With this many entries and branches, a replay costs more than waiting a little for a call.
 _COSTLY_TO_REPLAY = 100
+_DONE = StepState.DONE.value
 _NOTHING_CANCELS = (
     "an earlier run cancelled it and went on, and nothing in this run can cancel it; "
     "restore that code, or rename it"
 )
+
+
+def _weakly(method: Any) -> Callable[..., None]:
+    """A cycle would leave each run that has ended to the garbage collector, which is slow."""
+    run, function = weakref.ref(method.__self__), method.__func__
+
+    def call(*arguments: Any) -> None:
+        if owner := run():
+            function(owner, *arguments)
+
+    return call
 
 
 class Run:
@@ -49,13 +62,13 @@ class Run:
         self._attempt, claim = attempt, attempt.claim
         self._lock = threading.RLock()
         self._names = earlier.names.copy() if earlier.names else Names()
-        self._journal = Journal(claim, self._send)
-        self._waits = OpenWaits(attempt, self._take_news)
+        self._journal = Journal(claim)
+        self._waits = OpenWaits(attempt, _weakly(self._take_news))
         self._note_caught_up = attempt.open_workflow().note_caught_up
         self._feed = Feed(
             claim.phase, self._names, self._journal, self._waits, self._note_caught_up
         )
-        self._branches: Branches = follow_caller(attempt, self._on_calm, None)
+        self._branches: Branches = follow_caller(attempt, _weakly(self._on_calm), None)
         self._is_loaded = False
         self._is_job_cancelled: bool | None = None  # Asked only once the attempt is stopping.
         self._refusal: Callable[[], BaseException] | None = None  # For all entries from now on.
@@ -84,18 +97,21 @@ class Run:
         with self._lock:
             self.raise_if_refusing()
             key = self._names.next_key(claim.phase, kind, name, is_nested=within is not None)
-            ticket = Ticket(
-                StepRow(claim.id, *key, 0, kind.value, due_at=due_at, value=value), waiter
-            )
+            row = StepRow(claim.id, *key, 0, str(kind), due_at=due_at, value=value)
+            ticket = Ticket(key, row, waiter)
             ticket.handling = sys.exception()
-            vars(ticket).update(of_ticket)
+            if of_ticket:
+                vars(ticket).update(of_ticket)
             if within:
                 ticket.branch, ticket.has_turn = Branch(name, None), False
                 within.nested.append(ticket.row)
             else:
                 ticket.branch = self._branch_of_caller()
-            self._feed.add(ticket)
-            self._poke()
+            if kind is StepKind.STEP and not (within or of_ticket) and self._is_at_front(key):
+                self._begin_lone_step(ticket)
+            else:
+                self._feed.add(ticket)
+                self._poke()
             return ticket
 
     def raise_if_refusing(self) -> None:
@@ -109,8 +125,7 @@ class Run:
     def finish_step(self, ticket: Ticket, value: str) -> None:
         with self._lock:
             self._leave_step(ticket)
-            ticket.row = ticket.row._replace(state=StepState.DONE.value, value=value, error=None)
-            self._end(ticket, store_now=True)
+            self._end(ticket, store_now=True, state=_DONE, value=value, error=None)
 
     def fail_step(
         self, ticket: Ticket, attempted: Try, error: str, *, tries: int, delay: float | None
@@ -221,11 +236,24 @@ class Run:
     def _is_sole(self) -> bool:
         return len(self._feed.tickets) <= 1 and self._branches.is_sole()
 
+    def _is_at_front(self, key: StepKey) -> bool:
+        """Whether this entry is new, and all that a sole branch asks for."""
+        if self._feed.tickets or not self._is_loaded or key in self._journal.stored:
+            return False
+        return not self._attempt.is_ending and self._branches.is_sole()
+
+    def _begin_lone_step(self, ticket: Ticket) -> None:
+        try:
+            self._feed.begin_lone_step(ticket)
+        except Misuse as misuse:
+            self.fault(misuse.error, misuse.row)
+        self._send()
+
     def _poke(self) -> None:
         if self._is_sole():
             self._advance(is_sole=True)
         elif not self._refusal:
-            self._journal.send()
+            self._send()
             self._branches.look_soon()
 
     def _on_calm(self) -> None:
@@ -244,14 +272,18 @@ class Run:
                 self._branches.look_soon()
         except Misuse as misuse:
             self.fault(misuse.error, misuse.row)
-        self._journal.send()
+        self._send()
 
     def _rest(self) -> None:
         """No outcome can be given for now."""
         feed = self._feed
         if not feed.tickets or self._journal.is_busy:
             return
-        if feed.steps_running or feed.has_outcomes_in_line or not self._branches.is_idle():
+        if feed.steps_running or feed.has_outcomes_in_line:
+            self._waits.watch()
+        elif self._is_costly() and self._waits.stay_for_calls():
+            return  # Before the look at every branch, which would make many calls quadratic.
+        elif not self._branches.is_idle():
             self._waits.watch()
         elif not self._waits:
             blocked = min((ticket.row for ticket in feed.tickets), key=lambda row: row.ordinal)
@@ -259,11 +291,12 @@ class Run:
         elif self._attempt.claim.phase != Phase.RUN:  # Only a step's backoff can be open.
             self._waits.watch()
         else:
-            is_costly = len(self._names.reached) + self._branches.count() >= _COSTLY_TO_REPLAY
-            if not (is_costly and self._waits.stay_for_calls()):
-                self._ending = self._ending._replace(waits=self._waits.keys())
-                self._refuse(Suspended)
-                self._branches.unwind()
+            self._ending = self._ending._replace(waits=self._waits.keys())
+            self._refuse(Suspended)
+            self._branches.unwind()
+
+    def _is_costly(self) -> bool:
+        return len(self._names.reached) + self._branches.count() >= _COSTLY_TO_REPLAY
 
     def _stop(self) -> None:
         """No step begins in a run that is to be repeated. A cancelled job may still clean up."""
@@ -297,7 +330,7 @@ class Run:
 
     def _branch_of_caller(self) -> Branch:
         if not (branch := self._branches.of_caller()) and not self._feed.tickets:
-            self._branches = follow_caller(self._attempt, self._on_calm, self._branches)
+            self._branches = follow_caller(self._attempt, _weakly(self._on_calm), self._branches)
             branch = self._branches.of_caller()
         if not branch:  # It has its turns, but nothing more is known of it.
             branch = Branch("", self._branches.root)
@@ -313,31 +346,49 @@ class Run:
         if self._winding_down:
             self._winding_down.wake()
 
-    def _end(self, ticket: Ticket, *, store_now: bool) -> None:
+    def _end(self, ticket: Ticket, *, store_now: bool, **outcome: Any) -> None:
         try:
-            self._feed.end(ticket, store_now=store_now)
+            self._feed.end(ticket, store_now=store_now, **outcome)
         except Misuse as misuse:
             self.fault(misuse.error, misuse.row)
         if self._refusal:
             self._refuse(self._refusal)
+        elif store_now and self._is_sole():  # Nothing more can happen until that is stored.
+            self._send()
+            return
         self._poke()
 
     # The store's answers
 
-    def _send(self, request: Request) -> None:
-        self._attempt.context.send_for_run(self._attempt, request, self._take_answer)
+    def _send(self) -> None:
+        if request := self._journal.take_request():
+            self._attempt.context.send_for_run(self._attempt, request, self._take_answer)
 
     def _take_answer(self, answer: Answer | Exception | None) -> None:
         with self._lock:
             if self._refusal:
                 return
             if isinstance(answer, Answer):
-                self._take_in(self._journal.take_answered(), answer)
+                commit = self._journal.take_answered()
+                if lone := self._lone_result_of(commit):
+                    self._feed.give_lone_result(lone)
+                    return
+                self._take_in(commit, answer)
             elif isinstance(answer, ConfigError | DuplicateJob):
                 self._take_refusal(self._journal.take_answered(), answer)
             else:
                 self._take_trouble(answer)
             self._poke()
+
+    def _lone_result_of(self, commit: Commit) -> Ticket | None:
+        """The step whose result this has stored, if that is all that a sole branch waits for."""
+        if len(commit.results) != 1 or commit.looks or self._journal.is_busy:
+            return None
+        [ticket] = commit.results
+        is_result = ticket.stage is Stage.ENDED and ticket.has_turn and ticket.row.state == _DONE
+        if not is_result or self._feed.may_be_held_up or self._attempt.is_ending:
+            return None
+        return ticket if self._is_sole() else None
 
     def _take_news(self, over: list[Over] | Exception) -> None:
         with self._lock:

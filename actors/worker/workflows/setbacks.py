@@ -86,6 +86,9 @@ class Setbacks:
         self._unclaimed: dict[StepKey, str] = {}
         self._by_error: dict[int, tuple[BaseException, Setback]] = {}
 
+    def __len__(self) -> int:
+        return len(self._all)
+
     def add(self, row: StepRow, branch: Lineage) -> Setback:
         self._all.append(setback := Setback(row))
         branch.see(setback)

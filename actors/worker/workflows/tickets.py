@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from enum import Enum, auto
 
-from actors.model.steps import StepRow
+from actors.model.steps import StepKey, StepRow
 from actors.model.work import NewJob
 from actors.worker.workflows.branches.base import Branch
 from actors.worker.workflows.setbacks import Setback
@@ -47,7 +47,8 @@ class Ticket:
     setback: Setback | None = None
     refusal: BaseException | None = None
 
-    def __init__(self, row: StepRow, waiter: Waiter) -> None:
+    def __init__(self, key: StepKey, row: StepRow, waiter: Waiter) -> None:
+        self.key = key
         self.row = row
         self.waiter = waiter
 

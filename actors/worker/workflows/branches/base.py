@@ -6,7 +6,7 @@ branch, or is *at work*: in a plain sleep, in I/O, or in anything else that is n
 
 import gc
 from abc import ABC, abstractmethod
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from enum import Enum, auto
 from types import AsyncGeneratorType, CoroutineType, FrameType, GeneratorType
@@ -110,8 +110,8 @@ class Tasks(Branches):
     def __init__(self, root: Branch, on_calm: Callable[[], None], state: Sequence[object]) -> None:
         super().__init__(root, on_calm, state)
         self._members: dict[Any, Branch] = {root.task: root}
-        self._working: Counter[str] = Counter()
-        self._turns_run: Counter[Branch] = Counter()
+        self._working: dict[str, int] = defaultdict(int)
+        self._turns_run: dict[Branch, int] = defaultdict(int)
         self._quiet_turns = 0
         self._is_looking = self._is_closed = False
 
@@ -125,7 +125,7 @@ class Tasks(Branches):
     def at_work(self) -> set[str]:
         if self.is_sole():
             return set() if self.root.is_in_entry else {self.root.name}
-        return set(+self._working)
+        return {name for name, count in self._working.items() if count}
 
     def is_idle(self) -> bool:
         if self.has_scopes():
@@ -166,7 +166,7 @@ class Tasks(Branches):
         if self._quiet_turns <= self._calm_turns and not self._is_closed:
             return
         self._is_looking = False
-        ran, self._turns_run = self._turns_run, Counter()
+        ran, self._turns_run = self._turns_run, defaultdict(int)
         for branch, turns in ran.items():
             self._settle(branch, is_computing=turns > _MOST_TURNS)
         self._on_calm()
