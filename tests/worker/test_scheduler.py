@@ -14,6 +14,7 @@ from actors.store import workers
 from actors.store.claim.claim import conclude, finish_and_claim
 from actors.store.claim.outlook import Outlook
 from actors.store.claim.request import ClaimRequest
+from actors.store.limits.stored import announce
 from actors.store.workers import AttemptId
 from actors.worker import messages
 from actors.worker.lease import Lease
@@ -201,3 +202,24 @@ async def test_the_jobs_of_a_claim_that_is_rolled_back_are_found_again(client, s
     with pytest.raises(ZeroDivisionError):
         await store.write(claim, request, True)
     assert ids((await store.write(claim, request, False)).claims) == [6, 7, 8, 9, 10]
+
+
+async def test_news_of_changed_limits_may_come_between_offer_and_admission(postgres_url, stage):
+    def announce_a_change(tx):
+        announce(tx, Scope())
+        yield []
+
+    free, capped = stage.task("free"), stage.task("capped", max_concurrent=100)
+    policies = {Scope(task="capped"): capped.policy.shared()}
+    async with actors.open_client(postgres_url) as client:
+        store = client._store
+        await client.enqueue_many([free.bind("x"), capped.bind("x")] * 10)
+        token = workers.first_token(await store.write(workers.register, 60, {}, policies))
+        request, taken = ClaimRequest(token, 4, ["free", "capped"], Outlook()), []
+        for n in range(1, 10):
+            if n == 2:
+                await store.write(announce_a_change)
+            request = request._replace(token=token + n)
+            conclude(request, claimed := await store.write(finish_and_claim, [], request), 0)
+            taken += ids(claimed.claims)
+    assert sorted(taken) == list(range(1, 21))

@@ -165,7 +165,7 @@ class Admission(Gate):
             lane = group.lane
             contender = self.contenders.get(lane) or self._contender(lane)
             is_free = not (lane.rules.is_limited or contender.limiters or self._has_keyed_rows)
-            if is_free and self._to_hand[group] == jobs:
+            if is_free and self._to_hand[group] == jobs <= len(group.jobs):
                 self.started[group], self.used[group] = group.jobs[:jobs], jobs
                 contender.started += jobs
             else:

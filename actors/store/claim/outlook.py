@@ -118,7 +118,7 @@ class Outlook:
 
     def _refresh(self, *, even_timed_holds: bool) -> None:
         self._refreshed_at, self._slowest_claim = self.now, 0.0
-        self.counted_at, self.running_since = -math.inf, {}
+        self.counted_at, self.running_since, self.has_grown = -math.inf, {}, True
         self._has_forgotten_held &= self._number_held > 0
         held, self._held = self._held, {}
         for key, groups in held.items():
