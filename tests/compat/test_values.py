@@ -131,8 +131,11 @@ async def test_errors_are_a_line_of_json_each(client, url, stage):
         await reaches(await client.enqueue(work.bind("job")), "dead")
     [(errors, failures, verdict)] = sql(url, "SELECT errors, failures, verdict FROM actors_jobs")
     entries = [json.loads(line) for line in errors.split("\n")]
-    # The type, message, traceback, attempt, phase and time.
-    assert entries == [["ValueError", "naïve\nlines", ANY, n, 0, in_seconds(0)] for n in (1, 2)]
+    # The type, message, traceback, attempt, phase and time, and the line that raised.
+    line = "raise error.with_traceback(None)"
+    assert entries == [
+        ["ValueError", "naïve\nlines", ANY, n, 0, in_seconds(0), line] for n in (1, 2)
+    ]
     assert entries[0][2].startswith("Traceback (most recent call last):\n")
     assert (errors.isascii(), failures, verdict) == (True, 2, "dead")
 

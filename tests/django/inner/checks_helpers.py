@@ -98,7 +98,19 @@ def share_the_connection() -> None:
         job.complete_on(connection)
 
 
+@actors.task
+def step_inside_atomic() -> None:
+    with transaction.atomic():
+        actors.blocking.current_job().step("save", save, "rolled back")
+
+
 class InAPlainTestCase(TestCase):
+    def test_a_step_that_could_be_rolled_back_is_refused(self):
+        dead = enqueue(step_inside_atomic.bind())
+        with self.assertRaisesMessage(actors.JobFailed, "cannot be inside transaction.atomic()"):
+            run_enqueued([step_inside_atomic])
+        assert (job_info(dead).attempts, emails()) == (1, [])
+
     def test_every_place_sees_the_tests_rows(self):
         Order.objects.create(email="ada@example.com")
         counting = [count_in_process, count_in_asyncio, count_in_trio]
