@@ -111,8 +111,7 @@ def test_the_interfaces_are_the_same(module):
         assert parameters(getattr(module, name)) == parameters(getattr(actors, name))
     for name in ("Client", "Job", "Events"):
         ours, theirs = members(getattr(actors, name)), members(getattr(module, name))
-        # The async `missed` is an attribute of each instance.
-        assert theirs.keys() - {"close", "missed"} == ours.keys()
+        assert theirs.keys() - {"close"} == ours.keys()
         for member in (each for each in ours if callable(ours[each])):
             assert parameters(theirs[member]) == parameters(ours[member]), member
             is_async = module is actors.aio and inspect.iscoroutinefunction(ours[member])
