@@ -28,7 +28,7 @@ from tests.support.long import long, long_on
 
 EXAMPLES = Path(__file__).parents[2] / "examples" / "load"
 NAMES = ["burst", "chaos", "fan-out", "noisy-tenant", "orders", "retry-storm", "steady"]
-NAMES += ["long-jobs", "ordered-keys", "deploys"]
+NAMES += ["long-jobs", "ordered-keys", "deploys", "backup"]
 SMALL = 'producers = { tasks = "a", count = 20 }\n[tasks.a]\n'
 
 
