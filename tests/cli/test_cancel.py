@@ -6,8 +6,9 @@ from click.testing import CliRunner
 
 import actors
 from actors.cli import main
-from actors.dashboard import actions
+from actors.dashboard import keys
 from actors.ops import cancels
+from actors.ops.targets import JobRef, Scope
 
 
 @pytest.fixture
@@ -64,11 +65,11 @@ async def test_the_command_reports_what_happened(url, running, selection, reacti
     assert code == (reaction == "returns" and "1" in selection)
 
 
-@pytest.mark.parametrize("target", [actions.JobRef(1, "work"), actions.Scope(task="work")])
+@pytest.mark.parametrize("target", [JobRef(1, "work"), Scope(task="work")])
 async def test_the_dashboard_does_not_call_a_completed_job_cancelled(client, running, target):
     async with trio.open_nursery() as nursery:
         await running(nursery, "returns")
-        notice = await actions.cancel(client, target).run()
+        notice = await keys.plan("c", client, target, []).run()
         nursery.cancel_scope.cancel()
-    others = "Cancelled 1 job. " if isinstance(target, actions.Scope) else ""
+    others = "Cancelled 1 job. " if isinstance(target, Scope) else ""
     assert notice == f"{others}Job 1 completed before the cancel took effect."

@@ -17,7 +17,8 @@ from actors.store.jobs import finish, replay, timers
 from actors.store.limits import limiters
 from actors.store.limits.policies import Policies
 from actors.store.preemption import victims
-from actors.store.workflows import signals, steps, waits
+from actors.store.workflows import changes, rewinding, signals, steps, waits
+from actors.worker import maintenance
 from actors.worker.dispatcher import Dispatcher
 from actors.worker.handlers.batch import BatchAttempt
 from actors.worker.preemption import Preemption
@@ -33,11 +34,13 @@ async def do_nothing(*_):
 
 
 def keep_claims_whose_reply_was_lost(patch):
+    patch.setattr(world, "FAULTS", ["after", "lost commit"])
+    patch.setattr(maintenance, "reconcile", do_nothing)  # It would find them too.
     patch.setattr(Scheduler, "_undo_claim", do_nothing)
 
 
-def forget_jobs_that_still_run(patch):
-    patch.setattr(Slots, "remove", lambda slots, claims: slots.claims.clear())
+def remember_jobs_that_have_ended(patch):
+    patch.setattr(Slots, "remove", lambda slots, claims: None)
 
 
 def number_the_tries_of_an_operation(patch):
@@ -81,7 +84,7 @@ def lend_no_slot(patch):
     ("remove_guard", "complaint"),
     [
         (keep_claims_whose_reply_was_lost, "the scheduler is wrong"),
-        (forget_jobs_that_still_run, "the scheduler is wrong"),
+        (remember_jobs_that_have_ended, "the scheduler is wrong"),
         long(number_the_tries_of_an_operation, "outside its transaction"),
         (make_a_move_that_is_not_in_the_table, "is not in the table"),
         (reuse_a_message, "changed after it was sent"),
@@ -105,16 +108,21 @@ def skip_operation(*_):
 
 
 def overlook_stored_steps(patch):
-    keep = Journal._keep
-    patch.setattr(Journal, "_keep", lambda self, step: step.kind == "step" or keep(self, step))
+    take_in = Journal.take_in
+
+    def take_in_waits(journal, rows):
+        take_in(journal, [row for row in rows if row.kind != "step"])
+
+    patch.setattr(Journal, "take_in", take_in_waits)
 
 
 def store_no_result(patch):
-    patch.setattr(steps, "add_results", lambda tx, results: None)
+    patch.setattr(steps, "_ADD_RESULTS", steps._ADD_RESULTS.replace("WHERE true", "WHERE false"))
 
 
 def leave_signals_unread(patch):
-    patch.setattr(waits, "_TAKE", waits._TAKE + " AND false")
+    for name in ("_DELETE_SIGNALS", "_TAKE_SIGNALS"):
+        patch.setattr(changes, name, getattr(changes, name) + " AND false")
 
 
 def ignore_the_keys_of_signals(patch):
@@ -145,7 +153,7 @@ def signal_without_resuming(patch):
 
 
 def take_signals_that_are_late(patch):
-    patch.setattr(waits, "_OLDEST_UNREAD", waits._OLDEST_UNREAD.replace("sent_at", "0"))
+    patch.setattr(waits, "_OLDEST_UNREAD", waits._OLDEST_UNREAD.replace("stored_at", "0"))
 
 
 def suspend_a_cancelled_job(patch):
@@ -176,11 +184,11 @@ def count_no_replayed_child_in(patch):
 
 
 def keep_steps_from_the_start(patch):
-    patch.setattr(replay, "_DROP_STEPS", replay._DROP_STEPS + " AND false")
+    patch.setattr(rewinding, "_DROP_PHASES", rewinding._DROP_PHASES + " AND false")
 
 
 def drop_steps_on_every_replay(patch):
-    patch.setattr(replay, "_DROP_STEPS", replay._DROP_STEPS.replace("phase >=", "9 >="))
+    patch.setattr(rewinding, "_DROP_PHASES", rewinding._DROP_PHASES.replace("phase >=", "9 >="))
 
 
 @pytest.mark.long

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import threading
+import traceback
 
 import pytest
 import trio
@@ -56,7 +57,7 @@ def test_run_job_blocks_in_a_plain_test():
     with pytest.raises(actors.JobFailed) as failure:
         actors.testing.blocking.run_job(jobs.fail.bind("awkward"))
     assert isinstance(failure.value.__cause__, jobs.Awkward)
-    assert "raise errors[how]" in str(failure.value.__cause__.__cause__)
+    assert "raise errors[how]" in "".join(traceback.format_exception(failure.value.__cause__))
 
 
 @pytest.mark.parametrize("run", [asyncio.run, uvloop.run])

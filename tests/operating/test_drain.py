@@ -98,7 +98,7 @@ def test_the_command_drains_even_a_blocked_worker_and_explains_each_refusal(shel
     assert worker.wait(60) == 6
     rows = [line.split() for line in shell.run("workers").stdout.splitlines()[1:]]
     assert [(row[0], row[2]) for row in rows] == [
-        ("1", "draining"),
+        ("1", "silent"),  # Its process is gone.
         ("7", "silent"),
         ("8", "alive"),
     ]

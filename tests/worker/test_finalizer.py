@@ -1,5 +1,6 @@
 """The finalizer by itself, with a stand-in for the scheduler and for the store."""
 
+import time
 from types import SimpleNamespace
 
 import pytest
@@ -54,6 +55,7 @@ async def finalize(
     server = SimpleNamespace(
         try_once=lambda request, write: store(*request.call.arguments),
         driver=SimpleNamespace(dialect=Postgres()),
+        clock=SimpleNamespace(date=time.time),
     )
     lease = Lease(server, 5, 1)
     if leaving:

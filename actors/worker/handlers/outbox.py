@@ -96,6 +96,10 @@ class Outbox:
             if self._has_stream:
                 self._change(StreamChange(Change.STEP_FAILED, step))
 
+    def note_caught_up(self, began_afresh: bool) -> None:
+        """Of a workflow in a child process, whose later lines are no repeats."""
+        self._attempt.open_workflow().note_caught_up(began_afresh=began_afresh)
+
     def note_begun_again(self) -> None:
         with self._lock:
             if self._has_stream:

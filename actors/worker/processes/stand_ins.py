@@ -171,6 +171,10 @@ class _OutboxInWorker:
         self._report("set_cost", limit, cost)
         self._parent.send_reports()  # It counts even if this process dies now.
 
+    def note_caught_up(self, began_afresh: bool) -> None:
+        self._report("note_caught_up", began_afresh)
+        self._parent.send_reports()  # No line of the log may overtake it.
+
 
 class _LinkToWorker(BlockingLink):
     def __init__(self, parent: Parent, store: Store) -> None:

@@ -1,10 +1,8 @@
 """What an attempt keeps of its runs. Middleware that takes steps or calls twice makes several."""
 
-import functools
 import threading
 from typing import TYPE_CHECKING
 
-from actors.client.links.hub import Hub
 from actors.model.errors import ConfigError
 from actors.model.resets import Resets
 from actors.model.steps import Changes, RunEnd
@@ -87,10 +85,5 @@ class Workflow:
     def note_caught_up(self, *, began_afresh: bool = False) -> None:
         if not self.has_caught_up:
             self.has_caught_up, self.began_afresh = True, began_afresh
-            if (context := self._attempt.context).is_in_child:  # The worker has the job's log.
-                tell = functools.partial(_note_caught_up, self._attempt, began_afresh)
-                context.start_call(tell, lambda _: None)
-
-
-async def _note_caught_up(attempt: "Attempt", began_afresh: bool, hub: Hub) -> None:
-    attempt.open_workflow().note_caught_up(began_afresh=began_afresh)
+            if self._attempt.context.is_in_child:  # The worker has the job's log.
+                self._attempt.open_outbox().note_caught_up(began_afresh)
