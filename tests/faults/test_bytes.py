@@ -10,8 +10,8 @@ import trio
 
 import actors
 from actors.cli import look
-from actors.dashboard.feed import list_jobs
 from actors.model import history
+from actors.ops.jobs import list_jobs
 from actors.store.batch import Batch
 from tests.support.connections import sql
 from tests.support.waiting import idle, reaches, result
@@ -180,5 +180,5 @@ async def test_the_jobs_command_does_not_hold_all_that_it_lists(crowded, flags, 
 
 async def test_the_dashboard_does_not_hold_all_that_it_lists(client, crowded):
     with holding_under_half_of_the_jobs():
-        jobs = await list_jobs(client, limit=4 * JOBS - 1)
+        jobs = (await list_jobs(client, 4 * JOBS - 1)).jobs
     assert [job.id for job in jobs] == list(range(4 * JOBS, 1, -1))

@@ -39,8 +39,9 @@ def keep_claims_whose_reply_was_lost(patch):
     patch.setattr(Scheduler, "_undo_claim", do_nothing)
 
 
-def remember_jobs_that_have_ended(patch):
-    patch.setattr(Slots, "remove", lambda slots, claims: None)
+def forget_jobs_that_still_run(patch):
+    patch.setattr(maintenance, "reconcile", do_nothing)
+    patch.setattr(Slots, "remove", lambda slots, claims: slots.claims.clear())
 
 
 def number_the_tries_of_an_operation(patch):
@@ -84,7 +85,7 @@ def lend_no_slot(patch):
     ("remove_guard", "complaint"),
     [
         (keep_claims_whose_reply_was_lost, "the scheduler is wrong"),
-        (remember_jobs_that_have_ended, "the scheduler is wrong"),
+        (forget_jobs_that_still_run, "the scheduler is wrong"),
         long(number_the_tries_of_an_operation, "outside its transaction"),
         (make_a_move_that_is_not_in_the_table, "is not in the table"),
         (reuse_a_message, "changed after it was sent"),

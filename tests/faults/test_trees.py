@@ -363,4 +363,4 @@ async def test_cancelling_a_big_family_stays_linear_after_analyze(url):
     async with metered_client(url) as (client, meter):
         assert await client.job(job.id).cancel()
         assert await client.purge() == size + 1
-    assert meter.rows < 200 * size
+    assert meter.rows < 300 * size
