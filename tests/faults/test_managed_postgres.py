@@ -120,6 +120,20 @@ async def test_a_job_joins_a_two_phase_commit(postgres_installed, no_polls):
             assert await result(client.job(job_id)) == "prepared"
 
 
+async def test_a_connection_enqueues_while_its_last_transaction_is_prepared(postgres_installed):
+    settings = {"fsync": "off", "max_prepared_transactions": 2, "lock_timeout": 2000}
+    with Cluster(settings) as cluster:
+        async with actors.open_client(cluster.url) as client:
+            with connect(cluster.url) as connection:
+                for name in ("first", "second"):
+                    actors.enqueue_on(connection, [echo.bind(name)])
+                    connection.execute(f"PREPARE TRANSACTION '{name}'")
+                connection.autocommit = True
+                for name in ("second", "first"):
+                    connection.execute(f"COMMIT PREPARED '{name}'")
+            assert (await client.snapshot()).counts[actors.State.PENDING] == 2
+
+
 async def test_old_wakeups_are_deleted(postgres_url):
     async with actors.open_client(postgres_url) as client:
         with connect(postgres_url) as connection:

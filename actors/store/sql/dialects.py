@@ -253,7 +253,12 @@ class Postgres(Dialect):
         "place": "(id + 0)",
         # Each connection counts in rows of its own, and so never waits for another. They are new
         # each minute, since under an old snapshot an update passes every earlier version of a row.
-        "shard": f"(CAST({_BEGAN} / 60 AS bigint) * {2**32} + pg_backend_pid())",
+        # A transaction that was prepared for two-phase commit keeps its connection's rows, and this
+        # lock with them. The connection's next one then has rows of its own.
+        "shard": f"""(SELECT CASE
+            WHEN pg_try_advisory_xact_lock(hashtext('actors counts') * {2**32} + pg_backend_pid())
+            THEN CAST({_BEGAN} / 60 AS bigint) * {2**32} + pg_backend_pid()
+            ELSE -txid_current() END)""",
         "stamp": "txid_current()",
         "own_stamp": "txid_current_if_assigned()",
         "snapshot": "CAST(txid_current_snapshot() AS text)",
