@@ -21,9 +21,10 @@ from actors.store.jobs.cancel import Report
 from actors.store.jobs.replay_scope import Replay
 from actors.store.jobs.run_now import run_now
 from actors.store.jobs.same_job import each_unless_lost, unless_lost
+from actors.store.journal import listing
 from actors.store.sql.operation import Operation
 from actors.store.streams.read import PAGE_ITEMS, Position, read_pages
-from actors.store.workflows import listing, signals
+from actors.store.workflows import signals
 from actors.tasks.codec import Codec
 from actors.tasks.task import AnyTask
 

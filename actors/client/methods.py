@@ -45,10 +45,10 @@ from actors.store.explain import snapshot
 from actors.store.explain.limits import list_limits
 from actors.store.history import periods
 from actors.store.history.error_groups import find_groups
-from actors.store.jobs import find
 from actors.store.jobs.enqueue import enqueue
 from actors.store.limits import overrides
 from actors.store.limits.stored import set_paused
+from actors.store.search.jobs import find as find_jobs
 from actors.store.search.names import find_unknown
 from actors.tasks.call import Call, list_calls, prepare, with_headers
 from actors.tasks.schedule import Schedule
@@ -126,7 +126,7 @@ class Methods:
         """The newest matching jobs. For the next page, pass the last one's id as `before`."""
         below = read_before(before)
         most = validation.integer("limit", limit)
-        return await self._link.read(find.find, read_filter(filters), most, below)
+        return await self._link.read(find_jobs, read_filter(filters), most, below)
 
     async def cancel_all(
         self,

@@ -18,10 +18,11 @@ from actors.model.errors import ActorsError
 from actors.model.records import JobInfo
 from actors.store.drivers import callers
 from actors.store.drivers.address import Address as Address
-from actors.store.jobs import find
 from actors.store.jobs.cancel import cancel
+from actors.store.jobs.find import describe
 from actors.store.schema import migrate
 from actors.store.schema.empty import empty
+from actors.store.search.jobs import find
 from actors.store.upgrade import upgrade
 from actors.store.workflows import signals
 from actors.tasks.call import list_calls as list_calls
@@ -67,7 +68,7 @@ def signal_on(
 
 def info_on(connection: Any, schema: str | None, id: int) -> JobInfo:
     ids = [job_id("id", id)]
-    if infos := callers.read(connection, schema, lambda tx: find.describe(tx, ids)):
+    if infos := callers.read(connection, schema, lambda tx: describe(tx, ids)):
         return infos[0]
     raise not_found(id)
 
@@ -77,4 +78,4 @@ def find_on(
 ) -> list[JobInfo]:
     match, most = read_filter(filters), validation.integer("limit", limit)
     below = read_before(before)
-    return callers.read(connection, schema, lambda tx: find.find(tx, match, most, below))
+    return callers.read(connection, schema, lambda tx: find(tx, match, most, below))

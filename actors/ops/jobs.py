@@ -10,9 +10,9 @@ from actors.client.filters import Filters, read_before, read_filter
 from actors.model.causes import GROUP_ID
 from actors.ops import parsing
 from actors.store.history.error_groups import find_cause
-from actors.store.jobs import find
 from actors.store.search import listing
 from actors.store.search.ids import find_ids
+from actors.store.search.jobs import find_page
 from actors.store.search.listing import JobSummary as JobSummary
 from actors.store.search.listing import Listing as Listing
 
@@ -96,7 +96,7 @@ async def visit_jobs(
     visited = 0
     while visited < limit:
         most = min(limit - visited, _MOST_AT_ONCE)
-        jobs, may_be_more = await client._store.read(find.find_page, match, most, below)
+        jobs, may_be_more = await client._store.read(find_page, match, most, below)
         visited += len(jobs)
         jobs.reverse()
         while jobs:  # Each can take megabytes, and is let go before the next page is read.

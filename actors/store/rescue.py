@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 from actors.model.history import Failure
 from actors.model.states import State
 from actors.model.work import TimedOutJob
+from actors.store.finish import hand_back, put_back, record_crash, restore_expiries
 from actors.store.jobs.crashes import put_on_trial
-from actors.store.jobs.finish import hand_back, put_back, record_crash, restore_expiries
 from actors.store.jobs.transitions import JobRow, Transitions
 from actors.store.sql.operation import Operation, reads_clock_itself, repeatable
 from actors.store.transaction import Transaction

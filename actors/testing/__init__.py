@@ -28,12 +28,12 @@ from actors.model.errors import ConfigError, JobFailed
 from actors.model.records import EventKind, JobInfo
 from actors.model.states import State
 from actors.model.steps import signals_of
+from actors.store import timers
 from actors.store.claim.awaited import find_needed
 from actors.store.claim.by_id import Unfinished, read_unfinished
 from actors.store.claim.ordered_keys import find_turns
 from actors.store.concurrency import unwrapped_nursery
 from actors.store.drivers.memory import MemoryDriver, VirtualClock
-from actors.store.jobs import timers
 from actors.store.sql.operation import Operation
 from actors.store.store import open_store
 from actors.store.transaction import Transaction

@@ -17,7 +17,7 @@ from trio.lowlevel import enable_ki_protection
 from actors.model import history
 from actors.model.errors import Contended, Rejected, StoreAway, StoreError, StoreLost
 from actors.model.work import BATCH_BYTES, Ending, Outcome, one_for_each_job
-from actors.store.jobs.finish import finish
+from actors.store.finish import finish
 from actors.store.sql.operation import count_fitting
 from actors.worker.lease import Lease
 from actors.worker.messages import Finished

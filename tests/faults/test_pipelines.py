@@ -8,7 +8,7 @@ import trio
 
 import actors
 from actors.model.steps import StepKind, StepRow, StepState
-from actors.store.workflows import steps
+from actors.store.journal import steps
 from actors.store.workflows.requests import Request, advance
 from tests.support import invariants
 from tests.support.connections import sql

@@ -1,7 +1,6 @@
 import pytest
 
-from actors.store import rescue
-from actors.store.jobs import finish
+from actors.store import finish, rescue
 from actors.worker.handlers import stuck
 from tests.simulation import simulate
 from tests.simulation.setbacks import Setbacks

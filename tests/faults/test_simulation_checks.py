@@ -11,13 +11,14 @@ from actors.model.limiter import Limiter
 from actors.model.policy import Batching
 from actors.model.rates import Window
 from actors.model.work import Ending
-from actors.store import transaction
+from actors.store import finish, timers, transaction
 from actors.store.claim import batches, ordered_keys
-from actors.store.jobs import finish, replay, timers
+from actors.store.jobs import replay
+from actors.store.journal import changes, rewinding, steps
 from actors.store.limits import limiters
 from actors.store.limits.policies import Policies
 from actors.store.preemption import victims
-from actors.store.workflows import changes, rewinding, signals, steps, waits
+from actors.store.workflows import signals, waits
 from actors.worker import maintenance
 from actors.worker.dispatcher import Dispatcher
 from actors.worker.handlers.batch import BatchAttempt

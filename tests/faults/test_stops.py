@@ -8,7 +8,7 @@ import trio
 import actors
 from actors.model.work import Ending, Outcome
 from actors.store import rescue, workers
-from actors.store.jobs.finish import finish
+from actors.store.finish import finish
 from actors.worker import dispatcher
 from actors.worker.handlers import in_thread
 from tests.support.claims import claim

@@ -12,7 +12,7 @@ from actors.model.errors import StoreAway
 from actors.model.history import Failure
 from actors.model.work import Ending, Outcome, Report
 from actors.store import rescue, workers
-from actors.store.jobs.finish import finish
+from actors.store.finish import finish
 from actors.store.jobs.reports import store_unless_locked
 from tests.support.claims import claim
 from tests.support.connections import connect, is_postgres, sql

@@ -9,8 +9,8 @@ import actors
 from actors.model.steps import CALLED, RunEnd, StepRow
 from actors.model.work import Ending, NewJob, Outcome, Placement, Spawn
 from actors.store import workers
+from actors.store.finish import finish
 from actors.store.jobs.enqueue import enqueue
-from actors.store.jobs.finish import finish
 from actors.store.workflows.requests import Begin, Request, advance
 from tests.support import invariants
 from tests.support.claims import claim

@@ -14,7 +14,7 @@ import trio
 import actors
 import actors.testing
 from actors.model.errors import Rejected
-from actors.store.jobs import finish
+from actors.store import finish
 from tests.support.stage import AT_ONCE, ONCE, error_types, hold_for, states
 from tests.support.waiting import idle, reaches, result, until
 

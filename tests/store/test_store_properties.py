@@ -15,13 +15,13 @@ from actors.model.policy import Limits, SharedPolicy
 from actors.model.states import FINISHED, Phase
 from actors.model.steps import CALLED, Changes, RunEnd, StepRow, receive_name
 from actors.model.work import Ending, Entry, NewJob, Outcome, Placement, Spawn
-from actors.store import rescue, workers
+from actors.store import rescue, timers, workers
 from actors.store.claim.claim import conclude, finish_and_claim
 from actors.store.claim.outlook import Outlook
 from actors.store.claim.request import ClaimRequest
-from actors.store.jobs import cancel, prune, replay, timers
+from actors.store.finish import finish
+from actors.store.jobs import cancel, prune, replay
 from actors.store.jobs.enqueue import enqueue
-from actors.store.jobs.finish import finish
 from actors.store.jobs.replay_scope import Replay
 from actors.store.workflows import completion, requests, signals
 from tests.support import invariants

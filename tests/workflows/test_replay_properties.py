@@ -6,7 +6,7 @@ import pytest
 import trio
 
 import actors
-from actors.store.jobs.finish import put_back
+from actors.store.finish import put_back
 from actors.store.jobs.transitions import Transitions
 from actors.testing import open_test_client
 from actors.worker.workflows.journal import Journal

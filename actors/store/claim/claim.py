@@ -29,7 +29,7 @@ from actors.store.claim.request import Claimed, ClaimRequest
 from actors.store.claim.settle import settle_and_take
 from actors.store.claim.take import take_offered
 from actors.store.claim.turns import QueueTurns
-from actors.store.jobs.finish import finish
+from actors.store.finish import finish
 from actors.store.news import News
 from actors.store.sql.operation import Operation, reads_clock_itself, together
 from actors.store.transaction import Transaction

@@ -19,11 +19,12 @@ from actors.model.snapshot import (
     WorkerInfo,
 )
 from actors.model.states import State
+from actors.store import inbox
 from actors.store.claim import ready_index
 from actors.store.claim.groups import Group, Lane
 from actors.store.explain import old_transaction
 from actors.store.explain.holds import Inspector, of_trial
-from actors.store.jobs import dependencies, inbox
+from actors.store.jobs import dependencies
 from actors.store.jobs.crashes import TRIAL_CRASHES
 from actors.store.limits.running import FOLLOWS, HAS_SLOT
 from actors.store.schema.indexes import SUSPECT

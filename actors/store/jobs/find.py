@@ -10,13 +10,11 @@ from actors.model.records import ErrorInfo, JobInfo, SignalInfo, StepInfo, momen
 from actors.model.states import FINISHED, Phase, State
 from actors.model.tags import read_tags
 from actors.model.work import BATCH_BYTES
+from actors.store.journal import listing
 from actors.store.schema.stored_json import read_progress
-from actors.store.search.filter import Filter
-from actors.store.search.ids import find_ids
 from actors.store.sql.operation import Operation, count_fitting, reads_clock_itself, together
 from actors.store.transaction import STATES, Transaction
 from actors.store.workers import worker_of
-from actors.store.workflows import listing
 
 # The reasons for an end that can come in the middle of an attempt.
 _INTERRUPTIONS = ("Cancelled", "ChildFailed", "WorkerLost")
@@ -89,23 +87,6 @@ class End(NamedTuple):
 
 
 @reads_clock_itself
-def find(tx: Transaction, match: Filter, limit: int, before: int) -> Operation[list[JobInfo]]:
-    return (yield from describe(tx, (yield from find_ids(tx, match, limit, before))))
-
-
-@reads_clock_itself
-def find_page(
-    tx: Transaction, match: Filter, limit: int, before: int
-) -> Operation[tuple[list[JobInfo], bool]]:
-    """`find`, stopping short where the jobs are large. Also says whether there may be more."""
-    if not (ids := (yield from find_ids(tx, match, limit, before))):
-        return [], False
-    sizes = dict((yield _INFO_SIZES, {"ids": ids}))
-    count = count_fitting((sizes[each] for each in ids), BATCH_BYTES)
-    return (yield from _read_infos(ids[:count])), count < len(ids) or len(ids) == limit
-
-
-@reads_clock_itself
 def describe(tx: Transaction, ids: Sequence[int]) -> Operation[list[JobInfo]]:
     """Those of these jobs that exist, in statements of a bounded size. Give the newest first."""
     sizes = dict((yield _INFO_SIZES, {"ids": ids})) if len(ids) > 1 else {}
@@ -115,6 +96,13 @@ def describe(tx: Transaction, ids: Sequence[int]) -> Operation[list[JobInfo]]:
         infos += yield from _read_infos(ids[:count])
         ids = ids[count:]
     return infos
+
+
+def describe_first(ids: Sequence[int]) -> Operation[list[JobInfo]]:
+    """As many as fit in one statement."""
+    sizes = dict((yield _INFO_SIZES, {"ids": ids}))
+    count = count_fitting((sizes[each] for each in ids), BATCH_BYTES)
+    return (yield from _read_infos(ids[:count]))
 
 
 def _read_infos(ids: Sequence[int]) -> Operation[list[JobInfo]]:

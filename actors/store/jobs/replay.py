@@ -10,9 +10,9 @@ from actors.store.jobs.cancel import Report
 from actors.store.jobs.replay_scope import Replay, ReplayScope
 from actors.store.jobs.transitions import JobRow, Transitions
 from actors.store.jobs.unique_keys import find_holders
+from actors.store.journal import rewinding, steps
 from actors.store.sql.operation import Operation
 from actors.store.transaction import Transaction
-from actors.store.workflows import rewinding, steps
 
 _OPEN_EDGES = "SELECT job_id, needs, strict FROM actors_edges WHERE job_id IN :ids AND met = 0"
 _KEYS = "SELECT id, task, key, unique_key FROM actors_jobs WHERE id IN :ids AND unique_key <> ''"
@@ -63,9 +63,8 @@ def replay(
         afresh = how is Replay.FROM_START or bool(cut and cut.first[:2] == (job.id, Phase.RUN))
         _revive(transitions, job, afresh=afresh, rejoins=rejoins, blocked=job.id in blocked)
     yield _START_AFRESH, {"ids": [job.id for job in reviving]}
-    yield from rewinding.prepare_replay(
-        tx, reviving, from_start=how is Replay.FROM_START, where=cut
-    )
+    phases = {job.id: job.phase for job in reviving}
+    yield from rewinding.prepare_replay(tx, phases, from_start=how is Replay.FROM_START, where=cut)
     yield from steps.count_children(tx, _parents_of_called(reviving), +1)
     yield from transitions.conclude()
     return report

@@ -19,15 +19,16 @@ from actors.model.records import EventKind
 from actors.model.states import FINISHED, SUSPECT_CRASHES, Phase, State
 from actors.model.steps import CALLED, UNDOES
 from actors.model.work import BATCH_BYTES
+from actors.store import followups
+from actors.store.followups import Followup
 from actors.store.history import deaths
-from actors.store.jobs import dependencies, followups
-from actors.store.jobs.followups import Followup
+from actors.store.jobs import dependencies
+from actors.store.journal import steps
 from actors.store.limits import stored
 from actors.store.sql.operation import Operation, chunks, count_fitting
 from actors.store.sql.rows import Rows
 from actors.store.transaction import Transaction
 from actors.store.wakeups import Topic
-from actors.store.workflows import steps
 
 
 @dataclass(slots=True)

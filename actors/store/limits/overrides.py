@@ -5,8 +5,8 @@ from actors.model.limiter import Scope
 from actors.model.policy import Override
 from actors.model.spelling import suggest
 from actors.store.limits import stored
+from actors.store.limits.names import read_names
 from actors.store.limits.stored import lock_name
-from actors.store.search.names import read_names
 from actors.store.sql.operation import Operation, repeatable
 from actors.store.transaction import Transaction
 

@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 from actors.model.limiter import Scope
 from actors.model.work import Claim
-from actors.store.jobs.dependencies import states_of
 from actors.store.limits import running, stored
 from actors.store.limits.limiters import Limiters
 from actors.store.limits.policies import Policies
@@ -13,6 +12,8 @@ from actors.store.limits.running import Running
 from actors.store.limits.stored import lock_name
 from actors.store.sql.operation import Operation, Query
 from actors.store.transaction import Transaction
+
+_STATES = "SELECT id, state FROM actors_jobs WHERE id IN :ids"
 
 
 class Counting(NamedTuple):
@@ -59,7 +60,7 @@ def read(
     if probes := [
         probe for row in rows.values() if row.may_have_probes for probe in row.read_usage().probes
     ]:
-        states = yield from states_of(probes, lock=False)
+        states = dict((yield _STATES, {"ids": probes}))
         stale_probes = [each for each in probes if states.get(each) != "running"]
     by_lane = list(map(Running._make, replies.get("by lane", ())))
     unusual = list(map(Running._make, replies.get("unusual", ())))

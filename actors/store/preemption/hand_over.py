@@ -8,7 +8,7 @@ from collections.abc import Collection, Sequence
 from actors.model.work import Outcome
 from actors.store.claim.by_id import ById, read_unfinished
 from actors.store.claim.request import Claimed, ClaimRequest
-from actors.store.jobs.finish import finish
+from actors.store.finish import finish
 from actors.store.preemption import reservations
 from actors.store.sql.operation import Operation, together
 from actors.store.transaction import Transaction

@@ -1,1 +1,1 @@
-"""Workflows in the store: their steps, their waits, and the signals that end those."""
+"""What workflows do to jobs: suspending, resuming, signalling, undoing and completing them."""

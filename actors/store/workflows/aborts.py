@@ -8,9 +8,9 @@ from actors.model.states import State
 from actors.model.steps import Blame, StepRow
 from actors.store.jobs.children import enqueue_children
 from actors.store.jobs.transitions import JobRow, Transitions
+from actors.store.journal import changes, steps
 from actors.store.schema.stored_json import read_job
 from actors.store.sql.operation import Operation
-from actors.store.workflows import changes, steps
 
 _LEFT = f"""
     {steps.SELECT} WHERE job_id = :id AND kind = 'on_abort' AND state = 'done' AND blame = 0

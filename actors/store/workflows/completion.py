@@ -6,12 +6,13 @@ from typing import NamedTuple
 from actors.model.errors import ConfigError, Contended, JobLost
 from actors.model.steps import Changes
 from actors.model.work import Origin, Report
-from actors.store.jobs import followups, reports
-from actors.store.jobs.followups import Followup
+from actors.store import followups
+from actors.store.followups import Followup
+from actors.store.jobs import reports
+from actors.store.journal import changes
 from actors.store.sql.operation import Operation
 from actors.store.transaction import Transaction
 from actors.store.wakeups import Topic
-from actors.store.workflows import changes
 
 HAS_CHILDREN = "complete_on() is for a job with no children and no finalize function"
 

@@ -21,9 +21,10 @@ from actors.model.work import DuplicateId, NewJob, Report
 from actors.store.jobs import find, reports
 from actors.store.jobs.children import can_be_refused, enqueue_children
 from actors.store.jobs.transitions import JobRow, Transitions
+from actors.store.journal import changes, steps
 from actors.store.sql.operation import Operation, reads_clock_itself, repeatable
 from actors.store.transaction import Transaction
-from actors.store.workflows import changes, steps, waits
+from actors.store.workflows import waits
 from actors.store.workflows.waits import Over
 
 _PAGE = 5000

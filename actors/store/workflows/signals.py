@@ -4,13 +4,15 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from actors.model.states import FINISHED
-from actors.store.jobs import dependencies, followups
-from actors.store.jobs.followups import Followup
+from actors.store import followups
+from actors.store.followups import Followup
+from actors.store.jobs import dependencies
 from actors.store.jobs.transitions import Transitions
+from actors.store.journal import steps
 from actors.store.sql.operation import Operation, reads_clock_itself, together
 from actors.store.sql.rows import Rows
 from actors.store.transaction import Transaction
-from actors.store.workflows import steps, waits
+from actors.store.workflows import waits
 
 _INSERT = """
     INSERT INTO actors_signals (stored_at, {names}) SELECT :now, {names} FROM {rows} WHERE true

@@ -14,10 +14,10 @@ from actors.model.records import EventKind
 from actors.model.states import State
 from actors.model.steps import StepKey, StepKind, StepRow, StepState, signals_of
 from actors.store.jobs.transitions import JobRow, Transitions
+from actors.store.journal import steps
 from actors.store.sql.operation import Operation
 from actors.store.transaction import Transaction
 from actors.store.wakeups import Topic
-from actors.store.workflows import steps
 
 _BATCH = 2000
 

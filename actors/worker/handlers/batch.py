@@ -1,7 +1,7 @@
 """One call of a batch task's function, which is an attempt at each job of the batch.
 
 To the rest of the worker it is one attempt at the first job, the leader. That job's outcome carries
-those of the others, and `store/jobs/finish.py` takes them apart.
+those of the others, and `store/finish.py` takes them apart.
 """
 
 from collections.abc import Callable, Sequence

@@ -6,8 +6,8 @@ import trio
 from trio.lowlevel import enable_ki_protection
 
 from actors.model.errors import Contended, Rejected
-from actors.store.jobs import inbox
-from actors.store.jobs.inbox import Order, Row
+from actors.store import inbox
+from actors.store.inbox import Order, Row
 from actors.store.wakeups import Topic
 from actors.worker.maintenance.chores import Chores
 from actors.worker.maintenance.inbox_rows import RowReader

@@ -14,7 +14,7 @@ from actors.model.strict_json import parse_json
 from actors.model.tags import write_tags
 from actors.model.validation import MAX_KEY_BYTES, MAX_NAME_BYTES, MAX_PAYLOAD_BYTES, storable
 from actors.model.work import NewJob, Placement
-from actors.store.jobs.inbox import Order, Row, Text
+from actors.store.inbox import Order, Row, Text
 from actors.store.workflows.signals import Signal
 from actors.tasks.call import prepare
 from actors.tasks.codec import Codec, check_size

@@ -8,9 +8,8 @@ from trio.lowlevel import enable_ki_protection
 
 from actors.model.outages import OutageTracker
 from actors.model.validation import printable
-from actors.store import rescue, rewind, workers
+from actors.store import inbox, rescue, rewind, timers, workers
 from actors.store.concurrency import unwrapped_nursery
-from actors.store.jobs import inbox, timers
 from actors.store.sql.operation import Operation
 from actors.store.wakeups import Topic
 from actors.worker.handlers.attempt import WorkerContext

@@ -29,13 +29,14 @@ from actors.model.work import (
 from actors.store.jobs import newer_code, reports
 from actors.store.jobs.children import can_be_refused, enqueue_children
 from actors.store.jobs.transitions import EndedChild, JobRow, Transitions
+from actors.store.journal import changes, rewinding, steps
 from actors.store.limits import reading
 from actors.store.limits.limiters import Limiters
 from actors.store.sql.operation import Operation, count_fitting, reads_clock_itself
 from actors.store.sql.rows import Rows
 from actors.store.transaction import Transaction
 from actors.store.wakeups import Topic
-from actors.store.workflows import changes, completion, rewinding, steps, waits
+from actors.store.workflows import completion, waits
 
 _COMPLETE = """
     UPDATE actors_jobs SET state = 'completed', token = NULL, finished_at = {now}, result = r.result
@@ -256,7 +257,7 @@ def _record_other_ending(
     elif outcome.ending is Ending.RESTARTED:
         if put_back(transitions, job, outcome.delay):
             job.crashes = 0
-            rewinding.restart(transitions.tx, job, outcome.result or "", outcome.claim.resets)
+            rewinding.restart(transitions.tx, outcome.claim, outcome.result or "")
     elif outcome.ending is Ending.TOO_NEW:  # Those that go on waiting are seen to together, later.
         _may_run_again(transitions, job)
     elif outcome.ending in (Ending.RELEASED, Ending.UNSTARTED):

@@ -1,7 +1,7 @@
 """Dropping some or all of a job's history: for `Restart`, and for a replay."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from actors.model.errors import ConfigError
@@ -9,11 +9,11 @@ from actors.model.resets import Resets
 from actors.model.spelling import suggest
 from actors.model.states import Phase
 from actors.model.steps import Blame, StepKey, StepKind, StepState, shown_name
-from actors.store.jobs.transitions import JobRow
+from actors.model.work import Claim
+from actors.store.journal import changes, steps
 from actors.store.sql.operation import Operation
 from actors.store.streams import write as streams
 from actors.store.transaction import Transaction
-from actors.store.workflows import changes, steps
 
 _OUTLINE = """
     SELECT job_id, phase, name, turn, ordinal, kind, state, place, blame FROM actors_steps
@@ -58,14 +58,14 @@ class Cut(NamedTuple):
     """Of earlier entries, which the dropped outcomes may have caused."""
 
 
-def restart(tx: Transaction, job: JobRow, arguments: str, resets: str | None) -> None:
+def restart(tx: Transaction, claim: Claim, arguments: str) -> None:
     """Calls that have lost a race are left to end, and are cancelled at the job's own end."""
-    restarts = Resets.read(resets).restarts + 1
-    tx.defer(_DROP_PHASES, {"ids": [job.id], "phase": Phase.RUN.value})
-    tx.defer(changes.COUNT_ABORTS, {"ids": [job.id]})
-    tx.defer(_SET_ARGUMENTS, {"id": job.id, "arguments": arguments})
-    anew = Resets(restarts, forgiven=job.failures)
-    tx.defer(changes.SET_RESETS, {"id": job.id, "resets": anew.write()})
+    restarts = Resets.read(claim.resets).restarts + 1
+    tx.defer(_DROP_PHASES, {"ids": [claim.id], "phase": Phase.RUN.value})
+    tx.defer(changes.COUNT_ABORTS, {"ids": [claim.id]})
+    tx.defer(_SET_ARGUMENTS, {"id": claim.id, "arguments": arguments})
+    anew = Resets(restarts, forgiven=claim.failures)
+    tx.defer(changes.SET_RESETS, {"id": claim.id, "resets": anew.write()})
 
 
 def find_refusals(job_ids: Collection[int]) -> Operation[dict[int, ConfigError]]:
@@ -120,12 +120,13 @@ def cut(tx: Transaction, where: Cut) -> None:
 
 
 def prepare_replay(
-    tx: Transaction, revived: Sequence[JobRow], *, from_start: bool, where: Cut | None
+    tx: Transaction, phases: Mapping[int, int], *, from_start: bool, where: Cut | None
 ) -> Operation[None]:
-    ids = [job.id for job in revived]
+    """For the jobs that run again, each with the phase that it starts in."""
+    ids = list(phases)
     # The steps of the later phases dealt with children that are now to be spawned anew.
     dropped_from = Phase.RUN if from_start else Phase.FINALIZE
-    restarting = [job.id for job in revived if job.phase == Phase.RUN]
+    restarting = [job for job, phase in phases.items() if phase == Phase.RUN]
     tx.defer(_DROP_PHASES, {"ids": restarting, "phase": dropped_from.value})
     tx.defer(_DROP_SPENT_STEPS, {"ids": ids})
     tx.defer(_REOPEN_WAITS, {"ids": ids, "now": tx.now})

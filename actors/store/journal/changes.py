@@ -4,12 +4,12 @@ import json
 from collections.abc import Collection, Iterable
 
 from actors.model.steps import Changes, StepKind, StepRow, StepState
-from actors.store.jobs import followups
-from actors.store.jobs.followups import Followup
+from actors.store import followups
+from actors.store.followups import Followup
+from actors.store.journal import steps
 from actors.store.sql.operation import Operation
 from actors.store.sql.rows import Rows
 from actors.store.transaction import Transaction
-from actors.store.workflows import steps
 
 # The lock keeps a rescuer from handing the job on before these entries are there to be read.
 _STILL_HELD = """

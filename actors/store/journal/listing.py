@@ -10,9 +10,9 @@ from actors.model.records import ErrorInfo, SignalInfo, StepDetails, StepInfo, m
 from actors.model.states import Phase, State
 from actors.model.steps import StepKind, StepRow, StepState, shown_name
 from actors.model.work import BATCH_BYTES
+from actors.store.journal import steps
 from actors.store.sql.operation import Operation, count_fitting, reads_clock_itself
 from actors.store.transaction import Transaction
-from actors.store.workflows import steps
 
 _INFO = """
     SELECT job_id, name, kind, began_at, due_at, ended_at, state FROM actors_steps

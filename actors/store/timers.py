@@ -4,13 +4,14 @@ import math
 
 from actors.model.states import FINISHED, SUSPECT_CRASHES
 from actors.model.work import Placement
+from actors.store.followups import Followup
 from actors.store.jobs import dependencies
-from actors.store.jobs.followups import Followup
 from actors.store.jobs.transitions import Transitions
+from actors.store.journal import steps
 from actors.store.sql.operation import Operation
 from actors.store.sql.rows import Rows
 from actors.store.transaction import Transaction
-from actors.store.workflows import aborts, steps, waits
+from actors.store.workflows import aborts, waits
 
 _BATCH = 2000
 
