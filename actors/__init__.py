@@ -60,10 +60,10 @@ from actors.model.validation import MAX_PAYLOAD_BYTES, printable
 from actors.store.concurrency import unwrapped_nursery
 from actors.store.drivers.urls import sqlite_path
 from actors.tasks.batch_task import BatchTask, batch_task
-from actors.tasks.call import Call
+from actors.tasks.decorator import task
 from actors.tasks.schedule import Schedule
 from actors.tasks.steering import GiveUp, Restart, RetryAfter, Snooze
-from actors.tasks.task import Task, task
+from actors.tasks.task import Call, Task
 from actors.worker.handlers.children import Child, Children
 from actors.worker.handlers.context import BatchedJob, JobContext, current_job
 from actors.worker.handlers.logs import JobLogFilter

@@ -10,7 +10,7 @@ import click
 
 from actors.cli import passwords
 from actors.cli.exits import reported
-from actors.model.spelling import nearest
+from actors.spelling import nearest
 
 # Each is imported only when it is run, so that no command pays for another's libraries.
 _COMMANDS = {

@@ -12,8 +12,8 @@ import cattrs
 import actors
 from actors.cli.exits import Failure, note
 from actors.cli.modules import AnyTask, tasks_in
-from actors.model.spelling import suggest
 from actors.ops.parsing import duration, parse_json
+from actors.spelling import suggest
 
 _MOST_ERRORS_SHOWN = 20
 # Options that JSON has no type for, and so may hold as text.

@@ -10,7 +10,7 @@ from actors.cli import options
 from actors.cli.exits import note
 from actors.cli.options import in_trio
 from actors.cli.output import status_line
-from actors.model.spelling import plural
+from actors.spelling import plural
 
 
 @click.command()

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple, TypeVar
 import actors
 from actors.cli.exits import note
 from actors.cli.output import note_unknown_names, print_json, print_table, progress
-from actors.model.spelling import plural
 from actors.ops.jobs import count_jobs, group_error, visit_jobs
+from actors.spelling import plural
 
 T = TypeVar("T")
 

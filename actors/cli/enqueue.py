@@ -15,7 +15,7 @@ from actors.cli.exits import Exit, Failure, note
 from actors.cli.modules import import_target
 from actors.cli.options import ROW_ID, Database, cost, duration, given, name, with_database
 from actors.cli.output import note_new_queue, plain
-from actors.model.spelling import plural
+from actors.spelling import plural
 
 
 def instant(text: str) -> datetime:

@@ -19,10 +19,10 @@ from actors.cli.output import (
     printing_json_list,
 )
 from actors.cli.workers import print_workers
-from actors.model.spelling import plural
 from actors.ops.holds import old_transaction
 from actors.ops.jobs import visit_jobs
 from actors.ops.steps import Entry, latest_and_open
+from actors.spelling import plural
 
 _CHILDREN_SHOWN = 20
 _STEPS_SHOWN = 50

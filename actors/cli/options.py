@@ -14,8 +14,8 @@ import trio
 
 import actors
 from actors.cli import passwords
-from actors.model.spelling import nearest
 from actors.ops import parsing
+from actors.spelling import nearest
 
 Command = Callable[..., Any]
 T = TypeVar("T")

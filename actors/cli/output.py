@@ -17,8 +17,8 @@ from rich.cells import cell_len
 
 import actors
 from actors.cli.exits import note
-from actors.model.spelling import plural
 from actors.ops.names import queue_meant, unknown_names
+from actors.spelling import plural
 
 _CLEAR_LINE = "\r\x1b[K"
 

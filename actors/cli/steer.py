@@ -13,8 +13,8 @@ from actors.cli import options
 from actors.cli.exits import Exit, code_for, note, safe
 from actors.cli.options import ROW_ID, Command, Database, given, in_trio, with_database
 from actors.cli.output import note_unknown_names, progress, warnings_as_notes
-from actors.model.spelling import plural
 from actors.ops.cancels import watch_cancelled
+from actors.spelling import plural
 
 
 @dataclass(frozen=True)

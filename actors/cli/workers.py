@@ -14,9 +14,9 @@ from actors.cli.exits import Exit, Failure, note, safe
 from actors.cli.options import Database, in_trio, with_database
 from actors.cli.output import print_json, print_table
 from actors.cli.probes.status import LONGEST_STALL
-from actors.model.spelling import plural
 from actors.ops.holds import old_transaction
 from actors.ops.workers import status
+from actors.spelling import plural
 
 
 @click.command()

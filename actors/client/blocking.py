@@ -20,8 +20,7 @@ from actors.model.streams import StreamItem
 from actors.model.validation import Duration
 from actors.model.work import JobRef
 from actors.store.drivers.address import Password, with_password
-from actors.tasks.call import Call
-from actors.tasks.task import AnyTask, Task
+from actors.tasks.task import AnyTask, Call, Task
 
 P = ParamSpec("P")
 R = TypeVar("R")

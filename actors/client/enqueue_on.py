@@ -10,8 +10,9 @@ from actors.client.options import Headers, check_headers
 from actors.store.drivers import callers
 from actors.store.drivers.urls import check_schema
 from actors.store.jobs.enqueue import enqueue
-from actors.tasks.call import Call, list_calls, prepare
 from actors.tasks.codec import codec_for
+from actors.tasks.prepare import list_calls, prepare
+from actors.tasks.task import Call
 
 
 def enqueue_on(

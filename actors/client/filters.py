@@ -11,8 +11,7 @@ from actors.model.history import MAX_MESSAGE
 from actors.model.limiter import Scope
 from actors.model.states import State
 from actors.store.search.filter import Filter
-from actors.tasks.call import HasId
-from actors.tasks.task import AnyTask, Task
+from actors.tasks.task import AnyTask, HasId, Task
 
 
 class Filters(TypedDict, total=False):

@@ -3,10 +3,11 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Generic, TypeVar, overload
+from typing import Any, Generic, TypeVar, overload
 
 from actors.client import bulk
 from actors.client.following import Stream, Watch, read_item
+from actors.client.links.link import Link
 from actors.client.results import not_found, result_of
 from actors.model import validation
 from actors.model.errors import ActorsError, ConfigError
@@ -28,9 +29,6 @@ from actors.store.workflows import signals
 from actors.tasks.codec import Codec
 from actors.tasks.task import AnyTask
 
-if TYPE_CHECKING:
-    from actors.client.methods import Methods
-
 R_co = TypeVar("R_co", covariant=True)
 T = TypeVar("T")
 
@@ -48,17 +46,19 @@ def make_signal(
 class Job(Generic[R_co]):
     """A stored call. Every method raises `JobNotFound` once the job has been deleted."""
 
-    __slots__ = ("_client", "_created_by", "_task", "duplicate", "id")
+    __slots__ = ("_codec", "_created_by", "_link", "_task", "duplicate", "id")
 
     def __init__(
         self,
-        client: "Methods",
+        link: Link,
+        codec: Codec,
         id: int,
         task: AnyTask | None,
         duplicate: bool,
         created_by: float = math.inf,
     ) -> None:
-        self._client = client
+        self._link = link
+        self._codec = codec
         self._task = task
         self.id = id
         self.duplicate = duplicate
@@ -74,9 +74,9 @@ class Job(Generic[R_co]):
     async def result(self, timeout: Duration | None = None) -> R_co:
         """Wait for the job to end. A cancel, or a `TimeoutError`, leaves the job alone."""
         seconds = math.inf if timeout is None else validation.patience("timeout", timeout)
-        end = await self._client._link.run(lambda hub: hub.results.wait(self._ref, seconds))
+        end = await self._link.run(lambda hub: hub.results.wait(self._ref, seconds))
         kind = self._task.result_type if self._task else Any
-        result: R_co = result_of(end, self._client._codec, kind)
+        result: R_co = result_of(end, self._codec, kind)
         return result
 
     def watch(self) -> Watch:
@@ -84,7 +84,7 @@ class Job(Generic[R_co]):
 
         Changes that come close together may be merged. The last item is the job at its end.
         """
-        return Watch(self._client._link, self._ref)
+        return Watch(self._link, self._ref)
 
     @overload
     def stream(self, after: int = 0, *, type: type[T]) -> Stream[T]: ...
@@ -92,15 +92,15 @@ class Job(Generic[R_co]):
     def stream(self, after: int = 0, *, type: Any = Any) -> Stream[Any]: ...
     def stream(self, after: int = 0, *, type: Any = Any) -> Stream[Any]:
         """Iterate over what the job emits, past the number `after`, until the job has ended."""
-        return Stream(self._client._link, self._client._codec, self._position(after), type)
+        return Stream(self._link, self._codec, self._position(after), type)
 
     async def emitted(self, after: int = 0, limit: int = PAGE_ITEMS) -> list[StreamItem[Any]]:
         """A page of the items that its stream has now, past the number `after`. It never waits."""
         position, limit = self._position(after), validation.at_least_one("limit", limit)
-        pages = await self._client._link.read(read_pages, [position], limit)
+        pages = await self._link.read(read_pages, [position], limit)
         if position not in pages:
             raise not_found(self.id)
-        return [read_item(row, self._client._codec) for row in pages[position].items]
+        return [read_item(row, self._codec) for row in pages[position].items]
 
     def _position(self, after: int) -> Position:
         after = validation.integer("after", after, most=validation.MAX_ID)
@@ -166,8 +166,8 @@ class Job(Generic[R_co]):
 
         False if the job has ended, or has been sent this `unique_key` before.
         """
-        signal = make_signal(self._client._codec, self.id, name, value, unique_key)
-        link, one = self._client._link, [(self._ref, signal)]
+        signal = make_signal(self._codec, self.id, name, value, unique_key)
+        link, one = self._link, [(self._ref, signal)]
         sent: bool | None
         if connection is None:
             [sent] = await link.write_joined(each_unless_lost, one, len(signal.value), signals.send)
@@ -181,17 +181,17 @@ class Job(Generic[R_co]):
     async def purge(self) -> bool:
         """Delete the job and its descendants. False if they are unfinished or still needed."""
         await self.info()
-        return await bulk.purge_ids(self._client._link, [self.id]) > 0
+        return await bulk.purge_ids(self._link, [self.id]) > 0
 
     async def _read(self, operation: Callable[..., Operation[T | None]], *args: Any) -> T:
         """For an operation that gives None if there is no such job."""
-        found: T | None = await self._client._link.read(unless_lost, self._ref, operation, *args)
+        found: T | None = await self._link.read(unless_lost, self._ref, operation, *args)
         if found is None:
             raise not_found(self.id)
         return found
 
     async def _steer(self, operation: Callable[..., Operation[Report]], *args: Any) -> bool:
-        link = self._client._link
+        link = self._link
         report: Report | None = await link.write(
             unless_lost, self._ref, operation, [self.id], *args
         )

@@ -50,9 +50,9 @@ from actors.store.limits import overrides
 from actors.store.limits.stored import set_paused
 from actors.store.search.jobs import find as find_jobs
 from actors.store.search.names import find_unknown
-from actors.tasks.call import Call, list_calls, prepare, with_headers
+from actors.tasks.prepare import list_calls, prepare, with_headers
 from actors.tasks.schedule import Schedule
-from actors.tasks.task import AnyTask, Task
+from actors.tasks.task import AnyTask, Call, Task
 
 R = TypeVar("R")
 
@@ -81,7 +81,8 @@ class Methods:
     async def enqueue(self, call: Call[R], *, connection: Any = None) -> Job[R]:
         """Store a call. If this is cancelled, nothing was stored."""
         [n] = ids = await self._store_calls([call], connection)
-        return Job(self, int(n), call.task, type(n) is DuplicateId, ids.created_by)
+        is_duplicate = type(n) is DuplicateId
+        return Job(self._link, self._codec, int(n), call.task, is_duplicate, ids.created_by)
 
     async def enqueue_many(
         self, calls: Iterable[Call[R]], *, connection: Any = None
@@ -92,8 +93,9 @@ class Methods:
             await self._link.checkpoint()
             return []
         ids = await self._store_calls(listed, connection)
+        link, codec = self._link, self._codec
         return [
-            Job(self, int(n), call.task, type(n) is DuplicateId, ids.created_by)
+            Job(link, codec, int(n), call.task, type(n) is DuplicateId, ids.created_by)
             for n, call in zip(ids, listed, strict=True)
         ]
 
@@ -118,7 +120,7 @@ class Methods:
         """A handle for a stored job. Its result is typed by `task`, else plain JSON data."""
         if task is not None and not isinstance(task, Task):
             validation.refuse("task", task, "give the task itself, or leave it out")
-        return Job(self, job_id("id", id), task, False)
+        return Job(self._link, self._codec, job_id("id", id), task, False)
 
     async def find(
         self, *, limit: int = 100, before: int | None = None, **filters: Unpack[Filters]
@@ -240,7 +242,7 @@ class Methods:
         job = await self._link.read(schedules.find_job, validation.name("name", name))
         jobs = with_headers([job], self._headers() if self._headers else {})
         [n] = ids = await self._link.write(enqueue, jobs, self._max_pending)
-        return Job(self, int(n), None, type(n) is DuplicateId, ids.created_by)
+        return Job(self._link, self._codec, int(n), None, type(n) is DuplicateId, ids.created_by)
 
     async def delete_schedule(self, name: str) -> None:
         """Delete a stored schedule, or forget one that no live worker has in its code."""

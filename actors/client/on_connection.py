@@ -25,8 +25,8 @@ from actors.store.schema.empty import empty
 from actors.store.search.jobs import find
 from actors.store.upgrade import upgrade
 from actors.store.workflows import signals
-from actors.tasks.call import list_calls as list_calls
 from actors.tasks.codec import codec_for
+from actors.tasks.prepare import list_calls as list_calls
 
 stored_elsewhere: ContextVar[dict[Callable[..., None], set[str]]] = ContextVar("stored_elsewhere")
 """Under `run_job`: tasks that handlers have enqueued through a framework, by what runs them."""

@@ -9,8 +9,8 @@ from actors import State
 from actors.dashboard.feed import Feed
 from actors.dashboard.grid import box
 from actors.dashboard.ink import ACCENT, STATE_STYLES, Line, fit, ink, join, sparkline, spread
-from actors.model.spelling import plural
 from actors.ops.figures import age, number, span
+from actors.spelling import plural
 
 _STALE_AFTER = 4.0
 

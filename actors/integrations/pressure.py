@@ -6,8 +6,8 @@ from collections.abc import Callable
 from datetime import timedelta
 
 import actors
+from actors import cgroups
 from actors.integrations import needs_extra, seconds
-from actors.worker import cgroups
 
 with needs_extra("pressure"):
     import psutil

@@ -5,8 +5,7 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import MISSING, field, fields
 from typing import Any, NoReturn
 
-from actors import ConfigError
-from actors.model import spelling
+from actors import ConfigError, spelling
 
 # Takes a key's full name and its value, and returns the value to keep.
 Check = Callable[[str, Any], Any]

@@ -7,10 +7,10 @@ import actors
 from actors import State
 from actors.client import bulk
 from actors.client.filters import read_before, read_filter
-from actors.model.spelling import plural
 from actors.model.states import FAILED, FINISHED
 from actors.ops.actions import Action
 from actors.ops.cancels import watch_cancelled
+from actors.spelling import plural
 from actors.store.search import listing
 
 # The states of the jobs that each action is for.

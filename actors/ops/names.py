@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import actors
-from actors.model.spelling import slip_for
+from actors.spelling import slip_for
 from actors.store.limits.names import read_names
 from actors.store.search.names import find_unknown
 

@@ -16,9 +16,9 @@ from actors.model.errors import ConfigError
 from actors.model.records import moment
 from actors.model.recurrence import Cron, Interval, read_ticks, read_when
 from actors.model.schedules import Definition, ScheduleInfo
-from actors.model.spelling import suggest
 from actors.model.validation import MAX_ID, brief
 from actors.model.work import NewJob
+from actors.spelling import suggest
 from actors.store import workers
 from actors.store.jobs.enqueue import enqueue
 from actors.store.schema.stored_json import read_job, write_job

@@ -17,10 +17,10 @@ from actors.model.errors import ConfigError, PayloadError
 from actors.model.policy import Batching, TaskPolicy
 from actors.model.validation import Duration
 from actors.tasks.annotations import annotations_of, signature_of
-from actors.tasks.call import Call
 from actors.tasks.codec import PLAIN_WRITERS, Codec, load
+from actors.tasks.decorator import CommonOptions, TaskOptions, read_declaration
 from actors.tasks.parameters import Parameters
-from actors.tasks.task import CommonOptions, Task, TaskOptions, read_declaration
+from actors.tasks.task import Call, Task
 
 Row = TypeVar("Row")
 R = TypeVar("R")

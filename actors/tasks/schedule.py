@@ -9,8 +9,9 @@ from actors.model.errors import ConfigError
 from actors.model.recurrence import Cron, Interval
 from actors.model.schedules import Definition
 from actors.model.validation import Duration, blame, positive_seconds
-from actors.tasks.call import Call, prepare
 from actors.tasks.codec import Codec
+from actors.tasks.prepare import prepare
+from actors.tasks.task import Call
 
 
 class _Unnamed(str):

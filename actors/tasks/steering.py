@@ -7,7 +7,8 @@ from actors.backoff import parse_retry_after
 from actors.model import validation
 from actors.model.limit import Limit
 from actors.model.validation import Duration
-from actors.tasks.call import Call, not_a_call
+from actors.tasks.prepare import not_a_call
+from actors.tasks.task import Call
 
 
 class RetryAfter(Exception):

@@ -1,21 +1,19 @@
-"""The `task` decorator."""
+"""Tasks, and their calls: a task with arguments and options, not yet stored."""
 
 import functools
-import inspect
-import sys
-from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from collections.abc import Callable, Iterable, Mapping
+from datetime import datetime
 from functools import cached_property
-from types import FrameType
 from typing import (
     Any,
     Generic,
+    Literal,
     ParamSpec,
     Protocol,
     TypedDict,
     TypeVar,
     Unpack,
     get_args,
-    overload,
 )
 
 import cattrs
@@ -23,22 +21,17 @@ import cattrs
 from actors.model import validation
 from actors.model.errors import ConfigError
 from actors.model.limit import Limit
-from actors.model.policy import Batching, Breaker, Ordered, Retention, Retry, RunsIn, TaskPolicy
-from actors.model.rates import Rate
+from actors.model.policy import Batching, TaskPolicy
 from actors.model.states import Phase
-from actors.model.validation import Duration, blame, build
-from actors.model.work import Placement
+from actors.model.validation import Duration
+from actors.model.work import JobRef, NeededId, Placement
 from actors.tasks import places
 from actors.tasks.annotations import annotations_of, signature_of
-from actors.tasks.call import Call
+from actors.tasks.call_options import INDEX_AND_CHECK
 from actors.tasks.codec import codec_for
-from actors.tasks.module_names import module_names
-from actors.tasks.names import check_default_name
 from actors.tasks.parameters import Parameters
 
 P = ParamSpec("P")
-T = TypeVar("T")
-R = TypeVar("R")
 T_co = TypeVar("T_co", covariant=True)
 R_co = TypeVar("R_co", covariant=True)
 
@@ -79,14 +72,14 @@ class Task(Generic[P, T_co, R_co]):
         """Run the function here and now, as if it were not a task."""
         return self.function(*args, **kwargs)
 
-    def bind(self, /, *args: P.args, **kwargs: P.kwargs) -> Call[R_co]:
+    def bind(self, /, *args: P.args, **kwargs: P.kwargs) -> "Call[R_co]":
         """A call with these arguments. Changing them afterwards does not change the call."""
         arguments, bound = self.parameters.bind(args, kwargs)
         return Call(self, self._placement, arguments, bound)
 
     def bind_json(
         self, arguments: dict[str, Any], converter: cattrs.Converter | None = None
-    ) -> Call[R_co]:
+    ) -> "Call[R_co]":
         """A call from arguments by name as plain JSON data, the form that `JobInfo` shows.
 
         If the client has a `converter`, give the same.
@@ -126,109 +119,83 @@ class Task(Generic[P, T_co, R_co]):
 AnyTask = Task[..., Any, Any]
 
 
-class CommonOptions(TypedDict, total=False):
-    """The options that a batch task has too."""
+class HasId(Protocol):
+    @property
+    def id(self) -> int: ...
 
-    name: str
-    aliases: Iterable[str]
+
+class CallOptions(TypedDict, total=False):
     queue: str
     priority: int
     timeout: Duration | None
-    retry: Retry
-    rate_limit: Rate | str | None
-    max_concurrent: int | None
-    max_in_flight: int | None
-    retry_budget: Rate | str | None
-    breaker: Breaker | None
-    rate_limit_per_key: Rate | str | None
-    max_concurrent_per_key: int | None
-    retry_budget_per_key: Rate | str | None
-    limits: Iterable[Limit]
-    preemptible: bool
-    retention: Retention | None
-    runs_in: RunsIn | None
-
-
-class TaskOptions(CommonOptions, total=False):
-    """`TaskPolicy` as the decorator takes it. A test keeps the two in step."""
-
-    ordered: Ordered | None
-    abort: Callable[[Any], object] | None
     fail_fast: bool
+    delay: Duration | None
+    run_at: datetime | None
+    expires_in: Duration | None
+    key: str | None
+    unique_key: str | None
+    unique_for: Duration | None
+    on_duplicate: Literal["keep", "replace"]
+    max_delay: Duration | None
+    depends_on: "Iterable[HasId | int | Call[Any]]"
+    headers: Mapping[str, str]
+    tags: Iterable[str]
+    cost: Mapping[Limit, int] | Mapping[str, int]
 
 
-class _Decorator(Protocol):
-    @overload
-    def __call__(
-        self, function: Callable[P, Coroutine[Any, Any, R]], /
-    ) -> Task[P, Coroutine[Any, Any, R], R]: ...
-    @overload
-    def __call__(self, function: Callable[P, R], /) -> Task[P, R, R]: ...
+class Call(Generic[R_co]):
+    """Made by `Task.bind`. Immutable: `options` returns a new one."""
+
+    __slots__ = ("_arguments", "_bound", "_depends_on", "_placement", "task")
+
+    def __init__(
+        self,
+        task: AnyTask,
+        placement: Placement,
+        arguments: str | None,
+        bound: dict[str, Any] | None,
+        depends_on: "tuple[int | Call[Any], ...]" = (),
+    ) -> None:
+        self.task = task
+        self._placement = placement
+        self._arguments = arguments
+        self._bound = bound
+        self._depends_on = depends_on
+
+    def __repr__(self) -> str:
+        return f"<Call {self.task.name} {validation.brief(self._arguments or self._bound)}>"
+
+    def options(self, /, **options: Unpack[CallOptions]) -> "Call[R_co]":
+        """A copy of this call with these options set."""
+        parts: list[Any] = list(self._placement)
+        depends_on = self._depends_on
+        try:
+            for name, value in options.items():
+                if name in INDEX_AND_CHECK:
+                    index, check = INDEX_AND_CHECK[name]
+                    parts[index] = check(name, value)
+                elif name == "depends_on":
+                    depends_on = _dependencies(value)
+                else:
+                    validation.refuse_unknown([name], CallOptions.__annotations__)
+            placement = tuple.__new__(Placement, parts)
+            if placement.delay is not None and placement.run_at is not None:
+                raise ConfigError("give delay or run_at, not both")
+        except ConfigError as error:
+            validation.blame(f"task {self.task.name!r}", error)
+        return Call(self.task, placement, self._arguments, self._bound, depends_on)
 
 
-class _ParentDecorator(Protocol[R_co]):
-    def __call__(self, function: Callable[P, T], /) -> Task[P, T, R_co]: ...
+def _dependencies(given: object) -> tuple[int | Call[Any], ...]:
+    if not isinstance(given, Iterable):
+        validation.refuse("depends_on", given, "give a list of jobs, ids or calls")
+    return tuple(each if isinstance(each, Call) else _needed_id(each) for each in given)
 
 
-@overload
-def task(
-    function: Callable[P, Coroutine[Any, Any, R]], /, **policy: Unpack[TaskOptions]
-) -> Task[P, Coroutine[Any, Any, R], R]: ...
-@overload
-def task(function: Callable[P, R], /, **policy: Unpack[TaskOptions]) -> Task[P, R, R]: ...
-@overload
-def task(
-    *, finalize: Callable[[Any, Any], Awaitable[R]], **policy: Unpack[TaskOptions]
-) -> _ParentDecorator[R]: ...
-@overload
-def task(
-    *, finalize: Callable[[Any, Any], R], **policy: Unpack[TaskOptions]
-) -> _ParentDecorator[R]: ...
-@overload
-def task(**policy: Unpack[TaskOptions]) -> _Decorator: ...
-def task(function: Any = None, /, **policy: Any) -> Any:
-    """Make a function a task. Without `runs_in`, it runs in trio if async, and else in a thread."""
-    if function is None:
-        return functools.partial(task, **policy)
-    return Task(function, *read_declaration(function, policy, sys._getframe(1)))
-
-
-def read_declaration(
-    function: Any, policy: dict[str, Any], caller: FrameType
-) -> tuple[TaskPolicy, str | None]:
-    """A task's checked policy, and its implicit alias. `caller` applied the decorator."""
-    if isinstance(function, functools.partial):
-        validation.refuse("task", function, "decorate a function, and give its arguments to bind()")
-    if not inspect.isroutine(function):
-        validation.refuse(
-            "task", function, "decorate a function; a name is given as @task(name=...)"
-        )
-    named, alias = "name" in policy, None
-    if not named:
-        module, reached_as = module_names(function)
-        policy = {**policy, "name": f"{module}.{function.__name__}"}
-        alias = f"{reached_as}.{function.__name__}" if reached_as != module else None
-    try:
-        if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
-            raise ConfigError("a generator cannot be a task; return a list instead")
-        checked: TaskPolicy = build(TaskPolicy, policy)
-        _check_step("finalize", checked.finalize, "value", "children")
-        _check_step("abort", checked.abort, "value")
-        places.check(function, checked)
-        if not named:
-            check_default_name(checked.name, function, caller)
-    except ConfigError as error:
-        blame(f"task {validation.brief(policy['name'])}", error)
-    return checked, alias
-
-
-def _check_step(option: str, step: Callable[..., Any] | None, *parameters: str) -> None:
-    if step is None:
-        return
-    rule = f"give a def or an async def that takes ({', '.join(parameters)})"
-    if inspect.isgeneratorfunction(step) or inspect.isasyncgenfunction(step):
-        validation.refuse(option, step, rule)
-    try:
-        signature_of(step).bind(*parameters)
-    except TypeError:
-        validation.refuse(option, step, rule)
+def _needed_id(job: object) -> int:
+    job_id = validation.integer("depends_on", getattr(job, "id", job), 1, validation.MAX_ID)
+    if not isinstance(ref := getattr(job, "_ref", None), JobRef):
+        return job_id
+    needed = NeededId(job_id)
+    needed.ref = ref
+    return needed

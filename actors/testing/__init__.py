@@ -37,8 +37,8 @@ from actors.store.drivers.memory import MemoryDriver, VirtualClock
 from actors.store.sql.operation import Operation
 from actors.store.store import open_store
 from actors.store.transaction import Transaction
-from actors.tasks.call import Call, not_a_call
-from actors.tasks.task import AnyTask
+from actors.tasks.prepare import not_a_call
+from actors.tasks.task import AnyTask, Call
 from actors.testing import skipping
 from actors.testing.handler_errors import HandlerErrors
 from actors.testing.matching import find_match

@@ -16,8 +16,7 @@ from actors.client.links.blocking import BorrowingLink
 from actors.client.options import Headers, check_options
 from actors.model import validation
 from actors.model.records import JobInfo
-from actors.tasks.call import Call
-from actors.tasks.task import AnyTask
+from actors.tasks.task import AnyTask, Call
 from actors.testing import skipping
 from actors.testing.matching import find_match
 

@@ -15,9 +15,9 @@ from actors.model.states import State
 from actors.model.work import Placement
 from actors.store.sql.operation import Operation
 from actors.store.transaction import Transaction
-from actors.tasks.call import Call, not_a_call, prepare
 from actors.tasks.codec import Codec
-from actors.tasks.task import AnyTask
+from actors.tasks.prepare import not_a_call, prepare
+from actors.tasks.task import AnyTask, Call
 
 # What `JobInfo` leaves out. Its `run_at` moves with each retry, and `scheduled_for` does not.
 _OPTIONS = """

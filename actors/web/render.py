@@ -15,9 +15,9 @@ from werkzeug import Response
 from werkzeug.exceptions import NotFound
 
 import actors
-from actors.model.spelling import plural
 from actors.ops import figures, holds, jobs, limits, schedules, workers
 from actors.ops.targets import Scope
+from actors.spelling import plural
 from actors.web.access import Access
 from actors.web.visit import address
 

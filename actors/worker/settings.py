@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypedDict
 
+from actors import cgroups
 from actors.model import overrides, validation
 from actors.model.errors import ConfigError
 from actors.model.limit import check_limits
@@ -27,7 +28,6 @@ from actors.model.validation import (
 from actors.store.claim.request import LocalCap
 from actors.tasks.schedule import Schedule
 from actors.tasks.task import AnyTask, Task
-from actors.worker import cgroups
 from actors.worker.handlers import django_connections
 
 if TYPE_CHECKING:

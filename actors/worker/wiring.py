@@ -32,9 +32,9 @@ from actors.model.errors import StoreError, StoreLost
 from actors.model.limiter import Scope
 from actors.model.policy import SharedPolicy
 from actors.model.schedules import Definition
-from actors.model.spelling import slip_for
 from actors.model.validation import MAX_SECONDS
 from actors.model.work import Outcome
+from actors.spelling import slip_for
 from actors.store import declared_tasks, rescue, schedules, workers
 from actors.store.limits import declarations
 from actors.store.limits.declarations import Survey

@@ -11,7 +11,7 @@ import pytest
 
 import actors
 from actors.model.states import TRANSITIONS
-from actors.tasks.call import CallOptions
+from actors.tasks.task import CallOptions
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -9,7 +9,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 import actors
-from actors.tasks.task import TaskOptions
+from actors.tasks.decorator import TaskOptions
 
 
 @actors.task

@@ -21,11 +21,11 @@ from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
 import actors
+from actors import cgroups
 from actors.integrations import pressure
 from actors.integrations.opentelemetry import trace_headers, trace_middleware
 from actors.integrations.prometheus import open_collector
 from actors.testing import open_test_client
-from actors.worker import cgroups
 
 QUICK = actors.Retry(attempts=3, base=0, retry_after_cap=0.01)
 

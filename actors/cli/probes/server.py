@@ -4,6 +4,7 @@ It runs in a thread of the supervisor, where no handler can keep it from answeri
 """
 
 import asyncio
+import logging
 import math
 import threading
 import time
@@ -15,7 +16,6 @@ import actors.aio
 from actors.cli.options import Database
 from actors.cli.probes import status
 from actors.cli.probes.address import Address, listen_on
-from actors.cli.worker.logs import log
 from actors.integrations import needs_extra
 
 with needs_extra("listen"):
@@ -23,6 +23,8 @@ with needs_extra("listen"):
     from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
     from actors.integrations.prometheus import SnapshotCollector, Unreachable, read_collector
+
+log = logging.getLogger("actors")
 
 Statuses = Callable[[], Collection[status.Status]]
 Send = Callable[[Mapping[str, Any]], Awaitable[None]]

@@ -33,9 +33,9 @@ from actors.cli.worker.orphans import adopts_orphans
 from actors.cli.worker.stopping import HURRIED_TIMEOUT, StoppedEarly, Stopper
 from actors.cli.worker.supervisor import Supervisor
 from actors.model import overrides
-from actors.model.spelling import suggest
 from actors.ops.discovery import distinct
 from actors.ops.tracebacks import located, sole
+from actors.spelling import suggest
 from actors.store.drivers.forking import plain_children
 
 Opener = Callable[[], AbstractAsyncContextManager[actors.Worker]]

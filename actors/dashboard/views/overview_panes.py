@@ -21,10 +21,10 @@ from actors.dashboard.ink import (
     progress_bar,
 )
 from actors.dashboard.views.base import error_line
-from actors.model.spelling import plural
 from actors.ops.figures import age, number
 from actors.ops.jobs import group_error
 from actors.ops.targets import DeadGroup, JobRef, Scope, WorkerRef
+from actors.spelling import plural
 
 _STATE_TITLES = dict(
     zip(State, ["sched", "block", "pend", "run", "wait", "done", "dead", "canc"], strict=True)

@@ -23,11 +23,11 @@ from django.utils import timezone
 from django.utils.json import normalize_json
 
 import actors
+from actors.client.on_connection import info_on
 from actors.integrations.django import results
 from actors.integrations.django.config import read_config
-from actors.integrations.django.discovery import is_searched
-from actors.integrations.django.jobs import job_info
 from actors.integrations.django.results import Origin
+from actors.integrations.django.task_modules import is_searched
 from actors.ops.discovery import AnyTask
 
 _SHARED_NAMES = {False: "django.tasks", True: "django.tasks.async"}
@@ -128,7 +128,7 @@ class _Attempt:
         self._retry = handler_for(task).policy.retry
         self._sender = type(task.get_backend())
         self._result = results.new_result(task, job.id, args, kwargs, origin)
-        earlier = job_info(job.id).errors if job.attempt > 1 else []
+        earlier = _stored_errors(job.id) if job.attempt > 1 else []
         results.update(
             self._result,
             status=TaskResultStatus.RUNNING,
@@ -171,3 +171,8 @@ class _Attempt:
         results.update(self._result, status=status, finished_at=timezone.now(), **fields)
         # The outcome is the task's alone: Django logs the error of a receiver.
         task_finished.send_robust(self._sender, task_result=self._result)
+
+
+def _stored_errors(job_id: int) -> Sequence[actors.ErrorInfo]:
+    config = read_config()
+    return info_on(config.connection, config.schema, job_id).errors

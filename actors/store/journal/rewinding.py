@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 from actors.model.errors import ConfigError
 from actors.model.resets import Resets
-from actors.model.spelling import suggest
 from actors.model.states import Phase
 from actors.model.steps import Blame, StepKey, StepKind, StepState, shown_name
 from actors.model.work import Claim
+from actors.spelling import suggest
 from actors.store.journal import changes, steps
 from actors.store.sql.operation import Operation
 from actors.store.streams import write as streams

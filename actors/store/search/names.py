@@ -1,7 +1,7 @@
 """Telling a mistyped queue, task or key from a real one."""
 
-from actors.model.spelling import suggest
 from actors.model.validation import MAX_ID
+from actors.spelling import suggest
 from actors.store.limits.names import read_names
 from actors.store.search.filter import Filter
 from actors.store.search.ids import find_ids

@@ -31,9 +31,9 @@ from actors.model.tags import inherit
 from actors.model.work import NOTHING_UNUSUAL, Claim, Ending, NewJob, Outcome, Spawn
 from actors.store.store import Store
 from actors.store.workflows.requests import Request
-from actors.tasks.call import Call, prepare, with_headers
 from actors.tasks.codec import Codec
-from actors.tasks.task import AnyTask
+from actors.tasks.prepare import prepare, with_headers
+from actors.tasks.task import AnyTask, Call
 from actors.worker.handlers import failures
 from actors.worker.handlers.children import BlockingChildren, Children
 from actors.worker.handlers.failures import UnfitPayload

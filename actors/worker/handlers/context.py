@@ -25,8 +25,9 @@ from actors.model.streams import OUTSIDE
 from actors.model.tags import read_tags
 from actors.model.work import Claim
 from actors.store.workflows.completion import HAS_CHILDREN
-from actors.tasks.call import Call, list_calls
 from actors.tasks.codec import load
+from actors.tasks.prepare import list_calls
+from actors.tasks.task import Call
 from actors.worker.handlers import thread_control
 from actors.worker.handlers.attempt import Attempt, SpawnedCalls
 from actors.worker.handlers.logs import JobLogger

@@ -10,8 +10,8 @@ from typing import Any
 from actors.model.errors import PayloadError
 from actors.model.states import Phase
 from actors.model.validation import MAX_PAYLOAD_BYTES
-from actors.tasks.call import prepare
 from actors.tasks.codec import DEFAULT_CODEC, PLAIN_WRITERS
+from actors.tasks.prepare import prepare
 from actors.worker.handlers.attempt import Attempt, WorkerContext
 from actors.worker.handlers.failures import UnfitPayload
 from actors.worker.processes import pickling

@@ -11,9 +11,9 @@ from actors.model.errors import ConfigError, JobCancelled, JobFailed, PayloadErr
 from actors.model.policy import Retry
 from actors.model.steps import StepKind, StepState, signals_of
 from actors.store.jobs.find import End
-from actors.tasks.call import Call
 from actors.tasks.codec import Codec
 from actors.tasks.steering import Snooze
+from actors.tasks.task import Call
 from actors.worker.handlers import failures
 from actors.worker.workflows import stored_errors
 from actors.worker.workflows.run import Run

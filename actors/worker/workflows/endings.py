@@ -9,8 +9,9 @@ from actors.model.errors import ConfigError, PayloadError
 from actors.model.states import Phase
 from actors.model.steps import RunEnd
 from actors.model.work import Ending, Outcome
-from actors.tasks.call import Call, prepare
+from actors.tasks.prepare import prepare
 from actors.tasks.steering import Restart, RetryAfter, Snooze
+from actors.tasks.task import Call
 from actors.worker.handlers import failures
 from actors.worker.workflows.conclusion import Conclusion
 from actors.worker.workflows.tickets import Suspended

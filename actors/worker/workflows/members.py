@@ -25,7 +25,8 @@ from actors.store.drivers import callers
 from actors.store.schema.stored_json import write_job
 from actors.store.workflows.completion import HAS_CHILDREN, Completion, complete
 from actors.tasks.annotations import return_type_of
-from actors.tasks.call import Call, list_calls, not_a_call, prepare
+from actors.tasks.prepare import list_calls, not_a_call, prepare
+from actors.tasks.task import Call
 from actors.worker.handlers import django_connections
 from actors.worker.handlers.attempt import Attempt
 from actors.worker.handlers.thread_control import call_step

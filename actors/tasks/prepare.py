@@ -1,104 +1,18 @@
-"""Calls: a task with arguments and options, not yet stored."""
+"""Checking calls, and putting them as the store takes them."""
 
 import json
 from collections.abc import Callable, Iterable, Mapping
-from datetime import datetime
-from typing import TYPE_CHECKING, Any, Generic, Literal, Protocol, TypedDict, TypeVar, Unpack
+from typing import Any, TypeVar
 
 from actors.model import validation
 from actors.model.errors import ConfigError
-from actors.model.limit import Limit, check_costs
-from actors.model.validation import Duration
-from actors.model.work import Entry, JobRef, NeededId, NewJob, Placement
-from actors.tasks.call_options import INDEX_AND_CHECK, write_headers
+from actors.model.limit import check_costs
+from actors.model.work import Entry, NewJob
+from actors.tasks.call_options import write_headers
 from actors.tasks.codec import DEFAULT_CODEC, Codec
-
-if TYPE_CHECKING:
-    from actors.tasks.task import AnyTask
+from actors.tasks.task import Call
 
 R_co = TypeVar("R_co", covariant=True)
-
-
-class HasId(Protocol):
-    @property
-    def id(self) -> int: ...
-
-
-class CallOptions(TypedDict, total=False):
-    queue: str
-    priority: int
-    timeout: Duration | None
-    fail_fast: bool
-    delay: Duration | None
-    run_at: datetime | None
-    expires_in: Duration | None
-    key: str | None
-    unique_key: str | None
-    unique_for: Duration | None
-    on_duplicate: Literal["keep", "replace"]
-    max_delay: Duration | None
-    depends_on: "Iterable[HasId | int | Call[Any]]"
-    headers: Mapping[str, str]
-    tags: Iterable[str]
-    cost: Mapping[Limit, int] | Mapping[str, int]
-
-
-class Call(Generic[R_co]):
-    """Made by `Task.bind`. Immutable: `options` returns a new one."""
-
-    __slots__ = ("_arguments", "_bound", "_depends_on", "_placement", "task")
-
-    def __init__(
-        self,
-        task: "AnyTask",
-        placement: Placement,
-        arguments: str | None,
-        bound: dict[str, Any] | None,
-        depends_on: "tuple[int | Call[Any], ...]" = (),
-    ) -> None:
-        self.task = task
-        self._placement = placement
-        self._arguments = arguments
-        self._bound = bound
-        self._depends_on = depends_on
-
-    def __repr__(self) -> str:
-        return f"<Call {self.task.name} {validation.brief(self._arguments or self._bound)}>"
-
-    def options(self, /, **options: Unpack[CallOptions]) -> "Call[R_co]":
-        """A copy of this call with these options set."""
-        parts: list[Any] = list(self._placement)
-        depends_on = self._depends_on
-        try:
-            for name, value in options.items():
-                if name in INDEX_AND_CHECK:
-                    index, check = INDEX_AND_CHECK[name]
-                    parts[index] = check(name, value)
-                elif name == "depends_on":
-                    depends_on = _dependencies(value)
-                else:
-                    validation.refuse_unknown([name], CallOptions.__annotations__)
-            placement = tuple.__new__(Placement, parts)
-            if placement.delay is not None and placement.run_at is not None:
-                raise ConfigError("give delay or run_at, not both")
-        except ConfigError as error:
-            validation.blame(f"task {self.task.name!r}", error)
-        return Call(self.task, placement, self._arguments, self._bound, depends_on)
-
-
-def _dependencies(given: object) -> tuple[int | Call[Any], ...]:
-    if not isinstance(given, Iterable):
-        validation.refuse("depends_on", given, "give a list of jobs, ids or calls")
-    return tuple(each if isinstance(each, Call) else _needed_id(each) for each in given)
-
-
-def _needed_id(job: object) -> int:
-    job_id = validation.integer("depends_on", getattr(job, "id", job), 1, validation.MAX_ID)
-    if not isinstance(ref := getattr(job, "_ref", None), JobRef):
-        return job_id
-    needed = NeededId(job_id)
-    needed.ref = ref
-    return needed
 
 
 def not_a_call(what: str, given: object) -> ConfigError:
