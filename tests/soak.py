@@ -1,8 +1,8 @@
 """The soak test: `python -m tests.soak [sqlite|postgres] [--jobs N] [--remote]`.
 
 Release 0.2.0 is killed at work on a database of its own making, which the new code then migrates.
-A million jobs of every kind go through 200 kills, and through restarts
-of PostgreSQL.
+A million jobs of every kind go through 200 kills and a held snapshot, and on PostgreSQL through a
+failover and restarts.
 """
 
 import itertools
@@ -31,7 +31,7 @@ from actors.load.run import run_on
 from actors.load.scratch import Scratch, hold_lock
 from actors.model.errors import UpgradeBlocked
 from tests.compat.old_fleet import open_old_fleet
-from tests.support.postgres import Cluster
+from tests.support.postgres import Cluster, Standby
 
 JOBS_PER_KILL = 5000  # 200 kills for a million jobs.
 ARRIVALS = 3500  # Per second.
@@ -197,6 +197,12 @@ until = {until}
 kind = "outage"
 at = {outages}
 duration = 1.5
+
+# As a backup does, between two outages.
+[[faults]]
+kind = "snapshot"
+at = {snapshot_at}
+duration = {snapshot_seconds}
 """
 # Of a thousand arrivals, with the 148 of `OLD_MIX`.
 NEW_MIX = """quick = 480, on_asyncio = 30, in_process = 10, order = 3, fan_out = 2, webhook = 15, \
@@ -214,6 +220,8 @@ def make_scenario(jobs: int, seed: int, remote: bool):
     def spread(count: int) -> list[float]:
         return [NEW_FEATURES_BEGIN + duration * (n + 0.5) / count for n in range(count)]
 
+    outages = spread(math.ceil(duration / 50))
+    between_outages = duration / len(outages)
     text = SCENARIO.format(
         seed=seed,
         common=COMMON,
@@ -223,7 +231,9 @@ def make_scenario(jobs: int, seed: int, remote: bool):
         begin=NEW_FEATURES_BEGIN,
         duration=duration,
         kills=spread(math.ceil(jobs / JOBS_PER_KILL)),
-        outages=spread(math.ceil(duration / 50)),
+        outages=outages,
+        snapshot_at=outages[0] + 0.3 * between_outages,
+        snapshot_seconds=0.6 * between_outages,
         until=NEW_FEATURES_BEGIN + duration,  # A slow machine then catches up in peace.
     )
     return parse_scenario(text + REMOTE * remote)
@@ -278,6 +288,7 @@ def soak(database: str, jobs: int, seed: int, remote: bool) -> bool:
         f"{kills} kills, at least {least}": kills >= least,
         "every task completed some jobs": not idle,
         f"{faults['outage']} outages or restarts": faults["outage"] > 0,
+        "a snapshot was held": faults["snapshot"] > 0,
         f"dead only by design: {report.dead_by_error}": set(report.dead_by_error) <= by_design,
         "every invariant holds": report.passed,
     }
@@ -306,16 +317,23 @@ def on_sqlite(run) -> tuple[Report, dict[str, bool]]:
 def on_postgres(run) -> tuple[Report, dict[str, bool]]:
     modes = itertools.cycle(["immediate", "fast"])  # A crash, then an orderly stop.
 
-    async def restart(seconds: float) -> None:
-        try:
-            await trio.to_thread.run_sync(cluster.stop, next(modes))
-            await trio.sleep(seconds)
-        finally:
-            with trio.CancelScope(shield=True):
-                await trio.to_thread.run_sync(cluster.start)
+    def fail_over() -> None:
+        primary.stop("fast")  # The standby has every commit by then, so no job is excused.
+        standby.take_over()
 
-    with Cluster() as cluster:
-        return trio.run(partial(run, cluster.create_database(), outage=restart)), {}
+    async def cut_off(seconds: float) -> None:
+        """The first outage is a failover, and the rest restart the new primary."""
+        with trio.CancelScope(shield=True):
+            if standby.port != primary.port:
+                await trio.to_thread.run_sync(fail_over)
+                return
+            await trio.to_thread.run_sync(standby.stop, next(modes))
+            await trio.sleep(seconds)
+            await trio.to_thread.run_sync(standby.start)
+
+    with Cluster() as primary, Standby(primary) as standby:
+        report = trio.run(partial(run, primary.create_database(), outage=cut_off))
+        return report, {"the standby took over": standby.port == primary.port}
 
 
 @click.command(help=__doc__)

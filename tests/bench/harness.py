@@ -15,6 +15,7 @@ from rich.console import Console
 
 from actors.load.relay import open_relay
 from actors.load.scenario import Network
+from tests.bench.redis_server import open_redis
 from tests.support.postgres import Cluster
 
 ROOT = Path(__file__).parents[2]
@@ -48,10 +49,13 @@ def run(cases, rounds, shrink):
     with contextlib.ExitStack() as stack:
         home = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="actors-bench-")))
         stores = {"sqlite": SqliteFiles(home)}
-        if any(each.database != "sqlite" for each in cases):
+        databases = {each.database for each in cases}
+        if "redis" in databases:
+            stores["redis"] = stack.enter_context(open_redis())
+        if databases - stores.keys():
             url = stack.enter_context(Cluster()).url
             stores["postgres"] = PostgresDatabases(url, "local")
-            for name in NETWORKS.keys() & {each.database for each in cases}:
+            for name in NETWORKS.keys() & databases:
                 relay = stack.enter_context(open_relay(url, NETWORKS[name]))
                 stores[name] = PostgresDatabases(relay.url, name)
         runner = Runner(home, stores, shrink)

@@ -10,7 +10,7 @@ import trio
 import actors
 from tests.support.command import Shell, is_gone, until
 from tests.support.long import long_on
-from tests.support.postgres import _free_port, with_port
+from tests.support.postgres import free_port, with_port
 
 READY = "is ready"
 
@@ -224,7 +224,7 @@ def test_a_list_of_queues_in_one_flag_is_refused(shell):
 @pytest.mark.parametrize("wrong", ["host", "password", "database"])
 def test_a_wrong_address_gets_one_line_without_the_password(shell, cluster, postgres_url, wrong):
     shell.url = {
-        "host": with_port(postgres_url, _free_port()),
+        "host": with_port(postgres_url, free_port()),
         "password": postgres_url.replace(cluster.password, f"{cluster.password}x"),
         "database": f"{postgres_url}_missing",
     }[wrong]

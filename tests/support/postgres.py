@@ -63,7 +63,7 @@ class Cluster:
         self._authentication = authentication
         self._numbers = itertools.count(1)
         self.password = secrets.token_hex(8)
-        self.port = _free_port()
+        self.port = free_port()
         self.url = self._url_of("postgres")
 
     def __enter__(self) -> Self:
@@ -190,6 +190,16 @@ class Standby(Cluster):
     def promote(self) -> None:
         self._run("pg_ctl", "promote", "--wait", "-D", self._data)
 
+    def take_over(self) -> None:
+        """Be promoted and move to the address of the primary, which has stopped."""
+        self.promote()
+        self.stop()
+        self.port = self._primary_port
+        self.url = self._url_of("postgres")
+        with (self._data / "postgresql.conf").open("a") as config:
+            config.write(f"port = {self.port}\n")
+        self.start()
+
     def _initialize(self) -> None:
         source = f"host={HOST} port={self._primary_port} user={USER}"
         self._run("pg_basebackup", "-d", source, "-D", self._data, "-R", "--no-sync", "-c", "fast")
@@ -206,7 +216,7 @@ class Bouncer:
             raise RuntimeError("PgBouncer is not installed")
         self._program = program
         self._cluster = cluster
-        self.port = _free_port()
+        self.port = free_port()
 
     def __enter__(self) -> Self:
         self._home = _make_home("actors-pgbouncer-")
@@ -263,7 +273,7 @@ def _version(directory: Path) -> list[int]:
     return [int(number) for number in re.findall(r"\d+", text)[:2]]
 
 
-def _free_port() -> int:
+def free_port() -> int:
     with socket.socket() as probe:
         probe.bind((HOST, 0))
         return probe.getsockname()[1]
