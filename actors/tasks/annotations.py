@@ -29,9 +29,11 @@ def return_type_of(function: Callable[..., Any]) -> Any:
     function = getattr(function, "__func__", function)
     if not isinstance(function, types.FunctionType):
         return function if isinstance(function, type) else _read_return_type(function)
-    if function not in _return_types:
-        _return_types[function] = _read_return_type(function)
-    return _return_types[function]
+    try:
+        return _return_types[function]
+    except KeyError:
+        pass
+    return _return_types.setdefault(function, _read_return_type(function))
 
 
 def _read_return_type(function: Callable[..., Any]) -> Any:

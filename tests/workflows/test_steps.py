@@ -11,7 +11,7 @@ import trio
 
 import actors
 from actors.testing import open_test_client, run_job
-from actors.worker.workflows import journal
+from actors.worker.workflows import journal, opening
 from tests.support.waiting import reaches, result
 from tests.workflows.flows import Payment, double, square
 from tests.workflows.support import DAY, ONCE, started, suspended_at
@@ -154,8 +154,9 @@ async def too_large(job):
 async def test_misuse_is_fatal_at_once_even_if_caught(
     autojump_clock, virtual, monkeypatch, misuse, message
 ):
-    monkeypatch.setattr(journal, "MAX_STEPS", 5)
-    monkeypatch.setattr(journal, "MAX_STEPS_BYTES", 1000)
+    for module in (journal, opening):
+        monkeypatch.setattr(module, "MAX_STEPS", 5)
+        monkeypatch.setattr(module, "MAX_STEPS_BYTES", 1000)
 
     @actors.task
     async def flow():

@@ -68,9 +68,10 @@ class Request(NamedTuple):
         return not self.loads or bool(self.changes.rows or self.changes.forgotten)
 
     def size(self) -> int:
-        arguments = (child.arguments for each in self.begins for child in each.children)
-        emitted = self.report.size() if self.report else 0
-        return self.changes.size() + sum(map(len, arguments)) + emitted
+        size = self.changes.size() + (self.report.size() if self.report else 0)
+        for begin in self.begins:
+            size += sum(len(child.arguments) for child in begin.children)
+        return size
 
 
 @dataclass(slots=True)

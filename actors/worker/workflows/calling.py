@@ -51,7 +51,8 @@ class Caller:
             self.ticket = self._run.ask(kind, name, self._waiter, within, **more)
             if self._attempt.outbox:
                 self._attempt.outbox.note_entry_begun()
-            await self._wait_for_turn()
+            if self.ticket.stage is not Stage.RUNNING:
+                await self._wait_for_turn()
 
     async def step(self, call: Callable[[], Awaitable[Any]], kind: Any, retry: Retry | None) -> Any:
         ticket, run = self.ticket, self._run

@@ -53,9 +53,9 @@ class Feed:
     def has_outcomes_in_line(self) -> bool:
         return self._order.first() is not None
 
-    @property
-    def may_be_held_up(self) -> bool:
-        return bool(self._holdup) or self._order.has_delayed
+    def skip(self, outcomes: int) -> None:
+        """Count outcomes that this run has been given by other means."""
+        self._order.skip(outcomes)
 
     def load(self, rows: Collection[StepRow]) -> None:
         self._journal.take_in(rows)
@@ -76,21 +76,6 @@ class Feed:
         if self._new:
             self._begin_new()
         return False
-
-    # Most entries are a new step of a handler that has no other. Nothing can come before such a
-    # step or its result, so these two go straight to where `advance` would end up.
-
-    def begin_lone_step(self, ticket: Ticket) -> None:
-        ticket.branch.is_in_entry = True
-        self.tickets.add(ticket)
-        self._look_up(ticket, None)
-        self._begin_new()
-
-    def give_lone_result(self, ticket: Ticket) -> None:
-        assert ticket.row.place
-        ticket.is_stored = True
-        self._order.note_given(ticket.row.place)
-        self.close(ticket)
 
     # Looking up
 

@@ -78,6 +78,11 @@ class Journal:
         self._entries, self._bytes = len(rows), sum(map(StepRow.size, rows))
         self._last_ordinal = self.last_stored = max((row.ordinal for row in rows), default=0)
 
+    def skip(self, entries: int, size: int) -> None:
+        """Count entries that this run has stored by other means."""
+        self._entries = self._last_ordinal = entries
+        self._bytes = size
+
     def next_ordinal(self) -> int:
         if self._entries >= MAX_STEPS:
             raise PayloadError(

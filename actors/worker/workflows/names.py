@@ -27,6 +27,18 @@ class Names:
         self.reached.add(key := StepKey(phase, name, turn))
         return key
 
+    def key_if_new(self, phase: int, name: str) -> StepKey | None:
+        """`next_key` for a step, if its name has not been used."""
+        if name in self._turns:
+            return None
+        self._turns[name] = 1
+        self.reached.add(key := StepKey(phase, name))
+        return key
+
+    def take_step(self, name: str) -> None:
+        """`take`, where the name is known to be free."""
+        self._in_use.add((name, 0))
+
     def take(self, row: StepRow) -> None:
         uses = _uses(row)
         if clashes := uses & self._in_use:

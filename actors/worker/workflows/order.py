@@ -33,9 +33,8 @@ class Order(Generic[T]):
         self._delayed = sorted(delayed, key=lambda row: row.begun_after or 0)[::-1]  # First last.
         self._not_asked_for = {row.key for row in delayed}
 
-    @property
-    def has_delayed(self) -> bool:
-        return bool(self._delayed)
+    def skip(self, places: int) -> None:
+        self.last_given = self._last_place = places
 
     def note_asked(self, key: StepKey) -> None:
         self._not_asked_for.discard(key)

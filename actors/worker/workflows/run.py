@@ -7,7 +7,8 @@ The handler asks for an entry, and waits. At each calm, when none of its branche
 3. otherwise begins the entries that are new, once what led to them is stored;
 4. and suspends the job, if every branch waits for something that is not over.
 
-The first three are `feed.py`. A run lives where its handler does, and any thread may call it.
+The first three are `feed.py`, and `opening.py` is a short cut for the simplest runs.
+A run lives where its handler does, and any thread may call it.
 """
 
 import sys
@@ -18,8 +19,8 @@ from typing import TYPE_CHECKING, Any
 
 from actors.model.errors import ActorsError, ConfigError, DuplicateJob, JobLost, PayloadError
 from actors.model.states import Phase
-from actors.model.steps import Blame, Changes, StepKey, StepKind, StepRow, StepState
-from actors.store.workflows.requests import Answer
+from actors.model.steps import Blame, Changes, StepKind, StepRow, StepState
+from actors.store.workflows.requests import Answer, Request
 from actors.store.workflows.waits import Over
 from actors.worker.workflows import stored_errors
 from actors.worker.workflows.branches.base import Branch, Branches
@@ -29,6 +30,7 @@ from actors.worker.workflows.feed import Feed, Misuse
 from actors.worker.workflows.journal import Commit, Journal
 from actors.worker.workflows.names import Names
 from actors.worker.workflows.open_waits import OpenWaits
+from actors.worker.workflows.opening import Opening
 from actors.worker.workflows.tickets import Stage, Suspended, Ticket
 from actors.worker.workflows.tries import Try
 from actors.worker.workflows.waiters import Waiter, waiter_for
@@ -57,28 +59,45 @@ def _weakly(method: Any) -> Callable[..., None]:
 
 
 class Run:
+    # These three are made by `_leave_opening`, which whatever uses them calls first.
+    _journal: Journal
+    _waits: OpenWaits
+    _feed: Feed
+
+    # Defaults stand on the class, since most runs never change them.
+    _is_loaded = False
+    _is_job_cancelled: bool | None = None  # Asked only once the attempt is stopping.
+    _refusal: Callable[[], BaseException] | None = None  # For all entries from now on.
+    _ending = Conclusion()
+    _winding_down: Waiter | None = None
+
     def __init__(self, attempt: "Attempt", earlier: Conclusion) -> None:
         """`earlier` is of the attempt's runs before this one."""
         self._attempt, claim = attempt, attempt.claim
         self._lock = threading.RLock()
         self._names = earlier.names.copy() if earlier.names else Names()
-        self._journal = Journal(claim)
-        self._waits = OpenWaits(attempt, _weakly(self._take_news))
-        self._note_caught_up = attempt.open_workflow().note_caught_up
-        self._feed = Feed(
-            claim.phase, self._names, self._journal, self._waits, self._note_caught_up
-        )
+        self._opening: Opening | None = Opening(claim, self._names)
         self._branches: Branches = follow_caller(attempt, _weakly(self._on_calm), None)
-        self._is_loaded = False
-        self._is_job_cancelled: bool | None = None  # Asked only once the attempt is stopping.
-        self._refusal: Callable[[], BaseException] | None = None  # For all entries from now on.
-        self._ending = Conclusion()
-        self._winding_down: Waiter | None = None
 
-        commit = self._journal.next_commit()
-        commit.records.add_changes(earlier.changes)
         # Looking costs a round trip, and few jobs that have never been put back have any wait.
-        commit.loads, commit.looks = True, claim.run_at != claim.scheduled_for
+        was_put_back = claim.run_at != claim.scheduled_for
+        if was_put_back or earlier.names or earlier.changes:
+            self._leave_opening()
+            commit = self._journal.next_commit()
+            commit.records.add_changes(earlier.changes)
+            commit.looks = was_put_back
+
+    def _leave_opening(self) -> None:
+        if not (opening := self._opening):
+            return
+        attempt, workflow = self._attempt, self._attempt.open_workflow()
+        self._journal = Journal(attempt.claim)
+        self._waits = OpenWaits(attempt, _weakly(self._take_news))
+        self._feed = Feed(
+            attempt.claim.phase, self._names, self._journal, self._waits, workflow.note_caught_up
+        )
+        opening.hand_over(self._feed, self._journal)
+        self._opening, self._is_loaded = None, opening.has_loaded
 
     # For the code that asks for entries: see calling.py
 
@@ -95,6 +114,10 @@ class Run:
     ) -> Ticket:
         claim = self._attempt.claim
         with self._lock:
+            is_plain_step = kind is StepKind.STEP and not (within or of_ticket)
+            if self._opening and is_plain_step and (ticket := self._ask_in_opening(name, waiter)):
+                return ticket
+            self._leave_opening()
             self.raise_if_refusing()
             key = self._names.next_key(claim.phase, kind, name, is_nested=within is not None)
             row = StepRow(claim.id, *key, 0, str(kind), due_at=due_at, value=value)
@@ -107,11 +130,8 @@ class Run:
                 within.nested.append(ticket.row)
             else:
                 ticket.branch = self._branch_of_caller()
-            if kind is StepKind.STEP and not (within or of_ticket) and self._is_at_front(key):
-                self._begin_lone_step(ticket)
-            else:
-                self._feed.add(ticket)
-                self._poke()
+            self._feed.add(ticket)
+            self._poke()
             return ticket
 
     def raise_if_refusing(self) -> None:
@@ -120,10 +140,14 @@ class Run:
 
     def has_stored(self, name: str) -> bool:
         """Whether the next entry of this name is known to be stored."""
-        return self._names.peek(self._attempt.claim.phase, name) in self._journal.stored
+        key = self._names.peek(self._attempt.claim.phase, name)
+        return not self._opening and key in self._journal.stored
 
     def finish_step(self, ticket: Ticket, value: str) -> None:
         with self._lock:
+            if self._opening and (request := self._opening.finish(ticket, value)):
+                self._send_request(request)
+                return
             self._leave_step(ticket)
             self._end(ticket, store_now=True, state=_DONE, value=value, error=None)
 
@@ -152,6 +176,7 @@ class Run:
     def cancel(self, ticket: Ticket, attempted: Try | None = None) -> None:
         """The ticket's caller then waits for its turn, and has a cancel or else the outcome."""
         with self._lock:
+            self._leave_opening()
             ticket.is_cancelled = True
             if ticket.stage is Stage.RUNNING:
                 self._leave_step(ticket, attempted)
@@ -204,13 +229,14 @@ class Run:
 
     def unstored(self) -> Changes:
         with self._lock:
+            self._leave_opening()
             records = self._journal.unstored()
             records.add(self._journal.kept_back)
             return records.as_changes()
 
     async def wind_down(self, library: str | None) -> None:
         """Cancel the steps that the handler has left running, and wait for them."""
-        if not self._feed.tickets:
+        if not (opening.ticket if (opening := self._opening) else self._feed.tickets):
             return
         waiter = self._winding_down = waiter_for(library, self.look_for_stop)
         with self._lock:
@@ -226,28 +252,34 @@ class Run:
 
     def conclude(self, error: BaseException | None) -> Conclusion:
         with self._lock:
+            if self._opening and not self._opening.ticket:  # All is stored, and none has failed.
+                self._refusal = Suspended
+                self._branches.close()
+                return Conclusion(self._names)
             self._refuse(self._refusal or Suspended)
             self._branches.close()
             ending = self._ending._replace(names=self._names)
             return conclude(ending, self._journal, self._feed.setbacks, error)
 
+    # In the opening
+
+    def _ask_in_opening(self, name: str, waiter: Waiter) -> Ticket | None:
+        opening, branches = self._opening, self._branches
+        if branches.of_caller() is not branches.root or not self._may_stay_in_opening():
+            return None
+        assert opening
+        if (ticket := opening.ask(name, branches.root, waiter)) and not opening.has_loaded:
+            ticket.handling = sys.exception()
+            self._send_request(opening.request_to_load())
+        return ticket
+
+    def _may_stay_in_opening(self) -> bool:
+        return not (self._refusal or self._attempt.is_ending) and self._branches.is_sole()
+
     # At each calm
 
     def _is_sole(self) -> bool:
         return len(self._feed.tickets) <= 1 and self._branches.is_sole()
-
-    def _is_at_front(self, key: StepKey) -> bool:
-        """Whether this entry is new, and all that a sole branch asks for."""
-        if self._feed.tickets or not self._is_loaded or key in self._journal.stored:
-            return False
-        return not self._attempt.is_ending and self._branches.is_sole()
-
-    def _begin_lone_step(self, ticket: Ticket) -> None:
-        try:
-            self._feed.begin_lone_step(ticket)
-        except Misuse as misuse:
-            self.fault(misuse.error, misuse.row)
-        self._send()
 
     def _poke(self) -> None:
         if self._is_sole():
@@ -258,6 +290,7 @@ class Run:
 
     def _on_calm(self) -> None:
         with self._lock:
+            self._leave_opening()
             self._advance(is_sole=self._is_sole())
 
     def _advance(self, *, is_sole: bool) -> None:
@@ -323,6 +356,7 @@ class Run:
         self._feed.close(ticket, Suspended())
 
     def _refuse(self, make_error: Callable[[], BaseException]) -> None:
+        self._leave_opening()
         self._refusal = make_error
         self._waits.stop_watching()
         for ticket in [each for each in self._feed.tickets if each.is_parked]:
@@ -338,6 +372,7 @@ class Run:
         return branch
 
     def _leave_step(self, ticket: Ticket, failed: Try | None = None) -> None:
+        self._leave_opening()
         ticket.stage, ticket.branch.is_in_step = Stage.BEGINNING, False
         self._feed.steps_running -= 1
         self._branches.note_parked(ticket.branch)
@@ -362,33 +397,29 @@ class Run:
 
     def _send(self) -> None:
         if request := self._journal.take_request():
-            self._attempt.context.send_for_run(self._attempt, request, self._take_answer)
+            self._send_request(request)
+
+    def _send_request(self, request: Request) -> None:
+        self._attempt.context.send_for_run(self._attempt, request, self._take_answer)
 
     def _take_answer(self, answer: Answer | Exception | None) -> None:
         with self._lock:
             if self._refusal:
                 return
-            if isinstance(answer, Answer):
-                commit = self._journal.take_answered()
-                if lone := self._lone_result_of(commit):
-                    self._feed.give_lone_result(lone)
+            if opening := self._opening:
+                if isinstance(answer, Answer) and not answer.rows and self._may_stay_in_opening():
+                    if not opening.has_loaded:
+                        self._attempt.open_workflow().note_caught_up(began_afresh=True)
+                    opening.note_answered()
                     return
-                self._take_in(commit, answer)
+                self._leave_opening()
+            if isinstance(answer, Answer):
+                self._take_in(self._journal.take_answered(), answer)
             elif isinstance(answer, ConfigError | DuplicateJob):
                 self._take_refusal(self._journal.take_answered(), answer)
             else:
                 self._take_trouble(answer)
             self._poke()
-
-    def _lone_result_of(self, commit: Commit) -> Ticket | None:
-        """The step whose result this has stored, if that is all that a sole branch waits for."""
-        if len(commit.results) != 1 or commit.looks or self._journal.is_busy:
-            return None
-        [ticket] = commit.results
-        is_result = ticket.stage is Stage.ENDED and ticket.has_turn and ticket.row.state == _DONE
-        if not is_result or self._feed.may_be_held_up or self._attempt.is_ending:
-            return None
-        return ticket if self._is_sole() else None
 
     def _take_news(self, over: list[Over] | Exception) -> None:
         with self._lock:
@@ -405,7 +436,7 @@ class Run:
             self._feed.load(answer.rows)
             self._is_loaded = True
             if not answer.rows:
-                self._note_caught_up(began_afresh=True)
+                self._attempt.open_workflow().note_caught_up(began_afresh=True)
             elif not commit.looks and any(row.is_open for row in answer.rows):
                 self._journal.next_commit().looks = True
         if commit.looks:

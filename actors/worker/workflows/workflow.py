@@ -1,7 +1,8 @@
 """What an attempt keeps of its runs. Middleware that takes steps or calls twice makes several."""
 
 import threading
-from typing import TYPE_CHECKING
+import weakref
+from typing import TYPE_CHECKING, cast
 
 from actors.model.errors import ConfigError
 from actors.model.resets import Resets
@@ -26,8 +27,13 @@ class Workflow:
     has_progressed = False
 
     def __init__(self, attempt: "Attempt") -> None:
-        self._attempt = attempt
+        self._owner = weakref.ref(attempt)  # A cycle would leave both to the garbage collector.
+        self._claim = attempt.claim
         self._lock = threading.Lock()
+
+    @property
+    def _attempt(self) -> "Attempt":
+        return cast("Attempt", self._owner())
 
     def current_run(self) -> Run:
         if self.run:
@@ -72,7 +78,7 @@ class Workflow:
 
     def note_progress(self, changes: Changes) -> Changes:
         """Progress forgives the failures before it."""
-        self.has_progressed, claim = True, self._attempt.claim
+        self.has_progressed, claim = True, self._claim
         if not claim.failures:
             return changes
         resets = Resets.read(claim.resets)._replace(
