@@ -1,5 +1,6 @@
 """Random programs, stopped and killed at random points, decide the same on every run."""
 
+import contextlib
 import logging
 
 import pytest
@@ -10,6 +11,7 @@ from actors.store.finish import put_back
 from actors.store.jobs.transitions import Transitions
 from actors.testing import open_test_client
 from actors.worker.workflows.journal import Journal
+from actors.worker.workflows.opening import Opening
 from tests.support.long import long
 from tests.workflows.programs import OnAsyncio, OnTrio, World, child
 
@@ -97,6 +99,49 @@ def quiet(caplog):
 async def test_every_run_decides_the_same(autojump_clock, loop, seeds):
     found = {seed: each for seed in seeds if (each := await complaints_about(seed, loop))}
     assert found == {}
+
+
+ENDINGS = ["return", "raise", "nest", "time out", "sleep", "branch", "same name"]
+HISTORY = """
+    SELECT name, turn, ordinal, kind, state, value, place, begun_after, bystanders, acted
+    FROM actors_steps ORDER BY ordinal"""
+
+
+@pytest.mark.parametrize("ending", ENDINGS)
+@pytest.mark.parametrize("steps", [0, 2])
+async def test_the_opening_stores_what_the_feed_would(autojump_clock, monkeypatch, ending, steps):
+    async def last(job):
+        if ending == "raise":
+            raise KeyError
+        if ending == "nest":
+            await job.step("inner", trio.sleep, 0)
+        await trio.sleep(2 if ending == "time out" else 0)
+
+    @actors.task(retry=actors.Retry(attempts=1))
+    async def flow():
+        job = actors.current_job()
+        for number in range(steps):
+            await job.step(f"plain-{number}", trio.sleep, 0)
+        with contextlib.suppress(KeyError), trio.move_on_after(1):
+            await job.step("last", last, job)
+        if ending == "sleep":
+            await job.sleep("pause", 1)
+        async with trio.open_nursery() as nursery:
+            if ending == "branch":
+                nursery.start_soon(job.step, "beside", trio.sleep, 1)
+            await job.step("last" if ending == "same name" else "after", trio.sleep, 0)
+
+    async def history():
+        async with open_test_client() as client, actors.open_worker(client, [flow]):
+            job = await client.enqueue(flow.bind())
+            await client.wait_idle()
+            rows = client._store.driver.connection.execute(HISTORY).fetchall()
+            return (await job.info()).state, rows
+
+    state, rows = await history()
+    assert (state, len(rows) > steps) == ("dead" if ending == "same name" else "completed", True)
+    monkeypatch.setattr(Opening, "ask", lambda *_: None)
+    assert await history() == (state, rows)
 
 
 def forget_the_order(rows):

@@ -48,11 +48,13 @@ def store(tx: Transaction, changes: Iterable[tuple[int, Changes]]) -> None:
             tx.defer(SET_RESETS, {"id": job_id, "resets": each.resets})
     steps.write(tx, rows)
     for job_id, each in changes:
-        steps.forget(tx, job_id, each.forgotten)
+        if each.forgotten:
+            steps.forget(tx, job_id, each.forgotten)
     if taken:
         tx.defer(_DELETE_SIGNALS, {"ids": taken})
         tx.defer(_TAKE_SIGNALS, {"ids": taken})
-    if with_aborts := {row.job_id for row in rows if row.kind == StepKind.ON_ABORT}:
+    on_abort = StepKind.ON_ABORT.value
+    if with_aborts := {row.job_id for row in rows if row.kind == on_abort}:
         tx.defer(COUNT_ABORTS, {"ids": with_aborts})
     for row in rows:
         if row.child_ids and row.state == StepState.FAILED and row.value is None:  # It timed out.

@@ -81,9 +81,9 @@ def read_awaited(job_ids: Collection[int]) -> Operation[list[StepRow]]:
 
 def write(tx: Transaction, rows: Iterable[StepRow]) -> None:
     """Add these entries, or record how they now stand."""
-    results, others = [], []
+    results, others, step, done = [], [], StepKind.STEP.value, StepState.DONE.value
     for row in rows:
-        is_plain_result = row.kind == StepKind.STEP and row.state == StepState.DONE
+        is_plain_result = row.kind == step and row.state == done
         if is_plain_result and row.began_at is None and not row.blame:
             results.append(_result_columns(row))
         else:

@@ -78,7 +78,7 @@ class Request(NamedTuple):
 class Answer:
     rows: list[StepRow] = field(default_factory=list)
     """Those that were loaded or begun."""
-    over: list[Over] = field(default_factory=list)
+    over: Sequence[Over] = ()
     is_cancelled: bool = False
     """Whether the job is, if the request looked."""
 

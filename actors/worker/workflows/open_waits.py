@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from actors.model.steps import StepKey, StepKind
@@ -47,7 +47,7 @@ class OpenWaits:
     def note_taken(self, signal_id: int) -> None:
         self._signals_taken.add(signal_id)
 
-    def take_in(self, over: list[Over], *, from_watch: bool = False) -> None:
+    def take_in(self, over: Sequence[Over], *, from_watch: bool = False) -> None:
         if from_watch:
             self._watched, self._has_stayed_enough = None, not over
         known = self._over | {each.row.key: each for each in over}

@@ -43,7 +43,7 @@ class Opening:
             return None
         if not (key := self._names.key_if_new(claim.phase, name)):
             return None
-        row = StepRow(claim.id, *key, before + 1, _STEP, begun_after=before)
+        row = StepRow(claim.id, *key, before + 1, _STEP)
         ticket = self.ticket = Ticket(key, row, waiter)
         ticket.branch, branch.is_in_entry = branch, True
         if self.has_loaded:
@@ -61,7 +61,7 @@ class Opening:
         row = ticket.row = StepRow(
             *ticket.row[:6], _DONE, value=value, place=self._steps + 1, begun_after=self._steps
         )
-        changes = Changes([row], is_progress=True)
+        changes = Changes((row,), is_progress=True)
         return Request(row.job_id, self._claim.origin.token, changes)
 
     def note_answered(self) -> None:
@@ -85,9 +85,10 @@ class Opening:
         if not ticket:
             return
         if ticket.stage is Stage.ASKED:
-            ticket.row = ticket.row._replace(ordinal=0, begun_after=None)
+            ticket.row = ticket.row._replace(ordinal=0)
             feed.add(ticket)
         else:
+            ticket.row = ticket.row._replace(begun_after=self._steps)
             journal.next_ordinal()
             feed.tickets.add(ticket)
         if ticket.stage is Stage.RUNNING:

@@ -25,6 +25,9 @@ class Stage(Enum):
     CLOSED = auto()  # Its caller has been given that, or a refusal.
 
 
+_NOT_PARKED = Stage.RUNNING, Stage.CLOSED
+
+
 class Ticket:
     # Defaults stand on the class, since most tickets never change them.
     stage = Stage.ASKED
@@ -54,4 +57,4 @@ class Ticket:
 
     @property
     def is_parked(self) -> bool:
-        return self.stage is not Stage.RUNNING and self.stage is not Stage.CLOSED
+        return self.stage not in _NOT_PARKED

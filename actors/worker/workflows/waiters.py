@@ -60,8 +60,7 @@ class TrioWaiter(Waiter):
         with trio.CancelScope(shield=True):
             await self.wait()
 
-    async def raise_if_cancelled(self) -> None:
-        await trio.lowlevel.checkpoint_if_cancelled()
+    raise_if_cancelled = staticmethod(trio.lowlevel.checkpoint_if_cancelled)
 
     def _stop_waiting(self, _: Any) -> trio.lowlevel.Abort:
         self._task = None

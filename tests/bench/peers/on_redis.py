@@ -67,7 +67,9 @@ def bullmq(url, jobs, slots):
 
         queue, options = Queue("work", {"connection": url}), {"removeOnComplete": True}
         for batch in batches(jobs):
-            await queue.addBulk([dict(name="work", data=[n, LABEL], opts=options) for n in batch])
+            await queue.addBulk(
+                [{"name": "work", "data": [n, LABEL], "opts": options} for n in batch]
+            )
         settings = {"connection": url, "concurrency": slots, "autorun": False}
         return Worker("work", handler, settings).run
 
