@@ -8,7 +8,7 @@ from typing import Any, Generic, Self, TypeVar
 
 from actors.client.links.hub import Hub
 from actors.client.links.link import Link
-from actors.client.results import not_found
+from actors.client.waiting import not_found
 from actors.model.errors import StreamTruncated
 from actors.model.records import JobInfo, moment
 from actors.model.streams import StreamItem

@@ -8,7 +8,8 @@ from typing import Any, Generic, TypeVar, overload
 from actors.client import bulk
 from actors.client.following import Stream, Watch, read_item
 from actors.client.links.link import Link
-from actors.client.results import not_found, result_of
+from actors.client.results import result_of
+from actors.client.waiting import not_found
 from actors.model import validation
 from actors.model.errors import ActorsError, ConfigError
 from actors.model.logs import LogLine

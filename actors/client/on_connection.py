@@ -12,7 +12,7 @@ import cattrs
 
 from actors.client.filters import job_id, read_before, read_filter
 from actors.client.job import make_signal
-from actors.client.results import not_found
+from actors.client.waiting import not_found
 from actors.model import validation
 from actors.model.errors import ActorsError
 from actors.model.records import JobInfo
@@ -44,7 +44,8 @@ def empty_on(connection: Any, schema: str | None) -> None:
 
 
 def cancel_on(connection: Any, schema: str | None, id: int) -> bool:
-    report = callers.run(connection, schema, functools.partial(cancel, ids=[job_id("id", id)]))
+    id = job_id("id", id)
+    report = callers.run(connection, schema, functools.partial(cancel, ids=[id]))
     if isinstance(changed := report.get(id, not_found(id)), ActorsError):
         raise changed
     return changed

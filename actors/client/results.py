@@ -1,41 +1,32 @@
-"""Waiting for jobs to end. One loop reads the store for every waiter of a client."""
+"""Waiting for jobs to end."""
 
 import contextlib
-import copy
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection
 from typing import Any
 
 import trio
 from trio.lowlevel import enable_ki_protection
 
-from actors.client.waiting import Wait, lending_slot
+from actors.client.waiting import Waits, not_found
 from actors.model import history
 from actors.model.errors import (
+    ActorsError,
     JobCancelled,
     JobFailed,
-    JobNotFound,
     StoreAway,
-    StoreError,
 )
 from actors.model.states import FINISHED, State
 from actors.model.work import JobRef
 from actors.store.jobs import find
-from actors.store.store import CLOSED, Store
+from actors.store.store import Store
 from actors.store.transaction import Effects
-from actors.store.wakeups import Topic, Wakeup
+from actors.store.wakeups import Topic
 from actors.tasks.codec import Codec
 
 _POLL_SECONDS = 0.5
 _LAST_LOOK_SECONDS = 0.25
 _MOST_AT_ONCE = 5000
-
-
-def not_found(job_id: int) -> JobNotFound:
-    return JobNotFound(
-        f"there is no job {job_id}: it never existed, or it was pruned or purged, or was lost in a "
-        "rollback or a failover"
-    )
 
 
 def result_of(end: find.End, codec: Codec, kind: Any) -> Any:
@@ -47,110 +38,68 @@ def result_of(end: find.End, codec: Codec, kind: Any) -> Any:
     raise error(end.id, end.task, history.cause_of_end(end.errors))
 
 
-class Results:
+class Results(Waits[JobRef, find.End]):
     def __init__(self, store: Store) -> None:
-        self._store = store
-        self._waits: dict[int, dict[Wait[find.End], JobRef]] = {}
-        self._to_read: set[int] = set()
-        self._work = Wakeup()
-        self._wanted = trio.Event()
-        self._closed = False
+        super().__init__(store)
+        self._has_to_poll = trio.Event()
 
     async def wait(self, job: JobRef, timeout: float = math.inf) -> find.End:
         if timeout == math.inf:
-            return await self._wait(job)
+            return await self._wait(job.id, job)
         with trio.move_on_after(timeout):
-            return await self._wait(job)
+            return await self._wait(job.id, job)
         # A timeout that is shorter than one read must not hide a result that is already there.
         with trio.move_on_after(_LAST_LOOK_SECONDS), contextlib.suppress(StoreAway):
-            page = await self._store.read(find.ends, [job.id])
-            if not page.ends or page.ends[0].created_at > job.created_by:
-                raise not_found(job.id)
-            if page.ends[0].state in FINISHED:
-                return page.ends[0]
+            for end in (await self._read([job])).values():
+                if isinstance(end, ActorsError):
+                    raise end
+                return end
         raise TimeoutError(f"job {job.id} did not end within {timeout:g} s, and is left as it is")
-
-    async def _wait(self, job: JobRef) -> find.End:
-        if self._closed:
-            raise StoreError(CLOSED)
-        wait, waits = Wait[find.End](), self._waits.setdefault(job.id, {})
-        waits[wait] = job
-        self._look_at([job.id])
-        try:
-            with lending_slot(self._store, job.id, wait):
-                return await wait.take()
-        finally:
-            del waits[wait]
-            if not waits:
-                del self._waits[job.id]
 
     def take_note_of(self, effects: Effects) -> None:
         """Answer those who wait for jobs that this client has just ended."""
-        if not self._waits:
+        if not self._by_job:
             return
         completed = {each.claim.id: each for each in effects.completed}
-        for job_id in self._waits.keys() & completed.keys():
+        for job_id in self._by_job.keys() & completed.keys():
             claim, result = completed[job_id].claim, completed[job_id].result
-            for wait, job in self._waits[job_id].items():
+            for wait, job in self._by_job[job_id].items():
                 if claim.scheduled_for <= job.created_by:
                     wait.give(find.End(job_id, State.COMPLETED, claim.origin.task, result, None))
                 else:  # It was delayed, or is a later job with the same id.
                     self._look_at([job_id])
         self._look_at(each for each in effects.ended if each not in completed)
 
-    def _look_at(self, ids: Iterable[int]) -> None:
-        """Read those of these jobs that someone waits for."""
-        if self._waits and (waited := [each for each in ids if each in self._waits]):
-            self._to_read.update(waited)
-            self._work.notify()
+    async def _serve(self) -> None:
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(self._poll)
+            while True:
+                await self._news.wait()
+                _, left = await self._answer()
+                if left:
+                    self._has_to_poll.set()
 
-    @enable_ki_protection
-    async def run(self, scope: trio.CancelScope) -> None:
-        with scope:
-            async with trio.open_nursery() as nursery:
-                nursery.start_soon(self._poll)
-                while True:
-                    await self._work.wait()
-                    ids, self._to_read = list(self._to_read), set()
-                    while ids:
-                        del ids[: await self._read(ids[:_MOST_AT_ONCE])]
-        self._closed = True
-        for waits in self._waits.values():
-            for wait in waits:
-                wait.give(StoreError(CLOSED))
-
-    async def _read(self, ids: Sequence[int]) -> int:
-        """Look at the first of these jobs, and return how many."""
-        # A wait that begins during the read may be for a replay, and gets a read of its own.
-        waits = {job_id: dict(self._waits.get(job_id, {})) for job_id in ids}
-        try:
-            page = await self._store.read(find.ends, ids)
-        except StoreAway:
-            self._wanted.set()  # A job outlives an outage, and so does the wait for it.
-            return len(ids)
-        except StoreError as error:
-            for wait in (wait for same in waits.values() for wait in same):
-                wait.give(copy.copy(error))
-            return len(ids)
-        ends = {end.id: end for end in page.ends}
-        for job_id in ids[: page.covered]:
-            end = ends.get(job_id)
-            for wait, job in waits[job_id].items():
-                if not end or end.created_at > job.created_by:
-                    wait.give(not_found(job_id))
-                elif end.state in FINISHED:
-                    wait.give(end)
-                else:
-                    self._wanted.set()
-        return page.covered
+    async def _read(self, questions: Collection[JobRef]) -> dict[JobRef, find.End | ActorsError]:
+        ids, ends = list({job.id for job in questions}), {}
+        while ids:
+            page = await self._store.read(find.ends, ids[:_MOST_AT_ONCE])
+            ends.update({end.id: end for end in page.ends})
+            del ids[: page.covered]
+        answers: dict[JobRef, find.End | ActorsError] = {}
+        for job in questions:
+            if not (end := ends.get(job.id)) or end.created_at > job.created_by:
+                answers[job] = not_found(job.id)
+            elif end.state in FINISHED:
+                answers[job] = end
+        return answers
 
     @enable_ki_protection
     async def _poll(self) -> None:
         """Jobs that other clients end come with no ids, so all must be looked at."""
-        await self._wanted.wait()
+        await self._has_to_poll.wait()
         clock = self._store.clock
         with self._store.wakeups.listen(Topic.ENDED, to_own_commits=False) as wakeup:
             while True:
                 await wakeup.wait(clock.poll_interval(_POLL_SECONDS))
-                self._look_at(self._waits)
-                await clock.pace(0.005 + len(self._waits) * 50e-6)
+                self._look_at(self._by_job)
+                await clock.pace(0.005 + len(self._by_job) * 50e-6)

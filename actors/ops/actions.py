@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import actors
-from actors.client.results import not_found
+from actors.client.waiting import not_found
 from actors.model.work import DuplicateId
 from actors.ops.cancels import watch_cancelled
 from actors.ops.targets import JobRef

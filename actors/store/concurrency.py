@@ -1,7 +1,8 @@
 """Ways of using trio that the whole package shares."""
 
+from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from typing import TypeVar
 
 import trio
@@ -49,3 +50,24 @@ async def send_promptly(channel: trio.MemorySendChannel[T], message: T) -> None:
         channel.send_nowait(message)
     except trio.WouldBlock:
         await channel.send(message)
+
+
+class Mailbox:
+    """Makes calls in another thread, in order. Waking it costs more than a call, so they share."""
+
+    def __init__(self, wake: Callable[[Callable[[], None]], object]) -> None:
+        self._wake = wake
+        self._calls: deque[Callable[[], object]] = deque()
+        self._is_woken = False
+
+    def post(self, call: Callable[[], object]) -> None:
+        self._calls.append(call)
+        if not self._is_woken:
+            self._is_woken = True
+            with suppress(RuntimeError):  # That loop has ended, so nobody waits.
+                self._wake(self._deliver)
+
+    def _deliver(self) -> None:
+        self._is_woken = False
+        while self._calls:
+            self._calls.popleft()()

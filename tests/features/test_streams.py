@@ -227,14 +227,45 @@ async def test_a_thousand_readers_share_their_reads_and_make_none_while_idle(
         reads.append(len(positions))
         return read_pages(tx, positions)
 
-    heard, reads, read_pages = [], [], actors.client.streams.read_pages
-    monkeypatch.setattr("actors.client.streams.read_pages", counting)
+    heard, reads, read_pages = [], [], actors.client.followers.read_pages
+    monkeypatch.setattr("actors.client.followers.read_pages", counting)
     job = await virtual.enqueue(slow.bind())
     async with actors.open_worker(virtual, [slow]), trio.open_nursery() as nursery:
         for _ in range(1000):
             nursery.start_soon(read)
     assert heard == [[0, 1, 2, 3, 4]] * 1000
     assert sum(reads) < 30
+
+
+async def test_readers_that_keep_coming_do_not_put_off_the_poll_for_one_that_waits(
+    sqlite_url, monkeypatch
+):
+    @actors.task
+    async def late() -> None:
+        await may_emit.wait()
+        actors.current_job().emit("late")
+        await trio.sleep_forever()
+
+    async def read_ended_streams():
+        while True:
+            await anext(ended.stream())
+            may_emit.set()
+
+    may_emit = trio.Event()
+    async with (
+        actors.open_client(sqlite_url) as client,
+        actors.open_worker(client, [in_trio, late], grace=0),
+        actors.open_client(sqlite_url) as other,
+        trio.open_nursery() as nursery,
+    ):
+        # As behind a pooler.
+        monkeypatch.setattr(other._store.wakeups, "notify", lambda topics=(): None)
+        await result(first := await client.enqueue(in_trio.bind(["a"])))
+        ended, waiting = other.job(first.id), other.job((await client.enqueue(late.bind())).id)
+        nursery.start_soon(read_ended_streams)
+        with trio.fail_after(10):
+            assert (await anext(waiting.stream())).value == "late"
+        nursery.cancel_scope.cancel()
 
 
 async def test_a_handler_that_reads_a_stream_lends_its_slot(virtual, autojump_clock):

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import copy
 import os
-from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, TypeVar
 
@@ -18,6 +17,7 @@ from actors.model.errors import StoreLost
 from actors.model.work import BATCH_BYTES
 from actors.store.batch import Call
 from actors.store.commit_queue import Request
+from actors.store.concurrency import Mailbox
 from actors.store.drivers import callers
 from actors.store.drivers.callers.late_cancels import cancel_at_next_await, owed_a_cancel
 from actors.store.drivers.callers.request import Work
@@ -214,8 +214,7 @@ class _Ferry:
         self._hub = hub
         self._boarding: list[Crossing[Any]] = []
         self._boarding_group: _Group | None = None
-        self._replies: deque[Callable[[], None]] = deque()
-        self._loop_is_told = False
+        self._replies = Mailbox(loop.call_soon_threadsafe)
 
     def send(
         self, function: Callable[[Hub], Awaitable[T]], on_reply: Callable[[], None]
@@ -223,7 +222,7 @@ class _Ferry:
         """Start a call at the end of this turn of the loop. `on_reply` is called on the loop."""
         if not self._boarding:
             self.loop.call_soon(self._depart)
-        crossing = Crossing(self._hub, function, lambda: self._bring_back(on_reply))
+        crossing = Crossing(self._hub, function, lambda: self._replies.post(on_reply))
         self._boarding.append(crossing)
         return crossing
 
@@ -244,19 +243,6 @@ class _Ferry:
         except trio.RunFinishedError:
             for crossing in crossings:
                 crossing.refuse()
-
-    def _bring_back(self, on_reply: Callable[[], None]) -> None:
-        """Called in the hub's thread."""
-        self._replies.append(on_reply)
-        if not self._loop_is_told:
-            self._loop_is_told = True
-            with contextlib.suppress(RuntimeError):  # The loop is closed, so nobody waits.
-                self.loop.call_soon_threadsafe(self._deliver)
-
-    def _deliver(self) -> None:
-        self._loop_is_told = False
-        while self._replies:
-            self._replies.popleft()()
 
 
 def _spawn_all(crossings: list[Crossing[Any]]) -> None:

@@ -8,10 +8,9 @@ from trio.lowlevel import enable_ki_protection
 
 from actors.client import event_log
 from actors.client.deaths import LastErrors
+from actors.client.followers import Streams, Watches
 from actors.client.results import Results
-from actors.client.streams import Streams
 from actors.client.subscriptions import Subscription
-from actors.client.watches import Watches
 from actors.model.records import EventKind
 from actors.store.concurrency import unwrapped_nursery
 from actors.store.history.recorder import Recorder

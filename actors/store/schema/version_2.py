@@ -129,17 +129,3 @@ STATEMENTS = [
         writing smallint NOT NULL DEFAULT 0
     )""",
 ]
-TABLES = [
-    "actors_migrations",
-    "actors_receipts",
-    "actors_steps",
-    "actors_signals",
-    "actors_followups",
-    "actors_copies",
-    "actors_schedule_details",
-    "actors_logs",
-    "actors_tags",
-    "actors_limit_details",
-    "actors_key_news",
-    "actors_preemptions",
-]

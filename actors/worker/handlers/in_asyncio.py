@@ -8,9 +8,8 @@ The application's loop is in another thread than the worker, so the two only pos
 import asyncio
 import contextvars
 import logging
-from collections import deque
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from functools import partial
 from typing import Any
 
@@ -20,6 +19,7 @@ from trio.lowlevel import enable_ki_protection
 
 from actors.client.waiting import current_job_var
 from actors.model.work import Ending, Outcome
+from actors.store.concurrency import Mailbox
 from actors.store.drivers import asyncio_loop
 from actors.store.drivers.bridge import open_bridge
 from actors.worker.handlers import django_connections
@@ -59,27 +59,6 @@ def _log_stray_error(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -
     logger.error("asyncio: %s", context["message"], exc_info=context.get("exception"))
 
 
-class _Mailbox:
-    """Makes calls in another thread, in order. Waking it costs more than a call, so they share."""
-
-    def __init__(self, wake: Callable[[Callable[[], None]], object]) -> None:
-        self._wake = wake
-        self._calls: deque[Callable[[], object]] = deque()
-        self._is_woken = False
-
-    def post(self, call: Callable[[], object]) -> None:
-        self._calls.append(call)
-        if not self._is_woken:
-            self._is_woken = True
-            with suppress(RuntimeError):  # That loop has ended, so nobody waits.
-                self._wake(self._deliver)
-
-    def _deliver(self) -> None:
-        self._is_woken = False
-        while self._calls:
-            self._calls.popleft()()
-
-
 async def _call_to_end(attempt: Attempt) -> Any:
     try:
         return await attempt.call_handler()
@@ -103,8 +82,8 @@ class AsyncioRunner:
     ) -> None:
         self._loop = loop
         on_asyncio.watch_loop(loop)
-        self._on_loop = _Mailbox(loop.call_soon_threadsafe).post if is_apart else _call_now
-        self._on_trio = _Mailbox(context.token.run_sync_soon).post if is_apart else _call_now
+        self._on_loop = Mailbox(loop.call_soon_threadsafe).post if is_apart else _call_now
+        self._on_trio = Mailbox(context.token.run_sync_soon).post if is_apart else _call_now
         self._now = context.now
         self._report = report
         self._has_django = django_connections.is_in_use()
