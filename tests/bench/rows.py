@@ -1,5 +1,6 @@
 """What is measured, against what, and the ratio that it should reach."""
 
+import sys
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -101,15 +102,37 @@ def postgres_against_peers():
     on = partial(case, database="postgres")
     drains = [
         on("pgqueuer", "peers.pgqueuer.drain", jobs=30_000),
-        on("oban", "peers.oban.drain", jobs=5000),
         on("procrastinate", "peers.procrastinate.drain", jobs=600),
     ]
+    if sys.version_info >= (3, 12):  # oban needs it.
+        drains.append(on("oban", "peers.oban.drain", jobs=5000))
     many = on("pgqueuer", "peers.pgqueuer.enqueue_many", jobs=JOBS)
     singly = on("pgqueuer", "peers.pgqueuer.enqueue", jobs=3000)
     return [
         Row("postgres drain, 1,000 slots", plain("postgres"), drains, 2, 2.5),
         Row("postgres enqueue_many", bulk("postgres"), [many], 2, 3),
         Row("postgres enqueue, 100 at once", on("", "ours.enqueue", jobs=30_000), [singly], 4, 8),
+    ]
+
+
+def other_peers():
+    """Each at the number of slots, from 1 to 4,000, that it drained fastest with."""
+    on_redis = [
+        case(name, f"peers.on_redis.{name.lower()}", "redis", jobs=jobs, slots=slots)
+        for name, jobs, slots in [
+            ("dramatiq", 6000, 1),
+            ("taskiq", 6000, 1000),
+            ("BullMQ", 3000, 10),
+            ("Celery", 2500, 1),
+            ("saq", 2500, 10),
+            ("streaq", 1500, 10),
+        ]
+    ]
+    awa = case("awa", "peers.awa.drain", "postgres", jobs=10_000, slots=1000)
+    ours = case("", "ours.drain", "postgres", jobs=30_000, slots=100)
+    return [
+        Row("postgres drain, against peers on Redis", ours, on_redis, 2),
+        Row("postgres drain, against awa", ours, [awa], 2),
     ]
 
 
@@ -439,6 +462,7 @@ ROWS = [
     *against_ourselves("sqlite"),
     *postgres_against_peers(),
     *against_ourselves("postgres"),
+    *other_peers(),
     *everyday(),
     *mix(),
     *handlers("sqlite"),
