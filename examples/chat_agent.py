@@ -1,11 +1,12 @@
 """A support agent in one FastAPI process: tools, an approval, a limit on tokens, and streaming.
 
-    pip install '.[pydantic-ai]' fastapi uvicorn      # in a clone
+    pip install '.[pydantic-ai]' fastapi uvicorn            # in a clone
     cd examples
-    uvicorn chat_agent:app                            # then open http://127.0.0.1:8000
+    uvicorn chat_agent:app --timeout-graceful-shutdown 1    # then open http://127.0.0.1:8000
 
 Ask it to "refund order 7 and check order 8". Kill the server in mid-answer and start it again: the
 page carries on by itself. The model is a stand-in, unless MODEL names one, as in openai:gpt-5.
+Without that flag, Ctrl-C would wait for every open stream, even one that awaits an approval.
 """
 
 import asyncio
