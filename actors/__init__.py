@@ -19,6 +19,7 @@ from actors.model.errors import (
     QueueFull,
     StoreError,
     StreamTruncated,
+    Suspended,
     UpgradeBlocked,
 )
 from actors.model.limit import Limit
@@ -65,10 +66,9 @@ from actors.tasks.schedule import Schedule
 from actors.tasks.steering import GiveUp, Restart, RetryAfter, Snooze
 from actors.tasks.task import Call, Task
 from actors.worker.handlers.children import Child, Children
-from actors.worker.handlers.context import BatchedJob, JobContext, current_job
+from actors.worker.handlers.context import BatchedJob, JobContext, Middleware, current_job
 from actors.worker.handlers.logs import JobLogFilter
-from actors.worker.settings import Middleware, WorkerOptions
-from actors.worker.workflows.tickets import Suspended
+from actors.worker.settings import WorkerOptions
 
 __all__ = [
     "MAX_PAYLOAD_BYTES",

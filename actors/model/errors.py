@@ -101,3 +101,7 @@ class UpgradeBlocked(StoreError):
 
 class Rejected(StoreError):
     """The database refused the data itself, so the same call will not work later."""
+
+
+class Suspended(BaseException):
+    """Unwinds a workflow that has to wait. Let it pass: the handler runs again afterwards."""

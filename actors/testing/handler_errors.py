@@ -6,9 +6,9 @@ from types import TracebackType
 import trio
 
 from actors.model.errors import JobFailed
+from actors.worker.attempts.failures import related_errors
 from actors.worker.handlers.batch import BatchAttempt
 from actors.worker.handlers.context import JobContext
-from actors.worker.handlers.failures import related_errors
 
 
 class HandlerErrors:

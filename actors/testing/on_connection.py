@@ -31,9 +31,9 @@ from actors.store.store import open_store
 from actors.store.transaction import Transaction
 from actors.tasks.task import AnyTask
 from actors.testing.handler_errors import HandlerErrors
-from actors.worker.handlers.context import JobContext
+from actors.worker.handlers.context import JobContext, Middleware
 from actors.worker.hosted import is_idle
-from actors.worker.settings import Middleware, index_tasks
+from actors.worker.settings import index_tasks
 from actors.worker.worker import Worker, open_worker
 
 _LOOK_SECONDS = 0.001

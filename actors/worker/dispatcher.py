@@ -18,14 +18,16 @@ from actors.model.work import Claim, Outcome
 from actors.tasks.places import Place
 from actors.tasks.task import AnyTask
 from actors.worker import messages
+from actors.worker.attempts.state import WorkerContext
 from actors.worker.handlers import django_connections, trio_threads
-from actors.worker.handlers.attempt import Attempt, WorkerContext
+from actors.worker.handlers.attempt import Attempt, Runner
 from actors.worker.handlers.batch import BatchAttempt
+from actors.worker.handlers.context import Middleware
 from actors.worker.handlers.in_thread import ThreadRunner
 from actors.worker.handlers.in_trio import TrioRunner
-from actors.worker.handlers.runner import Runner
 from actors.worker.handlers.sentry_scopes import in_own_scopes
-from actors.worker.settings import Middleware, Settings
+from actors.worker.handlers.stuck import StuckThreads
+from actors.worker.settings import Settings
 
 # How long an interrupted worker waits for handlers that cannot be cancelled.
 _SECONDS_BEFORE_ABANDONING = 1.0
@@ -37,11 +39,13 @@ class Dispatcher:
         tasks: Mapping[str, AnyTask],
         middleware: Sequence[Middleware],
         context: WorkerContext,
+        stuck_threads: StuckThreads,
         on_ctrl_c: Callable[[], None],
     ) -> None:
         self._tasks = tasks
         self._middleware = [in_own_scopes, *middleware] if sentry.active_sdk() else middleware
         self._context = context
+        self._stuck_threads = stuck_threads
         self._on_ctrl_c = on_ctrl_c
         self._attempts: dict[Claim, Attempt] = {}
         self._runners: dict[Place, Runner] = {}  # Those other than trio's.
@@ -85,12 +89,21 @@ class Dispatcher:
                     self._nursery, self._middleware, self._context, self._report
                 )
                 threads = ThreadRunner(
-                    self._nursery, self._context, self._report, self._in_trio.start
+                    self._nursery,
+                    self._context,
+                    self._stuck_threads,
+                    self._report,
+                    self._in_trio.start,
                 )
                 self._runners["thread"] = threads
                 self._context.call_step_in_thread = threads.call_step
                 self._nursery.start_soon(
-                    trio_threads.watch, self._nursery, self._context, self._attempts, self._report
+                    trio_threads.watch,
+                    self._nursery,
+                    self._context,
+                    self._stuck_threads,
+                    self._attempts,
+                    self._report,
                 )
                 try:
                     async for command in commands:

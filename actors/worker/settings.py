@@ -1,10 +1,10 @@
 """A worker's options, checked before anything is written."""
 
 import inspect
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, TypedDict
+from typing import Any, TypedDict
 
 from actors import cgroups
 from actors.model import overrides, validation
@@ -29,11 +29,7 @@ from actors.store.claim.request import LocalCap
 from actors.tasks.schedule import Schedule
 from actors.tasks.task import AnyTask, Task
 from actors.worker.handlers import django_connections
-
-if TYPE_CHECKING:
-    from actors.worker.handlers.context import JobContext
-
-Middleware = Callable[["JobContext", Callable[[], Awaitable[None]]], Awaitable[None]]
+from actors.worker.handlers.context import Middleware
 
 
 class WorkerOptions(TypedDict, total=False):

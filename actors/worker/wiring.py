@@ -44,10 +44,10 @@ from actors.store.transaction import Transaction
 from actors.store.wakeups import Topic
 from actors.tasks.task import AnyTask
 from actors.worker import messages
+from actors.worker.attempts.state import WorkerContext
 from actors.worker.dispatcher import Dispatcher
 from actors.worker.drain import Drain
 from actors.worker.finalizer import Finalizer
-from actors.worker.handlers.attempt import WorkerContext
 from actors.worker.handlers.stuck import StuckThreads
 from actors.worker.heartbeat import Heartbeat
 from actors.worker.lease import Lease
@@ -89,8 +89,8 @@ class Runtime:
             trio.lowlevel.current_clock().current_time,
             self._tell_scheduler,
             lambda: self.drain.is_stop,
-            StuckThreads(settings.concurrency, self.drain.replace),
         )
+        self._stuck_threads = StuckThreads(settings.concurrency, self.drain.replace)
         self._recorder = client._hub.recorder
         self._stats = Stats(self._recorder)
         self._rate_limiter = RateLimiter(settings.pressure, self._store.clock)
@@ -99,7 +99,9 @@ class Runtime:
         lifespan = WorkerLifespan(bounds, tasks, replace) if bounds else None
         allowance = self._rate_limiter.allowance
         self.scheduler = Scheduler(self.lease, tasks, settings, allowance, lifespan)
-        self._dispatcher = Dispatcher(tasks, settings.middleware, self._context, self._on_ctrl_c)
+        self._dispatcher = Dispatcher(
+            tasks, settings.middleware, self._context, self._stuck_threads, self._on_ctrl_c
+        )
         self._finalizer = Finalizer(
             self.lease, self._stats, settings.finalize_batch, settings.concurrency
         )
@@ -283,7 +285,7 @@ class Runtime:
 
     @enable_ki_protection
     async def _report_stuck_threads(self, heartbeat: Heartbeat) -> None:
-        while await self._context.stuck_threads.holds_a_new_place.wait():
+        while await self._stuck_threads.holds_a_new_place.wait():
             await heartbeat.beat_now()
 
     def _tell_scheduler(self, notice: Notice) -> None:
@@ -334,7 +336,7 @@ class Runtime:
                 name: (channel.statistics().current_buffer_used, capacity, actor.batch)
                 for name, (actor, channel) in self._inputs.items()
             },
-            "timed_out": self._context.stuck_threads.timed_out_jobs(),
+            "timed_out": self._stuck_threads.timed_out_jobs(),
             **slots.waits().as_report(),
         }
 

@@ -4,7 +4,7 @@ import pytest
 
 from actors.store.streams import write
 from actors.store.streams.head import Head
-from actors.worker.handlers.outbox import Outbox
+from actors.worker.attempts.outbox import Outbox
 from tests.simulation import simulate
 from tests.simulation.streams import Streams
 from tests.support.long import seeds

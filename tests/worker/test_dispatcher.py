@@ -9,8 +9,9 @@ from trio.testing import wait_all_tasks_blocked
 
 import actors
 from actors.model.work import Ending
+from actors.worker.attempts.state import WorkerContext
 from actors.worker.dispatcher import Dispatcher
-from actors.worker.handlers.attempt import WorkerContext
+from actors.worker.handlers.stuck import StuckThreads
 from actors.worker.messages import Interrupt, Start, Stop
 from tests.worker.claims import claim
 
@@ -34,7 +35,9 @@ class Rig:
             client, client._store, client._codec, None, (), token, client._store.clock.now, print
         )
         tasks = {"task": actors.task(function, name="task")}
-        dispatcher = Dispatcher(tasks, (), context, on_ctrl_c=pytest.fail)
+        dispatcher = Dispatcher(
+            tasks, (), context, StuckThreads(10, pytest.fail), on_ctrl_c=pytest.fail
+        )
         self._nursery.start_soon(
             partial(dispatcher.run, commands=self._commands, outcomes=self._outcomes)
         )

@@ -3,149 +3,62 @@
 Nothing here waits or touches the store, so it works wherever the handler runs.
 """
 
-import contextvars
 import inspect
 import itertools
-import logging
-import math
-from collections.abc import Awaitable, Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, cast
 
 import trio
-from outcome import Value
 
 from actors.client import blocking
 from actors.client.deaths import LastError
-from actors.client.links.background import Crossing
-from actors.client.links.hub import Hub
 from actors.client.links.link import running_library
 from actors.client.sentry import Scopes
 from actors.model import history
-from actors.model.errors import ActorsError, ConfigError, PayloadError
+from actors.model.errors import ActorsError, ConfigError, PayloadError, Suspended
 from actors.model.stacks import stack_of
 from actors.model.states import Phase
-from actors.model.step_policy import Step
 from actors.model.tags import inherit
 from actors.model.work import NOTHING_UNUSUAL, Claim, Ending, NewJob, Outcome, Spawn
-from actors.store.store import Store
-from actors.store.workflows.requests import Request
-from actors.tasks.codec import Codec
 from actors.tasks.prepare import prepare, with_headers
+from actors.tasks.steering import Restart
 from actors.tasks.task import AnyTask, Call
-from actors.worker.handlers import failures
+from actors.worker.attempts import failures
+from actors.worker.attempts.failures import UnfitPayload
+from actors.worker.attempts.state import AttemptState, WorkerContext
 from actors.worker.handlers.children import BlockingChildren, Children
-from actors.worker.handlers.failures import UnfitPayload
 from actors.worker.handlers.logs import JobLogger
-from actors.worker.handlers.outbox import Outbox, Outboxes
-from actors.worker.handlers.runner import Runner
-from actors.worker.handlers.stuck import StuckThreads
-from actors.worker.messages import Notice
-from actors.worker.workflows import endings
-from actors.worker.workflows.branches.on_trio import Boundary
-from actors.worker.workflows.recorder import OnAnswer, Recorder
-from actors.worker.workflows.workflow import Workflow
+from actors.worker.handlers.restart import read_restart
 
 if TYPE_CHECKING:
-    from actors.client import Client, aio
-
-T = TypeVar("T")
+    from actors.worker.workflows.workflow import Workflow
 
 _SUCCESSES = (Ending.COMPLETED, Ending.SPAWNED, Ending.ABORTED, Ending.RESTARTED)
 
 
-@dataclass
-class WorkerContext:
-    """What all the attempts of one worker share."""
+class Report(Protocol):
+    """Takes outcomes, on the event loop. `ctrl_c` says that one was cut short by a real Ctrl-C."""
 
-    client: "Client"
-    store: Store
-    codec: Codec
-    headers: Callable[[], Mapping[str, str]] | None
-    state: Sequence[object]
-    token: trio.lowlevel.TrioToken
-    now: Callable[[], float]
-    """trio's clock, for any thread."""
-    tell_scheduler: Callable[[Notice], None]
-    """For any thread."""
-    is_stopping: Callable[[], bool] = lambda: False
-    stuck_threads: StuckThreads = field(default_factory=StuckThreads)
-    call_step_in_thread: Callable[..., Awaitable[Any]] = field(init=False, repr=False)
-    """`ThreadRunner.call_step`. It is set by the dispatcher, which has the threads."""
-
-    is_in_child = False
-
-    @cached_property
-    def recorder(self) -> Recorder:
-        return Recorder(self.store, self.token)
-
-    @cached_property
-    def outboxes(self) -> Outboxes:
-        return Outboxes(self.token)
-
-    @cached_property
-    def blocking_client(self) -> blocking.Client:
-        return blocking.wrap(self.client)
-
-    @cached_property
-    def asyncio_client(self) -> "aio.Client":
-        from actors.client import aio  # Late, so that other workers do not load asyncio.
-
-        return aio.wrap(self.client)
-
-    def find_state(self, kind: type[T]) -> T:
-        found = [each for each in self.state if isinstance(each, kind)]
-        if len(found) != 1:
-            raise ConfigError(
-                f"the worker's state holds {len(found)} instances of {kind.__name__}; "
-                "pass exactly one in open_worker(..., state=[...])"
-            )
-        return found[0]
-
-    def wait_for(self, awaitable: Awaitable[T]) -> T:
-        """For any thread but trio's, where it is awaited."""
-        return blocking.finish(_awaited(self.blocking_client._link.run(lambda _: awaitable)))
-
-    def start_call(
-        self, function: Callable[[Hub], Awaitable[T]], on_answer: Callable[[T | Exception], None]
-    ) -> Callable[[], None]:
-        """Have the worker await `function`, from any thread. Returns a way to cancel that."""
-
-        def on_done() -> None:
-            if isinstance(answer := call.answer, Value):
-                on_answer(answer.value)
-            elif answer and isinstance(answer.error, Exception):
-                on_answer(answer.error)
-
-        call = contextvars.Context().run(Crossing, self.client._hub, function, on_done)
-        call.start()
-        return call.cancel
-
-    def send_for_run(self, attempt: "Attempt", request: Request, on_answer: OnAnswer) -> None:
-        self.recorder.send(attempt, request, on_answer)
-
-    def call_step_within(self, attempt: "Attempt", step: Step, function: Callable[[], Any]) -> Any:
-        """For a handler with no event loop, whose step has a timeout."""
-
-        async def call() -> Any:
-            with trio.move_on_after(cast(float, step.timeout)) as scope:
-                value = await self.call_step_in_thread(attempt, function, scope.deadline)
-                return await value if inspect.isawaitable(value) else value
-            raise step.timeout_error()
-
-        return self.wait_for(call())
-
-    def new_outbox(self, attempt: "Attempt") -> Outbox:
-        return Outbox(attempt, self.outboxes)
-
-    def take_record(self, logger: JobLogger, record: logging.LogRecord) -> None:
-        """For any thread."""
-        logger.keep_and_pass_on(record)
+    def __call__(self, outcomes: list[Outcome], ctrl_c: bool = False) -> None: ...
 
 
-async def _awaited(awaitable: Awaitable[T]) -> T:
-    return await awaitable
+class Runner(Protocol):
+    """A place, other than trio itself, where handlers run.
+
+    A handler is to stop once its attempt is `stopped`, or its `call` is cancelled.
+    """
+
+    def start(self, attempts: "list[Attempt]") -> None:
+        """Run whole attempts, with no trio task for each, and report their outcomes."""
+
+    async def call(self, attempt: "Attempt") -> Any:
+        """Run only the handler, for a trio task that sees to middleware and the timeout."""
+
+    def stop(self, attempt: "Attempt") -> None:
+        """Told that an attempt has become `stopped`."""
+
+    def close(self) -> None:
+        """Wait for no more handlers. An attempt whose handler runs on is `abandoned`."""
 
 
 class SpawnedCalls(NamedTuple):
@@ -154,27 +67,15 @@ class SpawnedCalls(NamedTuple):
     headers: Mapping[str, str]
 
 
-class Attempt:
-    # Defaults stand on the class, since most attempts never change them.
-    stopped = False
-    """By a cancel, a lost lease or a shutdown, and not by its timeout."""
+class Attempt(AttemptState):
     abandoned = False
-    has_returned = False
-    started_at = -1.0  # Not yet. A test's clock begins at 0.
-    outbox: Outbox | None = None
-    """Once the handler has reported anything."""
     spawned: Sequence[SpawnedCalls] = ()
-    scope: trio.CancelScope | None = None
-    """While a trio task runs it."""
     middleware_scope: trio.CancelScope | None = None
     coroutine: Any = None
     """What a plain function returned, if that is yet to be awaited."""
-    workflow: Workflow | None = None
+    workflow: "Workflow | None" = None
     """Once the handler has used a step or a wait."""
-    boundary: Boundary | None = None
-    """While middleware is calling the handler."""
     sentry_scopes: Scopes | None = None
-    uses_complete_on = False
     logger: JobLogger | None = None
     """Once the handler has asked for it."""
     batch: Sequence[Claim] = ()
@@ -189,26 +90,14 @@ class Attempt:
         """Where the handler runs, if not in trio."""
         self.context = context
 
-    @property
-    def deadline(self) -> float:
-        return self.started_at + (self.claim.timeout or math.inf)
-
-    @property
-    def is_ending(self) -> bool:
-        """Whether it has been told to stop, or is past its timeout."""
-        return self.stopped or (bool(self.claim.timeout) and self.context.now() >= self.deadline)
-
-    def open_workflow(self) -> Workflow:
+    def open_workflow(self) -> "Workflow":
         """For any thread."""
-        workflow: Workflow = self.workflow or vars(self).setdefault("workflow", Workflow(self))
-        return workflow
+        if self.workflow:
+            return self.workflow
+        from actors.worker.workflows import workflow  # Late, since many workers have none.
 
-    def open_outbox(self) -> Outbox:
-        """For any thread."""
-        outbox: Outbox = self.outbox or vars(self).setdefault(
-            "outbox", self.context.new_outbox(self)
-        )
-        return outbox
+        opened: Workflow = vars(self).setdefault("workflow", workflow.Workflow(self))
+        return opened
 
     def refuse_in_batch(self, what: str, advice: str) -> None:
         if self.task.batching:
@@ -269,7 +158,7 @@ class Attempt:
         self.has_returned = True
         claim, task = self.claim, self.task
         if self.workflow and self.workflow.end_run(None).overrules:
-            return endings.overruled(self, None)
+            return self._overruled(None)
         if (phase := claim.phase) and phase == Phase.ABORT:
             return self.outcome(Ending.ABORTED)
         kind = task.result_type if phase else task.value_type
@@ -292,7 +181,7 @@ class Attempt:
                 # What a handler raises as it is torn down is not a failure of the job.
                 return self.outcome(Ending.RELEASED)
             if is_overruled:
-                return endings.overruled(self, error)
+                return self._overruled(error)
             cause = failures.without(error, trio.Cancelled) if cancelled else error
             if cause is None:
                 cause = self.timeout_error().with_traceback(error.__traceback__)
@@ -302,11 +191,40 @@ class Attempt:
         finally:
             failures.release_frames(error)
 
+    def _overruled(self, error: BaseException | None) -> Outcome:
+        """For a run of which nothing that the handler returned or raised counts."""
+        ending = self.open_workflow().so_far
+        if ending.fault:
+            return self._dead(error or ending.fault, ending.fault)
+        if ending.waits:
+            return self.outcome(Ending.SUSPENDED)
+        if self.stopped:
+            return self.outcome(Ending.RELEASED)
+        trace = error.__traceback__ if error else None
+        return self._failed(ending.trouble or self.timeout_error().with_traceback(trace))
+
     def _failed(self, cause: BaseException) -> Outcome:
-        if self.workflow or not isinstance(cause, Exception):
-            return endings.failed_or_restarted(self, cause)
-        failed = failures.judge(self.outcome(Ending.FAILED), cause, self.task.policy.retry)
+        if not isinstance(cause, Exception):
+            cause = failures.without(cause, Suspended, trio.Cancelled) or cause
+            if (others := failures.without(cause, Restart)) is None:
+                return self._restarted(cast(Restart, failures.leaves(cause)[0]).call)
+            cause = others
+        failed, retry = self.outcome(Ending.FAILED), self.task.policy.retry
+        failed = failures.judge(failed, cause, retry, has_progressed=self.has_progressed)
+        if self.workflow:
+            failed = self.workflow.without_needless_retry(failed, cause)
         return self.keep_if_last(failed, cause)
+
+    def _restarted(self, call: Call[object]) -> Outcome:
+        try:
+            arguments, delay = read_restart(call, self)
+        except (ConfigError, PayloadError) as error:
+            return self._dead(error, error)
+        return self.outcome(Ending.RESTARTED, arguments)._replace(delay=delay)
+
+    def _dead(self, error: BaseException, cause: BaseException) -> Outcome:
+        failure = history.describe(error, cause)
+        return self.keep_if_last(self.outcome(Ending.FAILED)._replace(failure=failure), error)
 
     def keep_if_last(self, outcome: Outcome, error: BaseException) -> Outcome:
         """The error that is to end a job is logged when the job is dead."""
@@ -327,9 +245,6 @@ class Attempt:
         if run_end:
             outcome = outcome._replace(run_end=run_end)
         return outcome._replace(may_be_locked=True) if self.uses_complete_on else outcome
-
-    def timeout_error(self) -> TimeoutError:
-        return TimeoutError(f"the attempt timed out after {self.claim.timeout or 0:g} s")
 
     def _spawned(self, result: str) -> Outcome:
         policy, children, failure = self.task.policy, [], None

@@ -12,10 +12,10 @@ from actors.model.logs import NewLine, NewLines
 from actors.model.work import NOTHING_UNUSUAL, Claim, Ending, Outcome, Report
 from actors.tasks.batch_task import BatchTask
 from actors.tasks.task import AnyTask
-from actors.worker.handlers import failures
-from actors.worker.handlers.attempt import Attempt, WorkerContext
-from actors.worker.handlers.failures import UnfitPayload
-from actors.worker.handlers.runner import Runner
+from actors.worker.attempts import failures
+from actors.worker.attempts.failures import UnfitPayload
+from actors.worker.attempts.state import WorkerContext
+from actors.worker.handlers.attempt import Attempt, Runner
 
 
 class BatchAttempt(Attempt):

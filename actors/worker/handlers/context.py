@@ -3,7 +3,7 @@
 import logging
 import math
 import uuid
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import datetime
 from functools import partial
@@ -31,8 +31,8 @@ from actors.tasks.task import Call
 from actors.worker.handlers import thread_control
 from actors.worker.handlers.attempt import Attempt, SpawnedCalls
 from actors.worker.handlers.logs import JobLogger
+from actors.worker.handlers.members import AsyncMembers, BlockingMembers
 from actors.worker.messages import Awaiting, DoneAwaiting
-from actors.worker.workflows.members import AsyncMembers, BlockingMembers
 from actors.worker.workflows.tries import ending_lock, try_of
 
 if TYPE_CHECKING:
@@ -258,6 +258,9 @@ class JobContext(BaseContext, AsyncMembers):
     @property
     def _link(self) -> Link:
         return self.client._link
+
+
+Middleware = Callable[[JobContext, Callable[[], Awaitable[None]]], Awaitable[None]]
 
 
 class AsyncioJobContext(BaseContext, AsyncMembers):

@@ -22,10 +22,10 @@ from actors.model.work import Ending, Outcome
 from actors.store.concurrency import Mailbox
 from actors.store.drivers import asyncio_loop
 from actors.store.drivers.bridge import open_bridge
+from actors.worker.attempts.state import WorkerContext
 from actors.worker.handlers import django_connections
-from actors.worker.handlers.attempt import Attempt, WorkerContext
+from actors.worker.handlers.attempt import Attempt, Report
 from actors.worker.handlers.context import JobContext
-from actors.worker.handlers.runner import Report
 from actors.worker.workflows.branches import on_asyncio
 
 logger = logging.getLogger("actors")

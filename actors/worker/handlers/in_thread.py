@@ -14,11 +14,12 @@ from trio.lowlevel import enable_ki_protection
 
 from actors.client.waiting import current_job_var
 from actors.model.work import Claim, Ending, Outcome
+from actors.worker.attempts.failures import is_ctrl_c
+from actors.worker.attempts.state import WorkerContext
 from actors.worker.handlers import django_connections, thread_control
-from actors.worker.handlers.attempt import Attempt, WorkerContext
+from actors.worker.handlers.attempt import Attempt, Report
 from actors.worker.handlers.context import JobContext
-from actors.worker.handlers.failures import is_ctrl_c
-from actors.worker.handlers.runner import Report
+from actors.worker.handlers.stuck import StuckThreads
 from actors.worker.handlers.thread_pool import ThreadPool
 
 # From a timeout until its thread is interrupted, and from then until that is taken to be stuck.
@@ -59,11 +60,13 @@ class ThreadRunner:
         self,
         nursery: trio.Nursery,
         context: WorkerContext,
+        stuck_threads: StuckThreads,
         report: Report,
         await_in_trio: Callable[[list[Attempt]], None],
     ) -> None:
         self._nursery = nursery
         self._worker = context
+        self._stuck_threads = stuck_threads
         self._clock = context.store.clock
         self._report = report
         self._await_in_trio = await_in_trio
@@ -174,7 +177,7 @@ class ThreadRunner:
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self._keep_interrupting, call)
             if not await _is_done_within(call, _SECONDS_TO_UNWIND):
-                stuck = self._worker.stuck_threads
+                stuck = self._stuck_threads
                 await stuck.see_out(call.attempt, call.deadline, leave_behind, call.done.wait)
 
     @enable_ki_protection

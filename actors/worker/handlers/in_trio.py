@@ -20,12 +20,11 @@ from trio.lowlevel import disable_ki_protection, enable_ki_protection
 from actors.client.waiting import current_job_var
 from actors.model.work import Ending, Outcome
 from actors.store.drivers.trio_private import innermost_scope
+from actors.worker.attempts.failures import is_ctrl_c
+from actors.worker.attempts.state import WorkerContext
 from actors.worker.handlers import middleware
-from actors.worker.handlers.attempt import Attempt, WorkerContext
-from actors.worker.handlers.context import JobContext
-from actors.worker.handlers.failures import is_ctrl_c
-from actors.worker.handlers.runner import Report
-from actors.worker.settings import Middleware
+from actors.worker.handlers.attempt import Attempt, Report
+from actors.worker.handlers.context import JobContext, Middleware
 
 T = TypeVar("T")
 

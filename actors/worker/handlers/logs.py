@@ -1,14 +1,11 @@
 """A job's logger. Its lines wait in the attempt's outbox until the store has them."""
 
 import logging
-from typing import TYPE_CHECKING
 
 from actors.client.waiting import current_job_var
 from actors.model.logs import MOST_CHARACTERS
 from actors.model.validation import MAX_NAME_BYTES, storable
-
-if TYPE_CHECKING:
-    from actors.worker.handlers.attempt import Attempt
+from actors.worker.attempts.state import AttemptState
 
 FOR_JOB = "_for_log_of_job"
 """An attribute of a record from a child process: the id of the job whose logger it comes from."""
@@ -38,7 +35,7 @@ class JobLogger(logging.Logger):
     `logging.getLogger` does not know it, since that would keep one for each job for ever.
     """
 
-    def __init__(self, attempt: "Attempt", name: str = "actors.job") -> None:
+    def __init__(self, attempt: AttemptState, name: str = "actors.job") -> None:
         super().__init__(name)
         self.attempt = attempt
 
@@ -60,7 +57,11 @@ class JobLogger(logging.Logger):
         vars(record).setdefault("task", claim.origin.task)
         if self.handlers:
             super().callHandlers(record)
-        self.attempt.context.take_record(self, record)
+        if self.attempt.context.is_in_child:  # The root's handler sends it to the worker.
+            vars(record)[FOR_JOB] = claim.id
+            logging.root.callHandlers(record)
+        else:
+            self.keep_and_pass_on(record)
 
     def keep_and_pass_on(self, record: logging.LogRecord) -> None:
         shared = logging.getLogger(record.name)

@@ -8,10 +8,9 @@ from typing import Any
 import trio
 
 from actors.model.errors import ActorsError
+from actors.worker.attempts.state import Boundary
 from actors.worker.handlers.attempt import Attempt
-from actors.worker.handlers.context import JobContext
-from actors.worker.settings import Middleware
-from actors.worker.workflows.branches.on_trio import Boundary
+from actors.worker.handlers.context import JobContext, Middleware
 from actors.worker.workflows.names import Names
 
 logger = logging.getLogger("actors")

@@ -9,18 +9,15 @@ Only the end of the process gets rid of a thread that never returns.
 
 import logging
 from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING
 
 import trio
 
 from actors.model.validation import printable
 from actors.model.work import Claim, Ending, Outcome, TimedOutJob
 from actors.store.wakeups import Wakeup
-from actors.worker.handlers import failures
+from actors.worker.attempts import failures
+from actors.worker.attempts.state import AttemptState
 from actors.worker.messages import LeftBehind
-
-if TYPE_CHECKING:
-    from actors.worker.handlers.attempt import Attempt
 
 logger = logging.getLogger("actors")
 
@@ -29,13 +26,13 @@ _LONGEST_HOLD = 60.0
 _MOST_THREADS, _MOST_THREADS_PER_SLOT = 10, 0.25  # Whichever is more.
 
 
-def keeps_its_place(attempt: "Attempt") -> bool:
+def keeps_its_place(attempt: AttemptState) -> bool:
     origin, policy = attempt.claim.origin, attempt.task.policy
     return bool(origin.capped or policy.max_in_flight or (policy.ordered and origin.key))
 
 
 class StuckThreads:
-    def __init__(self, slots: int = 0, replace_worker: Callable[[str], object] = bool) -> None:
+    def __init__(self, slots: int, replace_worker: Callable[[str], object]) -> None:
         """`replace_worker` takes the reason."""
         self._replace_worker = replace_worker
         self._most_threads = max(_MOST_THREADS, slots * _MOST_THREADS_PER_SLOT)
@@ -50,7 +47,7 @@ class StuckThreads:
 
     async def see_out(
         self,
-        attempt: "Attempt",
+        attempt: AttemptState,
         deadline: float,
         leave_behind: Callable[[], None],
         wait_for_thread: Callable[[], Awaitable[None]],
@@ -85,10 +82,8 @@ class StuckThreads:
         self._keeping_places.pop(thread, None)
 
 
-def _timed_out(attempt: "Attempt", job: Claim) -> TimedOutJob:
+def _timed_out(attempt: AttemptState, job: Claim) -> TimedOutJob:
     error = attempt.timeout_error()
-    has_progressed = bool(attempt.workflow and attempt.workflow.has_progressed)
-    failed = failures.judge(
-        Outcome(job, Ending.FAILED), error, attempt.task.policy.retry, has_progressed=has_progressed
-    )
+    failed, retry = Outcome(job, Ending.FAILED), attempt.task.policy.retry
+    failed = failures.judge(failed, error, retry, has_progressed=attempt.has_progressed)
     return TimedOutJob(job.id, str(error), failed.delay)

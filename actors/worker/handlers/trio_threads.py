@@ -14,7 +14,9 @@ from trio.lowlevel import enable_ki_protection
 
 from actors.client.waiting import current_job_var
 from actors.model.work import Claim, Outcome
-from actors.worker.handlers.attempt import Attempt, WorkerContext
+from actors.worker.attempts.state import WorkerContext
+from actors.worker.handlers.attempt import Attempt
+from actors.worker.handlers.stuck import StuckThreads
 
 _POLL_SECONDS = 0.5
 _SECONDS_PAST_TIMEOUT = 1.0
@@ -24,6 +26,7 @@ _SECONDS_PAST_TIMEOUT = 1.0
 async def watch(
     nursery: trio.Nursery,
     context: WorkerContext,
+    stuck_threads: StuckThreads,
     attempts: Mapping[Claim, Attempt],
     report: Callable[[list[Outcome]], None],
 ) -> None:
@@ -39,9 +42,7 @@ async def watch(
             while attempt.scope:
                 await trio.sleep(_POLL_SECONDS)
 
-        await context.stuck_threads.see_out(
-            attempt, attempt.deadline, leave_behind, wait_for_thread
-        )
+        await stuck_threads.see_out(attempt, attempt.deadline, leave_behind, wait_for_thread)
         known.remove(attempt)
 
     known: set[Attempt] = set()

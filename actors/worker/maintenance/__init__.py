@@ -8,7 +8,7 @@ from actors.model.outages import OutageTracker
 from actors.model.schedules import Definition
 from actors.store.history.recorder import Recorder
 from actors.tasks.task import AnyTask
-from actors.worker.handlers.attempt import WorkerContext
+from actors.worker.attempts.state import WorkerContext
 from actors.worker.lease import Lease
 from actors.worker.limit_watch import LimitWatch
 from actors.worker.maintenance import cleanup, history, jobs, reports

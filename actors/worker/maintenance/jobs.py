@@ -12,7 +12,7 @@ from actors.store import inbox, rescue, rewind, timers, workers
 from actors.store.concurrency import unwrapped_nursery
 from actors.store.sql.operation import Operation
 from actors.store.wakeups import Topic
-from actors.worker.handlers.attempt import WorkerContext
+from actors.worker.attempts.state import WorkerContext
 from actors.worker.maintenance.chores import Chores
 from actors.worker.messages import Cancelled
 from actors.worker.settings import Settings, beat_for

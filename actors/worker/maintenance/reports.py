@@ -7,7 +7,7 @@ from trio.lowlevel import enable_ki_protection
 
 from actors.model.work import Report
 from actors.store.jobs import reports
-from actors.worker.handlers.outbox import Outbox, Outboxes
+from actors.worker.attempts.outbox import Outbox, Outboxes
 from actors.worker.maintenance.chores import Chores
 
 _BYTES_AT_ONCE = 4 * 2**20

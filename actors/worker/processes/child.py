@@ -23,7 +23,8 @@ from actors.model.validation import storable
 from actors.model.work import Claim, Origin
 from actors.store.drivers.forking import plain_children
 from actors.tasks.task import AnyTask
-from actors.worker.handlers import django_connections, failures, thread_control
+from actors.worker.attempts import failures
+from actors.worker.handlers import django_connections, thread_control
 from actors.worker.handlers.attempt import Attempt
 from actors.worker.handlers.context import JobContext
 from actors.worker.processes import oversize, pickling

@@ -12,8 +12,9 @@ from actors.model.states import Phase
 from actors.model.validation import MAX_PAYLOAD_BYTES
 from actors.tasks.codec import DEFAULT_CODEC, PLAIN_WRITERS
 from actors.tasks.prepare import prepare
-from actors.worker.handlers.attempt import Attempt, WorkerContext
-from actors.worker.handlers.failures import UnfitPayload
+from actors.worker.attempts.failures import UnfitPayload
+from actors.worker.attempts.state import WorkerContext
+from actors.worker.handlers.attempt import Attempt
 from actors.worker.processes import pickling
 
 MOST_TEXT = 2**20

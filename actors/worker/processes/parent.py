@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 
 from actors.client.links.hub import Hub
 from actors.model.errors import ActorsError, ConfigError
+from actors.worker.attempts.state import AttemptState
 from actors.worker.handlers.attempt import Attempt
 from actors.worker.processes import pickling
 from actors.worker.processes.wire import Connection, Kind, frame
@@ -28,7 +29,7 @@ class Parent:
     def __init__(self, jobs: socket.socket, answers: socket.socket) -> None:
         self.attempt: Attempt | None = None
         """The one that is running. The worker listens only while there is one."""
-        self._reports: deque[tuple[Attempt, str, tuple[Any, ...]]] = deque()
+        self._reports: deque[tuple[AttemptState, str, tuple[Any, ...]]] = deque()
         self._has_reports = threading.Event()
         self._jobs, self._answers = Connection(jobs), Connection(answers)
         self._sending = threading.RLock()
@@ -47,7 +48,7 @@ class Parent:
         with self._sending, contextlib.suppress(ConnectionError):  # Then this process is ending.
             self._jobs.socket.sendall(frame(kind, body, request_id))
 
-    def report(self, attempt: Attempt, method: str, *args: Any) -> None:
+    def report(self, attempt: AttemptState, method: str, *args: Any) -> None:
         """Have the worker call a method of the attempt's outbox, soon. This never waits."""
         self._reports.append((attempt, method, args))
         if not self._has_reports.is_set():

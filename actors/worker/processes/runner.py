@@ -18,8 +18,9 @@ from actors.model.stacks import as_traceback
 from actors.model.validation import printable
 from actors.model.work import Ending
 from actors.store.concurrency import unwrapped_nursery
-from actors.worker.handlers.attempt import Attempt, WorkerContext
-from actors.worker.handlers.failures import ProcessDied, UnfitPayload
+from actors.worker.attempts.failures import ProcessDied, UnfitPayload
+from actors.worker.attempts.state import WorkerContext
+from actors.worker.handlers.attempt import Attempt
 from actors.worker.processes import pickling
 from actors.worker.processes.pool import Pool
 from actors.worker.processes.process import ChildProcess

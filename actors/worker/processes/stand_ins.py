@@ -8,7 +8,6 @@ import contextlib
 import contextvars
 import functools
 import inspect
-import logging
 import threading
 import time
 from collections.abc import Awaitable, Callable, Mapping
@@ -29,18 +28,14 @@ from actors.model.step_policy import Step
 from actors.store.drivers import callers
 from actors.store.drivers.callers.request import Work
 from actors.store.store import Store
-from actors.store.workflows.requests import Request
 from actors.tasks.codec import DEFAULT_CODEC, PLAIN_WRITERS, Codec
+from actors.worker.attempts.outbox import Outbox
+from actors.worker.attempts.state import AttemptState, WorkerContext
 from actors.worker.handlers import django_connections, thread_control
-from actors.worker.handlers.attempt import Attempt, WorkerContext
 from actors.worker.handlers.context import current_job
-from actors.worker.handlers.logs import FOR_JOB, JobLogger
-from actors.worker.handlers.outbox import Outbox
 from actors.worker.messages import Awaiting, DoneAwaiting, Notice
 from actors.worker.processes import oversize, pickling
 from actors.worker.processes.parent import Parent
-from actors.worker.workflows import recorder
-from actors.worker.workflows.recorder import OnAnswer
 
 T = TypeVar("T")
 
@@ -113,10 +108,9 @@ class ContextInChild(WorkerContext):
         answer.add_done_callback(on_done)
         return functools.partial(self._parent.withdraw, request_id)
 
-    def send_for_run(self, attempt: Attempt, request: Request, on_answer: OnAnswer) -> None:
-        self.start_call(functools.partial(recorder.exchange, attempt, request), on_answer)
-
-    def call_step_within(self, attempt: Attempt, step: Step, function: Callable[[], Any]) -> Any:
+    def call_step_within(
+        self, attempt: AttemptState, step: Step, function: Callable[[], Any]
+    ) -> Any:
         """A thread that is stuck is left behind, and interrupted when its call returns."""
         done, thread = Future[Any](), thread_control.Interruptible()
 
@@ -135,13 +129,8 @@ class ContextInChild(WorkerContext):
         thread.raise_in_thread()
         raise step.timeout_error()
 
-    def new_outbox(self, attempt: Attempt) -> Outbox:
+    def new_outbox(self, attempt: AttemptState) -> Outbox:
         return cast(Outbox, _OutboxInWorker(self._parent, attempt))
-
-    def take_record(self, logger: JobLogger, record: logging.LogRecord) -> None:
-        """The root logger's handler sends it to the worker, which has the job's log."""
-        vars(record)[FOR_JOB] = logger.attempt.claim.id
-        logging.root.callHandlers(record)
 
     def _pass_on_wait(self, notice: Notice) -> None:
         """The handler waits for a job on a client of its own, and so lends its place."""
@@ -159,7 +148,7 @@ class ContextInChild(WorkerContext):
 
 
 class _OutboxInWorker:
-    def __init__(self, parent: Parent, attempt: Attempt) -> None:
+    def __init__(self, parent: Parent, attempt: AttemptState) -> None:
         self._parent = parent
         self._report = functools.partial(parent.report, attempt)
         self.set_progress = functools.partial(self._report, "set_progress")

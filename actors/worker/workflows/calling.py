@@ -4,7 +4,7 @@ import functools
 import json
 from collections.abc import Awaitable, Callable, Sequence
 from contextvars import Token
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 from actors.client.results import result_of
 from actors.model.errors import ConfigError, JobCancelled, JobFailed, PayloadError
@@ -14,19 +14,13 @@ from actors.store.jobs.find import End
 from actors.tasks.codec import Codec
 from actors.tasks.steering import Snooze
 from actors.tasks.task import Call
-from actors.worker.handlers import failures
+from actors.worker.attempts import failures
+from actors.worker.attempts.state import AttemptState
 from actors.worker.workflows import stored_errors
 from actors.worker.workflows.run import Run
 from actors.worker.workflows.tickets import Stage, Ticket
 from actors.worker.workflows.tries import Try, ending_lock, running_try
 from actors.worker.workflows.waiters import Waiter
-
-if TYPE_CHECKING:
-    from actors.worker.handlers.attempt import Attempt
-
-
-def no_signal(names: list[str]) -> TimeoutError:
-    return TimeoutError(f"no signal {' or '.join(map(repr, names))} came in time")
 
 
 class Caller:
@@ -34,7 +28,7 @@ class Caller:
 
     ticket: Ticket
 
-    def __init__(self, attempt: "Attempt", run: Run, waiter: Waiter, codec: Codec) -> None:
+    def __init__(self, attempt: AttemptState, run: Run, waiter: Waiter, codec: Codec) -> None:
         self._attempt = attempt
         self._run = run
         self._waiter = waiter
@@ -100,7 +94,7 @@ class Caller:
                 if row.state == StepState.REFUSED:
                     run.amend(ticket, StepState.DONE)
                 return row.signal, value
-        self._raise(no_signal(signals_of(row.name)))
+        self._raise(failures.no_signal(signals_of(row.name)))
 
     def results(self, calls: Sequence[Call[Any]], *, return_exceptions: bool) -> list[Any]:
         row = self.ticket.row

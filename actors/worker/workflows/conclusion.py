@@ -5,14 +5,13 @@ from typing import NamedTuple
 
 import trio
 
-from actors.model.errors import ActorsError
+from actors.model.errors import ActorsError, Suspended
 from actors.model.steps import Acted, Blame, Changes, StepKey, StepKind, StepState
 from actors.tasks.steering import Restart
-from actors.worker.handlers import failures
+from actors.worker.attempts import failures
 from actors.worker.workflows.journal import Journal
 from actors.worker.workflows.names import Names
 from actors.worker.workflows.setbacks import Setbacks
-from actors.worker.workflows.tickets import Suspended
 
 
 class Conclusion(NamedTuple):

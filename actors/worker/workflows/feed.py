@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Collection
 from typing import Any
 
-from actors.model.errors import ActorsError, ConfigError, PayloadError
+from actors.model.errors import ActorsError, ConfigError, PayloadError, Suspended
 from actors.model.steps import StepKey, StepKind, StepRow, StepState
 from actors.worker.workflows import order
 from actors.worker.workflows.branches.base import Branch, Branches
@@ -17,7 +17,7 @@ from actors.worker.workflows.names import Names
 from actors.worker.workflows.open_waits import OpenWaits
 from actors.worker.workflows.order import Order
 from actors.worker.workflows.setbacks import Setbacks
-from actors.worker.workflows.tickets import Stage, Suspended, Ticket
+from actors.worker.workflows.tickets import Stage, Ticket
 
 
 class Misuse(Exception):

@@ -3,16 +3,13 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
 
 from actors.model.steps import StepKey, StepKind
 from actors.store.wakeups import Topic
 from actors.store.workflows.waits import Over
+from actors.worker.attempts.state import AttemptState
 from actors.worker.workflows import recorder
 from actors.worker.workflows.tickets import Ticket
-
-if TYPE_CHECKING:
-    from actors.worker.handlers.attempt import Attempt
 
 _TOPICS: dict[str, Topic] = {StepKind.CALL: Topic.ENDED, StepKind.RECEIVE: Topic.SIGNAL}
 # Either way the outcome is the same. This only keeps a slot from going to calls that take days.
@@ -21,7 +18,7 @@ _SECONDS_TO_STAY = 5.0
 
 class OpenWaits:
     def __init__(
-        self, attempt: "Attempt", on_news: Callable[[list[Over] | Exception], None]
+        self, attempt: AttemptState, on_news: Callable[[list[Over] | Exception], None]
     ) -> None:
         self._attempt = attempt
         self._on_news = on_news

@@ -2,10 +2,12 @@
 
 import contextlib
 import contextvars
+import functools
 import math
+import weakref
 from collections import deque
 from collections.abc import Callable, Collection
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import trio
 
@@ -19,10 +21,8 @@ from actors.store.wakeups import Topic, Wakeup
 from actors.store.workflows import requests
 from actors.store.workflows.requests import Answer, Request
 from actors.store.workflows.waits import Over
+from actors.worker.attempts.state import AttemptState, WorkerContext
 from actors.worker.messages import Awaiting, DoneAwaiting
-
-if TYPE_CHECKING:
-    from actors.worker.handlers.attempt import Attempt
 
 OnAnswer = Callable[[Answer | Exception | None], None]
 
@@ -31,7 +31,7 @@ _FIRST_PACE, _SLOWEST_PACE = 0.001, 0.1
 
 
 class _Asked(NamedTuple):
-    attempt: "Attempt"
+    attempt: AttemptState
     request: Request
     on_answer: OnAnswer
 
@@ -45,10 +45,10 @@ class Recorder:
         self._queue: deque[_Asked] = deque()
         self._is_serving = False
 
-    def send(self, attempt: "Attempt", request: Request, on_answer: OnAnswer) -> None:
+    def send(self, attempt: AttemptState, request: Request, on_answer: OnAnswer) -> None:
         """For any thread. `on_answer` is called in trio's."""
         if request.changes.is_progress:
-            changes = attempt.open_workflow().note_progress(request.changes)
+            changes = attempt.note_progress(request.changes)
             request = request if changes is request.changes else request._replace(changes=changes)
         if attempt.outbox:
             request = request._replace(report=attempt.outbox.report_with_steps(request.changes))
@@ -62,19 +62,6 @@ class Recorder:
             self._token.run_sync_soon(self._start_serving, idempotent=True)
         except trio.RunFinishedError:
             on_answer(StoreLost(CLOSED))
-
-    async def ask(self, attempt: "Attempt", request: Request) -> Answer | None:
-        answered, answers = trio.Event(), list[Answer | Exception | None]()
-
-        def on_answer(answer: Answer | Exception | None) -> None:
-            answers.append(answer)
-            answered.set()
-
-        self.send(attempt, request, on_answer)
-        await answered.wait()
-        if isinstance(answers[0], Exception):
-            raise answers[0]
-        return answers[0]
 
     def _start_serving(self) -> None:
         if not self._is_serving:
@@ -116,9 +103,32 @@ class Recorder:
             each.on_answer(answer)
 
 
-async def exchange(attempt: "Attempt", request: Request, hub: Hub) -> Answer | None:
-    """For a run in a child process."""
-    return await attempt.context.recorder.ask(attempt, request)
+_recorders: weakref.WeakKeyDictionary[WorkerContext, Recorder] = weakref.WeakKeyDictionary()
+
+
+def send(attempt: AttemptState, request: Request, on_answer: OnAnswer) -> None:
+    """For any thread or child process."""
+    context = attempt.context
+    if context.is_in_child:
+        context.start_call(functools.partial(_ask_in_worker, attempt, request), on_answer)
+    else:
+        if not (recorder := _recorders.get(context)):
+            recorder = _recorders.setdefault(context, Recorder(context.store, context.token))
+        recorder.send(attempt, request, on_answer)
+
+
+async def _ask_in_worker(attempt: AttemptState, request: Request, hub: Hub) -> Answer | None:
+    answered, answers = trio.Event(), list[Answer | Exception | None]()
+
+    def on_answer(answer: Answer | Exception | None) -> None:
+        answers.append(answer)
+        answered.set()
+
+    send(attempt, request, on_answer)
+    await answered.wait()
+    if isinstance(answers[0], Exception):
+        raise answers[0]
+    return answers[0]
 
 
 class Watch(NamedTuple):
@@ -132,7 +142,7 @@ class Watch(NamedTuple):
     """How long it stays, if it does so only to save a replay."""
 
 
-async def watch(attempt: "Attempt", wanted: Watch, hub: Hub) -> list[Over]:
+async def watch(attempt: AttemptState, wanted: Watch, hub: Hub) -> list[Over]:
     """Wait until any is over, and lend the slot meanwhile. Empty if the run is to give up."""
     store, job_id, wakeup = hub.store, attempt.claim.id, Wakeup()
     clock, tell_scheduler, loan = store.clock, attempt.context.tell_scheduler, None

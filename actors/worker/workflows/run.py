@@ -15,14 +15,22 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from actors.model.errors import ActorsError, ConfigError, DuplicateJob, JobLost, PayloadError
+from actors.model.errors import (
+    ActorsError,
+    ConfigError,
+    DuplicateJob,
+    JobLost,
+    PayloadError,
+    Suspended,
+)
 from actors.model.states import Phase
 from actors.model.steps import Blame, Changes, StepKind, StepRow, StepState
 from actors.store.workflows.requests import Answer, Request
 from actors.store.workflows.waits import Over
-from actors.worker.workflows import stored_errors
+from actors.worker.attempts.state import AttemptState
+from actors.worker.workflows import recorder, stored_errors
 from actors.worker.workflows.branches.base import Branch, Branches
 from actors.worker.workflows.branches.choice import follow_caller
 from actors.worker.workflows.conclusion import Conclusion, conclude
@@ -31,12 +39,9 @@ from actors.worker.workflows.journal import Commit, Journal
 from actors.worker.workflows.names import Names
 from actors.worker.workflows.open_waits import OpenWaits
 from actors.worker.workflows.opening import Opening
-from actors.worker.workflows.tickets import Stage, Suspended, Ticket
+from actors.worker.workflows.tickets import Stage, Ticket
 from actors.worker.workflows.tries import Try
-from actors.worker.workflows.waiters import Waiter, waiter_for
-
-if TYPE_CHECKING:
-    from actors.worker.handlers.attempt import Attempt
+from actors.worker.workflows.waiters import ThreadWaiter, TrioWaiter, Waiter
 
 # With this many entries and branches, a replay costs more than waiting a little for a call.
 _COSTLY_TO_REPLAY = 100
@@ -71,7 +76,7 @@ class Run:
     _ending = Conclusion()
     _winding_down: Waiter | None = None
 
-    def __init__(self, attempt: "Attempt", earlier: Conclusion) -> None:
+    def __init__(self, attempt: AttemptState, earlier: Conclusion) -> None:
         """`earlier` is of the attempt's runs before this one."""
         self._attempt, claim = attempt, attempt.claim
         self._lock = threading.RLock()
@@ -90,11 +95,11 @@ class Run:
     def _leave_opening(self) -> None:
         if not (opening := self._opening):
             return
-        attempt, workflow = self._attempt, self._attempt.open_workflow()
+        attempt = self._attempt
         self._journal = Journal(attempt.claim)
         self._waits = OpenWaits(attempt, _weakly(self._take_news))
         self._feed = Feed(
-            attempt.claim.phase, self._names, self._journal, self._waits, workflow.note_caught_up
+            attempt.claim.phase, self._names, self._journal, self._waits, attempt.note_caught_up
         )
         opening.hand_over(self._feed, self._journal)
         self._opening, self._is_loaded = None, opening.has_loaded
@@ -133,6 +138,13 @@ class Run:
             self._feed.add(ticket)
             self._poke()
             return ticket
+
+    def new_waiter(self, library: str | None) -> Waiter:
+        if library == "asyncio":
+            from actors.worker.workflows.asyncio_waiter import AsyncioWaiter
+
+            return AsyncioWaiter()
+        return TrioWaiter() if library == "trio" else ThreadWaiter(self.look_for_stop)
 
     def raise_if_refusing(self) -> None:
         if self._refusal:
@@ -238,7 +250,7 @@ class Run:
         """Cancel the steps that the handler has left running, and wait for them."""
         if not (opening.ticket if (opening := self._opening) else self._feed.tickets):
             return
-        waiter = self._winding_down = waiter_for(library, self.look_for_stop)
+        waiter = self._winding_down = self.new_waiter(library)
         with self._lock:
             self._refuse(self._refusal or Suspended)
             has_cancelled = self._branches.cancel_steps()
@@ -400,7 +412,7 @@ class Run:
             self._send_request(request)
 
     def _send_request(self, request: Request) -> None:
-        self._attempt.context.send_for_run(self._attempt, request, self._take_answer)
+        recorder.send(self._attempt, request, self._take_answer)
 
     def _take_answer(self, answer: Answer | Exception | None) -> None:
         with self._lock:
@@ -409,7 +421,7 @@ class Run:
             if opening := self._opening:
                 if isinstance(answer, Answer) and not answer.rows and self._may_stay_in_opening():
                     if not opening.has_loaded:
-                        self._attempt.open_workflow().note_caught_up(began_afresh=True)
+                        self._attempt.note_caught_up(began_afresh=True)
                     opening.note_answered()
                     return
                 self._leave_opening()
@@ -436,7 +448,7 @@ class Run:
             self._feed.load(answer.rows)
             self._is_loaded = True
             if not answer.rows:
-                self._attempt.open_workflow().note_caught_up(began_afresh=True)
+                self._attempt.note_caught_up(began_afresh=True)
             elif not commit.looks and any(row.is_open for row in answer.rows):
                 self._journal.next_commit().looks = True
         if commit.looks:

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from actors.model.steps import Acted, StepKey, StepRow, StepState
-from actors.worker.handlers.failures import leaves
+from actors.worker.attempts.failures import leaves
 
 
 @dataclass(eq=False, slots=True)

@@ -10,10 +10,6 @@ from actors.worker.workflows.setbacks import Setback
 from actors.worker.workflows.waiters import Waiter
 
 
-class Suspended(BaseException):
-    """Unwinds a workflow that has to wait. Let it pass: the handler runs again afterwards."""
-
-
 class Stage(Enum):
     ASKED = auto()  # It is looked up at the next calm.
     NEW = auto()  # It is begun once no stored outcome can be given.

@@ -82,11 +82,3 @@ class ThreadWaiter(Waiter):
     async def wait(self) -> None:
         if not self._woken.acquire(timeout=_SECONDS_TO_SEE_A_STOP):
             self._look_for_stop()
-
-
-def waiter_for(library: str | None, look_for_stop: Callable[[], None]) -> Waiter:
-    if library == "asyncio":
-        from actors.worker.workflows.asyncio_waiter import AsyncioWaiter
-
-        return AsyncioWaiter()
-    return TrioWaiter() if library == "trio" else ThreadWaiter(look_for_stop)

@@ -2,38 +2,38 @@
 
 import threading
 import weakref
-from typing import TYPE_CHECKING, cast
+from typing import cast
 
-from actors.model.errors import ConfigError
-from actors.model.resets import Resets
+from actors.model import history
+from actors.model.errors import ConfigError, Suspended
 from actors.model.steps import Changes, RunEnd
+from actors.model.work import Ending, Outcome
+from actors.tasks.steering import RetryAfter, Snooze
+from actors.worker.attempts.failures import leaves
+from actors.worker.attempts.state import AttemptState
+from actors.worker.workflows.calling import Caller
 from actors.worker.workflows.conclusion import Conclusion
 from actors.worker.workflows.names import Names
 from actors.worker.workflows.run import Run
-from actors.worker.workflows.tickets import Suspended
 
-if TYPE_CHECKING:
-    from actors.worker.handlers.attempt import Attempt
+_USE_A_SLEEP = (
+    "another attempt would only meet the same stored failure; "
+    "to wait and try again, use job.sleep and take the step again"
+)
 
 
 class Workflow:
     run: Run | None = None
     so_far = Conclusion()
     """Of the runs that have ended."""
-    has_caught_up = False
-    """Whether the handler has come as far as earlier attempts did."""
-    began_afresh = False
-    """Whether it is known that no earlier attempt left an entry."""
-    has_progressed = False
 
-    def __init__(self, attempt: "Attempt") -> None:
+    def __init__(self, attempt: AttemptState) -> None:
         self._owner = weakref.ref(attempt)  # A cycle would leave both to the garbage collector.
-        self._claim = attempt.claim
         self._lock = threading.Lock()
 
     @property
-    def _attempt(self) -> "Attempt":
-        return cast("Attempt", self._owner())
+    def _attempt(self) -> AttemptState:
+        return cast(AttemptState, self._owner())
 
     def current_run(self) -> Run:
         if self.run:
@@ -42,6 +42,10 @@ class Workflow:
             self.raise_if_over()
             self.run = self.run or Run(self._attempt, self.so_far)
             return self.run
+
+    def caller(self, run: Run, library: str | None) -> Caller:
+        attempt = self._attempt
+        return Caller(attempt, run, run.new_waiter(library), attempt.context.codec)
 
     def raise_if_over(self) -> None:
         if self.run:
@@ -73,23 +77,21 @@ class Workflow:
     def for_outcome(self) -> RunEnd | None:
         changes, waits = self.so_far.changes, self.so_far.waits
         if changes and changes.is_progress:
-            changes = self.note_progress(changes)
+            changes = self._attempt.note_progress(changes)
         return RunEnd(changes, waits) if changes or waits else None
 
-    def note_progress(self, changes: Changes) -> Changes:
-        """Progress forgives the failures before it."""
-        self.has_progressed, claim = True, self._claim
-        if not claim.failures:
-            return changes
-        resets = Resets.read(claim.resets)._replace(
-            forgiven=claim.failures, forgiven_in=claim.phase
+    def without_needless_retry(self, failed: Outcome, cause: BaseException) -> Outcome:
+        """An error that has been acted on is stored, so another attempt would meet it again."""
+        ending = self.so_far
+        if not (ending.blamed and failed.ending in (Ending.FAILED, Ending.SNOOZED)):
+            return failed
+        failure = failed.failure or history.describe(cause, leaves(cause)[0])
+        if any(isinstance(each, Snooze | RetryAfter) for each in leaves(cause)):
+            failure = failure._replace(message=f"{failure.message}: {_USE_A_SLEEP}")
+        return failed._replace(
+            ending=Ending.FAILED,
+            failure=failure,
+            delay=None,
+            unhealthy=failed.unhealthy and not ending.is_childs_failure,
+            run_end=(failed.run_end or RunEnd())._replace(blamed=ending.blamed),
         )
-        return (
-            changes if resets.write() == claim.resets else changes._replace(resets=resets.write())
-        )
-
-    def note_caught_up(self, *, began_afresh: bool = False) -> None:
-        if not self.has_caught_up:
-            self.has_caught_up, self.began_afresh = True, began_afresh
-            if self._attempt.context.is_in_child:  # The worker has the job's log.
-                self._attempt.open_outbox().note_caught_up(began_afresh)

@@ -2,21 +2,18 @@
 
 from collections.abc import Callable
 from types import FrameType
-from typing import TYPE_CHECKING
 
 import trio
 
 from actors.client.links.link import running_library
+from actors.worker.attempts.state import AttemptState, Boundary
 from actors.worker.workflows.branches import on_trio
 from actors.worker.workflows.branches.base import Branch, Branches
 from actors.worker.workflows.branches.in_threads import Threads, find_handlers_thread
 
-if TYPE_CHECKING:
-    from actors.worker.handlers.attempt import Attempt
-
 
 def follow_caller(
-    attempt: "Attempt", on_calm: Callable[[], None], current: Branches | None
+    attempt: AttemptState, on_calm: Callable[[], None], current: Branches | None
 ) -> Branches:
     """`current` are kept, unless the caller leads to the handler's own task or thread."""
     root, library, state = Branch("handler", None), running_library(), attempt.context.state
@@ -30,7 +27,7 @@ def follow_caller(
         and not attempt.context.is_in_child
         and trio.lowlevel.current_trio_token() is attempt.context.token
     ):
-        boundary = attempt.boundary or on_trio.Boundary(attempt.scope)
+        boundary = attempt.boundary or Boundary(attempt.scope)
         if boundary.scope and (task := on_trio.find_root(boundary)):
             root.task = task
             found = on_trio.TrioTasks(root, on_calm, state, boundary)

@@ -6,12 +6,12 @@ import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
-from typing import NamedTuple
 
 import trio
 from trio.lowlevel import RunVar, Task, current_task
 
 from actors.store.drivers.trio_private import NURSERY_EXIT, scopes_round, shared_by_ends
+from actors.worker.attempts.state import Boundary
 from actors.worker.workflows.branches.base import (
     AT_WORK,
     Blocked,
@@ -26,14 +26,6 @@ from actors.worker.workflows.tries import running_try
 _LOCKS = (trio.Lock, trio.StrictFIFOLock, trio.Semaphore, trio.CapacityLimiter)
 _CHANNELS = (trio.MemorySendChannel, trio.MemoryReceiveChannel)
 _JOINS = (NURSERY_EXIT, "Nursery.start", "sleep_forever")
-
-
-class Boundary(NamedTuple):
-    """Where a handler begins, in a task that also runs our code and perhaps middleware."""
-
-    scope: trio.CancelScope | None
-    nurseries: int = 0
-    """How many the task already had."""
 
 
 def find_root(boundary: Boundary) -> Task | None:

@@ -6,7 +6,7 @@ import json
 import math
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from datetime import datetime, timedelta
-from typing import Any, ClassVar, Literal, ParamSpec, TypeVar, cast, overload
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, ParamSpec, TypeVar, cast, overload
 
 import trio
 
@@ -27,13 +27,15 @@ from actors.store.workflows.completion import HAS_CHILDREN, Completion, complete
 from actors.tasks.annotations import return_type_of
 from actors.tasks.prepare import list_calls, not_a_call, prepare
 from actors.tasks.task import Call
+from actors.worker.attempts.failures import no_signal
 from actors.worker.handlers import django_connections
 from actors.worker.handlers.attempt import Attempt
 from actors.worker.handlers.thread_control import call_step
-from actors.worker.workflows.calling import Caller, no_signal
-from actors.worker.workflows.run import Run
 from actors.worker.workflows.tries import try_of
-from actors.worker.workflows.waiters import waiter_for
+
+if TYPE_CHECKING:
+    from actors.worker.workflows.calling import Caller
+    from actors.worker.workflows.run import Run
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -265,7 +267,7 @@ class AsyncMembers:
         except PayloadError as error:
             raise self._run().fault(error) from None
 
-    async def _wait(self, kind: StepKind, name: str, **more: Any) -> Caller:
+    async def _wait(self, kind: StepKind, name: str, **more: Any) -> "Caller":
         if within := try_of(self._attempt):
             raise ConfigError(f"step {within.name!r} cannot wait; use {kind} between steps")
         run = self._run()
@@ -275,7 +277,7 @@ class AsyncMembers:
         await caller.ask(kind, name, **more)
         return caller
 
-    def _run(self) -> Run:
+    def _run(self) -> "Run":
         attempt = self._attempt
         if attempt.uses_complete_on:
             raise ConfigError("no step or wait can follow complete_on(), which ends the job")
@@ -284,11 +286,8 @@ class AsyncMembers:
             raise run.fault(ConfigError(_IN_ATOMIC))
         return run
 
-    def _caller(self, run: Run) -> Caller:
-        attempt = self._attempt
-        return Caller(
-            attempt, run, waiter_for(self._library, run.look_for_stop), attempt.context.codec
-        )
+    def _caller(self, run: "Run") -> "Caller":
+        return self._attempt.open_workflow().caller(run, self._library)
 
     def _as_children(self, calls: list[Call[Any]], role: int) -> list[NewJob]:
         codec, _, headers = self._attempt.context.client._options[:3]

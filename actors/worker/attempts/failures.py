@@ -140,3 +140,7 @@ def leaves(error: BaseException) -> list[BaseException]:
     if isinstance(error, BaseExceptionGroup):
         return [leaf for each in error.exceptions for leaf in leaves(each)]
     return [error]
+
+
+def no_signal(names: list[str]) -> TimeoutError:
+    return TimeoutError(f"no signal {' or '.join(map(repr, names))} came in time")

@@ -8,7 +8,8 @@ import itertools
 import math
 import threading
 from collections import deque
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from typing import Protocol
 
 import trio
 
@@ -18,18 +19,27 @@ from actors.model.records import Progress
 from actors.model.states import Phase
 from actors.model.steps import Changes, StepKind
 from actors.model.streams import MOST_BYTES, OUTSIDE, Change, StreamChange, StreamChanges
-from actors.model.work import Report
+from actors.model.work import Claim, Report
 from actors.store.sql.operation import count_fitting
 from actors.store.wakeups import Wakeup
 
-if TYPE_CHECKING:
-    from actors.worker.handlers.attempt import Attempt
+
+class Owner(Protocol):
+    """The attempt, as its outbox sees it."""
+
+    claim: Claim
+    has_caught_up: bool
+    began_afresh: bool
+    uses_complete_on: bool
+
+    def note_caught_up(self, began_afresh: bool) -> None: ...
 
 
 class Outboxes:
     """Those of one worker that hold something new."""
 
-    def __init__(self, token: trio.lowlevel.TrioToken) -> None:
+    def __init__(self, token: trio.lowlevel.TrioToken, date: Callable[[], float]) -> None:
+        self.date = date
         self.urgent: set[Outbox] = set()
         """With stream items or costs, for which a reader or another job may be waiting."""
         self.routine: set[Outbox] = set()
@@ -43,7 +53,7 @@ class Outboxes:
 
 
 class Outbox:
-    def __init__(self, attempt: "Attempt", outboxes: Outboxes) -> None:
+    def __init__(self, attempt: Owner, outboxes: Outboxes) -> None:
         self._attempt = attempt
         self._outboxes = outboxes
         self._lock = threading.RLock()  # A `__del__` may log in the middle of any method.
@@ -69,12 +79,11 @@ class Outbox:
             self._note(self._outboxes.urgent)
 
     def add_line(self, level: str, text: str) -> None:
-        attempt, run = self._attempt, self._attempt.workflow
         # Before its first step, nothing here tells a resumed workflow from any other job.
-        may_repeat = attempt.claim.phase == Phase.RUN and not (run and run.has_caught_up)
+        may_repeat = self._attempt.claim.phase == Phase.RUN and not self._attempt.has_caught_up
         with self._lock:
             self._lines_added += 1
-            at = attempt.context.store.clock.date()
+            at = self._outboxes.date()
             self._lines.append(NewLine(self._lines_added, at, level, text, may_repeat))
             self._note(self._outboxes.routine)
 
@@ -98,7 +107,7 @@ class Outbox:
 
     def note_caught_up(self, began_afresh: bool) -> None:
         """Of a workflow in a child process, whose later lines are no repeats."""
-        self._attempt.open_workflow().note_caught_up(began_afresh=began_afresh)
+        self._attempt.note_caught_up(began_afresh)
 
     def note_begun_again(self) -> None:
         with self._lock:
@@ -144,7 +153,7 @@ class Outbox:
 
     def _new_lines(self) -> NewLines | None:
         lines = tuple(self._lines)
-        if (run := self._attempt.workflow) and run.began_afresh:
+        if self._attempt.began_afresh:
             lines = tuple(line._replace(may_repeat=False) for line in lines)
         return NewLines(lines, self._lines_stored) if lines else None
 
