@@ -1,6 +1,5 @@
 """Delays between tries. Every retry loop in the package uses these."""
 
-import email.utils
 import math
 import random
 from datetime import UTC, datetime
@@ -36,6 +35,8 @@ def parse_retry_after(text: str | None, now: datetime | None = None) -> float | 
 
 
 def _seconds_until(text: str, now: datetime) -> float | None:
+    import email.utils  # Late, since it is large, and few headers are dates.
+
     try:
         when = email.utils.parsedate_to_datetime(text)
     except (ValueError, OverflowError, IndexError):

@@ -1,6 +1,5 @@
 """Words for messages: plurals, and the name that was meant."""
 
-import difflib
 from collections.abc import Iterable
 
 _MOST_LISTED = 12
@@ -12,6 +11,8 @@ def plural(amount: int, noun: str) -> str:
 
 def nearest(name: str, known: Iterable[str], likeness: float = 0.6) -> str | None:
     """A task that was given without its module comes first."""
+    import difflib  # Late, since only a mistake needs it.
+
     names = sorted(known)
     near = [each for each in names if each.endswith(f".{name}")]
     return next(iter(near or difflib.get_close_matches(name, names, cutoff=likeness)), None)

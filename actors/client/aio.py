@@ -7,8 +7,6 @@ import os
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 
-import cattrs
-
 from actors.client import client as trio_client
 from actors.client.links.aio import AsyncioLink, check_style
 from actors.client.links.background import HubThread, OpenDriver
@@ -16,6 +14,7 @@ from actors.client.methods import Methods
 from actors.client.options import Headers, check_options
 from actors.store.drivers.address import Password, with_password
 from actors.store.drivers.urls import open_driver
+from actors.tasks.codec import Converter
 
 
 class Client(Methods):
@@ -31,7 +30,7 @@ def wrap(client: trio_client.Client) -> Client:
 async def open_client(
     url: str | os.PathLike[str],
     *,
-    converter: cattrs.Converter | None = None,
+    converter: Converter | None = None,
     max_pending: Mapping[str, int] | None = None,
     schema: str | None = None,
     create: bool = True,

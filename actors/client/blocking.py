@@ -6,8 +6,6 @@ from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Iterat
 from contextlib import AbstractAsyncContextManager, contextmanager
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
 
-import cattrs
-
 from actors.client import client as trio_client
 from actors.client import events as async_events
 from actors.client import job as async_job
@@ -20,6 +18,7 @@ from actors.model.streams import StreamItem
 from actors.model.validation import Duration
 from actors.model.work import JobRef
 from actors.store.drivers.address import Password, with_password
+from actors.tasks.codec import Converter
 from actors.tasks.task import AnyTask, Call, Task
 
 P = ParamSpec("P")
@@ -235,7 +234,7 @@ def wrap(client: trio_client.Client) -> Client:
 def open_client(
     url: str | os.PathLike[str],
     *,
-    converter: cattrs.Converter | None = None,
+    converter: Converter | None = None,
     max_pending: Mapping[str, int] | None = None,
     schema: str | None = None,
     create: bool = True,

@@ -5,7 +5,6 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequenc
 from contextlib import asynccontextmanager
 from typing import Any, TypeVar
 
-import cattrs
 import trio
 from trio.lowlevel import enable_ki_protection
 
@@ -20,6 +19,7 @@ from actors.store.drivers.forking import plain_children
 from actors.store.drivers.urls import open_driver
 from actors.store.sql.operation import Operation
 from actors.store.store import Store, open_store
+from actors.tasks.codec import Converter
 
 T = TypeVar("T")
 
@@ -86,7 +86,7 @@ async def run_client(client: Client) -> AsyncIterator[Client]:
 async def open_client(
     url: str | os.PathLike[str],
     *,
-    converter: cattrs.Converter | None = None,
+    converter: Converter | None = None,
     max_pending: Mapping[str, int] | None = None,
     schema: str | None = None,
     create: bool = True,

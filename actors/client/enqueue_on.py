@@ -4,13 +4,11 @@ import functools
 from collections.abc import Iterable
 from typing import Any
 
-import cattrs
-
 from actors.client.options import Headers, check_headers
 from actors.store.drivers import callers
 from actors.store.drivers.urls import check_schema
 from actors.store.jobs.enqueue import enqueue
-from actors.tasks.codec import codec_for
+from actors.tasks.codec import Converter, codec_for
 from actors.tasks.prepare import list_calls, prepare
 from actors.tasks.task import Call
 
@@ -18,7 +16,7 @@ from actors.tasks.task import Call
 def enqueue_on(
     connection: Any,
     calls: Iterable[Call[Any]],
-    converter: cattrs.Converter | None = None,
+    converter: Converter | None = None,
     schema: str | None = None,
     headers: Headers | None = None,
 ) -> list[int]:
@@ -37,7 +35,7 @@ def enqueue_on(
 async def enqueue_on_async(
     connection: Any,
     calls: Iterable[Call[Any]],
-    converter: cattrs.Converter | None = None,
+    converter: Converter | None = None,
     schema: str | None = None,
     headers: Headers | None = None,
 ) -> list[int]:

@@ -17,7 +17,6 @@ from actors.model.records import JobInfo, StepDetails
 from actors.model.streams import StreamItem
 from actors.model.validation import Duration
 from actors.model.work import JobRef
-from actors.store.explain.why import why
 from actors.store.jobs import cancel, find, logs, replay
 from actors.store.jobs.cancel import Report
 from actors.store.jobs.replay_scope import Replay
@@ -114,6 +113,8 @@ class Job(Generic[R_co]):
 
     async def why(self) -> str:
         """One sentence on what the job waits for, and until when if that is known."""
+        from actors.store.explain.why import why  # Late, as in `methods.py`.
+
         return await self._read(why, self.id)
 
     async def logs(self, after: int = 0) -> list[LogLine]:

@@ -2,6 +2,8 @@
 
 They run where they are called, in the caller's own thread and context, and reach the store only
 through a `Link`. So nothing here may await anything of trio's or asyncio's.
+
+`store/explain` is imported late, since it is large and most programs never ask it anything.
 """
 
 import functools
@@ -41,8 +43,6 @@ from actors.model.snapshot import LimitInfo, Snapshot
 from actors.model.validation import Duration
 from actors.model.work import DuplicateId
 from actors.store import schedules, workers
-from actors.store.explain import snapshot
-from actors.store.explain.limits import list_limits
 from actors.store.history import periods
 from actors.store.history.error_groups import find_groups
 from actors.store.jobs.enqueue import enqueue
@@ -188,6 +188,8 @@ class Methods:
 
     async def limits(self) -> list[LimitInfo]:
         """Every rate and cap, with what the code declares, any override, and its present use."""
+        from actors.store.explain.limits import list_limits
+
         return await self._link.read(list_limits)
 
     async def set_limit(
@@ -258,6 +260,8 @@ class Methods:
         await self._link.run(lambda hub: waiting.wait_idle(hub.store))
 
     async def snapshot(self) -> Snapshot:
+        from actors.store.explain import snapshot
+
         return await self._link.read(snapshot.take)
 
     async def history(

@@ -8,8 +8,6 @@ from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from typing import Any
 
-import cattrs
-
 from actors.client.filters import job_id, read_before, read_filter
 from actors.client.job import make_signal
 from actors.client.waiting import not_found
@@ -25,7 +23,7 @@ from actors.store.schema.empty import empty
 from actors.store.search.jobs import find
 from actors.store.upgrade import upgrade
 from actors.store.workflows import signals
-from actors.tasks.codec import codec_for
+from actors.tasks.codec import Converter, codec_for
 from actors.tasks.prepare import list_calls as list_calls
 
 stored_elsewhere: ContextVar[dict[Callable[..., None], set[str]]] = ContextVar("stored_elsewhere")
@@ -54,7 +52,7 @@ def cancel_on(connection: Any, schema: str | None, id: int) -> bool:
 def signal_on(
     connection: Any,
     schema: str | None,
-    converter: cattrs.Converter | None,
+    converter: Converter | None,
     id: int,
     name: str,
     value: Any,

@@ -4,11 +4,9 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-import cattrs
-
 from actors.client import sentry
 from actors.model import validation
-from actors.tasks.codec import DEFAULT_CODEC, Codec, codec_for
+from actors.tasks.codec import DEFAULT_CODEC, Codec, Converter, codec_for
 
 Headers = Callable[[], Mapping[str, str]]
 
@@ -27,7 +25,7 @@ def check_headers(headers: Headers | None) -> Headers:
 
 
 def check_options(
-    converter: cattrs.Converter | None,
+    converter: Converter | None,
     max_pending: Mapping[str, int] | None,
     headers: Headers | None,
 ) -> Options:

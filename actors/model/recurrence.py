@@ -6,8 +6,6 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 from zoneinfo import ZoneInfo
 
-from cronsim import CronSim, CronSimError
-
 from actors.model import validation
 
 # Longer than any clock change. A search that starts this far back cannot begin inside a
@@ -55,10 +53,7 @@ class Cron:
             if word not in _NICKNAMES:
                 validation.refuse("when", self.expression, f"use one of {', '.join(_NICKNAMES)}")
             object.__setattr__(self, "expression", _NICKNAMES[word])
-        try:
-            CronSim(self.expression, datetime.now(self.zone))
-        except CronSimError as error:
-            validation.refuse("when", self.expression, f'{error}; write cron as in "0 2 * * *"')
+        self._matches_after(datetime.now(self.zone))  # That checks it.
 
     def __str__(self) -> str:
         return f"{self.expression} in {self.zone}"
@@ -78,15 +73,23 @@ class Cron:
         start = datetime.fromtimestamp(now, self.zone)
         if start.fold:
             start = datetime.fromtimestamp(now - _LOOK_BACK, self.zone)
-        return (tick.timestamp() for tick in CronSim(self.expression, start))
+        return (tick.timestamp() for tick in self._matches_after(start))
 
     def _fixed_ticks(self, now: float) -> Iterator[float]:
         """Each time of day once: on its first pass, or as the gap that skips it ends."""
         # cronsim has this rule only for five fields, so it is given times without a zone.
-        for tick in CronSim(self.expression, self._wall_clock(now)):
+        for tick in self._matches_after(self._wall_clock(now)):
             while self._wall_clock(instant := tick.replace(tzinfo=self.zone).timestamp()) != tick:
                 tick = tick.replace(second=0) + timedelta(minutes=1)
             yield instant
+
+    def _matches_after(self, start: datetime) -> Iterator[datetime]:
+        from cronsim import CronSim, CronSimError  # Late, since many programs have no schedule.
+
+        try:
+            return CronSim(self.expression, start)
+        except CronSimError as error:
+            validation.refuse("when", self.expression, f'{error}; write cron as in "0 2 * * *"')
 
     def _wall_clock(self, instant: float) -> datetime:
         return datetime.fromtimestamp(instant, self.zone).replace(tzinfo=None, fold=0)

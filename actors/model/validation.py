@@ -8,7 +8,6 @@ A check is a function of an option's name and value. It returns the value to kee
         probes: int = option(1, at_least_one)
 """
 
-import difflib
 import math
 import re
 import reprlib
@@ -18,6 +17,7 @@ from datetime import datetime, timedelta
 from typing import Any, NoReturn
 
 from actors.model.errors import ConfigError
+from actors.spelling import nearest
 
 Duration = float | timedelta
 Check = Callable[[str, Any], Any]
@@ -85,8 +85,8 @@ def refuse_unknown(given: Iterable[str], known: Iterable[str], what: str = "opti
     names = list(known)
     for name in given:
         if name not in names:
-            nearest = difflib.get_close_matches(str(name), names, n=1)
-            advice = f"did you mean {nearest[0]!r}?" if nearest else f"use one of {names}"
+            near = nearest(str(name), names)
+            advice = f"did you mean {near!r}?" if near else f"use one of {names}"
             raise ConfigError(f"unknown {what} {brief(name)}; {advice}")
 
 

@@ -11,7 +11,7 @@ from actors.model.work import DuplicateId
 from actors.ops.cancels import watch_cancelled
 from actors.ops.targets import JobRef
 from actors.store.jobs.enqueue_again import enqueue_again as store_again
-from actors.tasks.codec import check_size
+from actors.tasks.plain import check_size
 
 
 @dataclass(frozen=True)

@@ -17,9 +17,10 @@ from actors.model.errors import ConfigError, PayloadError
 from actors.model.policy import Batching, TaskPolicy
 from actors.model.validation import Duration
 from actors.tasks.annotations import annotations_of, signature_of
-from actors.tasks.codec import PLAIN_WRITERS, Codec, load
+from actors.tasks.codec import Codec
 from actors.tasks.decorator import CommonOptions, TaskOptions, read_declaration
 from actors.tasks.parameters import Parameters
+from actors.tasks.plain import PLAIN_WRITERS, load
 from actors.tasks.task import Call, Task
 
 Row = TypeVar("Row")
@@ -88,7 +89,7 @@ class RowParameters(Parameters):
         if not isinstance(data, dict) or len(data) != 1:
             raise PayloadError(f"{self._owner} takes one row, and not {validation.brief(data)}")
         [row] = data.values()
-        if type(row) is kind and kind in PLAIN_WRITERS:
+        if type(row) is kind and kind in PLAIN_WRITERS:  # It spares every row its label.
             return row
         return codec.read(row, kind, self._argument("row"))
 

@@ -22,7 +22,8 @@ from typing import Any
 from actors.model.errors import PayloadError
 from actors.model.validation import brief
 from actors.tasks.annotations import annotations_of, signature_of
-from actors.tasks.codec import DEFAULT_CODEC, PLAIN_WRITERS, Codec, check_size, is_safe, load
+from actors.tasks.codec import DEFAULT_CODEC, Codec
+from actors.tasks.plain import PLAIN_WRITERS, check_size, is_safe, load
 from actors.tasks.unknown import UnknownName
 
 _MOST_SHAPES = 256

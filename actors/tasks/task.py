@@ -16,8 +16,6 @@ from typing import (
     get_args,
 )
 
-import cattrs
-
 from actors.model import validation
 from actors.model.errors import ConfigError
 from actors.model.limit import Limit
@@ -28,7 +26,7 @@ from actors.model.work import JobRef, NeededId, Placement
 from actors.tasks import places
 from actors.tasks.annotations import annotations_of, signature_of
 from actors.tasks.call_options import INDEX_AND_CHECK
-from actors.tasks.codec import codec_for
+from actors.tasks.codec import Converter, codec_for
 from actors.tasks.parameters import Parameters
 
 P = ParamSpec("P")
@@ -78,7 +76,7 @@ class Task(Generic[P, T_co, R_co]):
         return Call(self, self._placement, arguments, bound)
 
     def bind_json(
-        self, arguments: dict[str, Any], converter: cattrs.Converter | None = None
+        self, arguments: dict[str, Any], converter: Converter | None = None
     ) -> "Call[R_co]":
         """A call from arguments by name as plain JSON data, the form that `JobInfo` shows.
 

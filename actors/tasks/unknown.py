@@ -3,8 +3,6 @@
 import enum
 import traceback
 
-import cattrs
-
 _PYDANTIC_ERRORS = {"extra_forbidden", "enum", "literal_error", "union_tag_invalid"}
 _CHOOSING_MODULES = enum.__name__, "actors.tasks.hooks.unions"
 
@@ -15,6 +13,8 @@ class UnknownName(LookupError):
 
 def names_something_unknown(error: BaseException | None) -> bool:
     """Whether reading met an unknown argument, field, or member of an enum, literal or union."""
+    import cattrs  # Late, as in `codec.py`.
+
     if error is None:
         return False
     if isinstance(error, BaseExceptionGroup):

@@ -2,7 +2,6 @@
 
 import logging
 import math
-import uuid
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import datetime
@@ -25,7 +24,7 @@ from actors.model.streams import OUTSIDE
 from actors.model.tags import read_tags
 from actors.model.work import Claim
 from actors.store.workflows.completion import HAS_CHILDREN
-from actors.tasks.codec import load
+from actors.tasks.plain import load
 from actors.tasks.prepare import list_calls
 from actors.tasks.task import Call
 from actors.worker.handlers import thread_control
@@ -106,6 +105,8 @@ class _Facts:
 
     def idempotency_key(self, name: str) -> str:
         """A UUID for this job and name, the same on every run, until a replay drops that step."""
+        import uuid  # Late, since most workers never ask.
+
         claim, name = self._claim, validation.name("name", name)
         resets = Resets.read(claim.resets)
         renewed = f".{resets.renewals[name]}" if name in resets.renewals else ""

@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Awaitable, Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import trio
 
@@ -11,7 +11,9 @@ from actors.model.errors import ActorsError
 from actors.worker.attempts.state import Boundary
 from actors.worker.handlers.attempt import Attempt
 from actors.worker.handlers.context import JobContext, Middleware
-from actors.worker.workflows.names import Names
+
+if TYPE_CHECKING:
+    from actors.worker.workflows.names import Names
 
 logger = logging.getLogger("actors")
 

@@ -16,7 +16,8 @@ from actors.model.validation import MAX_KEY_BYTES, MAX_NAME_BYTES, MAX_PAYLOAD_B
 from actors.model.work import NewJob, Placement
 from actors.store.inbox import Order, Row, Text
 from actors.store.workflows.signals import Signal
-from actors.tasks.codec import Codec, check_size
+from actors.tasks.codec import Codec
+from actors.tasks.plain import check_size
 from actors.tasks.prepare import prepare
 from actors.tasks.task import AnyTask
 

@@ -10,7 +10,8 @@ from typing import Any
 from actors.model.errors import PayloadError
 from actors.model.states import Phase
 from actors.model.validation import MAX_PAYLOAD_BYTES
-from actors.tasks.codec import DEFAULT_CODEC, PLAIN_WRITERS
+from actors.tasks.codec import DEFAULT_CODEC
+from actors.tasks.plain import PLAIN_WRITERS
 from actors.tasks.prepare import prepare
 from actors.worker.attempts.failures import UnfitPayload
 from actors.worker.attempts.state import WorkerContext

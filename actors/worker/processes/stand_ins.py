@@ -28,7 +28,7 @@ from actors.model.step_policy import Step
 from actors.store.drivers import callers
 from actors.store.drivers.callers.request import Work
 from actors.store.store import Store
-from actors.tasks.codec import DEFAULT_CODEC, PLAIN_WRITERS, Codec
+from actors.tasks.codec import DEFAULT_CODEC, Codec
 from actors.worker.attempts.outbox import Outbox
 from actors.worker.attempts.state import AttemptState, WorkerContext
 from actors.worker.handlers import django_connections, thread_control
@@ -56,7 +56,9 @@ class ContextInChild(WorkerContext):
     @cached_property
     def blocking_client(self) -> blocking.Client:
         has_converter, max_pending, has_headers = self._parent.call(_describe_client)
-        codec = _CodecInWorker(self._parent) if has_converter else DEFAULT_CODEC
+        codec = Codec() if has_converter else DEFAULT_CODEC
+        if has_converter:
+            codec._conversion = cast(Any, _ConversionInWorker(self._parent))
         headers = functools.partial(self._parent.call, _headers) if has_headers else None
         link = _LinkToWorker(self._parent, self.store)
         client = blocking.Client(link, Options(codec, max_pending, headers))
@@ -203,7 +205,7 @@ class _StoreInWorker:
         return self._parent.call(functools.partial(_read, operation))
 
 
-class _CodecInWorker(Codec):
+class _ConversionInWorker:
     def __init__(self, parent: Parent) -> None:
         self._parent = parent
 
@@ -212,8 +214,6 @@ class _CodecInWorker(Codec):
         return self._parent.call(functools.partial(_write_value, value, kind, what))
 
     def write_untyped(self, value: Any, what: str) -> str:
-        if type(value) in PLAIN_WRITERS:  # No converter has a say, so a token needs no trip.
-            return DEFAULT_CODEC.write_untyped(value, what)
         oversize.check_for_converter(value, what)
         return self._parent.call(functools.partial(_write_untyped, value, what))
 

@@ -148,7 +148,7 @@ class Caller:
     def _finish(self, value: Any, kind: Any) -> Any:
         """Returns the value as later runs will get it."""
         try:
-            text, copy = self._codec.write_and_copy(value, kind, "its result")
+            text, copy = self._codec.write(value, kind, "its result")
         except BaseException as error:
             self._run.abandon_step(self.ticket)
             if isinstance(error, PayloadError):

@@ -75,7 +75,7 @@ def _keep(value: Any, depth: int, *, with_texts: bool = False) -> dict[str, Any]
     if isinstance(value, enum.Enum):
         return {"enum": _path(type(value)), "name": value.name}
     with contextlib.suppress(PayloadError):
-        if len(text := DEFAULT_CODEC.write_and_copy(value, Any, "it")[0]) <= _MOST_BYTES:
+        if len(text := DEFAULT_CODEC.write(value, Any, "it")[0]) <= _MOST_BYTES:
             return {"value": text}
     lost: dict[str, Any] = {}
     if with_texts:  # Those of an argument are part of the error's own.
