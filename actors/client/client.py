@@ -14,7 +14,7 @@ from actors.client.methods import Methods
 from actors.client.options import Headers, Options, check_options
 from actors.store.drivers import callers
 from actors.store.drivers.address import Password, with_password
-from actors.store.drivers.callers.request import Work
+from actors.store.drivers.callers.work import Work
 from actors.store.drivers.forking import plain_children
 from actors.store.drivers.urls import open_driver
 from actors.store.sql.operation import Operation

@@ -18,7 +18,7 @@ from actors.model.streams import StreamItem
 from actors.model.validation import Duration
 from actors.model.work import JobRef
 from actors.store.jobs import cancel, find, logs, replay
-from actors.store.jobs.cancel import Report
+from actors.store.jobs.cancel import Changed
 from actors.store.jobs.replay_scope import Replay
 from actors.store.jobs.run_now import run_now
 from actors.store.jobs.same_job import each_unless_lost, unless_lost
@@ -192,9 +192,9 @@ class Job(Generic[R_co]):
             raise not_found(self.id)
         return found
 
-    async def _steer(self, operation: Callable[..., Operation[Report]], *args: Any) -> bool:
+    async def _steer(self, operation: Callable[..., Operation[Changed]], *args: Any) -> bool:
         link = self._link
-        report: Report | None = await link.write(
+        report: Changed | None = await link.write(
             unless_lost, self._ref, operation, [self.id], *args
         )
         changed = (report or {}).get(self.id, not_found(self.id))

@@ -8,11 +8,9 @@ from typing import NamedTuple
 
 from actors.model.causes import raising_line
 from actors.model.records import ErrorInfo, moment
+from actors.model.stacks import is_runner
 from actors.model.states import Phase
 from actors.model.validation import storable
-
-# Their frames say nothing.
-_RUNNERS = ("actors.worker", "actors.worker.handlers", "actors.worker.processes", "outcome")
 
 MAX_ENTRIES = 25
 MAX_MESSAGE = 2000
@@ -46,7 +44,7 @@ def describe(error: BaseException, cause: BaseException | None = None) -> Failur
 
 def _traceback(error: BaseException, summary: str) -> str:
     entry = error.__traceback__
-    while entry and entry.tb_frame.f_globals.get("__package__") in _RUNNERS:
+    while entry and is_runner(entry.tb_frame.f_globals.get("__name__")):
         entry = entry.tb_next
     chained = error.__cause__ or error.__context__ or hasattr(error, "__notes__")
     if chained or isinstance(error, (BaseExceptionGroup, SyntaxError)):

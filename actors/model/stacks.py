@@ -10,7 +10,6 @@ from collections.abc import Iterator, Sequence
 from types import FrameType, FunctionType, TracebackType
 from typing import NamedTuple
 
-_RUNNERS = ("actors.worker.", "outcome.")  # Their frames say nothing.
 _FIRST_STACK = re.compile(r"Traceback \(most recent call last\):\n((?:  .*\n)*)")
 _FRAME = re.compile(r'^  File "(.+)", line (\d+), in (.+)$', re.MULTILINE)
 
@@ -22,12 +21,17 @@ class Frame(NamedTuple):
     line: int
 
 
+def is_runner(module: str | None) -> bool:
+    """Whether it is of the code that calls handlers, whose frames say nothing."""
+    return str(module).startswith(("actors.worker.", "outcome."))
+
+
 def stack_of(error: BaseException) -> list[Frame]:
     frames = [
         Frame(frame.f_code.co_filename, frame.f_code.co_name, frame.f_globals.get("__name__"), line)
         for frame, line in traceback.walk_tb(error.__traceback__)
     ]
-    return [each for each in frames if not str(each.module).startswith(_RUNNERS)]
+    return [each for each in frames if not is_runner(each.module)]
 
 
 def read_stack(text: str) -> list[Frame]:

@@ -14,7 +14,7 @@ from trio.lowlevel import current_task, enable_ki_protection, reschedule, wait_t
 
 from actors.model.errors import StoreAway
 from actors.model.work import BATCH_BYTES
-from actors.store.batch import Call, TryAlone
+from actors.store.calls import Call, TryAlone
 from actors.store.retry import Patience
 from actors.store.sql.operation import count_fitting
 from actors.store.wakeups import Wakeup

@@ -14,7 +14,7 @@ from collections.abc import Callable
 from typing import Protocol, runtime_checkable
 
 from actors.model.errors import StoreError
-from actors.store.batch import Batch, Call
+from actors.store.calls import Call, Calls
 from actors.store.drivers.driver import Transact
 from actors.store.drivers.subprocesses import end_process, start_python
 from actors.store.sql.operation import Operation, reads_clock_itself, repeatable
@@ -78,6 +78,6 @@ def serve_as_pacemaker(connect: Callable[[], Transact], beat: float, timeout: fl
         if float(sent_at) >= due:
             renew = Call(_keep_lease, (Identity(int(worker_id), instance),))
             with contextlib.suppress(StoreError):  # The worker's own heartbeat reports these.
-                connection()(Batch([renew]), timeout)
+                connection()(Calls([renew]), timeout)
             due = time.monotonic() + beat / 2
     os._exit(0)

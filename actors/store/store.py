@@ -15,7 +15,7 @@ from trio.lowlevel import enable_ki_protection
 
 from actors.model.errors import Contended, StoreAway, StoreError, StoreLost, UpgradeBlocked
 from actors.model.records import EventKind
-from actors.store.batch import Batch, Call, TryAlone
+from actors.store.calls import Call, Calls, TryAlone
 from actors.store.commit_queue import CommitQueue, Request
 from actors.store.concurrency import despite_cancel, unwrapped_nursery
 from actors.store.copying import marks
@@ -179,12 +179,12 @@ class Store:
     async def _commit(self, requests: list[Request], *, write: bool = True) -> list[Any]:
         """Run the requests in one transaction, and return the result of each."""
         oldest = requests[0]
-        batch = Batch([request.call for request in requests], self.wanted_events() if write else ())
+        calls = Calls([request.call for request in requests], self.wanted_events() if write else ())
         # A write keeps half of its time for finding out what became of it.
         timeout = oldest.timeout or max(self._time_left(oldest) / (1 + write), _SHORTEST_TIMEOUT)
         self._in_flight += 1
         try:
-            committed = await self._transact(batch, oldest, write, timeout)
+            committed = await self._transact(calls, oldest, write, timeout)
         except StoreAway as error:
             if not error.in_doubt:
                 self._outage = copy.copy(error)  # A copy holds no traceback.
@@ -198,23 +198,23 @@ class Store:
             author = oldest.author if len(requests) == 1 else None
             self.wakeups.notify_of_own_commit(committed.effects.wakeups, author)
             self.on_commit(committed.effects)
-        return batch.results_by_call(committed.result)
+        return calls.results_by_call(committed.result)
 
     async def _transact(
-        self, batch: Batch, oldest: Request, write: bool, timeout: float
+        self, calls: Calls, oldest: Request, write: bool, timeout: float
     ) -> Committed:
         while True:
             if self._distrusted_until:
                 now = self.clock.now()
-                batch.distrusted = [x for x, until in self._distrusted_until.items() if until > now]
+                calls.distrusted = [x for x, until in self._distrusted_until.items() if until > now]
             try:
-                committed = await self.driver.transact(batch, write=write, timeout=timeout)
+                committed = await self.driver.transact(calls, write=write, timeout=timeout)
             except Surprise as surprise:
                 self._distrust([surprise.statement])
                 continue
             except InDoubt as doubt:
                 committed = await self._resolve(doubt, oldest)
-            if batch.distrusted:
+            if calls.distrusted:
                 self._distrust(committed.effects.surprises)
             return committed
 
@@ -271,7 +271,7 @@ async def open_store(
             nursery.start_soon(store._relay_wakeups, relaying)
             version = await store.read(migrate.read_version)
             if version == 0 and not create:
-                raise StoreError(f"{driver.location}: {migrate.NO_TABLES}")
+                raise migrate.NoTables.at(driver.location)
             if version < migrate.VERSION:
                 await _migrate(store, version)
             if (

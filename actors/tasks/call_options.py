@@ -2,12 +2,11 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
 
 from actors.model import validation
 from actors.model.limit import write_costs
 from actors.model.tags import write_tags
-from actors.model.validation import Check, option, optional, positive_seconds
+from actors.model.validation import Check, optional, positive_seconds
 from actors.model.work import Placement
 
 _MAX_HEADERS_BYTES = 16_384
@@ -32,32 +31,29 @@ def write_headers(name: str, value: object) -> str | None:
     return text if value else None
 
 
-@dataclass(frozen=True)
-class _Options:
-    """Each check gives the form that a `Placement` holds. Defaults come from the task."""
-
-    queue: str | None = option(None, validation.name)
-    priority: int | None = option(None, lambda name, value: -validation.priority(name, value))
-    timeout: float | None = option(None, optional(positive_seconds))
-    fail_fast: int | None = option(None, lambda name, value: int(validation.flag(name, value)))
-    delay: float | None = option(None, optional(validation.seconds))
-    run_at: float | None = option(None, optional(validation.instant))
-    expires_in: float | None = option(None, optional(positive_seconds))
-    key: str | None = option(None, lambda name, value: _key(name, value) or "")
-    unique_key: str | None = option(None, _key)
-    unique_for: float | None = option(None, optional(positive_seconds))
-    on_duplicate: bool | None = option(None, _replaces)
-    max_delay: float | None = option(None, optional(validation.seconds))
-    headers: str | None = option(None, write_headers)
-    tags: str | None = option(None, write_tags)
-    cost: str | None = option(None, write_costs)
-
-
+# Each gives the form that a `Placement` holds. Defaults come from the task.
+_CHECKS: dict[str, Check] = {
+    "queue": validation.name,
+    "priority": lambda name, value: -validation.priority(name, value),
+    "timeout": optional(positive_seconds),
+    "fail_fast": lambda name, value: int(validation.flag(name, value)),
+    "delay": optional(validation.seconds),
+    "run_at": optional(validation.instant),
+    "expires_in": optional(positive_seconds),
+    "key": lambda name, value: _key(name, value) or "",
+    "unique_key": _key,
+    "unique_for": optional(positive_seconds),
+    "on_duplicate": _replaces,
+    "max_delay": optional(validation.seconds),
+    "headers": write_headers,
+    "tags": write_tags,
+    "cost": write_costs,
+}
 _STORED_AS = {"priority": "rank", "on_duplicate": "replace", "cost": "costs"}
 
 # Each option's index in a Placement, and its check. `Call.options` may run once for every job, so
-# it checks only the options that it is given, and builds no dataclass.
+# it checks only the options that it is given.
 INDEX_AND_CHECK: dict[str, tuple[int, Check]] = {
     name: (Placement._fields.index(_STORED_AS.get(name, name)), check)
-    for name, check in validation.checks_of(_Options).items()
+    for name, check in _CHECKS.items()
 }

@@ -18,7 +18,7 @@ from actors.client.options import Options
 from actors.model.errors import ConfigError, Contended, JobFailed
 from actors.model.records import EventKind, JobInfo
 from actors.model.validation import MAX_COUNT
-from actors.store.batch import Batch, Call
+from actors.store.calls import Call, Calls
 from actors.store.drivers.callers import libraries
 from actors.store.drivers.callers.adapter import SAVEPOINT
 from actors.store.drivers.callers.errors import FAILED_TRANSACTION, explained
@@ -157,7 +157,7 @@ async def run_stored(
 async def _work_off(driver: BorrowingDriver, worker: Worker, *, skip_waits: bool) -> None:
     clock, seen = driver.clock, None
     assert isinstance(clock, VirtualClock)
-    count = Batch([Call(find.count_unfinished, ())])
+    count = Calls([Call(find.count_unfinished, ())])
     while driver.commits < _MOST_TRANSACTIONS:
         await trio.testing.wait_all_tasks_blocked()
         if driver.waiting or not is_idle(worker):

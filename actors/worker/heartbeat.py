@@ -12,6 +12,7 @@ the thread has a connection of its own. While it cannot get one, the event loop 
 import logging
 import math
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import trio
@@ -20,7 +21,7 @@ from trio.lowlevel import enable_ki_protection
 from actors.model.errors import StoreError, StoreLost
 from actors.model.outages import OutageTracker
 from actors.store import workers
-from actors.store.batch import Batch, Call
+from actors.store.calls import Call, Calls
 from actors.store.concurrency import unwrapped_nursery
 from actors.store.drivers.driver import Transact
 from actors.store.wakeups import Topic, Wakeup
@@ -82,7 +83,7 @@ class Heartbeat:
             nursery.start_soon(self._beat_in_its_place)
             await self._lease.store.driver.repeat_apart(self._beat)
 
-    async def beat_now(self) -> bool:
+    async def _beat_now(self) -> bool:
         """An extra beat, from the event loop. Returns whether it got through."""
         self._report = _Report(self._make_report(), began := self._clock.now())
         worker = self._lease.identity
@@ -99,16 +100,17 @@ class Heartbeat:
         while True:
             await trio.sleep(self._clock.poll_interval(self._settings.beat))
             is_needed = self._is_late() and not self._lease.touch()
-            if is_needed and not await self.beat_now() and self._is_late():
+            if is_needed and not await self._beat_now() and self._is_late():
                 self._lease.is_kept = False
 
     @enable_ki_protection
-    async def hear_drains_in_test_mode(self) -> None:
-        """There nothing polls, and so no beat would bring the request."""
-        if self._clock.poll_interval(self._settings.beat) == math.inf:
-            with self._lease.store.wakeups.listen(Topic.DRAIN) as wakeup:
-                while await wakeup.wait():
-                    await self.beat_now()
+    async def beat_on_request(self, request: Wakeup) -> None:
+        """For news that others should not have to wait for."""
+        # In a test nothing polls, and so no beat would bring a request to drain.
+        polls = self._clock.poll_interval(self._settings.beat) < math.inf
+        with nullcontext() if polls else self._lease.store.wakeups.listen(Topic.DRAIN, request):
+            while await request.wait():
+                await self._beat_now()
 
     async def wait_until_lease_is_lost(self) -> None:
         while self._lost != self._lease.identity:
@@ -153,7 +155,7 @@ class Heartbeat:
             return rest
         # Readers from outside see only the row, and judge a worker's running jobs by it.
         only_with_news = self._lease.touch() and not figures.get("running")
-        renew = Batch([Call(workers.renew, (worker, figures, only_with_news))])
+        renew = Calls([Call(workers.renew, (worker, figures, only_with_news))])
         try:
             [renewal] = transact(renew, self._timeout).result
         except StoreLost:

@@ -9,7 +9,7 @@ import trio
 
 from actors.model.errors import StoreError, StoreLost
 from actors.store import workers
-from actors.store.batch import Call
+from actors.store.calls import Call
 from actors.store.commit_queue import Request
 from actors.store.retry import Patience
 from actors.store.sql.operation import Operation

@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from actors.model.work import Ending, Outcome, one_for_each_job
-from actors.store.history.recorder import Recorder
+from actors.store.history.recorder import HistoryRecorder
 
 _RECENT = 1000
 _SAMPLED_PER_BATCH = 50
 
 
 class Stats:
-    def __init__(self, recorder: Recorder) -> None:
+    def __init__(self, recorder: HistoryRecorder) -> None:
         self._recorder = recorder
         self._succeeded = self._failed = 0
         self._waits: deque[float] = deque(maxlen=_RECENT)

@@ -41,9 +41,9 @@ from actors.store.limits.declarations import Survey
 from actors.store.retry import Patience
 from actors.store.sql.operation import Operation
 from actors.store.transaction import Transaction
-from actors.store.wakeups import Topic
+from actors.store.wakeups import Topic, Wakeup
 from actors.tasks.task import AnyTask
-from actors.worker import messages
+from actors.worker import maintenance, messages
 from actors.worker.attempts.state import WorkerContext
 from actors.worker.dispatcher import Dispatcher
 from actors.worker.drain import Drain
@@ -53,7 +53,7 @@ from actors.worker.heartbeat import Heartbeat
 from actors.worker.lease import Lease
 from actors.worker.lifespan import WorkerLifespan
 from actors.worker.limit_watch import LimitWatch
-from actors.worker.maintenance import Maintenance
+from actors.worker.maintenance.chores import Chores
 from actors.worker.maintenance.reconcile import JobsInHand
 from actors.worker.messages import Allowance, Command, Finished, Holds, Notice
 from actors.worker.rate_limiter import RateLimiter
@@ -90,7 +90,10 @@ class Runtime:
             self._tell_scheduler,
             lambda: self.drain.is_stop,
         )
-        self._stuck_threads = StuckThreads(settings.concurrency, self.drain.replace)
+        self._wants_beat = Wakeup()
+        self._stuck_threads = StuckThreads(
+            settings.concurrency, self.drain.replace, self._wants_beat.notify
+        )
         self._recorder = client._hub.recorder
         self._stats = Stats(self._recorder)
         self._rate_limiter = RateLimiter(settings.pressure, self._store.clock)
@@ -108,7 +111,6 @@ class Runtime:
         # For reports: each actor, and the channel where its work waits.
         self._inputs: dict[str, tuple[Any, trio.MemoryReceiveChannel[Any]]] = {}
         self._heartbeat: Heartbeat | None = None
-        self._stopped_claiming = trio.Event()
         self._saw_ctrl_c = False
         self._working = trio.CancelScope(shield=True)
         self._watching_for_silence = trio.CancelScope(shield=True)
@@ -181,7 +183,8 @@ class Runtime:
     def stop_claiming(self) -> None:
         self.drain.begin()
         self._send_notice.send_nowait(messages.StopClaiming())
-        self._stopped_claiming.set()
+        if self.scheduler.slots.claims:  # Or it is about to be gone.
+            self._wants_beat.notify()
 
     async def wind_down(self) -> None:
         """Stop claiming, and give the jobs in hand their grace."""
@@ -241,18 +244,17 @@ class Runtime:
         heartbeat = self._heartbeat = Heartbeat(self.lease, self.settings, self._report, self.drain)
         nursery.start_soon(heartbeat.keep_beating)
         nursery.start_soon(heartbeat.keep_reporting)
-        nursery.start_soon(heartbeat.hear_drains_in_test_mode)
+        nursery.start_soon(heartbeat.beat_on_request, self._wants_beat)
         nursery.start_soon(self._replace_lost_leases, heartbeat)
         nursery.start_soon(self._drain_on_request)
-        nursery.start_soon(self._report_draining, heartbeat)
-        nursery.start_soon(self._report_stuck_threads, heartbeat)
         in_hand = JobsInHand(
             self.scheduler.slots.claims, self.scheduler.unfinished, self._dispatcher.needs_its_row
         )
-        maintenance = Maintenance(
-            self.lease, self.settings, self._context, heartbeat.outages, in_hand
+        chores = Chores(self.lease, self.settings)
+        nursery.start_soon(self._limit_watch.run, chores.read, chores.write)
+        maintenance.start_loops(
+            nursery, chores, self._context, self._tasks, self._schedules, heartbeat.outages, in_hand
         )
-        maintenance.start(nursery, self._tasks, self._schedules, self._limit_watch, self._recorder)
 
     @enable_ki_protection
     async def _replace_lost_leases(self, heartbeat: Heartbeat) -> None:
@@ -276,17 +278,6 @@ class Runtime:
         await self.drain.requested.wait()
         await self.wind_down()
         self.interrupt()
-
-    @enable_ki_protection
-    async def _report_draining(self, heartbeat: Heartbeat) -> None:
-        await self._stopped_claiming.wait()
-        if self.scheduler.slots.claims:  # Or it is about to be gone.
-            await heartbeat.beat_now()
-
-    @enable_ki_protection
-    async def _report_stuck_threads(self, heartbeat: Heartbeat) -> None:
-        while await self._stuck_threads.holds_a_new_place.wait():
-            await heartbeat.beat_now()
 
     def _tell_scheduler(self, notice: Notice) -> None:
         """Safe from any thread, since handlers run in many."""

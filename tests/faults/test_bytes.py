@@ -12,7 +12,7 @@ import actors
 from actors.cli import look
 from actors.model import history
 from actors.ops.jobs import list_jobs
-from actors.store.batch import Batch
+from actors.store.calls import Calls
 from tests.support.connections import sql
 from tests.support.waiting import idle, reaches, result
 
@@ -47,7 +47,7 @@ def weigh(value):
 @pytest.fixture
 def sizes(monkeypatch):
     """The bytes of text that each query has sent or received."""
-    seen, run_batch = [], Batch.__call__
+    seen, run_batch = [], Calls.__call__
 
     def note_rows(on_rows):
         return lambda rows: (seen.append(weigh(rows)), on_rows(rows))
@@ -70,7 +70,7 @@ def sizes(monkeypatch):
             reply = yield step
             seen.extend([weigh(step), weigh(reply)])
 
-    monkeypatch.setattr(Batch, "__call__", watched)
+    monkeypatch.setattr(Calls, "__call__", watched)
     yield seen
     assert JOB < max(seen) < 1.2 * BATCH
 

@@ -36,7 +36,7 @@ class Rig:
         )
         tasks = {"task": actors.task(function, name="task")}
         dispatcher = Dispatcher(
-            tasks, (), context, StuckThreads(10, pytest.fail), on_ctrl_c=pytest.fail
+            tasks, (), context, StuckThreads(10, pytest.fail, pytest.fail), on_ctrl_c=pytest.fail
         )
         self._nursery.start_soon(
             partial(dispatcher.run, commands=self._commands, outcomes=self._outcomes)

@@ -15,12 +15,12 @@ from actors.client.links.hub import Hub
 from actors.client.links.link import Link, running_library, wrong_style
 from actors.model.errors import StoreLost
 from actors.model.work import BATCH_BYTES
-from actors.store.batch import Call
+from actors.store.calls import Call
 from actors.store.commit_queue import Request
 from actors.store.concurrency import Mailbox
 from actors.store.drivers import callers
 from actors.store.drivers.callers.late_cancels import cancel_at_next_await, owed_a_cancel
-from actors.store.drivers.callers.request import Work
+from actors.store.drivers.callers.work import Work
 from actors.store.retry import CALLERS_PATIENCE, Patience
 from actors.store.sql.operation import Operation
 

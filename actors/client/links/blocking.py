@@ -19,10 +19,10 @@ from actors.client.links.hub import Hub
 from actors.client.links.link import Link
 from actors.model.errors import StoreAway, StoreLost
 from actors.model.records import EventKind
-from actors.store.batch import Batch, Call
+from actors.store.calls import Call, Calls
 from actors.store.drivers import callers
 from actors.store.drivers.callers import unopened
-from actors.store.drivers.callers.request import Work
+from actors.store.drivers.callers.work import Work
 from actors.store.drivers.forking import after_fork_from_c, notice_fork
 from actors.store.drivers.urls import location_of, open_driver, sqlite_path
 from actors.store.sql.operation import Operation
@@ -190,7 +190,7 @@ class OwningLink(BlockingLink):
         with self._committing:
             try:
                 self._committer = threading.get_ident()
-                [results], effects = driver.write_for_caller(Batch([call], wanted_events))
+                [results], effects = driver.write_for_caller(Calls([call], wanted_events))
             finally:
                 self._committer = None
         with contextlib.suppress(trio.RunFinishedError):

@@ -13,7 +13,7 @@ from actors.client.results import Results
 from actors.client.subscriptions import Subscription
 from actors.model.records import EventKind
 from actors.store.concurrency import unwrapped_nursery
-from actors.store.history.recorder import Recorder
+from actors.store.history.recorder import HistoryRecorder
 from actors.store.store import Store
 from actors.store.transaction import Effects
 
@@ -25,7 +25,7 @@ class Hub:
         self.results = Results(store)
         self.watches = Watches(store)
         self.streams = Streams(store)
-        self.recorder = Recorder()
+        self.recorder = HistoryRecorder()
         self.last_errors = LastErrors()
         self.subscribers: set[Subscription] = set()
         self._closed = False

@@ -14,7 +14,7 @@ import sniffio
 
 from actors.client.links.hub import Hub
 from actors.model.errors import ConfigError
-from actors.store.drivers.callers.request import Work
+from actors.store.drivers.callers.work import Work
 from actors.store.sql.operation import Operation
 from actors.store.transaction import Transaction
 

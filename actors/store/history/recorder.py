@@ -32,7 +32,7 @@ class _Attempts:
         )
 
 
-class Recorder:
+class HistoryRecorder:
     def __init__(self) -> None:
         self._news = trio.Event()
         self._attempts: dict[tuple[int, str, str], _Attempts] = defaultdict(_Attempts)

@@ -14,14 +14,14 @@ _CANCELLED = "SELECT id, state FROM actors_jobs WHERE id IN :ids AND verdict = '
 _BY_REQUEST = Failure("Cancelled", "it was cancelled on request")
 
 # For each job that exists: whether it was changed, or why it cannot be.
-Report = dict[int, bool | ActorsError]
+Changed = dict[int, bool | ActorsError]
 
 
-def cancel(tx: Transaction, ids: Sequence[int], state: str | None = None) -> Operation[Report]:
+def cancel(tx: Transaction, ids: Sequence[int], state: str | None = None) -> Operation[Changed]:
     """Cancel these jobs, or those of them that are still in `state`."""
     transitions = Transitions(tx)
     jobs = [job for job in (yield from transitions.load(ids)) if state in (None, job.state)]
-    report: Report = {
+    report: Changed = {
         job.id: transitions.request_end(job, State.CANCELLED, _BY_REQUEST) for job in jobs
     }
     yield from transitions.conclude()

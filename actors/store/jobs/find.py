@@ -12,7 +12,13 @@ from actors.model.tags import read_tags
 from actors.model.work import BATCH_BYTES
 from actors.store.journal import listing
 from actors.store.schema.stored_json import read_progress
-from actors.store.sql.operation import Operation, count_fitting, reads_clock_itself, together
+from actors.store.sql.operation import (
+    Operation,
+    count_fitting,
+    reads_clock_itself,
+    rows_of,
+    together,
+)
 from actors.store.transaction import STATES, Transaction
 from actors.store.workers import worker_of
 
@@ -106,11 +112,12 @@ def describe_first(ids: Sequence[int]) -> Operation[list[JobInfo]]:
 
 
 def _read_infos(ids: Sequence[int]) -> Operation[list[JobInfo]]:
-    def read_rows() -> Operation[Any]:
-        return (yield [(_INFO, {"ids": ids}), (_DEPENDENCIES, {"ids": ids})])
-
-    reads = read_rows(), listing.describe(ids), listing.describe_unread(ids)
-    (rows, edges), steps_of, signals_of = yield from together(*reads)
+    rows, edges, steps_of, signals_of = yield from together(
+        rows_of((_INFO, {"ids": ids})),
+        rows_of((_DEPENDENCIES, {"ids": ids})),
+        listing.describe(ids),
+        listing.describe_unread(ids),
+    )
     needs_of: dict[int, list[int]] = defaultdict(list)
     for job_id, need in edges:
         needs_of[job_id].append(need)

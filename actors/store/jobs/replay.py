@@ -6,7 +6,7 @@ from actors.model.errors import ActorsError, ConfigError, DuplicateJob
 from actors.model.states import FAILED, FINISHED, Phase, State
 from actors.model.steps import CALLED, UNDOES
 from actors.store.jobs import dependencies
-from actors.store.jobs.cancel import Report
+from actors.store.jobs.cancel import Changed
 from actors.store.jobs.replay_scope import Replay, ReplayScope
 from actors.store.jobs.transitions import JobRow, Transitions
 from actors.store.jobs.unique_keys import find_holders
@@ -31,11 +31,11 @@ def find_ties(
 
 def replay(
     tx: Transaction, ids: Sequence[int], how: Replay = Replay.PLAIN, from_step: str | None = None
-) -> Operation[Report]:
+) -> Operation[Changed]:
     """`from_step` is for a single job."""
     transitions = Transitions(tx)
     asked = yield from transitions.load(sorted(ids))
-    report: Report = {job.id: job.state in FAILED for job in asked}
+    report: Changed = {job.id: job.state in FAILED for job in asked}
     cut = None
     if from_step is not None and any(report.values()):
         cut = yield from rewinding.find_cut(ids[0], from_step)
@@ -72,12 +72,12 @@ def replay(
 
 def _check_parents_and_keys(
     transitions: Transitions, jobs: Collection[JobRow], scope: ReplayScope
-) -> Operation[Report]:
+) -> Operation[Changed]:
     alone = [job for job in jobs if job.parent_id and job.id not in scope.top_of]
     above_ids = {each for job in alone for each in (job.parent_id, job.root_id) if each}
     above = {job.id: job for job in (yield from transitions.load(above_ids, roots_locked=True))}
     calls = yield from steps.find_calls(_parents_of_called(alone))
-    report: Report = dict.fromkeys((job.id for job in jobs), True)
+    report: Changed = dict.fromkeys((job.id for job in jobs), True)
     report |= scope.refusals
     for job in alone:
         if not _takes_back(above, job, calls.get(job.id)):
@@ -117,7 +117,7 @@ def _takes_back(above: dict[int, JobRow], child: JobRow, call: steps.OpenCall | 
     return parent.state == State.WAITING and not parent.final_state
 
 
-def _check_dependencies(transitions: Transitions, report: Report) -> Operation[set[int]]:
+def _check_dependencies(transitions: Transitions, report: Changed) -> Operation[set[int]]:
     """Refuse jobs that would wait for a failed one. Returns those that have to wait."""
     edges = yield (
         _OPEN_EDGES,

@@ -13,7 +13,13 @@ from actors.store.jobs import logs
 from actors.store.limits import corrections, reading
 from actors.store.limits.limiters import Limiters
 from actors.store.schema.stored_json import write_progress
-from actors.store.sql.operation import Operation, Query, reads_clock_itself, repeatable, together
+from actors.store.sql.operation import (
+    Operation,
+    reads_clock_itself,
+    repeatable,
+    rows_of,
+    together,
+)
 from actors.store.sql.rows import Rows
 from actors.store.streams import write as streams
 from actors.store.transaction import Transaction
@@ -56,7 +62,7 @@ def _store(
     ids = {job.id for each in reports for job in each.claim.jobs()}
     # Statements of their own, so that they see what was written by whoever the first waited for.
     locked, last_lines, heads = yield from together(
-        _rows_of((_LOCK + lock, {"ids": ids})),
+        rows_of((_LOCK + lock, {"ids": ids})),
         logs.read_last_rows([each.claim.id for each in reports if each.lines]),
         streams.read_heads([each.claim.id for each in reports if each.stream]),
     )
@@ -74,11 +80,6 @@ def _store(
         streams.add(tx, [(each.claim, each.stream) for each in current if each.stream], heads),
     )
     return {job for job, _, _ in locked}
-
-
-def _rows_of(query: Query) -> Operation[Sequence[Any]]:
-    rows: Sequence[Any] = yield query
-    return rows
 
 
 def _set_progress(tx: Transaction, reports: Sequence[tuple[Claim, Progress]]) -> None:

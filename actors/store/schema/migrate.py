@@ -18,7 +18,6 @@ MIGRATIONS: dict[int, Sequence[Change]] = {
 }
 VERSION = max(MIGRATIONS)
 
-NO_TABLES = "it has no actors tables; run `actors migrate` or open a client on it once"
 OTHER_VERSION = f"SELECT version FROM actors_meta WHERE version <> {VERSION}"
 
 _OLDER_WORKERS = f"""
@@ -59,6 +58,13 @@ _GRANT_AS_FOR_JOBS = """
                 ' ON ', '%s TO ', granted.role);
         END LOOP;
     END $$"""
+
+
+class NoTables(StoreError):
+    @classmethod
+    def at(cls, location: str) -> "NoTables":
+        advice = "run `actors migrate` or open a client on it once"
+        return cls(f"{location}: it has no actors tables; {advice}")
 
 
 class TablesOutdated(StoreError):

@@ -39,6 +39,12 @@ def repeatable(operation: F) -> F:
     return operation
 
 
+def rows_of(query: Query) -> Operation[Sequence[Any]]:
+    """One query as an operation, for `together`."""
+    rows: Sequence[Any] = yield query
+    return rows
+
+
 def together(*operations: Operation[Any]) -> Operation[list[Any]]:
     """Run operations that do not depend on each other in the same round trips."""
     results: list[Any] = [None] * len(operations)

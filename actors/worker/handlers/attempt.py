@@ -36,7 +36,7 @@ if TYPE_CHECKING:
 _SUCCESSES = (Ending.COMPLETED, Ending.SPAWNED, Ending.ABORTED, Ending.RESTARTED)
 
 
-class Report(Protocol):
+class OnOutcomes(Protocol):
     """Takes outcomes, on the event loop. `ctrl_c` says that one was cut short by a real Ctrl-C."""
 
     def __call__(self, outcomes: list[Outcome], ctrl_c: bool = False) -> None: ...

@@ -24,7 +24,7 @@ from actors.store.drivers import asyncio_loop
 from actors.store.drivers.bridge import open_bridge
 from actors.worker.attempts.state import WorkerContext
 from actors.worker.handlers import django_connections
-from actors.worker.handlers.attempt import Attempt, Report
+from actors.worker.handlers.attempt import Attempt, OnOutcomes
 from actors.worker.handlers.context import JobContext
 from actors.worker.workflows.branches import on_asyncio
 
@@ -40,7 +40,7 @@ host_loop: contextvars.ContextVar[asyncio.AbstractEventLoop] = contextvars.Conte
 
 @asynccontextmanager
 async def open_asyncio_runner(
-    context: WorkerContext, report: Report
+    context: WorkerContext, report: OnOutcomes
 ) -> AsyncIterator["AsyncioRunner"]:
     # If the program has opened a loop, then the objects in the worker's `state` belong to that.
     if loop := host_loop.get(None):
@@ -76,7 +76,7 @@ class AsyncioRunner:
         self,
         loop: asyncio.AbstractEventLoop,
         context: WorkerContext,
-        report: Report,
+        report: OnOutcomes,
         *,
         is_apart: bool = False,
     ) -> None:

@@ -17,7 +17,7 @@ from actors.model.work import Claim, Ending, Outcome
 from actors.worker.attempts.failures import is_ctrl_c
 from actors.worker.attempts.state import WorkerContext
 from actors.worker.handlers import django_connections, thread_control
-from actors.worker.handlers.attempt import Attempt, Report
+from actors.worker.handlers.attempt import Attempt, OnOutcomes
 from actors.worker.handlers.context import JobContext
 from actors.worker.handlers.stuck import StuckThreads
 from actors.worker.handlers.thread_pool import ThreadPool
@@ -61,7 +61,7 @@ class ThreadRunner:
         nursery: trio.Nursery,
         context: WorkerContext,
         stuck_threads: StuckThreads,
-        report: Report,
+        report: OnOutcomes,
         await_in_trio: Callable[[list[Attempt]], None],
     ) -> None:
         self._nursery = nursery

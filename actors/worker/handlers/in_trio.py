@@ -23,7 +23,7 @@ from actors.store.drivers.trio_private import innermost_scope
 from actors.worker.attempts.failures import is_ctrl_c
 from actors.worker.attempts.state import WorkerContext
 from actors.worker.handlers import middleware
-from actors.worker.handlers.attempt import Attempt, Report
+from actors.worker.handlers.attempt import Attempt, OnOutcomes
 from actors.worker.handlers.context import JobContext, Middleware
 
 T = TypeVar("T")
@@ -41,7 +41,7 @@ class TrioRunner:
         nursery: trio.Nursery,
         all_middleware: Sequence[Middleware],
         context: WorkerContext,
-        report: Report,
+        report: OnOutcomes,
     ) -> None:
         self._nursery = nursery
         self._middleware = all_middleware

@@ -14,7 +14,6 @@ import trio
 
 from actors.model.validation import printable
 from actors.model.work import Claim, Ending, Outcome, TimedOutJob
-from actors.store.wakeups import Wakeup
 from actors.worker.attempts import failures
 from actors.worker.attempts.state import AttemptState
 from actors.worker.messages import LeftBehind
@@ -32,12 +31,13 @@ def keeps_its_place(attempt: AttemptState) -> bool:
 
 
 class StuckThreads:
-    def __init__(self, slots: int, replace_worker: Callable[[str], object]) -> None:
-        """`replace_worker` takes the reason."""
+    def __init__(
+        self, slots: int, replace_worker: Callable[[str], object], beat_soon: Callable[[], object]
+    ) -> None:
+        """`replace_worker` takes the reason. Beats tell other processes of `timed_out_jobs`."""
+        self._beat_soon = beat_soon
         self._replace_worker = replace_worker
         self._most_threads = max(_MOST_THREADS, slots * _MOST_THREADS_PER_SLOT)
-        self.holds_a_new_place = Wakeup()
-        """For the heartbeat, which tells other processes."""
         self._threads = 0
         self._keeping_places: dict[object, list[TimedOutJob]] = {}
 
@@ -56,7 +56,7 @@ class StuckThreads:
         thread = object()
         if keeps_its_place(attempt):
             self._keeping_places[thread] = [_timed_out(attempt, x) for x in attempt.claim.jobs()]
-            self.holds_a_new_place.notify()
+            self._beat_soon()
             if deadline == attempt.deadline:  # After a step's, the handler goes on.
                 attempt.context.tell_scheduler(LeftBehind(attempt.claim))
         else:

@@ -20,6 +20,7 @@ _LONGEST_REST = 3600.0
 class Chores:
     def __init__(self, lease: Lease, settings: Settings) -> None:
         self.lease = lease
+        self.settings = settings
         self.store = lease.store
         self.clock = lease.store.clock
         self.patience = Patience(longest_wait=settings.beat)

@@ -1,7 +1,9 @@
-"""Loops that delete what is no longer needed: old jobs, spent usage, news and receipts."""
+"""Loops that delete what is no longer needed, and fold together what was appended."""
 
+import functools
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 import trio
 from trio.lowlevel import enable_ki_protection
@@ -9,9 +11,11 @@ from trio.lowlevel import enable_ki_protection
 from actors.model.policy import Retention
 from actors.store import declared_tasks, news
 from actors.store.drivers.postgres import committed, receipts
+from actors.store.history import deaths, periods
 from actors.store.jobs import prune, retention
 from actors.store.limits import stored
 from actors.store.sql.operation import Operation
+from actors.store.transaction import Transaction
 from actors.worker.maintenance.chores import Chores
 
 _Find = Callable[..., Operation[retention.Found]]
@@ -19,9 +23,35 @@ _Find = Callable[..., Operation[retention.Found]]
 _PACE_SECONDS = 0.05
 _TIDY_SECONDS = 5.0
 _PRUNE_SECONDS = 60.0
-_RECEIPTS_SECONDS = 3600.0
-_WAKEUPS_SECONDS = 60.0
 _LONGEST_SEARCH = 0.05  # Of one page of jobs to prune. Any more was a stall or an outage.
+
+
+class Tidying(NamedTuple):
+    seconds: float
+    operation: Callable[[Transaction], Operation[bool | None]]
+    """Returns whether there may be more to do."""
+    is_needed: Callable[[Transaction], Operation[bool]] | None = None
+    """A read, which spares an idle worker the write."""
+
+
+TIDYINGS = [
+    Tidying(_TIDY_SECONDS, functools.partial(stored.forget_idle, limit=2000), stored.any_idle),
+    Tidying(_TIDY_SECONDS, prune.tidy_counts, prune.counts_need_tidying),
+    Tidying(periods.FOLD_SECONDS, periods.fold, periods.needs_folding),
+    Tidying(periods.FOLD_SECONDS, deaths.fold_counts, deaths.counts_need_folding),
+]
+ON_POSTGRES = [Tidying(3600.0, receipts.delete_expired), Tidying(60.0, committed.delete_old)]
+
+
+@enable_ki_protection
+async def tidy(chores: Chores, tidying: Tidying) -> None:
+    seconds, operation, is_needed = tidying
+    await trio.sleep(chores.rest(_TIDY_SECONDS))
+    while True:
+        is_due = not is_needed or await chores.read(is_needed)
+        has_more = await chores.write(operation) if is_due else False
+        if not has_more:
+            await trio.sleep(chores.rest(seconds))
 
 
 @enable_ki_protection
@@ -57,24 +87,6 @@ async def _sweep(chores: Chores, find: _Find, task: str | None, usual: Retention
         for batch in prune.batches(doomed):
             await chores.write(prune.delete, batch)
     return searching
-
-
-@enable_ki_protection
-async def tidy(chores: Chores) -> None:
-    receipts_due_at = wakeups_due_at = trio.current_time()
-    while True:
-        await trio.sleep(chores.rest(_TIDY_SECONDS))
-        while await chores.read(stored.any_idle) and await chores.write(stored.forget_idle, 2000):
-            pass
-        if await chores.read(prune.counts_need_tidying):
-            await chores.write(prune.tidy_counts)
-        if trio.current_time() >= receipts_due_at:
-            receipts_due_at = trio.current_time() + _RECEIPTS_SECONDS
-            await chores.write(receipts.delete_expired)
-        if trio.current_time() >= wakeups_due_at and chores.store.driver.dialect.concurrent:
-            wakeups_due_at = trio.current_time() + _WAKEUPS_SECONDS
-            while await chores.write(committed.delete_old):
-                pass
 
 
 @enable_ki_protection

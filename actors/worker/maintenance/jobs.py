@@ -15,7 +15,7 @@ from actors.store.wakeups import Topic
 from actors.worker.attempts.state import WorkerContext
 from actors.worker.maintenance.chores import Chores
 from actors.worker.messages import Cancelled
-from actors.worker.settings import Settings, beat_for
+from actors.worker.settings import beat_for
 
 logger = logging.getLogger("actors")
 
@@ -27,7 +27,7 @@ _SMALLEST_STEP = 1.0
 
 
 @enable_ki_protection
-async def rescue_jobs(chores: Chores, settings: Settings, outages: OutageTracker) -> None:
+async def rescue_jobs(chores: Chores, outages: OutageTracker) -> None:
     async def take_jobs_of(worker: rescue.Silent) -> rescue.Rescued | None:
         # Asked afresh at each try, since the store may go away in between.
         healthy_for = outages.unbroken_for(worker.lease, chores.clock.now())
@@ -47,7 +47,7 @@ async def rescue_jobs(chores: Chores, settings: Settings, outages: OutageTracker
         if is_to_sweep:
             chores.store.driver.presence.sweep(await chores.read(rescue.find_instances))
             is_to_sweep = False
-        await trio.sleep(chores.clock.poll_interval(settings.beat))
+        await trio.sleep(chores.clock.poll_interval(chores.settings.beat))
 
 
 @enable_ki_protection

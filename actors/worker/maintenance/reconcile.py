@@ -40,9 +40,9 @@ class JobsInHand(NamedTuple):
 
 @enable_ki_protection
 async def reconcile(
-    chores: Chores, beat: float, in_hand: JobsInHand, tell_scheduler: Callable[[Notice], None]
+    chores: Chores, in_hand: JobsInHand, tell_scheduler: Callable[[Notice], None]
 ) -> None:
-    lease, rest = chores.lease, 0.0
+    lease, beat, rest = chores.lease, chores.settings.beat, 0.0
     while True:
         await trio.sleep(chores.clock.poll_interval(max(_BEATS_BETWEEN_LOOKS * beat, rest)))
         # All this is noted before the read, so a job that starts or ends meanwhile is no mismatch.

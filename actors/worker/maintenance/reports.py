@@ -1,15 +1,18 @@
-"""The loop that stores what is in the outboxes of running attempts."""
+"""The loops that store what running attempts report, and the history of those that have ended."""
 
 import math
+from functools import partial
 
 import trio
 from trio.lowlevel import enable_ki_protection
 
 from actors.model.work import Report
+from actors.store.history.recorder import HistoryRecorder
 from actors.store.jobs import reports
 from actors.worker.attempts.outbox import Outbox, Outboxes
 from actors.worker.maintenance.chores import Chores
 
+_HISTORY_SECONDS = 1.0
 _BYTES_AT_ONCE = 4 * 2**20
 # The rests after urgent reports and after routine ones: the shortest, and the longest.
 _URGENT_REST, _ROUTINE_REST = (0.002, 0.05), (0.2, 5.0)
@@ -60,3 +63,13 @@ async def _store(chores: Chores, waiting: set[Outbox], routine: set[Outbox]) -> 
                     outbox.try_again_later()
                 else:
                     outbox.forget(report)
+
+
+@enable_ki_protection
+async def store_history(chores: Chores, recorder: HistoryRecorder) -> None:
+    # Each try is a flush of its own, so that a reader's flush does not wait out an outage.
+    flush = partial(recorder.flush, partial(chores.call, write=True))
+    while True:
+        await recorder.wait_for_news()
+        await trio.sleep(chores.rest(_HISTORY_SECONDS))
+        await chores.patience.retry(flush)

@@ -2,9 +2,8 @@
 
 import logging
 import math
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Mapping, Sequence
 from functools import partial
-from typing import Any
 
 import trio
 from trio.lowlevel import enable_ki_protection
@@ -13,9 +12,8 @@ from actors.model.errors import Contended, StoreAway, StoreLost
 from actors.model.schedules import Definition
 from actors.model.validation import printable
 from actors.store import schedules
-from actors.store.retry import Patience
-from actors.store.store import Store
 from actors.store.wakeups import Topic
+from actors.worker.maintenance.chores import Chores
 
 logger = logging.getLogger("actors")
 
@@ -26,28 +24,19 @@ _LOCKED_SECONDS, _TROUBLE_SECONDS = 0.05, 0.5
 
 
 class Ticker:
-    def __init__(
-        self,
-        store: Store,
-        call: Callable[..., Awaitable[Any]],
-        patience: Patience,
-        in_code: Mapping[str, Definition],
-    ) -> None:
-        """`call(operation, *args, write=)` tries the store once."""
-        self._store = store
-        self._call = call
-        self._patience = patience
+    def __init__(self, chores: Chores, in_code: Mapping[str, Definition]) -> None:
+        self._chores = chores
         self._in_code = in_code
         self._passed_over: dict[str, float] = {}  # Until when.
         self._logged: dict[str, str] = {}  # The last error of each that cannot tick.
 
     @enable_ki_protection
     async def run(self) -> None:
-        clock = self._store.clock
-        with self._store.wakeups.listen(Topic.SCHEDULE) as wakeup:
+        clock = self._chores.clock
+        with self._chores.store.wakeups.listen(Topic.SCHEDULE) as wakeup:
             while True:
                 wakeup.take_news()
-                due = await self._patience.retry(self._find_due)
+                due = await self._chores.patience.retry(self._find_due)
                 if due.names:
                     await self._tick(due.names)
                     continue
@@ -61,13 +50,14 @@ class Ticker:
     def _find_due(self) -> Awaitable[schedules.Due]:
         now = trio.current_time()
         self._passed_over = {name: at for name, at in self._passed_over.items() if at > now}
-        return self._call(schedules.find_due, self._in_code, list(self._passed_over), write=False)
+        passed_over = list(self._passed_over)
+        return self._chores.call(schedules.find_due, self._in_code, passed_over, write=False)
 
     async def _tick(self, names: Sequence[str]) -> None:
         """Together, or else one by one, so that a schedule in trouble holds up no other."""
-        tick = partial(self._call, schedules.tick, names, self._in_code, write=True)
+        tick = partial(self._chores.call, schedules.tick, names, self._in_code, write=True)
         try:
-            did_any = await self._patience.retry(tick, on=StoreAway)
+            did_any = await self._chores.patience.retry(tick, on=StoreAway)
         except StoreLost:
             raise
         except Exception as error:  # Anyone can store a schedule, and none may stop every worker.

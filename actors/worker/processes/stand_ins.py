@@ -26,7 +26,7 @@ from actors.client.waiting import current_job_var
 from actors.model.errors import ConfigError
 from actors.model.step_policy import Step
 from actors.store.drivers import callers
-from actors.store.drivers.callers.request import Work
+from actors.store.drivers.callers.work import Work
 from actors.store.store import Store
 from actors.tasks.codec import DEFAULT_CODEC, Codec
 from actors.worker.attempts.outbox import Outbox

@@ -1,7 +1,7 @@
 """Running an operation inside a caller's own transaction, on the caller's own connection.
 
 `libraries.py` picks an `Adapter` for the object that the caller holds, from `sqlite.py`,
-`postgres.py` or `frameworks.py`. `request.py` runs the operation through it, in a savepoint, so
+`postgres.py` or `frameworks.py`. `work.py` runs the operation through it, in a savepoint, so
 that a failure leaves the transaction as it was. `entry.py` has a way in for each calling style.
 """
 

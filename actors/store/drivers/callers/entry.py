@@ -15,7 +15,7 @@ from actors.store.drivers.bridge import run_on_callers_loop
 from actors.store.drivers.callers import libraries
 from actors.store.drivers.callers.errors import LOCATION, explained
 from actors.store.drivers.callers.home import Home, OtherDatabase, Store
-from actors.store.drivers.callers.request import Request, Work
+from actors.store.drivers.callers.work import JoinedWork, Work
 from actors.store.transaction import Transaction
 
 T = TypeVar("T")
@@ -27,7 +27,7 @@ _LONGEST_WAIT = 120.0
 
 def run(connection: Any, schema: str | None, work: Work[T], home: Home | None = None) -> T:
     try:
-        return Request(schema, work, home).run(libraries.adapt(connection, schema))
+        return JoinedWork(schema, work, home).run(libraries.adapt(connection, schema))
     except Exception as error:
         _raise_explained(error)
 
@@ -58,7 +58,7 @@ def run_for_client(
 
 async def run_async(connection: Any, schema: str | None, work: Work[T]) -> T:
     """In an asyncio task. If this is cancelled, nothing was written."""
-    return await _run_in_asyncio(libraries.async_runner(connection), Request(schema, work))
+    return await _run_in_asyncio(libraries.async_runner(connection), JoinedWork(schema, work))
 
 
 async def run_for_client_async(
@@ -77,36 +77,36 @@ async def _run_checked(
     connection: Any,
     work: Work[T],
     in_trio: Callable[[LookUp], Awaitable[object]],
-    run_with: Callable[[libraries.Runner[T], Request[T]], Awaitable[T]],
+    run_with: Callable[[libraries.Runner[T], JoinedWork[T]], Awaitable[T]],
 ) -> T:
     home, runner = Home(store), libraries.async_runner(connection)
     if home.is_known:
         try:
-            return await run_with(runner, Request(home.schema, work, home))
+            return await run_with(runner, JoinedWork(home.schema, work, home))
         except OtherDatabase:
             if not home.is_postgres:
                 raise
     await in_trio(home.look_up)
-    return await run_with(runner, Request(home.schema, work, home))
+    return await run_with(runner, JoinedWork(home.schema, work, home))
 
 
-async def _run_in_asyncio(runner: libraries.Runner[T], request: Request[T]) -> T:
+async def _run_in_asyncio(runner: libraries.Runner[T], joined: JoinedWork[T]) -> T:
     # Imported late, so that a blocking program does not load asyncio.
     from actors.store.drivers.callers.cancelling import all_or_nothing
 
-    return await all_or_nothing(lambda: _explaining(runner, request), lambda: request.can_be_undone)
+    return await all_or_nothing(lambda: _explaining(runner, joined), lambda: joined.can_be_undone)
 
 
-async def _run_on_loop(runner: libraries.Runner[T], request: Request[T]) -> T:
+async def _run_on_loop(runner: libraries.Runner[T], joined: JoinedWork[T]) -> T:
     await trio.lowlevel.checkpoint_if_cancelled()
     with trio.CancelScope(shield=True, deadline=trio.current_time() + _LONGEST_WAIT):
-        return await run_on_callers_loop(lambda: _explaining(runner, request))
+        return await run_on_callers_loop(lambda: _explaining(runner, joined))
     raise StoreError(f"{LOCATION}: the database did not answer in time")
 
 
-async def _explaining(runner: libraries.Runner[T], request: Request[T]) -> T:
+async def _explaining(runner: libraries.Runner[T], joined: JoinedWork[T]) -> T:
     try:
-        return await runner(request)
+        return await runner(joined)
     except Exception as error:
         _raise_explained(error)
 

@@ -11,12 +11,12 @@ from typing import Any, TypeVar
 from actors.model.errors import ConfigError
 from actors.store.drivers.callers import frameworks, postgres, sqlite
 from actors.store.drivers.callers.adapter import Adapter, is_a
-from actors.store.drivers.callers.request import Request
+from actors.store.drivers.callers.work import JoinedWork
 
 T = TypeVar("T")
 
 Adapt = Callable[[Any, str | None], Adapter]
-Runner = Callable[[Request[T]], Awaitable[T]]
+Runner = Callable[[JoinedWork[T]], Awaitable[T]]
 
 _BLOCKING = (
     "a connection of sqlite3, psycopg or psycopg2, SQLAlchemy's Session or Connection, "
@@ -98,10 +98,10 @@ def _find_blocking(connection: Any) -> Adapt | None:
 
 def _find_async(connection: Any) -> Runner[Any] | None:
     if is_a(connection, "asyncpg", "Connection"):  # True of a pool's connections too.
-        return lambda request: request.run_async(postgres.adapt_asyncpg(connection, request.schema))
+        return lambda joined: joined.run_async(postgres.adapt_asyncpg(connection, joined.schema))
     if is_a(connection, "psycopg", "AsyncConnection"):
-        return lambda request: request.run_async(
-            postgres.adapt_async_psycopg(connection, request.schema)
+        return lambda joined: joined.run_async(
+            postgres.adapt_async_psycopg(connection, joined.schema)
         )
     if is_a(connection, "aiosqlite", "Connection"):
         return functools.partial(_run_in_aiosqlite, connection)
@@ -112,15 +112,15 @@ def _find_async(connection: Any) -> Runner[Any] | None:
     return None
 
 
-async def _run_in_aiosqlite(connection: Any, request: Request[T]) -> T:
-    request.is_in_thread = True
+async def _run_in_aiosqlite(connection: Any, joined: JoinedWork[T]) -> T:
+    joined.is_in_thread = True
     # It has no public way to run a function in its thread, and one hop is far cheaper than many.
-    result: T = await connection._execute(_run_blocking, connection._conn, request)
+    result: T = await connection._execute(_run_blocking, connection._conn, joined)
     return result
 
 
-def _run_blocking(connection: Any, request: Request[T]) -> T:
-    return request.run(adapt(connection, request.schema))
+def _run_blocking(connection: Any, joined: JoinedWork[T]) -> T:
+    return joined.run(adapt(connection, joined.schema))
 
 
 def _refusal(connection: object, wanted: str) -> ConfigError:

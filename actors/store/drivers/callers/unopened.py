@@ -10,11 +10,10 @@ import os
 from pathlib import Path
 from typing import Any, TypeVar
 
-from actors.model.errors import StoreError
 from actors.store.drivers.callers import entry, libraries
 from actors.store.drivers.callers.adapter import SAVEPOINT
 from actors.store.drivers.callers.errors import explained
-from actors.store.drivers.callers.request import Request, Work
+from actors.store.drivers.callers.work import JoinedWork, Work
 from actors.store.schema import migrate
 from actors.store.upgrade import upgrade
 
@@ -35,13 +34,13 @@ def run(connection: Any, work: Work[T], *, create: bool) -> T:
         return entry.run(connection, None, work)
     except migrate.TablesOutdated:
         pass
-    except StoreError as error:
-        if not (create and migrate.NO_TABLES in str(error)):
+    except migrate.NoTables:
+        if not create:
             raise
     try:
         # The usual brackets need our tables.
         adapter = dataclasses.replace(libraries.adapt(connection, None), brackets=SAVEPOINT)
-        Request(None, upgrade).run(adapter)
+        JoinedWork(None, upgrade).run(adapter)
     except Exception as error:
         raise explained(error) from None
     return entry.run(connection, None, work)

@@ -11,7 +11,7 @@ from typing import Any
 import trio
 
 from actors.model.errors import StoreAway, StoreError
-from actors.store.batch import Batch, Call
+from actors.store.calls import Call, Calls
 from actors.store.clock import Clock
 from actors.store.concurrency import unwrapped_nursery
 from actors.store.drivers.address import Keywords
@@ -117,7 +117,7 @@ class PostgresDriver:
         return doubt
 
     async def _find_out(self, trips: Trips, timeout: float) -> Committed | None:
-        inquiry = Batch([Call(receipts.inquire, (trips.receipt,))])
+        inquiry = Calls([Call(receipts.inquire, (trips.receipt,))])
         [rows] = (await self.transact(inquiry, write=True, timeout=timeout)).result
         if rows is None:
             return None

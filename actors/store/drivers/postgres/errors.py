@@ -35,7 +35,7 @@ def is_refusal(error: Exception) -> bool:
 def explain(error: Exception, location: str) -> StoreError:
     code = getattr(error, "sqlstate", None)
     if code in ("42P01", "3F000"):
-        return StoreError(f"{location}: {migrate.NO_TABLES}")
+        return migrate.NoTables.at(location)
     kind = (_KINDS.get(code) or _KINDS.get(code[:2], StoreError)) if code else StoreAway
     if code == _RAISED and marks.is_refusal(error):
         kind = StoreLost

@@ -13,6 +13,7 @@ from actors.store.drivers.postgres.errors import explain
 from actors.store.drivers.postgres.pipeline import ERRORS, Pipeline, Statement, StatementFailed
 from actors.store.drivers.postgres.pool import Pool
 from actors.store.retry import Patience
+from actors.store.schema.migrate import NoTables
 from actors.store.wakeups import Topic, Wakeups
 
 logger = logging.getLogger("actors")
@@ -82,7 +83,7 @@ class Listener:
             return (await pipeline.receive(_SILENT_SECONDS))[0]
         except StatementFailed as failure:
             error = explain(failure, self._connector.location)
-            if type(error) is StoreError and not self._has_warned:
+            if type(error) in (StoreError, NoTables) and not self._has_warned:
                 self._has_warned = True
                 logger.warning("news of jobs may come up to a second late: %s", error)
             return ()

@@ -56,5 +56,4 @@ def inquire(tx: Transaction, receipt: Receipt) -> Operation[Sequence[Any] | None
 
 @repeatable
 def delete_expired(tx: Transaction) -> Operation[None]:
-    if tx.dialect.concurrent:  # Only PostgreSQL keeps receipts.
-        yield _DELETE_OLDER, {"cutoff": tx.now - _KEPT_SECONDS}
+    yield _DELETE_OLDER, {"cutoff": tx.now - _KEPT_SECONDS}

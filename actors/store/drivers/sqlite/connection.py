@@ -71,7 +71,7 @@ def explain(error: sqlite3.Error, location: str) -> StoreError:
     if isinstance(error, sqlite3.IntegrityError | sqlite3.DataError):
         return Rejected(f"{location}: {error}")
     if str(error).startswith("no such table: actors_"):
-        return StoreError(f"{location}: {migrate.NO_TABLES}")
+        return migrate.NoTables.at(location)
     return StoreError(f"{location}: {error}")
 
 

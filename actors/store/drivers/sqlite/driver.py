@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager
 import trio
 
 from actors.model.errors import StoreAway
-from actors.store.batch import Batch, Call
+from actors.store.calls import Call, Calls
 from actors.store.clock import Clock
 from actors.store.drivers.bridge import Bridge
 from actors.store.drivers.driver import Committed, Presence, Transact, Work
@@ -49,7 +49,7 @@ class SqliteDriver:
         self._guard.check_unclaimed()
         await self._reading.call(lambda connection: add_sql_functions(connection, self.identity))
         # Look first: even the switch to WAL would change a file that is not ours.
-        look = Batch([Call(migrate.read_version, ())])
+        look = Calls([Call(migrate.read_version, ())])
         [version] = (await self.transact(look, write=False, timeout=0)).result
         if version or create:
             await self._reading.call(make_durable)

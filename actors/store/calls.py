@@ -1,4 +1,4 @@
-"""A batch: the calls of operations that share one transaction."""
+"""The calls of operations that share one transaction."""
 
 import itertools
 from collections.abc import Callable, Collection, Sequence
@@ -26,7 +26,7 @@ class TryAlone(Exception):
 
 
 @dataclass(slots=True)
-class Batch:
+class Calls:
     calls: list[Call]
     wanted_events: Collection[EventKind] = ()
     distrusted: Collection[str] = ()

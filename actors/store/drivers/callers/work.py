@@ -22,7 +22,7 @@ _NOW = "SELECT {clock}"
 _NOW_AND_PLACE = f"SELECT {{clock}}, {POSTGRES_PLACE}"
 
 
-class Request(Generic[T]):
+class JoinedWork(Generic[T]):
     def __init__(self, schema: str | None, work: Work[T], home: Home | None = None) -> None:
         self.schema = schema
         self.can_be_undone = False
