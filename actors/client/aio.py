@@ -8,8 +8,9 @@ from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 
 from actors.client import client as trio_client
-from actors.client.links.aio import AsyncioLink, check_style
+from actors.client.links.aio import AsyncioLink
 from actors.client.links.background import HubThread, OpenDriver
+from actors.client.links.link import check_style
 from actors.client.methods import Methods
 from actors.client.options import Headers, check_options
 from actors.store.drivers.address import Password, with_password
@@ -47,7 +48,7 @@ async def open_client(
 
 @asynccontextmanager
 async def open_link(driver: OpenDriver, *, create: bool) -> AsyncIterator[AsyncioLink]:
-    check_style()
+    check_style("asyncio")
     thread = HubThread(driver, create=create)
     try:
         yield AsyncioLink(await asyncio.wrap_future(thread.opened))

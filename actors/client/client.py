@@ -9,7 +9,7 @@ import trio
 from trio.lowlevel import enable_ki_protection
 
 from actors.client.links.hub import Hub
-from actors.client.links.link import Link, running_library, wrong_style
+from actors.client.links.link import Link, check_style
 from actors.client.methods import Methods
 from actors.client.options import Headers, Options, check_options
 from actors.store.drivers import callers
@@ -43,7 +43,7 @@ class _TrioLink(Link):
         return self._hub.store.driver.commits
 
     def run(self, function: Callable[[Hub], Awaitable[T]]) -> Awaitable[T]:
-        _check_style()
+        check_style("trio")
         return function(self._hub)
 
     def write_joined(
@@ -54,23 +54,18 @@ class _TrioLink(Link):
         *args: Any,
     ) -> Awaitable[list[T]]:
         """With no detour through `run`, since every enqueue comes this way."""
-        _check_style()
+        check_style("trio")
         return self._hub.store.write_joined(operation, items, size, *args)
 
     def run_on(self, connection: Any, work: Work[T]) -> Awaitable[T]:
         return self.run(lambda hub: callers.run_in_trio(hub.store, connection, work))
 
     async def checkpoint(self) -> None:
-        _check_style()
+        check_style("trio")
         await trio.lowlevel.checkpoint()
 
     async def checkpoint_if_cancelled(self) -> None:
         await trio.lowlevel.checkpoint_if_cancelled()
-
-
-def _check_style() -> None:
-    if running_library() != "trio":
-        raise wrong_style("this client is for trio")
 
 
 @asynccontextmanager
@@ -94,7 +89,7 @@ async def open_client(
     password: Password | None = None,
 ) -> AsyncIterator[Client]:
     """Open a SQLite file or a PostgreSQL database, and create or migrate its tables."""
-    _check_style()
+    check_style("trio")
     options = check_options(converter, max_pending, headers)
     url = with_password(url, password)
     async with (

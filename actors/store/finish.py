@@ -6,7 +6,7 @@ end. Either way `Transitions.conclude` then tells parents and dependents.
 """
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from operator import attrgetter
 
 from actors.model.errors import ConfigError, DuplicateJob
@@ -32,7 +32,7 @@ from actors.store.jobs.transitions import EndedChild, JobRow, Transitions
 from actors.store.journal import changes, rewinding, steps
 from actors.store.limits import reading
 from actors.store.limits.limiters import Limiters
-from actors.store.sql.operation import Operation, count_fitting, reads_clock_itself
+from actors.store.sql.operation import Operation, chunks_by_size, reads_clock_itself
 from actors.store.sql.rows import Rows
 from actors.store.transaction import Transaction
 from actors.store.wakeups import Topic
@@ -84,7 +84,8 @@ def finish(tx: Transaction, outcomes: Sequence[Outcome]) -> Operation[int]:
     # `_complete` expects its jobs to be running still, and after `complete_on` few are.
     returned = [x for x in outcomes if x.ending is Ending.COMPLETED and not x.may_be_locked]
     completed: list[Outcome] = []
-    for some in _in_parts(returned):
+    # The results of one call of a batch task may be more than a statement should carry.
+    for some in chunks_by_size(returned, [len(x.result or "") for x in returned], BATCH_BYTES):
         completed += yield from _complete(transitions, some)
     if for_limiters:
         for each in (*completed, *used_complete_on):
@@ -106,7 +107,9 @@ def finish(tx: Transaction, outcomes: Sequence[Outcome]) -> Operation[int]:
     return len(completed) + len(others)
 
 
-def _complete(transitions: Transitions, outcomes: list[Outcome]) -> Operation[list[Outcome]]:
+def _complete(
+    transitions: Transitions, outcomes: Sequence[Outcome]
+) -> Operation[Sequence[Outcome]]:
     """Returns those whose attempts still held their jobs, and had no child left running."""
     tx, claims = transitions.tx, [each.claim for each in outcomes]
     ids, origins = [each.id for each in claims], [each.origin for each in claims]
@@ -135,15 +138,6 @@ def _complete(transitions: Transitions, outcomes: list[Outcome]) -> Operation[li
         for each in claims:
             tx.record(EventKind.COMPLETED, each.id, each.origin)
     return outcomes
-
-
-def _in_parts(outcomes: list[Outcome]) -> Iterator[list[Outcome]]:
-    """The results of one call of a batch task may be more than a statement should carry."""
-    sizes = [len(each.result or "") for each in outcomes]
-    while outcomes:
-        count = count_fitting(sizes, BATCH_BYTES)
-        yield outcomes[:count]
-        outcomes, sizes = outcomes[count:], sizes[count:]
 
 
 def _finish_others(

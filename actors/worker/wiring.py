@@ -80,15 +80,7 @@ class Runtime:
         # Some senders cannot wait. Each has a notice or two under way at most, which bounds this.
         self._send_notice, self._notices = trio.open_memory_channel[Notice](math.inf)
         self._context = WorkerContext(
-            client,
-            client._store,
-            client._codec,
-            client._headers,
-            settings.state,
-            trio.lowlevel.current_trio_token(),
-            trio.lowlevel.current_clock().current_time,
-            self._tell_scheduler,
-            lambda: self.drain.is_stop,
+            client, settings.state, self._tell_scheduler, lambda: self.drain.is_stop
         )
         self._wants_beat = Wakeup()
         self._stuck_threads = StuckThreads(

@@ -312,7 +312,7 @@ async def test_a_rejected_result_is_dead_alone(virtual, autojump_clock, monkeypa
 
 
 async def test_large_rows_make_smaller_batches(client, monkeypatch):
-    for module in ("store.claim.batches", "store.claim.take", "store.jobs.finish"):
+    for module in ("store.claim.batches", "store.claim.take", "store.finish"):
         monkeypatch.setattr(f"actors.{module}.BATCH_BYTES", 10_000)
     calls = []
 

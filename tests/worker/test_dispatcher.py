@@ -30,10 +30,7 @@ class Rig:
         await self.release.wait()
 
     def start(self, function):
-        client, token = self._client, trio.lowlevel.current_trio_token()
-        context = WorkerContext(
-            client, client._store, client._codec, None, (), token, client._store.clock.now, print
-        )
+        context = WorkerContext(self._client, (), print, lambda: False)
         tasks = {"task": actors.task(function, name="task")}
         dispatcher = Dispatcher(
             tasks, (), context, StuckThreads(10, pytest.fail, pytest.fail), on_ctrl_c=pytest.fail

@@ -12,7 +12,7 @@ import trio
 
 from actors.client.links.background import Crossing
 from actors.client.links.hub import Hub
-from actors.client.links.link import Link, running_library, wrong_style
+from actors.client.links.link import Link, check_style
 from actors.model.errors import StoreLost
 from actors.model.work import BATCH_BYTES
 from actors.store.calls import Call
@@ -32,11 +32,6 @@ _MOST_IN_GROUP = 2000
 _GROUP_TIMEOUT = 5.0  # For a server's silence.
 # How long a cancelled member still waits to learn whether a server has committed its group.
 _GROUP_GRACE = 2.5
-
-
-def check_style() -> None:
-    if running_library() != "asyncio":
-        raise wrong_style("this client is for asyncio")
 
 
 class AsyncioLink(Link):
@@ -94,7 +89,7 @@ class AsyncioLink(Link):
         )
 
     async def checkpoint(self) -> None:
-        check_style()
+        check_style("asyncio")
         await asyncio.sleep(0)
 
     async def checkpoint_if_cancelled(self) -> None:
@@ -102,7 +97,7 @@ class AsyncioLink(Link):
             await asyncio.sleep(0)
 
     def _ferry_for_caller(self) -> "_Ferry":
-        check_style()
+        check_style("asyncio")
         loop, ferry = asyncio.get_running_loop(), self._ferry
         if ferry is None or ferry.loop is not loop:
             if os.getpid() != self._pid:

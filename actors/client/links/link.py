@@ -50,6 +50,11 @@ def wrong_style(complaint: str) -> ConfigError:
     return ConfigError(f"{complaint}; {_SPELLINGS.get(running_library(), _SPELLINGS[None])}")
 
 
+def check_style(library: str) -> None:
+    if running_library() != library:
+        raise wrong_style(f"this client is for {library}")
+
+
 class Link(ABC):
     location: str
 

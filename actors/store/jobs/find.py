@@ -14,6 +14,7 @@ from actors.store.journal import listing
 from actors.store.schema.stored_json import read_progress
 from actors.store.sql.operation import (
     Operation,
+    chunks_by_size,
     count_fitting,
     reads_clock_itself,
     rows_of,
@@ -97,10 +98,8 @@ def describe(tx: Transaction, ids: Sequence[int]) -> Operation[list[JobInfo]]:
     """Those of these jobs that exist, in statements of a bounded size. Give the newest first."""
     sizes = dict((yield _INFO_SIZES, {"ids": ids})) if len(ids) > 1 else {}
     infos: list[JobInfo] = []
-    while ids:
-        count = count_fitting((sizes.get(each, 0) for each in ids), BATCH_BYTES)
-        infos += yield from _read_infos(ids[:count])
-        ids = ids[count:]
+    for some in chunks_by_size(ids, [sizes.get(each, 0) for each in ids], BATCH_BYTES):
+        infos += yield from _read_infos(some)
     return infos
 
 

@@ -25,7 +25,7 @@ from actors.store.history import deaths
 from actors.store.jobs import dependencies
 from actors.store.journal import steps
 from actors.store.limits import stored
-from actors.store.sql.operation import Operation, chunks, count_fitting
+from actors.store.sql.operation import Operation, chunks, chunks_by_size
 from actors.store.sql.rows import Rows
 from actors.store.transaction import Transaction
 from actors.store.wakeups import Topic
@@ -343,9 +343,7 @@ class Transitions:
             for job in self._changed.values()
             if job.unread_bytes and (job.errors or job.id in self._unexplained)
         ]
-        while jobs:
-            count = count_fitting((job.unread_bytes for job in jobs), BATCH_BYTES)
-            some, jobs = jobs[:count], jobs[count:]
+        for some in chunks_by_size(jobs, [job.unread_bytes for job in jobs], BATCH_BYTES):
             histories = dict((yield _HISTORIES, {"ids": [job.id for job in some]}))
             extended = []
             for job in some:

@@ -63,7 +63,7 @@ STATEMENTS = [
             CASE WHEN state = 'dead' THEN 0 WHEN state = 'running' THEN 1
                 WHEN started_at IS NOT NULL THEN 2 ELSE 3 END
         ), {place}) WHERE ordered IS NOT NULL AND state <> 'completed' AND state <> 'cancelled'""",
-    # What 0.1.0 could not read in actors_limits, for the same scopes: see limits/stored.py.
+    # What 0.1.0 could not read in actors_limits, for the same scopes.
     """CREATE TABLE actors_limit_details (
         key text {collate} NOT NULL,
         task text {collate} NOT NULL,
@@ -77,7 +77,7 @@ STATEMENTS = [
     ) {clustered}""",
     """CREATE INDEX actors_limit_overrides ON actors_limit_details (queue, task)
         WHERE override IS NOT NULL""",
-    # Keys that may have a job to start, kept for a minute: see limits/key_news.py.
+    # Keys that may have a job to start, kept for a minute.
     "CREATE TABLE actors_key_news (stamp bigint NOT NULL, news text NOT NULL)",
     "CREATE INDEX actors_key_news_by_stamp ON actors_key_news (stamp)",
     # Pending jobs that a running one is being stopped for: see preemption/reservations.py.
@@ -97,7 +97,7 @@ STATEMENTS = [
         PRIMARY KEY (job_id, tag)
     ) {clustered}""",
     "CREATE INDEX actors_by_tag ON actors_tags (tag, (job_id + 0))",
-    # What 0.1.0 does not keep about a schedule: see store/schedules.py.
+    # What 0.1.0 does not keep about a schedule.
     """CREATE TABLE actors_schedule_details (
         name text {collate} PRIMARY KEY,
         paused smallint NOT NULL DEFAULT 0,

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from actors.model import history
 from actors.model.work import BATCH_BYTES
-from actors.store.sql.operation import Operation, count_fitting
+from actors.store.sql.operation import Operation, chunks_by_size
 
 # Both databases spell this alike, and it takes no character for a wildcard.
 MAY_MATCH = "errors IS NOT NULL AND (:error = '' OR replace(errors, :error, '') <> errors)"
@@ -28,10 +28,8 @@ def keep_matching(ids: Sequence[int], text: str) -> Operation[list[int]]:
     """Those of these jobs that have an error with this text in it, newest first."""
     sizes = dict((yield _SIZES, {"ids": ids})) if ids else {}
     matching = []
-    while ids:
-        count = count_fitting((sizes.get(each, 0) for each in ids), BATCH_BYTES)
-        for job_id, errors in (yield _HISTORIES, {"ids": ids[:count]}):
+    for some in chunks_by_size(ids, [sizes.get(each, 0) for each in ids], BATCH_BYTES):
+        for job_id, errors in (yield _HISTORIES, {"ids": some}):
             if any(text in str(error) for error in history.read(errors)):
                 matching.append(job_id)
-        ids = ids[count:]
     return matching

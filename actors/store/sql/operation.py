@@ -78,3 +78,10 @@ def count_fitting(sizes: Iterable[int], limit: int) -> int:
     if next(totals, None) is None:
         return 0
     return 1 + len(list(itertools.takewhile(limit.__ge__, totals)))
+
+
+def chunks_by_size(items: Sequence[T], sizes: Sequence[int], limit: int) -> Iterator[Sequence[T]]:
+    """`chunks`, each with as many items as fit in `limit`."""
+    while count := count_fitting(sizes, limit):
+        yield items[:count]
+        items, sizes = items[count:], sizes[count:]

@@ -3,8 +3,7 @@
 import contextvars
 import inspect
 import math
-from collections.abc import Awaitable, Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Awaitable, Callable, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
 
@@ -19,8 +18,6 @@ from actors.model.resets import Resets
 from actors.model.step_policy import Step
 from actors.model.steps import Changes
 from actors.model.work import Claim
-from actors.store.store import Store
-from actors.tasks.codec import Codec
 from actors.tasks.task import AnyTask
 from actors.worker.attempts.outbox import Outbox, Outboxes
 from actors.worker.messages import Notice
@@ -31,25 +28,28 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 
-@dataclass(eq=False)
 class WorkerContext:
     """What all the attempts of one worker share."""
 
-    client: "Client"
-    store: Store
-    codec: Codec
-    headers: Callable[[], Mapping[str, str]] | None
-    state: Sequence[object]
-    token: trio.lowlevel.TrioToken
-    now: Callable[[], float]
-    """trio's clock, for any thread."""
-    tell_scheduler: Callable[[Notice], None]
-    """For any thread."""
-    is_stopping: Callable[[], bool] = lambda: False
-    call_step_in_thread: Callable[..., Awaitable[Any]] = field(init=False, repr=False)
+    is_in_child = False
+    call_step_in_thread: Callable[..., Awaitable[Any]]
     """`ThreadRunner.call_step`. It is set by the dispatcher, which has the threads."""
 
-    is_in_child = False
+    def __init__(
+        self,
+        client: "Client",
+        state: Sequence[object],
+        tell_scheduler: Callable[[Notice], None],
+        is_stopping: Callable[[], bool],
+    ) -> None:
+        self.client, self.store = client, client._store
+        self.codec, self.headers = client._codec, client._headers
+        self.state = state
+        self.is_stopping = is_stopping
+        self.token = trio.lowlevel.current_trio_token()
+        # These two are for any thread.
+        self.now: Callable[[], float] = trio.lowlevel.current_clock().current_time
+        self.tell_scheduler = tell_scheduler
 
     @cached_property
     def outboxes(self) -> Outboxes:

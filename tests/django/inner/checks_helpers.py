@@ -163,7 +163,7 @@ def test_a_cancel_joins_the_transaction():
     with transaction.atomic():
         assert cancel(kept)
         transaction.set_rollback(True)
-    assert (cancel(dropped), cancel(dropped)) == (True, False)
+    assert (cancel(job_info(dropped)), cancel(dropped)) == (True, False)
     for call in (lambda: cancel(10**9), lambda: signal(10**9, "go")):
         with pytest.raises(actors.JobNotFound):
             call()
