@@ -13,6 +13,7 @@ import contextlib
 import math
 from collections import deque
 from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
 
 import trio
 from trio.lowlevel import enable_ki_protection
@@ -37,10 +38,12 @@ from actors.worker.lease import Lease
 from actors.worker.lending import Lending
 from actors.worker.lifespan import WorkerLifespan
 from actors.worker.messages import SHORTEST_HOLD, Allowance, Command, Finished, Holds, Notice
-from actors.worker.preemption import Preemption
 from actors.worker.settings import Settings, local_caps
 from actors.worker.slots import Slots
 from actors.worker.trials import Watch
+
+if TYPE_CHECKING:
+    from actors.worker.preemption import Preemption
 
 _POLL_SECONDS = 0.5
 # Jobs in one claim. With a bound, a server can work on one claim while the last one's jobs run.
@@ -84,8 +87,11 @@ class Scheduler:
         self._claiming = True
         self._interrupted = False
         self._failures = 0
-        preempts = any(task.policy.preemptible for task in tasks.values())
-        self._preemption = Preemption(lease, self.slots, tasks) if preempts else None
+        self._preemption: Preemption | None = None
+        if any(task.policy.preemptible for task in tasks.values()):
+            from actors.worker import preemption  # Late, since few workers need it.
+
+            self._preemption = preemption.Preemption(lease, self.slots, tasks)
         self._lending = Lending(lease, self.slots)
         self._watch = Watch(settings.lease)
 
@@ -382,7 +388,7 @@ class Scheduler:
             return self._preemption.look_at
         return math.inf
 
-    async def _preempt(self, preemption: Preemption) -> None:
+    async def _preempt(self, preemption: "Preemption") -> None:
         if (victims := await preemption.find_victims(self._request([]))) and self._claiming:
             await self._commands.send(messages.Stop(victims))
 
