@@ -2,23 +2,12 @@
 
 from actors.model.work import NewJob, Placement
 from actors.store.jobs.enqueue import enqueue
+from actors.store.jobs.insert import AS_GIVEN
 from actors.store.sql.operation import Operation
 from actors.store.transaction import Transaction
 
-# Its delay, its expiry, its dependencies and its place in a tree were for that job alone.
-_KEPT = [
-    "queue",
-    "task",
-    "key",
-    "rank",
-    "timeout",
-    "fail_fast",
-    "unique_key",
-    "headers",
-    "costs",
-    "ordered",
-    "tags",
-]
+# Its times, its dependencies and its place in a tree were for that job alone.
+_KEPT = [column for column in AS_GIVEN if column not in ("unique_for", "optional")]
 _PLACEMENT = f"SELECT {', '.join(_KEPT)} FROM actors_jobs WHERE id = :id"
 
 

@@ -27,7 +27,7 @@ _INSERT_KEYED = f"""
     ) SELECT count(*) FROM stored"""
 
 # The columns that are stored just as a placement has them.
-_AS_GIVEN = (
+AS_GIVEN = (
     "queue",
     "task",
     "key",
@@ -42,7 +42,7 @@ _AS_GIVEN = (
     "ordered",
     "tags",
 )
-_pick_as_given = itemgetter(*map(Placement._fields.index, _AS_GIVEN))
+_pick_as_given = itemgetter(*map(Placement._fields.index, AS_GIVEN))
 _lane, _group = attrgetter("queue", "task"), attrgetter("queue", "task", "rank", "key")
 
 
@@ -93,11 +93,11 @@ def _rows(tx: Transaction, entries: Entries, positions: Sequence[int]) -> Rows:
         columns["root_id"] = _pick(entries.family.roots, positions)
     if entries.are_alike:
         placements = entries.placements[:1]
-        constant.update(zip(_AS_GIVEN, _pick_as_given(placements[0]), strict=True))
+        constant.update(zip(AS_GIVEN, _pick_as_given(placements[0]), strict=True))
     else:
         placements = _pick(entries.placements, positions)
         by_field = list(zip(*placements, strict=True))
-        columns.update(zip(_AS_GIVEN, _pick_as_given(by_field), strict=True))
+        columns.update(zip(AS_GIVEN, _pick_as_given(by_field), strict=True))
 
     ready: Sequence[Placement] = placements
     if entries.blocked or not entries.start_at_once:
