@@ -22,12 +22,16 @@ def strand_jobs(tx, attempts):
     yield from ()
 
 
+def count_as_a_crash(transitions, job):
+    finish.record_crash(transitions, job, "its worker was stopped", is_guilty=False)
+
+
 @pytest.mark.long
 @pytest.mark.parametrize(
     ("module", "guard", "without", "complaint"),
     [
         (rescue, "hand_back_stranded", strand_jobs, "never drained"),
-        (rescue, "hand_back", finish.record_crash, "a crash"),
+        (rescue, "hand_back", count_as_a_crash, "a crash"),
         (stuck, "keeps_its_place", lambda attempt: False, "passed their cap"),
     ],
 )
