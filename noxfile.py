@@ -20,8 +20,8 @@ SMOKE_TESTS = [
     "tests/tasks/test_tasks.py",
     "tests/client/test_transactions.py",
     "tests/client/test_connections.py",
-    "tests/django/test_project.py::test_the_example_and_the_app_under_pytest_django",
-    "tests/django/test_project.py::test_the_backend_for_django_tasks",
+    "tests/django/test_project.py::test_the_example_and_the_app_under_pytest_django[sqlite]",
+    "tests/django/test_project.py::test_the_backend_for_django_tasks[sqlite]",
     "tests/docs/test_examples_checksum.py::test_prints_what_sha256sum_does",
 ]
 

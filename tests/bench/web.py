@@ -16,7 +16,7 @@ from werkzeug.test import Client
 import actors
 import actors.web
 from actors.cli.demo import past
-from actors.store.history.recorder import Recorder
+from actors.store.history.recorder import HistoryRecorder
 from actors.store.transaction import STATES
 from tests.bench.probe import Stopwatch, check
 from tests.web.servers import alone
@@ -136,7 +136,11 @@ def drain(url, of, is_watched, **arguments):
     """Another probe: with the history kept and five pages open, or with neither."""
     module, _, name = of.rpartition(".")
     probe = getattr(importlib.import_module(f"tests.bench.{module}"), name)
-    with _open_pages(url) if is_watched else mock.patch.object(Recorder, "add", lambda *_: None):
+    with (
+        _open_pages(url)
+        if is_watched
+        else mock.patch.object(HistoryRecorder, "add", lambda *_: None)
+    ):
         return probe(url, **arguments)
 
 

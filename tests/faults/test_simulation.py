@@ -7,7 +7,7 @@ from tests.simulation.setbacks import Setbacks
 from tests.support.long import long, seeds
 
 
-@pytest.mark.parametrize("first", [0, 6, *map(long, range(12, 42, 6))])
+@pytest.mark.parametrize("first", [0, *map(long, range(6, 42, 6))])
 def test_everything_drains_after_a_storm_of_faults(first):
     attempts = [len(simulate(seed)) for seed in range(first, first + 6)]
     assert sum(attempts) > 60

@@ -9,7 +9,7 @@ from trio.testing import wait_all_tasks_blocked
 
 from actors.model.errors import Contended, Rejected, StoreAway, StoreError, StoreLost
 from actors.model.work import BATCH_BYTES, Ending, Outcome
-from actors.store.history.recorder import Recorder
+from actors.store.history.recorder import HistoryRecorder
 from actors.store.sql.dialects import Postgres
 from actors.worker.finalizer import Finalizer
 from actors.worker.lease import Lease
@@ -70,7 +70,7 @@ async def finalize(
                 nursery.start_soon(send, send_outcomes.clone(), outcome)
                 await wait_all_tasks_blocked()
         nursery.start_soon(schedule)
-        await Finalizer(lease, Stats(Recorder()), limit, slots).run(
+        await Finalizer(lease, Stats(HistoryRecorder()), limit, slots).run(
             outcomes=outcomes, answers=answers, batches=send_batches, finished=send_finished
         )
     released += [(each.id, stored) async for claims, stored in finished for each in claims]
