@@ -16,7 +16,6 @@ from actors.store.claim.request import ClaimRequest
 from actors.store.preemption.dry_run import Urgent
 from actors.store.preemption.victims import (
     Candidate,
-    Offer,
     choose_victims,
     find_urgent_lanes,
     look_for_urgent,
@@ -32,8 +31,6 @@ SECONDS_TO_STOP = 5.0
 _POLL_SECONDS = 0.5
 # The rest between looks is this many times as long as the last one took, within these bounds.
 _REST, _SHORTEST_REST, _LONGEST_REST = 10, 0.05, 0.5
-# How long another worker that has a lower victim is given to stop that one.
-_GIVE_WAY_SECONDS = 1.0
 
 
 class _Victim(NamedTuple):
@@ -52,7 +49,6 @@ class Preemption:
         self._preemptible = frozenset(name for name, x in tasks.items() if x.policy.preemptible)
         self._victims: dict[Claim, _Victim] = {}  # Until their slots have been handed over.
         self._rests_until = -math.inf
-        self._gives_way_until = math.inf
 
     def look_soon(self) -> None:
         """Jobs have become ready, started or ended."""
@@ -67,15 +63,13 @@ class Preemption:
         if not (candidates := self._candidates(began)):
             return []
 
-        gives_way_in = self._preemptible if began < self._gives_way_until else ()
-        offer = Offer(list(candidates), gives_way_in)
         self.look_at = self._rests_until  # Should the store fail.
         choice = None
         await self._lease.call(look_for_urgent, request, write=False)
         request.outlook.commit(self._clock.now() - began)
         request = request._replace(tasks=tasks)
-        if lanes := find_urgent_lanes(request, offer):
-            choice = await self._lease.call(choose_victims, request, offer, lanes)
+        if find_urgent_lanes(request, candidates):
+            choice = await self._lease.call(choose_victims, request, list(candidates))
 
         now = self._clock.now()
         self._rests_until = now + min(max(_REST * (now - began), _SHORTEST_REST), _LONGEST_REST)
@@ -83,18 +77,14 @@ class Preemption:
         self.look_at = max(
             now + min(wait, choice.look_again_in if choice else wait), self._rests_until
         )
-        if choice and choice.has_given_way:
-            self._gives_way_until = min(self._gives_way_until, now + _GIVE_WAY_SECONDS)
-        else:
-            self._gives_way_until = math.inf
         if not choice:
             return []
-        for victim, heir in choice.matches:
+        for victim, heir in choice.heirs.items():
             self._victims[candidates[victim]] = _Victim(heir, now + victim.time_to_stop)
             if not victim.is_stopping:
                 task = printable(victim.task)
                 logger.info("job %d (%s) is preempted for job %d", victim.id, task, heir.id)
-        return [candidates[victim] for victim, _ in choice.matches if not victim.is_stopping]
+        return [candidates[victim] for victim in choice.heirs if not victim.is_stopping]
 
     def _tasks_without_room(self, request: ClaimRequest) -> Collection[str]:
         """All if no slot is free. Otherwise those that need a child process, if none is."""

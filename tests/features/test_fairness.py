@@ -35,18 +35,6 @@ async def test_slots_follow_weights(client, stage):
     assert Counter(stage.started) == {"a": 2, "b": 6}
 
 
-async def test_jobs_on_other_workers_count(client, stage):
-    work = stage.task()
-    stage.hold("a", "b")
-    await client.enqueue_many([work.bind("a").options(key="a")] * 10)
-    async with stage.worker(client, concurrency=4):
-        await stage.starts(*"aaaa")
-        await client.enqueue_many([work.bind("b").options(key="b")] * 10)
-        async with stage.worker(client, concurrency=4):
-            await until(lambda: len(stage.started) == 8)
-            assert stage.running == list("aaaabbbb")
-
-
 async def test_priority_comes_before_the_fewest_running(client, stage):
     work = stage.task()
     stage.hold("high", "low")

@@ -519,7 +519,7 @@ async def test_a_cap_counts_the_heirs_on_other_workers(autojump_clock, virtual, 
 
 
 @pytest.mark.parametrize("priorities", [{"a": 0, "b": 3}, {"b": 3, "a": 0}])
-async def test_the_worker_with_the_lowest_job_goes_first(
+async def test_the_lowest_job_of_any_worker_is_the_one_that_waits(
     autojump_clock, virtual, stage, priorities
 ):
     work = stage.task(preemptible=True)
@@ -527,10 +527,10 @@ async def test_the_worker_with_the_lowest_job_goes_first(
         await fill(virtual, stage, work, **priorities)
         for n in range(5):
             await urgent(virtual, stage, work, f"high{n}")
-            await stage.starts(f"high{n}")
+            await trio.sleep(1)
+            assert stage.running == ["b", f"high{n}"]
             stage.release(f"high{n}")
             await trio.sleep(LONG)
-        assert "b" not in stage.ended
 
 
 async def test_nothing_is_stopped_while_another_worker_has_a_slot(autojump_clock, virtual, stage):

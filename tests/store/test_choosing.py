@@ -1,8 +1,9 @@
-"""The chooser and its gates, on random outlooks and limits. No database takes part."""
+"""The chooser and the limiters, on random outlooks and limits. No database takes part."""
 
 import math
 import random
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 
@@ -11,8 +12,8 @@ from actors.model.policy import Limits, SharedPolicy
 from actors.model.rates import Rate
 from actors.store.claim.admission import Admission
 from actors.store.claim.choose import choose
+from actors.store.claim.claim import has_more
 from actors.store.claim.groups import Details
-from actors.store.claim.lines import Lines
 from actors.store.claim.lock import Locked
 from actors.store.claim.ordered_keys import Turn
 from actors.store.claim.outlook import Outlook
@@ -22,7 +23,7 @@ from actors.store.limits.limiters import Limiters
 from actors.store.limits.policies import Policies
 from actors.store.limits.running import Running
 from actors.store.limits.stored import Stored
-from actors.store.news import News
+from actors.store.news import Bookmark, News
 from actors.store.schema.stored_json import write_policy, write_usage
 
 DISK = 10
@@ -57,8 +58,9 @@ class Model:
         self.rows = {scope: Stored(policy=write_policy(x)) for scope, x in POLICIES.items()}
         self.outlook = outlook = Outlook()
         self.request = ClaimRequest(1, 0, TASKS, outlook)
-        outlook.now = self.now
+        outlook.now = outlook.counted_at = self.now
         outlook.adopt(Policies(dict(self.rows)), self.request)
+        outlook.bookmark = Bookmark(0, 0, [], 0, 0, 0)
         self.groups = {}
         for job in self.pending.values():
             if not (group := self.groups.get(job.place)):
@@ -68,20 +70,28 @@ class Model:
             group.details = [*group.details, Details(0.0, job.costs, 0)]
 
     def claim(self, slots):
+        """As in a worker, one that leaves slots free is repeated while more might start."""
         self.outlook.now = self.now = self.now + 1
+        started = self.claim_once(slots)
+        for _ in range(100):
+            if len(started) == slots or not has_more(self.request._replace(slots=1)):
+                return started
+            started += self.claim_once(slots - len(started))
+        pytest.fail("it claims for ever")
+
+    def claim_once(self, slots):
         running = [Running(x.queue, x.task, x.key, x.costs, 1, 0.0) for x in self.running]
         limiters = Limiters(self.outlook.policies, self.rows, self.now, running, running)
-        request = self.request._replace(slots=slots)
+        claims = [SimpleNamespace(origin=job) for job in self.running]
+        request = self.request._replace(slots=slots, running=claims)
         lanes = [lane for lane in request.lanes() if lane.has_jobs]
         to_hand = {group: len(group.jobs) for group in self.groups.values()}
         locked = Locked(limiters, lanes, to_hand, self.turns(), 0)
-        gate = Admission(request, locked, Lines(limiters, request, lanes))
-        by_key = Counter((job.queue, job.key) for job in self.running)
-        self.outlook.turns = choose(request, gate, slots, by_key)
+        gate = Admission(request, locked)
+        gate.admit_offer(choose(request, lanes, self.outlook.spare))
 
         started = [self.pending.pop(job) for jobs in gate.started.values() for job in jobs]
-        self.result = Claimed()
-        settle(request, gate, self.result, len(started) < slots)
+        settle(request, gate, Claimed(), len(started) < slots)
         for scope, limiter in limiters.made.items():
             if limiter.changed:
                 self.rows[scope] = self.rows[scope]._replace(usage=write_usage(limiter.usage))
@@ -160,12 +170,12 @@ def test_a_job_with_room_waits_only_for_a_slot_and_for_no_lower_priority():
                 assert all(x.rank <= waiting.rank for x in started if x.queue == waiting.queue)
 
 
-def test_no_slot_idles_beside_a_cap_with_room_unless_another_claim_follows():
+def test_no_slot_idles_beside_a_cap_with_room():
     for seed in SEEDS:
         model = Model(seed, ["plain", "capped"])
         for slots, started, _ in model.rounds():
             if any(map(model.has_room_for, model.pending.values())):
-                assert len(started) == slots or model.result.has_more
+                assert len(started) == slots
 
 
 def test_a_slot_goes_to_the_fewest_running_and_then_to_the_oldest():

@@ -35,10 +35,11 @@ async def test_a_walk_gives_the_next_jobs_of_each_group_in_order(client, sizes):
             Window(lane, rank) for rank in seeded.sample([-5, 0, 1, 3], seeded.randint(1, 3))
         ]
         for window in windows:
-            window.next_key, window.steps = seeded.choice(keys), seeded.choice([1, 3, 41, 100])
+            window.next_key = seeded.choice(keys)
             window.oldest, window.newest = sorted(seeded.sample([0, 40, 90, 150, 10**6], 2))
         how = Reading(seeded.choice([1, 2, 8]), has_details=seeded.random() < 0.5)
-        walked = await client._store.read(ready_index.walk, how, windows)
+        steps = seeded.choice([1, 3, 41, 100])
+        walked = await client._store.read(ready_index.walk, how, windows, steps)
         for window in windows:
             expected = [
                 (key, [job for job in ids[rank, key] if job >= window.oldest][: how.depth])
@@ -46,6 +47,4 @@ async def test_a_walk_gives_the_next_jobs_of_each_group_in_order(client, sizes):
                 if rank == window.rank and key >= window.next_key
                 if any(window.oldest <= job <= window.newest for job in ids[rank, key])
             ]
-            assert [(key, x.jobs) for own, key, x in walked if own is window] == expected[
-                : window.steps
-            ]
+            assert [(key, x.jobs) for own, key, x in walked if own is window] == expected[:steps]

@@ -9,16 +9,16 @@ jobs. So a handler that waits for another worker also lends to what other worker
 """
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from itertools import islice
 from typing import NamedTuple
 
 from actors.model.limiter import NAMED
 from actors.model.states import State
 from actors.store import workers
 from actors.store.claim import ordered_keys
-from actors.store.claim.by_id import ById, Unfinished, read_unfinished
+from actors.store.claim.by_id import Unfinished, claim_by_id, read_unfinished
 from actors.store.claim.request import Claimed, ClaimRequest
 from actors.store.limits.policies import Policies
+from actors.store.limits.reading import read_policies
 from actors.store.sql.operation import Operation, Query, together
 from actors.store.transaction import Transaction
 
@@ -60,20 +60,15 @@ def claim_awaited(tx: Transaction, request: ClaimRequest, loans: Sequence[Loan])
         stranded = yield from find_stranded(tx, request)
         for jobs in waiting_for_others:
             jobs += stranded
-    wanted = {job for jobs in borrowers.values() for job in jobs if job.is_wanted_by(request)}
-    if not wanted:
-        return Lent(Claimed(), {})
-
-    by_id = ById(tx, request)
-    yield from by_id.read_policies()
-    waiting = [loan.lender for loan in loans]
-    suspended = yield from find_suspended(tx, by_id.policies, {x.task for x in wanted}, waiting)
-    yield from by_id.lock(wanted, may_wait=request.waits_for_locks, in_lines_but=suspended)
-    lender_of: dict[int, int] = {}
-    for lender, jobs in borrowers.items():
-        if borrower := next(filter(None, map(by_id.admit, jobs)), None):
-            lender_of[borrower] = lender
-    return Lent((yield from by_id.take()), lender_of)
+    result, choices = Claimed(), list(borrowers.values())
+    if not (tasks := {job.task for jobs in choices for job in jobs if job.is_wanted_by(request)}):
+        return Lent(result, {})
+    policies = yield from read_policies(request.outlook.policies)
+    suspended = yield from find_suspended(tx, policies, tasks, borrowers.keys())
+    claimed = yield from claim_by_id(
+        tx, request, result, choices, may_wait=request.waits_for_locks, suspended=suspended
+    )
+    return Lent(result, {job: x for job, x in zip(claimed, borrowers, strict=True) if job})
 
 
 def find_suspended(
@@ -100,16 +95,8 @@ def claim_stranded(
 
     That job may be waiting for the room which those very handlers have. False if none can start.
     """
-    stranded = yield from find_stranded(tx, request)
-    if not (jobs := [job for job in stranded if job.is_wanted_by(request)]):
-        return False
-    by_id = ById(tx, request, result)
-    yield from by_id.lock(jobs, in_lines_but=suspended)
-    if not list(islice(filter(None, map(by_id.admit, jobs)), request.slots)):
-        return False
-    yield from by_id.take()
-    result.has_more = True
-    return True
+    choices = [(yield from find_stranded(tx, request))] * request.slots
+    return any((yield from claim_by_id(tx, request, result, choices, suspended=suspended)))
 
 
 def _is_for_others(job: Unfinished, request: ClaimRequest) -> bool:

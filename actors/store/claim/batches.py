@@ -4,6 +4,7 @@ A batch is jobs of one group. To the rest of the worker it is just its first job
 takes the slot and the start of a rate for them all. Here any other job is a batch of one.
 """
 
+import bisect
 import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -32,7 +33,8 @@ def form(group: Group, start: int, end: int, largest: Mapping[str, int]) -> Iter
             continue
         details = group.details[start : min(start + batching.size, end)]
         count = count_fitting([each.size for each in details], BATCH_BYTES)
-        count = _count_affordable(details[:count], largest)
+        if largest and not _fits(_costs_of(details[:count]), largest):
+            count = _count_affordable(details[:count], largest)
         due_at = -math.inf
         if start + count == end and count < batching.size:
             if group.unseen or end < len(group.jobs):
@@ -44,21 +46,18 @@ def form(group: Group, start: int, end: int, largest: Mapping[str, int]) -> Iter
 
 def skip_too_costly(group: Group, start: int, end: int, largest: Mapping[str, int]) -> int:
     """The place of the first of these jobs that could ever start."""
-    while start < end and largest:
-        costs = read_costs(group.details[start].costs)
-        if all(costs.get(name, 1) <= most for name, most in largest.items()):
-            break
+    while start < end and largest and not _fits(read_costs(group.details[start].costs), largest):
         start += 1
     return start
 
 
-def join(leader: Claim, others: Sequence[Claim]) -> Claim:
+def join(leader: Claim, *others: Claim) -> Claim:
     """One claim for a batch. No job's own timeout may cut the call short for the others."""
     jobs = leader, *others
     timeouts = {each.timeout or math.inf for each in jobs}
     has_payloads = None not in [each.arguments for each in jobs]
     return leader._replace(
-        origin=leader.origin._replace(others=tuple(others)),
+        origin=leader.origin._replace(others=others),
         arguments=leader.arguments if has_payloads else None,
         size=sum([each.size for each in jobs]),
         timeout=None if math.inf in timeouts else max(timeouts),
@@ -67,16 +66,12 @@ def join(leader: Claim, others: Sequence[Claim]) -> Claim:
 
 def _count_affordable(jobs: Sequence[Details], largest: Mapping[str, int]) -> int:
     """How many of these could ever start together, under their named limits."""
-    count = len(jobs)
-    for name, most in largest.items():
-        given, has_plain_job = 0, False
-        for n, job in enumerate(jobs[:count]):
-            cost = read_costs(job.costs).get(name)
-            given, has_plain_job = given + (cost or 0), has_plain_job or cost is None
-            if given + has_plain_job > most:
-                count = n
-                break
-    return count
+    counts = range(1, len(jobs) + 1)
+    return bisect.bisect(counts, False, key=lambda n: not _fits(_costs_of(jobs[:n]), largest))
+
+
+def _fits(costs: Costs, largest: Mapping[str, int]) -> bool:
+    return all(costs.get(name, 1) <= most for name, most in largest.items())
 
 
 def _costs_of(jobs: Sequence[Details]) -> dict[str, int]:

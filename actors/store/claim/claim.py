@@ -6,11 +6,11 @@ and in view are `mail` 11 12 16, which has a rate, and `resize` 13 14 15 17.
 1. Choose (`choose.py`). Going by the outlook, the oldest four are offered: 11 12 13 14.
 2. Lock (`lock.py`). One trip finishes the last jobs, locks the rate and those four, and reads the
    limits afresh. The rate has one start left.
-3. Choose again, now by the limiters (`admission.py`): 11 13 14. `mail` is held.
+3. Admit (`admission.py`). The limiters let 11, 13 and 14 start. `mail` is held.
 4. Take (`take.py`). A second trip makes them `running` under this claim's token, charges the rate,
    tops the outlook up (`look.py`) and commits. Another claim follows at once, for the fourth slot.
 
-With no limits in view, the first choice stands, and all the rest is one trip.
+With no limits in view, the offer stands, and all the rest is one trip.
 """
 
 from collections.abc import Sequence
@@ -19,16 +19,13 @@ from actors.model.work import Ending, Outcome
 from actors.store import news
 from actors.store.claim import awaited, look
 from actors.store.claim.admission import Admission
-from actors.store.claim.choose import Running, choose, count_running
-from actors.store.claim.gates import Offer
-from actors.store.claim.groups import Group, Lane
-from actors.store.claim.lines import Lines
-from actors.store.claim.lock import lock, take_note
-from actors.store.claim.ready_index import Found
+from actors.store.claim.choose import choose
+from actors.store.claim.groups import Lane
+from actors.store.claim.lock import lock
+from actors.store.claim.offer import Offer
 from actors.store.claim.request import Claimed, ClaimRequest
 from actors.store.claim.settle import settle_and_take
 from actors.store.claim.take import take_offered
-from actors.store.claim.turns import QueueTurns
 from actors.store.finish import finish
 from actors.store.news import News
 from actors.store.sql.operation import Operation, reads_clock_itself, together
@@ -37,7 +34,6 @@ from actors.store.workers import worker_of
 
 # Among this many jobs, being one claim late for an urgent one means nothing.
 _BULK = 32
-_MOST_SPARE = 2000
 _SECONDS_BETWEEN_LOOKS_FOR_WAITS = 1.0
 CONTENDED_SECONDS = 0.05
 """How soon to look again for jobs that another transaction had locked."""
@@ -84,13 +80,22 @@ def conclude(request: ClaimRequest, result: Claimed, seconds: float) -> None:
     if outlook.snoozes.newest:
         outlook.let_snoozers_in(request)
     outlook.note_opening(result.holds)
-    if len(result.claims) < request.slots:
-        result.has_more |= outlook.has_grown or outlook.is_to_be_counted
-        result.has_more = result.has_more or look.has_more_to_see(request)
+    outlook.was_short = len(result.claims) < request.slots
+    if outlook.was_short:
+        if not (result.locked_out or result.is_waiting_to_be_alone):
+            result.has_more |= has_more(request.less([x.origin.task for x in result.claims]))
         if outlook.has_just_missed:
             result.contended = True
             count_by = outlook.now + CONTENDED_SECONDS
             outlook.counted_at = min(outlook.counted_at, count_by - look.COUNT_SECONDS)
+
+
+def has_more(request: ClaimRequest) -> bool:
+    """Whether another claim, made at once, might start a job."""
+    if request.outlook.is_to_be_counted or look.has_more_to_see(request):
+        return True
+    lanes = [lane for lane in _lanes_with_jobs(request) if not lane.held_by]
+    return bool(lanes and choose(request._replace(slots=1), lanes).served)
 
 
 def _claim(tx: Transaction, request: ClaimRequest, *, may_wait: bool) -> Operation[Claimed]:
@@ -98,23 +103,25 @@ def _claim(tx: Transaction, request: ClaimRequest, *, may_wait: bool) -> Operati
     outlook.begin(request.now)
     outlook.hear(News(*tx.write_news(heard_by=worker_of(request.token))), request)
     result = Claimed(outlook)
-    lanes = request.lanes()
-    if _is_to_look_first(tx, request, lanes):
+    if _is_to_look_first(tx, request, request.lanes()):
         yield from look.look_first(tx, request)
-        result.has_heard_news, lanes = True, request.lanes()
-    lanes = [lane for lane in lanes if lane.has_jobs]
+        result.has_heard_news = True
 
-    outlook.has_grown = False
-    running = count_running(request)
-    is_done = False
-    if not _has_limits(request, lanes):
-        is_done = yield from _take_at_once(tx, request, lanes, running, result)
-    if not is_done:
-        yield from _take_under_limits(tx, request, lanes, running, result, may_wait)
+    lanes = _lanes_with_jobs(request)
+    if _has_limits(request, lanes) or not (
+        yield from take_offered(tx, request, choose(request, lanes), result)
+    ):
+        yield from _take_under_limits(tx, request, lanes, result, may_wait)
     with_news = not result.has_heard_news and look.is_news_due(request)
     look.look_with_commit(tx, request, with_news=with_news)
     result.has_heard_news |= with_news
     return result
+
+
+def _lanes_with_jobs(request: ClaimRequest) -> list[Lane]:
+    if 1 in request.trials.watched:  # A suspect is running alone.
+        return []
+    return [lane for lane in request.lanes() if lane.has_jobs]
 
 
 def _has_limits(request: ClaimRequest, lanes: list[Lane]) -> bool:
@@ -130,87 +137,50 @@ def _is_to_look_first(tx: Transaction, request: ClaimRequest, lanes: list[Lane])
         return True
     if not request.has_news or (tx.pipelined and _has_limits(request, lanes)):
         return False  # Under limits the news comes with the locks.
-    return request.slots < _BULK or not request.outlook.can_fill(request.slots, lanes)
-
-
-def _take_at_once(
-    tx: Transaction, request: ClaimRequest, lanes: list[Lane], running: Running, result: Claimed
-) -> Operation[bool]:
-    """False if there are limits after all."""
-    outlook, offer = request.outlook, Offer(request, lanes)
-    turns = choose(request, offer, request.slots, running)
-
-    def on_taken(found: dict[Group, Found]) -> None:
-        taken, missed = take_note(outlook, offer.used, found)
-        outlook.turns = turns
-        outlook.pass_turns(offer.served)
-        outlook.move_on(taken)
-        result.has_more = offer.has_more or (missed > 0 and outlook.in_turn > 0)
-
-    return not offer.used or (yield from take_offered(tx, request, offer.used, result, on_taken))
-
-
-def make_offers(
-    request: ClaimRequest, lanes: list[Lane], running: Running
-) -> list[tuple[Offer, QueueTurns]]:
-    """The jobs to lock. Those of lanes that were held last time take no slots from the others."""
-    offers = []
-    for are_held, slots in (False, request.slots + request.outlook.spare), (True, request.slots):
-        if some := [lane for lane in lanes if bool(lane.held_by) is are_held]:
-            offer = Offer(request, some)
-            offers.append((offer, choose(request, offer, slots, running)))
-    return offers
+    return request.slots < _BULK or request.outlook.was_short
 
 
 def _take_under_limits(
-    tx: Transaction,
-    request: ClaimRequest,
-    lanes: list[Lane],
-    running: Running,
-    result: Claimed,
-    may_wait: bool,
+    tx: Transaction, request: ClaimRequest, lanes: list[Lane], result: Claimed, may_wait: bool
 ) -> Operation[None]:
     outlook = request.outlook
-    offers = make_offers(request, lanes, running)
-    wanted = {group: jobs for offer, _ in offers for group, jobs in offer.used.items()}
+    offer = choose(request, lanes, outlook.spare)
     hears = not result.has_heard_news and look.is_news_due(request)
     # The bookmark comes first. Whatever frees a key that is found held is then in the next news.
     mark, heard, locked, suspended = yield from together(
         news.bookmark(tx) if hears else together(),
         look.read_news(tx, request) if hears else together(),
-        lock(tx, request, lanes, wanted, may_wait=may_wait),
+        lock(tx, request, lanes, offer.jobs, may_wait=may_wait),
         _find_suspended(tx, request, lanes),
     )
     outlook.store_clock_ahead = tx.now - outlook.now
     result.locked_out = len(locked.lanes) < len(lanes)
     if suspended and (yield from awaited.claim_stranded(tx, request, suspended, result)):
+        result.has_more = True
         return
 
-    # A small claim lets news change its choice, but not twice running, or it might start nothing.
-    is_patient = request.slots < _BULK and not outlook.was_patient
-    if mark and is_patient:
-        look.hear(tx, request, mark, heard)
-        running = running or count_running(request)
-    gate = Admission(request, locked, Lines(locked.limiters, request, locked.lanes, suspended))
-    is_uncertain = outlook.has_grown or any(lane.held_by or lane.named for lane in lanes)
-    gate.is_patient = is_patient and is_uncertain
-    # If nothing has stood in the way lately, the second choice would be the same as the first.
-    if is_uncertain or outlook.spare or result.locked_out or not offers:
-        turns = choose(request, gate, request.slots, running)
+    # A small claim waits for an urgent job, but not twice running, or it might never start any.
+    may_be_patient = request.slots < _BULK and not outlook.was_patient
+    outlook.was_patient = bool(may_be_patient and heard and _is_outranked(request, offer, heard))
+    if outlook.was_patient:
+        result.has_more = True
     else:
-        [(offer, turns)] = offers
-        gate.admit_as_offered(offer)
-    outlook.was_patient = gate.slots_left_free > 0
-    if not outlook.was_patient:
-        outlook.turns = turns
-
-    started = sum([contender.started for contender in gate.contenders.values()])
-    result.is_waiting_to_be_alone = gate.is_waiting_to_be_alone
-    held = yield from settle_and_take(tx, request, gate, result, started < request.slots)
-    outlook.spare = spare_for(request.slots, outlook.spare, held + locked.missed + gate.too_costly)
-    if mark and not is_patient:
+        gate = Admission(request, locked, suspended)
+        slots_left = gate.admit_offer(offer)
+        yield from settle_and_take(tx, request, gate, result, slots_left > 0)
+        # Each suspect that has left may have kept another off the offer.
+        has_left = any(x.held_until or not outlook.has(x) for x in offer.suspects)
+        result.has_more |= has_left and any(lane.named for lane in lanes)
+    if mark:
         look.hear(tx, request, mark, heard)
     result.has_heard_news |= hears
+
+
+def _is_outranked(request: ClaimRequest, offer: Offer, heard: News) -> bool:
+    """Whether the news is of a job that should go before one on offer."""
+    lowest = {group.lane.queue: group.rank for group, _ in offer.served}
+    ready = [x for x in heard.ready if request.serves(x.queue, x.task)]
+    return any(x.rank < lowest.get(x.queue, x.rank) for x in ready)
 
 
 def _find_suspended(
@@ -221,11 +191,3 @@ def _find_suspended(
         return set()
     outlook.looked_for_waits_at = outlook.now
     return (yield from awaited.find_suspended(tx, outlook.policies, [x.task for x in lanes]))
-
-
-def spare_for(slots: int, spare: int, wasted: int) -> int:
-    """How many more jobs to offer next time, if so many of the last offer came to nothing."""
-    offered = slots + spare
-    needed = 1.5 * slots * wasted / max(offered - wasted, 0.01)
-    lately = 0.9 * min(spare, 4 * slots)  # Waste varies, and a short claim costs far more.
-    return int(min(max(needed, lately), 4 * offered, _MOST_SPARE))

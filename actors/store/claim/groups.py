@@ -59,7 +59,7 @@ class Rules(NamedTuple):
             caps=frozenset(scope for scope, policy in policies.items() if policy.has_caps),
             most_at_once=most_at_once,
             most_per_key=1 if of_task.ordered else most_per_key,
-            limits_each_key=bool(known.per_key_limits(queue, task)),
+            limits_each_key=bool(known.per_key_scopes(queue, task)),
             has_costs=bool(known.named_limits_of(task)),
             batching=batching,
             ordered=of_task.ordered,
@@ -77,8 +77,6 @@ class Lane:
         self.windows: dict[int, Window] = {}  # By rank.
         self.ranks_after: int | None = None
         """It may have ranks past this one, for which there are no windows yet."""
-        self.pending = MANY
-        """Its number of jobs, between their being counted and its ranks being found."""
         self.named: dict[int, Group] = {}
         """Jobs that are each a group by themselves, as suspects are."""
         self.in_turn = 0  # Groups, over all its windows.
@@ -109,21 +107,16 @@ class Window:
     met, it is whole, and from then on news alone keeps it so.
     """
 
-    def __init__(self, lane: Lane, rank: int) -> None:
+    def __init__(self, lane: Lane, rank: int, next_key: str | None = None) -> None:
         self.lane, self.rank = lane, rank
         self.groups: dict[str, Group] = {}  # By key.
         self.in_turn = 0
-        self.served: list[Group] = []
-        """Those that have had their turn, and wait for the end of the round."""
-        self.page = 0  # How many groups to have in turn.
-        self.steps = 0  # How many a look is to add.
 
-        self.next_key: str | None = None
+        self.next_key = next_key
         """Where the round goes on. None between rounds."""
         # A round is for the jobs with ids between these. The first bound keeps it clear of dead
         # index entries. Without the second, keys that keep rising would make it last for ever.
-        self.oldest = self.newest = 0
-        self.most_jobs = MANY
+        self.oldest, self.newest = 0, MAX_ID
 
         # Of the groups that it has had no room to remember.
         self.next_round_at = math.inf
@@ -163,8 +156,9 @@ class Group:
     held_until: float | None = None
     held_by: Scope | None = None
     is_probing = False
-    is_picked = False
-    """Whether `jobs` were picked out, and are not simply the next."""
+    picked = 0
+    """The first of `jobs`, if they were picked out and are not simply the next."""
+    is_suspect = False
     # For a suspect that is on trial: see `jobs/crashes.py`.
     company: int | None = None
     watch = 0.0
@@ -181,27 +175,28 @@ class Group:
         """How many more it has, at most."""
 
     @classmethod
-    def of_job(cls, lane: Lane, rank: int, key: str, job: int) -> "Group":
+    def of_job(cls, lane: Lane, rank: int, key: str, job: int, is_suspect: bool) -> "Group":
         group = cls(lane, None, rank, key, job, 0)
+        group.is_suspect = is_suspect
         group.pick([job])
         return group
 
     def pick(self, jobs: list[int], details: list[Details] | tuple[()] = ()) -> None:
-        self.jobs, self.details, self.is_picked = jobs, details, bool(jobs)
+        self.jobs, self.details, self.picked = jobs, details, jobs[0] if jobs else 0
         self.unseen = MANY if self.window else 0
 
     def go_back_to(self, job: int, more: int) -> None:
         """It has `more` jobs than was thought, of which none has a lower id than this."""
         lifo = self.lane.rules.lifo
-        if self.jobs and (lifo or self.is_picked or job < self.jobs[-1]):
+        if self.jobs and (lifo or self.picked or job < self.jobs[-1]):
             more += len(self.jobs)
-            self.jobs, self.details, self.is_picked = [], (), False
+            self.jobs, self.details, self.picked = [], (), 0
         self.head = MAX_ID if lifo else min(self.head, job)
         self.unseen = min(self.unseen + more, MANY)
 
     def see(self, jobs: list[int], details: list[Details] | tuple[()], wanted: int) -> None:
         """These are its next jobs, of `wanted` that were asked for."""
-        self.jobs, self.details, self.is_picked = jobs, details, False
+        self.jobs, self.details, self.picked = jobs, details, 0
         self.unseen = MANY if len(jobs) == wanted else 0
 
     def confirm(self, jobs: list[int], details: list[Details] | tuple[()], wanted: int) -> bool:
@@ -220,7 +215,7 @@ class Group:
     def move_on(self, count: int) -> None:
         """Its next `count` jobs are gone."""
         jobs = self.jobs
-        if count and self.is_picked:
+        if count and self.picked:
             self.pick([])
         elif count:
             self.head = jobs[count - 1] + (-1 if self.lane.rules.lifo else 1)

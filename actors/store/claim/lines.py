@@ -13,11 +13,9 @@ Under a cap of 100, `mail` runs jobs that cost 10, and `backup` has one that cos
 
 import math
 from collections.abc import Collection, Iterable, Mapping
-from functools import cached_property
-from typing import NamedTuple
+from functools import cached_property, partial
 
 from actors.model import line
-from actors.model.limit import MAX_COST
 from actors.model.limiter import Limiter, Scope
 from actors.model.line import Line, Waiter
 from actors.store.claim.groups import Group, Lane, LaneName
@@ -41,7 +39,6 @@ class Contender:
     started = 0
     is_examined = False
     """Whether the claim has looked at its next job."""
-    saved_for: Group | None = None
 
     def __init__(self, lane: Lane, limiters: list[Limiter]) -> None:
         self.lane, self.queue, self.task = lane, lane.queue, lane.task
@@ -50,9 +47,6 @@ class Contender:
     @cached_property
     def rank(self) -> int:
         return self.lane.rank
-
-    def capacity(self) -> int:
-        return min([limiter.capacity_for(self) for limiter in self.limiters], default=MAX_COST)
 
 
 def large_places(lane: Contender) -> list[Waiter]:
@@ -70,11 +64,6 @@ def saved_for(lane: Contender) -> Group | None:
     return None
 
 
-class _Place(NamedTuple):
-    waiter: Waiter
-    reserves: bool
-
-
 class Lines:
     """The lines at the limiters of one claim. No line is kept at the `suspended` named limits."""
 
@@ -85,9 +74,6 @@ class Lines:
         lanes: Iterable[Lane],
         suspended: Collection[str] = (),
     ) -> None:
-        self.given_up: set[str] = set()
-        """Where a place has been given up that others may have stood back for: keys, or ""."""
-        self._limiters = limiters
         self._policies = limiters.policies
         self._now = limiters.now
         self._request = request
@@ -166,13 +152,13 @@ class Lines:
 
     # After it has chosen, and the outlook has moved on
 
-    def update(self, *, has_free_slots: bool) -> bool:
-        """Set the lines as they stand after this claim. True if that frees capacity at once."""
+    def update(self, *, has_free_slots: bool) -> None:
+        """Set the lines as they stand after this claim."""
         busy = [x for x in self._contenders if x.usage.line or x.refused or x.capacity <= 0]
         if not (busy and self._lanes):
-            return False
+            return
         behind = [waiter.since + _INSTANT for limiter in busy for waiter in limiter.usage.line]
-        back, has_freed = max([self._now, *behind]), False
+        back = max([self._now, *behind])
         for limiter in busy:
             stored = {waiter.lane: waiter for waiter in limiter.usage.line}
             places = {
@@ -180,20 +166,19 @@ class Lines:
                 for lane in self._contenders[limiter]
             }
             for lane, place in places.items():
-                if limiter.line and not (place and place.reserves) and limiter.line.place_of(lane):
+                if limiter.line and not (place and place.reserves_until):
                     limiter.line.leave(lane)
-                    has_freed |= limiter.capacity > 0
             waiters = [x for x in stored.values() if self._is_kept_for_another(limiter, x)]
             for lane, place in places.items():
                 # One that was refused only for the sake of a lane that has now left need not join.
-                if place and (place.waiter.lane in stored or limiter.capacity_for(lane) <= 0):
-                    until = self._reserved_until(limiter, place, has_free_slots)
-                    waiters.append(place.waiter._replace(reserves_until=until))
+                if place and (place.lane in stored or limiter.capacity_for(lane) <= 0):
+                    waiters.append(place)
             meet_in_one_queue = _is_of_key(limiter) and self._rivals_for_keys(limiter.name)
             if meet_in_one_queue and all(each.cost == 1 for each in waiters):
                 waiters = []
-            self._store(limiter, tuple(sorted(waiters)))
-        return has_freed
+            old, new = limiter.usage.line, tuple(sorted(waiters))
+            if len(old) != len(new) or not all(map(partial(_is_as_good, self._now), old, new)):
+                limiter.usage.line, limiter.changed = new, True
 
     def _place(
         self,
@@ -202,19 +187,15 @@ class Lines:
         stored: Mapping[LaneName, Waiter],
         back: float,
         has_free_slots: bool,
-    ) -> _Place | None:
+    ) -> Waiter | None:
         """A lane's place in one line, if any."""
         now, own, taken = self._now, self._contenders[limiter][lane], lane.started
         old, job = stored.get(lane.lane.name), limiter.has_refused(lane)
         if not job and ((taken and _is_of_key(limiter)) or not lane.lane.has_jobs):
             return None
         # With no slot left, a job may have been looked at and just not been given one.
-        if (
-            not (job or taken)
-            and old
-            and old.cost > 1
-            and not (lane.is_examined and has_free_slots)
-        ):
+        has_been_tried = job or taken or (lane.is_examined and has_free_slots)
+        if old and old.cost > 1 and not has_been_tried:
             job = old  # For all that this claim knows, the large job is still next.
         job = job or Waiter(0.0, lane.queue, lane.task, lane.rank, key="", cost=1)
 
@@ -225,8 +206,9 @@ class Lines:
             return None  # A pause, say, or the worker's own cap.
         if not holding:  # It fits, and lacks only a slot. A large job keeps its room a little.
             gives_up_at = job.gives_up_at or now + _SOON
-            has_time = job.cost > 1 and now < gives_up_at <= now + _SOON
-            return _Place(job._replace(gives_up_at=gives_up_at), True) if has_time else None
+            if job.cost == 1 or not now < gives_up_at <= now + _SOON:
+                return None
+            return self._reserving(limiter, job._replace(gives_up_at=gives_up_at), has_free_slots)
 
         # A lane has been waiting for as long in each of its lines.
         since = min(
@@ -238,8 +220,9 @@ class Lines:
             served, turn = served + taken, self._weight_of(lane.queue) / lightest
             if served >= turn:
                 since, served = back + _INSTANT, served % turn
-        waiter = job._replace(since=since, gives_up_at=0.0, served=served)
-        return _Place(waiter, self._is_to_reserve(limiter, waiter, holding))
+        waiter = job._replace(since=since, reserves_until=0.0, gives_up_at=0.0, served=served)
+        reserves = self._is_to_reserve(limiter, waiter, holding)
+        return self._reserving(limiter, waiter, has_free_slots) if reserves else waiter
 
     def _is_to_reserve(self, limiter: Limiter, waiter: Waiter, holding: list[Limiter]) -> bool:
         """Room that is reserved for a job which something else holds would stand idle."""
@@ -250,12 +233,11 @@ class Lines:
         into_cycle = max(self._now - waiter.since, 0.0) % _CYCLE_SECONDS
         return are_shared and into_cycle > _CYCLE_SECONDS - _INSISTS_FOR
 
-    def _reserved_until(self, limiter: Limiter, place: _Place, has_free_slots: bool) -> float:
-        if not place.reserves:
-            return 0.0
-        now, (_, opens_at) = self._now, limiter.hold_on(place.waiter, place.waiter.cost)
+    def _reserving(self, limiter: Limiter, waiter: Waiter, has_free_slots: bool) -> Waiter:
+        now, (_, opens_at) = self._now, limiter.hold_on(waiter, waiter.cost)
         opens_at = now if opens_at == math.inf else min(opens_at, now + _LONGEST_HOLD)
-        return max(opens_at, now) + (_RESERVED_SECONDS if has_free_slots else _RESERVED_WHILE_FULL)
+        lasts = _RESERVED_SECONDS if has_free_slots else _RESERVED_WHILE_FULL
+        return waiter._replace(reserves_until=max(opens_at, now) + lasts)
 
     def _is_kept_for_another(self, limiter: Limiter, waiter: Waiter) -> bool:
         """Whether it is a recent place that this claim cannot judge."""
@@ -265,21 +247,12 @@ class Lines:
             return False
         return max(waiter.reserves_until, waiter.since) + _CYCLE_SECONDS > self._now
 
-    def _store(self, limiter: Limiter, waiters: tuple[Waiter, ...]) -> None:
-        old, now = limiter.usage.line, self._now
-        if len(old) == len(waiters) and all(map(_is_as_good, old, waiters, [now] * len(old))):
-            return
-        limiter.usage.line, limiter.changed = waiters, True
-        if limiter.capacity > 0 and {x.lane for x in old} - {x.lane for x in waiters}:
-            self.given_up.add(limiter.scope[2])
-
 
 def _is_of_key(limiter: Limiter) -> bool:
-    _, _, key = limiter.scope
-    return bool(key)
+    return bool(limiter.scope[2])
 
 
-def _is_as_good(old: Waiter, new: Waiter, now: float) -> bool:
+def _is_as_good(now: float, old: Waiter, new: Waiter) -> bool:
     """Whether a stored place can be left as it is, which spares a write."""
     if old._replace(since=new.since, reserves_until=new.reserves_until) != new:
         return False

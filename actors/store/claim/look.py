@@ -11,30 +11,29 @@ As a rule a look travels with a claim's commit, and serves the claims that follo
 
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from itertools import islice
 from typing import Any
 
 from actors.model.validation import MAX_ID
 from actors.store import news
 from actors.store.claim import ready_index
-from actors.store.claim.groups import BEFORE_ANY_RANK, MANY, Group, Lane, Window
-from actors.store.claim.outlook import MOST_RANKS, SHORTEST_PAGE, Outlook
+from actors.store.claim.groups import BEFORE_ANY_RANK, Group, Lane, Window
+from actors.store.claim.outlook import MOST_RANKS
 from actors.store.claim.ready_index import Reading, order_of
 from actors.store.claim.request import ClaimRequest
 from actors.store.jobs.crashes import TRIAL_CRASHES
 from actors.store.limits.reading import read_policies
-from actors.store.limits.running import HAS_SLOT
 from actors.store.news import Bookmark, News
 from actors.store.schema.indexes import SUSPECT
 from actors.store.sql.operation import Operation, together
 from actors.store.transaction import Transaction
-from actors.store.workers import first_token, worker_of
+from actors.store.workers import worker_of
 
 # Wakeups can be lost, so a busy worker also reads the news this often.
 _NEWS_SECONDS = 0.05
-# Only long jobs can crowd others out, so what runs on other workers need not be known exactly.
 COUNT_SECONDS = 0.5
-_FEWEST_RANKS, _SHALLOWEST = 32, 8
-_MOST_GROUPS_READ = 1000
+_SHORTEST_PAGE, _SHALLOWEST = 32, 8
+_MOST_GROUPS_READ, _DEEPEST = 1000, 512
 _MOST_TRIPS = 5
 
 _PENDING = """
@@ -44,13 +43,6 @@ SUSPECTS = f"""
     SELECT id, queue, task, rank, key,
         CASE WHEN crashes >= {TRIAL_CRASHES} THEN company END, coalesce(watch, 0)
     FROM actors_jobs INDEXED BY actors_suspects WHERE {SUSPECT}"""
-_RUNNING = f"""
-    SELECT queue, key FROM actors_jobs INDEXED BY actors_running
-    WHERE state = 'running' AND token %s AND {HAS_SLOT}"""
-_RUNNING_ELSEWHERE = f"""
-    SELECT queue, key, count(*) FROM (
-        {_RUNNING % "< :low"} UNION ALL {_RUNNING % ">= :high"}
-    ) AS others GROUP BY queue, key"""
 _NEWEST = "SELECT max(id) FROM actors_jobs"
 
 
@@ -83,8 +75,7 @@ def look_first(tx: Transaction, request: ClaimRequest) -> Operation[None]:
     can_take_time = not (tx.pipelined and outlook.in_turn)
     yield from look(tx, request, with_news=True)
     for _ in range(_MOST_TRIPS):
-        lanes = request.lanes()
-        if not is_blind(request, lanes) and not (can_take_time and _lacks_order(request, lanes)):
+        if not (is_blind(request, request.lanes()) or (can_take_time and _lacks_order(request))):
             return
         yield from look(tx, request, with_news=False)
 
@@ -107,14 +98,11 @@ def look(tx: Transaction, request: ClaimRequest, *, with_news: bool) -> Operatio
         parts.append(_find_ranks(request, short_of_ranks))
     if windows := _short_of_keys(request, lanes):
         parts.append(_find_keys(tx, request, windows))
-    if groups := _short_of_jobs(request):
-        parts.append(_find_jobs(tx, request, groups))
-    if _is_to_count_running(outlook):
-        parts.append(_count_running(request))
+    if outlook.short_of_jobs and outlook.in_turn > 1:
+        parts.append(_find_jobs(tx, request))
     is_to_count = outlook.now >= outlook.counted_at + COUNT_SECONDS
     if not (with_news or is_to_count):
-        if parts:
-            yield from together(*parts)
+        yield from together(*parts)
         return
 
     # A job that the counts include is in the news that is read after them, if it is new.
@@ -135,7 +123,7 @@ def look(tx: Transaction, request: ClaimRequest, *, with_news: bool) -> Operatio
         lane = outlook.lane(name, request)
         is_accounted_for = lane.windows or lane.too_costly or outlook.snoozes.is_keeping_out(name)
         if jobs > len(lane.named) and not is_accounted_for:
-            lane.ranks_after, lane.pending = BEFORE_ANY_RANK, jobs
+            lane.ranks_after = BEFORE_ANY_RANK
     outlook.share_out_room()
 
 
@@ -167,22 +155,11 @@ def _count_pending(request: ClaimRequest) -> Operation[dict[tuple[str, str], int
         if request.serves(queue, task):
             lane = outlook.lane((queue, task), request)
             if not gone.pop((queue, task, job), None):
-                lane.named[job], outlook.has_grown = Group.of_job(lane, rank, key, job), True
+                lane.named[job] = Group.of_job(lane, rank, key, job, is_suspect=True)
             lane.named[job].company, lane.named[job].watch = company, watch
     for group in gone.values():
         outlook.drop(group)
     return {(queue, task): jobs for queue, task, jobs in lanes if request.serves(queue, task)}
-
-
-def _is_to_count_running(outlook: Outlook) -> bool:
-    return outlook.in_turn > 1 and outlook.now >= outlook.counted_running_at + COUNT_SECONDS
-
-
-def _count_running(request: ClaimRequest) -> Operation[None]:
-    outlook, worker = request.outlook, worker_of(request.token)
-    rows = yield _RUNNING_ELSEWHERE, {"low": first_token(worker), "high": first_token(worker + 1)}
-    outlook.running_elsewhere = {(queue, key): jobs for queue, key, jobs in rows}
-    outlook.counted_running_at = outlook.now
 
 
 # Ranks
@@ -193,7 +170,7 @@ def _short_of_ranks(request: ClaimRequest, lanes: Iterable[Lane]) -> list[Lane]:
         lane
         for lane in lanes
         if lane.ranks_after is not None
-        if lane.in_turn < (MOST_RANKS if lane.rules.ageing else request.slots + SHORTEST_PAGE)
+        if lane.in_turn < (MOST_RANKS if lane.rules.ageing else request.slots + _SHORTEST_PAGE)
         or lane.ranks_after < max(lane.windows)
     ]
 
@@ -201,7 +178,7 @@ def _short_of_ranks(request: ClaimRequest, lanes: Iterable[Lane]) -> list[Lane]:
 def _find_ranks(request: ClaimRequest, lanes: list[Lane]) -> Operation[None]:
     outlook = request.outlook
     pages = [
-        (*x.name, x.ranks_after or 0, min(max(len(x.windows), _FEWEST_RANKS), MOST_RANKS))
+        (*x.name, x.ranks_after or 0, min(max(len(x.windows), _SHORTEST_PAGE), MOST_RANKS))
         for x in lanes
     ]
     found = yield from ready_index.read_ranks(pages)
@@ -210,19 +187,15 @@ def _find_ranks(request: ClaimRequest, lanes: list[Lane]) -> Operation[None]:
         for rank in ranks:
             if rank not in lane.windows and (window := outlook.window(lane, rank)):
                 window.forget(0, outlook.now)
-                window.most_jobs = lane.pending
-        lane.pending = MANY
 
 
 # Keys
 
 
 def _short_of_keys(request: ClaimRequest, lanes: Sequence[Lane]) -> list[Window]:
-    now = request.outlook.now
-    windows = [x for lane in lanes for x in lane.windows.values() if x.has_more(now)]
-    for window in windows:
-        window.page = window.page or max(SHORTEST_PAGE, 2 * request.slots // len(windows))
-    return [window for window in windows if window.in_turn < window.page]
+    outlook = request.outlook
+    windows = [x for lane in lanes for x in lane.windows.values() if x.has_more(outlook.now)]
+    return [window for window in windows if window.in_turn <= outlook.room]
 
 
 def _find_keys(tx: Transaction, request: ClaimRequest, windows: list[Window]) -> Operation[None]:
@@ -231,10 +204,9 @@ def _find_keys(tx: Transaction, request: ClaimRequest, windows: list[Window]) ->
     for window in windows:
         if window.next_key is None:
             window.begin_round()
-        window.steps, lane = min(window.page, window.most_jobs), window.lane
-        reading = Reading(_SHALLOWEST, order_of(lane), has_details=bool(lane.rules.ageing))
-        alike.setdefault(reading, []).append(window)
-    walks = [ready_index.walk(tx, *each) for each in alike.items()]
+        alike.setdefault(_reading(window.lane, _SHALLOWEST), []).append(window)
+    steps = max(_SHORTEST_PAGE, 2 * (request.slots + outlook.spare) // len(windows))
+    walks = [ready_index.walk(tx, how, some, steps) for how, some in alike.items()]
     *pages, newest = yield from together(*walks, _find_newest())
 
     found = dict.fromkeys(windows, 0)
@@ -245,12 +217,14 @@ def _find_keys(tx: Transaction, request: ClaimRequest, windows: list[Window]) ->
         if jobs and key not in window.groups:
             group = outlook.add(window, key, jobs[0], 0)
             group.see(jobs, details, _SHALLOWEST)
-            if group.unseen:
-                outlook.short_of_jobs[group] = None
     for window, groups in found.items():
-        if groups < window.steps or groups >= window.most_jobs:
+        if groups < steps:
             outlook.end_round(window)
-        window.newest, window.most_jobs = min(window.newest, newest), MANY
+        window.newest = min(window.newest, newest)
+
+
+def _reading(lane: Lane, depth: int) -> Reading:
+    return Reading(depth, order_of(lane), has_details=bool(lane.rules.ageing))
 
 
 def _find_newest() -> Operation[int]:
@@ -262,52 +236,23 @@ def _find_newest() -> Operation[int]:
 # group in view, as when one task is drained, none are read: the claim just takes its next jobs.
 
 
-def _share_of(request: ClaimRequest, group: Group) -> int:
-    """About how many of its jobs one claim takes."""
-    assert group.window
-    rules, keys = group.lane.rules, len(group.window.groups) or 1
-    share = request.slots // (len(request.outlook.rings) or 1) // keys
-    if group.lane.held_by or group.held_until is not None:
-        return min(share, group.lane.last_started)
-    return min(share, rules.most_at_once, rules.most_per_key)
-
-
-def _short_of_jobs(request: ClaimRequest) -> list[Group]:
-    outlook = request.outlook
-    groups: list[Group] = []
-    if not outlook.short_of_jobs:
-        return groups
-    is_alone = outlook.in_turn == 1 and len(outlook.short_of_jobs) == 1
-    for group in list(outlook.short_of_jobs):
-        is_wanted = group.unseen and not group.is_picked and not (is_alone and group.is_in_turn)
-        known = group.details if group.lane.rules.ageing else group.jobs
-        if not (is_wanted and len(known) <= 2 * _share_of(request, group)):
-            del outlook.short_of_jobs[group]
-        elif len(groups) < _MOST_GROUPS_READ:
-            groups.append(group)
-    return groups
-
-
-def _lacks_order(request: ClaimRequest, lanes: list[Lane]) -> bool:
+def _lacks_order(request: ClaimRequest) -> bool:
     """Whether there is a choice to make, which one more look would make better."""
     outlook = request.outlook
-    if outlook.in_turn <= 1 or not outlook.can_fill(request.slots + 1, lanes):
-        return False
-    return _is_to_count_running(outlook) or any(
-        len(group.jobs) < max(_share_of(request, group), 1) for group in _short_of_jobs(request)
-    )
+    return outlook.in_turn > 1 and sum([x.unseen for x in outlook.short_of_jobs]) > request.slots
 
 
-def _find_jobs(tx: Transaction, request: ClaimRequest, groups: list[Group]) -> Operation[None]:
+def _find_jobs(tx: Transaction, request: ClaimRequest) -> Operation[None]:
     outlook = request.outlook
     alike: dict[Reading, list[Group]] = {}
-    for group in groups:
-        depth = max(_SHALLOWEST, 4 << _share_of(request, group).bit_length())
-        reading = Reading(depth, order_of(group.lane), has_details=bool(group.lane.rules.ageing))
-        alike.setdefault(reading, []).append(group)
+    for group, share in islice(outlook.short_of_jobs.items(), _MOST_GROUPS_READ):
+        if group.picked:
+            group.pick([])
+        depth = min(max(_SHALLOWEST, 4 << share.bit_length()), _DEEPEST)
+        alike.setdefault(_reading(group.lane, depth), []).append(group)
     for group, (jobs, details, how) in (yield from ready_index.read_jobs(tx, alike)).items():
         outlook.short_of_jobs.pop(group, None)
-        if jobs and how:
+        if jobs:
             group.see(jobs, details, how.depth)
         else:
             outlook.drop(group)

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 from actors.model.validation import MAX_ID
 from actors.store.claim.groups import BEFORE_ANY_RANK, MANY, Details, Group, Lane, Window
-from actors.store.schema.indexes import READY
-from actors.store.sql.operation import Operation, Query
+from actors.store.schema.indexes import READY, SUSPECT
+from actors.store.sql.operation import Operation, Query, together
 from actors.store.sql.rows import Rows
 from actors.store.transaction import Transaction
 
@@ -50,6 +50,10 @@ _AS_LISTS = """(
         {json_list}({gather}(id), {gather}(micros), {gather}(costs), {gather}(size)) AS text
     ) FROM (%s) AS jobs)"""
 _PROBES_CHOSEN_FROM = 200
+# `IS TRUE` keeps this on the primary key. A replacement can move a job to another queue, and a
+# failover can give its id to another job.
+_NAMED = """actors_jobs WHERE id = r.id AND (
+    %s AND queue = r.queue AND task = r.task AND rank = r.rank AND key = r.key) IS TRUE %%s"""
 
 
 class Order(StrEnum):
@@ -62,6 +66,9 @@ class Order(StrEnum):
         actors_jobs WHERE id {{in_begin}}
             SELECT id FROM {OLDEST % ""} LIMIT {_PROBES_CHOSEN_FROM}
         {{in_end}} AND (state = 'pending') IS TRUE %s ORDER BY failures, id"""
+    # These give one job, which has been named.
+    PICKED = _NAMED % READY
+    SUSPECT = _NAMED % SUSPECT
 
 
 class Reading(NamedTuple):
@@ -73,15 +80,11 @@ class Reading(NamedTuple):
     has_sizes: bool = False
     locks: bool = False
 
-    def parameters(self, tx: Transaction, rows: Rows) -> dict[str, Any]:
-        sizes = int(self.has_sizes)
-        return {"rows": rows, "depth": self.depth, "sizes": sizes, "now": tx.now_if_known}
-
 
 class Found(NamedTuple):
     jobs: list[int]
-    details: list[Details] | tuple[()] = ()
-    how: Reading | None = None  # None if they were named.
+    details: list[Details] | tuple[()]
+    how: Reading
 
 
 def order_of(lane: Lane) -> Order:
@@ -103,7 +106,8 @@ def _gathering(statement: str, order: Order, has_details: bool, locks: bool) -> 
 
 def _query(tx: Transaction, statement: str, reading: Reading, rows: Rows) -> Query:
     text = _gathering(statement, reading.order, reading.has_details, reading.locks)
-    return text, reading.parameters(tx, rows)
+    sizes = int(reading.has_sizes)
+    return text, {"rows": rows, "depth": reading.depth, "sizes": sizes, "now": tx.now_if_known}
 
 
 def _unpack(tx: Transaction, reading: Reading, values: Iterable[Any]) -> list[Found]:
@@ -117,7 +121,7 @@ def _unpack(tx: Transaction, reading: Reading, values: Iterable[Any]) -> list[Fo
 
 
 def rows_of(groups: Sequence[Group]) -> Rows:
-    places = [(x.lane.queue, x.lane.task, x.rank, x.key, x.head) for x in groups]
+    places = [(x.lane.queue, x.lane.task, x.rank, x.key, x.picked or x.head) for x in groups]
     return Rows.of("queue task rank key id", places, n=range(len(groups)))
 
 
@@ -150,33 +154,23 @@ def first_groups(
     """About `most` groups of each lane, shared among its best ranks unless that is for each."""
     if not lanes:
         return []
-    windows = []
     found = yield from read_ranks([(*lane.name, BEFORE_ANY_RANK, most) for lane in lanes])
+    walks = []
     for lane, ranks in zip(lanes, found, strict=True):
-        for rank in ranks:
-            windows.append(window := Window(lane, rank))
-            window.forget(0, 0.0)
-            window.begin_round()
-            window.steps = most if for_each_rank else -(-most // len(ranks))
-    rows = (yield from walk(tx, Reading(1), windows)) if windows else []
+        if windows := [Window(lane, rank, next_key="") for rank in ranks]:
+            steps = most if for_each_rank else -(-most // len(ranks))
+            walks.append(walk(tx, Reading(1), windows, steps))
+    rows = [row for page in (yield from together(*walks)) for row in page]
     return [Group(x.lane, x, x.rank, key, jobs[0], MANY) for x, key, (jobs, _, _) in rows if jobs]
 
 
 def walk(
-    tx: Transaction, reading: Reading, windows: Sequence[Window]
+    tx: Transaction, reading: Reading, windows: Sequence[Window], steps: int
 ) -> Operation[list[tuple[Window, str, Found]]]:
-    """The next page of each window's round: its keys in order, each with its first jobs."""
+    """The next page of each window's round: `steps` keys in order, each with its first jobs."""
     lifo = reading.order is Order.NEWEST
     pages = [
-        (
-            *x.lane.name,
-            x.rank,
-            x.next_key,
-            x.steps,
-            x.oldest,
-            x.newest,
-            MAX_ID if lifo else x.oldest,
-        )
+        (*x.lane.name, x.rank, x.next_key, steps, x.oldest, x.newest, MAX_ID if lifo else x.oldest)
         for x in windows
     ]
     given = Rows.of("queue task rank key steps oldest newest id", pages, n=range(len(pages)))

@@ -65,6 +65,14 @@ class ClaimRequest(NamedTuple):
     def serves(self, queue: str, task: str) -> bool:
         return task in self.tasks and (self.queues is None or queue in self.queues)
 
+    def less(self, tasks: Sequence[str]) -> "ClaimRequest":
+        """What is left to ask for, once a job of each of these has started."""
+        capacity = {
+            cap: most - sum([task in cap.tasks for task in tasks])
+            for cap, most in self.local_capacity.items()
+        }
+        return self._replace(slots=self.slots - len(tasks), local_capacity=capacity)
+
     def lanes(self) -> list[Lane]:
         """Those in view that are not known to be held as a whole."""
         lanes = [lane for lane in self.outlook.lanes.values() if not lane.rules.is_paused]

@@ -12,7 +12,6 @@ from actors.store.claim.take import take_admitted
 from actors.store.limits import reading
 from actors.store.sql.operation import Operation
 from actors.store.transaction import Transaction
-from actors.store.wakeups import Topic
 
 # These hold one group. Any other reason holds its key at every priority.
 _OF_ONE_RANK = HoldReason.BATCH, HoldReason.ORDER
@@ -20,25 +19,18 @@ _OF_ONE_RANK = HoldReason.BATCH, HoldReason.ORDER
 
 def settle_and_take(
     tx: Transaction, request: ClaimRequest, gate: Admission, result: Claimed, has_free_slots: bool
-) -> Operation[int]:
-    """Returns how many groups have turned out to be held."""
-    held = settle(request, gate, result, has_free_slots)
-    if gate.lines.given_up:
-        tx.freed_keys |= gate.lines.given_up - {""}
-        tx.wakeups.add(Topic.READY)
+) -> Operation[None]:
+    settle(request, gate, result, has_free_slots)
     yield from take_admitted(tx, request, gate, result)
     reading.save(tx, gate.limiters)
-    return held
 
 
-def settle(request: ClaimRequest, gate: Admission, result: Claimed, has_free_slots: bool) -> int:
-    """It does no I/O. Returns how many groups have turned out to be held."""
+def settle(request: ClaimRequest, gate: Admission, result: Claimed, has_free_slots: bool) -> None:
+    """It does no I/O."""
     outlook, now = request.outlook, gate.limiters.now
-    out_of_turn = gate.out_of_turn()
-    outlook.pass_turns(gate.served)
-    outlook.move_on(gate.used)
-    has_freed = gate.lines.update(has_free_slots=has_free_slots)
-    result.has_more |= gate.has_more or has_freed or gate.has_turn_come() or bool(out_of_turn)
+    outlook.move_on(gate.served, gate.used)
+    gate.lines.update(has_free_slots=has_free_slots)
+    result.is_waiting_to_be_alone = gate.is_waiting_to_be_alone
 
     for contender, refusals in gate.held_lanes():
         _note_lane(outlook, contender, refusals)
@@ -49,15 +41,15 @@ def settle(request: ClaimRequest, gate: Admission, result: Claimed, has_free_slo
                 result.holds[Scope(*scope)] = until - now
     held: dict[Group, Scope] = {}
     for group, refusal in gate.held_groups():
-        if turn := out_of_turn.get(group):
-            group.pick([turn.id])
+        if job := gate.out_of_turn.get(group):
+            group.pick([job])
         else:
             held[group] = _hold(outlook, group, refusal, refusal.until - now)
 
     for group, started in gate.started.items() if outlook.snoozes.newest else ():
         if bound_by := held.get(group) or group.lane.held_by:
             outlook.snoozes.note_started(group, started, bound_by)
-    return len(held.keys() - gate.started.keys())
+    outlook.note_waste(request.slots, len(held.keys() - gate.started.keys()) + gate.passed_over)
 
 
 def _note_lane(outlook: Outlook, contender: Contender, refusals: list[Refusal]) -> None:

@@ -5,7 +5,7 @@ On PostgreSQL all of it travels with the commit.
 
 import functools
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from actors.model.errors import Contended
@@ -15,11 +15,10 @@ from actors.model.work import BATCH_BYTES, Claim, Origin
 from actors.store.claim import batches, ordered_keys, ready_index
 from actors.store.claim.admission import Admission
 from actors.store.claim.groups import Group
-from actors.store.claim.lock import has_ids
-from actors.store.claim.ready_index import UNEXPIRED, Found, Order, Reading, order_of
+from actors.store.claim.offer import Offer
+from actors.store.claim.ready_index import Found, Order, Reading, order_of
 from actors.store.claim.request import Claimed, ClaimRequest
 from actors.store.limits.running import FOLLOWS, set_charges
-from actors.store.schema.indexes import READY
 from actors.store.sql.operation import Operation, Query, reads_clock_itself
 from actors.store.transaction import Transaction
 from actors.store.workers import worker_of
@@ -60,12 +59,6 @@ _READ_USUAL = f"""
 _READ_OTHERS = f"SELECT {_FIELDS} {_STARTED} AND NOT {_IS_USUAL}"
 _READ_GROUPS = f"SELECT id, queue, task, rank, key {_STARTED}"
 _TAKE = f"{_START} WHERE id IN :ids"
-_IS_STILL_THERE = f"""
-    id IN :ids AND ({READY} AND {UNEXPIRED} AND task IN :tasks AND queue IN :queues) IS TRUE"""
-_TAKE_IF_THERE = f"{_START} WHERE {_IS_STILL_THERE}"
-_TAKE_IF_FREE = f"""
-    {_START} WHERE id {{in_begin}}
-        SELECT id FROM actors_jobs WHERE {_IS_STILL_THERE} {{skip}} {{in_end}}"""
 _PAYLOADS = f"SELECT id, {{arguments}}, {_VALUE} FROM actors_jobs WHERE id IN :ids"
 
 _new_tuple = tuple.__new__  # Twice as fast as `_make`, and it runs for every job.
@@ -79,125 +72,100 @@ def take_admitted(
     """Take the jobs that the gate has let through. They are locked, so none can be lost."""
     if not gate.started:
         return
-    token, now, aliases = request.token, tx.now, request.aliases
+    lease = {"worker": worker_of(request.token), "now": tx.now}
+    if (yield from tx.expect(_HOLD_LEASE, lease, 1)) is not None:
+        raise Contended("this worker's lease has run out, and is not yet renewed")
     origins: dict[int, Origin] = {}
-    followers: dict[int, list[int]] = {}  # By the leader of each batch.
-    charges: list[tuple[int, str]] = []
     for group, started in gate.started.items():
-        lane, capped, probe = group.lane, False, False
-        for limiter in gate.of_group.get(group, ()):
+        capped = probe = False
+        for limiter in gate.of_group[group]:
             capped, probe = capped or limiter.limits.cap > 0, probe or limiter.probing
-        queue, task, key, rank = lane.queue, lane.task, group.key, group.rank
-        alias_of = aliases.get(task, "")
-        fields = queue, task, key, token, now, rank, capped, probe, alias_of, (), 0
-        origin = _new_tuple(Origin, fields)
+        origin = _origin(tx, request, group, capped, probe)
         for job in started:
             origins[job] = origin
         if group.is_probing:
             group.is_probing = probe
-        for (leader, *others), costs, _, _ in gate.batches.get(group, ()):
-            followers[leader] = others
-            if others:
-                tx.move(origin, "pending", "running", len(others))
-            if costs:
-                charges.append((leader, json.dumps(costs)))
         if group.company is not None:
             result.on_trial[group.head] = max(group.company, 1), group.watch
-    for contender in gate.contenders.values():
-        if contender.started:
-            tx.move(Scope(*contender.lane.name), "pending", "running", contender.started)
-    if (yield from tx.expect(_HOLD_LEASE, {"worker": worker_of(token), "now": now}, 1)) is not None:
-        raise Contended("this worker's lease has run out, and is not yet renewed")
 
-    def on_rows(rows: _Rows) -> None:
+    def make_claims(rows: _Rows) -> list[Claim]:
         claims = [_new_tuple(Claim, (each, *rows[job])) for job, each in origins.items()]
-        for n, claim in enumerate(claims) if following else ():
-            if jobs := followers.get(claim.id):
-                first = (claim.origin._replace(leader=claim.id),)
-                others = [_new_tuple(Claim, first + rows[job]) for job in jobs]
-                claims[n] = batches.join(claim._replace(origin=first[0]), others)
-        _receive(tx, result, claims)
+        for n, claim in enumerate(claims) if gate.batches else ():
+            if (batch := gate.batches.get(claim.id)) and len(batch.jobs) > 1:
+                origin = claim.origin._replace(leader=claim.id)
+                claims[n] = batches.join(*[Claim(origin, *rows[job]) for job in batch.jobs])
+        return claims
 
-    following = [job for jobs in followers.values() for job in jobs]
     takes: list[Query] = [(_TAKE, {"ids": origins})]
-    if following:
+    if following := [job for batch in gate.batches.values() for job in batch.jobs[1:]]:
         takes.append((_TAKE, {"ids": following, "charged": FOLLOWS}))
     ordered_keys.mark(tx, [gate.started[x][0] for x in gate.unmarked if x in gate.started])
-    yield from _start(tx, request, takes, len(origins) + len(following), result, on_rows)
-    if charges:
+    yield from _start(tx, request, takes, len(origins) + len(following), result, make_claims)
+    for lane, contender in gate.contenders.items():
+        tx.move(Scope(*lane.name), "pending", "running", contender.started)
+    for leader, batch in gate.batches.items():
+        tx.move(origins[leader], "pending", "running", len(batch.jobs) - 1)
+    if charges := [(job, json.dumps(x.costs)) for job, x in gate.batches.items() if x.costs]:
         tx.defer(*set_charges(charges))
 
 
 def take_offered(
-    tx: Transaction,
-    request: ClaimRequest,
-    wanted: Mapping[Group, int],
-    result: Claimed,
-    on_taken: Callable[[dict[Group, Found]], None],
+    tx: Transaction, request: ClaimRequest, offer: Offer, result: Claimed
 ) -> Operation[bool]:
-    """Take what is still there of jobs that have no limits. False if they have gained any."""
-    outlook, token = request.outlook, request.token
-    lanes = {group.lane for group in wanted}
-    names = {"tasks": {lane.task for lane in lanes}, "queues": {lane.queue for lane in lanes}}
-    if (yield from _check_for_limits(tx, request, wanted, **names)):
+    """Take the next jobs of groups that have no limits. False if they have gained any."""
+    if not offer.jobs:
+        return True
+    if (yield from _check_for_limits(tx, request, offer.jobs)):
         return False
-
-    may_name = len(wanted) > 1 and not outlook.is_shared
-    ids: list[int] = []
-    sought: dict[Group, Reading] = {}
-    for group, jobs in wanted.items():
-        if may_name and has_ids(group, jobs):
-            ids += group.jobs[:jobs]
-        else:
-            sought[group] = Reading(jobs, order_of(group.lane))
-    takes = _seeks(tx, sought)
-    if ids:
-        takes.append(
-            (_TAKE_IF_FREE if tx.dialect.concurrent else _TAKE_IF_THERE, names | {"ids": ids})
-        )
-
+    sought = {group: Reading(jobs, order_of(group.lane)) for group, jobs in offer.jobs.items()}
     taken: dict[tuple[str, str, int, str], list[int]] = {}
 
     def on_groups(rows: Sequence[Any]) -> None:
         for row in rows:
             taken.setdefault(row[1:], []).append(row[0])
 
-    def on_rows(rows: _Rows) -> None:
+    def make_claims(rows: _Rows) -> list[Claim]:
         claims, found = [], {}
-        groups = {(x.lane.queue, x.lane.task, x.rank, x.key): x for x in wanted}
-        if len(groups) == 1:
-            taken[next(iter(groups))] = list(rows)
-        # A replacement may have moved a job to a group that was not asked for.
-        for place in groups | taken:
-            (queue, task, rank, key), jobs = place, taken.get(place) or []
-            if group := groups.get(place):
-                jobs.sort(reverse=group.lane.rules.lifo)
-                found[group] = _new_tuple(Found, (jobs, (), sought.get(group)))
-            fields = queue, task, key, token, tx.now, rank, False, False
-            first = (_new_tuple(Origin, (*fields, request.aliases.get(task, ""), (), 0)),)
+        for group, how in sought.items():
+            own = taken.get((*group.lane.name, group.rank, group.key), ()) if is_mixed else rows
+            jobs = sorted(own, reverse=group.lane.rules.lifo)
+            found[group] = _new_tuple(Found, (jobs, (), how))
+            first = (_origin(tx, request, group, False, False),)
             claims += [_new_tuple(Claim, first + rows[job]) for job in jobs]
-            if jobs and not tx.pipelined:
-                tx.move(first[0], "pending", "running", len(jobs))
-        _receive(tx, result, claims)
-        on_taken(found)
+        used = {group: len(each.jobs) for group, each in found.items()}
+        request.outlook.confirm(found)
+        request.outlook.move_on(offer.served, used)
+        return claims
 
-    most, reads_groups = sum(wanted.values()), on_groups if len(wanted) > 1 else None
-    yield from _start(tx, request, takes, most, result, on_rows, reads_groups)
-    if tx.pipelined:
-        tx.move_claimed(token)
+    most, is_mixed = sum(offer.jobs.values()), len(sought) > 1
+    takes, reads_groups = _seeks(tx, sought), on_groups if is_mixed else None
+    yield from _start(tx, request, takes, most, result, make_claims, reads_groups)
+    if tx.pipelined or is_mixed:
+        tx.move_claimed(request.token)
+    elif result.claims:
+        tx.move(result.claims[0].origin, "pending", "running", len(result.claims))
     return True
 
 
+def _origin(
+    tx: Transaction, request: ClaimRequest, group: Group, capped: bool, probe: bool
+) -> Origin:
+    queue, task = group.lane.name
+    place, alias_of = (queue, task, group.key), request.aliases.get(task, "")
+    fields = *place, request.token, tx.now, group.rank, capped, probe, alias_of, (), 0
+    return _new_tuple(Origin, fields)
+
+
 def _check_for_limits(
-    tx: Transaction, request: ClaimRequest, groups: Mapping[Group, int], **names: set[str]
+    tx: Transaction, request: ClaimRequest, groups: Collection[Group]
 ) -> Operation[bool]:
     """Whether the groups have limits after all, or the lease has run out."""
     policies = request.outlook.policies
     lease = {"worker": worker_of(request.token), "now": tx.now_if_known}
     if not (policies.rows or policies.has_keyed_rows):
         return (yield from tx.expect(_HOLD_LEASE_WITH_NONE_AT_ALL, lease, 1)) is not None
-    tasks = {"", *names["tasks"], *map(policies.own_name, names["tasks"])}
-    queues = {"", *names["queues"]}
+    queues, tasks = {"", *[x.lane.queue for x in groups]}, {"", *[x.lane.task for x in groups]}
+    tasks |= set(map(policies.own_name, tasks))
     rows = [row for (q, t, _), row in policies.rows.items() if q in queues and t in tasks]
     parameters = {
         "tasks": tasks,
@@ -251,10 +219,10 @@ def _start(
     takes: list[Query],
     most: int,
     result: Claimed,
-    on_rows: Callable[[_Rows], None],
+    make_claims: Callable[[_Rows], list[Claim]],
     on_groups: Callable[[Sequence[Any]], None] | None = None,
 ) -> Operation[None]:
-    """Run statements that make up to `most` jobs `running`, and pass on those jobs' rows."""
+    """Run statements that make up to `most` jobs `running`, and add their claims to the result."""
     shared = {"token": request.token, "now": tx.now_if_known, "inline": BATCH_BYTES // most}
     takes = [(statement, {"charged": None} | shared | own) for statement, own in takes]
     result.reply_lost = True  # Until `_receive` says otherwise.
@@ -266,35 +234,19 @@ def _start(
             )
         if on_groups:
             tx.defer(_READ_GROUPS, shared, on_groups)
-        tx.after_deferred(lambda: on_rows(rows))
+        tx.after_deferred(lambda: _receive(tx, result, make_claims(rows)))
         return
     # On SQLite each column of each row has its cost, and RETURNING adds to it.
+    no = None
     rows = {
-        job: (
-            job,
-            text,
-            None,
-            len(text),
-            at,
-            0,
-            0,
-            0,
-            timeout,
-            None,
-            None,
-            0,
-            due,
-            None,
-            None,
-            None,
-        )
+        job: (job, text, no, len(text), at, 0, 0, 0, timeout, no, no, 0, due, no, no, no)
         for job, text, at, timeout, due in (yield [*takes, (_READ_USUAL, shared)])[-1]
     }
     if len(rows) != most:
         rows.update({row[0]: row for row in (yield _READ_OTHERS, shared)})
     if on_groups:
         on_groups((yield _READ_GROUPS, shared))
-    on_rows(rows)
+    _receive(tx, result, make_claims(rows))
 
 
 def _receive(tx: Transaction, result: Claimed, claims: list[Claim]) -> None:

@@ -6,7 +6,7 @@ job adds 1 / weight to its queue's.
 
 import heapq
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
 _QUEUES_REMEMBERED = 2000
 
@@ -15,11 +15,6 @@ class QueueTurns:
     def __init__(self) -> None:
         self._finish_times: dict[str, float] = {}
         self._virtual_now = 0.0
-
-    def copy(self) -> "QueueTurns":
-        twin = QueueTurns()
-        twin._finish_times, twin._virtual_now = dict(self._finish_times), self._virtual_now
-        return twin
 
     def share(
         self, slots: int, weights: Mapping[str, int], running: Mapping[str, int]
@@ -43,13 +38,11 @@ class QueueTurns:
             heapq.heapreplace(queues, ((jobs[queue] + shares[queue]) / weights[queue], turn, queue))
         return {queue: share for queue, share in shares.items() if share}
 
-    def charge(self, served: Mapping[str, float], filled: Iterable[str]) -> None:
+    def charge(self, served: Mapping[str, float]) -> None:
         """Count jobs by weight. A queue that was idle or held has no credit saved."""
         times = self._finish_times
         starts = {queue: max(times.pop(queue, 0.0), self._virtual_now) for queue in served}
         times.update((queue, starts[queue] + amount) for queue, amount in served.items())
         while len(times) > _QUEUES_REMEMBERED:
             del times[next(iter(times))]
-        # Only a queue that could use its whole share shows how far behind a busy one is.
-        busy = [starts[queue] for queue in filled]
-        self._virtual_now = min(busy) if busy else max(starts.values(), default=self._virtual_now)
+        self._virtual_now = max(starts.values(), default=self._virtual_now)

@@ -11,7 +11,6 @@ from actors.model.validation import MAX_COUNT, MAX_ID
 from actors.store.claim import ordered_keys
 from actors.store.claim.admission import Admission, Refusal
 from actors.store.claim.groups import Group, Lane, LaneName
-from actors.store.claim.lines import Lines
 from actors.store.claim.lock import lock
 from actors.store.claim.ordered_keys import Turn
 from actors.store.claim.outlook import Outlook
@@ -58,7 +57,7 @@ class Inspector:
                 group.head = MAX_ID
         request = self._request
         locked = yield from lock(self._tx, request, lanes, wanted, only_reads=True)
-        gate = Admission(request, locked, Lines(locked.limiters, request, ()))
+        gate = Admission(request, locked)
         of_groups = {}
         for group in groups:
             turn, refusals = gate.turn_of(group), list(gate.refusals(group))
@@ -66,7 +65,7 @@ class Inspector:
                 refusals = [each for each in refusals if each.reason is not HoldReason.ORDER]
             of_groups[group] = [describe(each, turn) for each in refusals]
         for lane in lanes:
-            gate.capacity(lane)
+            gate.contender(lane)
         closed = [each for _, refusals in gate.held_lanes() for each in refusals]
         return [describe(each) for each in closed if each.limiter.capacity <= 0], of_groups
 

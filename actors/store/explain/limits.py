@@ -1,14 +1,11 @@
 """Listing the limits: what is declared, what overrides it, and how much of it is in use."""
 
 from collections import Counter
-from dataclasses import replace
 
-from actors.model.limiter import Scope
+from actors.model.limiter import Limiter, Scope
 from actors.model.policy import Limits, Override
 from actors.model.snapshot import Hold, LimitInfo, LimitValues
-from actors.store.claim import ready_index
 from actors.store.claim.admission import Refusal
-from actors.store.claim.groups import Lane
 from actors.store.explain.holds import Inspector, describe
 from actors.store.limits import reading, stored
 from actors.store.limits.limiters import Limiters
@@ -44,21 +41,17 @@ def list_limits(tx: Transaction) -> Operation[list[LimitInfo]]:
         for key in sorted(keys[scope]):
             override = limiters.stored[*scope[:2], key].read_override()
             infos.append(_info(limiters, scope._replace(key=key), per_key, override, None))
-
-    ready = [inspector.lane((queue, task)) for queue, task, jobs in lanes if jobs]
-    of_costs = yield from _holds_on_next_jobs(tx, inspector, ready)
-    return [replace(info, hold=of_costs.get((info.limit, info.key), info.hold)) for info in infos]
+    return infos
 
 
-def _holds_on_next_jobs(
-    tx: Transaction, inspector: Inspector, lanes: list[Lane]
-) -> Operation[dict[object, Hold]]:
-    """A named limit that has room left may still have too little for the job that is next."""
-    if not (costed := [lane for lane in lanes if lane.rules.has_costs]):
-        return {}
-    groups = yield from ready_index.first_groups(tx, costed, 1)
-    _, found = yield from inspector.of_limiters(costed, groups)
-    return {(x.limit, x.key): x for holds in found.values() for x in holds if x.limit}
+def _hold_of(limiter: Limiter) -> Hold | None:
+    """A named limit that has room left may still have too little for a job in its line."""
+    if limiter.capacity <= 0:
+        return describe(Refusal(limiter, limiter.reason, limiter.until, 1))
+    for waiter in limiter.usage.line:
+        if waiter.cost > limiter.room and waiter.reserves_until > limiter.now:
+            return describe(Refusal(limiter, *limiter.hold_on(waiter, waiter.cost), waiter.cost))
+    return None
 
 
 def _of_wide_scope(limiters: Limiters, scope: Scope, row: Stored, pending: int) -> list[LimitInfo]:
@@ -94,7 +87,6 @@ def _info(
 ) -> LimitInfo:
     limiter, in_force = limiters.limiter(scope), override.apply_to(declared)
     has_window = limiter.name and in_force.rate and not per_key
-    is_held = limiter.capacity <= 0 and not per_key
     queue, task, key, limit = map(scope.parts().get, ("queue", "task", "key", "limit"))
     given = LimitValues(_text(override.rate), override.cap)
     return LimitInfo(
@@ -110,7 +102,7 @@ def _info(
         in_use=limiter.running,
         rate_used=sum(cost for _, cost in limiter.usage.window) if has_window else None,
         pending=pending,
-        hold=describe(Refusal(limiter, limiter.reason, limiter.until, 1)) if is_held else None,
+        hold=None if per_key else _hold_of(limiter),
         rate_count=in_force.rate.count if in_force.rate else None,
         rate_period=in_force.rate.period if in_force.rate else None,
         tasks=tuple(sorted(limiters.policies.tasks_under(scope))) if scope.is_named else (),

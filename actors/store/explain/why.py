@@ -172,8 +172,8 @@ def _pending(tx: Transaction, job: _Job) -> Operation[str]:
     inspector = Inspector(tx)
     yield from inspector.read()
     lane = inspector.lane((job.queue, job.task))
-    group = Group.of_job(lane, job.rank, job.key, job.id)
-    if lane.rules.batching and job.crashes < SUSPECT_CRASHES:
+    group = Group.of_job(lane, job.rank, job.key, job.id, job.crashes >= SUSPECT_CRASHES)
+    if lane.rules.batching and not group.is_suspect:
         group = Group(lane, Window(lane, job.rank), job.rank, job.key, 0, MANY)
     holds = (yield from inspector.of_limiters([lane], [group]))[1][group]
     if job.crashes >= TRIAL_CRASHES and job.company is not None and not holds:

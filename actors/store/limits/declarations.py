@@ -70,7 +70,7 @@ def bring_in_line(tx: Transaction) -> Operation[Survey]:
     if not (changed := before.out_of_line()):
         return before
     tx.lock(map(lock_name, changed))
-    stored.save_declared(tx, changed)
+    stored.save(tx, "policy", [(*scope, text) for scope, text in changed.items()])
     rows = dict(before.rows)
     for scope, text in changed.items():
         old = rows.get(scope, NOTHING)

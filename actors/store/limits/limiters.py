@@ -31,11 +31,10 @@ class Limiters:
         self.made: dict[ScopeKey, Limiter] = {}
         self._stale_probes = stale_probes
         self._stored_keys = {key for _, _, key in stored}
-        self._by_lane = by_lane
+        self._by_lane = [each for each in by_lane if each.jobs]
         self._by_key: dict[str, list[Running]] = {}
         for each in unusual:
             self._by_key.setdefault(each.key, []).append(each)
-        self._in_use: dict[ScopeKey, int] | None = None
 
     def of_lane(self, queue: str, task: str) -> list[Limiter]:
         return list(map(self.limiter, self.policies.stored_scopes(queue, task)))
@@ -45,15 +44,7 @@ class Limiters:
         if not key:
             return []
         if key not in self._stored_keys:
-            limiters = []
-            for wide, limits in policies.per_key_limits(queue, task):
-                if (limiter := self.made.get(scope := (*wide, key))) is None:
-                    in_use = self._in_use_by_key(scope) if key in self._by_key else 0
-                    limiter = self.made[scope] = Limiter(
-                        scope, limits, None, self.now, False, in_use
-                    )
-                limiters.append(limiter)
-            return limiters
+            return [self.limiter((*wide, key)) for wide in policies.per_key_scopes(queue, task)]
         own = policies.own_name(task)
         scopes = [(x.queue, x.task, key) for x in policies.wide_scopes(queue, task)]
         scopes += [("", "", key), (queue, own, key)]
@@ -68,28 +59,23 @@ class Limiters:
         usage, row = None, self.stored.get(scope, NOTHING)
         if row.usage and (usage := row.read_usage()).probes:
             usage.probes = [each for each in usage.probes if each not in self._stale_probes]
-        in_use = self._in_use_by_key(scope) if scope[2] else self._in_use_as_a_whole(scope)
+        is_used = scope[2] in self._by_key if scope[2] else self._by_lane
+        in_use = self._in_use(scope) if is_used else 0
         limiter = Limiter(scope, self._limits_of(scope), usage, self.now, row.paused, in_use)
         self.made[scope] = limiter
         return limiter
 
-    def _in_use_by_key(self, scope: ScopeKey) -> int:
-        if not (of_key := self._by_key.get(scope[2])):
-            return 0
-        wide, scopes_of = Scope(*scope[:2]), self.policies.wide_scopes
-        return total([x for x in of_key if wide in scopes_of(x.queue, x.task)], wide.limit)
+    def _in_use(self, scope: ScopeKey) -> int:
+        wide, key = Scope(*scope[:2]), scope[2]
 
-    def _in_use_as_a_whole(self, scope: ScopeKey) -> int:
-        if self._in_use is None:
-            in_use: dict[ScopeKey, int] = {}
-            self._in_use = in_use
-            for each in self._by_lane:
-                for wide in self.policies.wide_scopes(each.queue, each.task) if each.jobs else ():
-                    in_use[wide] = in_use.get(wide, 0) + each.jobs
-            for each in self.unusual if self._by_lane else ():
-                for wide in self.policies.wide_scopes(each.queue, each.task) if each.charge else ():
-                    in_use[wide] = in_use.get(wide, 0) + total([each], wide.limit) - each.jobs
-        return self._in_use.get(scope, 0)
+        def under(running: Sequence[Running]) -> list[Running]:
+            return [x for x in running if wide in self.policies.wide_scopes(x.queue, x.task)]
+
+        if key:
+            return total(under(self._by_key[key]), wide.limit)
+        charged = under([each for each in self.unusual if each.charge])
+        plain = sum([x.jobs for x in under(self._by_lane)]) - sum([x.jobs for x in charged])
+        return plain + total(charged, wide.limit)
 
     def _limits_of(self, scope: ScopeKey) -> Limits:
         queue, task, key = scope

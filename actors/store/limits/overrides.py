@@ -7,6 +7,7 @@ from actors.spelling import suggest
 from actors.store.limits import stored
 from actors.store.limits.names import read_names
 from actors.store.limits.stored import lock_name
+from actors.store.schema.stored_json import write_override
 from actors.store.sql.operation import Operation, repeatable
 from actors.store.transaction import Transaction
 
@@ -36,10 +37,10 @@ def reset_override(tx: Transaction, scope: Scope, is_surely_real: bool) -> Opera
 
 
 def _store(tx: Transaction, scope: Scope, override: Override) -> Operation[None]:
-    stored.save_override(tx, scope, override)
+    stored.save(tx, "override", [(*scope, write_override(override))])
     if scope.key:  # So that claims know to take the lock, and to count what each key runs.
         has_any = bool((yield _ANY_FOR_KEYS, {"queue": scope.queue, "task": scope.task}))
-        stored.save_has_key_overrides(tx, scope._replace(key=""), has_any)
+        stored.save(tx, "has_key_overrides", [(scope.queue, scope.task, "", int(has_any))])
     stored.announce(tx, scope)
 
 

@@ -11,7 +11,7 @@ the alias, only a pause counts.
 from collections.abc import Mapping, Sequence
 
 from actors.model.limiter import NAMED, Scope
-from actors.model.policy import Limits, SharedPolicy
+from actors.model.policy import SharedPolicy
 from actors.store.limits.stored import ScopeKey, Stored
 
 _NO_POLICY = SharedPolicy()
@@ -40,7 +40,7 @@ class Policies:
         self._outline = _outline(rows)
         self._wide_scopes: dict[tuple[str, str], list[Scope]] = {}
         self._stored_scopes: dict[tuple[str, str], list[ScopeKey]] = {}
-        self._per_key_limits: dict[tuple[str, str], list[tuple[tuple[str, str], Limits]]] = {}
+        self._per_key_scopes: dict[tuple[str, str], list[tuple[str, str]]] = {}
 
     def renewed(self, rows: Mapping[ScopeKey, Stored], has_keyed_rows: bool) -> "Policies":
         """These, unless the rows say otherwise."""
@@ -77,11 +77,11 @@ class Policies:
             scopes = self._stored_scopes[queue, task] = [x for x in scopes if x in self.rows]
         return scopes
 
-    def per_key_limits(self, queue: str, task: str) -> list[tuple[tuple[str, str], Limits]]:
-        """Those of a lane's wide scopes that limit every key, with those limits."""
-        if (found := self._per_key_limits.get((queue, task))) is None:
-            wide = [(x[:2], self.of(*x[:2]).per_key) for x in self.wide_scopes(queue, task)]
-            found = self._per_key_limits[queue, task] = [each for each in wide if each[1]]
+    def per_key_scopes(self, queue: str, task: str) -> list[tuple[str, str]]:
+        """Those of a lane's wide scopes that limit every key."""
+        if (found := self._per_key_scopes.get((queue, task))) is None:
+            wide = [x[:2] for x in self.wide_scopes(queue, task)]
+            found = self._per_key_scopes[queue, task] = [x for x in wide if self.of(*x).per_key]
         return found
 
     def tasks_under(self, scope: Scope) -> list[str]:
@@ -109,9 +109,4 @@ class Policies:
 
 
 def _outline(rows: Mapping[ScopeKey, Stored]) -> Sequence[object]:
-    return sorted(
-        [
-            (scope, paused, policy, usage is None, has_key_overrides, override)
-            for scope, (paused, policy, usage, has_key_overrides, override) in rows.items()
-        ]
-    )
+    return sorted([(scope, *row[:2], row.usage is None, *row[3:]) for scope, row in rows.items()])

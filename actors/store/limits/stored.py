@@ -1,6 +1,6 @@
 """The rows that hold each scope's pause, declared policy, override and usage."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from actors.model.limiter import Limiter, Scope, Usage
@@ -94,7 +94,8 @@ def lock_name(scope: Scope) -> str:
     return f"({scope.queue!r}, {scope.task!r})"
 
 
-def _save(tx: Transaction, columns: str, rows: list[tuple[Any, ...]]) -> None:
+def save(tx: Transaction, columns: str, rows: list[tuple[Any, ...]]) -> None:
+    """Each row is a scope, followed by its values for these columns."""
     if rows:
         assignments = ", ".join(f"{name} = excluded.{name}" for name in columns.split())
         parameters = {"rows": Rows.of(f"queue task key {columns}", sorted(rows))}
@@ -103,24 +104,12 @@ def _save(tx: Transaction, columns: str, rows: list[tuple[Any, ...]]) -> None:
 
 def save_usage(tx: Transaction, changed: Sequence[Limiter]) -> None:
     rows = [(*x.scope, stored_json.write_usage(x.usage), _idle_at(x)) for x in changed]
-    _save(tx, "usage idle_at", rows)
+    save(tx, "usage idle_at", rows)
 
 
 def _idle_at(limiter: Limiter) -> float:
     # A place in line outlasts its reservation, since its worker may have no slot for a while.
     return max(limiter.idle_at(), limiter.now + 86400 if limiter.usage.line else 0.0)
-
-
-def save_declared(tx: Transaction, policies: Mapping[Scope, str | None]) -> None:
-    _save(tx, "policy", [(*scope, text) for scope, text in policies.items()])
-
-
-def save_override(tx: Transaction, scope: Scope, override: Override) -> None:
-    _save(tx, "override", [(*scope, stored_json.write_override(override))])
-
-
-def save_has_key_overrides(tx: Transaction, scope: Scope, has_any: bool) -> None:
-    _save(tx, "has_key_overrides", [(*scope, int(has_any))])
 
 
 def announce(tx: Transaction, scope: Scope) -> None:
@@ -133,7 +122,7 @@ def set_paused(tx: Transaction, scope: Scope, paused: bool) -> Operation[bool]:
     """False if the scope was so already."""
     if paused == (yield from read_one(scope)).paused:
         return False
-    _save(tx, "is_paused", [(*scope, int(paused))])
+    save(tx, "is_paused", [(*scope, int(paused))])
     tx.record(EventKind.PAUSED if paused else EventKind.RESUMED, None, scope)
     if scope.key and not paused:
         announce(tx, scope)

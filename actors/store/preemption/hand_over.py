@@ -6,11 +6,12 @@ It claims nothing else, so no turn among queues or keys can give a victim's slot
 from collections.abc import Collection, Sequence
 
 from actors.model.work import Outcome
-from actors.store.claim.by_id import ById, read_unfinished
+from actors.store.claim.by_id import claim_by_id, read_unfinished
 from actors.store.claim.request import Claimed, ClaimRequest
 from actors.store.finish import finish
+from actors.store.limits.stored import lock_name
 from actors.store.preemption import reservations
-from actors.store.sql.operation import Operation, together
+from actors.store.sql.operation import Operation
 from actors.store.transaction import Transaction
 
 _WAIT_FOR_ROWS = "SELECT 1 FROM actors_jobs WHERE id IN :ids ORDER BY id {lock}"
@@ -20,20 +21,15 @@ def finish_and_hand_over(
     tx: Transaction, outcomes: Sequence[Outcome], request: ClaimRequest, heirs: Collection[int]
 ) -> Operation[Claimed]:
     """Limits apply as to any claim. An heir that is held, or has started elsewhere, is left."""
-    by_id = ById(tx, request)
-    found, _ = yield from together(read_unfinished(heirs), by_id.read_policies())
+    found, policies = (yield from read_unfinished(heirs)), request.outlook.policies
     jobs = [job for job in found.values() if job.is_wanted_by(request) and not job.is_suspect]
     if jobs and request.waits_for_locks:  # Limits are always locked before jobs.
         tx.lock([reservations.LOCK])
-        tx.lock([name for lane in by_id.lanes_of(jobs) for name in lane.rules.locks])
+        tx.lock([lock_name(x) for job in jobs for x in policies.locks_of(job.queue, job.task)])
     if outcomes:
         yield from finish(tx, outcomes)
-    if not jobs:
-        return Claimed()
-
-    if request.waits_for_locks:  # Another claim may have locked one that it will not take.
+    if jobs and request.waits_for_locks:  # Another claim may have locked one that it will not take.
         tx.defer(_WAIT_FOR_ROWS, {"ids": [job.id for job in jobs]})
-    yield from by_id.lock(jobs, leads_batch=True)
-    for job in jobs:
-        by_id.admit(job)
-    return (yield from by_id.take())
+    result = Claimed()
+    yield from claim_by_id(tx, request, result, [[job] for job in jobs], leads_batch=True)
+    return result
