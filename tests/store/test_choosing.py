@@ -206,3 +206,11 @@ def test_every_key_has_a_turn_in_each_round():
             waited.update(each for each in rivals if each[:2] == (job.queue, job.rank))
             del waited[job.queue, job.rank, job.key]
             assert max(waited.values(), default=0) < len("abcd")
+
+
+def test_an_offer_with_no_limits_in_turn_is_for_no_more_than_the_slots():
+    for seed in SEEDS:
+        model = Model(seed, ["plain"])
+        model.outlook.lane(("light", "capped"), model.request).held_by = Scope(task="capped")
+        offer = choose(model.request._replace(slots=3), model.request.lanes())
+        assert sum(offer.jobs.values()) == min(3, len(model.pending))

@@ -7,6 +7,7 @@ and a batch that is not yet full are limiters that are made here for the moment.
 import math
 from collections.abc import Collection, Iterator, Mapping
 from itertools import islice
+from operator import attrgetter
 from typing import NamedTuple
 
 from actors.model.limit import Costs, read_costs
@@ -21,6 +22,7 @@ from actors.store.claim.ordered_keys import Turn
 from actors.store.claim.request import ClaimRequest
 
 _RENEWS_PLACE_SECONDS = 0.5
+_until = attrgetter("until")
 
 
 class Refusal(NamedTuple):
@@ -250,15 +252,15 @@ class Admission:
         """Each lane that was asked about, with the stored limiters that it has left closed."""
         for contender in self.contenders.values():
             stored = [limiter for limiter in contender.limiters if any(limiter.scope)]
-            yield contender, list(_refusals(contender, stored))
+            yield contender, _refusals(contender, stored)
 
     def held_groups(self) -> Iterator[tuple[Group, Refusal]]:
         """The groups that limiters of their own now hold, each with the last of those to open."""
         for group in self._with_own:
             contender = self.contenders[group.lane]
             own = self.of_group[group][len(contender.limiters) :]
-            if refusals := list(_refusals(contender, own)):
-                last = max(refusals, key=lambda refusal: refusal.until)
+            if refusals := _refusals(contender, own):
+                last = max(refusals, key=_until)
                 if last.until == math.inf and last.limiter.line:
                     last = last._replace(until=self.limiters.now + _RENEWS_PLACE_SECONDS)
                 yield group, last
@@ -266,11 +268,13 @@ class Admission:
 
 def _refusals(
     lane: Contender, limiters: list[Limiter], costs: Mapping[str, int] = {}
-) -> Iterator[Refusal]:
+) -> list[Refusal]:
+    refusals = []
     for limiter in limiters:
         cost = waiter.cost if (waiter := limiter.has_refused(lane)) else costs.get(limiter.name, 1)
         if limiter.capacity_for(lane) <= 0 or (cost > 1 and cost > limiter.room_for(lane)):
-            yield Refusal(limiter, *limiter.hold_on(lane, cost), cost)
+            refusals.append(Refusal(limiter, *limiter.hold_on(lane, cost), cost))
+    return refusals
 
 
 def _until_full(group: Group, due_at: float) -> Limiter:

@@ -77,7 +77,7 @@ def conclude(request: ClaimRequest, result: Claimed, seconds: float) -> None:
         return
     outlook.commit(seconds)
     request = request._replace(outlook=outlook) if outlook is not request.outlook else request
-    if outlook.snoozes.newest:
+    if outlook.snoozes.owed:
         outlook.let_snoozers_in(request)
     outlook.note_opening(result.holds)
     outlook.was_short = len(result.claims) < request.slots

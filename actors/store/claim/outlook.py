@@ -149,6 +149,14 @@ class Outlook:
         return Rules.of(self.policies, *name, served.batch_sizes.get(name[1]))
 
     @property
+    def is_shared(self) -> bool:
+        """Whether jobs in view have lately turned out to be gone."""
+        return self._claims_since_miss < _CLAIMS_TO_TRUST_AGAIN
+
+    def note_miss(self) -> None:
+        self._claims_since_miss = 0
+
+    @property
     def has_just_missed(self) -> bool:
         return not self._claims_since_miss
 
@@ -203,8 +211,9 @@ class Outlook:
                 self._hear_of_jobs(ready, served)
         if "" in news.freed:
             self._refresh(even_timed_holds=True)
-        elif news.freed:
-            self._hear_of_keys(news.freed)
+        elif self._held:  # A large job of the key may have to keep a new one back.
+            costed = {x.key for x in news.ready if self.policies.named_limits_of(x.task)}
+            self._hear_of_keys(costed.union(news.freed))
 
     def _hear_of_jobs(self, ready: Ready, served: Served) -> None:
         queue, task, rank, key, first, jobs, _ = ready
@@ -214,8 +223,6 @@ class Outlook:
                 return  # It is found with the ranks before it.
             if (window := self.window(lane, rank)) is None:
                 return
-        if lane.rules.has_costs:  # A large job of the key may have to keep this one back.
-            self._hear_of_keys({key})
         if group := window.groups.get(key):
             group.go_back_to(first, jobs)
             self._reopen(group)
@@ -230,7 +237,7 @@ class Outlook:
             self.short_of_jobs[group] = jobs
 
     def _hear_of_keys(self, keys: Set[str]) -> None:
-        for lane in self.lanes.values() if self._held else ():
+        for lane in self.lanes.values() if keys else ():
             groups = [group for group in lane.named.values() if group.key in keys]
             for window in lane.windows.values():
                 groups += [window.groups[key] for key in sorted(window.groups.keys() & keys)]
@@ -254,7 +261,7 @@ class Outlook:
     def share_out_room(self) -> None:
         windows = sum([len(lane.windows) for lane in self.lanes.values()])
         self.room = max(_FEWEST_PER_WINDOW, _MOST_GROUPS // max(windows, 1))
-        if self._claims_since_miss < _CLAIMS_TO_TRUST_AGAIN:
+        if self.is_shared:
             self.room = min(self.room, _MOST_PER_SHARED_WINDOW)
 
     # What a claim has done
@@ -270,7 +277,7 @@ class Outlook:
                 if not jobs and group.window:  # It would be picked again at once.
                     self.hold(group, self.now + _SHORTEST_REST, Scope(*group.lane.name, group.key))
             elif not group.confirm(jobs, details, asked):
-                self._claims_since_miss = 0
+                self.note_miss()
             if not (group.jobs or group.unseen):
                 self.drop(group)
         return missed
@@ -319,12 +326,8 @@ class Outlook:
             heapq.heappush(self._openings, (until, self._serial, group))
 
     def let_snoozers_in(self, served: Served) -> None:
-        def holds_jobs(scope: Scope) -> bool:
-            if scope.key:
-                return any(group.held_by == scope for group in self._held)
-            return any(lane.held_by == scope and lane.in_turn for lane in self.lanes.values())
-
-        for ready in self.snoozes.take_due(holds_jobs):
+        holding = {lane.held_by for lane in self.lanes.values() if lane.in_turn}
+        for ready in self.snoozes.take_due(holding | {group.held_by for group in self._held}):
             self._hear_of_jobs(ready, served)
 
     def has(self, group: Group) -> bool:
