@@ -11,10 +11,15 @@ from actors.ops.discovery import AnyTask as AnyTask
 from actors.ops.discovery import find_tasks
 from actors.ops.tracebacks import located
 
+# Libraries that we load at their first use need these, and a project's own file could hide one.
+_LOADED_FIRST = "calendar", "decimal", "difflib", "email", "fractions"
+
 
 def import_target(target: str) -> tuple[ModuleType, str]:
     """The module, and the name after the colon, which may be empty."""
     path, _, name = target.partition(":")
+    for module in _LOADED_FIRST:
+        importlib.import_module(module)
     if os.getcwd() not in sys.path:
         sys.path.insert(0, os.getcwd())
     root, dotted = locate(path)

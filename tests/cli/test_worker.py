@@ -182,7 +182,10 @@ def test_the_supervisor_passes_on_both_signals(shell):
 
 
 def test_a_user_s_file_does_not_hide_the_standard_library_from_processes(shell):
-    (shell.directory / "email.py").write_text("")
+    for name in ("calendar", "decimal", "email", "numbers"):
+        (shell.directory / f"{name}.py").write_text("raise SystemExit")
+    with (shell.directory / "shop.py").open("a") as shop:
+        shop.write("\nimport cattrs, cronsim, psycopg\n")
     supervisor = shell.start("worker", "shop", "--processes", 1)
     supervisor.expect(READY)
     assert supervisor.stop() == 0

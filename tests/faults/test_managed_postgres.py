@@ -253,7 +253,9 @@ def role_in(url, options=""):
     def rotate(password):
         sql(url, f"ALTER ROLE {role} PASSWORD $${password}$$")
         sessions = f"pg_stat_activity WHERE usename = '{role}'"
-        sql(url, f"SELECT pg_terminate_backend(pid, 5000) FROM {sessions}")
+        for (pid,) in sql(url, f"SELECT pid FROM {sessions}"):
+            while sql(url, f"SELECT pg_terminate_backend(pid) FROM {sessions} AND pid = {pid}"):
+                pass  # Until it has gone.
 
     yield f"postgresql://{role}@{HOST}:{parts.port}{parts.path}", rotate
 

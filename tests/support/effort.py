@@ -6,6 +6,7 @@ from types import SimpleNamespace
 from unittest import mock
 
 import psycopg
+import pytest
 
 import actors
 from tests.support.waiting import until
@@ -42,6 +43,8 @@ def stored_rows(url):
 
 
 async def _rows_read(url):
+    if int(_query(url, "SHOW server_version_num")[0][0]) < 150_000:
+        pytest.skip("before PostgreSQL 15, statistics arrive at no known time")
     # A session reports its statistics when it ends.
     await until(lambda: not _query(url, _OTHER_SESSIONS))
     return _query(url, _ROWS_READ)[0][0]

@@ -153,7 +153,7 @@ def test_bad_parameters_get_a_clear_answer(scene, visit):
         "/jobs?before=" + "9" * 30: "whole number",
         "/jobs?parent=x": "whole number",
         "/jobs?since=yesterday": "neither an age",
-        "/jobs?until=9999-12-31": "the year must be",
+        "/jobs?until=9999-06-30": "the year must be",
         "/jobs?task=%00": "no NUL",
         "/jobs?tag=" + "x" * 300: "at most 255 bytes",
         "/jobs?error_group=x": "16 hex digits",

@@ -23,6 +23,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
+from urllib.parse import quote
 
 from actors.model.errors import StoreAway, StoreError, StoreLost
 from actors.store.drivers.driver import Committed, Work
@@ -74,7 +75,8 @@ class Guard:
         except (OSError, RuntimeError, ValueError) as error:
             raise StoreError(f"{location}: {error}") from None
         self.path = str(self._path)
-        self.uri = f"{self._path.as_uri()}?mode=rw"
+        # `as_uri` loads `email` on Python 3.14, and a project may have a file of that name.
+        self.uri = f"file:{quote(os.fsencode(self._path), safe='/:')}?mode=rw"
         """What to connect to. SQLite may not create the file: it would let everyone read it."""
         self._log_path = f"{self._path}-wal"
         self._index_path = f"{self._path}-shm"
