@@ -77,6 +77,8 @@ class Lane:
         self.windows: dict[int, Window] = {}  # By rank.
         self.ranks_after: int | None = None
         """It may have ranks past this one, for which there are no windows yet."""
+        self.pending = MANY
+        """Its number of jobs, between their being counted and its ranks being found."""
         self.named: dict[int, Group] = {}
         """Jobs that are each a group by themselves, as suspects are."""
         self.in_turn = 0  # Groups, over all its windows.
@@ -117,6 +119,8 @@ class Window:
         # A round is for the jobs with ids between these. The first bound keeps it clear of dead
         # index entries. Without the second, keys that keep rising would make it last for ever.
         self.oldest, self.newest = 0, MAX_ID
+        self.most_jobs = MANY
+        """A first page that has found so many keys need not pass the dead entries of the rest."""
 
         # Of the groups that it has had no room to remember.
         self.next_round_at = math.inf

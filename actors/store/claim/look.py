@@ -17,7 +17,7 @@ from typing import Any
 from actors.model.validation import MAX_ID
 from actors.store import news
 from actors.store.claim import ready_index
-from actors.store.claim.groups import BEFORE_ANY_RANK, Group, Lane, Window
+from actors.store.claim.groups import BEFORE_ANY_RANK, MANY, Group, Lane, Window
 from actors.store.claim.outlook import MOST_RANKS
 from actors.store.claim.ready_index import Reading, order_of
 from actors.store.claim.request import ClaimRequest
@@ -123,7 +123,7 @@ def look(tx: Transaction, request: ClaimRequest, *, with_news: bool) -> Operatio
         lane = outlook.lane(name, request)
         is_accounted_for = lane.windows or lane.too_costly or outlook.snoozes.is_keeping_out(name)
         if jobs > len(lane.named) and not is_accounted_for:
-            lane.ranks_after = BEFORE_ANY_RANK
+            lane.ranks_after, lane.pending = BEFORE_ANY_RANK, jobs
     outlook.share_out_room()
 
 
@@ -187,6 +187,8 @@ def _find_ranks(request: ClaimRequest, lanes: list[Lane]) -> Operation[None]:
         for rank in ranks:
             if rank not in lane.windows and (window := outlook.window(lane, rank)):
                 window.forget(0, outlook.now)
+                window.most_jobs = lane.pending
+        lane.pending = MANY
 
 
 # Keys
@@ -218,9 +220,9 @@ def _find_keys(tx: Transaction, request: ClaimRequest, windows: list[Window]) ->
             group = outlook.add(window, key, jobs[0], 0)
             group.see(jobs, details, _SHALLOWEST)
     for window, groups in found.items():
-        if groups < steps:
+        if groups < steps or groups >= window.most_jobs:
             outlook.end_round(window)
-        window.newest = min(window.newest, newest)
+        window.newest, window.most_jobs = min(window.newest, newest), MANY
 
 
 def _reading(lane: Lane, depth: int) -> Reading:

@@ -169,10 +169,10 @@ def walk(
 ) -> Operation[list[tuple[Window, str, Found]]]:
     """The next page of each window's round: `steps` keys in order, each with its first jobs."""
     lifo = reading.order is Order.NEWEST
-    pages = [
-        (*x.lane.name, x.rank, x.next_key, steps, x.oldest, x.newest, MAX_ID if lifo else x.oldest)
-        for x in windows
-    ]
+    pages = []
+    for x in windows:
+        ids = x.oldest, x.newest, MAX_ID if lifo else x.oldest
+        pages.append((*x.lane.name, x.rank, x.next_key, min(steps, x.most_jobs), *ids))
     given = Rows.of("queue task rank key steps oldest newest id", pages, n=range(len(pages)))
     rows = yield _query(tx, _KEYS, reading, given)
     found = _unpack(tx, reading, [row[2] for row in rows])
