@@ -249,7 +249,11 @@ def forget_what_keys_have_spent(patch):
 def count_a_key_in_one_task_alone(patch):
     enqueue_only(patch, "limits")
     tasks_under = Policies.tasks_under
-    patch.setattr(Policies, "tasks_under", lambda *arguments: tasks_under(*arguments)[:1])
+
+    def only_the_first(policies, scope):
+        return tasks_under(policies, scope)[: 1 if scope.task == "account" else None]
+
+    patch.setattr(Policies, "tasks_under", only_the_first)
 
 
 def charge_nothing_more(patch):
