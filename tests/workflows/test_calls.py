@@ -288,3 +288,22 @@ async def test_steps_and_signals_are_pruned_with_their_job(client, url):
     doomed, _ = await client._store.read(retention.find_prunable, retention.Sweep(), nothing)
     assert await client._store.write(prune.delete, doomed) == 2
     assert rows_left(url) == [0, 0]
+
+
+async def test_steps_show_the_results_and_errors_of_calls(client, parts):
+    @actors.task
+    async def flow():
+        job = actors.current_job()
+        await job.call("one", parts.bind("a"))
+        await job.call_many("two", map(parts.bind, ["b", "c"]))
+        await job.call_many("none", [])
+        await job.call_many("mixed", map(parts.bind, ["good", "bad"]), return_exceptions=True)
+
+    async with started(client, flow, parts.task) as job:
+        await result(job)
+    steps = {step.name: step for step in await job.steps()}
+    assert (steps["one"].result, steps["two"].result) == ("a", ["b", "c"])
+    assert (steps["mixed"].result, str(steps["mixed"].error)) == (
+        ["good", None],
+        "OSError: bad broke",
+    )

@@ -87,7 +87,7 @@ def _result(row: StepRow) -> Any:
         return {"task": value["options"]["task"], "arguments": json.loads(value["arguments"])}
     if row.kind != StepKind.CALL:
         return value
-    results = [json.loads(result or "null") for _, _, _, result, _ in value]
+    results = [json.loads(result or "null") for _, _, _, result, *_ in value]
     return results if len(results) > 1 else results[0]
 
 
@@ -103,6 +103,7 @@ def _error(row: StepRow) -> ErrorInfo | None:
         texts = "TimeoutError", "it timed out", ""
     else:
         ends = json.loads(row.value)
-        return history.cause_of_end(next(x[-1] for x in ends if x[1] != State.COMPLETED))
+        failures = (errors for _, state, _, _, errors, *_ in ends if state != State.COMPLETED)
+        return history.cause_of_end(next(failures))
     at = moment(row.ended_at or row.began_at or 0.0)
     return ErrorInfo(*texts, max(row.failed_tries, 1), Phase(row.phase).name.lower(), at)
