@@ -82,7 +82,7 @@ def _snapshot(url, is_held=True):
         if is_held:
             connection.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ")
             connection.execute("SELECT 1")
-        yield
+        yield connection
 
 
 @with_client
@@ -93,6 +93,8 @@ async def drain_later(client, url, jobs, stored, snapshot):
         await _store(client, calls(served, stored))
         await work_off(client, served, stored)
         await _store(client, calls(served, jobs))
+        with _snapshot(url, is_held=False) as connection:
+            connection.execute("ANALYZE")  # Plans depend on it, and autovacuum may or may not come.
         async with measured(client, jobs, "completed") as result:
             await work_off(client, served, jobs)
     return result

@@ -1,9 +1,14 @@
 """While a session holds a snapshot, PostgreSQL keeps an index entry for every job that has run."""
 
+import re
+import time
+
 import psycopg
 
 import actors
 from actors.ops.holds import old_transaction
+from actors.store.limits import running
+from tests.support.connections import sql
 from tests.support.effort import metered_client
 from tests.support.waiting import idle, result
 
@@ -45,6 +50,26 @@ async def test_a_claim_does_not_pass_the_jobs_that_are_done(postgres_url, monkey
                 await result(await client.enqueue(call))
     # From the front, each of the 60 lone jobs would pass over a thousand entries.
     assert meter.rows < 10 * 3000
+
+
+async def test_caps_are_counted_by_a_seek_whatever_the_statistics_say(postgres_url):
+    tasks = [actors.task(nothing, name=f"t{n}", max_concurrent_per_key=100) for n in range(8)]
+    calls = [task.bind().options(key=f"k{n}") for task in tasks for n in range(10)]
+    since = dict.fromkeys([task.name for task in tasks[:2]], time.time() + 3600)
+
+    def plan_of_count(tx):
+        text, parameters = running.unusual_of(since, is_postgres=True)
+        return "\n".join(line for (line,) in (yield f"EXPLAIN {text}", parameters))
+
+    async with actors.open_client(postgres_url) as client:
+        with hold_snapshot(postgres_url):
+            await client.enqueue_many(calls * 50)
+            async with actors.open_worker(client, tasks):
+                await idle(client)
+            await client.enqueue_many(calls * 10)
+            sql(postgres_url, "ANALYZE actors_jobs")  # It finds that no job is running.
+            plan = await client._store.read(plan_of_count)
+    assert re.search(r"Index Cond: .*task = .* AND .*started_at >=", plan), plan
 
 
 async def test_a_snapshot_names_a_session_that_holds_back_vacuum(postgres_url, monkeypatch):

@@ -49,7 +49,7 @@ def read(
     if counting.tasks is None:
         queries["unusual"] = running.ALL_UNUSUAL
     elif counting.tasks:
-        queries["unusual"] = running.unusual_of(counting.tasks)
+        queries["unusual"] = running.unusual_of(counting.tasks, is_postgres=tx.dialect.concurrent)
     replies = dict(zip(queries, (yield list(queries.values())), strict=True))
 
     wide = stored.gather([row for row in replies["wide"] if not row[2]])

@@ -21,18 +21,25 @@ HAS_SLOT = f"coalesce(charged, '') <> '{FOLLOWS}'"
 _BY_LANE = """
     SELECT queue, task, '', NULL, CAST(sum(running) AS bigint), 0 FROM actors_counts
     GROUP BY queue, task"""
-_UNUSUAL = """
+_GROUPED = """
     SELECT j.queue, j.task, j.key, coalesce(charged, costs), count(*), min(j.started_at)
-    FROM %s actors_jobs j INDEXED BY actors_running_unusual
-    WHERE state = 'running' AND (key <> '' OR costs IS NOT NULL OR charged IS NOT NULL) %s
-    GROUP BY 1, 2, 3, 4"""
-_SINCE = _UNUSUAL % ("{rows} CROSS JOIN", "AND j.task = r.task AND j.started_at >= r.started_at")
+    FROM %s GROUP BY 1, 2, 3, 4"""
+_UNUSUAL = """actors_jobs j INDEXED BY actors_running_unusual
+    WHERE state = 'running' AND (key <> '' OR costs IS NOT NULL OR charged IS NOT NULL)"""
+_OF_TASK = f"{_UNUSUAL} AND j.task = r.task AND j.started_at >= r.started_at"
+_SINCE = _GROUPED % f"{{rows}} CROSS JOIN {_OF_TASK}"
+# Once statistics say that few jobs run, PostgreSQL would make a plain join read the whole index.
+_SEEKS_SINCE = _GROUPED % (
+    f"""{{rows}} CROSS JOIN LATERAL (
+        SELECT queue, task, key, charged, costs, started_at FROM {_OF_TASK} ORDER BY started_at
+    ) AS j"""
+)
 _SET_CHARGES = """
     UPDATE actors_jobs SET charged = r.charged FROM {rows} WHERE actors_jobs.id = {one}r.id{end}"""
 
 BY_LANE: Query = _BY_LANE, {}
 """All running jobs, as if each counted for 1."""
-ALL_UNUSUAL: Query = _UNUSUAL % ("", ""), {}
+ALL_UNUSUAL: Query = _GROUPED % _UNUSUAL, {}
 
 
 class Running(NamedTuple):
@@ -46,9 +53,10 @@ class Running(NamedTuple):
     since: float
 
 
-def unusual_of(tasks: Mapping[str, float]) -> Query:
+def unusual_of(tasks: Mapping[str, float], *, is_postgres: bool) -> Query:
     """Each task comes with a time before which none of its running jobs has started."""
-    return _SINCE, {"rows": Rows.of("task started_at", sorted(tasks.items()))}
+    statement = _SEEKS_SINCE if is_postgres else _SINCE
+    return statement, {"rows": Rows.of("task started_at", sorted(tasks.items()))}
 
 
 def total(running: Iterable[Running], limit: str) -> int:
