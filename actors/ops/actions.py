@@ -11,7 +11,7 @@ from actors.model.work import DuplicateId
 from actors.ops.cancels import watch_cancelled
 from actors.ops.targets import JobRef
 from actors.store.jobs.enqueue_again import enqueue_again as store_again
-from actors.tasks.plain import check_size
+from actors.tasks.plain import check_size, with_marks_spaced
 
 
 @dataclass(frozen=True)
@@ -89,7 +89,7 @@ def enqueue_again(client: actors.Client, job: JobRef, arguments: Any) -> Action:
     """The task's code is not at hand, so it is the worker that checks the arguments."""
     if not isinstance(arguments, dict):
         raise ValueError('Give the arguments by name, as in {"name": "value"}.')
-    text = json.dumps(arguments, separators=(",", ":"))
+    text = with_marks_spaced(json.dumps(arguments, separators=(",", ":")))
     check_size(text, "the object of arguments")
 
     async def run() -> str:

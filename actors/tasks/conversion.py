@@ -13,7 +13,7 @@ from actors.tasks.converter import strict_converter
 from actors.tasks.frameworks import advice_on_rows, is_lazy_text
 from actors.tasks.hooks.untyped import has_marks, without_marks
 from actors.tasks.models import SECRETS_REFUSED, is_secret
-from actors.tasks.plain import check_size
+from actors.tasks.plain import check_size, with_marks_spaced
 
 
 def _write_object(value: Any) -> str:
@@ -48,7 +48,7 @@ class Conversion:
 
     def _write(self, value: Any, kind: Any, what: str) -> tuple[str, Any]:
         try:
-            text = _dump(self._converter.unstructure(value, kind))
+            text = with_marks_spaced(_dump(self._converter.unstructure(value, kind)))
         except Exception as error:
             raise _unfit(what, "cannot be stored", kind, error) from None
         check_size(text, what)

@@ -19,8 +19,23 @@ PLAIN_WRITERS: dict[type, Callable[[Any], str]] = {
     NoneType: lambda _: "null",
 }
 
+MARK = "$actors"
+"""The key that names the type of a value with no annotation: see `hooks/untyped.py`."""
+# To releases before 0.3 it was a key like any other. They stored no space after a colon, so that
+# space tells a mark from their data, and no upgrade has to read every payload.
+_UNSPACED, _SPACED = f'"{MARK}":"', f'"{MARK}": "'
+
+
+class _Unmarked(dict[str, Any]):
+    """Data that only has the shape of a marked value."""
+
 
 _parse = json.JSONDecoder().decode
+_parse_unmarked = json.JSONDecoder(object_hook=lambda x: _Unmarked(x) if MARK in x else x).decode
+
+
+def with_marks_spaced(text: str) -> str:
+    return text.replace(_UNSPACED, _SPACED)
 
 
 def write_plain(value: Any, kind: Any) -> str | None:
@@ -42,7 +57,8 @@ def is_safe(text: str) -> bool:
 
 def load(text: str | bytes, what: str) -> Any:
     try:
-        return _parse(text if isinstance(text, str) else text.decode())
+        text = text if isinstance(text, str) else text.decode()
+        return _parse_unmarked(text) if _UNSPACED in text else _parse(text)
     except (ValueError, RecursionError) as error:
         raise PayloadError(f"{what} is damaged in the store: {error}") from None
 

@@ -16,6 +16,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import actors
+from actors.ops import actions
 from actors.tasks.codec import DEFAULT_CODEC
 from actors.testing import open_test_client, run_job
 from tests.tasks.test_conversion import UNANNOTATED, Money, echo, run
@@ -93,6 +94,32 @@ async def test_arguments_and_results_with_no_annotation(client):
 )
 def test_data_that_only_resembles_a_marked_value_is_read_as_it_is(data):
     assert DEFAULT_CODEC.read(data, Any, "it") == data
+
+
+class Tagged(pydantic.BaseModel):
+    details: dict[str, Any]
+
+
+@pytest.mark.parametrize("kind", [Any, dict, dict[str, Any], dict[str, dict], Event, Tagged])
+@pytest.mark.parametrize(
+    "text",
+    [
+        '{"details":{"$actors":"date","value":"2030-01-02"}}',
+        '{"details":{"value":[["a",{"$actors":"set","value":[1]}]],"$actors":"dict"}}',
+    ],
+)
+def test_what_an_earlier_release_stored_in_the_shape_of_a_mark_is_plain_data(text, kind):
+    value = DEFAULT_CODEC.read_result(text, kind, "it")
+    for each in (value, through_the_store(value, kind)):
+        assert with_types(getattr(each, "__dict__", each)) == with_types(json.loads(text))
+
+
+async def test_a_job_that_is_enqueued_again_keeps_its_types(client):
+    task = echo(UNANNOTATED)
+    info = await (await client.enqueue(task.bind(date(2030, 1, 2)))).info()
+    await actions.enqueue_again(client, actions.JobRef(info.id, info.task), info.arguments).run()
+    async with actors.open_worker(client, [task]):
+        assert await client.job(info.id + 1).result() == date(2030, 1, 2)
 
 
 @pytest.mark.parametrize("kind", [list[date] | str, NewType("Days", list[date])])

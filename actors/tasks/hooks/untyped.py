@@ -17,8 +17,7 @@ from uuid import UUID
 import cattrs
 
 from actors.tasks.hooks.data import PRIMITIVES, Hook, expect
-
-MARK = "$actors"
+from actors.tasks.plain import MARK
 
 # A datetime is a date too, so it comes first.
 _TEXTS = {x.__name__: x for x in (datetime, date, time, timedelta, UUID, Decimal, bytes)}
@@ -39,7 +38,7 @@ def name_in(data: Any) -> str | None:
 def has_marks(data: Any) -> bool:
     """Never wrongly false. Most data has none, and is passed over at the speed of C."""
     try:
-        return type(data) in (dict, list) and MARK.encode() in marshal.dumps(data)
+        return isinstance(data, dict | list) and MARK.encode() in marshal.dumps(data)
     except ValueError:  # It has parts that are not JSON data.
         return True
 
@@ -75,7 +74,7 @@ def untyped_reader(kind: Any, converter: cattrs.Converter) -> Hook:
     def read(data: Any) -> Any:
         if type(data) is list:
             return list(map(read, data))
-        if type(data) is not dict:
+        if not isinstance(data, dict):
             return data
         if (name := name_in(data)) is None:
             return {key: read(each) for key, each in data.items()}
