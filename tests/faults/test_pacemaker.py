@@ -3,18 +3,26 @@
 import signal
 import sys
 import threading
+from contextlib import closing
 
 import psutil
 import pytest
 import trio
 
 import actors
+from actors.store.pacemaker import Pacemaker
+from actors.store.workers import Identity
 from actors.worker import heartbeat
 from actors.worker.heartbeat import Heartbeat
+from tests.faults.test_managed_postgres import role_in
+from tests.support.connections import sql
 from tests.support.processes import Processes
 from tests.support.waiting import idle, result, until
 
 CROWD, LEASE = 8, 0.5
+WORKER_ROW = """
+    INSERT INTO actors_workers (id, instance, joined_at, heartbeat_at, lease, profile)
+    OVERRIDING SYSTEM VALUE VALUES (1, 'name', 0, 0, 1, '{}')"""
 
 
 @actors.task
@@ -89,6 +97,19 @@ async def test_the_pacemaker_starts_for_a_crowd_and_ends_with_its_worker(client,
         assert len(new_children()) == url.startswith("postgres")
     assert not new_children()
     assert "actors-pulse" not in [thread.name for thread in threading.enumerate()]
+
+
+async def test_the_pacemaker_gets_a_new_password_once_its_own_has_expired(postgres_url):
+    passwords = ["first"]
+    renewed_at = "SELECT heartbeat_at FROM actors_workers"
+    with role_in(postgres_url) as (url, rotate):
+        async with actors.open_client(url, password=lambda: passwords[-1]) as client:
+            worker = Identity(1, "name")
+            sql(postgres_url, WORKER_ROW)
+            with closing(Pacemaker(client._store.driver, beat=0, timeout=10)) as pacemaker:
+                passwords.append("second")
+                rotate("second")
+                await until(lambda: pacemaker.pulse(worker) or sql(postgres_url, renewed_at)[0][0])
 
 
 async def test_a_worker_with_few_threads_starts_no_process(client, url, new_children):

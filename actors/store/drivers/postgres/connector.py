@@ -50,9 +50,9 @@ class Connector:
         self._proxy_is_pooler: bool | None = None
         self._refused_since: float | None = None
 
-    def for_another_process(self) -> Callable[[], "Connector"]:
-        """It can be pickled, so in place of a function it has the latest password."""
-        keywords = dict(self._latest_keywords).copy
+    def for_another_process(self, *, afresh: bool) -> Callable[[], "Connector"]:
+        """It can be pickled, so in place of a function it has the latest password, or a new one."""
+        keywords = dict(self._ask_for_keywords() if afresh else self._latest_keywords).copy
         return functools.partial(
             _make, str(self._conninfo), keywords, self.location, self.dialect.schema
         )

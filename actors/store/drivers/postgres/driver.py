@@ -47,9 +47,9 @@ class PostgresDriver:
         self.pool = Pool(connector)
         self.announcer = Announcer(self.pool)
 
-    @property
-    def connect_elsewhere(self) -> Callable[[], Transact]:
-        return functools.partial(_connect_blocking, self._connector.for_another_process())
+    def connect_elsewhere(self, *, afresh: bool) -> Callable[[], Transact]:
+        make_connector = self._connector.for_another_process(afresh=afresh)
+        return functools.partial(_connect_blocking, make_connector)
 
     async def transact(self, work: Work, *, write: bool, timeout: float) -> Committed:
         pipeline = await self.pool.take(timeout)
