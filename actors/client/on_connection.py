@@ -4,8 +4,7 @@ That connection sees the open transaction, and may be the only way to a test dat
 """
 
 import functools
-from collections.abc import Callable, Mapping
-from contextvars import ContextVar
+from collections.abc import Mapping
 from typing import Any
 
 from actors.client.filters import job_id, read_before, read_filter
@@ -25,9 +24,6 @@ from actors.store.upgrade import upgrade
 from actors.store.workflows import signals
 from actors.tasks.codec import Converter, codec_for
 from actors.tasks.prepare import list_calls as list_calls
-
-stored_elsewhere: ContextVar[dict[Callable[..., None], set[str]]] = ContextVar("stored_elsewhere")
-"""Under `run_job`: tasks that handlers have enqueued through a framework, by what runs them."""
 
 
 def migrate_on(connection: Any, schema: str | None) -> None:

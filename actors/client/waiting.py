@@ -28,6 +28,10 @@ class RunningJob(Protocol):
 
 
 current_job_var: ContextVar[RunningJob] = ContextVar("actors.current_job")
+on_stored_elsewhere: ContextVar[Callable[[Callable[..., None], set[str]], None]] = ContextVar(
+    "actors.on_stored_elsewhere"
+)
+"""Tells `run_job` of tasks that a handler has enqueued through a framework, and what runs them."""
 
 
 def calling_job(database: str) -> RunningJob | None:

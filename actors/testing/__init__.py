@@ -21,8 +21,8 @@ import trio.testing
 
 from actors.client.client import Client, run_client
 from actors.client.links.link import running_library
-from actors.client.on_connection import stored_elsewhere
 from actors.client.options import Headers, check_options
+from actors.client.waiting import on_stored_elsewhere
 from actors.model import validation
 from actors.model.errors import ConfigError, JobFailed
 from actors.model.records import EventKind, JobInfo
@@ -168,11 +168,11 @@ async def _running_jobs_of_frameworks(
 ) -> AsyncIterator[None]:
     """Django's `enqueue` stores in the project's database, and so those jobs are run there."""
     stored: dict[Callable[..., None], set[str]] = {}
-    token = stored_elsewhere.set(stored)
+    token = on_stored_elsewhere.set(lambda run, names: stored.setdefault(run, set()).update(names))
     try:
         yield
     finally:
-        stored_elsewhere.reset(token)
+        on_stored_elsewhere.reset(token)
     for run, names in stored.items():
         if left := names - known.keys():
             warnings.warn(

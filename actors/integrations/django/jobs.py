@@ -12,8 +12,8 @@ from actors.client.on_connection import (
     info_on,
     list_calls,
     signal_on,
-    stored_elsewhere,
 )
+from actors.client.waiting import on_stored_elsewhere
 from actors.integrations.django.config import database_url, read_config
 
 
@@ -29,10 +29,10 @@ def enqueue_many(calls: Iterable[actors.Call[Any]]) -> list[int]:
     ids = actors.enqueue_on(
         config.connection, calls, config.converter, config.schema, config.headers
     )
-    if (stored := stored_elsewhere.get(None)) is not None:
+    if tell_run_job := on_stored_elsewhere.get(None):
         from actors.integrations.django.testing import run_for_run_job
 
-        stored.setdefault(run_for_run_job, set()).update(call.task.name for call in calls)
+        tell_run_job(run_for_run_job, {call.task.name for call in calls})
     return ids
 
 

@@ -14,7 +14,7 @@ import traceback
 from typing import Any
 
 from actors.client import sentry
-from actors.client.waiting import current_job_var
+from actors.client.waiting import current_job_var, on_stored_elsewhere
 from actors.model import history
 from actors.model.causes import raising_line
 from actors.model.errors import PayloadError
@@ -42,8 +42,8 @@ def main(jobs_fd: int, answers_fd: int) -> None:
     thread_control.pass_for_uncancelled_thread()
     parent = Parent(socket.socket(fileno=jobs_fd), socket.socket(fileno=answers_fd))
     with plain_children(), contextlib.suppress(EOFError):
-        tasks = _set_up(parent)
         context = ContextInChild(parent)
+        tasks = _set_up(parent, context)
         while True:
             contextvars.copy_context().run(_run_job, parent, parent.receive(), tasks, context)
     django_connections.close_all()
@@ -53,10 +53,10 @@ def _leave_it_to_the_worker(*_: object) -> None:
     """Not `SIG_IGN`, which the programs that a handler runs would inherit."""
 
 
-def _set_up(parent: Parent) -> dict[str, AnyTask]:
+def _set_up(parent: Parent, context: ContextInChild) -> dict[str, AnyTask]:
     message = parent.receive()
     try:
-        environment, references = pickling.loads(message)
+        environment, references, is_under_run_job = pickling.loads(message)
         tasks: dict[str, AnyTask] = environment.apply(
             lambda: {name: pickling.loads(each) for name, each in references.items()},
             _LogInWorker(parent),
@@ -65,6 +65,8 @@ def _set_up(parent: Parent) -> dict[str, AnyTask]:
         cause = history.describe(error)
         parent.send(Kind.DONE, f"{cause}\n{cause.traceback}".encode())
         raise EOFError from None
+    if is_under_run_job:
+        on_stored_elsewhere.set(context.tell_run_job)
     parent.send(Kind.DONE)
     return tasks
 

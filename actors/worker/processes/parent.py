@@ -83,6 +83,14 @@ class Parent:
             raise error
         return value
 
+    def ask(self, function: Callable[[], T]) -> T:
+        """`call`, for a plain function."""
+
+        async def answer(_: Hub) -> T:
+            return function()
+
+        return self.call(answer)
+
     def request(self, function: Callable[[Hub], Awaitable[Any]]) -> tuple[int, Future[bytes]]:
         with self._sending:
             if self.attempt is None:

@@ -94,10 +94,12 @@ def _counterpart(name: str, attempt: Attempt | None = None) -> object:
 
 # Closures
 
+_SENDERS_OF_CLOSURES = ("actors.client.", "actors.worker.processes.")
+
 
 def _is_own_closure(function: FunctionType) -> bool:
     module = function.__globals__.get("__name__", "")
-    return module.startswith("actors.client.") and "<locals>" in function.__qualname__
+    return module.startswith(_SENDERS_OF_CLOSURES) and "<locals>" in function.__qualname__
 
 
 def _make_closure(module: str, code: bytes, held: list[Any]) -> FunctionType:

@@ -14,6 +14,7 @@ from contextlib import asynccontextmanager, suppress
 
 import trio
 
+from actors.client.waiting import on_stored_elsewhere
 from actors.model.errors import ConfigError
 from actors.model.recycle import Recycle
 from actors.store.clock import Clock
@@ -35,7 +36,9 @@ class Pool:
         self, tasks: Iterable[AnyTask], settings: Settings, clock: Clock, nursery: trio.Nursery
     ) -> None:
         # Each task has a pickle of its own, since loading that imports the user's code.
-        self._set_up = pickling.dumps((Environment(), {x.name: _reference(x) for x in tasks}))
+        references = {x.name: _reference(x) for x in tasks}
+        is_under_run_job = bool(on_stored_elsewhere.get(None))
+        self._set_up = pickling.dumps((Environment(), references, is_under_run_job))
         self._recycle = settings.recycle
         self._size = settings.pool_size + (self._recycle != Recycle())
         self._clock = clock

@@ -22,7 +22,7 @@ from actors.client import blocking, sentry
 from actors.client.links.blocking import BlockingLink
 from actors.client.links.hub import Hub
 from actors.client.options import Options
-from actors.client.waiting import current_job_var
+from actors.client.waiting import current_job_var, on_stored_elsewhere
 from actors.model.errors import ConfigError
 from actors.model.step_policy import Step
 from actors.store.drivers import callers
@@ -55,11 +55,11 @@ class ContextInChild(WorkerContext):
 
     @cached_property
     def blocking_client(self) -> blocking.Client:
-        has_converter, max_pending, has_headers = self._parent.call(_describe_client)
+        has_converter, max_pending, has_headers = self._parent.ask(_describe_client)
         codec = Codec() if has_converter else DEFAULT_CODEC
         if has_converter:
             codec._conversion = cast(Any, _ConversionInWorker(self._parent))
-        headers = functools.partial(self._parent.call, _headers) if has_headers else None
+        headers = functools.partial(self._parent.ask, _headers) if has_headers else None
         link = _LinkToWorker(self._parent, self.store)
         client = blocking.Client(link, Options(codec, max_pending, headers))
         vars(client._async)["events"] = _refuse_events
@@ -85,7 +85,7 @@ class ContextInChild(WorkerContext):
     def find_state(self, kind: type[T]) -> T:
         """A copy, which this child keeps for its later jobs."""
         if kind not in self._state:
-            self._state[kind] = self._parent.call(functools.partial(_find_state, kind))
+            self._state[kind] = self._parent.ask(lambda: _worker().find_state(kind))
         return cast(T, self._state[kind])
 
     def wait_for(self, awaitable: Awaitable[T]) -> T:
@@ -131,6 +131,9 @@ class ContextInChild(WorkerContext):
         thread.raise_in_thread()
         raise step.timeout_error()
 
+    def tell_run_job(self, run: Callable[..., None], names: set[str]) -> None:
+        self._parent.ask(lambda: on_stored_elsewhere.get()(run, names))
+
     def new_outbox(self, attempt: AttemptState) -> Outbox:
         return cast(Outbox, _OutboxInWorker(self._parent, attempt))
 
@@ -175,7 +178,7 @@ class _LinkToWorker(BlockingLink):
 
     @property
     def commits(self) -> int:
-        return self._parent.call(_commits)
+        return self._parent.ask(lambda: _worker().store.driver.commits)
 
     async def run(self, function: Callable[[Hub], Awaitable[T]]) -> T:
         return self._parent.call(function)
@@ -198,11 +201,11 @@ class _StoreInWorker:
     """As much of a `Store` as it takes to tell whether a connection leads to it."""
 
     def __init__(self, parent: Parent) -> None:
-        self.driver = parent.call(_describe_driver)
+        self.driver = parent.ask(_describe_driver)
         self._parent = parent
 
     async def read(self, operation: Any) -> Any:
-        return self._parent.call(functools.partial(_read, operation))
+        return self._parent.call(lambda hub: hub.store.read(operation))
 
 
 class _ConversionInWorker:
@@ -211,65 +214,41 @@ class _ConversionInWorker:
 
     def write(self, value: Any, kind: Any, what: str) -> tuple[str, Any]:
         oversize.check_for_converter(value, what)
-        return self._parent.call(functools.partial(_write_value, value, kind, what))
+        return self._parent.ask(lambda: _worker().codec.write(value, kind, what))
 
     def write_untyped(self, value: Any, what: str) -> str:
         oversize.check_for_converter(value, what)
-        return self._parent.call(functools.partial(_write_untyped, value, what))
+        return self._parent.ask(lambda: _worker().codec.write_untyped(value, what))
 
     def read(self, data: Any, kind: Any, what: str) -> Any:
-        return self._parent.call(functools.partial(_read_value, data, kind, what))
+        return self._parent.ask(lambda: _worker().codec.read(data, kind, what))
 
 
 def _refuse_events(*args: Any, **kwargs: Any) -> NoReturn:
     raise ConfigError("events() does not work in a child process; follow a job with job.watch()")
 
 
-# The rest runs in the worker, in the context of the job that asked.
+# The rest runs in the worker, as do the lambdas above, in the context of the job that asked.
 
 
 def _worker() -> WorkerContext:
     return current_job()._attempt.context
 
 
-async def _describe_client(hub: Hub) -> tuple[bool, Mapping[str, int] | None, bool]:
+def _describe_client() -> tuple[bool, Mapping[str, int] | None, bool]:
     codec, max_pending, headers = _worker().client._options
     has_headers = headers is not sentry.with_trace or bool(sentry.active_sdk())
     return codec is not DEFAULT_CODEC, max_pending, has_headers
 
 
-async def _describe_driver(hub: Hub) -> SimpleNamespace:
-    driver = hub.store.driver
+def _describe_driver() -> SimpleNamespace:
+    driver = _worker().store.driver
     dialect = SimpleNamespace(schema=driver.dialect.schema, concurrent=driver.dialect.concurrent)
     return SimpleNamespace(identity=driver.identity, location=driver.location, dialect=dialect)
 
 
-async def _headers(hub: Hub) -> dict[str, str]:
+def _headers() -> dict[str, str]:
     return dict(headers()) if (headers := _worker().headers) else {}
-
-
-async def _commits(hub: Hub) -> int:
-    return hub.store.driver.commits
-
-
-async def _read(operation: Any, hub: Hub) -> Any:
-    return await hub.store.read(operation)
-
-
-async def _write_value(value: Any, kind: Any, what: str, hub: Hub) -> tuple[str, Any]:
-    return _worker().codec.write(value, kind, what)
-
-
-async def _write_untyped(value: Any, what: str, hub: Hub) -> str:
-    return _worker().codec.write_untyped(value, what)
-
-
-async def _read_value(data: Any, kind: Any, what: str, hub: Hub) -> Any:
-    return _worker().codec.read(data, kind, what)
-
-
-async def _find_state(kind: type[T], hub: Hub) -> T:
-    return _worker().find_state(kind)
 
 
 async def _lend_until_deadlock(job_id: int, hub: Hub) -> str:

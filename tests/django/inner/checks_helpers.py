@@ -86,6 +86,11 @@ def save_later(email: str) -> None:
     enqueue(save.bind(email))
 
 
+@actors.task(runs_in="process")
+def save_later_from_process(email: str) -> None:
+    enqueue(save.bind(email))
+
+
 @actors.task
 def share_the_connection() -> None:
     job = actors.blocking.current_job()
@@ -188,6 +193,9 @@ def test_run_job_runs_what_djangos_enqueue_stores_or_says_that_it_has_not():
     with pytest.warns(UserWarning, match=r"has not run the jobs of .*save"):
         actors.testing.blocking.run_job(save_later.bind("left"))
     assert (emails(), len(find_jobs(state="pending"))) == (["run"], 1)
+    if connection.vendor == "postgresql":  # No child can reach SQLite's test database in memory.
+        actors.testing.blocking.run_job(save_later_from_process.bind("from a child"), [save])
+        assert emails() == ["run", "left", "from a child"]
 
 
 def tenant():
