@@ -39,7 +39,7 @@ async def open_client(
     password: Password | None = None,
 ) -> AsyncIterator[Client]:
     """Open a SQLite file or a PostgreSQL database, and create or migrate its tables."""
-    options = check_options(converter, max_pending, headers)
+    options = check_options(converter, max_pending, headers, url)
     url = with_password(url, password)
     driver = functools.partial(open_driver, url, schema, create=create)
     async with open_link(driver, create=create) as link:

@@ -245,6 +245,6 @@ def open_client(
 
     Use it in a `with` block, `close()` it, or keep it at module level for good.
     """
-    options = check_options(converter, max_pending, headers)
+    options = check_options(converter, max_pending, headers, url)
     url = with_password(url, password)
     return Client(OwningLink(url, schema, create=create), options)

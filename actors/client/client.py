@@ -90,7 +90,7 @@ async def open_client(
 ) -> AsyncIterator[Client]:
     """Open a SQLite file or a PostgreSQL database, and create or migrate its tables."""
     check_style("trio")
-    options = check_options(converter, max_pending, headers)
+    options = check_options(converter, max_pending, headers, url)
     url = with_password(url, password)
     async with (
         open_driver(url, schema, create=create) as driver,

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from actors.client import sentry
-from actors.model import validation
+from actors.model import overrides, validation
 from actors.tasks.codec import DEFAULT_CODEC, Codec, Converter, codec_for
 
 Headers = Callable[[], Mapping[str, str]]
@@ -28,6 +28,7 @@ def check_options(
     converter: Converter | None,
     max_pending: Mapping[str, int] | None,
     headers: Headers | None,
+    url: object = None,
 ) -> Options:
     if max_pending is not None and not isinstance(max_pending, Mapping):
         validation.refuse(
@@ -37,4 +38,8 @@ def check_options(
         validation.name("max_pending", queue): validation.integer(f"max_pending[{queue!r}]", most)
         for queue, most in max_pending.items()
     }
-    return Options(codec_for(converter), limits, check_headers(headers))
+    usual = overrides.client_options_for(url)
+    codec = codec_for(usual.get("converter") if converter is None else converter)
+    return Options(
+        codec, limits, check_headers(usual.get("headers") if headers is None else headers)
+    )

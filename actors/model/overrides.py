@@ -23,9 +23,10 @@ class Overrides:
     schema: str | None = None
     """For clients of `url`."""
     schema_was_used: bool = False
+    project_client: dict[str, Any] = field(default_factory=dict)
     project_options: dict[str, Any] = field(default_factory=dict)
     project_schedules: Sequence[Any] = ()
-    """These two are from a framework's settings. The function's own options win over them."""
+    """These three are from a framework's settings. The function's own options win over them."""
     worker_options: dict[str, Any] = field(default_factory=dict)
     retention_bounds: dict[str, Any] = field(default_factory=dict)
     recycle_bounds: dict[str, Any] = field(default_factory=dict)
@@ -35,7 +36,8 @@ class Overrides:
     def end_set_up(self) -> None:
         """Jobs inherit the context, and a worker that one of them opens is its own affair."""
         self.worker_options, self.retention_bounds, self.recycle_bounds = {}, {}, {}
-        self.project_options, self.project_schedules, self.process = {}, (), Process()
+        self.project_client, self.project_options, self.project_schedules = {}, {}, ()
+        self.process = Process()
 
 
 current: ContextVar[Overrides | None] = ContextVar("actors.overrides", default=None)
@@ -47,3 +49,8 @@ def schema_for(url: str, given: str | None) -> str | None:
         return given
     overrides.schema_was_used = True
     return overrides.schema
+
+
+def client_options_for(url: object) -> dict[str, Any]:
+    overrides = current.get()
+    return overrides.project_client if overrides and url == overrides.url else {}

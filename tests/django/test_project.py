@@ -119,8 +119,19 @@ def test_manage_py_migrates_and_runs_workers_and_commands(tmp_path, sqlite_url):
 
 
 SET_UP = """
-import contextlib, actors
+import contextlib, actors, cattrs
 from actors.integrations.django import project_tasks
+
+class Money:
+    def __init__(self, cents):
+        self.cents = cents
+
+converter = cattrs.Converter()
+converter.register_unstructure_hook(Money, lambda money: money.cents)
+converter.register_structure_hook(Money, lambda cents, _: Money(cents))
+
+@actors.task
+def pay(amount: Money) -> None: ...
 
 @contextlib.asynccontextmanager
 async def serve(url):
@@ -129,7 +140,9 @@ async def serve(url):
         actors.open_worker(client, project_tasks(), grace=7) as worker,
     ):
         [schedule] = await client.schedules()
+        job = await (await client.enqueue(pay.bind(Money(5)))).info()
         print("opened", worker.concurrency, worker.lease, worker.grace, schedule.tz)
+        print("stored", job.arguments, job.headers)
         yield worker
 """
 
@@ -137,9 +150,31 @@ async def serve(url):
 def test_a_set_up_function_starts_from_the_settings(tmp_path, sqlite_url):
     project = Project(tmp_path, sqlite_url)
     project.configure("ACTORS['WORKER'] = {'lease': 20, 'grace': 5}")
+    project.configure("ACTORS.update(CONVERTER='set_up.converter', HEADERS=lambda: {'a': 'b'})")
     (project.directory / "set_up.py").write_text(SET_UP)
     with project.started("actors", "worker", "set_up:serve") as worker:
         worker.expect("opened 20 20.0 7.0 Europe/Helsinki")
+        worker.expect("stored {'amount': 5} {'a': 'b'}")
+        assert worker.stop() == 0
+
+
+@pytest.mark.long
+def test_a_new_worker_waits_for_the_upgrade_and_migrate_says_why_it_cannot(tmp_path, url):
+    from tests.compat.test_older_processes import old_worker  # It skips without git's history.
+
+    project = Project(tmp_path, url)
+    with (
+        old_worker("0.2.0", project.url, tmp_path) as go_on,
+        project.started("actors", "worker", "--max-jobs=100") as worker,
+    ):
+        worker.expect("waiting to upgrade")
+        refusal = project.manage("migrate", code=1).stderr
+        assert "older release are alive" in refusal and "Traceback" not in refusal
+        assert go_on() == "stopped"
+        worker.expect("is ready")
+        project.manage("migrate")
+        project.manage("shell", "-c", ORDER)
+        worker.expect("receipt for order 1 sent")
         assert worker.stop() == 0
 
 

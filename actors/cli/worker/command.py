@@ -230,6 +230,7 @@ async def _with_flags(
     wanted = overrides.Overrides(
         database.url,
         database.schema,
+        project_client={"converter": database.converter, "headers": database.headers},
         project_options=project.worker_options() if project else {},
         project_schedules=project.schedules() if project else (),
         worker_options=options,

@@ -4,6 +4,7 @@ from typing import Any
 
 from django.apps import AppConfig
 from django.core import checks
+from django.core.management import CommandError
 from django.db.models.signals import post_migrate, pre_migrate
 
 import actors
@@ -26,7 +27,10 @@ class ActorsConfig(AppConfig):
 def _migrate(using: str, **_: Any) -> None:
     config = read_config()
     if using == config.alias:
-        migrate_on(config.connection, config.schema)
+        try:
+            migrate_on(config.connection, config.schema)
+        except actors.UpgradeBlocked as error:
+            raise CommandError(str(error)) from None
 
 
 def _check_settings(**_: Any) -> list[checks.CheckMessage]:
