@@ -1,6 +1,7 @@
 """Workers and children that are replaced: past their bounds, at a reload, or when they ask."""
 
 import os
+import signal
 import threading
 from collections import Counter
 from contextlib import closing
@@ -122,6 +123,20 @@ def test_a_spare_takes_over_while_a_long_job_outlasts_the_grace(shell, client):
     (shell.directory / "go").touch()
     assert long.result(timeout=60) == first
     assert worker.log.count("handler began") == 3
+    assert worker.stop() == 0
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("number", "crashes"), [(signal.SIGKILL, 1), (signal.SIGTERM, 0)])
+def test_the_job_of_a_replaced_process_that_is_killed_runs_again(shell, client, number, crashes):
+    (shell.directory / "long.py").write_text("from leaking import wait_for")
+    worker = shell.start("worker", "long", "--max-jobs", 2, "--grace", 0, "--concurrency", 2)
+    long, *short = client.enqueue_many([call("wait_for", path=x) for x in ("go", ".", ".")])
+    replaced, successor = [job.result(timeout=60) for job in short]
+    os.kill(replaced, number)
+    worker.expect("handler began", 4)
+    (shell.directory / "go").touch()
+    assert (long.result(timeout=60), long.info().crashes) == (successor, crashes)
     assert worker.stop() == 0
 
 
