@@ -5,6 +5,7 @@ real one, with a driver that borrows that connection for each transaction, and o
 """
 
 import copy
+import dataclasses
 import threading
 import time
 from collections.abc import Awaitable, Callable, Iterable, Sequence
@@ -122,7 +123,7 @@ async def run_stored(
 ) -> list[JobInfo]:
     """The jobs that ended, in that order. If one of them is dead, this raises its `JobFailed`."""
     errors = HandlerErrors()
-    served = index_tasks(map(_in_this_process, set(tasks)))
+    served = index_tasks(map(_fit_for_test, set(tasks)))
 
     async def look_again_after(job: JobContext, call_next: Callable[[], Awaitable[None]]) -> None:
         try:
@@ -172,13 +173,12 @@ async def _work_off(driver: BorrowingDriver, worker: Worker, *, skip_waits: bool
     )
 
 
-def _in_this_process(task: AnyTask) -> AnyTask:
-    """A child process could not see the test's transaction."""
-    if "process" not in task.places:
-        return task
-    in_thread = copy.copy(task)
-    in_thread.places = ["thread" if place == "process" else place for place in task.places]
-    return in_thread
+def _fit_for_test(task: AnyTask) -> AnyTask:
+    """A child process could not see the test's transaction, and the test is to see every job."""
+    fitted = copy.copy(task)
+    fitted.places = ["thread" if place == "process" else place for place in task.places]
+    fitted.policy = dataclasses.replace(task.policy, retention=None)
+    return fitted
 
 
 def _ready_tasks(tx: Transaction) -> Operation[Sequence[Any]]:

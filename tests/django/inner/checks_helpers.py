@@ -176,6 +176,14 @@ def test_a_cancel_joins_the_transaction():
     assert emails() == ["kept"]
 
 
+def test_no_job_is_pruned_while_time_is_skipped():
+    @actors.task(retention=actors.Retention(keep=0, min_age=0))
+    def brief() -> None: ...
+
+    ids = [enqueue(brief.bind().options(delay=delay)) for delay in (0, 3600)]
+    assert [job.id for job in run_enqueued([brief])] == ids
+
+
 def test_what_would_never_end_or_never_run_is_named(monkeypatch):
     monkeypatch.setattr("actors.testing.on_connection._MOST_TRANSACTIONS", 300)
     enqueue(for_ever.bind())
