@@ -63,6 +63,7 @@ class Conversion:
         except Exception as error:
             if has_marks(data):  # It was written with no type, as a signal is, and now has one.
                 with contextlib.suppress(Exception):
+                    self._converter.structure(data, Any)  # A bad date must not pass for text.
                     return self._converter.structure(without_marks(data), kind)
             raise _unfit(what, "cannot be read", kind, error) from None
 

@@ -96,6 +96,12 @@ def test_data_that_only_resembles_a_marked_value_is_read_as_it_is(data):
     assert DEFAULT_CODEC.read(data, Any, "it") == data
 
 
+@pytest.mark.parametrize("kind", [Any, list])
+def test_a_marked_value_that_is_not_of_its_type_is_refused(kind):
+    with pytest.raises(actors.PayloadError, match="cannot be read"):
+        DEFAULT_CODEC.read([{"$actors": "date", "value": "soon"}], kind, "it")
+
+
 class Tagged(pydantic.BaseModel):
     details: dict[str, Any]
 
