@@ -32,6 +32,7 @@ from pydantic_ai.durable_exec import (
 )
 from pydantic_ai.models import Model
 from pydantic_ai.tools import AgentDepsT
+from pydantic_core import to_json
 
 import actors
 from actors.aio import current_job
@@ -107,6 +108,7 @@ class Durability(BaseDurabilityCapability[AgentDepsT]):
     ) -> AgentRunResult[Any]:
         if not self.in_durable_context:
             return await handler()
+        await _wait_for_turn(self.name, ctx.prompt)
         token = _agent_run.set(_next_name(self.name))
         try:
             with replay_scope():
@@ -147,6 +149,20 @@ class _Steps(JournalCallableOperationBackend[dict[str, Any]]):
                     answers.append(put_off.Answer(names, await _receive(names, timeout)))
                 case result:
                     return result
+
+
+async def _wait_for_turn(agent: str, prompt: object) -> None:
+    """Runs are numbered as they come out of this step, which is in the same order on every run.
+
+    To name them by their prompts would repeat all their requests whenever a prompt changed.
+    """
+
+    async def begin() -> None:
+        pass
+
+    text = to_json(prompt, bytes_mode="base64", fallback=lambda each: type(each).__name__)
+    name = f"{agent}/prompt/{hashlib.sha256(text).hexdigest()[:8]}"
+    await current_job().step(_next_name(name), begin)
 
 
 async def _take_step(call: put_off.Call, body: Callable[[], Awaitable[object]]) -> object:

@@ -247,3 +247,30 @@ def test_every_cell_of_the_conformance_suite_is_supported(tmp_path):
         [*command, checks], cwd=tmp_path, env=strict, capture_output=True, text=True
     )
     assert done.returncode == 0 and re.search(r"\b\d\d+ passed", done.stdout), done.stdout
+
+
+@pytest.mark.parametrize("prompts_change", [False, True])
+def test_parallel_runs_keep_their_own_answers(prompts_change):
+    """Either they begin in another order on each run of the job, or their prompts differ."""
+
+    def echo(messages, info):
+        asked.append(letter := messages[0].parts[0].content[0])
+        return ModelResponse([TextPart(letter)])
+
+    @actors.task(runs_in="asyncio", retry=AT_ONCE)
+    async def flow() -> list[str]:
+        async def say(letter, turns_of_work):
+            for _ in range(0 if prompts_change else turns_of_work):
+                await asyncio.to_thread(int)
+            said = await agent.run(letter + "!" * len(runs) * prompts_change)
+            await job.sleep(letter, ord(letter))
+            return said.output
+
+        job = actors.aio.current_job()
+        runs.append(None)
+        return await asyncio.gather(*map(say, "abc", [0, 9, 18][:: 1 if len(runs) % 2 else -1]))
+
+    runs, asked = [], []
+    agent = Agent(FunctionModel(echo), name="a", capabilities=[Durability()])
+    assert actors.testing.blocking.run_job(flow.bind()) == sorted(asked) == list("abc")
+    assert len(runs) > 1
