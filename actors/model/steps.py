@@ -133,7 +133,7 @@ class RunEnd(NamedTuple):
     waits: Sequence[StepKey] = ()
     """What a suspended job waits for."""
     blamed: Mapping[StepKey, Blame] = {}
-    """The entries whose failures ended it."""
+    """What its failed entries are marked with, if the job dies."""
 
 
 def receive_name(signals: Iterable[str]) -> str:

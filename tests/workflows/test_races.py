@@ -9,7 +9,7 @@ import trio
 
 import actors
 from actors.testing import run_job
-from tests.support.waiting import result
+from tests.support.waiting import reaches, result
 from tests.workflows.flows import square
 from tests.workflows.support import DAY, ONCE, children_of, started, suspended_at
 
@@ -115,18 +115,56 @@ async def test_a_call_that_ended_first_wins_though_no_worker_saw_it(
         assert await result(job) == ["call"]
 
 
-async def test_a_child_that_loses_a_race_is_cancelled_at_the_end(client):
+@pytest.mark.parametrize("then", ["returns", "waits", "restarts"])
+async def test_a_child_that_loses_a_race_is_cancelled(client, then):
     @actors.task
-    async def flow():
+    async def flow(has_raced: bool = False):
         job = actors.current_job()
         slow = square.bind(2).options(delay=DAY)
-        return await race_on_trio(call=lambda: job.call("c", slow), go=lambda: job.receive("go"))
+        if not has_raced:
+            await race_on_trio(call=lambda: job.call("c", slow), go=lambda: job.receive("go"))
+            if then == "restarts":
+                raise actors.Restart(flow.bind(True))
+        if then != "returns":
+            await job.receive("end")
 
     async with started(client, flow, square) as job:
         await suspended_at(job, "c")
         await job.signal("go")
-        assert await result(job) == ["go"]
-    assert [child.state for child in await children_of(client, job)] == ["cancelled"]
+        [child] = await children_of(client, job)
+        await reaches(client.job(child.id), "cancelled")
+        await job.signal("end")
+        await result(job)
+
+
+async def test_a_child_outlives_an_attempt_that_is_retried(autojump_clock):
+    async def fail_once():
+        if actors.current_job().attempt == 1:
+            raise ConnectionError
+
+    @actors.task
+    async def flow():
+        job = actors.current_job()
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(job.call, "c", square.bind(2).options(delay=DAY))
+            await trio.sleep(1)
+            await job.step("s", fail_once)
+
+    await run_job(flow.bind(), [square])
+
+
+async def test_a_wait_that_is_left_behind_ends_quietly(autojump_clock, virtual, caplog):
+    @actors.task(runs_in="asyncio")
+    async def flow():
+        job = actors.aio.current_job()
+        stop = asyncio.create_task(job.receive("stop"))
+        await job.sleep("s", 1)
+        return stop.done()
+
+    async with started(virtual, flow) as job:
+        assert await result(job) is False
+    gc.collect()
+    assert not caplog.records
 
 
 async def test_a_branch_that_is_slow_to_begin_its_wait_is_in_the_race(sqlite_url):

@@ -213,3 +213,68 @@ async def test_a_step_inside_a_step_is_kept_through_the_outer_ones_tries(autojum
 
     assert await run_job(flow.bind()) == ["first", "second"]
     assert work.runs == ["first", "second", "second", "second"]
+
+
+async def test_a_try_can_pause_other_jobs(client):
+    async def ask():
+        raise actors.RetryAfter(DAY, pause="task")
+
+    @actors.task
+    async def flow():
+        await actors.current_job().step(Step("ask", Retry(cap=DAY)), ask)
+
+    async with started(client, flow) as job:
+        await reaches(job, "waiting")
+        other = await client.enqueue(flow.bind())
+        assert "a handler asked to wait" in await other.why()
+
+
+@pytest.mark.parametrize("own_error", [False, True])
+async def test_one_replay_tries_every_failed_call_again(autojump_clock, virtual, own_error):
+    outage = True
+
+    @actors.task(retry=ONCE)
+    async def fetch(number: int) -> int:
+        if outage:
+            raise ConnectionError
+        return number
+
+    @actors.task(retry=ONCE, runs_in="asyncio")
+    async def flow():
+        calls = (actors.aio.current_job().call(f"c{n}", fetch.bind(n)) for n in range(3))
+        results = await asyncio.gather(*calls, return_exceptions=True)
+        if errors := [each for each in results if isinstance(each, Exception)]:
+            raise RuntimeError(len(errors)) if own_error else errors[0]
+        return results
+
+    async with started(virtual, flow, fetch) as job:
+        await reaches(job, "dead")
+        outage = False
+        await job.replay()
+        assert await result(job) == [0, 1, 2]
+
+
+async def test_a_replay_keeps_a_timeout_that_another_branch_went_on_from(autojump_clock, virtual):
+    @actors.task(retry=Retry(attempts=2))
+    async def flow():
+        async def listen():
+            try:
+                await job.receive("paid", timeout=60)
+            except TimeoutError:
+                expired.set()
+
+        async def release():
+            await expired.wait()
+            await job.step("release", str)
+            raise RuntimeError("a bug")
+
+        job, expired = actors.current_job(), trio.Event()
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(listen)
+            nursery.start_soon(release)
+
+    async with started(virtual, flow) as job:
+        with pytest.raises(actors.JobFailed):
+            await result(job, DAY)
+    await job.replay()
+    assert [step.state for step in await job.steps()] == ["failed", "done"]

@@ -225,3 +225,18 @@ async def test_run_job_waits_for_a_signal_from_another_job():
 
 async def test_a_job_that_has_started_does_not_expire_as_it_waits(autojump_clock):
     assert await run_job(patient_thread.bind().options(expires_in=60), [square]) == 9
+
+
+async def test_the_wait_of_a_job_that_has_ended_is_not_shown_as_open(client):
+    @actors.task
+    async def flow():
+        return await actors.current_job().receive("go")
+
+    async with started(client, flow) as job:
+        await suspended_at(job, "go")
+        await job.cancel()
+        info = await job.info()
+        for [wait] in (info.steps, await job.steps()):
+            assert (wait.state, wait.ended_at) == ("cancelled", info.finished_at)
+        await job.replay()
+        await suspended_at(job, "go")

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Collection, Iterable
 
-from actors.model.steps import Changes, StepKind, StepRow, StepState
+from actors.model.steps import Acted, Changes, StepKind, StepRow, StepState
 from actors.store import followups
 from actors.store.followups import Followup
 from actors.store.journal import steps
@@ -57,5 +57,12 @@ def store(tx: Transaction, changes: Iterable[tuple[int, Changes]]) -> None:
     if with_aborts := {row.job_id for row in rows if row.kind == on_abort}:
         tx.defer(COUNT_ABORTS, {"ids": with_aborts})
     for row in rows:
-        if row.child_ids and row.state == StepState.FAILED and row.value is None:  # It timed out.
+        if row.child_ids and _is_given_up(row):
             followups.add(tx, set(json.loads(row.child_ids)), Followup.TO_CANCEL)
+
+
+def _is_given_up(call: StepRow) -> bool:
+    """A cancel on which nobody has acted may yet be taken back, and a retry needs the children."""
+    if call.state == StepState.CANCELLED:
+        return call.acted == Acted.YES
+    return call.state == StepState.FAILED and call.value is None  # It timed out.

@@ -15,13 +15,14 @@ from actors.store.sql.operation import Operation, count_fitting, reads_clock_its
 from actors.store.transaction import Transaction
 
 _INFO = """
-    SELECT job_id, name, kind, began_at, due_at, ended_at, state FROM actors_steps
+    SELECT job_id, name, kind, began_at, due_at, ended_at, state, CASE WHEN ended_at IS NULL
+        THEN (SELECT j.finished_at FROM actors_jobs j WHERE j.id = job_id) END FROM actors_steps
     WHERE job_id IN :ids ORDER BY job_id, ordinal"""
 _UNREAD = """
     SELECT job_id, name, count(*), min(stored_at) FROM actors_signals
     INDEXED BY actors_signals_by_name
     WHERE job_id IN :ids AND taken = 0 GROUP BY job_id, name ORDER BY min(id)"""
-_FAILURES = "SELECT failures FROM actors_jobs WHERE id = :id"
+_JOBS_END = "SELECT finished_at FROM actors_jobs WHERE id = :id"
 _SIZES = """
     SELECT ordinal, coalesce(length(value), 0) + coalesce(length(error), 0) FROM actors_steps
     WHERE job_id = :id AND ordinal > :after ORDER BY ordinal LIMIT :limit"""
@@ -50,17 +51,19 @@ def read_page(
 ) -> Operation[list[StepDetails] | None]:
     """It stops short where results are large. None if there is no such job."""
     wanted = {"id": job_id, "after": after, "limit": limit}
-    job, sizes = yield [(_FAILURES, wanted), (_SIZES, wanted)]
+    job, sizes = yield [(_JOBS_END, wanted), (_SIZES, wanted)]
     if not sizes:
         return [] if job else None
     last = sizes[count_fitting((size for _, size in sizes), BATCH_BYTES) - 1][0]
     rows = yield _PAGE, {"id": job_id, "first": sizes[0][0], "last": last}
-    return [_details(row) for row in map(StepRow._make, rows)]
+    return [_details(row, job[0][0]) for row in map(StepRow._make, rows)]
 
 
 def _facts(
-    name: str, kind: str, began_at: Any, due_at: float | None, ended_at: float | None, state: Any
+    name: str, kind: str, began_at: Any, due_at: Any, ended_at: Any, state: Any, jobs_end: Any
 ) -> dict[str, Any]:
+    if ended_at is None and jobs_end is not None:  # Its row stays open, for a replay.
+        ended_at, state = jobs_end, StepState.CANCELLED.value
     return {
         "name": shown_name(kind, name),
         "kind": StepKind(kind),
@@ -71,8 +74,8 @@ def _facts(
     }
 
 
-def _details(row: StepRow) -> StepDetails:
-    facts = _facts(row.name, row.kind, row.began_at, row.due_at, row.ended_at, row.state)
+def _details(row: StepRow, jobs_end: float | None) -> StepDetails:
+    facts = _facts(row.name, row.kind, row.began_at, row.due_at, row.ended_at, row.state, jobs_end)
     children = json.loads(row.child_ids or "[]")
     return StepDetails(
         **facts, number=row.ordinal, result=_result(row), error=_error(row), children=children

@@ -7,13 +7,15 @@ from typing import NamedTuple
 from actors.model.errors import ConfigError
 from actors.model.resets import Resets
 from actors.model.states import Phase
-from actors.model.steps import Blame, StepKey, StepKind, StepState, shown_name
+from actors.model.steps import CALLED, Blame, StepKey, StepKind, StepState, shown_name
 from actors.model.work import Claim
 from actors.spelling import suggest
+from actors.store.followups import Followup
 from actors.store.journal import changes, steps
 from actors.store.sql.operation import Operation
 from actors.store.streams import write as streams
 from actors.store.transaction import Transaction
+from actors.store.wakeups import Topic
 
 _OUTLINE = """
     SELECT job_id, phase, name, turn, ordinal, kind, state, place, blame FROM actors_steps
@@ -21,6 +23,10 @@ _OUTLINE = """
 _RESETS = "SELECT id, resets FROM actors_jobs WHERE id IN :ids"
 _DROP_PHASES = "DELETE FROM actors_steps WHERE job_id IN :ids AND phase >= :phase"
 _DROP_FROM = "DELETE FROM actors_steps WHERE job_id = :id AND ordinal >= :ordinal"
+_CANCEL_CALLED = f"""
+    INSERT INTO actors_followups (job_id, kind)
+    SELECT id, '{Followup.TO_CANCEL}' FROM actors_jobs INDEXED BY actors_children
+    WHERE parent_id = :id AND finished_at IS NULL AND optional = {CALLED}"""
 _SET_ARGUMENTS = "UPDATE actors_jobs SET arguments = :arguments WHERE id = :id"
 _DROP_SPENT_STEPS = """
     DELETE FROM actors_steps WHERE job_id IN :ids AND kind = 'step' AND failed_tries > 0
@@ -59,8 +65,9 @@ class Cut(NamedTuple):
 
 
 def restart(tx: Transaction, claim: Claim, arguments: str) -> None:
-    """Calls that have lost a race are left to end, and are cancelled at the job's own end."""
     restarts = Resets.read(claim.resets).restarts + 1
+    tx.defer(_CANCEL_CALLED, {"id": claim.id})
+    tx.wakeups.add(Topic.TIMER)
     tx.defer(_DROP_PHASES, {"ids": [claim.id], "phase": Phase.RUN.value})
     tx.defer(changes.COUNT_ABORTS, {"ids": [claim.id]})
     tx.defer(_SET_ARGUMENTS, {"id": claim.id, "arguments": arguments})

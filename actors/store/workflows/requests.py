@@ -17,11 +17,12 @@ from actors.model.steps import (
     StepRow,
     StepState,
 )
-from actors.model.work import DuplicateId, NewJob, Report
+from actors.model.work import DuplicateId, NewJob, Pause, Report
 from actors.store.jobs import find, reports
 from actors.store.jobs.children import can_be_refused, enqueue_children
 from actors.store.jobs.transitions import JobRow, Transitions
 from actors.store.journal import changes, steps
+from actors.store.limits import reading
 from actors.store.sql.operation import Operation, reads_clock_itself, repeatable
 from actors.store.transaction import Transaction
 from actors.store.workflows import waits
@@ -60,6 +61,8 @@ class Request(NamedTuple):
     """Whether it asks which waits are over."""
     holdups: Mapping[StepKey, bool] = {}
     """Entries that have begun, or ceased, to hold the run up."""
+    pauses: Sequence[Pause] = ()
+    """What the failed tries of its steps have asked for."""
     report: Report | None = None
     """What its steps have emitted, which is stored no later than their results."""
 
@@ -87,6 +90,8 @@ class Answer:
 @reads_clock_itself
 def advance(tx: Transaction, requests: Sequence[Request]) -> Operation[list[Answer | None]]:
     """None answers a write by an attempt that has been superseded."""
+    if pauses := [pause for each in requests for pause in each.pauses]:
+        yield from _hold(tx, pauses)  # First, since limits are locked before jobs.
     transitions = Transitions(tx)
     callers = sorted({x.job_id for x in requests for begin in x.begins if begin.children})
     parents = {job.id: job for job in (yield from transitions.load(callers))}
@@ -129,6 +134,14 @@ def watch(
     among = {"parent": job_id, "first": first_child}
     children = (yield _FIRST_UNFINISHED, among) if first_child and not over[job_id] else ()
     return Watched(over[job_id], children[0][0] if children else None, tx.now)
+
+
+def _hold(tx: Transaction, pauses: list[Pause]) -> Operation[None]:
+    held = [(scope, each.seconds) for each in pauses for scope in each.scopes]
+    limiters = yield from reading.lock_for_claims(tx, (), dict(held))
+    for scope, seconds in held:
+        limiters.limiter(scope).hold(tx.now + seconds)
+    reading.save(tx, limiters)
 
 
 def _load(tx: Transaction, loading: list[tuple[int, Answer]]) -> None:

@@ -10,6 +10,7 @@ from actors.client.results import result_of
 from actors.model.errors import ConfigError, JobCancelled, JobFailed, PayloadError
 from actors.model.policy import Retry
 from actors.model.steps import StepKind, StepState, signals_of
+from actors.model.work import Ending, Outcome
 from actors.store.jobs.find import End
 from actors.tasks.codec import Codec
 from actors.tasks.steering import Snooze
@@ -158,12 +159,17 @@ class Caller:
         return copy
 
     def _fail(self, this_try: Try, error: Exception, retry: Retry | None) -> None:
-        tries, delay = 0, None
+        tries, delay, pause = 0, None, None
         if retry and self.ticket.has_turn and failures.without(error, Snooze):
             tries = self.ticket.row.failed_tries + 1
-            delay = failures.delay_before_retry(error, retry, tries)
+            # It is judged as an attempt would be, with the step's own count of failures.
+            attempt = self._attempt
+            claim = attempt.claim._replace(failures=tries - 1, resets=None)
+            duration = attempt.context.now() - attempt.started_at
+            failed = failures.judge(Outcome(claim, Ending.FAILED, duration=duration), error, retry)
+            delay, pause = failed.delay, failed.pause
         text = stored_errors.write(error)
-        self._run.fail_step(self.ticket, this_try, text, tries=tries, delay=delay)
+        self._run.fail_step(self.ticket, this_try, text, tries, delay, pause)
 
     def _decode(self, kind: Any, what: str) -> Any:
         try:

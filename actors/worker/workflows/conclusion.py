@@ -6,7 +6,7 @@ from typing import NamedTuple
 import trio
 
 from actors.model.errors import ActorsError, Suspended
-from actors.model.steps import Acted, Blame, Changes, StepKey, StepKind, StepState
+from actors.model.steps import Blame, Changes, StepKey, StepRow, StepState
 from actors.tasks.steering import Restart
 from actors.worker.attempts import failures
 from actors.worker.workflows.journal import Journal
@@ -28,8 +28,8 @@ class Conclusion(NamedTuple):
     was_cut_short: bool = False
     """Whether an entry was refused because the attempt is to stop."""
     blamed: Mapping[StepKey, Blame] = {}
+    fatal: Sequence[StepRow] = ()
     """The entries that the handler's error came from, if a retry would only meet them again."""
-    is_childs_failure: bool = False
 
     @property
     def overrules(self) -> bool:
@@ -46,8 +46,8 @@ def conclude(
         if not ending.was_cut_short:
             records.add(kept_back)
     elif not ending.overrules or ending.fault:
-        judgement = setbacks.judge(failures.without(failure, trio.Cancelled, Suspended) or failure)
-        forgotten = {each.row.key for each in judgement.forgotten}
+        failure = failures.without(failure, trio.Cancelled, Suspended) or failure
+        forgotten, fatal, blamed = setbacks.judge(failure)
         records.forgotten += forgotten
         # Nobody has gone on from these, if only because the handler's own error caused them.
         kept_back.rows = {
@@ -56,10 +56,6 @@ def conclude(
             if key not in forgotten and (row.state != StepState.CANCELLED or row.acted)
         }
         records.add(kept_back)
-        fatal = [each.row for each in judgement.fatal]
-        ending = ending._replace(
-            blamed={x.key: Blame.ACTED_ON if x.acted == Acted.YES else Blame.FINAL for x in fatal},
-            is_childs_failure=bool(fatal) and all(row.kind == StepKind.CALL for row in fatal),
-        )
+        ending = ending._replace(fatal=fatal, blamed=blamed)
     has_changes = records.rows or records.forgotten
     return ending._replace(changes=records.as_changes() if has_changes else None)

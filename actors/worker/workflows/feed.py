@@ -207,7 +207,7 @@ class Feed:
             if row.child_ids and row.value is None:  # It has timed out, which cancels its children.
                 journal.go_on()
         if row.state in (StepState.FAILED, StepState.CANCELLED):
-            ticket.setback = self.setbacks.add(row, ticket.branch)
+            ticket.setback = self.setbacks.add(row, ticket.branch, is_built_on=ticket.was_given)
         if row.state == StepState.FAILED or (row.kind == StepKind.RECEIVE and row.signal):
             self._names.give_back(row)
         self.close(ticket)

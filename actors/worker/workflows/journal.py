@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from actors.model.errors import PayloadError
 from actors.model.steps import MAX_STEPS, MAX_STEPS_BYTES, Changes, StepKey, StepRow
-from actors.model.work import Claim
+from actors.model.work import Claim, Pause
 from actors.store.jobs.children import can_be_refused
 from actors.store.workflows.requests import Begin, Request
 from actors.worker.workflows.tickets import Ticket
@@ -49,6 +49,7 @@ class Commit:
     starts: list[Ticket] = field(default_factory=list)
     """Steps that may run once it is stored."""
     holdups: dict[StepKey, bool] = field(default_factory=dict)
+    pauses: list[Pause] = field(default_factory=list)
     has_decisions: bool = False
     loads: bool = False
     looks: bool = False
@@ -152,6 +153,7 @@ class Journal:
             commit.loads,
             commit.looks,
             commit.holdups,
+            commit.pauses,
         )
 
     def take_answered(self) -> Commit:

@@ -27,6 +27,7 @@ from actors.model.errors import (
 )
 from actors.model.states import Phase
 from actors.model.steps import Blame, Changes, StepKind, StepRow, StepState
+from actors.model.work import Pause
 from actors.store.workflows.requests import Answer, Request
 from actors.store.workflows.waits import Over
 from actors.worker.attempts.state import AttemptState
@@ -164,12 +165,20 @@ class Run:
             self._end(ticket, store_now=True, state=_DONE, value=value, error=None)
 
     def fail_step(
-        self, ticket: Ticket, attempted: Try, error: str, *, tries: int, delay: float | None
+        self,
+        ticket: Ticket,
+        attempted: Try,
+        error: str,
+        tries: int,
+        delay: float | None,
+        pause: Pause | None,
     ) -> None:
         """`tries` is zero unless the step has its own retry. `delay` is None if that is spent."""
         with self._lock:
             self._leave_step(ticket, attempted)
             ticket.row = ticket.row._replace(error=error, failed_tries=tries)
+            if pause:
+                self._journal.next_commit().pauses.append(pause)
             if delay is None or self._refusal:
                 ticket.row = ticket.row._replace(state=StepState.FAILED.value)
                 self._end(ticket, store_now=tries > 0 and delay is None)

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from actors.model.steps import Acted, StepKey, StepRow, StepState
+from actors.model.steps import Acted, Blame, StepKey, StepRow, StepState
 from actors.worker.attempts.failures import leaves
 
 
@@ -75,21 +75,26 @@ class Lineage:
 
 
 class Judgement(NamedTuple):
-    forgotten: list[Setback]
-    fatal: list[Setback]
+    forgotten: set[StepKey]
+    fatal: list[StepRow]
     """Those that the handler's error came from, if a retry would meet them all again."""
+    blamed: dict[StepKey, Blame]
+    """Should the job die: those, and the other failures that no branch has gone on from."""
 
 
 class Setbacks:
     def __init__(self) -> None:
         self._all: list[Setback] = []
+        self._latest: list[StepRow] = []  # No run has begun an entry since these.
         self._unclaimed: dict[StepKey, str] = {}
         self._by_error: dict[int, tuple[BaseException, Setback]] = {}
 
     def __len__(self) -> int:
         return len(self._all)
 
-    def add(self, row: StepRow, branch: Lineage) -> Setback:
+    def add(self, row: StepRow, branch: Lineage, *, is_built_on: bool) -> Setback:
+        if not is_built_on:
+            self._latest.append(row)
         self._all.append(setback := Setback(row))
         branch.see(setback)
         if row.state == StepState.CANCELLED and row.value:
@@ -108,6 +113,7 @@ class Setbacks:
         self, branch: Lineage, handling: BaseException | None, *, is_cancel: bool
     ) -> Iterator[StepRow]:
         """A branch begins an entry, perhaps in an `except` or `finally`. Gives the changed rows."""
+        self._latest.clear()
         acts = list(branch.act())
         if handling:
             acts += [(each, Acted.YES) for each in self._causes_of(handling)]
@@ -127,8 +133,12 @@ class Setbacks:
                 return False
             return each.row.acted == Acted.NO or not causes or each in causes
 
-        fatal = [] if any(map(runs_again, causes)) else causes
-        return Judgement(list(filter(runs_again, self._all)), fatal)
+        fatal = [] if any(map(runs_again, causes)) else [each.row for each in causes]
+        blamed = {
+            row.key: Blame.ACTED_ON if row.acted == Acted.YES else Blame.FINAL
+            for row in (*(x for x in self._latest if x.is_final_failure and not x.acted), *fatal)
+        }
+        return Judgement({each.row.key for each in self._all if runs_again(each)}, fatal, blamed)
 
     def _causes_of(self, error: BaseException) -> list[Setback]:
         """For each error of a group, the nearest setback that it is or was raised from."""

@@ -6,7 +6,7 @@ from typing import cast
 
 from actors.model import history
 from actors.model.errors import ConfigError, Suspended
-from actors.model.steps import Changes, RunEnd
+from actors.model.steps import Changes, RunEnd, StepKind
 from actors.model.work import Ending, Outcome
 from actors.tasks.steering import RetryAfter, Snooze
 from actors.worker.attempts.failures import leaves
@@ -62,36 +62,34 @@ class Workflow:
             if run := self.run:
                 ending = run.conclude(error)
                 # Middleware that takes a step on its way out does not undo the handler's verdict.
-                blamed = ending.blamed or (self.so_far.blamed if error else {})
-                self.run, self.so_far = None, ending._replace(blamed=blamed)
+                if error and not ending.blamed:
+                    ending = ending._replace(blamed=self.so_far.blamed, fatal=self.so_far.fatal)
+                self.run, self.so_far = None, ending
         return self.so_far
 
     def go_back_to(self, names: Names | None) -> None:
         """Let the entries since then be asked for again. A suspension or a fault still stands."""
-        self.so_far = self.so_far._replace(names=names, blamed={})
+        self.so_far = self.so_far._replace(names=names, blamed={}, fatal=())
 
     def unstored(self) -> Changes | None:
         """All that the handler has been given, for a job that is being completed."""
         return self.run.unstored() if self.run else self.so_far.changes
 
     def for_outcome(self) -> RunEnd | None:
-        changes, waits = self.so_far.changes, self.so_far.waits
+        changes, waits, blamed = self.so_far.changes, self.so_far.waits, self.so_far.blamed
         if changes and changes.is_progress:
             changes = self._attempt.note_progress(changes)
-        return RunEnd(changes, waits) if changes or waits else None
+        return RunEnd(changes, waits, blamed) if changes or waits or blamed else None
 
     def without_needless_retry(self, failed: Outcome, cause: BaseException) -> Outcome:
         """An error that has been acted on is stored, so another attempt would meet it again."""
-        ending = self.so_far
-        if not (ending.blamed and failed.ending in (Ending.FAILED, Ending.SNOOZED)):
+        fatal = self.so_far.fatal
+        if not (fatal and failed.ending in (Ending.FAILED, Ending.SNOOZED)):
             return failed
         failure = failed.failure or history.describe(cause, leaves(cause)[0])
         if any(isinstance(each, Snooze | RetryAfter) for each in leaves(cause)):
             failure = failure._replace(message=f"{failure.message}: {_USE_A_SLEEP}")
+        unhealthy = failed.unhealthy and any(row.kind != StepKind.CALL for row in fatal)
         return failed._replace(
-            ending=Ending.FAILED,
-            failure=failure,
-            delay=None,
-            unhealthy=failed.unhealthy and not ending.is_childs_failure,
-            run_end=(failed.run_end or RunEnd())._replace(blamed=ending.blamed),
+            ending=Ending.FAILED, failure=failure, delay=None, unhealthy=unhealthy
         )

@@ -15,6 +15,8 @@ from types import FrameType
 from typing import Any
 
 from actors.model import self_contained
+from actors.model.errors import Suspended
+from actors.worker.attempts.failures import without
 from actors.worker.workflows.branches.base import (
     AT_WORK,
     Blocked,
@@ -183,7 +185,7 @@ class AsyncioTasks(Tasks):
         self.look_soon()
 
     def _note_done(self, task: Any) -> None:
-        if self._is_unwinding and not task.cancelled():
+        if (error := task._exception) and (self._is_unwinding or not without(error, Suspended)):
             task.exception()  # Or asyncio logs each `Suspended` that the handler has not awaited.
         if branch := self._members.get(task):
             self._wake(branch)
