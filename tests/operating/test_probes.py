@@ -73,6 +73,7 @@ def test_without_the_database_workers_are_live_but_not_ready(shell, cluster, pos
         until(lambda: ask("/readyz").status_code == 503)
         assert ask("/healthz").status_code == 200
         assert ask("/metrics").text.splitlines()[2:] == ["actors_up 0.0"]
+        worker.expect("no metrics could be read")
         assert (health(shell.url), health(shell.url, "--live")) == (3, 0)
 
         proxy.refuse(False)

@@ -77,7 +77,10 @@ class _Metrics:
             ):
                 return await read_collector(client)
         except (actors.ActorsError, TimeoutError) as error:
-            log.debug("no metrics could be read: %r", error)
+            # Once for each outage. The workers may be well, as when only they get a password.
+            is_news = self._latest or self._read_at == -math.inf
+            level = logging.WARNING if is_news else logging.DEBUG
+            log.log(level, "no metrics could be read: %s", str(error) or "the read timed out")
             return None
 
 
