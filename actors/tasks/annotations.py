@@ -65,3 +65,22 @@ def annotations_of(function: Callable[..., Any], owner: str) -> dict[str, Any]:
             f"{owner}: its annotations cannot be resolved ({error}); "
             "define or import their types at the top of the module"
         ) from None
+
+
+def is_alias(kind: Any) -> bool:
+    """Whether a `type` statement made this, or typing_extensions' stand-in for one."""
+    return type(typing.get_origin(kind) or kind).__name__ == "TypeAliasType"
+
+
+def unaliased(kind: Any) -> Any:
+    """What an alias stands for, with its arguments filled in. Any other type stands for itself."""
+    if not is_alias(kind):
+        return kind
+    alias = typing.get_origin(kind) or kind
+    arguments = dict(zip(alias.__type_params__, typing.get_args(kind), strict=False))
+    value = alias.__value__
+    if isinstance(value, typing.TypeVar):
+        value = arguments.get(value, Any)
+    elif arguments and (variables := getattr(value, "__parameters__", ())):
+        value = value[tuple(arguments.get(each, Any) for each in variables)]
+    return unaliased(value)

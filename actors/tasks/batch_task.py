@@ -16,7 +16,7 @@ from actors.model import validation
 from actors.model.errors import ConfigError, PayloadError
 from actors.model.policy import Batching, TaskPolicy
 from actors.model.validation import Duration
-from actors.tasks.annotations import annotations_of, signature_of
+from actors.tasks.annotations import annotations_of, signature_of, unaliased
 from actors.tasks.codec import Codec
 from actors.tasks.decorator import CommonOptions, TaskOptions, read_declaration
 from actors.tasks.parameters import Parameters
@@ -65,7 +65,7 @@ class RowParameters(Parameters):
         return {"row": row, "return": functools.reduce(operator.or_, results or [NoneType])}
 
     def _item_of(self, kind: Any, rule: str) -> Any:
-        kind = _unaliased(kind)
+        kind = unaliased(kind)
         if kind is not Any and (typing.get_origin(kind) or kind) not in _LISTS:
             label = kind.__name__ if isinstance(kind, type) else kind
             raise ConfigError(f"{self._owner}: a batch is a list, and not {label}; {rule}")
@@ -76,7 +76,7 @@ class RowParameters(Parameters):
         try:
             return super()._write(bound, codec)
         except PayloadError as error:
-            kind = _unaliased(self.types["row"])
+            kind = unaliased(self.types["row"])
             takes_list = kind is Any or (typing.get_origin(kind) or kind) in _LISTS
             if takes_list or not isinstance(bound.get("row"), list):
                 raise
@@ -94,17 +94,9 @@ class RowParameters(Parameters):
         return codec.read(row, kind, self._argument("row"))
 
 
-def _unaliased(kind: Any) -> Any:
-    """What a `type` statement stands for."""
-    if not hasattr(kind, "__value__"):
-        return kind
-    value = kind.__value__
-    return _unaliased(value[get_args(kind)] if get_args(kind) else value)
-
-
 def _members(kind: Any) -> list[Any]:
-    if typing.get_origin(_unaliased(kind)) in (typing.Union, UnionType):
-        return [member for each in get_args(_unaliased(kind)) for member in _members(each)]
+    if typing.get_origin(unaliased(kind)) in (typing.Union, UnionType):
+        return [member for each in get_args(unaliased(kind)) for member in _members(each)]
     return [kind]
 
 

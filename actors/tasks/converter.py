@@ -12,6 +12,7 @@ import attrs
 import cattrs
 
 from actors.tasks import models
+from actors.tasks.annotations import is_alias
 from actors.tasks.hooks import (
     aliases,
     containers,
@@ -46,7 +47,7 @@ def strict_converter(base: cattrs.Converter | None, *, whole_floats: bool) -> ca
         (untyped.is_untyped, untyped.untyped_writer, untyped.untyped_reader),
         (containers.is_collection, containers.collection_writer, containers.collection_reader),
         (containers.is_mapping, containers.mapping_writer, containers.mapping_reader),
-        (unless_hooked(aliases.is_alias), aliases.alias_writer, aliases.alias_reader),
+        (unless_hooked(is_alias), aliases.alias_writer, aliases.alias_reader),
         (unless_hooked(enums.is_enum_of_objects), enums.enum_writer, enums.enum_reader),
         (
             unless_hooked(models.is_field_class),

@@ -24,7 +24,7 @@ from actors.model.states import Phase
 from actors.model.validation import Duration
 from actors.model.work import JobRef, NeededId, Placement
 from actors.tasks import places
-from actors.tasks.annotations import annotations_of, signature_of
+from actors.tasks.annotations import annotations_of, signature_of, unaliased
 from actors.tasks.call_options import INDEX_AND_CHECK
 from actors.tasks.codec import Converter, codec_for
 from actors.tasks.parameters import Parameters
@@ -106,7 +106,7 @@ class Task(Generic[P, T_co, R_co]):
         assert self.policy.finalize
         names = list(signature_of(self.policy.finalize).parameters)
         kind = self._finalize_types.get(names[:2][-1])
-        return (*get_args(kind), *get_args(getattr(kind, "__value__", None)), Any)[0]  # An alias.
+        return (*get_args(unaliased(kind)), Any)[0]
 
     @cached_property
     def _finalize_types(self) -> dict[str, Any]:
