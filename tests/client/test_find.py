@@ -6,7 +6,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 import actors
-from actors.store.search import dead, errors, ids, sources
+from actors.store.search import dead, ids, sources
 from tests.support.connections import sql
 from tests.support.effort import metered_client
 from tests.support.stage import ONCE
@@ -76,7 +76,7 @@ async def test_a_search_costs_what_it_returns(url, stage):
 
 async def test_an_error_is_found_by_literal_text_in_its_type_or_message(client, stage, monkeypatch):
     monkeypatch.setattr(ids, "_FEWEST_CANDIDATES", 1)
-    monkeypatch.setattr(errors, "BATCH_BYTES", 1)
+    monkeypatch.setattr("actors.store.jobs.find.BATCH_BYTES", 1)
     work = stage.task(retry=ONCE)
     stage.fail("odd", error=ValueError('50% of "é\\_"\n\0: bad'))
     stage.fail("plain", error=OSError("500 of them"))

@@ -2,7 +2,7 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from actors.model import history
@@ -41,8 +41,8 @@ _ENDS = """
         CASE WHEN state = 'dead' OR state = 'cancelled' THEN errors END, created_at
     FROM actors_jobs WHERE id IN :ids ORDER BY id"""
 _END_SIZE = "CASE WHEN finished_at IS NULL THEN 0 ELSE {end_size} END"
-_END_SIZES = f"SELECT id, {_END_SIZE} FROM actors_jobs WHERE id IN :ids"
-_INFO_SIZES = "SELECT id, {payload_size} + {end_size} FROM actors_jobs WHERE id IN :ids"
+INFO_SIZE = "{payload_size} + {end_size}"
+_SIZES = "SELECT id, %s FROM actors_jobs WHERE id IN :ids"
 _CHILDREN = f"""
     SELECT id, {_END_SIZE} FROM actors_jobs INDEXED BY actors_children
     WHERE parent_id = :parent AND {{place}} > :after
@@ -96,21 +96,19 @@ class End(NamedTuple):
 @reads_clock_itself
 def describe(tx: Transaction, ids: Sequence[int]) -> Operation[list[JobInfo]]:
     """Those of these jobs that exist, in statements of a bounded size. Give the newest first."""
-    sizes = dict((yield _INFO_SIZES, {"ids": ids})) if len(ids) > 1 else {}
     infos: list[JobInfo] = []
-    for some in chunks_by_size(ids, [sizes.get(each, 0) for each in ids], BATCH_BYTES):
-        infos += yield from _read_infos(some)
+    for some in (yield from split_by_size(ids, INFO_SIZE)):
+        infos += yield from read_infos(some)
     return infos
 
 
-def describe_first(ids: Sequence[int]) -> Operation[list[JobInfo]]:
-    """As many as fit in one statement."""
-    sizes = dict((yield _INFO_SIZES, {"ids": ids}))
-    count = count_fitting((sizes[each] for each in ids), BATCH_BYTES)
-    return (yield from _read_infos(ids[:count]))
+def split_by_size(ids: Sequence[int], size: str) -> Operation[Iterator[Sequence[int]]]:
+    """Runs of these jobs that each fit in one statement. `size` is SQL for a job's bytes."""
+    sizes = dict((yield _SIZES % size, {"ids": ids})) if len(ids) > 1 else {}
+    return chunks_by_size(ids, [sizes.get(each, 0) for each in ids], BATCH_BYTES)
 
 
-def _read_infos(ids: Sequence[int]) -> Operation[list[JobInfo]]:
+def read_infos(ids: Sequence[int]) -> Operation[list[JobInfo]]:
     rows, edges, steps_of, signals_of = yield from together(
         rows_of((_INFO, {"ids": ids})),
         rows_of((_DEPENDENCIES, {"ids": ids})),
@@ -189,9 +187,8 @@ class Page(NamedTuple):
 @reads_clock_itself
 def ends(tx: Transaction, ids: Sequence[int]) -> Operation[Page]:
     """How the first of these jobs stand. One that is covered but left out does not exist."""
-    sizes = dict((yield _END_SIZES, {"ids": ids})) if len(ids) > 1 else {}
-    count = count_fitting((sizes.get(each, 0) for each in ids), BATCH_BYTES)
-    return Page(list(map(End._make, (yield _ENDS, {"ids": ids[:count]}))), count)
+    first = next((yield from split_by_size(ids, _END_SIZE)), ())
+    return Page(list(map(End._make, (yield _ENDS, {"ids": first}))), len(first))
 
 
 @reads_clock_itself

@@ -9,12 +9,11 @@ import re
 from collections.abc import Sequence
 
 from actors.model import history
-from actors.model.work import BATCH_BYTES
-from actors.store.sql.operation import Operation, chunks_by_size
+from actors.store.jobs.find import split_by_size
+from actors.store.sql.operation import Operation
 
 # Both databases spell this alike, and it takes no character for a wildcard.
 MAY_MATCH = "errors IS NOT NULL AND (:error = '' OR replace(errors, :error, '') <> errors)"
-_SIZES = "SELECT id, {end_size} FROM actors_jobs WHERE id IN :ids"
 _HISTORIES = "SELECT id, errors FROM actors_jobs WHERE id IN :ids ORDER BY id DESC"
 
 
@@ -26,9 +25,8 @@ def stored_part(text: str) -> str:
 
 def keep_matching(ids: Sequence[int], text: str) -> Operation[list[int]]:
     """Those of these jobs that have an error with this text in it, newest first."""
-    sizes = dict((yield _SIZES, {"ids": ids})) if ids else {}
     matching = []
-    for some in chunks_by_size(ids, [sizes.get(each, 0) for each in ids], BATCH_BYTES):
+    for some in (yield from split_by_size(ids, "{end_size}")):
         for job_id, errors in (yield _HISTORIES, {"ids": some}):
             if any(text in str(error) for error in history.read(errors)):
                 matching.append(job_id)
