@@ -18,7 +18,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Protocol
 
 import sniffio
@@ -30,8 +30,6 @@ _LOOP_PACKAGES = ("actors", "trio", "trio_asyncio")
 
 
 class _File(Protocol):
-    @property
-    def closed(self) -> bool: ...
     def fileno(self) -> int: ...
 
 
@@ -112,7 +110,7 @@ def _drop_private_files() -> None:
     # The objects still own their numbers, and may close them, so those must not be used again.
     with open(os.devnull, "r+b", buffering=0) as nothing:
         for file in _private_files:
-            if not file.closed:
+            with suppress(Exception):  # It has been closed.
                 os.dup2(nothing.fileno(), file.fileno(), inheritable=False)
 
 

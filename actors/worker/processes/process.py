@@ -11,7 +11,6 @@ import socket
 import subprocess
 import sys
 import threading
-import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -19,6 +18,7 @@ import trio
 
 from actors.client.waiting import current_job_var
 from actors.model.errors import ConfigError
+from actors.store.drivers.forking import keep_from_children
 from actors.worker.handlers.logs import FOR_JOB
 from actors.worker.processes import pickling
 from actors.worker.processes.wire import Connection, Kind, Message, frame
@@ -41,7 +41,8 @@ class ChildProcess:
             their_lifeline, self._lifeline = socket.socketpair()
             self.jobs, self.answers = Connection(jobs), Connection(answers)
             ends = [theirs.enter_context(x).fileno() for x in (their_jobs, their_answers)]
-            _children.add(self)
+            for ours in (jobs, answers, self._lifeline):
+                keep_from_children(ours)
             flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
             path = json.dumps([os.fspath(entry) for entry in sys.path])
             # In a session of its own it gets no Ctrl-C, and can be killed with all that it starts.
@@ -109,13 +110,10 @@ class ChildProcess:
         if self._process.returncode is None:  # Once collected, its id may be another's.
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(self._process.pid, signal.SIGKILL)
-        self.close_sockets()
-        with trio.CancelScope(shield=True):
-            await self._wait_until(self._has_exited)
-
-    def close_sockets(self) -> None:
         for end in (self.jobs.socket, self.answers.socket, self._lifeline):
             end.close()
+        with trio.CancelScope(shield=True):
+            await self._wait_until(self._has_exited)
 
     def _hang_up_at_its_end(self) -> None:
         """A process that it has forked from C would keep the sockets open, and hide its death."""
@@ -154,15 +152,3 @@ def _kill_group_at_hang_up(end: socket.socket, group: int) -> None:
         fcntl.fcntl(end, fcntl.F_SETOWN, -group)
         fcntl.fcntl(end, fcntl.F_SETSIG, signal.SIGKILL)
         fcntl.fcntl(end, fcntl.F_SETFL, os.O_ASYNC)
-
-
-_children: weakref.WeakSet[ChildProcess] = weakref.WeakSet()
-
-
-def _let_go_of_children() -> None:
-    """A fork of the worker that kept these sockets open would hide the worker's death."""
-    for child in _children:
-        child.close_sockets()
-
-
-os.register_at_fork(after_in_child=_let_go_of_children)
