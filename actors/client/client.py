@@ -14,6 +14,7 @@ from actors.client.methods import Methods
 from actors.client.options import Headers, Options, check_options
 from actors.store.drivers import callers
 from actors.store.drivers.address import Password, with_password
+from actors.store.drivers.callers.home import Home
 from actors.store.drivers.callers.work import Work
 from actors.store.drivers.forking import plain_children
 from actors.store.drivers.urls import open_driver
@@ -57,8 +58,12 @@ class _TrioLink(Link):
         check_style("trio")
         return self._hub.store.write_joined(operation, items, size, *args)
 
-    def run_on(self, connection: Any, work: Work[T]) -> Awaitable[T]:
-        return self.run(lambda hub: callers.run_in_trio(hub.store, connection, work))
+    def home(self) -> Home:
+        check_style("trio")
+        return self._hub.home
+
+    async def join(self, connection: Any, work: Work[T], home: Home) -> T:
+        return await callers.run_in_trio(connection, home.schema, work, home)
 
     async def checkpoint(self) -> None:
         check_style("trio")

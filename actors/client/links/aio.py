@@ -19,6 +19,7 @@ from actors.store.calls import Call
 from actors.store.commit_queue import Request
 from actors.store.concurrency import Mailbox
 from actors.store.drivers import callers
+from actors.store.drivers.callers.home import Home
 from actors.store.drivers.callers.late_cancels import cancel_at_next_await, owed_a_cancel
 from actors.store.drivers.callers.work import Work
 from actors.store.retry import CALLERS_PATIENCE, Patience
@@ -81,12 +82,12 @@ class AsyncioLink(Link):
             caller.settle_cancel(too_late=False)
         return await super().write_joined(operation, items, size, *args)
 
-    async def run_on(self, connection: Any, work: Work[T]) -> T:
+    def home(self) -> Home:
         self._ferry_for_caller()
-        await self.checkpoint_if_cancelled()
-        return await callers.run_for_client_async(
-            self._hub.store, connection, work, lambda look_up: self.run(lambda _: look_up())
-        )
+        return self._hub.home
+
+    async def join(self, connection: Any, work: Work[T], home: Home) -> T:
+        return await callers.run_async(connection, home.schema, work, home)
 
     async def checkpoint(self) -> None:
         check_style("asyncio")

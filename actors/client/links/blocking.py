@@ -22,6 +22,7 @@ from actors.model.records import EventKind
 from actors.store.calls import Call, Calls
 from actors.store.drivers import callers
 from actors.store.drivers.callers import unopened
+from actors.store.drivers.callers.home import Home
 from actors.store.drivers.callers.work import Work
 from actors.store.drivers.forking import after_fork_from_c, notice_fork
 from actors.store.drivers.urls import location_of, open_driver, sqlite_path
@@ -71,10 +72,11 @@ class BlockingLink(Link):
         assert call.answer
         return call.answer.unwrap()
 
-    async def run_on(self, connection: Any, work: Work[T]) -> T:
-        return callers.run_for_client(
-            self.hub().store, connection, work, lambda look_up: self._call(lambda _: look_up())
-        )
+    def home(self) -> Home:
+        return self.hub().home
+
+    async def join(self, connection: Any, work: Work[T], home: Home) -> T:
+        return callers.run(connection, home.schema, work, home)
 
     async def checkpoint(self) -> None:
         """There are no other tasks."""

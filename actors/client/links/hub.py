@@ -13,6 +13,7 @@ from actors.client.results import Results
 from actors.client.subscriptions import Subscription
 from actors.model.records import EventKind
 from actors.store.concurrency import unwrapped_nursery
+from actors.store.drivers.callers.home import Home
 from actors.store.history.recorder import HistoryRecorder
 from actors.store.store import Store
 from actors.store.transaction import Effects
@@ -22,6 +23,7 @@ class Hub:
     def __init__(self, store: Store) -> None:
         self.store = store
         self.token = trio.lowlevel.current_trio_token()
+        self.home = Home(store.driver)
         self.results = Results(store)
         self.watches = Watches(store)
         self.streams = Streams(store)

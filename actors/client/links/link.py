@@ -5,6 +5,7 @@ to trio's thread and awaits a future. The blocking link hands it over and blocks
 `async def` method runs to its end with no event loop at all.
 """
 
+import contextlib
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Sequence
@@ -14,6 +15,7 @@ import sniffio
 
 from actors.client.links.hub import Hub
 from actors.model.errors import ConfigError
+from actors.store.drivers.callers.home import Home, OtherDatabase, read_place
 from actors.store.drivers.callers.work import Work
 from actors.store.sql.operation import Operation
 from actors.store.transaction import Transaction
@@ -67,8 +69,12 @@ class Link(ABC):
         """Await `function` on trio, with the caller's context variables and cancellation."""
 
     @abstractmethod
-    def run_on(self, connection: Any, work: Work[T]) -> Awaitable[T]:
-        """Run `work` in the transaction of a caller's own connection."""
+    def home(self) -> Home:
+        """Raises unless the caller may use this link."""
+
+    @abstractmethod
+    async def join(self, connection: Any, work: Work[T], home: Home) -> T:
+        """One try of `run_on`."""
 
     @abstractmethod
     async def checkpoint(self) -> None:
@@ -76,6 +82,16 @@ class Link(ABC):
 
     @abstractmethod
     async def checkpoint_if_cancelled(self) -> None: ...
+
+    async def run_on(self, connection: Any, work: Work[T]) -> T:
+        """Run `work` in the transaction of a caller's own connection."""
+        if not (home := self.home()).is_postgres:
+            return await self.join(connection, work, home)
+        if home.place:
+            with contextlib.suppress(OtherDatabase):  # The server may only have restarted.
+                return await self.join(connection, work, home)
+        home.place = await self.read(read_place)
+        return await self.join(connection, work, home)
 
     def read(
         self,

@@ -4,7 +4,6 @@ So a child needs no connection to the database, nor the worker's converter, whic
 """
 
 import concurrent.futures
-import contextlib
 import contextvars
 import functools
 import inspect
@@ -25,8 +24,7 @@ from actors.client.options import Options
 from actors.client.waiting import current_job_var, on_stored_elsewhere
 from actors.model.errors import ConfigError
 from actors.model.step_policy import Step
-from actors.store.drivers import callers
-from actors.store.drivers.callers.work import Work
+from actors.store.drivers.callers.home import Home
 from actors.store.store import Store
 from actors.tasks.codec import DEFAULT_CODEC, Codec
 from actors.worker.attempts.outbox import Outbox
@@ -80,7 +78,8 @@ class ContextInChild(WorkerContext):
 
     @cached_property
     def store(self) -> Store:  # type: ignore[override]
-        return cast(Store, _StoreInWorker(self._parent))
+        """As much of one as it takes to tell whether a connection leads to it."""
+        return cast(Store, SimpleNamespace(driver=self._parent.ask(_describe_driver)))
 
     def find_state(self, kind: type[T]) -> T:
         """A copy, which this child keeps for its later jobs."""
@@ -174,7 +173,7 @@ class _LinkToWorker(BlockingLink):
     def __init__(self, parent: Parent, store: Store) -> None:
         super().__init__(store.driver.location)
         self._parent = parent
-        self._store = store
+        self._home = Home(store.driver)
 
     @property
     def commits(self) -> int:
@@ -183,29 +182,14 @@ class _LinkToWorker(BlockingLink):
     async def run(self, function: Callable[[Hub], Awaitable[T]]) -> T:
         return self._parent.call(function)
 
-    async def run_on(self, connection: Any, work: Work[T]) -> T:
-        def look_up_now(look_up: Callable[[], Any]) -> None:
-            with contextlib.suppress(StopIteration):
-                look_up().send(None)  # It blocks, and never suspends.
-
-        return callers.run_for_client(self._store, connection, work, look_up_now)
+    def home(self) -> Home:
+        return self._home
 
     def hub(self) -> NoReturn:
         raise AssertionError("the hub is in the worker")
 
     def close(self) -> None:
         """The next job still needs it."""
-
-
-class _StoreInWorker:
-    """As much of a `Store` as it takes to tell whether a connection leads to it."""
-
-    def __init__(self, parent: Parent) -> None:
-        self.driver = parent.ask(_describe_driver)
-        self._parent = parent
-
-    async def read(self, operation: Any) -> Any:
-        return self._parent.call(lambda hub: hub.store.read(operation))
 
 
 class _ConversionInWorker:

@@ -5,22 +5,7 @@
 that a failure leaves the transaction as it was. `entry.py` has a way in for each calling style.
 """
 
-from actors.store.drivers.callers.entry import (
-    read,
-    run,
-    run_async,
-    run_for_client,
-    run_for_client_async,
-    run_in_trio,
-)
+from actors.store.drivers.callers.entry import read, run, run_async, run_in_trio
 from actors.store.drivers.callers.libraries import is_blocking
 
-__all__ = [
-    "is_blocking",
-    "read",
-    "run",
-    "run_async",
-    "run_for_client",
-    "run_for_client_async",
-    "run_in_trio",
-]
+__all__ = ["is_blocking", "read", "run", "run_async", "run_in_trio"]
