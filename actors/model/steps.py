@@ -103,8 +103,12 @@ class StepRow(NamedTuple):
         return self.state == StepState.FAILED and (self.error is None or self.failed_tries > 0)
 
     @property
+    def shown(self) -> str:
+        return shown_name(self.kind, self.name)
+
+    @property
     def label(self) -> str:
-        return f"{self.kind} {shown_name(self.kind, self.name)!r}"
+        return f"{self.kind} {self.shown!r}"
 
     def size(self) -> int:
         return len(self.value or "") + len(self.error or "")

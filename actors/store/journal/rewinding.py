@@ -7,7 +7,7 @@ from typing import NamedTuple
 from actors.model.errors import ConfigError
 from actors.model.resets import Resets
 from actors.model.states import Phase
-from actors.model.steps import CALLED, Blame, StepKey, StepKind, StepState, shown_name
+from actors.model.steps import CALLED, Blame, StepKey, StepKind, StepRow, StepState
 from actors.model.work import Claim
 from actors.spelling import suggest
 from actors.store.followups import Followup
@@ -17,9 +17,7 @@ from actors.store.streams import write as streams
 from actors.store.transaction import Transaction
 from actors.store.wakeups import Topic
 
-_OUTLINE = """
-    SELECT job_id, phase, name, turn, ordinal, kind, state, place, blame FROM actors_steps
-    WHERE job_id IN :ids %s ORDER BY job_id, ordinal"""
+_OUTLINE = f"{steps.SELECT_OUTLINE} WHERE job_id IN :ids %s ORDER BY job_id, ordinal"
 _RESETS = "SELECT id, resets FROM actors_jobs WHERE id IN :ids"
 _DROP_PHASES = "DELETE FROM actors_steps WHERE job_id IN :ids AND phase >= :phase"
 _DROP_FROM = "DELETE FROM actors_steps WHERE job_id = :id AND ordinal >= :ordinal"
@@ -38,26 +36,10 @@ _REOPEN_WAITS = """
 _CLEAR_BLAME = "UPDATE actors_steps SET blame = 0 WHERE job_id = :id AND blame = 2"
 
 
-class _Entry(NamedTuple):
-    job_id: int
-    phase: int
-    name: str
-    turn: int
-    ordinal: int
-    kind: str
-    state: str
-    place: int | None
-    blame: int
-
-    @property
-    def shown(self) -> str:
-        return shown_name(self.kind, self.name)
-
-
 class Cut(NamedTuple):
     """What a replay from a step does to a history."""
 
-    first: _Entry
+    first: StepRow
     names: set[str]
     """Of the entries that it drops."""
     cancels: list[StepKey]
@@ -77,20 +59,20 @@ def restart(tx: Transaction, claim: Claim, arguments: str) -> None:
 
 def find_refusals(job_ids: Collection[int]) -> Operation[dict[int, ConfigError]]:
     """For those of these jobs that cannot go on from where they ended."""
-    by_job: dict[int, list[_Entry]] = defaultdict(list)
-    for entry in map(_Entry._make, (yield _OUTLINE % "AND blame = 2", {"ids": job_ids})):
+    by_job: dict[int, list[StepRow]] = defaultdict(list)
+    for entry in map(StepRow._make, (yield _OUTLINE % "AND blame = 2", {"ids": job_ids})):
         by_job[entry.job_id].append(entry)
     return {job_id: _refusal(entries) for job_id, entries in by_job.items()}
 
 
-def _refusal(blamed: list[_Entry]) -> ConfigError:
+def _refusal(blamed: list[StepRow]) -> ConfigError:
     first = next((each for each in blamed if each.kind == StepKind.ON_ABORT), blamed[0])
     if first.kind == StepKind.ON_ABORT:
-        cause = f"its on_abort {first.shown!r} has run"
+        cause = f"its {first.label} has run"
     elif first.state == StepState.DONE:
-        cause = f"it took the step {first.shown!r} because it was cancelled"
+        cause = f"it took the {first.label} because it was cancelled"
     else:
-        cause = f"it has acted on the failure of {first.kind} {first.shown!r}"
+        cause = f"it has acted on the failure of {first.label}"
     return ConfigError(
         f"job {first.job_id} cannot go on from where it ended, since {cause}; "
         f"replay it with from_step={first.shown!r} or an earlier one, or with from_start"
@@ -98,7 +80,7 @@ def _refusal(blamed: list[_Entry]) -> ConfigError:
 
 
 def find_cut(job_id: int, name: str) -> Operation[Cut]:
-    entries = list(map(_Entry._make, (yield _OUTLINE % "", {"ids": [job_id]})))
+    entries = list(map(StepRow._make, (yield _OUTLINE % "", {"ids": [job_id]})))
     named = [each for each in entries if each.shown == name]
     if not named:
         advice = suggest(name, [each.shown for each in entries])
@@ -112,7 +94,7 @@ def find_cut(job_id: int, name: str) -> Operation[Cut]:
         raise _refusal(ran)
     places = [x.place for x in dropped if x.place and x.phase == named[0].phase]
     cancels = [
-        StepKey(each.phase, each.name, each.turn)
+        each.key
         for each in kept
         if each.state == StepState.CANCELLED and places and (each.place or 0) > min(places)
     ]

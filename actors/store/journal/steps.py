@@ -13,6 +13,7 @@ from actors.store.transaction import Transaction
 
 _COLUMNS = " ".join(StepRow._fields)
 SELECT = f"SELECT {', '.join(StepRow._fields)} FROM actors_steps"
+SELECT_OUTLINE = SELECT.replace(" value, error,", " NULL, NULL,")  # Those may be large.
 _BY_KEY = "job_id = :job_id AND phase = :phase AND name = :name AND turn = :turn"
 
 OF_JOBS = f"{SELECT} WHERE job_id IN :ids"
@@ -44,8 +45,6 @@ _UNDO_CANCEL = f"""
     WHERE {_BY_KEY} AND state = 'cancelled'
         AND (value IS NOT NULL OR due_at IS NOT NULL OR child_ids IS NOT NULL)"""
 _DELETE_FAILED = f"DELETE FROM actors_steps WHERE {_BY_KEY} AND state IN ('failed', 'cancelled')"
-_BLAME = f"UPDATE actors_steps SET blame = :blame WHERE {_BY_KEY}"
-_HOLD_UP = f"UPDATE actors_steps SET holds_up = :token WHERE {_BY_KEY}"
 _START_AWAITING = f"UPDATE actors_steps SET state = 'awaited' WHERE {_BY_KEY} AND state = 'open'"
 _STOP_AWAITING = """
     UPDATE actors_steps INDEXED BY actors_steps_awaited SET state = 'open'
@@ -103,14 +102,15 @@ def forget(tx: Transaction, job_id: int, keys: Iterable[StepKey]) -> None:
         tx.defer(_DELETE_FAILED, _by_key(job_id, key))
 
 
+def update(tx: Transaction, job_id: int, key: StepKey, **columns: object) -> None:
+    assignments = ", ".join(f"{name} = :{name}" for name in columns)
+    statement = f"UPDATE actors_steps SET {assignments} WHERE {_BY_KEY}"
+    tx.defer(statement, _by_key(job_id, key) | columns)
+
+
 def blame(tx: Transaction, job_id: int, blamed: Mapping[StepKey, Blame]) -> None:
     for key, how in blamed.items():
-        tx.defer(_BLAME, _by_key(job_id, key) | {"blame": how.value})
-
-
-def note_holdup(tx: Transaction, job_id: int, key: StepKey, token: int | None) -> None:
-    """For `why()`: the attempt with this token waits for its handler to reach this entry."""
-    tx.defer(_HOLD_UP, _by_key(job_id, key) | {"token": token})
+        update(tx, job_id, key, blame=how.value)
 
 
 def start_awaiting(tx: Transaction, keys: Iterable[tuple[int, StepKey]]) -> None:

@@ -15,9 +15,6 @@ from actors.store.sql.operation import Operation
 _LEFT = f"""
     {steps.SELECT} WHERE job_id = :id AND kind = 'on_abort' AND state = 'done' AND blame = 0
     ORDER BY ordinal DESC"""
-_NOTE_CHILD = """
-    UPDATE actors_steps SET child_ids = :child_ids
-    WHERE job_id = :job_id AND phase = :phase AND name = :name AND turn = :turn"""
 
 
 def run_next(transitions: Transitions, job: JobRow) -> Operation[None]:
@@ -36,7 +33,7 @@ def run_next(transitions: Transitions, job: JobRow) -> Operation[None]:
             transitions.add_error(job, Failure("ConfigError", f"{row.label}: {error}"))
             transitions.touch(job)
         else:
-            tx.defer(_NOTE_CHILD, row._asdict() | {"child_ids": json.dumps([int(child)])})
+            steps.update(tx, job.id, row.key, child_ids=json.dumps([int(child)]))
     job.aborts_left = len(left[1:])
     if not job.children_left:
         transitions.carry_out_end(job)

@@ -60,7 +60,7 @@ class Request(NamedTuple):
     looks: bool = False
     """Whether it asks which waits are over."""
     holdups: Mapping[StepKey, bool] = {}
-    """Entries that have begun, or ceased, to hold the run up."""
+    """Entries that have begun, or ceased, to hold the run up. `why()` names them."""
     pauses: Sequence[Pause] = ()
     """What the failed tries of its steps have asked for."""
     report: Report | None = None
@@ -105,7 +105,7 @@ def advance(tx: Transaction, requests: Sequence[Request]) -> Operation[list[Answ
     changes.store(tx, [(each.job_id, each.changes) for each, _ in valid])
     for each, _ in valid:
         for key, holds in each.holdups.items():
-            steps.note_holdup(tx, each.job_id, key, each.token if holds else None)
+            steps.update(tx, each.job_id, key, holds_up=each.token if holds else None)
     if begins := [(begin, answer) for each, answer in valid for begin in each.begins]:
         rows = yield from _begin(transitions, [begin for begin, _ in begins], parents)
         for (_, answer), row in zip(begins, rows, strict=True):

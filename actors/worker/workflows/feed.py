@@ -1,28 +1,22 @@
 """The rules by which a handler's entries are looked up, begun, and given their outcomes.
 
 Nothing here waits or does I/O. `run.py` calls it at each calm, and sends what it puts in the
-journal. A rule that the handler has broken is raised as `Misuse`.
+journal. A rule that the handler has broken is raised as an `ActorsError`.
 """
 
 import math
 from collections.abc import Callable, Collection
 from typing import Any
 
-from actors.model.errors import ActorsError, ConfigError, PayloadError, Suspended
+from actors.model.errors import ConfigError, Suspended
 from actors.model.steps import StepKey, StepKind, StepRow, StepState
-from actors.worker.workflows import order
 from actors.worker.workflows.branches.base import Branch, Branches
 from actors.worker.workflows.journal import Journal
 from actors.worker.workflows.names import Names
 from actors.worker.workflows.open_waits import OpenWaits
-from actors.worker.workflows.order import Order
+from actors.worker.workflows.order import Order, may_lead_to, write_bystanders
 from actors.worker.workflows.setbacks import Setbacks
 from actors.worker.workflows.tickets import Stage, Ticket
-
-
-class Misuse(Exception):
-    def __init__(self, error: ActorsError, row: StepRow | None = None) -> None:
-        self.error, self.row = error, row
 
 
 class Feed:
@@ -43,23 +37,15 @@ class Feed:
         self._journal = journal
         self._waits = waits
         self._on_caught_up = on_caught_up
-        self._order: Order[Ticket] = Order(())
+        self.order: Order[Ticket] = Order(())
         self._asked: list[Ticket] = []
         self._new: list[Ticket] = []
         self._just_given: Branch | None = None  # Since the last calm, of a run with branches.
         self._holdup: StepKey | None = None
 
-    @property
-    def has_outcomes_in_line(self) -> bool:
-        return self._order.first() is not None
-
-    def skip(self, outcomes: int) -> None:
-        """Count outcomes that this run has been given by other means."""
-        self._order.skip(outcomes)
-
     def load(self, rows: Collection[StepRow]) -> None:
         self._journal.take_in(rows)
-        self._order = Order([row for row in rows if row.phase == self._phase])
+        self.order = Order([row for row in rows if row.phase == self._phase])
 
     def add(self, ticket: Ticket) -> None:
         ticket.branch.is_in_entry = True
@@ -90,7 +76,7 @@ class Feed:
             self._look_up(ticket, None if is_straight else bystanders - ticket.branch.own_names)
         passed_over = [each for each in asked if each.is_news]
         for ticket in sorted(passed_over, key=lambda each: each.row.place or math.inf):
-            ticket.row = ticket.row._replace(place=self._order.offer(ticket))
+            ticket.row = ticket.row._replace(place=self.order.offer(ticket))
         for ticket in asked:
             if ticket.is_cancelled and ticket.stage is not Stage.CLOSED:
                 self.cancel(ticket)
@@ -99,26 +85,19 @@ class Feed:
     def _look_up(self, ticket: Ticket, bystanders: set[str] | None) -> None:
         row, stored = ticket.row, self._journal.stored.get(ticket.key)
         if stored and stored.kind != row.kind:
-            raise Misuse(
-                ConfigError(f"{row.name!r} was stored as a {stored.kind}, not a {row.kind}")
-            )
-        try:
-            if not ticket.is_cancelled:
-                self._names.take(row)
-            ordinal = stored.ordinal if stored else self._journal.next_ordinal()
-        except ConfigError as error:
-            raise Misuse(error) from None
-        except PayloadError as error:
-            raise Misuse(error, row) from None
+            raise ConfigError(f"{row.name!r} was stored as a {stored.kind}, not a {row.kind}")
+        if not ticket.is_cancelled:
+            self._names.take(row)
+        ordinal = stored.ordinal if stored else self._journal.next_ordinal(row)
         if ordinal >= self._journal.last_stored:
             self._on_caught_up()
 
-        after = self._order.last_given if ticket.has_turn else None
+        after = self.order.last_given if ticket.has_turn else None
         names = None
         if bystanders is not None and ticket.has_turn and row.kind != StepKind.PATCH:
-            names = order.write_bystanders(bystanders)
+            names = write_bystanders(bystanders)
         if stored:
-            self._order.note_asked(ticket.key)
+            self.order.note_asked(ticket.key)
             self._take_up_stored(ticket, stored, after, names)
             return
         ticket.row = row._replace(ordinal=ordinal, begun_after=after, bystanders=names)
@@ -131,8 +110,8 @@ class Feed:
     def _take_up_stored(
         self, ticket: Ticket, stored: StepRow, begun_after: int | None, bystanders: str | None
     ) -> None:
-        ticket.row, ticket.was_given = stored, self._order.was_given(stored)
-        is_ahead = (stored.place or 0) > self._order.last_given
+        ticket.row, ticket.was_given = stored, self.order.was_given(stored)
+        is_ahead = (stored.place or 0) > self.order.last_given
         if stored.is_open:
             self.open(ticket)
         elif not ticket.has_turn or stored.kind == StepKind.PATCH:
@@ -140,7 +119,7 @@ class Feed:
         else:
             ticket.stage = Stage.BLOCKED if stored.state == StepState.CANCELLED else Stage.ENDED
             if is_ahead:
-                self._order.offer(ticket, stored.place)
+                self.order.offer(ticket, stored.place)
             elif ticket.stage is Stage.ENDED:  # Later runs are to see it where this one does.
                 ticket.row = stored._replace(begun_after=begun_after, bystanders=bystanders)
                 ticket.is_news = True
@@ -167,7 +146,7 @@ class Feed:
             self._holdup = holdup
         if holdup:
             return False
-        if not (ticket := self._order.first()):
+        if not (ticket := self.order.first()):
             if not (ticket := self._waits.take_first_over()):
                 return False
             if ticket.row.kind == StepKind.STEP:  # Its backoff is over.
@@ -182,20 +161,20 @@ class Feed:
 
     def _find_holdup(self, branches: Branches) -> StepKey | None:
         """An entry that an earlier run had begun or cancelled by now, and this one may yet."""
-        while (first := self._order.first()) and first.stage is Stage.BLOCKED:
+        while (first := self.order.first()) and first.stage is Stage.BLOCKED:
             if branches.has_scopes() or branches.at_work():
                 return first.row.key
-            self._order.withdraw(first.row.place)  # Only a later outcome can lead to its cancel.
+            self.order.withdraw(first.row.place)  # Only a later outcome can lead to its cancel.
         if not first and not self._waits.has_any_over():
             return None
-        overdue = list(self._order.overdue(first.row.place if first else None))
+        overdue = list(self.order.overdue(first.row.place if first else None))
         at_work = branches.at_work() if overdue else set()
-        return next((row.key for row in overdue if order.may_lead_to(row, at_work)), None)
+        return next((row.key for row in overdue if may_lead_to(row, at_work)), None)
 
     def _give(self, ticket: Ticket) -> None:
         row, journal = ticket.row, self._journal
         assert row.place
-        self._order.note_given(row.place)
+        self.order.note_given(row.place)
         if ticket.is_news:
             journal.keep_back(row)
             stored = journal.stored.get(row.key)
@@ -245,12 +224,9 @@ class Feed:
     def end(self, ticket: Ticket, *, store_now: bool, **outcome: Any) -> None:
         """Its outcome, which is in its row unless it is given here, goes last in the order."""
         ticket.stage = Stage.ENDED
-        place = self._order.offer(ticket) if ticket.has_turn else ticket.row.place
+        place = self.order.offer(ticket) if ticket.has_turn else ticket.row.place
         ticket.row = ticket.row._replace(place=place, **outcome)
-        try:
-            self._journal.count_bytes(ticket.row)
-        except PayloadError as error:
-            raise Misuse(error, ticket.row) from None
+        self._journal.count_bytes(ticket.row)
         # The error of a step inside another is the outer one's to deal with.
         if not ticket.has_turn and ticket.row.state == StepState.FAILED:
             self._names.give_back(ticket.row)
@@ -276,14 +252,14 @@ class Feed:
             self.close(ticket, Suspended())
             return
         ticket.stage = Stage.ENDED
-        if stage is Stage.BLOCKED and self._order.has(row.place):
+        if stage is Stage.BLOCKED and self.order.has(row.place):
             return
-        self._order.withdraw(row.place)
+        self.order.withdraw(row.place)
         self._waits.remove(ticket)
         # A step's work is not thrown away: its next try has the result. A signal stays unread.
         ticket.row = row._replace(
             state=StepState.CANCELLED.value,
-            place=self._order.offer(ticket),
+            place=self.order.offer(ticket),
             signal=None,
             value=row.value if row.kind == StepKind.STEP else None,
             error=None,

@@ -84,10 +84,11 @@ class Journal:
         self._entries = self._last_ordinal = entries
         self._bytes = size
 
-    def next_ordinal(self) -> int:
+    def next_ordinal(self, row: StepRow) -> int:
         if self._entries >= MAX_STEPS:
             raise PayloadError(
-                f"a job can store {MAX_STEPS:,} steps at most; go on with actors.Restart"
+                f"{row.label}: a job can store {MAX_STEPS:,} steps at most; "
+                "go on with actors.Restart"
             )
         self._entries += 1
         self._last_ordinal += 1
@@ -96,7 +97,7 @@ class Journal:
     def count_bytes(self, row: StepRow) -> None:
         if self._bytes + row.size() > MAX_STEPS_BYTES:
             raise PayloadError(
-                f"a job's steps can store {MAX_STEPS_BYTES:,} bytes at most; "
+                f"{row.label}: a job's steps can store {MAX_STEPS_BYTES:,} bytes at most; "
                 "keep large data elsewhere and return a reference to it"
             )
         self._bytes += row.size()

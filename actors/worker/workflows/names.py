@@ -9,35 +9,23 @@ from actors.model.steps import FIXED_TURNS, StepKey, StepKind, StepRow, signals_
 @dataclass
 class Names:
     reached: set[StepKey] = field(default_factory=set)
-    _turns: dict[str, int] = field(default_factory=dict)
+    turns: dict[str, int] = field(default_factory=dict)
     _in_use: set[tuple[str, object]] = field(default_factory=set)
 
     def copy(self) -> "Names":
-        return Names(set(self.reached), dict(self._turns), set(self._in_use))
+        return Names(set(self.reached), dict(self.turns), set(self._in_use))
 
     def peek(self, phase: int, name: str) -> StepKey:
-        return StepKey(phase, name, self._turns.get(name, 0))
+        return StepKey(phase, name, self.turns.get(name, 0))
 
     def next_key(self, phase: int, kind: StepKind, name: str, *, is_nested: bool) -> StepKey:
         """Each try under a name is an entry of its own, except inside a step."""
         turn = FIXED_TURNS.get(kind, 0)
         if not turn and not is_nested:
-            used = self._turns.get(name, 0)
-            turn, self._turns[name] = used + (kind == StepKind.RECEIVE), used + 1
+            used = self.turns.get(name, 0)
+            turn, self.turns[name] = used + (kind == StepKind.RECEIVE), used + 1
         self.reached.add(key := StepKey(phase, name, turn))
         return key
-
-    def key_if_new(self, phase: int, name: str) -> StepKey | None:
-        """`next_key` for a step, if its name has not been used."""
-        if name in self._turns:
-            return None
-        self._turns[name] = 1
-        self.reached.add(key := StepKey(phase, name))
-        return key
-
-    def take_step(self, name: str) -> None:
-        """`take`, where the name is known to be free."""
-        self._in_use.add((name, 0))
 
     def take(self, row: StepRow) -> None:
         uses = _uses(row)

@@ -39,10 +39,9 @@ class Opening:
     def ask(self, name: str, branch: Branch, waiter: Waiter) -> Ticket | None:
         """None if the step cannot be part of the opening."""
         claim, before = self._claim, self._steps
-        if self.ticket or before >= MAX_STEPS:
+        if self.ticket or before >= MAX_STEPS or self._names.turns.get(name):
             return None
-        if not (key := self._names.key_if_new(claim.phase, name)):
-            return None
+        key = self._names.next_key(claim.phase, StepKind.STEP, name, is_nested=False)
         row = StepRow(claim.id, *key, before + 1, _STEP)
         ticket = self.ticket = Ticket(key, row, waiter)
         ticket.branch, branch.is_in_entry = branch, True
@@ -79,7 +78,7 @@ class Opening:
         """As if they had dealt with every step so far. A request on its way becomes theirs."""
         ticket = self.ticket
         journal.skip(self._steps, self._bytes)
-        feed.skip(self._steps)
+        feed.order.skip(self._steps)
         if not self.has_loaded:
             journal.next_commit().loads = True
         if not ticket:
@@ -89,7 +88,7 @@ class Opening:
             feed.add(ticket)
         else:
             ticket.row = ticket.row._replace(begun_after=self._steps)
-            journal.next_ordinal()
+            journal.next_ordinal(ticket.row)
             feed.tickets.add(ticket)
         if ticket.stage is Stage.RUNNING:
             feed.steps_running += 1
@@ -98,5 +97,5 @@ class Opening:
         journal.take_request()
 
     def _start(self, ticket: Ticket) -> None:
-        self._names.take_step(ticket.key.name)
+        self._names.take(ticket.row)
         ticket.stage, ticket.branch.is_in_step = Stage.RUNNING, True

@@ -35,7 +35,7 @@ from actors.worker.workflows import recorder, stored_errors
 from actors.worker.workflows.branches.base import Branch, Branches
 from actors.worker.workflows.branches.choice import follow_caller
 from actors.worker.workflows.conclusion import Conclusion, conclude
-from actors.worker.workflows.feed import Feed, Misuse
+from actors.worker.workflows.feed import Feed
 from actors.worker.workflows.journal import Commit, Journal
 from actors.worker.workflows.names import Names
 from actors.worker.workflows.open_waits import OpenWaits
@@ -324,8 +324,8 @@ class Run:
                 self._rest()
             elif self._is_loaded and not is_sole:
                 self._branches.look_soon()
-        except Misuse as misuse:
-            self.fault(misuse.error, misuse.row)
+        except ActorsError as misuse:
+            self.fault(misuse)
         self._send()
 
     def _rest(self) -> None:
@@ -333,7 +333,7 @@ class Run:
         feed = self._feed
         if not feed.tickets or self._journal.is_busy:
             return
-        if feed.steps_running or feed.has_outcomes_in_line:
+        if feed.steps_running or feed.order.first():
             self._waits.watch()
         elif self._is_costly() and self._waits.stay_for_calls():
             return  # Before the look at every branch, which would make many calls quadratic.
@@ -368,7 +368,7 @@ class Run:
                 commit = self._journal.next_commit()
                 commit.looks = commit.asks_if_cancelled = True
             else:
-                ordinal, ticket.has_turn = self._journal.next_ordinal(), False
+                ordinal, ticket.has_turn = self._journal.next_ordinal(row), False
                 ticket.row = row._replace(ordinal=ordinal, blame=Blame.ACTED_ON.value)
                 self._feed.start(ticket)
 
@@ -405,8 +405,8 @@ class Run:
     def _end(self, ticket: Ticket, *, store_now: bool, **outcome: Any) -> None:
         try:
             self._feed.end(ticket, store_now=store_now, **outcome)
-        except Misuse as misuse:
-            self.fault(misuse.error, misuse.row)
+        except ActorsError as misuse:
+            self.fault(misuse)
         if self._refusal:
             self._refuse(self._refusal)
         elif store_now and self._is_sole():  # Nothing more can happen until that is stored.

@@ -4,7 +4,9 @@ A run is *calm* when none of its branches can run. Each is then in an entry, or 
 branch, or is *at work*: in a plain sleep, in I/O, or in anything else that is not understood.
 """
 
+import contextlib
 import gc
+import threading
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -59,6 +61,7 @@ class Branches(ABC):
         """Those that have gone on from their work since the last calm."""
         self._on_calm = on_calm
         self._state = state
+        self._is_closed = False
 
     @abstractmethod
     def of_caller(self) -> Branch | None:
@@ -97,8 +100,8 @@ class Branches(ABC):
         """Of a handler that has ended. False if none can be cancelled."""
         return False
 
-    @abstractmethod
-    def close(self) -> None: ...
+    def close(self) -> None:
+        self._is_closed = True
 
 
 class Tasks(Branches):
@@ -113,7 +116,12 @@ class Tasks(Branches):
         self._working: dict[str, int] = defaultdict(int)
         self._turns_run: dict[Branch, int] = defaultdict(int)
         self._quiet_turns = 0
-        self._is_looking = self._is_closed = False
+        self._is_looking = False
+        self._thread = threading.get_ident()
+
+    @abstractmethod
+    def _call_soon(self, function: Callable[[], None]) -> None:
+        """In the loop's next turn. For any thread."""
 
     @abstractmethod
     def _classify(self, branch: Branch) -> Blocked | None:
@@ -121,6 +129,14 @@ class Tasks(Branches):
 
     @abstractmethod
     def _frames(self, branch: Branch) -> Iterator[FrameType]: ...
+
+    def look_soon(self) -> None:
+        if threading.get_ident() != self._thread:
+            with contextlib.suppress(RuntimeError):  # The loop has ended.
+                self._call_soon(self.look_soon)
+        else:
+            self._quiet_turns = 0
+            self._keep_looking()
 
     def at_work(self) -> set[str]:
         if self.is_sole():
@@ -145,9 +161,6 @@ class Tasks(Branches):
     def count(self) -> int:
         return len(self._members)
 
-    def close(self) -> None:
-        self._is_closed = True
-
     def _note_ran(self, branch: Branch) -> None:
         if blocked := branch.blocked:
             branch.blocked = None
@@ -159,11 +172,17 @@ class Tasks(Branches):
         self._turns_run[branch] += 1
         if self._turns_run[branch] <= _MOST_TURNS:
             self._quiet_turns = 0
+        self._keep_looking()
+
+    def _keep_looking(self) -> None:
+        if not self._is_looking:
+            self._is_looking = True
+            self._call_soon(self._take_turn)
 
     def _take_turn(self) -> None:
-        """Called in each turn of the loop, for as long as `_is_looking`."""
         self._quiet_turns += 1
         if self._quiet_turns <= self._calm_turns and not self._is_closed:
+            self._call_soon(self._take_turn)
             return
         self._is_looking = False
         ran, self._turns_run = self._turns_run, defaultdict(int)

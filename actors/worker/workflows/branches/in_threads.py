@@ -43,7 +43,6 @@ class Threads(Branches):
         self._is_sole = root.task is not None
         self._news = threading.Event()
         self._looker: threading.Thread | None = None
-        self._is_closed = False
 
     def of_caller(self) -> Branch | None:
         if (thread := threading.get_ident()) == self.root.task:
@@ -83,7 +82,7 @@ class Threads(Branches):
         return is_idle
 
     def close(self) -> None:
-        self._is_closed = True
+        super().close()
         self._news.set()
 
     def _look(self) -> None:

@@ -5,7 +5,6 @@ any other code they cost one look at a context variable.
 """
 
 import asyncio
-import contextlib
 import contextvars
 import functools
 import threading
@@ -112,11 +111,11 @@ class AsyncioTasks(Tasks):
     ) -> None:
         super().__init__(root, on_calm, state)
         self._made = made
-        self._loop, self._thread = made.root.get_loop(), threading.get_ident()
+        self._loop = made.root.get_loop()
         self._outside = contextvars.Context()
         self._runnable: set[Branch] = set()
         self._watched: dict[Branch, Any] = {}  # The future that each waits for.
-        self._has_next_turn = self._is_unwinding = False
+        self._is_unwinding = False
         made.follower = self
         for task, spawner in list(made.spawner_of.items()):
             self.adopt(task, spawner)
@@ -132,14 +131,6 @@ class AsyncioTasks(Tasks):
 
     def is_sole(self) -> bool:
         return len(self._members) == 1
-
-    def look_soon(self) -> None:
-        if threading.get_ident() != self._thread:
-            with contextlib.suppress(RuntimeError):  # The loop is closed.
-                self._loop.call_soon_threadsafe(self.look_soon, context=self._outside)
-            return
-        self._quiet_turns = 0
-        self._keep_looking()
 
     def at_work(self) -> set[str]:
         owners = (self._members.get(timer.owner) for timer in list(self._made.timers))
@@ -194,15 +185,13 @@ class AsyncioTasks(Tasks):
         if not self._is_closed and not branch.is_in_step:
             self._note_ran(branch)
             self._runnable.add(branch)
-            self._keep_looking()
 
-    def _keep_looking(self) -> None:
-        self._is_looking = True
-        if not self._has_next_turn:
-            self._has_next_turn = True
-            self._loop.call_soon(self._turn, context=self._outside)
+    def _call_soon(self, function: Callable[[], None]) -> None:
+        is_inside = threading.get_ident() == self._thread
+        call = self._loop.call_soon if is_inside else self._loop.call_soon_threadsafe
+        call(function, context=self._outside)
 
-    def _turn(self) -> None:
+    def _take_turn(self) -> None:
         runnable, self._runnable = self._runnable, set()
         for branch in runnable:
             future = branch.task._fut_waiter  # There is no public way to see what a task awaits.
@@ -211,11 +200,8 @@ class AsyncioTasks(Tasks):
             elif future is not None and future is not self._watched.get(branch):
                 self._watched[branch] = future
                 self._wake_when_done(branch, future)
-        self._take_turn()
-        self._has_next_turn = False
-        if self._is_looking:
-            self._keep_looking()
-        elif self._is_unwinding and not self._is_closed:
+        super()._take_turn()
+        if self._is_unwinding and not (self._is_looking or self._is_closed):
             self._cancel_all()
 
     def _wake_when_done(self, branch: Branch, future: Any) -> None:

@@ -4,7 +4,7 @@ import contextlib
 import contextvars
 import math
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import FrameType
 
 import trio
@@ -56,8 +56,8 @@ class TrioTasks(Tasks):
     ) -> None:
         super().__init__(root, on_calm, state)
         self._boundary = boundary
-        self._token, self._thread = trio.lowlevel.current_trio_token(), threading.get_ident()
-        self._follower: _Follower | None = None
+        self._token, self._follower = trio.lowlevel.current_trio_token(), _Follower.of_this_run()
+        self._is_followed = False
 
     def of_caller(self) -> Branch | None:
         if threading.get_ident() != self._thread or not trio.lowlevel.in_trio_task():
@@ -67,18 +67,9 @@ class TrioTasks(Tasks):
         return self._members.get(current_task())
 
     def is_sole(self) -> bool:
-        if self._follower or len(self.root.task.child_nurseries) == self._boundary.nurseries:
+        if self._is_followed or len(self.root.task.child_nurseries) == self._boundary.nurseries:
             return len(self._members) == 1
         return not any(self._children_of(self.root.task))
-
-    def look_soon(self) -> None:
-        if threading.get_ident() != self._thread:
-            with contextlib.suppress(trio.RunFinishedError):
-                self._token.run_sync_soon(self.look_soon)
-            return
-        self._quiet_turns = 0
-        self._follow()
-        self._keep_looking()
 
     def has_scopes(self) -> bool:
         for task in list(self._members):
@@ -92,8 +83,8 @@ class TrioTasks(Tasks):
 
     def close(self) -> None:
         super().close()
-        if self._follower:
-            self._follower.drop(self)
+        if self._is_followed:
+            self._follower.drop(self._members)
 
     def _children_of(self, task: Task) -> Iterator[Task]:
         earlier = self._boundary.nurseries if task is self.root.task else 0
@@ -101,19 +92,18 @@ class TrioTasks(Tasks):
             yield from (x for x in nursery.child_tasks if x.context.get(running_try) is None)
 
     def _follow(self) -> None:
-        if self._follower or self._is_closed:
+        if self._is_followed or self._is_closed:
             return
-        self._follower = _Follower.of_this_run()
+        self._is_followed = True
         self._follower.add(self, self.root.task)
         self._note_ran(self.root)
         parents = [self.root]
         while parents:
             parent = parents.pop()
             parents += [self.adopt(task, parent.task) for task in self._children_of(parent.task)]
-        self._keep_looking()
 
     def adopt(self, task: Task, spawner: Task | None) -> Branch:
-        assert task.parent_nursery and self._follower
+        assert task.parent_nursery
         parent = self._members[task.parent_nursery.parent_task]
         branch = self._members[task] = _TrioBranch(task, parent)
         branch.inherit_from(self._members.get(spawner, parent))
@@ -129,12 +119,13 @@ class TrioTasks(Tasks):
     def note_scheduled(self, task: Task) -> None:
         if (branch := self._members.get(task)) and not branch.is_in_step:
             self._note_ran(branch)
-            self._keep_looking()
 
-    def _keep_looking(self) -> None:
-        if not self._is_looking and self._follower:
-            self._is_looking = True
-            self._follower.look_at(self)
+    def _call_soon(self, function: Callable[[], None]) -> None:
+        if threading.get_ident() == self._thread:
+            self._follow()
+            self._follower.call_soon(function)
+        else:
+            self._token.run_sync_soon(function)
 
     def _frames(self, branch: Branch) -> Iterator[FrameType]:
         for frame in frames_of(branch.task.coro):
@@ -173,8 +164,7 @@ class _Follower(trio.abc.Instrument):
 
     def __init__(self) -> None:
         self._run_of: dict[Task, TrioTasks] = {}
-        self._tasks_of: dict[TrioTasks, list[Task]] = {}
-        self._looking: list[TrioTasks] = []
+        self._soon: list[Callable[[], None]] = []
         self._is_turning = False
 
     @classmethod
@@ -184,15 +174,14 @@ class _Follower(trio.abc.Instrument):
         return follower
 
     def add(self, run: TrioTasks, task: Task) -> None:
-        if not self._tasks_of:
+        if not self._run_of:
             trio.lowlevel.add_instrument(self)
         self._run_of[task] = run
-        self._tasks_of.setdefault(run, []).append(task)
 
-    def drop(self, run: TrioTasks) -> None:
-        for task in self._tasks_of.pop(run, ()):
+    def drop(self, tasks: Iterable[Task]) -> None:
+        for task in tasks:
             self._run_of.pop(task, None)
-        if not self._tasks_of:
+        if not self._run_of:
             with contextlib.suppress(KeyError, RuntimeError):  # Its trio run may have ended.
                 trio.lowlevel.remove_instrument(self)
 
@@ -207,17 +196,17 @@ class _Follower(trio.abc.Instrument):
     def task_exited(self, task: Task) -> None:
         self._run_of.pop(task, None)
 
-    def look_at(self, run: TrioTasks) -> None:
-        self._looking.append(run)
+    def call_soon(self, function: Callable[[], None]) -> None:
+        """`run_sync_soon` would make a system call each time."""
+        self._soon.append(function)
         if not self._is_turning:
             self._is_turning = True
             trio.lowlevel.spawn_system_task(self._take_turns, context=contextvars.Context())
 
     async def _take_turns(self) -> None:
-        while self._looking:
-            runs, self._looking = self._looking, []
-            for run in runs:
-                run._take_turn()
-            self._looking = list({*self._looking, *(run for run in runs if run._is_looking)})
+        while self._soon:
+            functions, self._soon = self._soon, []
+            for function in functions:
+                function()
             await trio.lowlevel.cancel_shielded_checkpoint()
         self._is_turning = False
