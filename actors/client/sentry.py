@@ -14,6 +14,8 @@ from actors.model.work import Claim
 
 # Sentry calls the second "baggage", which is also a header of OpenTelemetry's.
 _TRACE, _BAGGAGE = "sentry-trace", "sentry-baggage"
+REPORTED = "_actors_reported"
+"""Marks a log record from a child process whose own SDK has seen it, with its exception."""
 
 
 class Scopes(NamedTuple):
@@ -43,10 +45,15 @@ def own_scopes(sdk: Any, claim: Claim) -> Iterator[Scopes]:
     """For one attempt, in the trace of whoever enqueued its job."""
     with sdk.isolation_scope() as scope:
         scope.clear_breadcrumbs()
+        scope.add_event_processor(_unless_reported)
         origin = claim.origin
         _name_job(sdk, claim.id, origin.task, origin.queue)
         _continue_trace(sdk, None if origin.others else claim.headers)  # A batch has many.
         yield Scopes(scope, sdk.get_current_scope())
+
+
+def _unless_reported(event: Any, hint: Any) -> Any:
+    return None if hasattr(hint.get("log_record"), REPORTED) else event
 
 
 def start_span(sdk: Any, claim: Claim) -> AbstractContextManager[Any]:

@@ -159,3 +159,22 @@ def test_an_errors_message_cannot_add_frames():
     forged = 'Traceback (most recent call last):\n  File "/secrets.py", line 1, in leak\n'
     text = f'Traceback (most recent call last):\n  File "a.py", line 3, in f\nError: \n{forged}'
     assert [each.file for each in read_stack(text)] == ["a.py"]
+
+
+@actors.task(runs_in="process")
+def log_an_error(with_own_sdk: bool) -> int:
+    kept = Kept()
+    if with_own_sdk:
+        sentry_sdk.init("http://key@localhost/1", transport=kept, auto_enabling_integrations=False)
+    logging.getLogger("shop").error("no stock")
+    return len(kept.events)
+
+
+@pytest.mark.skipif(not IS_SECOND_VERSION, reason="version 3 makes no events of records")
+async def test_an_error_that_a_child_logs_is_one_event(sqlite_url, init_sentry):
+    events = init_sentry()
+    async with actors.open_client(sqlite_url) as client:
+        for with_own_sdk in (False, True):
+            events.clear()
+            [job] = await run(client, log_an_error.bind(with_own_sdk))
+            assert await job.result() + len(events) == 1

@@ -144,6 +144,8 @@ class _LogInWorker(logging.Handler):
                 return
             self.format(record)  # This fills in `message` and `exc_text`.
             fields = vars(record) | {"msg": record.message, "args": None, "exc_info": None}
+            if sentry.active_sdk():
+                fields[sentry.REPORTED] = True
             self._parent.send(Kind.LOG, pickling.dumps({k: _plain(v) for k, v in fields.items()}))
         except Exception:
             self.handleError(record)
