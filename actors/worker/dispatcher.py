@@ -27,6 +27,7 @@ from actors.worker.handlers.in_thread import ThreadRunner
 from actors.worker.handlers.in_trio import TrioRunner
 from actors.worker.handlers.sentry_scopes import in_own_scopes
 from actors.worker.handlers.stuck import StuckThreads
+from actors.worker.handlers.timeouts import Timeouts
 from actors.worker.settings import Settings
 
 # How long an interrupted worker waits for handlers that cannot be cancelled.
@@ -49,6 +50,7 @@ class Dispatcher:
         self._on_ctrl_c = on_ctrl_c
         self._attempts: dict[Claim, Attempt] = {}
         self._runners: dict[Place, Runner] = {}  # Those other than trio's.
+        self._timeouts = Timeouts(self._attempts.values(), self._time_out)
         self._interrupted = False
         self.batch = 0
         """How many jobs the last command started."""
@@ -97,14 +99,7 @@ class Dispatcher:
                 )
                 self._runners["thread"] = threads
                 self._context.call_step_in_thread = threads.call_step
-                self._nursery.start_soon(
-                    trio_threads.watch,
-                    self._nursery,
-                    self._context,
-                    self._stuck_threads,
-                    self._attempts,
-                    self._report,
-                )
+                self._nursery.start_soon(self._timeouts.run)
                 try:
                     async for command in commands:
                         self._obey(command)
@@ -151,8 +146,8 @@ class Dispatcher:
             attempt = self._attempts[claim] = kind(claim, task, runner, self._context)
             if stopped or self._interrupted:
                 attempt.stopped = True
-            # Middleware and timeouts take a trio task, which then waits for the runner.
-            if runner is None or self._middleware or claim.timeout or attempt.stopped:
+            # Middleware takes a trio task, which then waits for the runner.
+            if runner is None or self._middleware or attempt.stopped:
                 in_trio.append(attempt)
             else:
                 elsewhere.setdefault(runner, []).append(attempt)
@@ -160,6 +155,15 @@ class Dispatcher:
             other.start(attempts)
         if in_trio:
             self._in_trio.start(in_trio)
+        if timeouts := [claim.timeout for claim in claims if claim.timeout]:
+            self._timeouts.look_within(min(timeouts))
+
+    def _time_out(self, attempt: Attempt) -> None:
+        """Where a trio task runs the attempt, its cancel scope has seen to the timeout itself."""
+        if not attempt.runner:
+            self._nursery.start_soon(trio_threads.watch, attempt, self._stuck_threads, self._report)
+        elif not attempt.scope:
+            attempt.runner.time_out(attempt)
 
     def _interrupt(self) -> None:
         if not self._interrupted:

@@ -1,5 +1,6 @@
 """A `def` that is past its timeout. The tests move the clock, and the threads are real."""
 
+import asyncio
 import contextlib
 import threading
 import time
@@ -353,7 +354,7 @@ async def test_trio_takes_a_pool_thread_for_one_of_its_own():
     """Pins `PARENT_TASK_DATA` and `Cancelled._create`. The tests above pin the private `Task`."""
 
     class Job:
-        stopped = False
+        is_ending = False
 
     def run(token):
         cancels = thread_control.pass_for_trio_thread(token)
@@ -361,7 +362,7 @@ async def test_trio_takes_a_pool_thread_for_one_of_its_own():
         trio.from_thread.check_cancelled()
         trio.from_thread.run(trio.sleep, 0)
         seen.append(trio.from_thread.run_sync(trio.lowlevel.current_trio_token))
-        cancels.job.stopped = True
+        cancels.job.is_ending = True
         try:
             trio.from_thread.check_cancelled()
         except trio.Cancelled:
@@ -372,3 +373,32 @@ async def test_trio_takes_a_pool_thread_for_one_of_its_own():
     thread.start()
     await trio.to_thread.run_sync(thread.join, 10)
     assert seen == [token, "cancelled"]
+
+
+@pytest.mark.parametrize("place", ["thread", "asyncio"])
+async def test_each_attempt_has_its_own_timeout(mock_clock, rig, place):
+    def in_thread() -> None:
+        started.append(True)
+        while not rig.over:
+            actors.blocking.current_job().check_cancelled()
+            time.sleep(0.001)
+
+    async def on_asyncio() -> None:
+        started.append(True)
+        await asyncio.Event().wait()
+
+    async def has_started():
+        mock_clock.jump(0.0001)
+        return len(started) == len(jobs)
+
+    options = {"runs_in": place} if place == "asyncio" else {}
+    task = actors.task(on_asyncio if options else in_thread, name="task", retry=ONCE, **options)
+    started, jobs = [], {}
+    async with actors.open_worker(rig.client, [task], grace=0):
+        for timeout in (300, 100, 200):
+            jobs[timeout] = await rig.client.enqueue(task.bind().options(timeout=timeout))
+            await really(has_started)
+        for timeout in sorted(jobs):
+            await rig.advance(100)
+            assert f"after {timeout} s" in (await rig.assert_times_out(jobs.pop(timeout))).message
+            assert all([(await job.info()).state == "running" for job in jobs.values()])

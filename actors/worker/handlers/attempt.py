@@ -31,6 +31,7 @@ from actors.worker.handlers.logs import JobLogger
 from actors.worker.handlers.restart import read_restart
 
 if TYPE_CHECKING:
+    from actors.worker.handlers.thread_control import Interruptible
     from actors.worker.workflows.workflow import Workflow
 
 _SUCCESSES = (Ending.COMPLETED, Ending.SPAWNED, Ending.ABORTED, Ending.RESTARTED)
@@ -45,17 +46,20 @@ class OnOutcomes(Protocol):
 class Runner(Protocol):
     """A place, other than trio itself, where handlers run.
 
-    A handler is to stop once its attempt is `stopped`, or its `call` is cancelled.
+    A handler is to stop once its attempt `is_ending`, or its `call` is cancelled.
     """
 
     def start(self, attempts: "list[Attempt]") -> None:
         """Run whole attempts, with no trio task for each, and report their outcomes."""
 
     async def call(self, attempt: "Attempt") -> Any:
-        """Run only the handler, for a trio task that sees to middleware and the timeout."""
+        """Run only the handler, for a trio task that sees to middleware."""
 
     def stop(self, attempt: "Attempt") -> None:
         """Told that an attempt has become `stopped`."""
+
+    def time_out(self, attempt: "Attempt") -> None:
+        """Told that an attempt which it was given to `start` has passed its timeout."""
 
     def close(self) -> None:
         """Wait for no more handlers. An attempt whose handler runs on is `abandoned`."""
@@ -69,6 +73,12 @@ class SpawnedCalls(NamedTuple):
 
 class Attempt(AttemptState):
     abandoned = False
+    is_overdue = False
+    """Once its runner has been told of its timeout."""
+    waits_in: trio.lowlevel.Task | None = None
+    """The trio task that runs it, once it has had to wait."""
+    thread: "Interruptible | None" = None
+    """If a thread runs all of it, and it has a timeout."""
     spawned: Sequence[SpawnedCalls] = ()
     middleware_scope: trio.CancelScope | None = None
     coroutine: Any = None

@@ -177,7 +177,7 @@ class BaseContext(_Facts):
     def check_cancelled(self) -> None:
         """Raise if the job is to stop, or is past its timeout. Let that exception pass."""
         attempt = self._attempt
-        if attempt.stopped or attempt.context.now() >= attempt.deadline:
+        if attempt.is_ending:
             thread_control.raise_cancelled()
         with suppress(RuntimeError):  # Only a thread that we gave a step knows of its own cancel.
             trio.from_thread.check_cancelled()

@@ -130,6 +130,9 @@ class AsyncioRunner:
     def stop(self, attempt: Attempt) -> None:
         self._on_loop(partial(self._cancel, attempt))
 
+    def time_out(self, attempt: Attempt) -> None:
+        self.stop(attempt)
+
     def close(self) -> None:
         self._on_loop(self._cancel_all)
 
@@ -169,6 +172,8 @@ class AsyncioRunner:
             try:
                 ending = attempt.returned(await self._call_handler(attempt))
             except BaseException as error:
+                if attempt.is_overdue and isinstance(error, asyncio.CancelledError):
+                    error = attempt.timeout_error().with_traceback(error.__traceback__)
                 ending = attempt.raised(error, cancelled=attempt.stopped)
         task = asyncio.current_task(self._loop)
         assert task

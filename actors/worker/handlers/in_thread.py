@@ -20,6 +20,7 @@ from actors.worker.handlers import django_connections, thread_control
 from actors.worker.handlers.attempt import Attempt, OnOutcomes
 from actors.worker.handlers.context import JobContext
 from actors.worker.handlers.stuck import StuckThreads
+from actors.worker.handlers.thread_control import Interruptible
 from actors.worker.handlers.thread_pool import ThreadPool
 
 # From a timeout until its thread is interrupted, and from then until that is taken to be stuck.
@@ -36,8 +37,8 @@ class _Call:
         self.function = function
         self.deadline = min(deadline, attempt.deadline)
         self.context = contextvars.copy_context()
-        self.stopped = False
-        self.thread = thread_control.Interruptible()
+        self.is_ending = False
+        self.thread = Interruptible()
         self.done = trio.Event()
         self.is_left_behind = False
         self.value: Any = None
@@ -49,10 +50,16 @@ _Job = Attempt | _Call
 _Result = Outcome | _Call | Attempt
 
 
-async def _is_done_within(call: _Call, seconds: float) -> bool:
+async def _is_set_within(event: trio.Event, seconds: float) -> bool:
     with trio.move_on_after(seconds):
-        await call.done.wait()
-    return call.done.is_set()
+        await event.wait()
+    return event.is_set()
+
+
+@enable_ki_protection
+async def _keep_interrupting(thread: Interruptible, done: trio.Event) -> None:
+    while not done.is_set():
+        await _is_set_within(done, _REPEAT_SECONDS if thread.interrupt() else _RETRY_SECONDS)
 
 
 class ThreadRunner:
@@ -74,6 +81,7 @@ class ThreadRunner:
         self._context.run(sniffio.current_async_library_cvar.set, None)
         self._pool: ThreadPool[_Job, _Result] = ThreadPool(self._open_thread, self._take_results)
         self._attempts: dict[Claim, Attempt] = {}  # Those without a trio task, by claim.
+        self._overdue: dict[Claim, trio.Event] = {}  # Each is set when its thread returns.
         self._waits: set[trio.CancelScope] = set()
         self._closed = self._saw_ctrl_c = False
 
@@ -113,11 +121,11 @@ class ThreadRunner:
         try:
             await call.done.wait()
         except (trio.Cancelled, thread_control.TimedOut):  # The latter if a thread asked for it.
-            call.stopped = True
+            call.is_ending = True
             await self._wait_out(call)
             if not call.done.is_set():
                 if call.is_left_behind:
-                    raise error_if_interrupted().with_traceback(call.thread.traceback()) from None
+                    raise error_if_interrupted().with_traceback(call.thread.traceback) from None
                 call.attempt.abandoned = True
                 raise
         finally:
@@ -134,6 +142,21 @@ class ThreadRunner:
 
     def stop(self, attempt: Attempt) -> None:
         """A thread finds that out for itself, in `trio.from_thread.check_cancelled`."""
+
+    def time_out(self, attempt: Attempt) -> None:
+        if not (attempt.claim in self._attempts and (thread := attempt.thread)):
+            return
+
+        def leave_behind() -> None:
+            if attempt.claim in self._attempts and not attempt.has_returned:
+                del self._attempts[attempt.claim]
+                self._clock.note_busy_threads(-1)
+                error = attempt.timeout_error().with_traceback(thread.traceback)
+                self._report([attempt.raised(error, cancelled=True)])
+
+        done = self._overdue[attempt.claim] = trio.Event()
+        enforce = self._enforce_timeout
+        self._nursery.start_soon(enforce, attempt, attempt.deadline, thread, done, leave_behind)
 
     def close(self) -> None:
         if self._closed:
@@ -153,46 +176,49 @@ class ThreadRunner:
             )
 
     async def _wait_out(self, call: _Call) -> None:
+        def leave_behind() -> None:
+            call.is_left_behind = True
+            wait.cancel()
+
         with trio.CancelScope(shield=True) as wait:
             if self._closed:
                 return
             self._waits.add(wait)
             try:
-                self._nursery.start_soon(self._enforce_timeout, call, wait)
+                about = call.attempt, call.deadline, call.thread, call.done
+                self._nursery.start_soon(self._enforce_timeout, *about, leave_behind)
                 await call.done.wait()
             finally:
                 self._waits.remove(wait)
 
     @enable_ki_protection
-    async def _enforce_timeout(self, call: _Call, wait: trio.CancelScope) -> None:
-        """Runs until the call is done. It ends `wait` if the attempt may go on without that."""
-
-        def leave_behind() -> None:
-            call.is_left_behind = True
-            wait.cancel()
-
-        with trio.move_on_at(call.deadline + _SECONDS_PAST_TIMEOUT):
-            await call.done.wait()
+    async def _enforce_timeout(
+        self,
+        attempt: Attempt,
+        deadline: float,
+        thread: Interruptible,
+        done: trio.Event,
+        leave_behind: Callable[[], None],
+    ) -> None:
+        """Runs until `done`. It calls `leave_behind` if the attempt may go on without that."""
+        with trio.move_on_at(deadline + _SECONDS_PAST_TIMEOUT):
+            await done.wait()
             return
         async with trio.open_nursery() as nursery:
-            nursery.start_soon(self._keep_interrupting, call)
-            if not await _is_done_within(call, _SECONDS_TO_UNWIND):
-                stuck = self._stuck_threads
-                await stuck.see_out(call.attempt, call.deadline, leave_behind, call.done.wait)
-
-    @enable_ki_protection
-    async def _keep_interrupting(self, call: _Call) -> None:
-        while not call.done.is_set():
-            interrupted = call.thread.interrupt(call.context.get(current_job_var))
-            await _is_done_within(call, _REPEAT_SECONDS if interrupted else _RETRY_SECONDS)
+            nursery.start_soon(_keep_interrupting, thread, done)
+            if not await _is_set_within(done, _SECONDS_TO_UNWIND):
+                await self._stuck_threads.see_out(attempt, deadline, leave_behind, done.wait)
 
     def _take_results(self, results: list[_Result]) -> None:
         outcomes, to_await, count = [], [], len(self._attempts)
         for result in results:
             if isinstance(result, _Call):
                 result.done.set()
-            elif self._attempts.pop(result.claim, None) is None:
-                pass  # It was abandoned.
+                continue
+            if self._overdue and result.claim in self._overdue:
+                self._overdue.pop(result.claim).set()
+            if self._attempts.pop(result.claim, None) is None:
+                pass  # It was abandoned, or left behind.
             elif isinstance(result, Attempt):
                 to_await.append(result)
             else:
@@ -213,11 +239,13 @@ class ThreadRunner:
         def run(job: _Job) -> tuple[_Result, bool]:
             cancels.job = job
             try:
+                result: _Result = job
                 if isinstance(job, Attempt):
-                    return self._context.copy().run(self._run_attempt, job), True
-                job.context.run(self._run_call, job)
+                    result = self._context.copy().run(self._run_attempt, job)
+                else:
+                    job.context.run(self._run_call, job)
                 # It may have been cut off with locks held or thread-local state half changed.
-                return job, not job.thread.was_interrupted
+                return result, not (job.thread and job.thread.was_interrupted)
             finally:
                 cancels.job = None
 
@@ -230,22 +258,36 @@ class ThreadRunner:
         if attempt.stopped:
             return attempt.outcome(Ending.UNSTARTED)
         current_job_var.set(JobContext(attempt))
+        call = attempt.call_handler
+        if attempt.claim.timeout:
+            attempt.thread = Interruptible()
+            call = functools.partial(attempt.thread.run, call)
         attempt.started_at = self._worker.now()
         try:
-            value = django_connections.recycle_round(attempt.call_handler)
+            value = django_connections.recycle_round(call)
+            if attempt.thread and attempt.thread.was_interrupted:
+                raise thread_control.TimedOut  # The handler has swallowed it.
             if inspect.iscoroutine(value):
                 attempt.coroutine = value
                 return attempt
             return attempt.returned(value)
         except BaseException as error:
+            if attempt.thread and attempt.thread.was_interrupted:
+                return self._timed_out(attempt, error)
             if is_ctrl_c(error):  # It broke into a function that the handler had trio run.
                 self._saw_ctrl_c = attempt.stopped = True
-            return attempt.raised(error, cancelled=attempt.stopped)
+            return attempt.raised(error, cancelled=attempt.is_ending)
+
+    def _timed_out(self, attempt: Attempt, error: BaseException) -> Outcome | Attempt:
+        if attempt.claim not in self._attempts:  # It has its outcome already.
+            return attempt
+        timeout = attempt.timeout_error().with_traceback(error.__traceback__)
+        return attempt.raised(timeout, cancelled=True)
 
     def _run_call(self, call: _Call) -> None:
         sniffio.current_async_library_cvar.set(None)
         try:
-            if call.stopped:
+            if call.is_ending:
                 thread_control.raise_cancelled()
             call.value = django_connections.recycle_round(lambda: call.thread.run(call.function))
         except BaseException as error:

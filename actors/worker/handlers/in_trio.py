@@ -113,6 +113,7 @@ class TrioRunner:
             context = task.context = self._context.copy()
             if (trap := context.run(next, run, _ENDED)) is not _ENDED:
                 # It waits, and `trap` tells trio for what. Nothing else must wait behind it.
+                attempt.waits_in = task
                 self._wake_tasks(len(ready))
                 self._report_outcomes()
                 await _resume(run, trap)
@@ -135,7 +136,9 @@ class TrioRunner:
             return
         current_job_var.set(job := JobContext(attempt))
         attempt.scope = scope
-        attempt.started_at = self._last_start = self._now()
+        self._last_start = self._now()
+        if not attempt.coroutine:
+            attempt.started_at = self._last_start
         if attempt.claim.timeout:
             scope.deadline = attempt.deadline
         try:

@@ -24,7 +24,8 @@ class TimedOut(BaseException):
 
 
 class _Stoppable(Protocol):
-    stopped: bool
+    @property
+    def is_ending(self) -> bool: ...
 
 
 class Cancels:
@@ -33,7 +34,7 @@ class Cancels:
     job: _Stoppable | None = None
 
     def __getitem__(self, index: int) -> Callable[[], NoReturn] | None:
-        return raise_cancelled if self.job and self.job.stopped else None
+        return raise_cancelled if self.job and self.job.is_ending else None
 
 
 def cancelled() -> trio.Cancelled:
@@ -60,38 +61,34 @@ class Interruptible:
 
     def __init__(self) -> None:
         self.was_interrupted = False
+        self.traceback: TracebackType | None = None
+        """Where the call was when it was last to be interrupted."""
         self._is_held_up = False  # By a call into trio, with the exception waiting behind it.
         self._thread_id: int | None = None
+        self._job: object = None  # It marks the thread's calls into trio.
         self._lock = threading.Lock()
 
     def run(self, function: Callable[[], Any]) -> Any:
-        self._thread_id = threading.get_ident()
+        self._job, self._thread_id = current_job_var.get(None), threading.get_ident()
         try:
             return function()
         finally:
             with self._lock:
-                self._thread_id = None
+                self._job = self._thread_id = None
 
-    def interrupt(self, job: object) -> bool:
+    def interrupt(self) -> bool:
         """Raise at the thread's next Python instruction. False, if it must be tried again soon."""
-        if not (self._is_held_up or self.raise_in_thread()):
+        if (job := self._job) is None or not (self._is_held_up or self.raise_in_thread()):
             return False
         self._is_held_up = not _cancel_calls_into_trio(job)
         return not self._is_held_up
-
-    def traceback(self) -> TracebackType | None:
-        """Where the call is now."""
-        frame, entry = sys._current_frames().get(self._thread_id or 0), None
-        while frame and frame.f_code is not Interruptible.run.__code__:
-            entry = TracebackType(entry, frame, frame.f_lasti, frame.f_lineno)
-            frame = frame.f_back
-        return entry
 
     def raise_in_thread(self) -> bool:
         with self._lock:
             if self._thread_id is None:
                 return False
             frame = sys._current_frames().get(self._thread_id)
+            self.traceback = _traceback_to(frame)
             if not (call := _blocking_call_in(frame)) and _in_own_code(frame):
                 return False
             self.was_interrupted = True
@@ -101,6 +98,14 @@ class Interruptible:
         if call:
             call.cancel()
         return True
+
+
+def _traceback_to(frame: FrameType | None) -> TracebackType | None:
+    entry = None
+    while frame and frame.f_code is not Interruptible.run.__code__:
+        entry = TracebackType(entry, frame, frame.f_lasti, frame.f_lineno)
+        frame = frame.f_back
+    return entry
 
 
 def _blocking_call_in(frame: FrameType | None) -> Crossing[Any] | None:

@@ -5,17 +5,14 @@ attempt is stuck as a `def` is, and `stuck.py` has the rules. Here its whole tas
 """
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 from types import CoroutineType, GeneratorType
 from typing import Any
 
 import trio
 from trio.lowlevel import enable_ki_protection
 
-from actors.client.waiting import current_job_var
-from actors.model.work import Claim, Outcome
-from actors.worker.attempts.state import WorkerContext
-from actors.worker.handlers.attempt import Attempt
+from actors.worker.handlers.attempt import Attempt, OnOutcomes
 from actors.worker.handlers.stuck import StuckThreads
 
 _POLL_SECONDS = 0.5
@@ -23,47 +20,29 @@ _SECONDS_PAST_TIMEOUT = 1.0
 
 
 @enable_ki_protection
-async def watch(
-    nursery: trio.Nursery,
-    context: WorkerContext,
-    stuck_threads: StuckThreads,
-    attempts: Mapping[Claim, Attempt],
-    report: Callable[[list[Outcome]], None],
-) -> None:
-    """`nursery` has the handlers' tasks. A handler that is left behind gives a second outcome."""
+async def watch(attempt: Attempt, stuck_threads: StuckThreads, report: OnOutcomes) -> None:
+    """From its timeout until it has ended. One that is left behind gives a second outcome."""
 
-    @enable_ki_protection
-    async def see_out(attempt: Attempt) -> None:
-        def leave_behind() -> None:
-            if not attempt.has_returned:
-                report([attempt.raised(attempt.timeout_error(), cancelled=True)])
+    def leave_behind() -> None:
+        if not attempt.has_returned:
+            report([attempt.raised(attempt.timeout_error(), cancelled=True)])
 
-        async def wait_for_thread() -> None:
-            while attempt.scope:
-                await trio.sleep(_POLL_SECONDS)
+    async def wait_for_thread() -> None:
+        while attempt.scope:
+            await trio.sleep(_POLL_SECONDS)
 
-        await stuck_threads.see_out(attempt, attempt.deadline, leave_behind, wait_for_thread)
-        known.remove(attempt)
-
-    known: set[Attempt] = set()
-    while True:
-        await trio.sleep(context.store.clock.poll_interval(_POLL_SECONDS))
-        long_ago = context.now() - _SECONDS_PAST_TIMEOUT
-        overdue = {x for x in attempts.values() if x.scope and x.deadline < long_ago} - known
-        for task in _tasks_under(nursery) if overdue else ():
-            attempt = getattr(task.context.get(current_job_var), "_attempt", None)
-            is_new = attempt in overdue and attempt not in known
-            # A child process is waited for in a thread too, but never for long.
-            if attempt and is_new and not attempt.runner and _awaits_a_thread(task.coro):
-                known.add(attempt)
-                nursery.start_soon(see_out, attempt)
+    await trio.sleep(_SECONDS_PAST_TIMEOUT)
+    while attempt.scope and attempt.waits_in:
+        if any(_awaits_a_thread(task.coro) for task in _with_descendants(attempt.waits_in)):
+            await stuck_threads.see_out(attempt, attempt.deadline, leave_behind, wait_for_thread)
+        await trio.sleep(_POLL_SECONDS)
 
 
-def _tasks_under(nursery: trio.Nursery) -> Iterator[trio.lowlevel.Task]:
-    for task in nursery.child_tasks:
-        yield task
-        for inner in task.child_nurseries:
-            yield from _tasks_under(inner)
+def _with_descendants(task: trio.lowlevel.Task) -> Iterator[trio.lowlevel.Task]:
+    yield task
+    for nursery in task.child_nurseries:
+        for child in nursery.child_tasks:
+            yield from _with_descendants(child)
 
 
 def _awaits_a_thread(awaited: Any) -> bool:

@@ -45,6 +45,9 @@ class ProcessRunner:
     def stop(self, attempt: Attempt) -> None:
         """It has yet to start, and now never will."""
 
+    def time_out(self, attempt: Attempt) -> None:
+        """Its task's cancel scope sees to that."""
+
     def close(self) -> None:
         """No handler outlasts the cancel of its `call`."""
 
