@@ -83,7 +83,7 @@ async def test_a_held_high_priority_does_not_block_lower_ones(client, stage):
     assert stage.started == ["high", "low", "low", "low"]
 
 
-@pytest.mark.parametrize("concurrency", [1, 7])
+@pytest.mark.parametrize("concurrency", [1, 8])
 async def test_queues_share_a_worker_by_weight(autojump_clock, virtual, stage, concurrency):
     work = stage.task()
     calls = [work.bind(queue).options(queue=queue) for queue in "ab" for _ in range(200)]

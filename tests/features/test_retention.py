@@ -124,7 +124,8 @@ async def test_purge_spares_what_is_unfinished_or_needed(client, stage):
 
 
 @long_on("postgres")
-async def test_no_table_grows_under_steady_load_on_two_workers(url, client, stage):
+async def test_no_table_grows_under_steady_load_on_two_workers(url, client, stage, monkeypatch):
+    monkeypatch.setattr("actors.store.news.KEPT_SECONDS", 1.0)
     work = stage.task(steps=["finalize"])
     stage.spawn("root", work.bind("child"), work.bind("child"))
     options = {"retention": Retention(keep=10, min_age=0), "lease": 2}

@@ -1,11 +1,13 @@
 """Listing the limits: what is declared, what overrides it, and how much of it is in use."""
 
 from collections import Counter
+from dataclasses import replace
 
-from actors.model.limiter import Limiter, Scope
+from actors.model.limiter import Scope
 from actors.model.policy import Limits, Override
-from actors.model.snapshot import Hold, LimitInfo, LimitValues
+from actors.model.snapshot import LimitInfo, LimitValues
 from actors.store.claim.admission import Refusal
+from actors.store.claim.ready_index import first_groups
 from actors.store.explain.holds import Inspector, describe
 from actors.store.limits import reading, stored
 from actors.store.limits.limiters import Limiters
@@ -13,6 +15,7 @@ from actors.store.limits.stored import NOTHING, Stored
 from actors.store.sql.operation import Operation
 from actors.store.transaction import Transaction
 
+_MOST_KEYS = 200  # Of one lane, whose next jobs are tried.
 _PENDING = """
     SELECT queue, task, CAST(sum(pending) AS bigint) FROM actors_counts GROUP BY queue, task"""
 
@@ -32,6 +35,12 @@ def list_limits(tx: Transaction) -> Operation[list[LimitInfo]]:
             keys.setdefault(Scope(queue, task), []).append(key)
     all_keys = {key for own in keys.values() for key in own}
     limiters = yield from reading.read(tx, policies, all_keys, reading.EVERYTHING)
+    # A named limit that has room left may still have too little for the job that is next.
+    costed = [inspector.lane((queue, task)) for queue, task, jobs in lanes if jobs]
+    costed = [lane for lane in costed if lane.rules.has_costs]
+    groups = yield from first_groups(tx, costed, _MOST_KEYS)
+    _, of_groups = yield from inspector.of_limiters(costed, groups)
+    holds = {(x.limit, x.key): x for own in of_groups.values() for x in own}
 
     infos = []
     for scope in sorted(keys, key=lambda x: (not x.is_named, x)):
@@ -41,17 +50,10 @@ def list_limits(tx: Transaction) -> Operation[list[LimitInfo]]:
         for key in sorted(keys[scope]):
             override = limiters.stored[*scope[:2], key].read_override()
             infos.append(_info(limiters, scope._replace(key=key), per_key, override, None))
-    return infos
-
-
-def _hold_of(limiter: Limiter) -> Hold | None:
-    """A named limit that has room left may still have too little for a job in its line."""
-    if limiter.capacity <= 0:
-        return describe(Refusal(limiter, limiter.reason, limiter.until, 1))
-    for waiter in limiter.usage.line:
-        if waiter.cost > limiter.room and waiter.reserves_until > limiter.now:
-            return describe(Refusal(limiter, *limiter.hold_on(waiter, waiter.cost), waiter.cost))
-    return None
+    return [
+        replace(x, hold=holds.get((x.limit, x.key), x.hold)) if x.limit and not x.per_key else x
+        for x in infos
+    ]
 
 
 def _of_wide_scope(limiters: Limiters, scope: Scope, row: Stored, pending: int) -> list[LimitInfo]:
@@ -86,6 +88,7 @@ def _info(
     per_key: bool = False,
 ) -> LimitInfo:
     limiter, in_force = limiters.limiter(scope), override.apply_to(declared)
+    is_closed = limiter.capacity <= 0 and not per_key
     has_window = limiter.name and in_force.rate and not per_key
     queue, task, key, limit = map(scope.parts().get, ("queue", "task", "key", "limit"))
     given = LimitValues(_text(override.rate), override.cap)
@@ -102,7 +105,7 @@ def _info(
         in_use=limiter.running,
         rate_used=sum(cost for _, cost in limiter.usage.window) if has_window else None,
         pending=pending,
-        hold=None if per_key else _hold_of(limiter),
+        hold=describe(Refusal(limiter, limiter.reason, limiter.until, 1)) if is_closed else None,
         rate_count=in_force.rate.count if in_force.rate else None,
         rate_period=in_force.rate.period if in_force.rate else None,
         tasks=tuple(sorted(limiters.policies.tasks_under(scope))) if scope.is_named else (),
