@@ -1,9 +1,12 @@
 """Which errors of steps are stored, what later runs get of them, and when they end the job."""
 
 import asyncio
+import concurrent.futures
+import contextlib
 import errno
 import http
 import json
+import operator
 import subprocess
 import threading
 from collections import Counter
@@ -335,3 +338,52 @@ async def test_reading_what_was_not_kept_ends_the_job(autojump_clock):
 
     with pytest.raises(actors.JobFailed, match=r"'charge'.*Declined\.lock.*inside the step"):
         await run_job(flow.bind())
+
+
+def _fails_once(tried, name):
+    tried.append(name)
+    if tried.count(name) == 1:
+        raise ConnectionError(name)
+    return name
+
+
+@pytest.mark.parametrize("look", ["not yet", "result", "exception"])
+async def test_a_threads_error_is_acted_on_only_once_it_is_read(sqlite_url, look):
+    @actors.task(retry=actors.Retry(base=0))
+    def flow():
+        job = actors.blocking.current_job()
+        with concurrent.futures.ThreadPoolExecutor() as pool:
+            future = pool.submit(job.step, "fetch", _fails_once, tried, "fetch")
+        with contextlib.suppress(ConnectionError, AttributeError):
+            getattr(future, look)()
+        job.step("save", str)
+        return future.result()
+
+    tried = []
+    async with actors.open_client(sqlite_url) as client, started(client, flow) as job:
+        await reaches(job, "completed" if look == "not yet" else "dead")
+
+
+@pytest.mark.parametrize("way", ["nested pools", "to_thread"])
+async def test_an_error_that_a_thread_has_acted_on_is_kept(sqlite_url, way):
+    def in_pool(function, *args):
+        with concurrent.futures.ThreadPoolExecutor() as pool:
+            return pool.submit(function, *args).result()
+
+    def pay(job, call):
+        with contextlib.suppress(ConnectionError):
+            return call(job.step, "charge", _fails_once, tried, "charge")
+        job.step("invoice", str)
+        return job.step("mail", _fails_once, tried, "mail")
+
+    def nested():
+        return in_pool(pay, actors.blocking.current_job(), in_pool)
+
+    async def on_trio():
+        await actors.current_job().step("first", str)
+        return await trio.to_thread.run_sync(pay, actors.blocking.current_job(), operator.call)
+
+    tried, retry = [], actors.Retry(base=0)
+    flow = actors.task(nested if way == "nested pools" else on_trio, retry=retry)
+    async with actors.open_client(sqlite_url) as client, started(client, flow) as job:
+        assert await result(job) == "mail"

@@ -33,7 +33,7 @@ from actors.store.workflows.waits import Over
 from actors.worker.attempts.state import AttemptState
 from actors.worker.workflows import recorder, stored_errors
 from actors.worker.workflows.branches.base import Branch, Branches
-from actors.worker.workflows.branches.choice import follow_caller
+from actors.worker.workflows.branches.choice import follow_caller, unfollowed
 from actors.worker.workflows.conclusion import Conclusion, conclude
 from actors.worker.workflows.feed import Feed
 from actors.worker.workflows.journal import Commit, Journal
@@ -387,10 +387,7 @@ class Run:
         if not (branch := self._branches.of_caller()) and not self._feed.tickets:
             self._branches = follow_caller(self._attempt, _weakly(self._on_calm), self._branches)
             branch = self._branches.of_caller()
-        if not branch:  # It has its turns, but nothing more is known of it.
-            branch = Branch("", self._branches.root)
-            branch.inherit_from(self._branches.root)
-        return branch
+        return branch or unfollowed(self._branches.root)
 
     def _leave_step(self, ticket: Ticket, failed: Try | None = None) -> None:
         self._leave_opening()

@@ -1,6 +1,7 @@
 """Which kind of branches the calling code's handler has."""
 
 from collections.abc import Callable
+from contextvars import ContextVar
 from types import FrameType
 
 import trio
@@ -9,7 +10,9 @@ from actors.client.links.link import running_library
 from actors.worker.attempts.state import AttemptState, Boundary
 from actors.worker.workflows.branches import on_trio
 from actors.worker.workflows.branches.base import Branch, Branches
-from actors.worker.workflows.branches.in_threads import Threads, find_handlers_thread
+from actors.worker.workflows.branches.in_threads import ThreadBranch, Threads, find_handlers_thread
+
+_unfollowed: ContextVar[Branch] = ContextVar("actors branch")
 
 
 def follow_caller(
@@ -46,3 +49,11 @@ def follow_caller(
         root.inherit_from(current.root)
         current.close()
     return found
+
+
+def unfollowed(root: Branch) -> Branch:
+    """For a thread of an async handler. It has its turns, but what it waits for is not known."""
+    if not (branch := _unfollowed.get(None)) or branch.parent is not root:
+        _unfollowed.set(branch := ThreadBranch("", root))
+        branch.inherit_from(root)
+    return branch

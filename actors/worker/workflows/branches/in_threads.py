@@ -4,9 +4,10 @@ Python does not say who started a thread. The handler's are those that have aske
 and those that the variables of one of them lead to, as a `Thread`, an executor or a future.
 """
 
+import functools
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from types import FrameType
 from typing import NamedTuple
@@ -22,9 +23,29 @@ _JOINS = {"Thread.join", "Future.result", "Future.exception", "wait", "as_comple
 _LOCK_TYPE = type(threading.Lock())
 
 
-class _ThreadBranch(Branch):
-    def has_told_parent(self) -> bool:
-        return True
+class _Followed(Future[object]):
+    """A future does not otherwise show whether anyone has looked at how it ended."""
+
+    on_read: Callable[[], None]
+
+    def __getattribute__(self, name: str) -> object:
+        if name == "_exception":
+            self.on_read()
+        return super().__getattribute__(name)
+
+
+class ThreadBranch(Branch):
+    """`task` is its future, if it has one."""
+
+    reader: Branch | None = None
+    """The first to look at that."""
+
+    def has_told_parent(self) -> bool | None:
+        if self.reader:
+            return self.reader is self.parent or self.reader.has_told_parent()
+        if self.task and not self.task.done():
+            return None
+        return not self.task or vars(self.task)["_exception"] is None
 
 
 class _Seen(NamedTuple):
@@ -44,15 +65,27 @@ class Threads(Branches):
         self._news = threading.Event()
         self._looker: threading.Thread | None = None
 
-    def of_caller(self) -> Branch | None:
+    def of_caller(self) -> Branch:
         if (thread := threading.get_ident()) == self.root.task:
             return self.root
         self._is_sole = False
         # A pool's thread is another branch for each function that it is given.
         first = _own_frames(sys._getframe())[0]
         if thread not in self._askers or self._askers[thread][0] is not first:
-            self._askers[thread] = first, _ThreadBranch(first.f_code.co_qualname, self.root)
+            future = next(_futures_run_by(_all_frames(sys._getframe())), None)
+            branch = ThreadBranch(first.f_code.co_qualname, self.root, future)
+            self._askers[thread] = first, branch
+            if type(future) is Future:
+                vars(future)["on_read"] = functools.partial(self._note_read, branch)
+                future.__class__ = _Followed
         return self._askers[thread][1]
+
+    def _note_read(self, branch: ThreadBranch) -> None:
+        if branch.reader or self._is_closed:
+            return
+        if (reader := self.of_caller()).task is not branch.task:  # Not one of its own callbacks.
+            reader.inherit_from(branch)
+            branch.reader = reader
 
     def is_sole(self) -> bool:
         return self._is_sole
@@ -137,8 +170,7 @@ class Threads(Branches):
                 semaphores[number] = calls["Semaphore.acquire"]["self"]
             elif not _JOINS & calls.keys():
                 return False
-        items = [x.f_locals["self"] for each in threads for x in each.frames if _runs_an_item(x)]
-        ours = {item.future for item in items}
+        ours = {future for each in threads for future in _futures_run_by(each.frames)}
         if any(x.running() if ours else not x.done() for x in futures - ours):
             return False
         wanted = set(map(id, semaphores.values()))
@@ -193,8 +225,10 @@ def _trailing_plumbing(frames: list[FrameType]) -> Iterator[FrameType]:
         yield frame
 
 
-def _runs_an_item(frame: FrameType) -> bool:
-    return frame.f_code.co_qualname == "_WorkItem.run" and frame.f_locals["self"] is not None
+def _futures_run_by(frames: Iterable[FrameType]) -> Iterator[Future[object]]:
+    for frame in frames:
+        if frame.f_code.co_qualname == "_WorkItem.run" and (item := frame.f_locals["self"]):
+            yield item.future
 
 
 def _is_idle_in_pool(frames: list[FrameType]) -> bool:
