@@ -52,7 +52,7 @@ async def results_of_plain_jobs(client):
     return [job.result for job in completed if job.task in ("double", "total")]
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 async def test_stored_jobs_in_every_state_are_finished(url, version):
     load(url, version)
     async with actors.open_client(url) as client:
@@ -77,7 +77,7 @@ async def test_stored_jobs_in_every_state_are_finished(url, version):
         assert results == [2, 4, 6, 8, 138, 18, 20, 10, 12, 14, 0]
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 async def test_jobs_that_were_dead_before_the_upgrade_are_in_groups(url, version):
     load(url, version)
     async with actors.open_client(url) as client:

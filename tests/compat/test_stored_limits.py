@@ -1,4 +1,6 @@
-"""Costs, order, overrides, tags, logs and schedules in the files of version 2 still hold."""
+"""Costs, order, overrides, tags, logs and schedules in the files of versions 2 and 3 still hold."""
+
+import pytest
 
 import actors
 from tests.compat.test_formats import load
@@ -12,8 +14,9 @@ async def hook(number: int) -> int:
     return number
 
 
-async def test_stored_limits_and_their_jobs_are_whole(url):
-    load(url, 2)
+@pytest.mark.parametrize("version", [2, 3])
+async def test_stored_limits_and_their_jobs_are_whole(url, version):
+    load(url, version)
     async with actors.open_client(url) as client:
         dead, behind, costly = (client.job(x.id) for x in (await client.find(tag="acme"))[::-1])
         assert [(line.level, line.text) for line in await dead.logs()] == [("INFO", "sending 1")]

@@ -1,8 +1,9 @@
-"""The workflows in the files of version 2, each caught at another point, are finished."""
+"""The workflows in the files of versions 2 and 3, each caught at another point, are finished."""
 
 import os
 import sys
 
+import pytest
 import trio
 
 import actors
@@ -34,8 +35,9 @@ async def flow(number: int) -> str:
     return f"{order.due:%d %b}, {answer}, {', '.join(labels)}"
 
 
-async def test_stored_workflows_are_finished(url):
-    load(url, 2)
+@pytest.mark.parametrize("version", [2, 3])
+async def test_stored_workflows_are_finished(url, version):
+    load(url, version)
     async with actors.open_client(url) as client:
         found = {job.arguments["number"]: job for job in await client.find(task="flow")}
         assert {n: (job.state, job.steps[-1].kind) for n, job in found.items()} == {

@@ -15,7 +15,7 @@ SQLITE = [
     """SELECT name, 'table', iif(sql LIKE '%WITHOUT ROWID%', 'WITHOUT ROWID', NULL),
         iif(sql LIKE '%AUTOINCREMENT%', 'AUTOINCREMENT', NULL)
     FROM sqlite_master WHERE type = 'table' AND name LIKE 'actors%' ORDER BY name""",
-    "SELECT sql FROM sqlite_master WHERE type = 'index' AND sql IS NOT NULL ORDER BY name",
+    "SELECT sql FROM sqlite_master WHERE type IN ('index', 'view') AND sql <> '' ORDER BY name",
 ]
 POSTGRES = [
     """SELECT table_name, 'column', ordinal_position, column_name, data_type,
@@ -29,7 +29,7 @@ POSTGRES = [
 
 
 def describe(url):
-    """One line for each column, table and index."""
+    """One line for each column, table, index and view."""
     rows = [row for query in (POSTGRES if is_postgres(url) else SQLITE) for row in sql(url, query)]
     lines = [" ".join(str(part) for part in row if part is not None) for row in rows]
     return [" ".join(line.split()) for line in lines]
@@ -43,8 +43,8 @@ def new_url(url, tmp_path, request):
     return str(tmp_path / "new.db")
 
 
-@pytest.mark.parametrize("version", [1, 2])
-def test_an_upgraded_database_has_the_tables_of_a_new_one(url, new_url, version):
+@pytest.mark.parametrize("version", [1, 2, 3])
+def test_a_stored_database_comes_to_have_the_tables_of_a_new_one(url, new_url, version):
     load(url, version)
     for each in (url, new_url):
         with actors.blocking.open_client(each) as client:
