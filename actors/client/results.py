@@ -81,13 +81,15 @@ class Results(Waits[JobRef, find.End]):
 
     async def _read(self, questions: Collection[JobRef]) -> dict[JobRef, find.End | ActorsError]:
         ids, ends = list({job.id for job in questions}), {}
+        created_at: dict[int, float] = {}
         while ids:
             page = await self._store.read(find.ends, ids[:_MOST_AT_ONCE])
             ends.update({end.id: end for end in page.ends})
+            created_at |= page.created_at
             del ids[: page.covered]
         answers: dict[JobRef, find.End | ActorsError] = {}
         for job in questions:
-            if not (end := ends.get(job.id)) or end.created_at > job.created_by:
+            if not (end := ends.get(job.id)) or created_at[job.id] > job.created_by:
                 answers[job] = not_found(job.id)
             elif end.state in FINISHED:
                 answers[job] = end

@@ -7,7 +7,7 @@ import pytest
 import trio
 
 import actors
-from tests.compat import branching_flows
+from tests.compat import branching_flows, finished_calls
 from tests.compat.release import released
 from tests.compat.test_formats import Order, load
 from tests.support.waiting import result
@@ -63,12 +63,27 @@ async def test_stored_workflows_are_finished(url, version):
             ]
 
 
+async def run_on_last_release(module, folder, *arguments):
+    released("0.2.0", "actors").extractall(folder / "release")
+    environment = os.environ | {"PYTHONPATH": str(folder / "release")}
+    await trio.run_process([sys.executable, "-P", module.__file__, *arguments], env=environment)
+
+
+async def test_calls_values_and_schedules_of_the_last_release_read_as_before(url, tmp_path):
+    await run_on_last_release(finished_calls, tmp_path, url)
+    tasks, plain = [finished_calls.echo, finished_calls.flow], finished_calls.LOOKS_MARKED
+    async with actors.open_client(url) as client, actors.open_worker(client, tasks):
+        await client.job(1).signal("go", "sent")
+        assert await result(client.job(1)) == [plain, plain, [1, 2], "failed", "sent", plain]
+        tick = await client.run_schedule("hourly")
+        assert await result(tick) == plain
+        info = await tick.info()
+        assert (info.tags, info.headers, info.key, info.priority) == (["acme"], {"a": "b"}, "k", 3)
+
+
 async def test_branches_that_the_last_release_left_in_mid_flight_are_finished(url, tmp_path):
     notes = tmp_path / "notes"
-    released("0.2.0", "actors").extractall(tmp_path / "release")
-    environment = os.environ | {"PYTHONPATH": str(tmp_path / "release")}
-    program = [sys.executable, "-P", branching_flows.__file__, url, notes]
-    await trio.run_process(program, env=environment)
+    await run_on_last_release(branching_flows, tmp_path, url, notes)
     before = notes.read_text().splitlines()
 
     tasks = [*branching_flows.FLOWS, branching_flows.part]

@@ -83,14 +83,16 @@ class _Row(NamedTuple):
 
 
 class End(NamedTuple):
-    """How a job stands, with its result or errors if it has ended."""
+    """How a job stands, with its result or errors if it has ended.
+
+    A workflow's call stores these as lists, so a new field needs a new version of the tables.
+    """
 
     id: int
     state: str
     task: str
     result: str | None
     errors: str | None
-    created_at: float = 0.0
 
 
 @reads_clock_itself
@@ -181,6 +183,7 @@ def _json(text: str | bytes | None, otherwise: Any) -> Any:
 
 class Page(NamedTuple):
     ends: list[End]
+    created_at: dict[int, float]
     covered: int  # How many jobs it tells of. It stops short where their results are large.
 
 
@@ -188,7 +191,8 @@ class Page(NamedTuple):
 def ends(tx: Transaction, ids: Sequence[int]) -> Operation[Page]:
     """How the first of these jobs stand. One that is covered but left out does not exist."""
     first = next((yield from split_by_size(ids, _END_SIZE)), ())
-    return Page(list(map(End._make, (yield _ENDS, {"ids": first}))), len(first))
+    rows = yield _ENDS, {"ids": first}
+    return Page([End._make(x[:-1]) for x in rows], {x[0]: x[-1] for x in rows}, len(first))
 
 
 @reads_clock_itself
@@ -199,7 +203,7 @@ def children(
     rows = yield _CHILDREN, {"parent": parent, "after": after, "limit": limit}
     count = count_fitting((size for _, size in rows), BATCH_BYTES)
     found = (yield _ENDS, {"ids": [child for child, _ in rows[:count]]}) if rows else ()
-    return list(map(End._make, found)), count < len(rows) or len(rows) == limit
+    return [End._make(x[:-1]) for x in found], count < len(rows) or len(rows) == limit
 
 
 @reads_clock_itself
