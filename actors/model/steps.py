@@ -41,7 +41,7 @@ class Acted(IntEnum):
     """Whether an entry has been begun because of this one's error or cancel."""
 
     NO = 0
-    MAYBE = 1  # By an ancestor of a branch that caught it.
+    MAYBE = 1  # By a branch that may have been told of it.
     YES = 2
 
 

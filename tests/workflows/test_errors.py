@@ -387,3 +387,32 @@ async def test_an_error_that_a_thread_has_acted_on_is_kept(sqlite_url, way):
     flow = actors.task(nested if way == "nested pools" else on_trio, retry=retry)
     async with actors.open_client(sqlite_url) as client, started(client, flow) as job:
         assert await result(job) == "mail"
+
+
+@pytest.mark.parametrize("fails_in_step", [False, True])
+@pytest.mark.parametrize("told", ["parent", "sibling"])
+async def test_an_error_that_another_branch_was_told_of_is_kept(
+    autojump_clock, told, fails_in_step
+):
+    work = Work(charge=1, mail=1)
+
+    async def charge():
+        with contextlib.suppress(ConnectionError):
+            return await work.aio("charge")
+
+    async def go_on_from(charging):
+        if not await charging:
+            await work.aio("invoice")
+        await (work.aio if fails_in_step else work)("mail")
+
+    @on_asyncio
+    async def flow():
+        charging = asyncio.create_task(charge())
+        if told == "sibling":
+            await asyncio.gather(charging, go_on_from(charging))
+        else:
+            await actors.aio.current_job().step("meanwhile", asyncio.sleep, 1)
+            await go_on_from(charging)
+
+    await run_job(flow.bind())
+    assert work.runs == ["charge", "invoice", "mail", "mail"]

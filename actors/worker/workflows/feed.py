@@ -10,7 +10,7 @@ from typing import Any
 
 from actors.model.errors import ConfigError, Suspended
 from actors.model.steps import StepKey, StepKind, StepRow, StepState
-from actors.worker.workflows.branches.base import Branch, Branches
+from actors.worker.workflows.branches.base import Branches
 from actors.worker.workflows.journal import Journal
 from actors.worker.workflows.names import Names
 from actors.worker.workflows.open_waits import OpenWaits
@@ -40,7 +40,7 @@ class Feed:
         self.order: Order[Ticket] = Order(())
         self._asked: list[Ticket] = []
         self._new: list[Ticket] = []
-        self._just_given: Branch | None = None  # Since the last calm, of a run with branches.
+        self._just_given: Ticket | None = None  # Since the last calm, of a run with branches.
         self._holdup: StepKey | None = None
 
     def load(self, rows: Collection[StepRow]) -> None:
@@ -55,8 +55,12 @@ class Feed:
     def advance(self, branches: Branches, *, is_sole: bool) -> bool:
         """Give one outcome, or else begin the new entries. True if the handler has been woken."""
         has_answered = self._asked and self._look_up_asked(branches, is_sole=is_sole)
+        if self._just_given and (setback := self._just_given.setback):
+            for branch in branches.joined:
+                branch.woken_by.append(setback)
         self._just_given = None
         branches.moved.clear()
+        branches.joined.clear()
         if has_answered or self._give_next(branches, is_sole=is_sole):
             return True
         if self._new:
@@ -72,7 +76,9 @@ class Feed:
         for ticket in asked:
             # The last outcome led to it, unless some branch has gone on from its work since then.
             given = self._just_given
-            is_straight = is_sole or (given and (given is ticket.branch or not branches.moved))
+            is_straight = is_sole or (
+                given and (given.branch is ticket.branch or not branches.moved)
+            )
             self._look_up(ticket, None if is_straight else bystanders - ticket.branch.own_names)
         passed_over = [each for each in asked if each.is_news]
         for ticket in sorted(passed_over, key=lambda each: each.row.place or math.inf):
@@ -156,7 +162,7 @@ class Feed:
         if not ticket.is_stored:
             return False
         self._give(ticket)
-        self._just_given = None if is_sole else ticket.branch
+        self._just_given = None if is_sole else ticket
         return True
 
     def _find_holdup(self, branches: Branches) -> StepKey | None:

@@ -5,6 +5,9 @@
 
 The error is now part of the history, and a retry would only meet it again. With no `stop`, nobody
 has acted on it: it is forgotten when the attempt fails, and the retry runs `collect` again.
+
+What branches tell each other cannot be seen. So if one that may have been told begins an entry, the
+error is kept, unless the attempt then fails of that very error.
 """
 
 from collections.abc import Iterator
@@ -37,6 +40,8 @@ class Lineage:
         """How often it has gone on after waiting for other branches."""
         self._seen: list[Setback] = []
         self._below: list[_Below] = []
+        self.woken_by: list[Setback] = []
+        """Those that came just before it went on from waiting for other branches."""
 
     def has_told_parent(self) -> bool | None:
         """True once its parent has its ending, False while an error is unread, otherwise None."""
@@ -46,6 +51,7 @@ class Lineage:
         spawner._look_below()
         spawner._seen = [each for each in spawner._seen if each.row.acted != Acted.YES]
         self._seen += spawner._seen
+        self.woken_by += spawner.woken_by
 
     def see(self, setback: Setback) -> None:
         self._seen.append(setback)
@@ -57,8 +63,9 @@ class Lineage:
     def act(self) -> Iterator[tuple[Setback, Acted]]:
         """What it acts on by beginning an entry now."""
         self._look_below()
-        seen, self._seen = self._seen, []
+        seen, woken_by, self._seen, self.woken_by = self._seen, self.woken_by, [], []
         yield from ((each, Acted.YES) for each in seen)
+        yield from ((each, Acted.MAYBE) for each in woken_by)
         for setback, child, _ in self._below:
             if child.has_told_parent() is None:
                 yield setback, Acted.MAYBE
@@ -131,7 +138,7 @@ class Setbacks:
         def runs_again(each: Setback) -> bool:
             if each.row.is_final_failure or each.row.acted == Acted.YES:
                 return False
-            return each.row.acted == Acted.NO or not causes or each in causes
+            return each.row.acted == Acted.NO or each in causes
 
         fatal = [] if any(map(runs_again, causes)) else [each.row for each in causes]
         blamed = {

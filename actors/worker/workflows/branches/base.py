@@ -59,6 +59,8 @@ class Branches(ABC):
         self.root = root
         self.moved: set[str] = set()
         """Those that have gone on from their work since the last calm."""
+        self.joined: list[Branch] = []
+        """Those that have gone on from waiting for others since then."""
         self._on_calm = on_calm
         self._state = state
         self._is_closed = False
@@ -169,6 +171,7 @@ class Tasks(Branches):
                 self.moved.add(branch.name)
             elif blocked.waits is not Waits.FOR_A_LOCK:
                 branch.joins += 1
+                self.joined.append(branch)
         self._turns_run[branch] += 1
         if self._turns_run[branch] <= _MOST_TURNS:
             self._quiet_turns = 0
