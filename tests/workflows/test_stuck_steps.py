@@ -42,18 +42,23 @@ async def test_a_timeout_interrupts_it_and_again_if_it_carries_on(mock_clock, ri
         try:
             rig.spin()
         except BaseException:
-            swallowed.set()
-            rig.spin()
+            try:
+                swallowed.set()
+                rig.spin()
+            finally:
+                ended.set()
 
-    swallowed = threading.Event()
+    swallowed, ended = threading.Event(), threading.Event()
     use_workflow(rig, place)
     async with rig.worker():
         try:
             job = await rig.start(carry_on)
             await rig.advance(TIMEOUT, 1)
             assert await trio.to_thread.run_sync(swallowed.wait, 5)
-            await rig.advance(5)
+            await rig.advance(1)
             error = await rig.assert_times_out(job)
+            await rig.advance(5)
+            assert await trio.to_thread.run_sync(ended.wait, 5)
         finally:
             rig.over = True
     assert place == "asyncio" or "in spin" in error.traceback
