@@ -44,6 +44,8 @@ _ADD_NEWS = """
 _ADD_NEWS_OF_KNOWN_JOBS = _ADD_NEWS % "NULL"
 _ADD_NEWS_OF_NEXT_JOBS = _ADD_NEWS % "(SELECT coalesce(max(id), 0) + 1 FROM actors_jobs)"
 
+_ROWS_WORTH_SENDING_AHEAD = 8  # For fewer, the system call costs more than it saves.
+
 GroupName = tuple[str, str, int, str]  # Queue, task, rank and key.
 
 _LOCK_SPACE = f"hashtext('actors ' || {TABLES_SCHEMA})"
@@ -120,6 +122,7 @@ class Transaction:
         self.of_caller = of_caller
         """Whether it is a caller's own, which must take no lock that workers need."""
         self.deferred: list[Deferred] = []
+        self.on_send_ahead: Callable[[], None] | None = None
         self.can_read_past_commit = False
         self.past_commit: tuple[list[Query], Callable[[list[Sequence[Any]]], None]] | None = None
         self.distrusted: Collection[str] = ()
@@ -169,6 +172,11 @@ class Transaction:
         fill in the operation's result and record events, but nothing more.
         """
         self.deferred.append(Deferred((statement, parameters), on_rows))
+
+    def send_ahead(self, rows: int) -> None:
+        """Let a server begin on the deferred queries, while the operation works out its next."""
+        if self.on_send_ahead and self.deferred and rows >= _ROWS_WORTH_SENDING_AHEAD:
+            self.on_send_ahead()
 
     def after_deferred(self, then: Callable[[], None]) -> None:
         """Call this once the queries that are deferred so far have their rows."""

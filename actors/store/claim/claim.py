@@ -60,6 +60,7 @@ def finish_and_claim(
         may_wait = False
     if outcomes:
         yield from finish(tx, outcomes)
+        tx.send_ahead(len(outcomes))
     if not request.slots or not (request.expects_jobs or tx.made_ready):
         return None
     if tx.made_ready and not request.has_news:

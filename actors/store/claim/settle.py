@@ -20,8 +20,8 @@ _OF_ONE_RANK = HoldReason.BATCH, HoldReason.ORDER
 def settle_and_take(
     tx: Transaction, request: ClaimRequest, gate: Admission, result: Claimed, has_free_slots: bool
 ) -> Operation[None]:
+    yield from take_admitted(tx, request, gate, result)  # A server works on that meanwhile.
     settle(request, gate, result, has_free_slots)
-    yield from take_admitted(tx, request, gate, result)
     reading.save(tx, gate.limiters)
 
 

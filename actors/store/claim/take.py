@@ -235,6 +235,7 @@ def _start(
         if on_groups:
             tx.defer(_READ_GROUPS, shared, on_groups)
         tx.after_deferred(lambda: _receive(tx, result, make_claims(rows)))
+        tx.send_ahead(most)
         return
     # On SQLite each column of each row has its cost, and RETURNING adds to it.
     no = None

@@ -23,7 +23,7 @@ from actors.store.drivers.postgres.errors import explain, is_refusal
 from actors.store.drivers.postgres.listener import Listener
 from actors.store.drivers.postgres.pipeline import ERRORS, Pipeline, StatementFailed
 from actors.store.drivers.postgres.pool import Pool
-from actors.store.drivers.postgres.trips import ROLLBACK, Trips
+from actors.store.drivers.postgres.trips import Trips
 from actors.store.drivers.threads import repeat_in_thread
 from actors.store.sql.dialects import Dialect, Postgres
 from actors.store.transaction import Surprise
@@ -93,7 +93,7 @@ class PostgresDriver:
         try:
             replies = await _receive_commit(pipeline, timeout)
         except StatementFailed as failure:
-            if len(failure.replies) < len(group):
+            if len(failure.replies) < trips.group_size:
                 raise
             replies = failure.replies  # Only what followed the commit failed.
         trips.take_replies(replies)
@@ -127,7 +127,7 @@ class PostgresDriver:
 
     def _roll_back(self, pipeline: Pipeline) -> None:
         try:
-            pipeline.send([ROLLBACK])  # Nobody needs to wait for the reply.
+            pipeline.roll_back()
         except ERRORS:
             pipeline.close()
 

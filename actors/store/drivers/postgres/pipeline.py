@@ -70,6 +70,9 @@ class Pipeline:
         self._names = itertools.count()
         # For each group that was sent, what each result answers: a statement to prepare, or None.
         self._groups: deque[deque[tuple[str, bytes] | None]] = deque()
+        # The same for the group that is being sent.
+        self._expected: deque[tuple[str, bytes] | None] = deque()
+        self._preparing: dict[str, bytes] = {}
         self._replies: list[Sequence[Any]] = []
         self._failure: StatementFailed | None = None
         self._unsent = False
@@ -101,23 +104,39 @@ class Pipeline:
 
     def send(self, statements: Sequence[Statement]) -> None:
         """Send a group. The replies to any earlier group that was not received are dropped."""
+        self._queue(statements)
+        self._end_group()
+        self._unsent = bool(self._server.flush())
+
+    def send_ahead(self, statements: Sequence[Statement]) -> None:
+        """Send the first statements of a group, for the server to work on. `send` ends it."""
+        self._queue(statements)
+        self._unsent = bool(self._server.flush())
+
+    def roll_back(self) -> None:
+        """Nobody needs to wait for the reply."""
+        if self._expected:  # In a group that has failed, the server would skip it.
+            self._end_group()
+        self.send([("ROLLBACK", ())])
+
+    def _queue(self, statements: Sequence[Statement]) -> None:
         server = self._server
-        expected: deque[tuple[str, bytes] | None] = deque()
-        preparing: dict[str, bytes] = {}
         for sql, values in statements:
             parameters, formats = _encode(values)
             if self.pooled:
                 server.send_query_params(sql.encode(), parameters, None, formats, _BINARY)
             else:
-                if not (name := self._prepared.get(sql) or preparing.get(sql)):
-                    name = preparing[sql] = b"actors_%d" % next(self._names)
+                if not (name := self._prepared.get(sql) or self._preparing.get(sql)):
+                    name = self._preparing[sql] = b"actors_%d" % next(self._names)
                     server.send_prepare(name, sql.encode())
-                    expected.append((sql, name))
+                    self._expected.append((sql, name))
                 server.send_query_prepared(name, parameters, formats, _BINARY)
-            expected.append(None)
-        server.pipeline_sync()
-        self._groups.append(expected)
-        self._unsent = bool(server.flush())
+            self._expected.append(None)
+
+    def _end_group(self) -> None:
+        self._server.pipeline_sync()
+        self._groups.append(self._expected)
+        self._expected, self._preparing = deque(), {}
 
     async def receive(self, timeout: float) -> list[Sequence[Any]]:
         """The rows of each statement of the last group. After a cancel, this can be called again.

@@ -1,4 +1,4 @@
-"""One transaction on PostgreSQL, cut into round trips. Nothing here does any I/O.
+"""One transaction on PostgreSQL, cut into round trips. Nothing here waits.
 
 `BEGIN` travels with the first queries and `COMMIT` with the last. So an operation that only
 defers its queries takes one trip:
@@ -21,7 +21,6 @@ from actors.store.sql.operation import Query
 from actors.store.transaction import UNEXPECTED, Deferred, Transaction
 
 COMMIT: Statement = "COMMIT", ()
-ROLLBACK: Statement = "ROLLBACK", ()
 _BEGIN_WRITE: Statement = "BEGIN ISOLATION LEVEL READ COMMITTED", ()
 _BEGIN_READ: Statement = "BEGIN ISOLATION LEVEL REPEATABLE READ", ()
 _TIME = "SELECT {now}"
@@ -45,6 +44,8 @@ class Trips:
         self.tx.defer(_TIME, {"now": None}, self.tx.set_clock)
         # Behind a pooler, our settings end with the transaction.
         self.tx.can_read_past_commit = not pipeline.pooled
+        self.group_size = 0
+        """The statements in the latest group, with those that were sent ahead."""
         self.is_last = False
         """Whether the latest group ends with the commit."""
         self.receipt: Receipt | None = None
@@ -63,21 +64,37 @@ class Trips:
         self._reply: Any = None
 
     def next_group(self) -> list[Statement]:
+        """All of it that has not been sent ahead."""
+        self._deferred, self._deferred_from = [], len(self._opening)
+        self.tx.on_send_ahead = self._send_ahead
         try:
             self._step = self._operation.send(self._reply)
             queries = self._step if isinstance(self._step, list) else [self._step]
         except StopIteration as stop:
             self._result, self.is_last, queries = stop.value, True, []
-        self._deferred = self.tx.take_deferred()
+        finally:
+            self.tx.on_send_ahead = None  # A cycle would keep payloads until the next collection.
+        unsent = self.tx.take_deferred()
         self._has_written = self._has_written or any(
-            _changes_rows(text) for text, _ in (*queries, *[each.query for each in self._deferred])
+            _changes_rows(text) for text, _ in (*queries, *[each.query for each in unsent])
         )
         if self.is_last and self._has_written and not self._work.repeatable:
-            self._add_receipt()
-        group, self._opening = self._opening, []
-        self._deferred_from = len(group)
-        group += map(self.tx.dialect.translate, [each.query for each in self._deferred] + queries)
-        return [*group, COMMIT] if self.is_last else group
+            self._add_receipt(unsent)
+        step = [COMMIT] if self.is_last else list(map(self.tx.dialect.translate, queries))
+        group = self._open_with(unsent) + step
+        self.group_size = self._deferred_from + len(self._deferred) + len(step)
+        return group
+
+    def _send_ahead(self) -> None:
+        if not any(each.gives_ids for each in self.tx.deferred):  # A receipt may have to run it.
+            deferred = self.tx.take_deferred()
+            self._has_written |= any(_changes_rows(each.query[0]) for each in deferred)
+            self._pipeline.send_ahead(self._open_with(deferred))
+
+    def _open_with(self, deferred: list[Deferred]) -> list[Statement]:
+        opening, self._opening = self._opening, []
+        self._deferred += deferred
+        return opening + [self.tx.dialect.translate(each.query) for each in deferred]
 
     def reads_past_commit(self) -> list[Statement]:
         queries = self.tx.past_commit[0] if self.tx.past_commit else []
@@ -117,13 +134,13 @@ class Trips:
     def committed(self) -> Committed:
         return Committed(self._result, self.tx.effects())
 
-    def _add_receipt(self) -> None:
+    def _add_receipt(self, unsent: list[Deferred]) -> None:
         self.receipt = Receipt(*self._pipeline.name_commit())
-        giving_ids = next((each for each in self._deferred if each.gives_ids), None)
+        giving_ids = next((each for each in unsent if each.gives_ids), None)
         if giving_ids and (on_ids := giving_ids.on_rows):
-            self._deferred.remove(giving_ids)
+            unsent.remove(giving_ids)
             _, parameters = giving_ids.query
             query = self.receipt.issue((giving_ids.gives_ids, parameters))
-            self._deferred.append(Deferred(query, lambda rows: on_ids(receipts.ids_in(rows))))
+            unsent.append(Deferred(query, lambda rows: on_ids(receipts.ids_in(rows))))
         else:
-            self._deferred.append(Deferred(self.receipt.issue(None)))
+            unsent.append(Deferred(self.receipt.issue(None)))
