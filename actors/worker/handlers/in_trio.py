@@ -33,6 +33,9 @@ _ENDED = object()
 # which can work on one batch while the next runs. SQLite's thread could not: it needs the GIL.
 # Any shorter, and the batches that it splits would cost more in commits than that saves.
 _SLICE_SECONDS, _SLICE_SECONDS_WITH_SERVER = 0.01, 0.003
+# Moving a scope's deadline costs as much as a short job. So until a handler first waits, it keeps
+# the one before's, if that is earlier by no more than this.
+_NEAR_ENOUGH = 0.001
 
 
 class TrioRunner:
@@ -103,21 +106,31 @@ class TrioRunner:
         """
         task, ready = trio.lowlevel.current_task(), self._ready
         innermost, yield_at = innermost_scope(task), self._now() + self._slice_seconds
-        timeout = None
+        deadline = math.inf  # The scope's.
         while ready and self._last_start < yield_at and innermost_scope(task) is innermost:
-            attempt = ready.popleft()
-            if timeout and not attempt.claim.timeout:  # Otherwise it sets a deadline of its own.
-                scope.deadline = math.inf
-            run, timeout = self._run(attempt, scope), attempt.claim.timeout
+            if (attempt := ready.popleft()).stopped:
+                self._outcomes.append(_unstarted(attempt))
+                continue
+            self._last_start = self._now()
+            if not attempt.coroutine:
+                attempt.started_at = self._last_start
+            due = attempt.deadline
+            if attempt.runner or not due - _NEAR_ENOUGH <= deadline <= due:
+                scope.deadline = deadline = due
             # trio enters a new context only at the task's next step, so enter it by hand for this.
-            context = task.context = self._context.copy()
+            run, context = self._run(attempt, scope), self._context.copy()
+            task.context = context
             if (trap := context.run(next, run, _ENDED)) is not _ENDED:
                 # It waits, and `trap` tells trio for what. Nothing else must wait behind it.
+                if deadline != due:
+                    scope.deadline = due
                 attempt.waits_in = task
                 self._wake_tasks(len(ready))
                 self._report_outcomes()
                 await _resume(run, trap)
-            if (timeout or attempt.stopped) and scope.cancel_called:  # That reads the clock.
+                deadline = scope.deadline
+            is_past = deadline < math.inf and self._now() >= deadline
+            if (is_past or attempt.stopped) and scope.cancel_called:
                 return
 
     def _report_outcomes(self) -> None:
@@ -128,19 +141,8 @@ class TrioRunner:
     @types.coroutine
     def _run(self, attempt: Attempt, scope: trio.CancelScope) -> Generator[Any, Any, None]:
         """Run an attempt, and keep its outcome. A generator is cheaper to end than a coroutine."""
-        if attempt.stopped:
-            if attempt.coroutine:
-                attempt.coroutine.close()
-            ending = Ending.RELEASED if attempt.coroutine else Ending.UNSTARTED
-            self._outcomes.append(attempt.outcome(ending))
-            return
         current_job_var.set(job := JobContext(attempt))
         attempt.scope = scope
-        self._last_start = self._now()
-        if not attempt.coroutine:
-            attempt.started_at = self._last_start
-        if attempt.claim.timeout:
-            scope.deadline = attempt.deadline
         try:
             if self._middleware:
                 through = middleware.call_through(self._middleware, job, attempt, _call_handler)
@@ -157,6 +159,12 @@ class TrioRunner:
         finally:
             attempt.scope = None
         self._outcomes.append(outcome)
+
+
+def _unstarted(attempt: Attempt) -> Outcome:
+    if attempt.coroutine:
+        attempt.coroutine.close()
+    return attempt.outcome(Ending.RELEASED if attempt.coroutine else Ending.UNSTARTED)
 
 
 # Ctrl-C must be able to break into a handler, or a middleware, that never yields.
