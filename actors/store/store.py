@@ -235,7 +235,9 @@ class Store:
 
         try:
             committed = await despite_cancel(lambda: patience.retry(ask), _INQUIRY_GRACE)
-        except StoreError:
+        except StoreError as error:
+            cause = str(error).removeprefix(f"{self.driver.location}: ")
+            doubt.args = (f"{doubt}; could not find out: {cause}",)
             raise doubt from None
         if committed is None:
             raise StoreAway(f"{self.driver.location}: the connection was lost before the commit")

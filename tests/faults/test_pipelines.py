@@ -217,3 +217,14 @@ async def test_a_write_that_a_read_only_server_refuses_is_not_in_doubt(url, monk
         with pytest.raises(actors.StoreError, match="read-only") as caught:
             await ours.enqueue(echo.bind("a"))
     assert not caught.value.in_doubt
+
+
+async def test_a_commit_that_stays_in_doubt_says_why(client, proxied, proxy, monkeypatch):
+    monkeypatch.setattr("actors.store.store.CALLERS_PATIENCE", 0.5)
+    await proxied.enqueue(echo.bind("a"))
+    proxy.cut_at_commit(b"marked", "after")
+    proxy.refuse()
+    with pytest.raises(actors.StoreError, match="could not find out: connection failed") as caught:
+        await proxied.enqueue(echo.bind("marked"))
+    assert caught.value.in_doubt
+    assert len(await stored(client)) == 2
