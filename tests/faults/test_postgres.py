@@ -9,6 +9,7 @@ import trio
 
 import actors
 from actors.store import workers
+from actors.store.sql.operation import reads_clock_itself
 from tests.conftest import missing
 from tests.support.claims import claim
 from tests.support.connections import connect, sql
@@ -219,6 +220,37 @@ async def test_everything_works_behind_pgbouncer(cluster, url, record):
             await idle(client)
             assert await counts(client) == {"completed": 112, "cancelled": 1}
         assert sql(pooled, "SHOW enable_seqscan") == [("on",)], "a setting leaked to the pool"
+
+
+async def test_a_pooler_keeps_a_transaction_on_one_server_after_an_unanswered_one(cluster, url):
+    if find_pgbouncer() is None:
+        missing("PgBouncer")
+
+    tries = []
+
+    def ends_late(tx):
+        tx.defer("SELECT CAST(pg_sleep(0.1) AS text)", {})
+        tx.send_ahead(1000)
+        raise LookupError
+        yield
+
+    @reads_clock_itself  # Like a claim, so that its first trip is the one in parts.
+    def arrives_in_parts(tx, pooled):
+        tries.append(ids := [])
+        tx.defer("SELECT txid_current()", {}, ids.extend)
+        tx.send_ahead(1000)
+        time.sleep(0.3)
+        for _ in range(3):  # Another client is given each free server in turn.
+            assert sql(pooled, "SELECT 'its own'") == [("its own",)]
+        ids += yield "SELECT txid_current()", {}
+
+    with Bouncer(cluster) as bouncer, trio.fail_after(10):
+        async with actors.open_client(pooled := bouncer.url_for(url)) as client:
+            with pytest.raises(LookupError):
+                await client._store.write(ends_late)
+            await client._store.write(arrives_in_parts, pooled)
+    [(first, second)] = tries
+    assert first == second
 
 
 @pytest.mark.parametrize("ending", ["rollback", "commit"])

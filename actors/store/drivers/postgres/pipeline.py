@@ -152,6 +152,13 @@ class Pipeline:
             if self._advance():
                 return self._take_replies()
 
+    async def drop_replies(self, timeout: float) -> None:
+        """Wait for those that nobody wanted."""
+        with contextlib.suppress(StatementFailed):
+            if self._groups and not self._advance():
+                await self.receive(timeout)
+        self._replies, self._failure = [], None
+
     def receive_blocking(self, timeout: float) -> list[Sequence[Any]]:
         """`receive`, in a thread."""
         while self._wait_blocking(timeout):

@@ -15,7 +15,7 @@ from trio.lowlevel import enable_ki_protection
 from actors.model.errors import StoreAway, StoreError
 from actors.store.drivers.postgres.connector import Connector
 from actors.store.drivers.postgres.errors import explain
-from actors.store.drivers.postgres.pipeline import Pipeline
+from actors.store.drivers.postgres.pipeline import ERRORS, Pipeline
 from actors.store.wakeups import Wakeup
 
 _MOST_SPARES = 10
@@ -23,6 +23,7 @@ _FRESH_SECONDS = 0.05  # A connection that was used this lately is not checked f
 # A client is busy for a while after it has changed jobs, or found one connection too few.
 _BUSY_SECONDS = 2.0
 _LONGEST_LINE, _LONGEST_WAIT = 3, 0.25
+_LISTENERS_PATIENCE = 3.0
 
 
 class Pool:
@@ -44,15 +45,17 @@ class Pool:
         if self._users > _LONGEST_LINE:
             self.note_busy()
         try:
-            if spare := self._take_spare():
-                return spare
-            if await self._wait_for_turn():
-                return await self._open_main(timeout)
-            self.note_busy()
-            return await self._connect_spare(timeout)
+            pipeline = self._take_spare() or await self._wait_for_one(timeout)
         except BaseException:
             self._users -= 1
             raise
+        if pipeline.pooled:
+            try:
+                await self._let_pooler_catch_up(pipeline, timeout)
+            except BaseException:
+                self.give_back(pipeline)
+                raise
+        return pipeline
 
     def give_back(self, pipeline: Pipeline) -> None:
         self._users -= 1
@@ -73,6 +76,8 @@ class Pool:
         await self._turn.acquire()
         pipeline = await self._open_main(math.inf)
         try:
+            if pipeline.pooled:
+                await self._let_pooler_catch_up(pipeline, _LISTENERS_PATIENCE)
             yield pipeline
         finally:
             self._turn.release()
@@ -132,6 +137,20 @@ class Pool:
     def close(self) -> None:
         self._closed = True
         self.close_idle()
+
+    async def _wait_for_one(self, timeout: float) -> Pipeline:
+        if await self._wait_for_turn():
+            return await self._open_main(timeout)
+        self.note_busy()
+        return await self._connect_spare(timeout)
+
+    async def _let_pooler_catch_up(self, pipeline: Pipeline, timeout: float) -> None:
+        """A pooler gives the server away when a transaction ends, even if the next has begun."""
+        try:
+            await pipeline.drop_replies(timeout)
+        except ERRORS as error:
+            pipeline.close()
+            raise explain(error, self.connector.location) from None
 
     async def _wait_for_turn(self) -> bool:
         if self._turn.value:
