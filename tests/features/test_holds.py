@@ -205,6 +205,7 @@ async def test_a_retry_and_a_resume_are_found_among_many_held_keys(autojump_cloc
         await result(paused, 0.5)
 
 
+@long_on("postgres")
 @pytest.mark.parametrize(("tasks", "keys"), [long(1, 600), (6, 100)])
 async def test_held_keys_are_not_visited_again(url, stage, monkeypatch, tasks, keys):
     async def rows_to_start_others():
