@@ -86,6 +86,7 @@ class StepRow(NamedTuple):
     place: int | None = None  # The order in which outcomes are given.
     begun_after: int | None = None  # The place of the last outcome given. None inside a step.
     bystanders: str | None = None  # None if it was begun straight after that outcome.
+    timeouts: str | None = None  # Of a cancel: which scopes round it had fired, innermost first.
     acted: int = Acted.NO.value
     blame: int = Blame.NONE.value
 

@@ -40,6 +40,14 @@ async def test_a_childs_scopes_lead_on_through_its_nursery():
     assert trio.open_nursery().__aexit__.__qualname__ == trio_private.NURSERY_EXIT
 
 
+async def test_any_thread_can_see_that_a_scope_has_fired():
+    with trio.CancelScope() as scope:
+        assert not await trio.to_thread.run_sync(trio_private.is_cancelled, scope)
+        scope.deadline = trio.current_time()
+        await trio.sleep_forever()
+    assert await trio.to_thread.run_sync(trio_private.is_cancelled, scope)
+
+
 def test_the_ends_of_a_channel_share_what_no_other_channel_has():
     ends = *trio.open_memory_channel(0), *trio.open_memory_channel(0)
     send, receive, other, _ = map(trio_private.shared_by_ends, ends)

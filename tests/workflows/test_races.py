@@ -2,6 +2,8 @@
 
 import asyncio
 import concurrent.futures
+import contextlib
+import functools
 import gc
 
 import pytest
@@ -314,3 +316,56 @@ async def test_a_step_can_race_a_wait(autojump_clock, seconds, winner):
 
     await run_job(flow.bind())
     assert seen == [winner] * 13
+
+
+async def nested_on_trio(job, work):
+    with trio.move_on_after(10):
+        await job.step("first", trio.sleep, 8)
+        with trio.move_on_after(5):
+            await work()
+        return "the step timed out"
+    return "all timed out"
+
+
+async def nested_on_asyncio(job, work):
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(10):
+            await job.step("first", asyncio.sleep, 8)
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(5):
+                    await work()
+            return "the step timed out"
+    return "all timed out"
+
+
+async def nested_across_tasks(job, work):
+    async def branch():
+        await job.step("first", asyncio.sleep, 8)
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(work(), 5)
+        verdicts.append("the step timed out")
+
+    verdicts = []
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(10), asyncio.TaskGroup() as group:
+            group.create_task(branch())
+    return verdicts[0] if verdicts else "all timed out"
+
+
+@pytest.mark.parametrize("entry", ["step", "receive"])
+@pytest.mark.parametrize("nested", [nested_on_trio, nested_on_asyncio, nested_across_tasks])
+async def test_of_nested_timeouts_the_same_one_fires_on_every_run(autojump_clock, nested, entry):
+    """A stored step takes no time, so on a later run the inner one is due first."""
+    is_trio, verdicts = nested is nested_on_trio, []
+
+    @actors.task(retry=ONCE, **({} if is_trio else {"runs_in": "asyncio"}))
+    async def flow():
+        job = (actors if is_trio else actors.aio).current_job()
+        step = functools.partial(job.step, "slow", (trio if is_trio else asyncio).sleep, DAY)
+        receive = functools.partial(job.receive, "never")
+        verdicts.append(await nested(job, step if entry == "step" else receive))
+        await job.sleep("one", 1)
+        await job.sleep("two", 1)
+
+    await run_job(flow.bind())
+    assert verdicts == ["all timed out"] * 3

@@ -33,6 +33,11 @@ def scopes_round(task: trio.lowlevel.Task) -> Iterator[trio.CancelScope]:
         status = status.parent
 
 
+def is_cancelled(scope: trio.CancelScope) -> bool:
+    """For any thread. `cancel_called` reads trio's clock."""
+    return scope._cancel_called
+
+
 def shared_by_ends(channel: object) -> object:
     """The same for both ends of a memory channel. Anything else stands for itself."""
     return getattr(channel, "_state", channel)

@@ -31,7 +31,8 @@ _TIMES = {
 }
 # The rest are a call's children, which only the store keeps count of.
 _CHANGEABLE = """
-    state ended_at signal value error failed_tries place begun_after bystanders acted blame"""
+    state ended_at signal value error failed_tries place begun_after bystanders timeouts acted
+    blame"""
 _WRITE = f"""
     INSERT INTO actors_steps AS s ({", ".join(StepRow._fields)})
     SELECT {", ".join(_TIMES.get(name, name) for name in StepRow._fields)} FROM {{rows}} WHERE true
@@ -41,7 +42,8 @@ _WRITE = f"""
 # What a cancel interrupted is kept: a result, a time, or children.
 _UNDO_CANCEL = f"""
     UPDATE actors_steps SET state = CASE WHEN value IS NULL THEN 'open' ELSE 'done' END,
-        ended_at = CASE WHEN value IS NOT NULL THEN ended_at END, place = NULL, acted = 0
+        ended_at = CASE WHEN value IS NOT NULL THEN ended_at END,
+        place = NULL, timeouts = NULL, acted = 0
     WHERE {_BY_KEY} AND state = 'cancelled'
         AND (value IS NOT NULL OR due_at IS NOT NULL OR child_ids IS NOT NULL)"""
 _DELETE_FAILED = f"DELETE FROM actors_steps WHERE {_BY_KEY} AND state IN ('failed', 'cancelled')"

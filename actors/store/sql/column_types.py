@@ -15,7 +15,7 @@ _TIMES = """
 _TEXTS = """
     arguments bystanders cause charged child_ids code costs error errors head headers key kind level
     message name override policy progress queue resets result retention signal state step tags task
-    times unique_key usage value verdict
+    timeouts times unique_key usage value verdict
 """
 
 TYPES = {

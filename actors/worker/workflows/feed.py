@@ -4,6 +4,7 @@ Nothing here waits or does I/O. `run.py` calls it at each calm, and sends what i
 journal. A rule that the handler has broken is raised as an `ActorsError`.
 """
 
+import json
 import math
 from collections.abc import Callable, Collection
 from typing import Any
@@ -161,6 +162,8 @@ class Feed:
             self.end(ticket, store_now=False)
         if not ticket.is_stored:
             return False
+        if ticket.row.state == StepState.CANCELLED and self._repeat_timeouts(ticket, branches):
+            return False
         self._give(ticket)
         self._just_given = None if is_sole else ticket
         return True
@@ -176,6 +179,24 @@ class Feed:
         overdue = list(self.order.overdue(first.row.place if first else None))
         at_work = branches.at_work() if overdue else set()
         return next((row.key for row in overdue if may_lead_to(row, at_work)), None)
+
+    def _repeat_timeouts(self, ticket: Ticket, branches: Branches) -> bool:
+        """Fire the scopes that had fired when this cancel was first given. True if any had not.
+
+        Stored steps take no time, so an inner scope may now be due before an outer one.
+        """
+        timeouts, stored = branches.timeouts_round(ticket.branch), ticket.row.timeouts
+        if stored is None and any(each.has_fired for each in timeouts):
+            fired = json.dumps([each.has_fired for each in timeouts])
+            ticket.row = ticket.row._replace(timeouts=fired)
+            self._journal.keep_back(ticket.row)
+        had_fired = json.loads(stored or "[]")
+        if len(had_fired) != len(timeouts):  # The code has changed.
+            return False
+        late = [x for x, had in zip(timeouts, had_fired, strict=True) if had and not x.has_fired]
+        for each in late:
+            each.fire()
+        return bool(late)
 
     def _give(self, ticket: Ticket) -> None:
         row, journal = ticket.row, self._journal

@@ -150,6 +150,7 @@ CREATE TABLE public.actors_steps (
     place integer,
     begun_after integer DEFAULT 0,
     bystanders text,
+    timeouts text,
     acted smallint DEFAULT 0 NOT NULL,
     blame smallint DEFAULT 0 NOT NULL,
     holds_up bigint

@@ -257,7 +257,7 @@ CREATE TABLE actors_steps (
         last_child bigint,
         children_left integer,
         child_ids text,
-        value text, children_ended_at double precision, error text, failed_tries integer NOT NULL DEFAULT 0, place integer, begun_after integer DEFAULT 0, bystanders text, acted smallint NOT NULL DEFAULT 0, blame smallint NOT NULL DEFAULT 0, holds_up bigint,
+        value text, children_ended_at double precision, error text, failed_tries integer NOT NULL DEFAULT 0, place integer, begun_after integer DEFAULT 0, bystanders text, timeouts text, acted smallint NOT NULL DEFAULT 0, blame smallint NOT NULL DEFAULT 0, holds_up bigint,
         PRIMARY KEY (job_id, phase, name, turn)
     ) WITHOUT ROWID;
 INSERT INTO "actors_steps" VALUES(11,0,'["approval"]',1,2,'receive','awaited',1.69904153906463503838e+09,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,0,NULL,0,NULL,0,0,NULL);

@@ -9,6 +9,7 @@ CHANGES: list[Change] = [
     "ALTER TABLE actors_steps ADD COLUMN place integer",
     "ALTER TABLE actors_steps ADD COLUMN begun_after integer DEFAULT 0",
     "ALTER TABLE actors_steps ADD COLUMN bystanders text",
+    "ALTER TABLE actors_steps ADD COLUMN timeouts text",
     "ALTER TABLE actors_steps ADD COLUMN acted smallint NOT NULL DEFAULT 0",
     "ALTER TABLE actors_steps ADD COLUMN blame smallint NOT NULL DEFAULT 0",
     # The token of an attempt that is waiting for its handler to reach this entry.

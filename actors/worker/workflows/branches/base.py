@@ -38,6 +38,12 @@ class Blocked(NamedTuple):
 AT_WORK = Blocked(Waits.FOR_WORK)
 
 
+class Timeout(NamedTuple):
+    has_fired: bool
+    fire: Callable[[], None]
+    """Soon, and a calm follows. For any thread."""
+
+
 class Branch(Lineage):
     is_in_entry = False
     is_in_step = False
@@ -88,6 +94,10 @@ class Branches(ABC):
     @abstractmethod
     def is_idle(self) -> bool:
         """Whether each waits for an entry or for another of them. False if in doubt."""
+
+    def timeouts_round(self, branch: Branch) -> list[Timeout]:
+        """Those of the entry that it is in, innermost first."""
+        return []
 
     def count(self) -> int:
         return 1

@@ -21,11 +21,13 @@ from actors.worker.workflows.branches.base import (
     Blocked,
     Branch,
     Tasks,
+    Timeout,
     Waits,
     frames_of,
     last_call_into,
     package_of,
 )
+from actors.worker.workflows.setbacks import Lineage
 from actors.worker.workflows.tries import running_try
 
 _JOINS = ("TaskGroup.__aexit__", "wait", "wait_for")
@@ -50,21 +52,45 @@ class Made:
         """A handle that is cancelled lets go of its callback, which then leaves this set."""
         return weakref.WeakSet()
 
+    @functools.cached_property
+    def timers_of(self) -> "weakref.WeakKeyDictionary[asyncio.Task[Any], list[_TimerRef]]":
+        """Newest first. Some may be over."""
+        return weakref.WeakKeyDictionary()
+
+    def pending_timers(self, owner: "asyncio.Task[Any]") -> "list[_TimerRef]":
+        return [each for each in self.timers_of.get(owner, ()) if each() and not each.has_fired]
+
 
 made_by_handler: contextvars.ContextVar[Made] = contextvars.ContextVar("actors made")
 
 
 class _Timer:
-    def __init__(self, callback: Callable[..., object], made: Made, owner: Any) -> None:
+    def __init__(self, callback: Callable[..., object], args: Any, made: Made, owner: Any) -> None:
         self.owner = owner
-        self._callback, self._made = callback, made
+        self._callback, self._args, self._made = callback, args, made
+        self._ref = _TimerRef(self)
         made.timers.add(self)
+        if owner:
+            made.timers_of[owner] = [self._ref, *made.pending_timers(owner)]
 
-    def __call__(self, *args: Any) -> None:
+    def __call__(self, *_: Any) -> None:
+        if self._ref.has_fired:  # Ahead of its time, for a replay.
+            return
+        self._ref.has_fired = True
         self._made.timers.discard(self)
         if self._made.follower:
             self._made.follower.note_timer_fired(self.owner)
-        self._callback(*args)
+        self._callback(*self._args)
+
+
+class _TimerRef(weakref.ref[_Timer]):
+    """What is known of a timer once the loop has let go of it."""
+
+    has_fired = False
+
+    def fire(self) -> None:
+        if timer := self():
+            timer()
 
 
 def watch_loop(loop: Any) -> None:
@@ -85,7 +111,7 @@ def watch_loop(loop: Any) -> None:
         def schedule_and_note(when: float, callback: Any, *args: Any, **kwargs: Any) -> Any:
             made = made_by_handler.get(None)
             if made and not running_try.get() and not isinstance(callback, _Timer):
-                callback = _Timer(callback, made, asyncio.current_task(loop))
+                callback = _Timer(callback, args, made, asyncio.current_task(loop))
             return schedule(when, callback, *args, **kwargs)
 
         schedule_and_note.notes_timers = True  # type: ignore[attr-defined]
@@ -115,6 +141,7 @@ class AsyncioTasks(Tasks):
         self._outside = contextvars.Context()
         self._runnable: set[Branch] = set()
         self._watched: dict[Branch, Any] = {}  # The future that each waits for.
+        self._timers_round: dict[Branch, list[_TimerRef]] = {}  # As of each one's last entry.
         self._is_unwinding = False
         made.follower = self
         for task, spawner in list(made.spawner_of.items()):
@@ -127,7 +154,20 @@ class AsyncioTasks(Tasks):
         branch = self._members.get(task) or self.adopt(task, None)
         if not self.is_sole():
             self._wake(branch)
+        self._timers_round[branch] = list(self._pending_timers(branch))
         return branch
+
+    def _pending_timers(self, branch: Lineage | None) -> Iterator[_TimerRef]:
+        while isinstance(branch, Branch) and self._made.timers:
+            yield from self._made.pending_timers(branch.task)
+            branch = branch.parent
+
+    def timeouts_round(self, branch: Branch) -> list[Timeout]:
+        return [
+            Timeout(timer.has_fired, functools.partial(self._call_soon, timer.fire))
+            for timer in self._timers_round.get(branch, ())
+            if timer.has_fired or timer()
+        ]
 
     def is_sole(self) -> bool:
         return len(self._members) == 1
@@ -218,6 +258,7 @@ class AsyncioTasks(Tasks):
     def _classify(self, branch: Branch) -> Blocked | None:
         if branch.task.done():
             self._watched.pop(branch, None)
+            self._timers_round.pop(branch, None)
             return None
         future = branch.task._fut_waiter
         if not (call := last_call_into("asyncio", self._frames(branch))):

@@ -5,18 +5,26 @@ import contextvars
 import math
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from itertools import takewhile
 from types import FrameType
 
 import trio
 from trio.lowlevel import RunVar, Task, current_task
 
-from actors.store.drivers.trio_private import NURSERY_EXIT, scopes_round, shared_by_ends
+from actors.store.drivers.trio_private import (
+    NURSERY_EXIT,
+    is_cancelled,
+    scopes_round,
+    shared_by_ends,
+)
 from actors.worker.attempts.state import Boundary
 from actors.worker.workflows.branches.base import (
     AT_WORK,
     Blocked,
     Branch,
     Tasks,
+    Timeout,
     Waits,
     frames_of,
     last_call_into,
@@ -80,6 +88,20 @@ class TrioTasks(Tasks):
                 if scope.deadline < math.inf:
                     return True
         return False
+
+    def timeouts_round(self, branch: Branch) -> list[Timeout]:
+        if branch.task not in self._members:
+            return []
+        own = takewhile(lambda x: x is not self._boundary.scope, scopes_round(branch.task))
+        return [
+            Timeout(is_cancelled(scope), partial(self._call_soon, partial(self._fire, scope)))
+            for scope in own
+            if scope.deadline < math.inf
+        ]
+
+    def _fire(self, scope: trio.CancelScope) -> None:
+        scope.cancel()
+        self.look_soon()
 
     def close(self) -> None:
         super().close()
