@@ -2,6 +2,7 @@ import pytest
 
 from actors.store import finish, rescue
 from actors.worker.handlers import stuck
+from tests.faults.test_simulation_checks import expect_complaint
 from tests.simulation import simulate
 from tests.simulation.setbacks import Setbacks
 from tests.support.long import long, seeds
@@ -39,10 +40,7 @@ def test_a_check_of_setbacks_fails_without_its_guard(
     monkeypatch, module, guard, without, complaint
 ):
     monkeypatch.setattr(module, guard, without)
-    with pytest.raises((AssertionError, ExceptionGroup)) as caught:
-        for seed in range(60):
-            simulate(seed, Setbacks)
-    assert ExceptionGroup("", [caught.value]).subgroup(lambda error: complaint in str(error))
+    expect_complaint(complaint, range(60), Setbacks)
 
 
 def test_a_seed_replays_exactly():

@@ -98,11 +98,15 @@ def test_a_check_fails_without_its_guard(monkeypatch, remove_guard, complaint):
     expect_complaint(complaint, range(0, 300, 3))
 
 
-def expect_complaint(complaint, seeds):
-    with pytest.raises((AssertionError, ExceptionGroup)) as caught:
-        for seed in seeds:
-            simulate(seed)
-    assert ExceptionGroup("", [caught.value]).subgroup(lambda error: complaint in str(error))
+def expect_complaint(complaint, seeds, *world_type):
+    """In some seeds, another check meets the fault first."""
+    for seed in seeds:
+        try:
+            simulate(seed, *world_type)
+        except (AssertionError, ExceptionGroup) as caught:
+            if ExceptionGroup("", [caught]).subgroup(lambda error: complaint in str(error)):
+                return
+    pytest.fail(f"no seed complained: {complaint}")
 
 
 def skip_operation(*_):

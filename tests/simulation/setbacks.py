@@ -48,13 +48,14 @@ class Threads:
             thread = threading.Thread(target=self.call, args=(job, results))
             thread.start()
             thread.join()
-            self.process.threads.start_soon(self.block, results, *self.process.last_call)
+            job.has_returned = False  # Or the worker would never leave its thread behind.
+            self.process.threads.start_soon(self.block, job, results, *self.process.last_call)
 
     def call(self, job, results):
         with self.open_thread() as run:
             results.append(run(job)[0])
 
-    async def block(self, results, task, seconds):
+    async def block(self, job, results, task, seconds):
         at_work = self.world.threads_at_work
         at_work[task] += 1
         try:
@@ -63,6 +64,7 @@ class Threads:
             await trio.sleep(seconds)
         finally:
             at_work[task] -= 1
+        job.has_returned = True
         self.on_results(results)
 
     def close(self):
@@ -98,7 +100,9 @@ class Setbacks(World):
         added = [
             actors.task(block, name="thread"),
             actors.task(block, name="timed thread", timeout=0.5, retry=retry),
-            actors.task(block, name="capped thread", timeout=0.5, retry=retry, max_concurrent=2),
+            actors.task(
+                block, name="capped thread", timeout=0.5, retry=retry, max_concurrent=THREAD_CAP
+            ),
             actors.task(conversation, name="conversation", retry=retry),
         ]
         self.leaves += added
