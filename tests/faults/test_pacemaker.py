@@ -1,6 +1,5 @@
 """A worker whose heartbeat never gets a turn, as beside hundreds of threads that compute."""
 
-import signal
 import sys
 import threading
 from contextlib import closing
@@ -15,6 +14,7 @@ from actors.store.workers import Identity
 from actors.worker import heartbeat
 from actors.worker.heartbeat import Heartbeat
 from tests.faults.test_managed_postgres import role_in
+from tests.faults.test_processes import freeze
 from tests.support.connections import sql
 from tests.support.processes import Processes
 from tests.support.waiting import idle, result, until
@@ -67,7 +67,10 @@ async def test_it_keeps_its_lease_until_it_is_frozen_or_dead(client, url, fate):
         pacemakers = worker.children()
         assert len(pacemakers) == url.startswith("postgres")
         assert not any(url in " ".join(each.cmdline()) for each in pacemakers)
-        worker.send_signal(getattr(signal, fate))
+        if fate == "SIGSTOP":
+            await freeze(worker, url)
+        else:
+            worker.kill()
 
         async def is_rescued():
             return (await job.info()).crashes
