@@ -416,3 +416,30 @@ async def test_an_error_that_another_branch_was_told_of_is_kept(
 
     await run_job(flow.bind())
     assert work.runs == ["charge", "invoice", "mail", "mail"]
+
+
+async def test_the_cancels_of_a_forgotten_error_are_forgotten_with_it(autojump_clock):
+    """The handler begins an entry while the error is still on its way up."""
+    work = Work(charge=1)
+
+    async def unwind_slowly():
+        try:
+            await actors.current_job().step("pack", trio.sleep, 1)
+        finally:
+            with trio.CancelScope(shield=True):
+                await trio.sleep(5)
+
+    async def charge_and_pack():
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(unwind_slowly)
+            nursery.start_soon(work.step, "charge")
+
+    @actors.task(retry=actors.Retry(attempts=2))
+    async def flow():
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(charge_and_pack)
+            await trio.sleep(2)
+            await work.step("mail")
+
+    await run_job(flow.bind())
+    assert work.runs == ["charge", "mail", "charge"]

@@ -7,9 +7,10 @@ The error is now part of the history, and a retry would only meet it again. With
 has acted on it: it is forgotten when the attempt fails, and the retry runs `collect` again.
 
 What branches tell each other cannot be seen. So if one that may have been told begins an entry, the
-error is kept, unless the attempt then fails of that very error.
+error is kept, unless the attempt then fails of that very error. The cancels that it led to go too.
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -23,6 +24,15 @@ class Setback:
     """An entry's error or cancel, which the handler has been given."""
 
     row: StepRow
+
+    @property
+    def may_be_forgotten(self) -> bool:
+        return not self.row.is_final_failure and self.row.acted != Acted.YES
+
+    def is_cancel_after(self, place: float) -> bool:
+        """Whether an error at that place may have cancelled it, as no later run then would."""
+        row = self.row
+        return row.state == StepState.CANCELLED and not row.timeouts and (row.place or 0) > place
 
 
 class _Below(NamedTuple):
@@ -135,12 +145,15 @@ class Setbacks:
         """For a run that has ended with this error."""
         causes = self._causes_of(error)
 
-        def runs_again(each: Setback) -> bool:
-            if each.row.is_final_failure or each.row.acted == Acted.YES:
-                return False
-            return each.row.acted == Acted.NO or each in causes
+        retried = [each for each in causes if each.may_be_forgotten]
+        failed_at = min((each.row.place or 0 for each in retried), default=math.inf)
 
-        fatal = [] if any(map(runs_again, causes)) else [each.row for each in causes]
+        def runs_again(each: Setback) -> bool:
+            if not each.may_be_forgotten:
+                return False
+            return each.row.acted == Acted.NO or each in causes or each.is_cancel_after(failed_at)
+
+        fatal = [] if retried else [each.row for each in causes]
         blamed = {
             row.key: Blame.ACTED_ON if row.acted == Acted.YES else Blame.FINAL
             for row in (*(x for x in self._latest if x.is_final_failure and not x.acted), *fatal)
