@@ -10,13 +10,12 @@ which is less while a rate spreads its starts out. A job needs some capacity, an
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import cached_property
 from typing import NamedTuple
 
 from actors.model.limit import MAX_COST, largest_cost
-from actors.model.line import Contender, Line, Waiter
 from actors.model.policy import Limits
 from actors.model.rates import Log, Rate
 
@@ -69,6 +68,33 @@ class HoldReason(StrEnum):
     SUSPECT = "suspect"
 
 
+class Waiter(NamedTuple):
+    """A lane's place in the line at a limiter: see `store/claim/lines.py`."""
+
+    since: float
+    queue: str
+    task: str
+    rank: int  # These three are of its next job.
+    key: str | None  # None if any job of the lane will do.
+    cost: int
+    kept_until: float = 0.0  # Room is kept for it until then.
+    claims: float = 0.0  # That have served it in its present turn, whose length goes by weight.
+
+    @property
+    def lane(self) -> tuple[str, str]:
+        return self.queue, self.task
+
+
+Line = dict[tuple[str, str], Waiter]  # By queue and task.
+
+
+class Refusal(NamedTuple):
+    limiter: "Limiter"
+    reason: HoldReason
+    until: float  # Infinity if time alone will not open it.
+    cost: int
+
+
 @dataclass(slots=True)
 class Usage:
     """What a limiter remembers between transactions. Instants are on the store's clock."""
@@ -82,7 +108,7 @@ class Usage:
     probes: Sequence[int] = ()
     window: Log = ()  # These two are for a named limit's rate.
     interval: float = 0.0
-    line: tuple[Waiter, ...] = ()
+    line: Line = field(default_factory=dict)
 
 
 _ANY_CAP = Limits(cap=MAX_COST)
@@ -97,9 +123,8 @@ class Limiter:
     """Of a named limit, under which jobs have costs."""
     changed = False
     probing = False
-    line: Line | None = None
-    refused: dict[tuple[str, str], Waiter] | None = None
-    """The lanes whose next jobs have been found not to fit."""
+    line: Line = {}  # noqa: RUF012, since an empty one is replaced, and never changed
+    """As it stands during a claim, until `store_line`."""
     reason = HoldReason.CAP  # The tightest limit, which holds jobs once capacity is 0.
     until = math.inf
 
@@ -120,15 +145,14 @@ class Limiter:
         self.capacity = MAX_COST
         if scope[0] == NAMED:
             self.name = scope[1]
-        if usage is None and not (
-            limits.rate or paused
-        ):  # As for most keys, of which there are many.
+        if usage is None and not (limits.rate or paused):  # As for most of the many keys.
             self.capacity = self.room = max(0, limits.cap - running) if limits.cap else MAX_COST
             return
 
         self.usage = usage = usage or Usage()
         if usage.last_start > now + _CLOCK_TOLERANCE:
             self._follow_clock_back(usage.last_start - now)
+        self.line = dict(usage.line)
         if paused:
             self.capacity, self.reason = 0, HoldReason.PAUSE
         if usage.held_until > now:
@@ -176,7 +200,7 @@ class Limiter:
         usage, self.changed = self.usage, True
         usage.last_start, usage.rate_full_at = self.now, usage.rate_full_at - seconds
         usage.window = [(at - seconds, cost) for at, cost in usage.window]
-        usage.line = ()
+        usage.line = {}
 
     def _apply_weighted_rate(self, rate: Rate) -> None:
         usage, now, (bucket, window) = self.usage, self.now, rate.as_weighted_limit()
@@ -201,37 +225,28 @@ class Limiter:
         return largest_cost(self.limits.rate, self.limits.cap)
 
     @property
-    def is_partly_used(self) -> bool:
-        """Whether it is open, but not to every job."""
-        return self.capacity > 0 and self.room < self.largest_cost
+    def keeps_line(self) -> bool:
+        """A key's own order covers its jobs, except under a named limit."""
+        return bool((self.limits.rate or self.limits.cap) and (self.name or not self.scope[2]))
 
-    # What one lane may take, given the others that wait
+    # What a job may take, if so much is `kept` for others
 
-    def has_refused(self, lane: Contender) -> Waiter | None:
-        return self.refused.get((lane.queue, lane.task)) if self.refused else None
-
-    def capacity_for(self, lane: Contender) -> int:
-        if self.refused and (lane.queue, lane.task) in self.refused:
-            return 0
-        if self.line is None or self.capacity <= 0:
-            return self.capacity
-        return self.capacity - self.line.reserved_from(lane).starts
-
-    def room_for(self, lane: Contender) -> int:
-        return self.room - (self.line.reserved_from(lane).room if self.line else 0)
-
-    def count_fitting(self, lane: Contender, costs: Iterable[int]) -> int:
-        """How many of the lane's next jobs may start, if they have these costs."""
-        capacity, room = self.capacity_for(lane), self.room_for(lane)
-        count = total = 0
+    def count_fitting(self, costs: Iterable[int], kept: int) -> int:
+        """How many jobs may start, if the next ones have these costs."""
+        count, total = 0, kept
         for cost in costs:
-            if total >= capacity or total + cost > room:
+            if total >= self.capacity or total + cost > self.room:
                 break
             count, total = count + 1, total + cost
         return count
 
-    def hold_on(self, lane: Contender, cost: int = 1) -> tuple[HoldReason, float]:
-        """Why a job that does not fit is held, and until when, or infinity if that is not known."""
+    def refusal(self, cost: int = 1, kept: int = 0) -> Refusal | None:
+        """None if a job with this cost may start."""
+        if kept < self.capacity and kept + cost <= self.room:
+            return None
+        return Refusal(self, *self._hold_on(cost), cost)
+
+    def _hold_on(self, cost: int) -> tuple[HoldReason, float]:
         if self.name and cost > self.largest_cost:
             return HoldReason.TOO_COSTLY, math.inf
         if self.capacity <= 0:
@@ -241,10 +256,10 @@ class Limiter:
         if self.name and self.limits.rate and cost > self.room:
             _, window = self.limits.rate.as_weighted_limit()
             return HoldReason.RATE, window.opens_at(self.usage.window, cost)
-        lapses = [x.reserves_until for x in self.line or () if x.reserves_until > self.now]
-        # If the room is being saved up for another, the rate's next token is of no use.
-        next_token = self.until if cost <= self.room_for(lane) else math.inf
-        return HoldReason.TURN, min([next_token, *lapses])
+        waiters = [each for each in self.line.values() if each.kept_until > self.now]
+        # If room is being saved up for a large job, the rate's next token is of no use.
+        next_token = self.until if all(each.cost == 1 for each in waiters) else math.inf
+        return HoldReason.TURN, min([next_token, *[each.kept_until for each in waiters]])
 
     # Changes
 
@@ -272,11 +287,17 @@ class Limiter:
             usage.probes = [*usage.probes, *job_ids]
             self.changed = True
 
-    def refuse(self, waiter: Waiter) -> None:
-        """Let no other job of the waiter's lane go first, nor any that would take its room."""
-        self.refused = {**(self.refused or {}), (waiter.queue, waiter.task): waiter}
-        if self.line:
-            self.line.join(waiter)
+    def store_line(self, places: Sequence[Waiter]) -> None:
+        old, new = list(self.usage.line.values()), sorted(places)
+        if len(old) != len(new) or not all(map(self._is_as_good, old, new)):
+            self.usage.line, self.changed = {each.lane: each for each in new}, True
+        self.line = dict(self.usage.line)
+
+    def _is_as_good(self, old: Waiter, new: Waiter) -> bool:
+        """Whether a stored place can be left as it is, which spares a write."""
+        left, wanted = old.kept_until - self.now, new.kept_until - self.now
+        is_in_time = old.kept_until == new.kept_until or 0.6 * wanted < left < 2 * wanted
+        return is_in_time and old._replace(since=new.since, kept_until=new.kept_until) == new
 
     def correct(self, started_at: float, change: int) -> None:
         """A job's cost has turned out to be more or, if `change` is negative, less."""
@@ -334,6 +355,8 @@ class Limiter:
         """When the usage will say no more than a new one would, and can be forgotten."""
         usage = self.usage
         ends = [usage.held_until, usage.rate_full_at, usage.budget_full_at]
+        # A place in line outlasts its room, since its worker may have no slot for a while.
+        ends += [self.now + 86400] if usage.line else []
         if usage.window and self.limits.rate:
             ends.append(usage.window[-1][0] + self.limits.rate.as_weighted_limit()[1].seconds)
         if self.limits.breaker:

@@ -1,17 +1,16 @@
-"""The arithmetic of costs and of lines, by properties."""
+"""The arithmetic of costs, by properties."""
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from actors.model.limiter import NAMED, Limiter, Scope, Usage
-from actors.model.line import Line, Waiter
 from actors.model.policy import Limits
 from actors.model.rates import Rate
 from actors.store.schema.stored_json import read_usage, write_usage
 
 EPOCH = 1.9e9
-SCOPE, LANE = Scope.of_limit("tokens"), Waiter(0, "queue", "task", 0, "", 1)
+SCOPE = Scope.of_limit("tokens")
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=60)
 rates = st.builds(
@@ -41,10 +40,10 @@ def test_no_window_costs_more_than_the_rate_and_a_hold_ends_when_it_says(rate, s
         now += (gap or 0) * rate.period
         for _ in range(2 if gap is None else 0):  # The pace may hold it first, and then the window.
             limiter = Limiter(SCOPE, Limits(rate), usage, now)
-            if not limiter.count_fitting(LANE, costs):
-                now = limiter.hold_on(LANE, costs[0])[1] + 1e-6
+            if not limiter.count_fitting(costs, 0):
+                now = limiter.refusal(costs[0]).until + 1e-6
         limiter = Limiter(SCOPE, Limits(rate), usage, now)
-        count = limiter.count_fitting(LANE, costs)
+        count = limiter.count_fitting(costs, 0)
         assert count or gap is not None
         if count:
             limiter.admit(list(range(count)), sum(costs[:count]))
@@ -60,9 +59,7 @@ def test_no_window_costs_more_than_the_rate_and_a_hold_ends_when_it_says(rate, s
 @given(st.integers(1, 2**53), st.floats(0, 1.5), st.lists(st.floats(0, 1), max_size=9))
 def test_a_cap_admits_the_longest_run_of_jobs_that_fits(cap, in_use, shares):
     running, costs = int(in_use * cap), [max(1, int(share * cap)) for share in shares]
-    count = Limiter(SCOPE, Limits(cap=cap), Usage(), EPOCH, False, running).count_fitting(
-        LANE, costs
-    )
+    count = Limiter(SCOPE, Limits(cap=cap), Usage(), EPOCH, False, running).count_fitting(costs, 0)
     assert not count or running + sum(costs[:count]) <= cap
     assert count == len(costs) or running + sum(costs[: count + 1]) > cap
 
@@ -76,34 +73,6 @@ def test_a_refund_leaves_the_room_that_the_true_cost_would_have(rate, estimate, 
     later = EPOCH + rate.period / 2
     Limiter(SCOPE, Limits(rate), usage, later).correct(EPOCH, true_cost - estimated)
     assert Limiter(SCOPE, Limits(rate), usage, later).room == rate.most_in_window - true_cost
-
-
-waiters = st.lists(
-    st.builds(
-        Waiter,
-        since=st.floats(0, 10),
-        queue=st.sampled_from("abc"),
-        task=st.sampled_from("xyz"),
-        rank=st.integers(-1, 1),
-        key=st.just(""),
-        cost=st.integers(1, 50),
-    ),
-    min_size=1,
-    unique_by=lambda each: (each.queue, each.task),
-)
-
-
-@seeded
-@given(
-    waiters, st.integers(1, 1000), st.fixed_dictionaries(dict.fromkeys("abc", st.integers(1, 9)))
-)
-def test_one_lane_of_a_line_always_has_the_turn(waiting, capacity, weights):
-    line = Line(waiting, capacity, lambda waiter, lane: False, weights.get)
-    [first] = [each for each in waiting if line.reserved_from(each).room == 0]
-    assert line.reserved_from(first).starts < capacity
-    assert first.rank == min(each.rank for each in waiting if each.queue == first.queue)
-    for each in waiting:
-        assert each is first or line.reserved_from(each).room >= first.cost
 
 
 @pytest.mark.parametrize("scope", [("", "task", ""), (NAMED, "tokens", "")])

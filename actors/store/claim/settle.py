@@ -2,10 +2,9 @@
 
 import math
 
-from actors.model.limiter import HoldReason, Scope
-from actors.store.claim.admission import Admission, Refusal
-from actors.store.claim.groups import MANY, Group
-from actors.store.claim.lines import Contender, large_places, saved_for
+from actors.model.limiter import HoldReason, Refusal, Scope
+from actors.store.claim.admission import Admission
+from actors.store.claim.groups import Group
 from actors.store.claim.outlook import Outlook
 from actors.store.claim.request import Claimed, ClaimRequest
 from actors.store.claim.take import take_admitted
@@ -29,15 +28,17 @@ def settle(request: ClaimRequest, gate: Admission, result: Claimed, has_free_slo
     """It does no I/O."""
     outlook, now = request.outlook, gate.limiters.now
     outlook.move_on(gate.served, gate.used)
-    gate.lines.update(has_free_slots=has_free_slots)
+    gate.store_lines(has_free_slots=has_free_slots)
     result.is_waiting_to_be_alone = gate.is_waiting_to_be_alone
 
-    for contender, refusals in gate.held_lanes():
-        _note_lane(outlook, contender, refusals)
-        for limiter, _, until, _ in refusals if contender.lane.has_jobs else ():
+    for lane, refusals in gate.held_lanes():
+        lane.held_by = Scope(*refusals[0].limiter.scope) if refusals else None
+        lane.last_started = gate.started_in[lane]
+        lane.is_probing = any(limiter.probing for limiter in gate.of_lane[lane])
+        for limiter, _, until, _ in refusals if lane.has_jobs else ():
             if until < math.inf:
                 # The scheduler skips a whole queue or task that is held, but not a mere lane.
-                scope = limiter.scope if limiter.capacity <= 0 else contender.lane.name
+                scope = limiter.scope if limiter.capacity <= 0 else lane.name
                 result.holds[Scope(*scope)] = until - now
     held: dict[Group, Scope] = {}
     for group, refusal in gate.held_groups():
@@ -52,25 +53,13 @@ def settle(request: ClaimRequest, gate: Admission, result: Claimed, has_free_slo
     outlook.note_waste(request.slots, len(held.keys() - gate.started.keys()) + gate.passed_over)
 
 
-def _note_lane(outlook: Outlook, contender: Contender, refusals: list[Refusal]) -> None:
-    lane = contender.lane
-    lane.held_by = Scope(*refusals[0].limiter.scope) if refusals else None
-    lane.last_started = contender.started
-    lane.is_probing = any(limiter.probing for limiter in contender.limiters)
-    if lane.rules.has_costs:
-        for place in large_places(contender):  # Another worker may have found it.
-            window = lane.windows.get(place.rank)
-            if window and not window.is_whole and place.key not in window.groups:
-                outlook.add(window, place.key, 0, MANY)
-        lane.saved_for = saved_for(contender)
-
-
 def _hold(outlook: Outlook, group: Group, refusal: Refusal, seconds: float) -> Scope:
     limiter, windows = refusal.limiter, group.lane.windows
     scope, until = tuple.__new__(Scope, limiter.scope), outlook.now + seconds
     group.is_probing = limiter.probing
     outlook.hold(group, until, scope)
-    if len(windows) > 1 and refusal.reason not in _OF_ONE_RANK and limiter.capacity <= 0:
+    if len(windows) > 1 and refusal.reason not in _OF_ONE_RANK:
         for each in [x for window in windows.values() if (x := window.groups.get(group.key))]:
-            outlook.hold(each, until, scope)
+            if limiter.capacity <= 0 or each.rank > group.rank:
+                outlook.hold(each, until, scope)
     return scope

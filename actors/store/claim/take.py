@@ -101,8 +101,8 @@ def take_admitted(
         takes.append((_TAKE, {"ids": following, "charged": FOLLOWS}))
     ordered_keys.mark(tx, [gate.started[x][0] for x in gate.unmarked if x in gate.started])
     yield from _start(tx, request, takes, len(origins) + len(following), result, make_claims)
-    for lane, contender in gate.contenders.items():
-        tx.move(Scope(*lane.name), "pending", "running", contender.started)
+    for lane in gate.of_lane:
+        tx.move(Scope(*lane.name), "pending", "running", gate.started_in[lane])
     for leader, batch in gate.batches.items():
         tx.move(origins[leader], "pending", "running", len(batch.jobs) - 1)
     if charges := [(job, json.dumps(x.costs)) for job, x in gate.batches.items() if x.costs]:

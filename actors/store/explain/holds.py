@@ -3,13 +3,13 @@
 import math
 from collections.abc import Collection, Sequence
 
-from actors.model.limiter import HoldReason, Scope
+from actors.model.limiter import HoldReason, Refusal, Scope
 from actors.model.records import moment
 from actors.model.snapshot import Hold
 from actors.model.states import State
 from actors.model.validation import MAX_COUNT, MAX_ID
 from actors.store.claim import ordered_keys
-from actors.store.claim.admission import Admission, Refusal
+from actors.store.claim.admission import Admission
 from actors.store.claim.groups import Group, Lane, LaneName
 from actors.store.claim.lock import lock
 from actors.store.claim.ordered_keys import Turn
@@ -65,9 +65,8 @@ class Inspector:
                 refusals = [each for each in refusals if each.reason is not HoldReason.ORDER]
             of_groups[group] = [describe(each, turn) for each in refusals]
         for lane in lanes:
-            gate.contender(lane)
-        closed = [each for _, refusals in gate.held_lanes() for each in refusals]
-        return [describe(each) for each in closed if each.limiter.capacity <= 0], of_groups
+            gate.limiters_of_lane(lane)
+        return [describe(each) for _, closed in gate.held_lanes() for each in closed], of_groups
 
     def of_workers(self, queue: str, task: str, ranks: Sequence[int], is_open: bool) -> Hold | None:
         """Why no worker takes a lane's jobs of these ranks. Slots matter only if one is open."""

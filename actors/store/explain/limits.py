@@ -6,7 +6,6 @@ from dataclasses import replace
 from actors.model.limiter import Scope
 from actors.model.policy import Limits, Override
 from actors.model.snapshot import LimitInfo, LimitValues
-from actors.store.claim.admission import Refusal
 from actors.store.claim.ready_index import first_groups
 from actors.store.explain.holds import Inspector, describe
 from actors.store.limits import reading, stored
@@ -88,7 +87,7 @@ def _info(
     per_key: bool = False,
 ) -> LimitInfo:
     limiter, in_force = limiters.limiter(scope), override.apply_to(declared)
-    is_closed = limiter.capacity <= 0 and not per_key
+    refusal = None if per_key else limiter.refusal()
     has_window = limiter.name and in_force.rate and not per_key
     queue, task, key, limit = map(scope.parts().get, ("queue", "task", "key", "limit"))
     given = LimitValues(_text(override.rate), override.cap)
@@ -105,7 +104,7 @@ def _info(
         in_use=limiter.running,
         rate_used=sum(cost for _, cost in limiter.usage.window) if has_window else None,
         pending=pending,
-        hold=describe(Refusal(limiter, limiter.reason, limiter.until, 1)) if is_closed else None,
+        hold=describe(refusal) if refusal else None,
         rate_count=in_force.rate.count if in_force.rate else None,
         rate_period=in_force.rate.period if in_force.rate else None,
         tasks=tuple(sorted(limiters.policies.tasks_under(scope))) if scope.is_named else (),

@@ -103,13 +103,8 @@ def save(tx: Transaction, columns: str, rows: list[tuple[Any, ...]]) -> None:
 
 
 def save_usage(tx: Transaction, changed: Sequence[Limiter]) -> None:
-    rows = [(*x.scope, stored_json.write_usage(x.usage), _idle_at(x)) for x in changed]
+    rows = [(*x.scope, stored_json.write_usage(x.usage), x.idle_at()) for x in changed]
     save(tx, "usage idle_at", rows)
-
-
-def _idle_at(limiter: Limiter) -> float:
-    # A place in line outlasts its reservation, since its worker may have no slot for a while.
-    return max(limiter.idle_at(), limiter.now + 86400 if limiter.usage.line else 0.0)
 
 
 def announce(tx: Transaction, scope: Scope) -> None:

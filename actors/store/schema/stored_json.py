@@ -8,8 +8,7 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
-from actors.model.limiter import Usage
-from actors.model.line import Waiter
+from actors.model.limiter import Usage, Waiter
 from actors.model.policy import Batching, Breaker, Limits, Override, SharedPolicy
 from actors.model.rates import Rate
 from actors.model.records import Progress
@@ -101,12 +100,8 @@ def write_usage(usage: Usage) -> str:
     """A list, whose last three items are there only if it has a window or a line."""
     times = [usage.held_until, usage.rate_full_at, usage.last_start, usage.budget_full_at]
     items = [*times, usage.failures, usage.open_until, usage.probes]
-    line = [
-        [x.since, x.queue, x.task, x.rank, x.key, x.cost, x.reserves_until, x.gives_up_at, x.served]
-        for x in usage.line
-    ]
-    if usage.window or line:
-        items += [usage.window, usage.interval, line]
+    if usage.window or usage.line:
+        items += [usage.window, usage.interval, list(usage.line.values())]
     return json.dumps(items)
 
 
@@ -122,7 +117,9 @@ def read_usage(text: str | None) -> Usage:
     usage = Usage(*items[:7])
     if items[9:]:
         usage.window, usage.interval, line = items[7:10]
-        usage.line = tuple(Waiter(*each) for each in line)
+        # Format 2 had nine fields, of which the first seven and the last mean the same.
+        places = [Waiter(*each[:7], each[-1]) for each in line]
+        usage.line = {place.lane: place for place in places}
     return usage
 
 
