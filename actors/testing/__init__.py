@@ -34,6 +34,8 @@ from actors.store.claim.by_id import Unfinished, read_unfinished
 from actors.store.claim.ordered_keys import find_turns
 from actors.store.concurrency import unwrapped_nursery
 from actors.store.drivers.memory import MemoryDriver, VirtualClock
+from actors.store.limits.policies import Policies
+from actors.store.limits.reading import read_policies
 from actors.store.sql.operation import Operation
 from actors.store.store import open_store
 from actors.store.transaction import Transaction
@@ -237,13 +239,14 @@ def _find_dead_key(
         return None
     if min((yield from timers.time_to_next(tx))) < math.inf:
         return None
-    dead = None
+    aliases = {name: task.name for name, task in known.items() if name != task.name}
+    dead, policies = None, (yield from read_policies(Policies(aliases=aliases)))
     for active, task, key, state in (yield _ACTIVE, {}):
         if task not in known or active in waits:
             continue
         if state == State.RUNNING or known[task].policy.ordered != "strict":
             return None
-        turn = (yield from find_turns([task], [key], "strict")).get(key)
+        turn = (yield from find_turns([(task, key)], policies)).get((known[task].name, key))
         if not turn or turn.state != State.DEAD:
             return None
         dead = turn.id

@@ -50,7 +50,8 @@ class Lending:
 
     async def break_deadlocks(self, request: ClaimRequest) -> None:
         worker_id, waits = self._lease.worker_id, self._slots.waits()
-        find = self._lease.call(find_deadlocks, worker_id, waits, request.aliases, write=False)
+        known = request.outlook.policies
+        find = self._lease.call(find_deadlocks, worker_id, waits, known, write=False)
         for found in await find:
             for wait in self._slots.waits_of(found.waiter, found.awaited):
                 wait.on_deadlock(found.cause)

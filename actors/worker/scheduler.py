@@ -28,6 +28,7 @@ from actors.store.claim.request import Claimed, ClaimRequest
 from actors.store.claim.take import load_payloads
 from actors.store.commit_queue import Request
 from actors.store.concurrency import send_promptly
+from actors.store.limits.policies import Policies
 from actors.store.preemption.hand_over import finish_and_hand_over
 from actors.store.sql.operation import count_fitting
 from actors.store.wakeups import Topic, Wakeup
@@ -75,7 +76,6 @@ class Scheduler:
         self._tasks = frozenset(tasks)
         self._queues = settings.queues
         self._allowance = allowance
-        self._aliases = {name: task.name for name, task in tasks.items() if name != task.name}
         self._batch_sizes = {name: x.batching.size for name, x in tasks.items() if x.batching}
         self.slots = Slots(settings.concurrency, local_caps(tasks, settings), tasks)
         """For others to read, as reports do. Only the scheduler changes it."""
@@ -96,7 +96,8 @@ class Scheduler:
         self._watch = Watch(settings.lease)
 
         # What one claim leaves to the next.
-        self._outlook = Outlook(self._aliases)
+        aliases = {name: task.name for name, task in tasks.items() if name != task.name}
+        self._outlook = Outlook(Policies(aliases=aliases, batch_sizes=self._batch_sizes))
         self._has_news = True
         self._claim_at = -math.inf  # At once. In the future while no job is thought to be ready.
         self._waits_for_locks = True
@@ -281,9 +282,7 @@ class Scheduler:
             max_rank=MAX_COUNT if lowest is None else -lowest,
             trials=self._watch.trials(running, now),
             waits_for_locks=self._waits_for_locks,
-            aliases=self._aliases,
             running=running,
-            batch_sizes=self._batch_sizes,
         )
 
     def _may_lift_a_hold(self, outcome: Outcome) -> bool:

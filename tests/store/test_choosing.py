@@ -59,12 +59,12 @@ class Model:
         self.outlook = outlook = Outlook()
         self.request = ClaimRequest(1, 0, TASKS, outlook)
         outlook.now = outlook.counted_at = self.now
-        outlook.adopt(Policies(dict(self.rows)), self.request)
+        outlook.adopt(Policies(dict(self.rows)))
         outlook.bookmark = Bookmark(0, 0, [], 0, 0, 0)
         self.groups = {}
         for job in self.pending.values():
             if not (group := self.groups.get(job.place)):
-                window = outlook.window(outlook.lane(job.place[:2], self.request), job.rank)
+                window = outlook.window(outlook.lane(job.place[:2]), job.rank)
                 group = self.groups[job.place] = outlook.add(window, job.key, job.id, 0)
             group.jobs.append(job.id)
             group.details = [*group.details, Details(0.0, job.costs, 0)]
@@ -112,7 +112,7 @@ class Model:
     def finish_some(self):
         ended = [job for job in self.running if self.chance.random() < 0.5]
         self.running = [job for job in self.running if job not in ended]
-        self.outlook.hear(News(freed={job.key for job in ended}), self.request)
+        self.outlook.hear(News(freed={job.key for job in ended}), self.request.serves)
 
     def rounds(self):
         """For each claim: its slots, the jobs that it started, and what was running before."""
@@ -211,6 +211,6 @@ def test_every_key_has_a_turn_in_each_round():
 def test_an_offer_with_no_limits_in_turn_is_for_no_more_than_the_slots():
     for seed in SEEDS:
         model = Model(seed, ["plain"])
-        model.outlook.lane(("light", "capped"), model.request).held_by = Scope(task="capped")
+        model.outlook.lane(("light", "capped")).held_by = Scope(task="capped")
         offer = choose(model.request._replace(slots=3), model.request.lanes())
         assert sum(offer.jobs.values()) == min(3, len(model.pending))

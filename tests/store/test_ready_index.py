@@ -6,8 +6,9 @@ import pytest
 
 import actors
 from actors.store.claim import ready_index
-from actors.store.claim.groups import Lane, Rules, Window
+from actors.store.claim.groups import Lane, Window
 from actors.store.claim.ready_index import Reading
+from actors.store.limits.policies import Policies
 
 
 @actors.task(name="work")
@@ -28,7 +29,7 @@ async def test_a_walk_gives_the_next_jobs_of_each_group_in_order(client, sizes):
         group: [x.id for x, own in zip(jobs, places, strict=True) if own == group]
         for group in groups
     }
-    lane = Lane("default", "work", Rules())
+    lane = Lane("default", "work", Policies().rules("default", "work"))
 
     for _ in range(40):
         windows = [

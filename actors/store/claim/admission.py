@@ -71,7 +71,7 @@ class Admission:
         if (limiters := self.of_group.get(group)) is None:
             lane = group.lane
             limiters = self.limiters_of_lane(lane)
-            may_have_own = self._has_keyed_rows or lane.rules.limits_each_key
+            may_have_own = self._has_keyed_rows or lane.rules.per_key
             own = self.limiters.of_key(lane.queue, lane.task, group.key) if may_have_own else []
             if lane.rules.ordered and group.key and group.jobs:
                 own.append(self._order_of(group))

@@ -19,7 +19,7 @@ from actors.store.claim.by_id import Unfinished, claim_by_id, read_unfinished
 from actors.store.claim.request import Claimed, ClaimRequest
 from actors.store.limits.policies import Policies
 from actors.store.limits.reading import read_policies
-from actors.store.sql.operation import Operation, Query, together
+from actors.store.sql.operation import Operation, Query
 from actors.store.transaction import Transaction
 
 _MOST_FOLLOWED = 20  # Children or dependencies of one job.
@@ -51,14 +51,11 @@ class Lent(NamedTuple):
 def claim_awaited(tx: Transaction, request: ClaimRequest, loans: Sequence[Loan]) -> Operation[Lent]:
     """Claim at most one job for each loan. Limits apply as to any claim."""
     after = {job: loan.last_borrower for loan in loans for job in loan.awaited}
-    needed = yield from _find_borrowers(after.keys(), after)
+    needed = yield from _find_borrowers(after.keys(), after, request.outlook.policies)
     borrowers = {x.lender: [job for each in x.awaited for job in needed[each]] for x in loans}
-    waiting_for_others = [
-        jobs for jobs in borrowers.values() if any(_is_for_others(job, request) for job in jobs)
-    ]
-    if waiting_for_others:
+    if abroad := [x for x in borrowers.values() if any(_is_for_others(job, request) for job in x)]:
         stranded = yield from find_stranded(tx, request)
-        for jobs in waiting_for_others:
+        for jobs in abroad:
             jobs += stranded
     result, choices = Claimed(), list(borrowers.values())
     if not (tasks := {job.task for jobs in choices for job in jobs if job.is_wanted_by(request)}):
@@ -113,7 +110,7 @@ def find_stranded(tx: Transaction, request: ClaimRequest) -> Operation[list[Unfi
         for jobs in worker.waits.awaited.values()
         for job in jobs
     ]
-    needed = yield from _find_borrowers({job for _, job in waits}, {})
+    needed = yield from _find_borrowers({job for _, job in waits}, {}, request.outlook.policies)
     stranded = {
         job
         for worker, awaited in waits
@@ -125,27 +122,19 @@ def find_stranded(tx: Transaction, request: ClaimRequest) -> Operation[list[Unfi
 
 
 def _find_borrowers(
-    awaited: Collection[int], children_after: Mapping[int, int]
+    awaited: Collection[int], children_after: Mapping[int, int], policies: Policies
 ) -> Operation[dict[int, list[Unfinished]]]:
     """`find_needed`, and for those that are ordered, what the job with the turn needs."""
     needed = yield from find_needed(awaited, children_after)
     keyed = {job for jobs in needed.values() for job in jobs if job.key and not job.token}
-    if turn_of := (yield from _find_turns(keyed)):
-        ahead = yield from find_needed(set(turn_of.values()), {})
-        for jobs in needed.values():
-            jobs += [each for job in jobs if job in turn_of for each in ahead[turn_of[job]]]
-    return needed
-
-
-def _find_turns(jobs: Collection[Unfinished]) -> Operation[dict[Unfinished, int]]:
-    """For each of these that is ordered behind another job, that job."""
-    keys: dict[str, set[str]] = {}
-    for job in jobs:
-        keys.setdefault(job.task, set()).add(job.key)
+    keys = {job: (policies.own_name(job.task), job.key) for job in keyed}
     # A dead job needs no slot, whether or not it holds its key.
-    reads = [ordered_keys.find_turns([task], keys[task], "skip_dead") for task in keys]
-    turns = dict(zip(keys, (yield from together(*reads)), strict=True))
-    return {x: turn.id for x in jobs if (turn := turns[x.task].get(x.key)) and turn.id != x.id}
+    turns = yield from ordered_keys.find_turns(keys.values(), policies, counts_dead=False)
+    turn_of = {x: turn.id for x in keyed if (turn := turns.get(keys[x])) and turn.id != x.id}
+    ahead = yield from find_needed(set(turn_of.values()), {})
+    for jobs in needed.values():
+        jobs += [each for job in jobs if job in turn_of for each in ahead[turn_of[job]]]
+    return needed
 
 
 def find_needed(

@@ -45,6 +45,18 @@ def read_unfinished(ids: Collection[int]) -> Operation[dict[int, Unfinished]]:
     return {row[0]: Unfinished._make(row) for row in (yield _JOBS, {"ids": ids})}
 
 
+def group_of(job: Unfinished, outlook: Outlook, *, leads_batch: bool = False) -> Group:
+    """Bring a job into view. One of a batch task stands for the next batch, unless it leads one."""
+    lane = outlook.lane((job.queue, job.task))
+    if lane.rules.batching and not job.is_suspect and (window := outlook.window(lane, job.rank)):
+        if job.key not in window.groups:
+            group = outlook.add(window, job.key, 0, MANY)
+            group.head = job.id if leads_batch else group.head
+        return window.groups[job.key]
+    lane.named[job.id] = Group.of_job(lane, job.rank, job.key, job.id, job.is_suspect)
+    return lane.named[job.id]
+
+
 def claim_by_id(
     tx: Transaction,
     request: ClaimRequest,
@@ -55,29 +67,17 @@ def claim_by_id(
     leads_batch: bool = False,
     suspended: Collection[str] = (),
 ) -> Operation[list[int | None]]:
-    """For each list, claim the first job that can start. Returns the ids of those claimed.
-
-    A job of a batch task stands for its group's next batch, unless it `leads_batch`.
-    """
-    outlook = Outlook(request.aliases)  # It holds just these jobs.
-    outlook.now, outlook.policies = request.now, request.outlook.policies
-    groups: dict[Unfinished, Group] = {}
-    wanted: dict[Group, int] = {}
-    for job in sorted({job for jobs in choices for job in jobs if job.is_wanted_by(request)}):
-        lane = outlook.lane((job.queue, job.task), request)
-        if not lane.rules.batching or job.is_suspect:
-            group = Group.of_job(lane, job.rank, job.key, job.id, job.is_suspect)
-            lane.named[job.id], groups[job], wanted[group] = group, group, 1
-        elif (window := outlook.window(lane, job.rank)) and job.key not in window.groups:
-            group = groups[job] = outlook.add(window, job.key, 0, MANY)
-            group.head = job.id if leads_batch else group.head
-            wanted[group] = lane.rules.batching.size
-    if not wanted:
+    """For each list, claim the first job that can start. Returns the ids of those claimed."""
+    outlook = Outlook(request.outlook.policies)  # It holds just these jobs.
+    wanted = sorted({job for jobs in choices for job in jobs if job.is_wanted_by(request)})
+    groups = {job: group_of(job, outlook, leads_batch=leads_batch) for job in wanted}
+    if not groups:
         return [None] * len(choices)
 
     # It has not looked at the worker's other lanes, so in a line they count as another worker's.
-    request = request._replace(outlook=outlook, tasks=())
-    locked = yield from lock(tx, request, outlook.lanes.values(), wanted, may_wait=may_wait)
+    request, outlook.now = request._replace(outlook=outlook, tasks=()), request.now
+    jobs_of = {group: group.jobs_per_slot for group in groups.values()}
+    locked = yield from lock(tx, outlook, outlook.lanes.values(), jobs_of, may_wait=may_wait)
     result.locked_out |= len(locked.lanes) < len(outlook.lanes)
     gate, claimed = Admission(request, locked, suspended), []
     for jobs in choices:

@@ -79,7 +79,7 @@ def conclude(request: ClaimRequest, result: Claimed, seconds: float) -> None:
     outlook.commit(seconds)
     request = request._replace(outlook=outlook) if outlook is not request.outlook else request
     if outlook.snoozes.owed:
-        outlook.let_snoozers_in(request)
+        outlook.let_snoozers_in()
     outlook.note_opening(result.holds)
     outlook.was_short = len(result.claims) < request.slots
     if outlook.was_short:
@@ -102,7 +102,7 @@ def has_more(request: ClaimRequest) -> bool:
 def _claim(tx: Transaction, request: ClaimRequest, *, may_wait: bool) -> Operation[Claimed]:
     outlook = request.outlook
     outlook.begin(request.now)
-    outlook.hear(News(*tx.write_news(heard_by=worker_of(request.token))), request)
+    outlook.hear(News(*tx.write_news(heard_by=worker_of(request.token))), request.serves)
     result = Claimed(outlook)
     if _is_to_look_first(tx, request, request.lanes()):
         yield from look.look_first(tx, request)
@@ -151,7 +151,7 @@ def _take_under_limits(
     mark, heard, locked, suspended = yield from together(
         news.bookmark(tx) if hears else together(),
         look.read_news(tx, request) if hears else together(),
-        lock(tx, request, lanes, offer.jobs, may_wait=may_wait),
+        lock(tx, outlook, lanes, offer.jobs, may_wait=may_wait),
         _find_suspended(tx, request, lanes),
     )
     outlook.store_clock_ahead = tx.now - outlook.now

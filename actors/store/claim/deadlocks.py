@@ -38,7 +38,7 @@ class _Obstacle(NamedTuple):
 
 
 def find_deadlocks(
-    tx: Transaction, worker_id: int, own: Waits, aliases: Mapping[str, str] = {}
+    tx: Transaction, worker_id: int, own: Waits, known: Policies
 ) -> Operation[list[Deadlock]]:
     """Those of this worker's waits that can never end, unless one of the waiters gives up."""
     live = yield from workers.find_live(tx)
@@ -48,7 +48,7 @@ def find_deadlocks(
     waiters = {job.id: job for job in found.values() if job.state == State.RUNNING}
     needed = yield from find_needed({job for waiter in waiters for job in awaits[waiter]}, {})
     keys = {job.key for jobs in needed.values() for job in jobs} - {""}
-    limiters = yield from reading.read(tx, Policies(aliases=aliases), keys)
+    limiters = yield from reading.read(tx, known, keys)
 
     obstacles = {
         awaited: [each for job in jobs for each in _obstacles(job, waiters, limiters, live)]
@@ -84,7 +84,7 @@ def _cost(job: Unfinished, limit: str) -> int:
 
 def _is_under(job: Unfinished, limiter: Limiter, limiters: Limiters) -> bool:
     queue, task, key = limiter.scope
-    wide = limiters.policies.wide_scopes(job.queue, job.task)
+    wide = limiters.policies.rules(job.queue, job.task).wide
     return Scope(queue, task) in wide and key in ("", job.key)
 
 

@@ -11,61 +11,14 @@ import math
 from typing import NamedTuple
 
 from actors.model.limiter import Scope
-from actors.model.policy import Batching, Ordered
 from actors.model.validation import MAX_COUNT, MAX_ID
-from actors.store.limits.policies import Policies
-from actors.store.limits.stored import lock_name
+from actors.store.limits.policies import Rules
 
 MANY = MAX_ID
 """The number of jobs in a group whose end has not been seen."""
 BEFORE_ANY_RANK = -MAX_COUNT - 1
 
-_BATCHED_JOBS_PER_CLAIM = 2000
-
 LaneName = tuple[str, str]
-
-
-class Rules(NamedTuple):
-    """What the stored policies mean for one lane, whatever its limiters have left."""
-
-    locks: frozenset[str] = frozenset()
-    is_limited: bool = False
-    is_paused: bool = False
-    caps: frozenset[Scope] = frozenset()  # Its scopes under which running jobs are counted.
-    most_at_once: int = MAX_COUNT
-    most_per_key: int = MAX_COUNT
-    limits_each_key: bool = False
-    has_costs: bool = False
-    batching: Batching | None = None
-    ordered: Ordered | None = None
-    lifo: bool = False
-    ageing: float | None = None
-
-    @classmethod
-    def of(cls, known: Policies, queue: str, task: str, batch_size: int | None) -> "Rules":
-        """`batch_size` is that of this worker's code, which in a deploy may not be as stored."""
-        of_queue, of_task = known.of(queue), known.of(task=task)
-        policies = {x: known.of(x.queue, x.task) for x in known.wide_scopes(queue, task)}
-        most_at_once = min(x.limits.most_at_once for x in policies.values())
-        most_per_key = min(x.per_key.most_at_once for x in policies.values())
-        batching = of_task.batching if batch_size and not of_task.ordered else None
-        if batching and batch_size:
-            batching = batching._replace(size=min(batching.size, batch_size))
-            most_at_once = min(most_at_once, max(1, _BATCHED_JOBS_PER_CLAIM // batching.size))
-        return cls(
-            locks=frozenset(map(lock_name, known.locks_of(queue, task))),
-            is_limited=known.may_hold(queue, task),
-            is_paused=known.is_paused(queue, task),
-            caps=frozenset(scope for scope, policy in policies.items() if policy.has_caps),
-            most_at_once=most_at_once,
-            most_per_key=1 if of_task.ordered else most_per_key,
-            limits_each_key=bool(known.per_key_scopes(queue, task)),
-            has_costs=bool(known.named_limits_of(task)),
-            batching=batching,
-            ordered=of_task.ordered,
-            lifo=of_queue.lifo and not of_task.ordered,
-            ageing=of_queue.ageing,
-        )
 
 
 class Lane:
@@ -184,6 +137,11 @@ class Group:
         group.is_suspect = is_suspect
         group.pick([job])
         return group
+
+    @property
+    def jobs_per_slot(self) -> int:
+        batching = self.lane.rules.batching
+        return batching.size if batching and self.window else 1
 
     def pick(self, jobs: list[int], details: list[Details] | tuple[()] = ()) -> None:
         self.jobs, self.details, self.picked = jobs, details, jobs[0] if jobs else 0

@@ -13,7 +13,6 @@ from actors.store.claim.groups import Group, Lane
 from actors.store.claim.ordered_keys import Turn
 from actors.store.claim.outlook import Outlook
 from actors.store.claim.ready_index import UNEXPIRED, Order, Reading, order_of
-from actors.store.claim.request import ClaimRequest
 from actors.store.limits import reading
 from actors.store.limits.limiters import Limiters
 from actors.store.limits.reading import Counting
@@ -44,7 +43,7 @@ class Locked(NamedTuple):
 
 def lock(
     tx: Transaction,
-    request: ClaimRequest,
+    outlook: Outlook,
     lanes: Collection[Lane],
     wanted: Mapping[Group, int],
     *,
@@ -52,20 +51,20 @@ def lock(
     only_reads: bool = False,
 ) -> Operation[Locked]:
     """Lock the limits of these lanes, and so many jobs of each group."""
-    outlook = request.outlook
     keys = {group.key for group in wanted} - {""}
     while True:
         names = set() if only_reads else {name for lane in lanes for name in lane.rules.locks}
         (tx.lock if may_wait else tx.try_lock)(names)
         counting, known = _counting(outlook, lanes), outlook.policies
+        ordered = [(x.lane.task, x.key) for x in wanted if x.lane.rules.ordered and x.key]
         alike, named = _readings(outlook, wanted, locks=not only_reads)
         limiters, found, gone, turns = yield from together(
             reading.read(tx, known, keys, counting),
             ready_index.read_jobs(tx, alike),
             _lock_named(tx, named),
-            ordered_keys.turns_of(wanted, known),
+            ordered_keys.find_turns(ordered, known),
         )
-        outlook.adopt(limiters.policies, request)
+        outlook.adopt(limiters.policies)
         if limiters.policies is known or limiters.policies.in_force == known.in_force:
             break
         may_wait = False  # What was read may not be all that matters now, and jobs are locked.

@@ -113,14 +113,14 @@ def look(tx: Transaction, request: ClaimRequest, *, with_news: bool) -> Operatio
         read_policies(outlook.policies),
         *parts,
     )
-    outlook.adopt(policies, request)
+    outlook.adopt(policies)
     if is_to_count:
         outlook.counted_at = outlook.now
         for lane in [lane for name, lane in outlook.lanes.items() if name not in pending]:
             outlook.drop_lane(lane)
     hear(tx, request, mark, heard)
     for name, jobs in pending.items() if is_to_count else ():
-        lane = outlook.lane(name, request)
+        lane = outlook.lane(name)
         is_accounted_for = lane.windows or lane.too_costly or outlook.snoozes.is_keeping_out(name)
         if jobs > len(lane.named) and not is_accounted_for:
             lane.ranks_after, lane.pending = BEFORE_ANY_RANK, jobs
@@ -143,7 +143,7 @@ def hear(tx: Transaction, request: ClaimRequest, mark: Bookmark, heard: News | N
         outlook.doubt()
     else:
         outlook.bookmark = mark
-        outlook.hear(heard, request)
+        outlook.hear(heard, request.serves)
 
 
 def _count_pending(request: ClaimRequest) -> Operation[dict[tuple[str, str], int]]:
@@ -153,7 +153,7 @@ def _count_pending(request: ClaimRequest) -> Operation[dict[tuple[str, str], int
     gone = {(*x.name, job): y for x in outlook.lanes.values() for job, y in x.named.items()}
     for job, queue, task, rank, key, company, watch in suspects:
         if request.serves(queue, task):
-            lane = outlook.lane((queue, task), request)
+            lane = outlook.lane((queue, task))
             if not gone.pop((queue, task, job), None):
                 lane.named[job] = Group.of_job(lane, rank, key, job, is_suspect=True)
             lane.named[job].company, lane.named[job].watch = company, watch

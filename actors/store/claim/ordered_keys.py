@@ -5,14 +5,13 @@ The index `actors_ordered` sorts a key's jobs by stage, and then by id, so one s
     dead (only if strict)  <  running  <  started before, and not ended  <  not yet started
 """
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from actors.model.policy import Ordered
 from actors.model.states import SUSPECT_CRASHES, State
 from actors.store.claim.groups import Group
 from actors.store.limits.policies import Policies
-from actors.store.sql.operation import Operation, together
+from actors.store.sql.operation import Operation
 from actors.store.sql.rows import Rows
 from actors.store.transaction import Transaction
 
@@ -25,7 +24,7 @@ _FIRST = f"""
     WHERE id {{in_begin}} SELECT (
         SELECT id FROM actors_jobs INDEXED BY actors_ordered
         WHERE ordered IS NOT NULL AND state <> 'completed' AND state <> 'cancelled'
-            AND task = r.task AND key = r.key AND {_STAGE} >= :stage
+            AND task = r.task AND key = r.key AND {_STAGE} >= r.stage
         ORDER BY {_STAGE}, {{place}} LIMIT 1
     ) FROM {{rows}} {{in_end}}"""
 _MARK = "UPDATE actors_jobs SET ordered = 1 WHERE id IN :ids"
@@ -44,27 +43,17 @@ class Turn(NamedTuple):
 
 
 def find_turns(
-    names: Sequence[str], keys: Collection[str], ordered: Ordered
-) -> Operation[dict[str, Turn]]:
-    """For keys of a task that has these names."""
-    rows = Rows.of("task key", [(name, key) for name in names for key in keys])
-    turns: dict[str, Turn] = {}
-    for row in (yield _FIRST, {"rows": rows, "stage": 0 if ordered == "strict" else 1}):
-        key, turn = row[0], tuple.__new__(Turn, row[1:])
-        if key not in turns or turn < turns[key]:
-            turns[key] = turn
-    return turns
-
-
-def turns_of(groups: Iterable[Group], policies: Policies) -> Operation[dict[tuple[str, str], Turn]]:
-    """By key and the task's own name, for those of the groups that are ordered."""
-    keys: dict[tuple[str, Ordered], set[str]] = {}
-    for group in groups:
-        if (ordered := group.lane.rules.ordered) and group.key:
-            keys.setdefault((policies.own_name(group.lane.task), ordered), set()).add(group.key)
-    reads = [find_turns(policies.names_of(task), own, how) for (task, how), own in keys.items()]
-    found = zip(keys, (yield from together(*reads)), strict=True)
-    return {(task, key): turn for (task, _), turns in found for key, turn in turns.items()}
+    keys: Iterable[tuple[str, str]], policies: Policies, *, counts_dead: bool = True
+) -> Operation[dict[tuple[str, str], Turn]]:
+    """For pairs of a task and a key. The result has each under the task's own name."""
+    wanted = {
+        (name, key, 0 if counts_dead and policies.of(task=task).ordered == "strict" else 1)
+        for task, key in keys
+        for name in policies.names_of(task)
+    }
+    rows = (yield _FIRST, {"rows": Rows.of("task key stage", sorted(wanted))}) if wanted else ()
+    last_first = sorted([(tuple.__new__(Turn, row[1:]), row[0]) for row in rows], reverse=True)
+    return {(policies.own_name(turn.task), key): turn for turn, key in last_first}
 
 
 def has_turn(group: Group, turn: Turn | None) -> bool:

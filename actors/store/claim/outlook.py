@@ -12,13 +12,12 @@ Times are on the worker's clock.
 
 import heapq
 import math
-from collections.abc import Iterable, Mapping, Set
-from typing import Protocol
+from collections.abc import Callable, Iterable, Mapping, Set
 
 from actors.model.limiter import Scope
 from actors.model.validation import MAX_ID
 from actors.model.work import Ready
-from actors.store.claim.groups import BEFORE_ANY_RANK, MANY, Group, Lane, LaneName, Rules, Window
+from actors.store.claim.groups import BEFORE_ANY_RANK, MANY, Group, Lane, LaneName, Window
 from actors.store.claim.ready_index import Found, Order
 from actors.store.claim.snoozes import Snoozes
 from actors.store.claim.turns import QueueTurns
@@ -42,16 +41,8 @@ Ring = dict[str, list[Group]]
 """The keys of one queue and rank, in the order of their turns. A key has a group in each task."""
 
 
-class Served(Protocol):
-    """Whose outlook it is."""
-
-    @property
-    def batch_sizes(self) -> Mapping[str, int]: ...
-    def serves(self, queue: str, task: str) -> bool: ...
-
-
 class Outlook:
-    def __init__(self, aliases: Mapping[str, str] = {}) -> None:
+    def __init__(self, policies: Policies | None = None) -> None:
         self.now = -math.inf
         self.store_clock_ahead = 0.0
         self.lanes: dict[LaneName, Lane] = {}
@@ -70,7 +61,7 @@ class Outlook:
         self.was_patient = False
         """Whether the last claim started nothing, since it had just heard of an urgent job."""
 
-        self.policies = Policies(aliases=aliases)
+        self.policies = policies or Policies()
         """As last read. This serves to tell what to lock and read, and never what may start."""
         self.running_since: dict[str, float] = {}
         """By task, a time on the store's clock before which none of its running jobs started."""
@@ -130,23 +121,20 @@ class Outlook:
                     group.go_back_to(0, MANY)
                     self.short_of_jobs[group] = 1
 
-    def adopt(self, policies: Policies, served: Served) -> None:
+    def adopt(self, policies: Policies) -> None:
         if policies is self.policies:
             return
         if policies.in_force != self.policies.in_force:
             self.running_since = {}
         self.policies, has_turned = policies, False
         for lane in self.lanes.values():
-            old, lane.rules = lane.rules, self._rules_of(lane.name, served)
+            old, lane.rules = lane.rules, policies.rules(*lane.name)
             has_turned |= old.lifo != lane.rules.lifo
             lane.held_by = lane.saved_for = None
             lane.is_probing &= lane.rules.is_limited
         if has_turned:
             self.snoozes = Snoozes()
             self._refresh(even_timed_holds=True)
-
-    def _rules_of(self, name: LaneName, served: Served) -> Rules:
-        return Rules.of(self.policies, *name, served.batch_sizes.get(name[1]))
 
     @property
     def is_shared(self) -> bool:
@@ -180,9 +168,9 @@ class Outlook:
 
     # What looks and news bring
 
-    def lane(self, name: LaneName, served: Served) -> Lane:
+    def lane(self, name: LaneName) -> Lane:
         if (lane := self.lanes.get(name)) is None:
-            lane = self.lanes[name] = Lane(*name, self._rules_of(name, served))
+            lane = self.lanes[name] = Lane(*name, self.policies.rules(*name))
             if self.bookmark is None:
                 lane.ranks_after = BEFORE_ANY_RANK
         return lane
@@ -203,21 +191,21 @@ class Outlook:
         self._put_in_turn(group)
         return group
 
-    def hear(self, news: News, served: Served) -> None:
+    def hear(self, news: News, serves: Callable[[str, str], bool]) -> None:
         for ready in news.ready:
             if ready.is_suspect:
                 self.counted_at = -math.inf
-            elif served.serves(ready.queue, ready.task) and not self.snoozes.keeps_out(ready):
-                self._hear_of_jobs(ready, served)
+            elif serves(ready.queue, ready.task) and not self.snoozes.keeps_out(ready):
+                self._hear_of_jobs(ready)
         if "" in news.freed:
             self._refresh(even_timed_holds=True)
         elif self._held:  # A large job of the key may have to keep a new one back.
             costed = {x.key for x in news.ready if self.policies.named_limits_of(x.task)}
             self._hear_of_keys(costed.union(news.freed))
 
-    def _hear_of_jobs(self, ready: Ready, served: Served) -> None:
+    def _hear_of_jobs(self, ready: Ready) -> None:
         queue, task, rank, key, first, jobs, _ = ready
-        lane = self.lane((queue, task), served)
+        lane = self.lane((queue, task))
         if (window := lane.windows.get(rank)) is None:
             if lane.ranks_after is not None and rank > lane.ranks_after:
                 return  # It is found with the ranks before it.
@@ -325,10 +313,10 @@ class Outlook:
             self._serial += 1
             heapq.heappush(self._openings, (until, self._serial, group))
 
-    def let_snoozers_in(self, served: Served) -> None:
+    def let_snoozers_in(self) -> None:
         holding = {lane.held_by for lane in self.lanes.values() if lane.in_turn}
         for ready in self.snoozes.take_due(holding | {group.held_by for group in self._held}):
-            self._hear_of_jobs(ready, served)
+            self._hear_of_jobs(ready)
 
     def has(self, group: Group) -> bool:
         if group.window:

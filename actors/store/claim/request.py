@@ -55,12 +55,8 @@ class ClaimRequest(NamedTuple):
     trials: Trials = Trials()
     waits_for_locks: bool = True
     """If false, lanes are skipped whose limits another transaction has locked."""
-    aliases: Mapping[str, str] = {}
-    """For each of `tasks` that is an alias, the task's own name."""
     running: Collection[Claim] = ()
     """The jobs that this worker will still have."""
-    batch_sizes: Mapping[str, int] = {}
-    """For each of `tasks` that is a batch task in this worker's code, the most in one call."""
 
     def serves(self, queue: str, task: str) -> bool:
         return task in self.tasks and (self.queues is None or queue in self.queues)
@@ -78,12 +74,9 @@ class ClaimRequest(NamedTuple):
         lanes = [lane for lane in self.outlook.lanes.values() if not lane.rules.is_paused]
         if not self.held:
             return lanes
-        return [
-            lane
-            for lane in lanes
-            if (lane.queue, "", "") not in self.held
-            and ("", self.aliases.get(lane.task, lane.task), "") not in self.held
-        ]
+        own_name = self.outlook.policies.own_name
+        lanes = [lane for lane in lanes if (lane.queue, "", "") not in self.held]
+        return [lane for lane in lanes if ("", own_name(lane.task), "") not in self.held]
 
 
 @dataclass(slots=True)

@@ -151,7 +151,7 @@ def _origin(
     tx: Transaction, request: ClaimRequest, group: Group, capped: bool, probe: bool
 ) -> Origin:
     queue, task = group.lane.name
-    place, alias_of = (queue, task, group.key), request.aliases.get(task, "")
+    place, alias_of = (queue, task, group.key), request.outlook.policies.aliases.get(task, "")
     fields = *place, request.token, tx.now, group.rank, capped, probe, alias_of, (), 0
     return _new_tuple(Origin, fields)
 

@@ -2,15 +2,16 @@
 
 import math
 from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
 from actors.model.limiter import HoldReason, Refusal, Scope
 from actors.model.records import moment
 from actors.model.snapshot import Hold
 from actors.model.states import State
-from actors.model.validation import MAX_COUNT, MAX_ID
+from actors.model.validation import MAX_ID
 from actors.store.claim import ordered_keys
 from actors.store.claim.admission import Admission
-from actors.store.claim.groups import Group, Lane, LaneName
+from actors.store.claim.groups import Group, Lane
 from actors.store.claim.lock import lock
 from actors.store.claim.ordered_keys import Turn
 from actors.store.claim.outlook import Outlook
@@ -22,42 +23,28 @@ from actors.store.transaction import Transaction
 from actors.store.workers import LiveWorker, find_live_with_jobs
 
 
-class Inspector:
-    """It puts jobs to the gate of a claim that serves no lane. Begin with `read`."""
+class Inspector(NamedTuple):
+    """It puts jobs to the gate of a claim that serves no lane."""
 
-    policies: Policies
+    outlook: Outlook
+    workers: list[LiveWorker]
 
-    def __init__(self, tx: Transaction) -> None:
-        self._tx = tx
-        self._workers: list[LiveWorker] = []
-
-    def read(self) -> Operation[None]:
-        self._workers = list((yield from find_live_with_jobs(self._tx)).values())
-        aliases = dict(pair for each in self._workers for pair in each.aliases.items())
-        outlook = Outlook(aliases)
-        self.policies = yield from read_policies(outlook.policies)
-        sizes = {
-            name: MAX_COUNT for _, x in self.policies.in_force for name in self.policies.names_of(x)
-        }
-        self._request = ClaimRequest(0, 0, (), outlook, aliases=aliases, batch_sizes=sizes)
-        outlook.adopt(self.policies, self._request)
-
-    def lane(self, name: LaneName) -> Lane:
-        return self._request.outlook.lane(name, self._request)
+    @classmethod
+    def read(cls, tx: Transaction) -> Operation["Inspector"]:
+        workers = list((yield from find_live_with_jobs(tx)).values())
+        aliases = dict(pair for each in workers for pair in each.aliases.items())
+        return cls(Outlook((yield from read_policies(Policies(aliases=aliases)))), workers)
 
     def of_limiters(
-        self, lanes: Collection[Lane], groups: Collection[Group]
+        self, tx: Transaction, lanes: Collection[Lane], groups: Collection[Group]
     ) -> Operation[tuple[list[Hold], dict[Group, list[Hold]]]]:
         """What holds whole lanes, and what holds the next job of each group."""
-        wanted = {}
         for group in groups:
-            rules = group.lane.rules
-            wanted[group] = rules.batching.size if rules.batching and group.window else 1
-            if rules.lifo and group.window:
+            if group.window and group.lane.rules.lifo:
                 group.head = MAX_ID
-        request = self._request
-        locked = yield from lock(self._tx, request, lanes, wanted, only_reads=True)
-        gate = Admission(request, locked)
+        wanted = {group: group.jobs_per_slot for group in groups}
+        locked = yield from lock(tx, self.outlook, lanes, wanted, only_reads=True)
+        gate = Admission(ClaimRequest(0, 0, (), self.outlook), locked)
         of_groups = {}
         for group in groups:
             turn, refusals = gate.turn_of(group), list(gate.refusals(group))
@@ -70,7 +57,7 @@ class Inspector:
 
     def of_workers(self, queue: str, task: str, ranks: Sequence[int], is_open: bool) -> Hold | None:
         """Why no worker takes a lane's jobs of these ranks. Slots matter only if one is open."""
-        serving = [each for each in self._workers if each.serves(queue, task)]
+        serving = [each for each in self.workers if each.serves(queue, task)]
         if not (able := [each for each in serving if not each.is_draining]):
             detail = "no worker knows this task and serves this queue"
             detail = "every worker that serves it is draining" if serving else detail
@@ -88,11 +75,11 @@ class Inspector:
         return None
 
 
-def of_trial(lane: Lane, company: int) -> Hold:
+def of_trial(queue: str, task: str, company: int) -> Hold:
     """For a suspect: see `jobs/crashes.py`."""
     turn = "alone" if company <= 1 else f"among at most {company} suspects"
     detail = f"suspected of crashing its worker, and waits its turn to run {turn}"
-    return Hold(lane.queue, lane.task, None, HoldReason.SUSPECT, None, detail)
+    return Hold(queue, task, None, HoldReason.SUSPECT, None, detail)
 
 
 def describe(refusal: Refusal, turn: Turn | None = None) -> Hold:

@@ -20,13 +20,12 @@ _PENDING = """
 
 
 def list_limits(tx: Transaction) -> Operation[list[LimitInfo]]:
-    inspector = Inspector(tx)
-    yield from inspector.read()
-    policies = inspector.policies
+    inspector = yield from Inspector.read(tx)
+    policies = inspector.outlook.policies
     overridden, lanes = yield [stored.OVERRIDDEN, (_PENDING, {})]
     pending: Counter[Scope] = Counter()
     for queue, task, jobs in lanes:
-        pending.update(dict.fromkeys(policies.wide_scopes(queue, task), jobs))
+        pending.update(dict.fromkeys(policies.rules(queue, task).wide, jobs))
 
     keys: dict[Scope, list[str]] = {Scope(*x): [] for x in policies.rows}
     for queue, task, key in stored.gather(overridden):
@@ -35,10 +34,10 @@ def list_limits(tx: Transaction) -> Operation[list[LimitInfo]]:
     all_keys = {key for own in keys.values() for key in own}
     limiters = yield from reading.read(tx, policies, all_keys, reading.EVERYTHING)
     # A named limit that has room left may still have too little for the job that is next.
-    costed = [inspector.lane((queue, task)) for queue, task, jobs in lanes if jobs]
+    costed = [inspector.outlook.lane((queue, task)) for queue, task, jobs in lanes if jobs]
     costed = [lane for lane in costed if lane.rules.has_costs]
     groups = yield from first_groups(tx, costed, _MOST_KEYS)
-    _, of_groups = yield from inspector.of_limiters(costed, groups)
+    _, of_groups = yield from inspector.of_limiters(tx, costed, groups)
     holds = {(x.limit, x.key): x for own in of_groups.values() for x in own}
 
     infos = []

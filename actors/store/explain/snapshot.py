@@ -30,7 +30,7 @@ from actors.store.limits.running import FOLLOWS, HAS_SLOT
 from actors.store.schema.indexes import SUSPECT
 from actors.store.schema.stored_json import read_progress
 from actors.store.search.dead import estimate_bytes
-from actors.store.sql.operation import Operation, together
+from actors.store.sql.operation import Operation
 from actors.store.transaction import STATE_SUMS, Transaction
 from actors.store.workers import worker_of
 
@@ -67,22 +67,18 @@ _PAUSED = f"""
 
 def take(tx: Transaction) -> Operation[Snapshot]:
     rows = [row for row in (yield _COUNTS, {}) if any(row[2:])]
-    reports = [
-        (*row, json.loads(profile), json.loads(report or "{}"))
-        for *row, profile, report in (yield _WORKERS, {"now": tx.now})
-    ]
-    workers = tuple(_worker(*row) for row in reports)
-    alive = [row[-1] for row, worker in zip(reports, workers, strict=True) if worker.alive]
+    members = yield _WORKERS, {"now": tx.now}
+    workers = tuple(map(_worker, members))
+    alive = [json.loads(report or "{}") for *_, is_alive, _, report in members if is_alive]
 
-    inspector = Inspector(tx)
-    yield from inspector.read()
-    lanes = [inspector.lane(row[:2]) for row in rows if row[2 + _PENDING]]
+    inspector = yield from Inspector.read(tx)
+    lanes = [inspector.outlook.lane(row[:2]) for row in rows if row[2 + _PENDING]]
     found = yield from ready_index.first_groups(tx, lanes, _MOST_ROWS)
     since = dict((yield _READY_SINCE, {"ids": [group.head for group in found]}))
     oldest = {(queue, task): due for queue, task, due in (yield _OVERDUE, {"now": tx.now})}
     overdue = list(oldest)
     for group in found:
-        name = group.lane.queue, group.lane.task
+        name = group.lane.name
         oldest[name] = min(oldest.get(name, tx.now), since.get(group.head, tx.now))
 
     running = [_active(*row) for row in (yield _IN_SLOTS, {})]
@@ -132,15 +128,9 @@ def _percentiles(samples: Iterable[Sequence[float]]) -> Percentiles | None:
     return Percentiles(merged[len(merged) // 2], merged[math.ceil(len(merged) * 0.99) - 1])
 
 
-def _worker(
-    worker_id: int,
-    started: float,
-    beat: float,
-    lease: float,
-    alive: bool,
-    profile: Any,
-    report: Any,
-) -> WorkerInfo:
+def _worker(row: Sequence[Any]) -> WorkerInfo:
+    worker_id, started, beat, lease, alive, profile, report = row
+    profile, report = json.loads(profile), json.loads(report or "{}")
     return WorkerInfo(
         id=worker_id,
         name=profile["name"],
@@ -177,10 +167,15 @@ def _holds(
     found: list[Group],
     overdue: list[tuple[str, str]],
 ) -> Operation[tuple[Hold, ...]]:
-    limited = [x for x in found if x.lane.rules.is_limited or inspector.policies.has_keyed_rows]
-    (of_lanes, of_groups), pauses, trials = yield from together(
-        inspector.of_limiters(lanes, limited), _pauses(), _trials(inspector)
-    )
+    has_keyed_rows = inspector.outlook.policies.has_keyed_rows
+    limited = [group for group in found if group.lane.rules.is_limited or has_keyed_rows]
+    of_lanes, of_groups = yield from inspector.of_limiters(tx, lanes, limited)
+    paused, on_trial = yield [(_PAUSED, {}), (_ON_TRIAL, {})]
+    pauses = [  # A pause shows even while it holds no job.
+        Hold(queue or None, task or None, key or None, HoldReason.PAUSE, None, "paused")
+        for queue, task, key in paused
+    ]
+    trials = [of_trial(*row) for row in on_trial]
     by_lane: dict[Lane, list[Group]] = {lane: [] for lane in lanes}
     for group in found:
         by_lane[group.lane].append(group)
@@ -197,15 +192,3 @@ def _holds(
     for task in (yield from inbox.find_unknown_tasks(tx)):
         of_workers["", task] = Hold(None, task, None, HoldReason.NO_WORKER, None, detail)
     return (*filter(None, of_workers.values()), *list(by_scope.values())[:_MOST_ROWS])
-
-
-def _trials(inspector: Inspector) -> Operation[list[Hold]]:
-    return [of_trial(inspector.lane(row[:2]), row[2]) for row in (yield _ON_TRIAL, {})]
-
-
-def _pauses() -> Operation[list[Hold]]:
-    """A pause shows even while it holds no job."""
-    return [
-        Hold(queue or None, task or None, key or None, HoldReason.PAUSE, None, "paused")
-        for queue, task, key in (yield _PAUSED, {})
-    ]

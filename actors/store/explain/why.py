@@ -9,9 +9,9 @@ from actors.model import history
 from actors.model.limiter import HoldReason
 from actors.model.records import moment
 from actors.model.snapshot import Hold
-from actors.model.states import SUSPECT_CRASHES, Phase, State
+from actors.model.states import Phase, State
 from actors.model.steps import StepKind, StepState, shown_name, signals_of
-from actors.store.claim.groups import MANY, Group, Window
+from actors.store.claim.by_id import Unfinished, group_of
 from actors.store.explain.holds import Inspector, of_trial
 from actors.store.jobs import newer_code
 from actors.store.jobs.crashes import TRIAL_CRASHES
@@ -22,8 +22,8 @@ from actors.store.workers import worker_of
 _MOST_NAMED = 3
 
 _JOB = f"""
-    SELECT id, state, queue, task, rank, key, phase, verdict, token, failures, run_at, started_at,
-        finished_at, crashes, company, children_left,
+    SELECT id, state, queue, task, rank, key, crashes, token, phase, verdict, failures, run_at,
+        started_at, finished_at, company, children_left,
         CASE WHEN state IN ('dead', 'cancelled') THEN errors END,
         CASE WHEN {newer_code.WAITS} THEN unfit_because END
     FROM actors_jobs WHERE id = :id"""
@@ -47,14 +47,14 @@ class _Job(NamedTuple):
     task: str
     rank: int
     key: str
+    crashes: int
+    token: int | None
     phase: int
     final_state: str | None
-    token: int | None
     failures: int
     run_at: float
     started_at: float | None
     finished_at: float | None
-    crashes: int
     company: int | None
     children_left: int | None
     errors: str | None
@@ -169,15 +169,11 @@ def _list_waits(tx: Transaction, job: _Job, state: StepState) -> Operation[str]:
 
 
 def _pending(tx: Transaction, job: _Job) -> Operation[str]:
-    inspector = Inspector(tx)
-    yield from inspector.read()
-    lane = inspector.lane((job.queue, job.task))
-    group = Group.of_job(lane, job.rank, job.key, job.id, job.crashes >= SUSPECT_CRASHES)
-    if lane.rules.batching and not group.is_suspect:
-        group = Group(lane, Window(lane, job.rank), job.rank, job.key, 0, MANY)
-    holds = (yield from inspector.of_limiters([lane], [group]))[1][group]
+    inspector = yield from Inspector.read(tx)
+    group = group_of(Unfinished._make((*job[:8], None)), inspector.outlook)
+    holds = (yield from inspector.of_limiters(tx, [group.lane], [group]))[1][group]
     if job.crashes >= TRIAL_CRASHES and job.company is not None and not holds:
-        holds = [of_trial(lane, job.company)]
+        holds = [of_trial(job.queue, job.task, job.company)]
     of_workers = inspector.of_workers(job.queue, job.task, [job.rank], is_open=not holds)
     # What will last the longest comes first, so that "until" is true.
     lasting = HoldReason.PAUSE, HoldReason.TOO_COSTLY, HoldReason.ORDER

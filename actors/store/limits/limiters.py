@@ -37,19 +37,17 @@ class Limiters:
             self._by_key.setdefault(each.key, []).append(each)
 
     def of_lane(self, queue: str, task: str) -> list[Limiter]:
-        return list(map(self.limiter, self.policies.stored_scopes(queue, task)))
+        return list(map(self.limiter, self.policies.rules(queue, task).stored))
 
     def of_key(self, queue: str, task: str, key: str) -> list[Limiter]:
-        policies = self.policies
         if not key:
             return []
+        rules = self.policies.rules(queue, task)
         if key not in self._stored_keys:
-            return [self.limiter((*wide, key)) for wide in policies.per_key_scopes(queue, task)]
-        own = policies.own_name(task)
-        scopes = [(x.queue, x.task, key) for x in policies.wide_scopes(queue, task)]
-        scopes += [("", "", key), (queue, own, key)]
-        if own != task:
-            scopes += [("", task, key), (queue, task, key)]
+            return [self.limiter((*wide, key)) for wide in rules.per_key]
+        names = task, self.policies.own_name(task)
+        wider = [x[:2] for x in rules.wide] + [(x, y) for x in ("", queue) for y in ("", *names)]
+        scopes = [(*each, key) for each in dict.fromkeys(wider)]
         return [self.limiter(x) for x in scopes if x in self.stored or self._limits_of(x)]
 
     def limiter(self, scope: ScopeKey) -> Limiter:
@@ -69,7 +67,7 @@ class Limiters:
         wide, key = Scope(*scope[:2]), scope[2]
 
         def under(running: Sequence[Running]) -> list[Running]:
-            return [x for x in running if wide in self.policies.wide_scopes(x.queue, x.task)]
+            return [x for x in running if wide in self.policies.rules(x.queue, x.task).wide]
 
         if key:
             return total(under(self._by_key[key]), wide.limit)

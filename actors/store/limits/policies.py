@@ -9,12 +9,34 @@ the alias, only a pause counts.
 """
 
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from actors.model.limiter import NAMED, Scope
-from actors.model.policy import SharedPolicy
-from actors.store.limits.stored import ScopeKey, Stored
+from actors.model.policy import Batching, Ordered, SharedPolicy
+from actors.model.validation import MAX_COUNT
+from actors.store.limits.stored import ScopeKey, Stored, lock_name
 
 _NO_POLICY = SharedPolicy()
+_BATCHED_JOBS_PER_CLAIM = 2000
+
+
+class Rules(NamedTuple):
+    """What the policies mean for one task in one queue, whatever its limiters have left."""
+
+    wide: Sequence[Scope]
+    stored: Sequence[ScopeKey]  # Its scopes without a key that have a row.
+    per_key: Sequence[tuple[str, str]]  # Its wide scopes that limit every key.
+    caps: Sequence[Scope]  # Those under which running jobs are counted.
+    locks: frozenset[str]
+    is_limited: bool  # Whether a claim has to ask its limiters.
+    is_paused: bool
+    most_at_once: int
+    most_per_key: int
+    has_costs: bool
+    batching: Batching | None
+    ordered: Ordered | None
+    lifo: bool
+    ageing: float | None
 
 
 class Policies:
@@ -23,11 +45,14 @@ class Policies:
         rows: Mapping[ScopeKey, Stored] = {},
         has_keyed_rows: bool = False,
         aliases: Mapping[str, str] = {},
+        batch_sizes: Mapping[str, int] | None = None,
     ) -> None:
-        """`rows` are those without a key."""
+        """`rows` are those without a key. The last two are what one worker's code says."""
         self.rows = rows
         self.has_keyed_rows = has_keyed_rows
         self.aliases = aliases
+        """For each name that is an alias, the task's own."""
+        self._batch_sizes = batch_sizes
         self.in_force = {
             scope[:2]: row.policy_in_force(scope)
             for scope, row in rows.items()
@@ -38,15 +63,13 @@ class Policies:
         }
         self._tasks_held_in_a_queue = {task for queue, task, _ in rows if queue and queue != NAMED}
         self._outline = _outline(rows)
-        self._wide_scopes: dict[tuple[str, str], list[Scope]] = {}
-        self._stored_scopes: dict[tuple[str, str], list[ScopeKey]] = {}
-        self._per_key_scopes: dict[tuple[str, str], list[tuple[str, str]]] = {}
+        self._rules: dict[tuple[str, str], Rules] = {}
 
     def renewed(self, rows: Mapping[ScopeKey, Stored], has_keyed_rows: bool) -> "Policies":
         """These, unless the rows say otherwise."""
         if has_keyed_rows == self.has_keyed_rows and _outline(rows) == self._outline:
             return self
-        return Policies(rows, has_keyed_rows, self.aliases)
+        return Policies(rows, has_keyed_rows, self.aliases, self._batch_sizes)
 
     def own_name(self, task: str) -> str:
         return self.aliases.get(task, task)
@@ -61,29 +84,6 @@ class Policies:
     def named_limits_of(self, task: str) -> tuple[str, ...]:
         return self.of(task=task).named or self._limits_of_aliases.get(task, ())
 
-    def wide_scopes(self, queue: str, task: str) -> list[Scope]:
-        if (scopes := self._wide_scopes.get((queue, task))) is None:
-            named = map(Scope.of_limit, self.named_limits_of(task))
-            scopes = [Scope(queue), Scope("", self.own_name(task)), *named]
-            self._wide_scopes[queue, task] = scopes
-        return scopes
-
-    def stored_scopes(self, queue: str, task: str) -> list[ScopeKey]:
-        """Those of a lane's scopes without a key that have a row."""
-        if (scopes := self._stored_scopes.get((queue, task))) is None:
-            scopes = [*self.wide_scopes(queue, task), (queue, task, "")]
-            if own := self.aliases.get(task):
-                scopes += [("", task, ""), (queue, own, "")]
-            scopes = self._stored_scopes[queue, task] = [x for x in scopes if x in self.rows]
-        return scopes
-
-    def per_key_scopes(self, queue: str, task: str) -> list[tuple[str, str]]:
-        """Those of a lane's wide scopes that limit every key."""
-        if (found := self._per_key_scopes.get((queue, task))) is None:
-            wide = [x[:2] for x in self.wide_scopes(queue, task)]
-            found = self._per_key_scopes[queue, task] = [x for x in wide if self.of(*x).per_key]
-        return found
-
     def tasks_under(self, scope: Scope) -> list[str]:
         """The names that the jobs of a task or a named limit are stored under."""
         if not scope.is_named:
@@ -92,20 +92,44 @@ class Policies:
         aliases = [x for x, named in self._limits_of_aliases.items() if scope.task in named]
         return [*aliases, *(name for task in listing for name in self.names_of(task))]
 
-    def locks_of(self, queue: str, task: str) -> list[Scope]:
-        """Those of a lane's wide scopes that have limits."""
-        scopes = self.wide_scopes(queue, task)
-        return [x for x in scopes if (policy := self.of(*x[:2])).limits or policy.limits_keys]
+    def rules(self, queue: str, task: str) -> Rules:
+        if (rules := self._rules.get((queue, task))) is None:
+            rules = self._rules[queue, task] = self._make_rules(queue, task)
+        return rules
 
-    def is_paused(self, queue: str, task: str) -> bool:
-        return any(self.rows[scope].paused for scope in self.stored_scopes(queue, task))
-
-    def may_hold(self, queue: str, task: str) -> bool:
-        """Whether a claim has to ask the lane's limiters."""
-        rows = [self.rows[scope] for scope in self.stored_scopes(queue, task)]
-        has_more_than_policy = any(row != Stored(policy=row.policy) for row in rows)
+    def _make_rules(self, queue: str, task: str) -> Rules:
+        own, of_queue, of_task = self.own_name(task), self.of(queue), self.of(task=task)
+        wide = [Scope(queue), Scope("", own), *map(Scope.of_limit, self.named_limits_of(task))]
+        policies = {scope: self.of(scope.queue, scope.task) for scope in wide}
+        scopes = [*wide, ("", task, ""), (queue, task, ""), (queue, own, "")]
+        rows = {scope: self.rows[scope] for scope in scopes if scope in self.rows}
+        locks = [lock_name(scope) for scope, x in policies.items() if x.limits or x.limits_keys]
+        has_more_than_policy = any(row != Stored(policy=row.policy) for row in rows.values())
         is_held_elsewhere = not self._tasks_held_in_a_queue.isdisjoint(self.names_of(task))
-        return bool(self.locks_of(queue, task)) or has_more_than_policy or is_held_elsewhere
+
+        most_at_once = min(x.limits.most_at_once for x in policies.values())
+        most_per_key = min(x.per_key.most_at_once for x in policies.values())
+        # In a deploy, a worker's code may take smaller batches than are stored, or none.
+        size = MAX_COUNT if self._batch_sizes is None else self._batch_sizes.get(task, 0)
+        if batching := of_task.batching if size and not of_task.ordered else None:
+            batching = batching._replace(size=min(batching.size, size))
+            most_at_once = min(most_at_once, max(1, _BATCHED_JOBS_PER_CLAIM // batching.size))
+        return Rules(
+            wide=wide,
+            stored=list(rows),
+            per_key=[scope[:2] for scope, policy in policies.items() if policy.per_key],
+            caps=[scope for scope, policy in policies.items() if policy.has_caps],
+            locks=frozenset(locks),
+            is_limited=bool(locks) or has_more_than_policy or is_held_elsewhere,
+            is_paused=any(row.paused for row in rows.values()),
+            most_at_once=most_at_once,
+            most_per_key=1 if of_task.ordered else most_per_key,
+            has_costs=bool(self.named_limits_of(task)),
+            batching=batching,
+            ordered=of_task.ordered,
+            lifo=of_queue.lifo and not of_task.ordered,
+            ageing=of_queue.ageing,
+        )
 
 
 def _outline(rows: Mapping[ScopeKey, Stored]) -> Sequence[object]:

@@ -78,7 +78,7 @@ def lock_for_claims(
     while True:  # A task that has just been locked may turn out to list another limit.
         limiters = yield from read(tx, policies, keys)
         policies = limiters.policies
-        locks = {lock_name(scope) for lane in lanes for scope in policies.locks_of(*lane)}
+        locks = {name for lane in lanes for name in policies.rules(*lane).locks}
         locks.update(map(lock_name, also))
         if locks <= tx.locks or not tx.dialect.concurrent:
             return limiters

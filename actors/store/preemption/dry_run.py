@@ -33,7 +33,7 @@ def dry_run(
 
     It claims from an outlook of its own until it is full, and charges only the unsaved `limiters`.
     """
-    outlook, result = Outlook(request.aliases), Claimed()
+    outlook, result = Outlook(request.outlook.policies), Claimed()
     request = request._replace(outlook=outlook, trials=Trials())
     outlook.begin(request.now)
     chosen: list[Urgent] = []
@@ -41,7 +41,7 @@ def dry_run(
         yield from look.look_first(tx, request)
         offer = choose(request, request.lanes(), outlook.spare)
         offer.suspects = []  # No job is stopped for one.
-        locked = yield from lock(tx, request, offer.lanes, offer.jobs, only_reads=True)
+        locked = yield from lock(tx, outlook, offer.lanes, offer.jobs, only_reads=True)
         locked.limiters.made = limiters
         gate = Admission(request, locked)
         gate.admit_offer(offer)

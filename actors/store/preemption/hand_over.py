@@ -9,7 +9,6 @@ from actors.model.work import Outcome
 from actors.store.claim.by_id import claim_by_id, read_unfinished
 from actors.store.claim.request import Claimed, ClaimRequest
 from actors.store.finish import finish
-from actors.store.limits.stored import lock_name
 from actors.store.preemption import reservations
 from actors.store.sql.operation import Operation
 from actors.store.transaction import Transaction
@@ -25,7 +24,7 @@ def finish_and_hand_over(
     jobs = [job for job in found.values() if job.is_wanted_by(request) and not job.is_suspect]
     if jobs and request.waits_for_locks:  # Limits are always locked before jobs.
         tx.lock([reservations.LOCK])
-        tx.lock([lock_name(x) for job in jobs for x in policies.locks_of(job.queue, job.task)])
+        tx.lock([name for job in jobs for name in policies.rules(job.queue, job.task).locks])
     if outcomes:
         yield from finish(tx, outcomes)
     if jobs and request.waits_for_locks:  # Another claim may have locked one that it will not take.

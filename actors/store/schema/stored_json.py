@@ -118,7 +118,7 @@ def read_usage(text: str | None) -> Usage:
     if items[9:]:
         usage.window, usage.interval, line = items[7:10]
         # Format 2 had nine fields, of which the first seven and the last mean the same.
-        places = [Waiter(*each[:7], each[-1]) for each in line]
+        places = [Waiter._make((*each[:7], each[-1])) for each in line]
         usage.line = {place.lane: place for place in places}
     return usage
 

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 from actors.model.states import State
 from actors.store.claim import ready_index
-from actors.store.claim.groups import Lane, Rules
+from actors.store.claim.groups import Lane
+from actors.store.limits.policies import Policies
 from actors.store.schema.indexes import AT_REST, KEYED, PARKED, READY, SUSPECT
 from actors.store.search.filter import Filter
 from actors.store.sql.operation import Operation, together
@@ -157,7 +158,7 @@ def _of_ready_jobs(
     if jobs <= _FEW:
         return [whole_lane]
     # The index has them in the order of ids only within each priority and key.
-    lane = Lane(queue, task, Rules())
+    lane = Lane(queue, task, Policies().rules(queue, task))
     groups = yield from ready_index.first_groups(tx, [lane], _MOST_GROUPS + 1, for_each_rank=True)
     if len(groups) <= _MOST_GROUPS:
         in_group = f"{READY} AND {_IN_LANE} AND rank = :rank AND key = :group_key"

@@ -6,7 +6,7 @@ _INTEGERS = """
     failures filler first_child has_abort_function has_finalize has_key_overrides holds_up id
     is_delayed is_paused job_id jobs last_child line met most n needs newest number oldest optional
     ordered ordinal parent_id pending phase place rank resets_from root_id running scheduled serial
-    size span start steps strict succeeded superseded token turn victim_id waiting
+    size span stage start steps strict succeeded superseded token turn victim_id waiting
 """
 _TIMES = """
     began_at children_ended_at created_at due_at ended_at expires_at finished_at idle_at logged_at
