@@ -52,8 +52,9 @@ class Lines:
         best = {lane.queue: group.rank}
         for each in others:
             best[each.queue] = min(best.get(each.queue, each.rank), each.rank)
-        since = own.since if own and group.rank == best[lane.queue] else math.inf
-        ahead = [x for x in others if x.since <= since and x.rank == best[x.queue]]
+        ahead = [x for x in others if x.rank == best[x.queue]]
+        if own and group.rank == best[lane.queue]:  # Names settle a tie, or both would wait.
+            ahead = [x for x in ahead if (x.since, x.lane) <= (own.since, own.lane)]
         ahead = [x for x in ahead if not self._is_in_order_anyway(x, group, limiter)]
         # A lane that this claim can serve has all of its opening, so turns are even at any rate.
         if ahead and self._is_own(min(ahead)) and not self._served.get(limiter):
@@ -107,17 +108,13 @@ class Lines:
             # Room that is kept for a job which something else holds would stand idle.
             own = [x for x in refusals if x.limiter is limiter and x.reason in _FOR_LACK_OF_ROOM]
             is_last_to_open = own and all(x in own or x.until < now + _SOON for x in refusals)
-            wait = max(own[0].until - now, 0.0) if own and own[0].until < math.inf else 0.0
-            until = (
-                now + min(wait, _LONGEST_HOLD) + _KEPT_SECONDS
-                if is_last_to_open or insists
-                else 0.0
-            )
+            opens_at = own[0].until if own and own[0].until < math.inf else now
+            until = min(max(opens_at, now), now + _LONGEST_HOLD) + _KEPT_SECONDS
             cost = max(costs.get(limiter.name, 1), 1)
             key = None if cost == 1 and (is_last_to_open or not insists) else group.key
-            place = Waiter(
-                since, *lane.name, group.rank, key, cost, until, old.claims if old else 0.0
-            )
+            kept_until = until if is_last_to_open or insists else 0.0
+            claims = old.claims if old else 0.0
+            place = Waiter(since, *lane.name, group.rank, key, cost, kept_until, claims)
             limiter.line = {**limiter.line, lane.name: place}
         return refusals
 
