@@ -171,8 +171,9 @@ def _unstarted(attempt: Attempt) -> Outcome:
 @disable_ki_protection
 async def _call_handler(attempt: Attempt) -> Any:
     if attempt.runner is None:
+        function, args, kwargs = attempt.read_call()
         try:
-            return await attempt.call_handler()
+            return await function(*args, **kwargs)
         finally:
             if attempt.workflow and attempt.workflow.run:
                 await attempt.workflow.run.wind_down("trio")
