@@ -69,6 +69,26 @@ async def test_a_replayed_job_waits_for_the_one_that_has_started(client, stage):
     assert stage.started == ["1", "2", "1", "3"]
 
 
+@pytest.mark.parametrize("other", [{"queue": "other"}, {"priority": 1}])
+async def test_replaying_a_dead_job_gives_the_turn_to_an_older_one(
+    autojump_clock, virtual, stage, other
+):
+    work = stage.task(ordered="strict", retry=ONCE)
+    stage.fail("2", times=1)
+    older = await virtual.enqueue(work.bind("1").options(key="k"))
+    await older.cancel()
+    dead = await virtual.enqueue(work.bind("2").options(key="k", **other))
+    async with stage.worker(virtual):
+        with pytest.raises(actors.JobFailed):
+            await dead.result()
+        await older.replay()
+        await trio.sleep(1)  # The worker finds it held.
+        await dead.replay()
+        with trio.fail_after(1):
+            await dead.result()
+    assert stage.started == ["2", "1", "2"]
+
+
 async def test_a_parent_keeps_its_key_while_it_waits(client, stage):
     work, part = stage.task(ordered="strict", steps=["finalize"]), stage.task("part")
     stage.spawn("1", part.bind("child").options(key="k"))

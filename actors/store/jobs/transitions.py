@@ -189,8 +189,8 @@ class Transitions:
             self.tx.note_ready(group, job.id, is_suspect=job.crashes >= SUSPECT_CRASHES)
         if job.key and job.state == State.RUNNING:
             self.tx.freed_keys.add(job.key)
-        if job.ordered and state in FINISHED:
-            stored.announce(self.tx, Scope(key=job.key))  # It is the next job's turn.
+        if job.ordered and (state in FINISHED or job.state == State.DEAD):
+            stored.announce(self.tx, Scope(key=job.key))  # It may be another job's turn.
         job.state, job.token = str(state), None
         self._changed[job.id] = job
 
