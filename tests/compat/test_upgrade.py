@@ -142,6 +142,9 @@ async def test_a_large_table_gets_its_indexes_beside_a_writer(postgres_url, monk
             nursery.start_soon(works, postgres_url)
             await until(lambda: sql(postgres_url, invalid))
             assert await works(postgres_url)
+            for name in "actors_ordered", "actors_running_unusual":  # Claims cannot do without.
+                valid = f"SELECT indisvalid FROM pg_index WHERE indexrelid = '{name}'::regclass"
+                assert sql(postgres_url, valid) == [(True,)]
             builder = "SELECT pg_terminate_backend(pid) FROM pg_stat_progress_create_index"
             sql(postgres_url, f"{builder} WHERE datname = current_database()")
     assert "some indexes are not built yet" in caplog.text

@@ -72,6 +72,17 @@ async def test_caps_are_counted_by_a_seek_whatever_the_statistics_say(postgres_u
     assert re.search(r"Index Cond: .*task = .* AND .*started_at >=", plan), plan
 
 
+async def test_no_statistics_can_have_caps_counted_from_all_jobs_that_have_run(postgres_url):
+    def plan_of(tx, query):
+        return "\n".join(line for (line,) in (yield f"EXPLAIN {query[0]}", query[1]))
+
+    async with actors.open_client(postgres_url) as client:
+        # Were `actors_running` able to serve, it would now be the only index that could.
+        sql(postgres_url, "DROP INDEX actors_running_unusual")
+        for query in running.ALL_UNUSUAL, running.unusual_of({"t": 0.0}, is_postgres=True):
+            assert "actors_running" not in await client._store.read(plan_of, query)
+
+
 async def test_a_snapshot_names_a_session_that_holds_back_vacuum(postgres_url, monkeypatch):
     async with actors.open_client(postgres_url) as client:
         with hold_snapshot(postgres_url) as backup:

@@ -29,7 +29,7 @@ _CHILDREN = f"""
     SELECT id FROM actors_jobs INDEXED BY actors_children
     WHERE parent_id = :id AND {{place}} > :after AND finished_at IS NULL
     ORDER BY {{place}} LIMIT {_MOST_FOLLOWED}"""
-_TASKS = "SELECT DISTINCT task FROM actors_jobs WHERE id IN :ids AND state = 'running'"
+_TASKS = "SELECT DISTINCT task FROM actors_jobs WHERE id IN :ids AND (state = 'running') IS TRUE"
 _DEPENDENCIES = f"""
     SELECT needs FROM actors_edges INDEXED BY actors_edges_open
     WHERE job_id = :id AND met = 0 LIMIT {_MOST_FOLLOWED}"""

@@ -15,7 +15,7 @@ from actors.store.wakeups import Topic
 
 _CHARGES = """
     SELECT id, token, coalesce(charged, costs) FROM actors_jobs
-    WHERE id IN :ids AND state = 'running'"""
+    WHERE id IN :ids AND (state = 'running') IS TRUE"""
 
 
 def correct(

@@ -11,6 +11,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from actors.model.limit import read_costs
+from actors.store.schema.indexes import RUNNING_UNUSUAL
 from actors.store.sql.operation import Query
 from actors.store.sql.rows import Rows
 
@@ -24,8 +25,7 @@ _BY_LANE = """
 _GROUPED = """
     SELECT j.queue, j.task, j.key, coalesce(charged, costs), count(*), min(j.started_at)
     FROM %s GROUP BY 1, 2, 3, 4"""
-_UNUSUAL = """actors_jobs j INDEXED BY actors_running_unusual
-    WHERE state = 'running' AND (key <> '' OR costs IS NOT NULL OR charged IS NOT NULL)"""
+_UNUSUAL = f"actors_jobs j INDEXED BY actors_running_unusual WHERE {RUNNING_UNUSUAL}"
 _OF_TASK = f"{_UNUSUAL} AND j.task = r.task AND j.started_at >= r.started_at"
 _SINCE = _GROUPED % f"{{rows}} CROSS JOIN {_OF_TASK}"
 # Once statistics say that few jobs run, PostgreSQL would make a plain join read the whole index.

@@ -1,6 +1,6 @@
 """The indexes that upgrades add to `actors_jobs`, where PostgreSQL may build them afterwards.
 
-Building one in the upgrade's transaction would stop every worker for as long as it takes to read
+Building one in the upgrade's transaction would stop every client for as long as it takes to read
 the table. `drivers/postgres/indexing.py` builds them while the workers go on.
 """
 
@@ -13,6 +13,8 @@ from actors.store.sql.operation import Operation, reads_clock_itself
 from actors.store.transaction import Transaction
 
 _MOST_BYTES_AT_ONCE = 16 * 2**20
+# These cannot wait, since without them each claim would read the whole table.
+_FOR_CLAIMS = "actors_ordered", "actors_running_unusual"
 
 
 def _added_by_upgrades() -> dict[str, str]:
@@ -26,7 +28,7 @@ def _added_by_upgrades() -> dict[str, str]:
         # One that was left for later may never have been built.
         elif dropped := re.match(r"DROP INDEX IF EXISTS (\w+)", change):
             statements.pop(dropped[1], None)
-    return statements
+    return {name: text for name, text in statements.items() if name not in _FOR_CLAIMS}
 
 
 STATEMENTS = _added_by_upgrades()

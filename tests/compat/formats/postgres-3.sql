@@ -696,7 +696,7 @@ END), ((id + 0))) WHERE ((ordered IS NOT NULL) AND (state <> 'completed'::text) 
 CREATE INDEX actors_parked ON public.actors_jobs USING btree (state, ((id + 0))) WHERE ((state = 'dead'::text) OR (state = 'cancelled'::text) OR (state = 'waiting'::text) OR (state = 'blocked'::text));
 CREATE INDEX actors_ready ON public.actors_jobs USING btree (queue, task, rank, key, ((id + 0))) WHERE ((state = 'pending'::text) AND (crashes < 2));
 CREATE INDEX actors_running ON public.actors_jobs USING btree (token) WHERE (state = 'running'::text);
-CREATE INDEX actors_running_unusual ON public.actors_jobs USING btree (task, started_at) WHERE ((state = 'running'::text) AND ((key <> ''::text) OR (costs IS NOT NULL) OR (charged IS NOT NULL)));
+CREATE INDEX actors_running_unusual ON public.actors_jobs USING btree (task, started_at) WHERE (((state <> 'running'::text) IS FALSE) AND ((key <> ''::text) OR (costs IS NOT NULL) OR (charged IS NOT NULL)));
 CREATE INDEX actors_scheduled ON public.actors_jobs USING btree (run_at) WHERE (state = 'scheduled'::text);
 CREATE INDEX actors_schedules_next ON public.actors_schedules USING btree (next_at) WHERE ((stored IS NOT NULL) AND (paused = 0));
 CREATE INDEX actors_signals_by_name ON public.actors_signals USING btree (job_id, name, taken, id);

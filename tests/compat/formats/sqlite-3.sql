@@ -369,7 +369,8 @@ CREATE INDEX actors_inbox_routes ON actors_inbox ((
 ), id);
 CREATE INDEX actors_news_by_stamp ON actors_news (stamp);
 CREATE INDEX actors_running_unusual ON actors_jobs (task, started_at)
-        WHERE state = 'running' AND (key <> '' OR costs IS NOT NULL OR charged IS NOT NULL);
+        WHERE (state <> 'running') IS FALSE
+            AND (key <> '' OR costs IS NOT NULL OR charged IS NOT NULL);
 CREATE INDEX actors_by_unique_key ON actors_jobs ((CAST(unique_key || '' AS text)), task)
         WHERE CAST(unique_key || '' AS text) IS NOT NULL;
 CREATE VIEW actors_status AS

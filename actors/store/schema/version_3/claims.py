@@ -19,7 +19,8 @@ CHANGES: list[Change] = [
     "DROP INDEX IF EXISTS actors_running_keys",
     "DROP INDEX IF EXISTS actors_running_costs",
     """CREATE INDEX actors_running_unusual ON actors_jobs (task, started_at)
-        WHERE state = 'running' AND (key <> '' OR costs IS NOT NULL OR charged IS NOT NULL)""",
+        WHERE (state <> 'running') IS FALSE
+            AND (key <> '' OR costs IS NOT NULL OR charged IS NOT NULL)""",
     # See jobs/crashes.py. A job that has had three crashes already goes on trial at its next.
     "ALTER TABLE actors_jobs ADD COLUMN company integer",
     "ALTER TABLE actors_jobs ADD COLUMN watch double precision",
