@@ -302,11 +302,11 @@ def let_a_replayed_job_push_in(patch):
 
 
 def skip_every_dead_job(patch):
-    change_turns(patch, ">= :stage", ">= max(:stage, 1)")
+    change_turns(patch, ">= r.stage", ">= max(r.stage, 1)")
 
 
 def skip_no_dead_job(patch):
-    change_turns(patch, ">= :stage", ">= min(:stage, 0)")
+    change_turns(patch, ">= r.stage", ">= min(r.stage, 0)")
 
 
 @pytest.mark.long
