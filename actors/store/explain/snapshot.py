@@ -67,9 +67,12 @@ _PAUSED = f"""
 
 def take(tx: Transaction) -> Operation[Snapshot]:
     rows = [row for row in (yield _COUNTS, {}) if any(row[2:])]
-    members = yield _WORKERS, {"now": tx.now}
+    members = [
+        (*row, json.loads(profile), json.loads(report or "{}"))
+        for *row, profile, report in (yield _WORKERS, {"now": tx.now})
+    ]
     workers = tuple(map(_worker, members))
-    alive = [json.loads(report or "{}") for *_, is_alive, _, report in members if is_alive]
+    alive = [report for *_, is_alive, _, report in members if is_alive]
 
     inspector = yield from Inspector.read(tx)
     lanes = [inspector.outlook.lane(row[:2]) for row in rows if row[2 + _PENDING]]
@@ -130,7 +133,6 @@ def _percentiles(samples: Iterable[Sequence[float]]) -> Percentiles | None:
 
 def _worker(row: Sequence[Any]) -> WorkerInfo:
     worker_id, started, beat, lease, alive, profile, report = row
-    profile, report = json.loads(profile), json.loads(report or "{}")
     return WorkerInfo(
         id=worker_id,
         name=profile["name"],
